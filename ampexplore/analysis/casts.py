@@ -1,0 +1,143 @@
+"""Gives every change of dtype its reason, as a word and as a sentence."""
+
+from __future__ import annotations
+
+from ..model.dtypes import bits, is_float
+from ..model.graph import Node, Reason, Stage, Value
+from ..model.recording import Recording
+
+LIST_TITLES = {
+    "lower_precision": "lower-precision list",
+    "float32": "float32 list",
+    "float32_set_dtype": "float32 list",
+    "float32_append_dtype": "float32 list",
+    "promote": "promote-to-widest list",
+    "banned": "list of banned ops",
+}
+_EXPLICIT_CALLS = frozenset(
+    "to type type_as float double half bfloat16 long int short char byte bool cfloat cdouble copy_ setitem "
+    "_to_copy convert_element_type tensor as_tensor asarray view new_tensor".split()
+)
+_SETS_DTYPE = ("float32_set_dtype", "float32_append_dtype")
+_TAKES_MASK = ("where", "masked_fill")
+
+
+def explain(stage: Stage, recording: Recording) -> None:
+    """The tracers have marked the casts that only they can tell apart; this does the rest."""
+    for node in stage.nodes:
+        if node.kind == "placeholder" or not node.outputs:
+            continue
+        if node.reason and not changes_dtype(node) and node.kind == "cast":
+            node.reason = None
+        elif node.reason is None and changes_dtype(node):
+            node.reason = _reason(node)
+        sentences = [_sentence(node, recording)] if node.reason else []
+        for cast_id in node.reused:
+            cast = recording.by_id[cast_id]
+            sentences.append(
+                f"Autocast reuses its cached {cast.outputs[0].dtype} cast of "
+                f"{label(cast.inputs[0], recording)} ({cast_id})."
+            )
+        node.why = " ".join(sentences) or None
+
+
+def operands(node: Node) -> list[Value]:
+    """The inputs that the result is computed from, leaving out indices and masks."""
+    if node.kind == "cast":
+        return node.inputs[-1:]
+    if node.promotes and not node.short_op.startswith(_TAKES_MASK):
+        return node.inputs
+    floats = [value for value in node.inputs if is_float(value.dtype)]
+    return floats or [value for value in node.inputs if value.dtype != "bool"] or node.inputs
+
+
+def changes_dtype(node: Node) -> bool:
+    before = {value.dtype for value in operands(node)}
+    if not before or not node.outputs or node.kind == "group":
+        return False
+    after = {value.dtype for value in node.outputs if is_float(value.dtype)} or {node.outputs[0].dtype}
+    return before != after
+
+
+def label(value: Value, recording: Recording) -> str:
+    """A value as the user would point to it."""
+    origin = recording.origin(value)
+    if origin.name:
+        return origin.name
+    if origin.producer is None:
+        return "a tensor made outside the capture"
+    call = recording.by_id[origin.producer].call
+    return f"the result of {call.name}" + (f" at {recording.place(call.site)}" if call.site else "")
+
+
+def _reason(node: Node) -> Reason:
+    call = node.call
+    if node.kind == "opaque":
+        return "internal"
+    if call.names_dtype or (call.name in _EXPLICIT_CALLS and node.kind in ("cast", "view")):
+        return "explicit"
+    if node.policy in _SETS_DTYPE and node.outputs[0].dtype == "float32":
+        return "autocast"
+    if node.promotes and node.outputs[0].dtype != "bool":
+        return "promotion"
+    return "internal"
+
+
+def _sentence(node: Node, recording: Recording) -> str:
+    sources, result = operands(node), node.outputs[0].dtype
+    before = " and ".join(dict.fromkeys(value.dtype for value in sources))
+    what = label(sources[0], recording) if sources else "its result"
+    if node.reason == "autocast":
+        return _autocast_sentence(node, recording, what, before)
+    if node.reason == "explicit":
+        if node.call.name in ("setitem", "copy_"):
+            return f"The code writes {before} values into a {result} tensor."
+        return f"The code asks for {result}: {node.call.name} converts {what} from {before}."
+    if node.reason == "custom_fwd":
+        return f"custom_fwd(cast_inputs=torch.{result}) casts {what} from {before} to {result}."
+    if node.reason == "autograd":
+        return (
+            f"Autograd casts this {before} gradient to {result}, the dtype of the tensor that it belongs to."
+        )
+    if node.reason == "promotion":
+        return _promotion_sentence(node, sources, recording)
+    after = " and ".join(dict.fromkeys(value.dtype for value in node.outputs))
+    if node.kind == "cast":
+        return f"{node.call.name} converts {before} to {after} as a part of its own work."
+    if node.kind == "opaque":
+        return f"{node.call.name} takes {before} and returns {after}; its kernel cannot be seen."
+    return f"{node.short_op} itself takes {before} and returns {after}."
+
+
+def _autocast_sentence(node: Node, recording: Recording, what: str, before: str) -> str:
+    listed = (node.listed or node.op).removeprefix("aten.").split(".default")[0]
+    name = listed if node.policy == "own_rule" else listed.split(".")[0]
+    where = LIST_TITLES.get(node.policy or "")
+    rules = recording.settings.rules.upper()
+    cause = f"{name} is on {rules} autocast's {where}" if where else f"{name} has its own autocast rule"
+    result = node.outputs[0].dtype
+    if node.kind == "cast":
+        return f"{cause}, so {what} is cast from {before} to {result}."
+    return f"{cause}, so it takes {before} and runs in {result}."
+
+
+def _promotion_sentence(node: Node, sources: list[Value], recording: Recording) -> str:
+    result, name = node.outputs[0].dtype, node.short_op
+    others = [value for value in sources if value.dtype != result]
+    listing = " and ".join(dict.fromkeys(value.dtype for value in others))
+    wider = [value for value in others if is_float(value.dtype) and bits(value.dtype) > bits(result)]
+    decider = next((value for value in sources if value.dtype == result), None)
+    if decider is None:
+        cause = (
+            "neither holds the other" if any(is_float(v.dtype) for v in others) else "it needs a wider type"
+        )
+        return f"Type promotion: {name} takes {listing} and returns {result}, as {cause}."
+    if wider and (name.endswith("_") or node.call.name.endswith("_")):
+        return f"Type promotion: {name} works in place, so the result stays {result} beside {listing}."
+    if wider and all(value.shape == () for value in wider):
+        return f"Type promotion: a {listing} operand with no dimensions does not widen {result}."
+    position = next(i for i, value in enumerate(node.inputs, 1) if value is decider)
+    return (
+        f"Type promotion: operand {position} ({label(decider, recording)}) is {result}, "
+        f"so {name} promotes {listing} to {result}."
+    )

@@ -1,0 +1,179 @@
+"""Finds the same call in two runs of the code. No link is better than a wrong link."""
+
+from __future__ import annotations
+
+import difflib
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from ..model.graph import Call, Node, Stage, principal
+
+# The reflected forms of Python's operators, and other spellings of one call.
+_SPELLINGS = {
+    "rsub": "sub", "radd": "add", "rmul": "mul", "rpow": "pow", "rdiv": "div", "rtruediv": "div",
+    "truediv": "div", "rmatmul": "matmul", "rfloordiv": "floordiv", "floor_divide": "floordiv", "mod": "remainder",
+}  # fmt: skip
+_FUNCTION = "autograd_function_apply"
+
+
+def _nodes_by_call(nodes: Iterable[Node]) -> dict[Call, list[Node]]:
+    found = defaultdict(list)
+    for node in nodes:
+        if node.kind != "placeholder":
+            found[node.call].append(node)
+    return found
+
+
+def _spelling(call: Call, nodes: list[Node]) -> str:
+    if nodes[0].op.endswith(".forward") and nodes[0].kind in ("group", "opaque"):
+        return _FUNCTION
+    name = call.name.strip("_")
+    return _SPELLINGS.get(name, name)
+
+
+def match_calls(ours: Stage, theirs: Stage) -> dict[Node, Node]:
+    """For each node of a dynamo stage, the main node of the same call on the same line and module."""
+    places: dict[Any, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
+    for side, stage in enumerate((ours, theirs)):
+        for call, nodes in _nodes_by_call(stage.nodes).items():
+            is_derivative = call.phase == "backward" and call.group is None
+            if call.phase != "recompute" and not is_derivative:
+                places[call.site, call.module][side].append((_spelling(call, nodes), nodes))
+    matches = {}
+    for left, right in places.values():
+        for mine, other in _align(left, right):
+            matches.update(dict.fromkeys(mine, principal(other)))
+    return matches
+
+
+def _align(left: list[Any], right: list[Any]) -> list[tuple[list[Node], list[Node]]]:
+    """Pair calls by name, in order. A call that changes nothing, like `.float()` on float32, has no op."""
+    if [name for name, _ in left] == [name for name, _ in right]:
+        return [(a, b) for (_, a), (_, b) in zip(left, right, strict=True)]
+    # Dynamo keeps the calls that did nothing, so those that did something are paired first.
+    pairs, mine, free = [], list(left), list(right)
+    for views, by_size in ((False, True), (False, False), (True, True)):
+        ours = [item for item in mine if (principal(item[1]).kind == "view") == views]
+        theirs = [item for item in free if not views or principal(item[1]).kind == "view"]
+        keys = [[(name, by_size and _size(nodes)) for name, nodes in side] for side in (ours, theirs)]
+        for i, j, length in difflib.SequenceMatcher(None, *keys, autojunk=False).get_matching_blocks():
+            pairs += [(ours[i + k][1], theirs[j + k][1]) for k in range(length)]
+        taken = {id(nodes) for pair in pairs for nodes in pair}
+        mine, free = ([item for item in side if id(item[1]) not in taken] for side in (mine, free))
+    # Dynamo keeps a Python function of torch's whole, such as multi-head attention, where eager opens it.
+    alone = [nodes for _, nodes in mine if principal(nodes).kind == "op"]
+    if len(alone) == 1 and (rest := [node for _, nodes in free for node in nodes if node.kind == "op"]):
+        pairs.append((alone[0], rest))
+    return pairs
+
+
+def _size(nodes: list[Node]) -> int | None:
+    return next((value.numel for value in principal(nodes).outputs), None)
+
+
+def link_dynamo(dynamo: Stage, eager: Stage) -> None:
+    for node, twin in match_calls(dynamo, eager).items():
+        node.source_id = node.eager_id = twin.id
+        if twin.reason == "custom_fwd" and node.kind == "cast":
+            node.reason = "custom_fwd"
+        if node.call.name == _FUNCTION and node.call.scope:
+            node.call.name = node.call.scope.name = twin.call.name
+
+
+def link_aot(stage: Stage, sources: dict[Node, Node], eager: Stage) -> None:
+    """Give each AOT node its eager twin: the op of that name in the call that its dynamo node matched."""
+    by_id = {node.id: node for node in eager.nodes}
+    forward = _nodes_by_call(eager.nodes)
+    backward = defaultdict(list)
+    for node in eager.nodes:
+        if node.forward_id and node.call.phase == "backward":
+            backward[by_id[node.forward_id].call].append(node)
+    for call, nodes in _nodes_by_call(stage.nodes).items():
+        source = next((sources[node] for node in nodes if node in sources), None)
+        if source is None or source.eager_id is None:
+            continue
+        twin = by_id[source.eager_id]
+        is_derivative = call.phase == "backward" and twin.call.phase != "backward"
+        candidates = backward[twin.call] if is_derivative else forward[twin.call]
+        unused = list(candidates)
+        for node in nodes if candidates else ():
+            same = next((other for other in unused if _likeness(other) == _likeness(node)), None)
+            if same:
+                unused.remove(same)
+            node.eager_id = (same or principal(candidates)).id
+            if node.kind == "cast" and source.reason == "custom_fwd":
+                node.reason = "custom_fwd"
+
+
+def _likeness(node: Node) -> Any:
+    return node.op, [(value.dtype, value.shape) for value in node.outputs]
+
+
+def link_recomputation(eager: Stage) -> None:
+    """Tie recomputed ops to the forward ops that they repeat, and send their derivatives there too.
+
+    On entry a recomputed node's `forward_id` is the op whose backward asked for it.
+    """
+    forward = [node for node in eager.nodes if node.call.phase == "forward" and node.kind != "view"]
+    position = {node.id: index for index, node in enumerate(eager.nodes)}
+    runs = defaultdict(list)
+    for node in eager.nodes:
+        if node.call.phase == "recompute":
+            runs[node.forward_id].append(node)
+            node.forward_id = None
+    if not runs:
+        return
+    # The weight cache may spare a cast in one pass and not in the other.
+    forward = [node for node in forward if node.reason != "autocast"]
+    keys = [_repeat_key(node) for node in forward]
+    by_call = _nodes_by_call(eager.nodes)
+    twins: dict[Call, Call] = {}
+    for asker, nodes in runs.items():
+        working = [
+            node for node in nodes if node.kind != "view" and node.reason != "autocast" and node.outputs
+        ]
+        wanted = [_repeat_key(node) for node in working]
+        starts = [
+            i
+            for i, key in enumerate(keys)
+            if wanted and key == wanted[0] and keys[i : i + len(wanted)] == wanted
+        ]
+        starts = [i for i in starts if asker and position[forward[i].id] <= position[asker]]
+        if starts:
+            end = min(starts, key=lambda i: abs(position[forward[i + len(wanted) - 1].id] - position[asker]))
+            twins.update({a.call: b.call for a, b in zip(working, forward[end:], strict=False)})
+            _extend_to_views(nodes, twins, eager, position)
+    for call, twin in twins.items():
+        call.scope, unused = twin.scope, list(by_call[twin])
+        for node in by_call[call]:
+            if same := next((other for other in unused if _likeness(other) == _likeness(node)), None):
+                unused.remove(same)
+                node.forward_id = same.id
+    by_id = {node.id: node for node in eager.nodes}
+    for node in eager.nodes:
+        if node.call.phase == "backward" and node.forward_id:
+            repeat = by_id[node.forward_id]
+            if repeat.call.phase == "recompute" and repeat.forward_id:
+                node.forward_id, node.call.scope = repeat.forward_id, repeat.call.scope
+
+
+def _extend_to_views(
+    nodes: list[Node], twins: dict[Call, Call], eager: Stage, position: dict[str, int]
+) -> None:
+    """Calls that only make views lie between the others, in the same order in both passes."""
+    matched = {twins[node.call] for node in nodes if node.call in twins}
+    span = [position[node.id] for node in eager.nodes if node.call in matched]
+    margin = sum(node.call not in twins for node in nodes)
+    nearby = eager.nodes[max(0, min(span) - margin) : max(span) + margin + 1]
+    unused = list(
+        dict.fromkeys(n.call for n in nearby if n.call not in matched and n.call.phase == "forward")
+    )
+    for call in dict.fromkeys(node.call for node in nodes if node.call not in twins):
+        if same := next((c for c in unused if (c.name, c.site) == (call.name, call.site)), None):
+            unused.remove(same)
+            twins[call] = same
+
+
+def _repeat_key(node: Node) -> Any:
+    return node.op, node.call.site, tuple(value.shape for value in node.outputs)

@@ -1,0 +1,1 @@
+"""Plain data: what a capture holds. Nothing here imports torch."""

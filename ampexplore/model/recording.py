@@ -1,0 +1,101 @@
+"""Everything that a capture has recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from .graph import Node, Site, Stage, Value
+
+MODES = ("train", "no_grad", "inference")
+RULES = ("cpu", "cuda", "xpu", "mps")
+STAGE_TITLES = {
+    "eager": "Eager",
+    "dynamo": "Dynamo",
+    "aot_forward": "AOT forward",
+    "aot_backward": "AOT backward",
+    "aot_inference": "AOT inference",
+}
+
+
+@dataclass(slots=True, frozen=True)
+class Settings:
+    """How the code was run. `device` is where the tensors are, `rules` whose cast lists applied."""
+
+    dtype: str
+    mode: str
+    device: str
+    rules: str
+    autocast: bool = True
+    backward_in_autocast: bool = False
+    loss_scale: float = 1.0
+
+    @property
+    def imitated(self) -> bool:
+        return self.rules != self.device
+
+
+@dataclass(slots=True)
+class Source:
+    """The lines of one file that lie near recorded sites, and a short name to show for it."""
+
+    label: str
+    lines: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Recording:
+    """The stages captured so far. `notes` hold for all of them."""
+
+    title: str
+    settings: Settings
+    torch_version: str
+    stages: dict[str, Stage] = field(default_factory=dict)
+    sources: dict[str, Source] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    by_id: dict[str, Node] = field(default_factory=dict)
+
+    def add(self, stage: Stage) -> None:
+        self.stages[stage.name] = stage
+        self.by_id.update((node.id, node) for node in stage.nodes)
+
+    def place(self, site: Site | None) -> str:
+        """A site as "model.py:15"."""
+        if site is None:
+            return ""
+        source = self.sources.get(site.file)
+        return f"{source.label if source else site.file}:{site.line}"
+
+    def code(self, site: Site | None) -> str:
+        source = site and self.sources.get(site.file)
+        return source.lines.get(site.line, "").strip() if site and source else ""
+
+    def origin(self, value: Value) -> Value:
+        """The value that this one is a mere view or cast of."""
+        while value.producer and not value.name:
+            node = self.by_id[value.producer]
+            if node.kind not in ("view", "cast") or len(node.inputs) != 1:
+                break
+            value = node.inputs[0]
+        return value
+
+    def problems(self) -> Iterator[str]:
+        """Broken invariants. The tests ask this of every capture."""
+        if len(self.by_id) != sum(len(stage.nodes) for stage in self.stages.values()):
+            yield "ids are not unique"
+        for stage in self.stages.values():
+            earlier: set[str] = set()
+            for node in stage.nodes:
+                if not earlier.issuperset(node.reads + node.reused):
+                    yield f"{node.id} reads a node that is not before it in its stage"
+                if any(value.producer != node.id for value in node.outputs):
+                    yield f"{node.id} is not the producer of its outputs"
+                if any(i and i not in self.by_id for i in (node.forward_id, node.source_id, node.eager_id)):
+                    yield f"{node.id} links to a node that does not exist"
+                if node.reason and not node.why:
+                    yield f"{node.id} has a reason and no sentence for it"
+                earlier.add(node.id)
+            if (stage.status == "failed") != (stage.failure is not None):
+                yield f"{stage.name} is {stage.status}, which does not fit its failure"
+            if not stage.nodes and not (stage.notes or stage.failure):
+                yield f"{stage.name} is empty and does not say why"

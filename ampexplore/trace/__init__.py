@@ -1,0 +1,1 @@
+"""All that runs the user's code or touches torch's internals."""

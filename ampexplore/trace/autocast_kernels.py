@@ -1,0 +1,137 @@
+"""Python kernels on autocast's dispatch key, for as long as the user's code runs.
+
+No mode sees autocast at work: one sees the call before it, another the ops after it. A kernel in
+its place knows exactly which listed op is running and which operands it must cast. It hands the op
+on to torch's own autocast kernel, or to an imitation of another device's.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from ..model.recording import Settings
+from . import cast_lists as lists
+from .compat import C, autocast_key, find_op, has_python_kernel
+from .imitation import Imitation, cast_target, is_eligible
+from .ops import Args, Kwargs, tensors_among
+
+
+@dataclass(slots=True)
+class Listed:
+    """A run of an op on one of autocast's lists. `uncast` are the operands that still await `target`."""
+
+    op: str
+    policy: str
+    target: torch.dtype | None
+    uncast: list[torch.Tensor]
+
+    def claims_cast(self, source: torch.Tensor, dtype: torch.dtype | None) -> bool:
+        """Whether this cast is autocast's own, rather than one inside the op."""
+        for index, operand in enumerate(self.uncast):
+            if operand is source and self.target in (dtype, None):
+                del self.uncast[index]
+                return True
+        return False
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.listed: Listed | None = None
+
+
+class AutocastKernels:
+    """`current` is the listed op that this thread is inside; `watch` is entered around each."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.device = settings.device
+        self.watch: Callable[[Listed], AbstractContextManager[Any]] = nullcontext
+        self._rules = settings.rules
+        self._imitation = Imitation(settings.rules) if settings.imitated else None
+        self._running = _Running()
+
+    @property
+    def current(self) -> Listed | None:
+        return self._running.listed
+
+    @contextmanager
+    def inside(self, listed: Listed | None) -> Iterator[None]:
+        before, self._running.listed = self._running.listed, listed
+        try:
+            yield
+        finally:
+            self._running.listed = before
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        _spend_override_warning()
+        key = autocast_key(self.device)
+        policies = lists.cast_lists(self._rules)
+        with ExitStack() as stack:
+            library = torch.library.Library("aten", "IMPL")
+            stack.callback(library._destroy)
+            if self._imitation:
+                stack.enter_context(self._imitation.installed())
+                for name in lists.cast_lists(self.device).keys() - policies.keys():
+                    if not has_python_kernel(name, key):
+                        library.impl(find_op(name), torch.library.fallthrough_kernel, key)
+            for name, policy in policies.items():
+                # Torch keeps one Python kernel per op and key, so the user's could not be put back.
+                if not has_python_kernel(name, key):
+                    op = find_op(name)
+                    library.impl(op, self._kernel(op, policy, key), key, with_keyset=True)
+            yield
+
+    def _kernel(self, op: Any, policy: lists.Policy, key: str) -> Callable[..., Any]:
+        name, imitation = str(op), self._imitation
+        stock: Any = None if imitation else torch.library.get_kernel(op, key)
+
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            with C.DisableTorchFunction():
+                listed = self._listed(name, op, policy, args, kwargs)
+                with self.inside(listed), self.watch(listed):
+                    if imitation:
+                        return imitation.run(op, policy, listed.target, args, kwargs)
+                    return stock.call_boxed(keys, *args, **kwargs)
+
+        return partial(_call_uncompiled, kernel)
+
+    def _listed(self, name: str, op: Any, policy: lists.Policy, args: Args, kwargs: Kwargs) -> Listed:
+        target = cast_target(op, policy, self.device, args)
+        operands = tensors_among(args, kwargs.values())
+        if policy.name in (lists.SET_DTYPE, lists.APPEND_DTYPE):
+            operands = operands[:1]
+            if any(isinstance(a, torch.dtype) for a in (*args, *kwargs.values())):
+                return Listed(name, policy.name, None, [])  # The user's own dtype stands.
+        uncast = [t for t in operands if is_eligible(t, self.device) and t.dtype is not target]
+        return Listed(name, policy.name, target, uncast)
+
+
+@torch._disable_dynamo
+def _call_uncompiled(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return kernel(*args, **kwargs)
+
+
+@cache
+def _spend_override_warning() -> None:
+    """Torch warns once per process that a kernel was overridden. It is about us, so keep it quiet."""
+    library = torch.library.Library("aten", "IMPL")
+    stderr, silence = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(silence, 2)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            library.impl("mm", torch.library.fallthrough_kernel, "AutocastMTIA")
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        os.close(silence)
+        library._destroy()

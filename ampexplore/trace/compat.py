@@ -1,0 +1,90 @@
+"""What differs among the supported versions of torch, and small tools for reaching into it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+# The stubs of torch._C lack much of what is used here.
+C: Any = torch._C
+
+# Both are missing from torch 2.11.
+redispatch_function: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
+HAS_ISOLATE_RECOMPILES = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+
+_ABSENT = object()
+
+
+def key_set(*names: str) -> Any:
+    sets = [C.DispatchKeySet(C._dispatch_key_parse(name)) for name in names]
+    return reduce(lambda a, b: a | b, sets)
+
+
+def autocast_key(device: str) -> str:
+    return f"Autocast{device.upper()}"
+
+
+AUTOGRAD_KEYS = key_set("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor")
+AUTOCAST_KEYS = key_set("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS")
+
+
+def has_kernel(op_name: str, key: str) -> bool:
+    return bool(C._dispatch_has_kernel_for_dispatch_key(op_name, key))
+
+
+def has_python_kernel(op_name: str, key: str) -> bool:
+    namespace, name = op_name.split("::")
+    return f"{namespace}/{name}/{key}" in torch.library._impls
+
+
+def find_op(op_name: str) -> Any:
+    """ "aten::add.Tensor" as `torch.ops.aten.add.Tensor`."""
+    namespace, name = op_name.split("::")
+    name, _, overload = name.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+
+
+@contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Replace an attribute of a class or module, and put back exactly what was there."""
+    before = vars(owner).get(name, _ABSENT)
+    try:
+        setattr(owner, name, value)
+        yield
+    finally:
+        if before is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Run ops of our own where no mode, autocast region or autograd graph sees them."""
+    hidden = C._ExcludeDispatchKeyGuard(AUTOGRAD_KEYS | AUTOCAST_KEYS)
+    with C.DisableTorchFunction(), _disable_current_modes(), hidden:
+        yield
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """The memory of a dense tensor. Sparse, nested and wrapper tensors have none of their own."""
+    if not is_dense(tensor):
+        return None
+    try:
+        return tensor.untyped_storage()
+    except (RuntimeError, NotImplementedError):  # functorch's wrappers
+        return None
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.layout is torch.strided
+        and not tensor.is_nested
+        and type(tensor).__torch_dispatch__ is C._disabled_torch_dispatch_impl
+    )

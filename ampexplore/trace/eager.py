@@ -1,0 +1,236 @@
+"""Captures the eager stage."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.optim import optimizer as optimizers
+
+from ..model.graph import Failure, Scope, Site, Stage
+from . import frames
+from .calls import is_optimizer_code
+from .compat import C, patched, unobserved
+from .function_mode import CallMode
+from .program import Outcome, Program, Run
+from .recorder import Recorder
+from .structures import named_tensors
+
+_GENERATED_FOR_OP = "GeneratedBackwardFor_"
+_FUSED_PATHS = ("aten._transformer_encoder_layer_fwd.default", "aten._native_multi_head_attention.default")
+
+
+def trace_eager(program: Program) -> tuple[Stage, Outcome]:
+    # A compiled function that runs under a mode would stay uncompiled for good.
+    with program.isolated() as run, torch.compiler.set_stance("force_eager"):
+        observer = _Observer(run)
+        with observer.hooks():
+            outcome = run.step(program.fn, program.settings.mode, observer)
+        return observer.stage(outcome), outcome
+
+
+class _Observer:
+    """The two modes, and hooks on what neither of them sees."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._mode = CallMode()
+        self._recorder = self._mode.recorder = Recorder(run, self._mode.present)
+        self._modules: dict[Scope, nn.Module] = {}
+        self._idle_regions: dict[str, Site | None] = {}
+
+    def is_active_here(self) -> bool:
+        return self._recorder.is_active_here()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self._recorder.sequence.skip()
+        with self._mode, self._recorder:
+            yield
+
+    @contextmanager
+    def in_backward(self, steps: list[Any], keeps_graph: bool) -> Iterator[None]:
+        with (
+            self._recorder.calls.in_backward(steps, keeps_graph, self._recorder.step_done),
+            self._mode.present(),
+        ):
+            yield
+
+    @contextmanager
+    def hooks(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(
+                patched(torch.overrides, "has_torch_function", self._mode.has_other_overrides)
+            )
+            self._hook_modules(stack)
+            self._hook_functions(stack)
+            self._hook_regions(stack)
+            self._hook_optimizers(stack)
+            yield
+
+    def _hook_modules(self, stack: ExitStack) -> None:
+        """Module hooks would do, but they miss the module's own hooks and stay open when it raises."""
+        recorder, call_module = self._recorder, nn.Module.__call__
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if not recorder.is_active_here():
+                return call_module(module, *args, **kwargs)
+            recorder.undo.keep(module)
+            scope = Scope("module", type(module).__name__, recorder.calls.scope(recorder.calls.step()))
+            self._modules[scope] = module
+            with recorder.calls.inside(scope):
+                return call_module(module, *args, **kwargs)
+
+        stack.enter_context(patched(nn.Module, "__call__", call))
+
+    def _hook_functions(self, stack: ExitStack) -> None:
+        recorder = self._recorder
+
+        # `Function.apply` is often bound long before a capture; it always goes on to this class.
+        def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+            run = functools.partial(super(_SingleLevelFunction, cls).apply, *args, **kwargs)
+            if cls.__name__.startswith(_GENERATED_FOR_OP) or not recorder.is_active_here():
+                return run()
+            off = C._dispatch_tls_local_exclude_set()
+            with unobserved():
+                node = recorder.boundary(f"{cls.__name__}.forward", cls.__name__, (args, kwargs), off)
+                for _, tensor in named_tensors(args):
+                    if not tensor.requires_grad:  # A C++ extension could write it unseen.
+                        recorder.undo.keep_exposed(tensor)
+            recorder.sequence.claim(node, ahead=1)
+            return recorder.through(node, run, visible=True)
+
+        def hooked_backward(stock: Any) -> Any:
+            def backward(ctx: Any, *gradients: Any) -> Any:
+                step = recorder.calls.step()
+                if step is None or not recorder.is_active_here():
+                    return stock(ctx, *gradients)
+                name = step.forward.call.name if step.forward else ctx._forward_cls.__name__
+                off = C._dispatch_tls_local_exclude_set()
+                with unobserved():
+                    node = recorder.boundary(f"{name}.backward", name, gradients, off)
+                if step.forward and step.forward.kind in ("group", "opaque"):
+                    node.call.scope = step.forward.call.scope
+                node.call.site = _defined_at(ctx._forward_cls.backward) or node.call.site
+                return recorder.through(node, lambda: stock(ctx, *gradients), visible=True)
+
+            return backward
+
+        stack.enter_context(patched(_SingleLevelFunction, "apply", classmethod(apply)))
+        for name in ("apply", "apply_boxed"):
+            if stock := vars(BackwardCFunction).get(name):
+                stack.enter_context(patched(BackwardCFunction, name, hooked_backward(stock)))
+
+    def _hook_regions(self, stack: ExitStack) -> None:
+        settings, enter = self._run.program.settings, torch.autocast.__enter__
+
+        def enter_region(region: Any) -> Any:
+            if region.device not in (settings.device, settings.rules) and self._recorder.is_active_here():
+                self._idle_regions.setdefault(region.device, self._recorder.calls.written("", None).site)
+            return enter(region)
+
+        stack.enter_context(patched(torch.autocast, "__enter__", enter_region))
+
+    def _hook_optimizers(self, stack: ExitStack) -> None:
+        recorder = self._recorder
+
+        def keep(thing: Any) -> None:
+            if recorder.is_active_here():
+                recorder.undo.keep(thing)
+
+        def keeping_self(method: Any) -> Any:
+            @functools.wraps(method)
+            def kept(thing: Any, *args: Any, **kwargs: Any) -> Any:
+                keep(thing)
+                if hasattr(thing, "optimizer"):
+                    keep(thing.optimizer)
+                return method(thing, *args, **kwargs)
+
+            return kept
+
+        def before_step(optimizer: Any, *_: Any) -> None:
+            keep(optimizer)
+            recorder.calls.thread.optimizing = True
+
+        def after_step(*_: Any) -> None:
+            recorder.calls.thread.optimizing = False
+
+        stack.callback(optimizers.register_optimizer_step_pre_hook(before_step).remove)
+        stack.callback(optimizers.register_optimizer_step_post_hook(after_step).remove)
+        stateful: list[tuple[type, str]] = [
+            *((torch.amp.GradScaler, name) for name in ("scale", "unscale_", "step", "update")),
+            (torch.optim.lr_scheduler.LRScheduler, "step"),
+        ]
+        for owner, name in stateful:
+            stack.enter_context(patched(owner, name, keeping_self(getattr(owner, name))))
+
+    def stage(self, outcome: Outcome) -> Stage:
+        recorder = self._recorder
+        stage = Stage("eager", recorder.nodes, notes=list(outcome.notes))
+        if outcome.exception:
+            stage.status, stage.failure = "failed", self._failure(outcome.exception, outcome)
+        elif not stage.nodes:
+            stage.status, stage.notes = "empty", ["No tensor op ran."]
+        recorder.values.ranges.fetch()
+        self._name_everything(stage)
+        settings = self._run.program.settings
+        for device, site in self._idle_regions.items():
+            place = f" at {frames.label(site.file)}:{site.line}" if site else ""
+            hint = f" rules={device!r} imitates that device." if settings.device == "cpu" else ""
+            stage.notes.append(
+                f"The autocast region{place} is for {device}, and does nothing to tensors on "
+                f"{settings.device}.{hint if device in ('cuda', 'xpu', 'mps') else ''}"
+            )
+        if any(node.op in _FUSED_PATHS for node in stage.nodes):
+            stage.notes.append(
+                "A transformer layer took its fused fast path, as it does unobserved: one op whose inside "
+                "cannot be seen. Compiled stages do not take that path, so their dtypes may differ."
+            )
+        return stage
+
+    def _failure(self, error: Exception, outcome: Outcome) -> Failure:
+        failure = Failure(type(error).__name__, str(error), outcome.phase, frames.raised_at(error))
+        culprits = [self._recorder.raised.get(id(link)) for link in frames.causes(error)]
+        node = next((node for node in culprits if node), None)
+        if node:
+            if not node.id:
+                self._recorder.append(node)
+            failure.node_id, failure.phase = node.id, node.call.phase
+            if node.kind not in ("group", "opaque"):
+                failure.site = node.call.site
+        elif any(is_optimizer_code(frame.f_code) for frame, _ in traceback.walk_tb(error.__traceback__)):
+            failure.phase = "optimizer"
+        failure.site = failure.site or (node.call.site if node else None)
+        return failure
+
+    def _name_everything(self, stage: Stage) -> None:
+        names, recorder = self._run.program.names, self._recorder
+        outside = [(tensor, value) for ref, value in recorder.values.outside if (tensor := ref()) is not None]
+        # A weightless module that is made on the fly, such as a loss, counts as a part of its caller.
+        called = [
+            m
+            for scope, m in self._modules.items()
+            if scope.parent is None or any(True for _ in m.parameters())
+        ]
+        names.settle(called, {id(tensor) for tensor, _ in outside})
+        for tensor, value in outside:
+            value.name, value.role = names.of(tensor)
+        for ref, value in recorder.gradients:
+            if (leaf := ref()) is not None and (name := names.of(leaf)[0]):
+                value.name, value.role = f"{name}.grad", "gradient"
+        for innermost in {node.call.scope for node in stage.nodes}:
+            for scope in innermost.lineage() if innermost else ():
+                path = names.path(self._modules[scope]) if scope in self._modules else None
+                scope.module = path if path is not None else scope.parent.module if scope.parent else ""
+
+
+def _defined_at(function: Any) -> Site | None:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return frames.pick_sites([(code.co_filename, code.co_firstlineno)])[0] if code else None

@@ -1,0 +1,107 @@
+"""What an operator's schema and registrations say about it, worked out once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from ..model.graph import NodeKind
+from .compat import has_kernel
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_TORCH_NAMESPACES = frozenset(
+    "aten prim prims profiler c10d _c10d_functional c10d_functional _dtensor fsdp quantized mkldnn".split()
+)
+_CASTS = frozenset(["_to_copy", "copy_", "copy", "convert_element_type"])
+_UNDECLARED_VIEWS = frozenset(["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"])
+_ALLOCATORS = frozenset(
+    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize_ resize_as_".split()
+)
+_OVERWRITERS = frozenset(
+    "copy_ fill_ zero_ normal_ uniform_ bernoulli_ random_ exponential_ geometric_ cauchy_ log_normal_".split()
+)
+_PROMOTERS = frozenset("cat stack where mse_loss smooth_l1_loss huber_loss floor_divide rsub".split())
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+
+
+@dataclass(slots=True, frozen=True)
+class Op:
+    """Facts about one overload.
+
+    - `writes`: position and name of the arguments that it writes. `quiet_writes`: those that it
+      writes without saying so in its schema.
+    - `allocates`: its result holds whatever was in memory. `overwrites`: it fills all that it writes.
+    - `foreign`: it is not one of torch's own.
+    """
+
+    overload: Any
+    name: str
+    qualified: str
+    base: str
+    kind: NodeKind
+    writes: tuple[tuple[int, str], ...]
+    quiet_writes: tuple[tuple[int, str], ...]
+    allocates: bool
+    overwrites: bool
+    promotes: bool
+    random: bool
+    composite: bool
+    foreign: bool
+    bookkeeping: bool
+
+
+@lru_cache(maxsize=4096)
+def describe(overload: Any) -> Op:
+    schema = overload._schema
+    namespace, base = schema.name.split("::")
+    qualified = overload.name()
+    slots = list(enumerate(schema.arguments))
+    writes = tuple((i, a.name) for i, a in slots if a.alias_info and a.alias_info.is_write)
+    own = namespace in _TORCH_NAMESPACES
+    kind: NodeKind = "op"
+    if own and base in _CASTS:
+        kind = "cast"
+    elif overload.is_view or (own and base in _UNDECLARED_VIEWS):
+        kind = "view"
+    keeps_statistics = own and "norm" in base and "backward" not in base
+    bookkeeping = namespace in ("prim", "profiler") or base.startswith("sym_")
+    return Op(
+        overload=overload,
+        name=str(overload),
+        qualified=qualified,
+        base=base if own else f"{namespace}.{base}",
+        kind=kind,
+        writes=writes,
+        quiet_writes=tuple(
+            (i, a.name) for i, a in slots if keeps_statistics and a.name in _RUNNING_STATISTICS
+        ),
+        allocates=own and base in _ALLOCATORS,
+        overwrites=not own or base in _OVERWRITERS or any(a.is_out for _, a in slots),
+        promotes=own and (torch.Tag.pointwise in overload.tags or base in _PROMOTERS),
+        random=any("Generator" in str(a.type) for _, a in slots),
+        composite=not bookkeeping and has_kernel(qualified, "CompositeImplicitAutograd"),
+        foreign=not own,
+        bookkeeping=bookkeeping,
+    )
+
+
+def tensors_among(*groups: Iterable[Any]) -> list[torch.Tensor]:
+    """The tensors in an operator's arguments or results, in order."""
+    found = []
+    for group in groups:
+        for item in group:
+            if isinstance(item, torch.Tensor):
+                found.append(item)
+            elif isinstance(item, (list, tuple)) and item and not isinstance(item[0], int):
+                found += tensors_among(item)
+    return found
+
+
+def tensors_at(slots: tuple[tuple[int, str], ...], args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+    return tensors_among(args[i] if i < len(args) else kwargs.get(name) for i, name in slots)

@@ -1,0 +1,127 @@
+"""Checks the arguments of `capture`, and turns them into a Program."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo.eval_frame import OptimizedModule
+
+from ..model.dtypes import name_of, parse_autocast_dtype
+from ..model.recording import MODES, RULES, Settings
+from .frames import caller_site
+from .names import Names
+from .ops import Args, Kwargs
+from .program import Program
+
+
+def prepare(
+    fn: Any,
+    args: Any,
+    kwargs: Any,
+    *,
+    dtype: Any,
+    mode: str,
+    rules: Any,
+    loss: Any,
+    loss_scale: Any,
+    autocast: bool,
+    backward_in_autocast: bool,
+) -> Program:
+    fn, args, kwargs = _callable(fn), _positional(args), _keywords(kwargs)
+    _choose("mode", mode, MODES)
+    if loss is not None and not callable(loss):
+        raise TypeError(f"loss= must be a function from the output to a scalar, not {type(loss).__name__}.")
+    for name, flag in (("autocast", autocast), ("backward_in_autocast", backward_in_autocast)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name}= must be True or False, not {flag!r}.")
+    names = Names(fn, args, kwargs)
+    device = _device(names)
+    rules = device if rules is None else _choose("rules", str(rules).lower(), RULES)
+    if rules != device and device != "cpu":
+        raise ValueError(f"rules={rules!r} can be imitated on CPU tensors only, and these are on {device}.")
+    settings = Settings(
+        dtype=parse_autocast_dtype(name_of(torch.get_autocast_dtype(rules)) if dtype is None else dtype),
+        mode=mode,
+        device=device,
+        rules=rules,
+        autocast=autocast,
+        backward_in_autocast=backward_in_autocast,
+        loss_scale=_scale(loss_scale),
+    )
+    return Program(fn, args, kwargs, names, settings, loss, caller_site())
+
+
+def title_of(fn: Any) -> str:
+    owner = getattr(fn, "__self__", None)
+    if isinstance(owner, type):
+        return owner.__name__
+    if isinstance(fn, functools.partial):
+        return title_of(fn.func)
+    if isinstance(owner, nn.Module):
+        return f"{type(owner).__name__}.{fn.__name__}"
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def _choose(name: str, given: Any, choices: tuple[str, ...]) -> str:
+    if given not in choices:
+        raise ValueError(f"{name}={given!r} is not known. Choose {', '.join(map(repr, choices))}.")
+    return str(given)
+
+
+def _callable(fn: Any) -> Callable[..., Any]:
+    if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
+        return fn.apply
+    if isinstance(fn, type) and issubclass(fn, nn.Module):
+        raise TypeError(f"fn is the class {fn.__name__}. Pass an instance of it.")
+    if isinstance(fn, OptimizedModule):
+        return _callable(fn._orig_mod)
+    if not callable(fn):
+        raise TypeError(
+            f"fn must be a module, a function or an operator, not {type(fn).__name__}. "
+            "Write capture(model, (x,)), not capture(model(x))."
+        )
+    # A decorator copies the attributes of what it wraps, so only the code tells a compiled function.
+    if getattr(getattr(fn, "__code__", None), "co_name", "") == "compile_wrapper":
+        return _callable(fn._torchdynamo_orig_callable)
+    return fn
+
+
+def _positional(args: Any) -> Args:
+    if isinstance(args, torch.Tensor):
+        return (args,)
+    if not isinstance(args, (tuple, list)):
+        hint = " Pass a mapping as kwargs=, or wrap it: (batch,)." if isinstance(args, Mapping) else ""
+        raise TypeError(f"args must be a tuple of arguments or one tensor, not {type(args).__name__}.{hint}")
+    return tuple(args)
+
+
+def _keywords(kwargs: Any) -> Kwargs:
+    if kwargs is not None and not (isinstance(kwargs, Mapping) and all(isinstance(k, str) for k in kwargs)):
+        raise TypeError(f"kwargs must be a mapping from names to arguments, not {type(kwargs).__name__}.")
+    return dict(kwargs or {})
+
+
+def _scale(loss_scale: Any) -> float:
+    scale = loss_scale.get_scale() if hasattr(loss_scale, "get_scale") else loss_scale
+    if isinstance(scale, torch.Tensor) and scale.numel() == 1:
+        scale = scale.item()
+    if not isinstance(scale, numbers.Real) or not 0 < float(scale) < math.inf:
+        raise ValueError(f"loss_scale= must be a positive number or a GradScaler, not {loss_scale!r}.")
+    return float(scale)
+
+
+def _device(names: Names) -> str:
+    """The accelerator, if any input or weight is on one. What a function merely refers to comes last."""
+    given = [tensor for _, tensor in names.tensors(names.arguments.items())]
+    weights = [p for module in names.modules() for p in (*module.parameters(), *module.buffers())]
+    tensors = given + weights or [tensor for _, tensor in names.tensors()]
+    device = next((tensor.device.type for tensor in tensors if not tensor.is_cpu), "cpu")
+    if device not in RULES:
+        raise ValueError(f"Tensors on {device!r} cannot be captured. Use one of {', '.join(RULES)}.")
+    return device

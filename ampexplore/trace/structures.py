@@ -1,0 +1,76 @@
+"""Finds and replaces the tensors in what users pass in and get back."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import types
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+_MAX_OBJECT_DEPTH = 3
+_NOT_DATA = (nn.Module, torch.optim.Optimizer, type, types.ModuleType, types.FunctionType, types.MethodType)
+
+
+def named_tensors(thing: Any, name: str = "", objects: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    """Tensors in pytrees, mappings and dataclasses, and in plain objects `objects` levels deep."""
+    if isinstance(thing, torch.Tensor):
+        yield name, thing
+    elif isinstance(thing, Mapping):
+        for key, item in thing.items():
+            yield from named_tensors(item, f"{name}[{key!r}]", objects)
+    elif not pytree.tree_is_leaf(thing):
+        fields = getattr(thing, "_fields", None)
+        for index, item in enumerate(_children(thing)[0]):
+            yield from named_tensors(
+                item, f"{name}.{fields[index]}" if fields else f"{name}[{index}]", objects
+            )
+    elif _is_record(thing, objects):
+        for key, item in _attributes(thing).items():
+            yield from named_tensors(item, f"{name}.{key}", max(objects - 1, 0))
+
+
+def all_tensors(thing: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    return named_tensors(thing, name, _MAX_OBJECT_DEPTH)
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], thing: Any, objects: int = _MAX_OBJECT_DEPTH) -> Any:
+    """A copy with each tensor changed. A container in which nothing changes is not copied."""
+    if isinstance(thing, torch.Tensor):
+        return change(thing)
+    if not pytree.tree_is_leaf(thing):
+        old, spec = _children(thing)
+        new = [map_tensors(change, item, objects) for item in old]
+        return thing if all(a is b for a, b in zip(old, new, strict=True)) else spec.unflatten(new)
+    if isinstance(thing, MutableMapping):
+        parts, put = dict(thing), type(thing).__setitem__
+    elif _is_record(thing, objects):
+        parts, put, objects = _attributes(thing), object.__setattr__, max(objects - 1, 0)
+    else:
+        return thing
+    mapped = {key: map_tensors(change, item, objects) for key, item in parts.items()}
+    changed = {key: item for key, item in mapped.items() if item is not parts[key]}
+    result = copy.copy(thing) if changed else thing
+    for key, item in changed.items():
+        put(result, key, item)
+    return result
+
+
+def _children(tree: Any) -> tuple[list[Any], Any]:
+    return pytree.tree_flatten(tree, is_leaf=lambda item: item is not tree)
+
+
+def _is_record(thing: Any, objects: int) -> bool:
+    if isinstance(thing, _NOT_DATA):
+        return False
+    return dataclasses.is_dataclass(thing) or (objects > 0 and hasattr(thing, "__dict__"))
+
+
+def _attributes(thing: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(thing):
+        return {field.name: getattr(thing, field.name, None) for field in dataclasses.fields(thing)}
+    return dict(vars(thing))

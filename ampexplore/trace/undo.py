@@ -1,0 +1,206 @@
+"""Puts tensors, gradients, modules, optimizers, scalers and generators back as they were."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from .compat import C, storage_of, unobserved
+from .ops import Args, Kwargs, Op, tensors_among, tensors_at
+
+
+class Undo:
+    """A journal of the first state of everything that one run touches.
+
+    A tensor's memory is copied only when an op is about to write it.
+    """
+
+    def __init__(self) -> None:
+        self._restorers: list[Callable[[], object]] = []
+        self._kept: dict[int, Any] = {}
+        self._made: set[int] = set()  # Storages allocated during the run, by address.
+        self._copies: dict[int, tuple[Any, Any]] = {}  # Storages, or tensors that have none.
+        self._exposed: list[torch.Tensor] = []
+
+    def before_op(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        if op.writes or op.quiet_writes:
+            for tensor in tensors_at(op.writes + op.quiet_writes, args, kwargs):
+                self._keep_contents(tensor)
+        if op.random:
+            for arg in (*args, *kwargs.values()):
+                if isinstance(arg, torch.Generator):
+                    self.keep(arg)
+
+    def after_op(self, op: Op, operands: list[torch.Tensor], result: Any) -> None:
+        if op.kind != "view" and not op.writes and not op.foreign:
+            shared = {_address(tensor) for tensor in operands}
+            self._made.update({_address(tensor) for tensor in tensors_among([result])} - shared)
+
+    def keep(self, thing: Any) -> None:
+        """Remember a tensor's gradient and identity, or the state of an object that holds tensors."""
+        if id(thing) in self._kept or (isinstance(thing, torch.Tensor) and self._is_new(thing)):
+            return
+        self._kept[id(thing)] = thing
+        with unobserved():
+            if isinstance(thing, nn.Module):
+                self._restorers.append(_module_restorer(thing))
+                for part in (*vars(thing).values(), *thing._parameters.values(), *thing._buffers.values()):
+                    if isinstance(part, torch.Tensor):
+                        self.keep(part)
+                for child in thing.children():
+                    self.keep(child)
+            elif isinstance(thing, torch.Tensor):
+                self._restorers.append(_tensor_restorer(thing))
+            elif isinstance(thing, torch.Generator):
+                state = thing.get_state()
+                self._restorers.append(lambda: thing.set_state(state))
+            elif isinstance(thing, torch.optim.Optimizer):
+                self._keep_optimizer(thing)
+            else:
+                self._restorers.append(_attribute_restorer(thing))
+
+    def keep_exposed(self, tensor: torch.Tensor) -> None:
+        """Copy a tensor now, since NumPy or a kernel may write it with no op to warn us."""
+        if not self._is_new(tensor):
+            self._exposed.append(tensor)
+            self._keep_contents(tensor)
+
+    def will_restore(self, tensor: torch.Tensor) -> bool:
+        return _address(tensor) in self._copies
+
+    def rehearsal(self) -> Callable[[Undo], None]:
+        """Prepares a later run, which cannot be watched as closely, for what this one touched."""
+        kept = [weakref.ref(thing) for thing in self._kept.values() if not isinstance(thing, torch.Generator)]
+        exposed = [weakref.ref(t._base if t._base is not None else t) for t in self._exposed]
+
+        def prepare(undo: Undo) -> None:
+            for refs, keep in ((kept, undo.keep), (exposed, undo.keep_exposed)):
+                for ref in refs:
+                    if (thing := ref()) is not None:
+                        keep(thing)
+
+        return prepare
+
+    def restore(self) -> None:
+        with unobserved(), torch.no_grad(), ExitStack() as stack:
+            for restorer in self._restorers:
+                stack.callback(restorer)
+            for storage, before in self._copies.values():
+                stack.callback(_refill, storage, before)
+        self._restorers.clear()
+        self._kept.clear()
+        self._copies.clear()
+        self._exposed.clear()
+
+    def _is_new(self, tensor: torch.Tensor) -> bool:
+        return _address(tensor) in self._made
+
+    def _keep_contents(self, tensor: torch.Tensor) -> None:
+        address = _address(tensor)
+        if address in self._made or address in self._copies:
+            return
+        self.keep(tensor)
+        with unobserved():
+            if tensor._base is not None:
+                self.keep(tensor._base)
+            if (storage := storage_of(tensor)) is not None:
+                self._copies[address] = storage, storage.clone()
+            else:
+                self._copies[address] = tensor, tensor.detach().clone()
+
+    def _keep_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        state = [(param, entry, dict(entry)) for param, entry in optimizer.state.items()]
+        groups = [(group, dict(group)) for group in optimizer.param_groups]
+        for group in optimizer.param_groups:
+            for param in group["params"]:
+                self.keep(param)
+
+        def restore() -> None:
+            optimizer.state.clear()
+            for param, entry, before in state:
+                optimizer.state[param] = _refilled(entry, before)
+            for group, before in groups:
+                _refilled(group, before)
+
+        self._restorers += [_attribute_restorer(optimizer), restore]
+
+
+def _address(tensor: torch.Tensor) -> int:
+    storage = storage_of(tensor)
+    return tensor._cdata if storage is None else storage._cdata
+
+
+def _refill(memory: Any, before: Any) -> None:
+    if isinstance(memory, torch.UntypedStorage) and memory.nbytes() != before.nbytes():
+        memory.resize_(before.nbytes())
+    memory.copy_(before)
+
+
+def _refilled(mapping: dict[Any, Any], before: dict[Any, Any]) -> dict[Any, Any]:
+    mapping.clear()
+    mapping.update(before)
+    return mapping
+
+
+def _tensor_restorer(tensor: torch.Tensor) -> Callable[[], None]:
+    if nn.parameter.is_lazy(tensor):
+        return lambda: None
+    data, was_leaf, required_grad = tensor.detach(), tensor.is_leaf, tensor.requires_grad
+    holds_grad = was_leaf or tensor.retains_grad
+    grad = tensor.grad if holds_grad else None
+    attributes = set(vars(tensor))
+    version = None if tensor.is_inference() else tensor._version
+
+    def restore() -> None:
+        for mark in [name for name in vars(tensor) if name.startswith("_dynamo") and name not in attributes]:
+            delattr(tensor, mark)
+        if was_leaf and not tensor.is_leaf and tensor._base is None:
+            tensor.detach_()
+        if storage_of(tensor) is not None and _placement(tensor) != _placement(data):
+            tensor.data = data
+        if tensor.is_leaf and tensor.requires_grad != required_grad:
+            tensor.requires_grad_(required_grad)
+        if holds_grad and tensor.grad is not grad:
+            tensor.grad = grad
+        if version is not None and tensor._version != version:
+            C._autograd._unsafe_set_version_counter([tensor], [version])
+
+    return restore
+
+
+def _placement(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return _address(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _module_restorer(module: nn.Module) -> Callable[[], None]:
+    tables: list[dict[str, Any]] = [vars(module), module._parameters, module._buffers]
+    if not all(isinstance(table, dict) for table in tables):  # TorchScript keeps its own.
+        return lambda: None
+    before = [dict(table) for table in tables]
+    is_lazy = any(nn.parameter.is_lazy(p) for table in before[1:] for p in table.values())
+
+    def tensors(state: list[dict[str, Any]]) -> dict[str, int]:
+        return {k: id(v) for table in state for k, v in table.items() if isinstance(v, torch.Tensor)}
+
+    def restore() -> None:
+        # A cached tensor often has plain attributes that describe it, so they go back together.
+        if not is_lazy and tensors(tables) != tensors(before):
+            for table, old in zip(tables, before, strict=True):
+                _refilled(table, old)
+
+    return restore
+
+
+def _attribute_restorer(thing: Any) -> Callable[[], object]:
+    """For scalers, schedulers and optimizers."""
+    before = dict(vars(thing))
+    if "_per_optimizer_states" in before:
+        states = before["_per_optimizer_states"] = copy.copy(before["_per_optimizer_states"])
+        states.update({key: dict(state) for key, state in states.items()})
+    return lambda: _refilled(vars(thing), before)

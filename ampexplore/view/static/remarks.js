@@ -1,0 +1,36 @@
+// What must be said about a stage: its error first, then notes, graph breaks and saved tensors.
+import { h, pill, plural } from "./dom.js";
+
+export function failureBanner(stage, app) {
+  const { headline, message, code, operands, node } = stage.failure;
+  return h("div", { class: "failure", role: "alert" },
+    h("b", {}, headline),
+    node && h("button", { onclick: () => app.select(node) }, "Show the op →"),
+    h("div", { class: "message" }, message),
+    code && h("div", { class: "code" }, code),
+    operands && h("div", {}, operands));
+}
+
+export function remarks(stage, head, app) {
+  const notes = [...stage.notes, ...head.notes];
+  const isEmpty = stage.passes.length === 0;
+  const fold = (summary, open, body) => h("details", { open: open && "" }, h("summary", {}, summary), h("div", { class: "body" }, body));
+  return h("div", { class: "remarks" },
+    isEmpty && stage.notes.map((note) => h("p", { class: "nothing" }, note)),
+    !isEmpty && notes.length > 0 && fold([h("b", {}, plural(notes.length, "note")), " ", h("span", { class: "muted" }, notes[0])], false, notes.map((note) => h("p", {}, note))),
+    stage.breaks.length > 0 && fold(h("b", {}, plural(stage.breaks.length, "graph break")), isEmpty, stage.breaks.map((item) => breakLine(stage, item))),
+    stage.saved.length > 0 && fold(h("b", {}, stage.savedLine), false, h("div", { class: "ops" }, stage.saved.map((item) => savedLine(stage, item, app)))));
+}
+
+function breakLine(stage, { reason, site }) {
+  const place = stage.sites[site];
+  const code = place?.lines.find(([number]) => number === place.line)?.[1].trim();
+  return h("p", {}, place && [h("b", {}, place.place), " ", h("span", { class: "code" }, code), h("br")], reason);
+}
+
+function savedLine(stage, { node: at, name, size }, app) {
+  const node = stage.nodes[at];
+  return h("button", { onclick: () => app.select(node.id) },
+    h("span", { class: "name" }, name, " ", h("span", { class: "muted" }, node.module)),
+    h("span", { class: "muted" }, node.outs[0].shape), h("span", { class: "size" }, size), pill(stage, node.outs[0].dtype));
+}

@@ -1,0 +1,93 @@
+"""Stages as pandas tables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+
+from ..model.graph import Node, Stage
+from ..model.recording import Recording
+from . import wording
+
+
+def _max_abs(node: Node) -> float | None:
+    return max((value.max_abs for value in node.outputs if value.max_abs is not None), default=None)
+
+
+def _nonfinite(node: Node) -> int | None:
+    counts = [value.nonfinite for value in node.outputs if value.nonfinite is not None]
+    return sum(counts) if counts else None
+
+
+_COLUMNS: dict[str, Callable[[Node], Any]] = {
+    "id": lambda node: node.id,
+    "inputs": lambda node: node.reads,
+    "graph": lambda node: node.call.graph,
+    "phase": lambda node: node.call.phase,
+    "op": lambda node: node.op,
+    "call": lambda node: node.call.name,
+    "module": lambda node: node.call.module,
+    "file": lambda node: node.call.site and node.call.site.file,
+    "line": lambda node: node.call.site and node.call.site.line,
+    "in_dtypes": lambda node: tuple(value.dtype for value in node.inputs),
+    "out_dtypes": lambda node: tuple(value.dtype for value in node.outputs),
+    "out_shapes": lambda node: tuple(value.shape for value in node.outputs),
+    "device": lambda node: node.device,
+    "autocast": lambda node: node.autocast,
+    "reason": lambda node: node.reason,
+    "forward_id": lambda node: node.forward_id,
+    "source_id": lambda node: node.source_id,
+    "max_abs": _max_abs,
+    "nonfinite": _nonfinite,
+    "why": lambda node: node.why,
+    "kind": lambda node: node.kind,
+    "group": lambda node: node.call.group,
+    "name": lambda node: next((value.name for value in node.outputs if value.name), None),
+    "fx_node": lambda node: node.name or None,
+    "eager_id": lambda node: node.eager_id,
+    "reused": lambda node: node.reused,
+    "error": lambda node: node.error,
+}
+# Text columns hold None for "nothing" on every version of pandas; floats keep comparisons plain booleans.
+_NUMERIC = {"graph": "int64", "line": "Int64", "bytes": "Int64", "max_abs": "float64", "nonfinite": "float64"}
+
+
+def _frame(columns: dict[str, list[Any]]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {name: pd.Series(cells, dtype=_NUMERIC.get(name, object)) for name, cells in columns.items()}
+    )
+
+
+def op_table(recording: Recording, stage: Stage) -> pd.DataFrame:
+    table = _frame({name: [cell(node) for node in stage.nodes] for name, cell in _COLUMNS.items()})
+    table.attrs.update(status=stage.status, notes=wording.remarks(recording, stage))
+    return table
+
+
+def saved_table(recording: Recording, stage: Stage) -> pd.DataFrame:
+    nodes = stage.saved()
+    return _frame(
+        {
+            "id": [node.id for node in nodes],
+            "name": [wording.saved_name(recording, node) for node in nodes],
+            "dtype": [node.outputs[0].dtype for node in nodes],
+            "shape": [node.outputs[0].shape for node in nodes],
+            "bytes": [node.outputs[0].nbytes for node in nodes],
+            **{
+                name: [_COLUMNS[name](n) for n in nodes]
+                for name in ("graph", "module", "file", "line", "forward_id")
+            },
+        }
+    )
+
+
+def break_table(stage: Stage) -> pd.DataFrame:
+    return _frame(
+        {
+            "reason": [item.reason for item in stage.breaks],
+            "file": [item.site and item.site.file for item in stage.breaks],
+            "line": [item.site and item.site.line for item in stage.breaks],
+        }
+    )

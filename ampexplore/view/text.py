@@ -1,0 +1,117 @@
+"""What `print(run)` shows."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter, defaultdict
+
+from ..analysis.casts import operands
+from ..model.dtypes import short
+from ..model.graph import Node, Stage
+from ..model.recording import Recording
+from . import wording
+
+_WIDTH = 100
+_MOST_SITES = 8
+_MOST_BREAKS = 5
+
+
+def summary(recording: Recording, offered: tuple[str, ...]) -> str:
+    eager = recording.stages["eager"]
+    lines = [*_failure(recording, eager), f"{recording.title} · {wording.settings_line(recording)}", ""]
+    said: set[str] = set()
+    for stage in recording.stages.values():
+        lines += _stage(recording, stage, said)
+    if waiting := [name for name in offered if name not in recording.stages]:
+        lines.append(f"Captured on first use: {', '.join(waiting)}")
+    lines += _changes(recording, eager)
+    if recording.notes:
+        lines += ["", *(_wrapped(note, "") for note in recording.notes)]
+    return "\n".join(lines)
+
+
+def _wrapped(text: str, indent: str) -> str:
+    options = {"initial_indent": indent, "subsequent_indent": indent}
+    lines = text.splitlines() or [""]
+    return "\n".join(
+        textwrap.fill(x, _WIDTH, break_long_words=False, break_on_hyphens=False, **options) for x in lines
+    )  # type: ignore[arg-type]
+
+
+def _failure(recording: Recording, stage: Stage) -> list[str]:
+    if stage.failure is None:
+        return []
+    lines = [wording.failure_headline(recording, stage), _wrapped(stage.failure.message, "  ")]
+    if code := recording.code(stage.failure.site):
+        lines.append(f"  > {code}")
+    if stage.failure.node_id:
+        lines.append(
+            _wrapped(wording.failing_operands(recording, recording.by_id[stage.failure.node_id]), "  ")
+        )
+    return [*lines, ""]
+
+
+def _stage(recording: Recording, stage: Stage, said: set[str]) -> list[str]:
+    """Stages of one compilation share their remarks, so each is said once."""
+    ops = [node for node in stage.nodes if node.kind != "placeholder"]
+    phases = Counter(node.call.phase for node in ops)
+    graphs = len({node.call.graph for node in ops})
+    head = wording.count(len(ops), "op") + (f" in {graphs} graphs" if graphs > 1 else "")
+    if len(phases) > 1:
+        head += f" ({', '.join(f'{number:,} {phase}' for phase, number in phases.items())})"
+    if stage.status in ("failed", "skipped"):
+        head = f"{stage.status}" + (f" after {head}" if ops else "")
+    results = Counter(node.outputs[0].dtype for node in ops if node.outputs)
+    facts = [
+        results and "results: " + ", ".join(f"{number:,} {dtype}" for dtype, number in results.most_common()),
+        (reasons := wording.reasons_line(ops)) and f"precision changes: {reasons}",
+        wording.saved_line(stage),
+        _nonfinite(recording, ops),
+    ]
+    remarks = list(stage.notes)
+    if stage.failure and stage.name != "eager":
+        remarks.insert(0, f"{wording.failure_headline(recording, stage)}: {stage.failure.message}")
+    remarks += [f"Graph break at {recording.place(b.site)}: {b.reason}" for b in stage.breaks[:_MOST_BREAKS]]
+    if len(stage.breaks) > _MOST_BREAKS:
+        remarks.append(f"{len(stage.breaks) - _MOST_BREAKS} more graph breaks: see graph_breaks().")
+    fresh = [remark for remark in remarks if remark not in said]
+    if remarks and not fresh and not ops:
+        fresh = [remarks[0] if len(remarks[0]) < _WIDTH else "For the reason above."]
+    said.update(remarks)
+    return [f"{stage.name}: {head}", *(_wrapped(str(fact), "  ") for fact in (*facts, *fresh) if fact)]
+
+
+def _nonfinite(recording: Recording, ops: list[Node]) -> str:
+    """A fact, not a verdict: attention masks hold infinities on purpose."""
+    holders = [node for node in ops if any(value.nonfinite for value in node.outputs)]
+    if not holders:
+        return ""
+    first = holders[0]
+    place = recording.place(first.call.site)
+    return f"inf or NaN in {wording.count(len(holders), 'result')}, first in {first.call.name} at {place} ({first.id})"
+
+
+def _changes(recording: Recording, stage: Stage) -> list[str]:
+    """Forward's changes of precision by line. Those that no one asked for come first."""
+    sites = defaultdict(set)
+    for node in stage.nodes:
+        if node.call.phase == "forward" and wording.changes_precision(node):
+            after = node.outputs[0].dtype
+            before = next((value.dtype for value in operands(node) if value.dtype != after), None)
+            if before:
+                change = f"{short(before)} → {short(after)}"
+                sites[node.reason, change, node.call.name, recording.place(node.call.site)].add(node.call)
+    if not sites:
+        return []
+    ranked = sorted(sites.items(), key=lambda item: (item[0][0] != "promotion", -len(item[1])))
+    rows = [
+        (*map(str, key), f"×{len(calls)}" if len(calls) > 1 else "") for key, calls in ranked[:_MOST_SITES]
+    ]
+    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
+    lines = [
+        "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in rows
+    ]
+    if len(ranked) > _MOST_SITES:
+        lines.append(f"  and {len(ranked) - _MOST_SITES} more: see table()")
+    return ["", "Where precision changes in forward:", *lines]

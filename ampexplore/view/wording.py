@@ -1,0 +1,103 @@
+"""Sentences that every front end shares."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from ..analysis.casts import label, operands
+from ..model.dtypes import is_float
+from ..model.graph import Node, Stage
+from ..model.recording import Recording, Settings
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if nbytes < 1024 or unit == "GiB":
+            break
+        nbytes /= 1024
+    return f"{nbytes:,.0f} {unit}" if unit == "B" else f"{nbytes:,.1f} {unit}"
+
+
+def settings_line(recording: Recording) -> str:
+    settings = recording.settings
+    rules = f"{settings.rules.upper()} rules" + (" (imitated)" if settings.imitated else "")
+    return f"{f'{settings.dtype} autocast' if settings.autocast else 'own autocast only'} · {rules} · {settings.mode}"
+
+
+def changes_precision(node: Node) -> bool:
+    """A change from one floating-point format to another, as opposed to an index or a mask."""
+    floating = node.outputs and is_float(node.outputs[0].dtype)
+    return bool(node.reason and floating and any(is_float(value.dtype) for value in operands(node)))
+
+
+def reasons_line(nodes: list[Node]) -> str:
+    reasons = Counter(node.reason for node in nodes if changes_precision(node))
+    return ", ".join(f"{number:,} {reason}" for reason, number in reasons.most_common())
+
+
+def failure_headline(recording: Recording, stage: Stage) -> str:
+    failure = stage.failure
+    assert failure
+    place = f" at {recording.place(failure.site)}" if failure.site else ""
+    if stage.name != "eager":
+        return f"This stage failed: {failure.kind}{place}"
+    node = recording.by_id.get(failure.node_id or "")
+    module = f" in {node.call.module}" if node and node.call.module else ""
+    return f"{failure.kind} in {failure.phase}{place}{module}"
+
+
+def operand_name(recording: Recording, node: Node, value: Value) -> str:
+    """What an operand is to the op that reads it: "gradient", "saved w", "the result of tanh at model.py:9"."""
+    if node.call.phase != "backward":
+        return label(value, recording)
+    origin = recording.origin(value)
+    maker = recording.by_id.get(origin.producer or "")
+    if origin.role == "gradient" or (maker and maker.call.phase == "backward" and origin.role != "saved"):
+        return "gradient"
+    return f"saved tensor {origin.name}".strip()
+
+
+def failing_operands(recording: Recording, node: Node) -> str:
+    """As "mm got float16 (gradient) and float32 (saved tensor w), with autocast off"."""
+    parts = [f"{value.dtype} ({operand_name(recording, node, value)})" for value in node.inputs[:6]]
+    state = f"under {node.autocast} autocast" if node.autocast else "with autocast off"
+    return f"{node.short_op} got {' and '.join(parts) or 'no tensor'}, {state}."
+
+
+def saved_name(recording: Recording, placeholder: Node) -> str:
+    forward = recording.by_id[placeholder.forward_id or ""]
+    return recording.origin(forward.outputs[0]).name or forward.name
+
+
+def saved_line(stage: Stage) -> str:
+    saved = [node.outputs[0] for node in stage.saved()]
+    totals: Counter[str] = Counter()
+    for value in saved:
+        totals[value.dtype] += value.nbytes or 0
+    parts = ", ".join(f"{size(nbytes)} of {dtype}" for dtype, nbytes in totals.most_common())
+    return f"{count(len(saved), 'tensor')} saved for backward: {parts}" if saved else ""
+
+
+def remarks(recording: Recording, stage: Stage) -> list[str]:
+    """All that a reader of this stage must be told, the error first."""
+    said = []
+    if stage.failure:
+        said.append(f"{failure_headline(recording, stage)}: {stage.failure.message}")
+    said += stage.notes
+    said += [f"Graph break at {recording.place(item.site)}: {item.reason}" for item in stage.breaks]
+    return said + recording.notes
+
+
+def rules_notes(settings: Settings) -> list[str]:
+    if settings.imitated:
+        return [
+            f"{settings.rules.upper()}'s cast lists were imitated on the CPU. Ops outside the lists ran the "
+            "CPU's kernels, which may differ from the device's, above all in attention, norms and RNNs."
+        ]
+    if settings.rules == "cpu":
+        return ["These are the CPU's cast lists, which differ from a GPU's. rules='cuda' imitates CUDA's."]
+    return []
