@@ -13,7 +13,8 @@ from tqdm.auto import tqdm
 
 from .model.graph import Stage
 from .model.recording import STAGE_TITLES, Recording
-from .trace import request, stages
+from .trace import frames, request, stages
+from .trace.assembly import stages_of
 from .trace.program import Program
 from .view import text, wording
 
@@ -94,7 +95,7 @@ class Capture:
         """The stages that can be asked for."""
         offered = set(self._recording.stages)
         if self._program:
-            offered |= {*stages.stages_of(self._recording.settings.mode), "aot_inference"}
+            offered |= {*stages_of(self._recording.settings.mode), "aot_inference"}
         return tuple(name for name in STAGE_TITLES if name in offered)
 
     def table(self, stage: str = "eager") -> pd.DataFrame:
@@ -156,6 +157,8 @@ class Capture:
     def release(self) -> None:
         """Drop the code, its inputs and its output. The stages captured so far stay."""
         self._program = self.output = None
+        for error in frames.causes(self.exception) if self.exception else ():
+            error.__traceback__ = None  # Its frames lead back to the caller's variables.
 
     def __repr__(self) -> str:
         return text.summary(self._recording, self.stages)
@@ -168,7 +171,7 @@ class Capture:
         from .view.report import page
 
         if names is None:
-            own = stages.stages_of(self._recording.settings.mode) if self._program else ()
+            own = stages_of(self._recording.settings.mode) if self._program else ()
             names = [*self._recording.stages, *own]
         wanted = [self._checked(name) for name in ([names] if isinstance(names, str) else names)]
         if not wanted:
@@ -195,6 +198,8 @@ class Capture:
     def _stage(self, name: str, progress: Progress | None = None) -> Stage:
         if self._checked(name) not in self._recording.stages:
             assert self._program
+            if name not in stages_of(self._recording.settings.mode):
+                self._stage("dynamo", progress)  # Its nodes link to that stage.
             layout = "Capturing {desc} [{elapsed}]"
             with tqdm(desc=name, bar_format=layout, leave=False, disable=progress is not None) as bar:
                 report = progress or (lambda doing: bar.set_description_str(f"{name}: {doing}"))

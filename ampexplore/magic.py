@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import html
 import re
 from typing import Any, NoReturn
@@ -78,6 +79,17 @@ def _split_flags(line: str) -> tuple[list[str], str]:
     return words, line[at:].strip()
 
 
+def _check_syntax(source: str) -> None:
+    if any(
+        word.partition("=")[0] in _PARSER._option_string_actions for word in source.split() if word != "-h"
+    ):
+        _PARSER.error("flags go before the expression")
+    try:
+        ast.parse(source, mode="eval")
+    except SyntaxError as error:
+        _PARSER.error(f"{source!r} is not a Python expression ({error.msg})")
+
+
 @magics_class
 class AmpMagics(Magics):
     @no_var_expand
@@ -94,6 +106,7 @@ class AmpMagics(Magics):
             _PARSER.error("give a call or an expression after the flags, as in %ampgraph model(x)")
         if flags.out and not flags.out.isidentifier():
             _PARSER.error(f"--out needs a variable's name, not {flags.out!r}")
+        _check_syntax(source)
         namespace = self.shell.user_ns | (local_ns or {})
         try:
             destination = flags.html and check_destination(flags.html)

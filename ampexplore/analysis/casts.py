@@ -19,6 +19,7 @@ _EXPLICIT_CALLS = frozenset(
     "_to_copy convert_element_type tensor as_tensor asarray view new_tensor".split()
 )
 _SETS_DTYPE = ("float32_set_dtype", "float32_append_dtype")
+_WRITES = ("setitem", "copy_", "copy")
 _TAKES_MASK = ("where", "masked_fill")
 
 
@@ -44,7 +45,7 @@ def explain(stage: Stage, recording: Recording) -> None:
 def operands(node: Node) -> list[Value]:
     """The inputs that the result is computed from, leaving out indices and masks."""
     if node.kind == "cast":
-        return node.inputs[-1:]
+        return node.inputs[-1:] if node.short_op in _WRITES else node.inputs[:1]
     if node.promotes and not node.short_op.startswith(_TAKES_MASK):
         return node.inputs
     floats = [value for value in node.inputs if is_float(value.dtype)]
@@ -56,7 +57,7 @@ def changes_dtype(node: Node) -> bool:
     if not before or not node.outputs or node.kind == "group":
         return False
     after = {value.dtype for value in node.outputs if is_float(value.dtype)} or {node.outputs[0].dtype}
-    return before != after
+    return before != after or len(before) > 1
 
 
 def label(value: Value, recording: Recording) -> str:
@@ -68,6 +69,12 @@ def label(value: Value, recording: Recording) -> str:
         return "a tensor made outside the capture"
     call = recording.by_id[origin.producer].call
     return f"the result of {call.name}" + (f" at {recording.place(call.site)}" if call.site else "")
+
+
+def listed_name(node: Node) -> str:
+    """The op on autocast's lists that a node is a part of: "linear", "mylib.scale"."""
+    parts = (node.listed or node.op).split(".")
+    return parts[1] if parts[0] == "aten" else ".".join(parts[:2])
 
 
 def _reason(node: Node) -> Reason:
@@ -90,7 +97,7 @@ def _sentence(node: Node, recording: Recording) -> str:
     if node.reason == "autocast":
         return _autocast_sentence(node, recording, what, before)
     if node.reason == "explicit":
-        if node.call.name in ("setitem", "copy_"):
+        if node.call.name in _WRITES:
             return f"The code writes {before} values into a {result} tensor."
         return f"The code asks for {result}: {node.call.name} converts {what} from {before}."
     if node.reason == "custom_fwd":
@@ -110,8 +117,7 @@ def _sentence(node: Node, recording: Recording) -> str:
 
 
 def _autocast_sentence(node: Node, recording: Recording, what: str, before: str) -> str:
-    listed = (node.listed or node.op).removeprefix("aten.").split(".default")[0]
-    name = listed if node.policy == "own_rule" else listed.split(".")[0]
+    name = listed_name(node)
     where = LIST_TITLES.get(node.policy or "")
     rules = recording.settings.rules.upper()
     cause = f"{name} is on {rules} autocast's {where}" if where else f"{name} has its own autocast rule"

@@ -47,6 +47,13 @@ def match_calls(ours: Stage, theirs: Stage) -> dict[Node, Node]:
     return matches
 
 
+def match_graphs(ours: Stage, theirs: Stage) -> dict[Node, Node]:
+    """The same for two dynamo stages, placeholders too."""
+    named = {node.outputs[0].name: node for node in theirs.nodes if node.kind == "placeholder"}
+    inputs = (node for node in ours.nodes if node.kind == "placeholder" and node.outputs[0].name in named)
+    return {node: named[node.outputs[0].name] for node in inputs} | match_calls(ours, theirs)
+
+
 def _align(left: list[Any], right: list[Any]) -> list[tuple[list[Node], list[Node]]]:
     """Pair calls by name, in order. A call that changes nothing, like `.float()` on float32, has no op."""
     if [name for name, _ in left] == [name for name, _ in right]:

@@ -15,6 +15,8 @@ NodeKind = Literal["op", "view", "cast", "group", "opaque", "placeholder"]
 Role = Literal["", "input", "parameter", "buffer", "gradient", "saved"]
 Status = Literal["ok", "empty", "skipped", "failed"]
 
+GRADIENT_SUM = "sum of gradients"  # The call of the engine's additions, which have no forward op.
+
 
 class Site(NamedTuple):
     """A line of source code."""
@@ -154,7 +156,10 @@ class Node:
     @property
     def short_op(self) -> str:
         """ "aten.addmm.default" as "addmm"."""
-        return self.op.split(".")[1] if self.op.startswith("aten.") else self.op.removesuffix(".default")
+        parts = self.op.removesuffix(".default").split(".")
+        if parts[0] in ("torch", "Tensor", "operator", "builtins"):
+            return parts[-1]
+        return parts[1] if parts[0] == "aten" else ".".join(parts)
 
     @property
     def device(self) -> str | None:

@@ -78,6 +78,8 @@ class AutocastKernels:
         with ExitStack() as stack:
             library = torch.library.Library("aten", "IMPL")
             stack.callback(library._destroy)
+            # Torch holds on to the kernels, and through a watcher they would hold the model.
+            stack.callback(setattr, self, "watch", nullcontext)
             if self._imitation:
                 stack.enter_context(self._imitation.installed())
                 for name in lists.cast_lists(self.device).keys() - policies.keys():

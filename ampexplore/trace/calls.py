@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..model.graph import Call, Node, Phase, Scope, Site
+from ..model.graph import GRADIENT_SUM, Call, Node, Phase, Scope, Site
 from . import frames
 from .compat import C
 from .ops import Args, Kwargs, describe
@@ -169,7 +169,7 @@ class Calls:
 
 
 def _engine_call(step: Step) -> Call:
-    name = "sum of gradients" if step.done else step.name.rpartition("::")[2]
+    name = GRADIENT_SUM if step.done else step.name.rpartition("::")[2]
     if step.forward is None:
         return Call(name, "backward")
     forward = step.forward.call

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -20,12 +21,12 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ..model.dtypes import name_of
 from ..model.graph import Failure, GraphBreak, Phase, Role, Site
-from . import frames
+from . import frames, fx_nodes
 from .autocast_kernels import Listed
 from .compat import HAS_ISOLATE_RECOMPILES, C, patched
 from .compile_isolation import compiling_apart
 from .dispatch import FaithfulMode
-from .ops import Args, Kwargs, Op, describe
+from .ops import Args, Kwargs, Op, describe, tensors_among
 from .program import Program, Run
 
 MARK = "ampexplore_autocast"
@@ -69,6 +70,7 @@ class Compilation:
     failure: Failure | None = None
     raised: dict[int, fx.Node] = field(default_factory=dict)  # By the id of the exception.
     failed_node: fx.Node | None = None
+    real_dtypes: dict[fx.Node, list[str]] = field(default_factory=dict)  # Where tracing had others.
     loose_ops: int = 0
 
 
@@ -79,9 +81,15 @@ def compile_and_run(program: Program, mode: str, progress: Callable[[str], None]
         backend = _Backend(run, progress)
         run.kernels.watch = backend.marking
         options: dict[str, Any] = {"isolate_recompiles": True} if HAS_ISOLATE_RECOMPILES else {}
-        compiled = torch.compile(program.fn, backend=backend.compile, dynamic=False, **options)
+        # Dynamo remembers its last backend, and through it would keep the model alive.
+        method = weakref.WeakMethod(backend.compile)
+
+        def ampexplore(module: fx.GraphModule, inputs: list[Any], **_: Any) -> Any:
+            return method()(module, inputs)  # type: ignore[misc]
+
+        compiled = torch.compile(program.fn, backend=ampexplore, dynamic=False, **options)
         # Functions that the user has compiled come to this backend too.
-        with backend.noting_breaks(), torch.compiler.set_stance("default", force_backend=backend.compile):
+        with backend.noting_breaks(), torch.compiler.set_stance("default", force_backend=ampexplore):
             progress("tracing with dynamo")
             outcome = run.step(compiled, mode, backend)
         if outcome.exception:
@@ -91,7 +99,7 @@ def compile_and_run(program: Program, mode: str, progress: Callable[[str], None]
 
 
 class _Stepper(fx.Interpreter):
-    """Runs a graph node by node, to know which one raises."""
+    """Runs a graph node by node, to know which one raises and which dtypes each really returns."""
 
     def __init__(self, module: fx.GraphModule, result: Compilation) -> None:
         super().__init__(module)
@@ -105,10 +113,15 @@ class _Stepper(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         try:
-            return super().run_node(n)
+            result = super().run_node(n)
         except Exception as error:
             self._result.raised[id(error)] = n
             raise
+        real = [tensor.dtype for tensor in tensors_among([result])]
+        traced = [tensor.dtype for tensor in fx_nodes.tensors_of(n)]
+        if real != traced and len(real) == len(traced):
+            self._result.real_dtypes[n] = [name_of(dtype) for dtype in real]
+        return result
 
 
 class _Backend(FaithfulMode):

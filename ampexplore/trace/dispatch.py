@@ -18,7 +18,8 @@ from .undo import Undo
 
 # Torch turns off every dispatch key above Python inside a mode. Kernels rely on these.
 _LAZY_VIEW_KEYS = key_set("Conjugate", "Negative", "ZeroTensor")
-_REENTRY_KEYS = key_set("PythonTLSSnapshot", "ADInplaceOrView")
+_SNAPSHOT_KEY = key_set("PythonTLSSnapshot")
+_VIEW_TRACKING_KEY = key_set("ADInplaceOrView")
 
 
 class FaithfulMode(TorchDispatchMode):
@@ -47,10 +48,10 @@ class FaithfulMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with C.DisableTorchFunction():
+            if not isinstance(func, torch._ops.OpOverload):
+                return self.higher_order(func, args, kwargs)
             with C._RestorePythonTLSSnapshot():
                 off = C._dispatch_tls_local_exclude_set()
-            if not isinstance(func, torch._ops.OpOverload):
-                return self.higher_order(func, args, kwargs, off)
             op = describe(func)
             if op.bookkeeping:
                 return func(*args, **kwargs)
@@ -71,9 +72,9 @@ class FaithfulMode(TorchDispatchMode):
                 return run_like_tensor_cores(op, args, kwargs)
             return op.overload(*args, **kwargs)
 
-    def higher_order(self, func: Any, args: Args, kwargs: Kwargs, off: Any) -> Any:
-        with self._keys_back_on(_LAZY_VIEW_KEYS | AUTOCAST_KEYS, off):
-            return func(*args, **kwargs)
+    def higher_order(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """These are dispatched in Python, which turns no key off."""
+        return func(*args, **kwargs)
 
     def open_composite(self, op: Op, args: Args, kwargs: Kwargs, off: Any) -> Any:
         """Where autograd is off, a composite op arrives whole. Go on to the ops that it is made of."""
@@ -83,7 +84,9 @@ class FaithfulMode(TorchDispatchMode):
     @contextmanager
     def looking_inside(self, op: Op, off: Any) -> Iterator[None]:
         """Have the ops that a kernel calls come through this mode too."""
-        keys = _LAZY_VIEW_KEYS | _REENTRY_KEYS | self._autocast_keys_inside(op)
+        keys = _LAZY_VIEW_KEYS | _SNAPSHOT_KEY | self._autocast_keys_inside(op)
+        if not has_kernel(op.qualified, "ADInplaceOrView"):
+            keys |= _VIEW_TRACKING_KEY
         if not op.composite and not any(has_kernel(op.qualified, k) for k in ("Autograd", "AutogradCPU")):
             keys |= AUTOGRAD_KEYS  # Autograd's fallback leaves itself on.
         guard = self._keys_back_on(keys, off)

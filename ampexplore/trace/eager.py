@@ -19,12 +19,12 @@ from . import frames
 from .calls import is_optimizer_code
 from .compat import C, patched, unobserved
 from .function_mode import CallMode
+from .paths import path_notes
 from .program import Outcome, Program, Run
 from .recorder import Recorder
 from .structures import named_tensors
 
 _GENERATED_FOR_OP = "GeneratedBackwardFor_"
-_FUSED_PATHS = ("aten._transformer_encoder_layer_fwd.default", "aten._native_multi_head_attention.default")
 
 
 def trace_eager(program: Program) -> tuple[Stage, Outcome]:
@@ -188,11 +188,7 @@ class _Observer:
                 f"The autocast region{place} is for {device}, and does nothing to tensors on "
                 f"{settings.device}.{hint if device in ('cuda', 'xpu', 'mps') else ''}"
             )
-        if any(node.op in _FUSED_PATHS for node in stage.nodes):
-            stage.notes.append(
-                "A transformer layer took its fused fast path, as it does unobserved: one op whose inside "
-                "cannot be seen. Compiled stages do not take that path, so their dtypes may differ."
-            )
+        stage.notes += path_notes(stage)
         return stage
 
     def _failure(self, error: Exception, outcome: Outcome) -> Failure:

@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from types import FrameType, TracebackType
 from typing import Literal
@@ -24,6 +25,7 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMO = os.path.join(_OURS, "demo_model.py")
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _GENERATED = ("<frozen ", "<eval_with_key>")
+_MODE_PLUMBING = ("_ops.py", "_compile.py", "_dynamo/eval_frame.py", "overrides.py")
 _CONTEXT_LINES = 2
 
 
@@ -76,12 +78,17 @@ def tidy_traceback(error: BaseException) -> None:
     """Drop our own frames, and the locals of the rest, which would keep activations alive."""
     for link in causes(error):
         traceback.clear_frames(link.__traceback__)
+        for frame in outward(link.__traceback__ and link.__traceback__.tb_frame):
+            if owner(frame.f_code.co_filename) == "ours":
+                with suppress(RuntimeError):  # Still running.
+                    frame.clear()
         entries, entry = [], link.__traceback__
         while entry is not None:
             entries.append(entry)
             entry = entry.tb_next
         for old in reversed(entries):
-            if owner(old.tb_frame.f_code.co_filename) != "ours":
+            file = old.tb_frame.f_code.co_filename
+            if owner(file) != "ours" and not in_torch_file(file, *_MODE_PLUMBING):
                 entry = TracebackType(entry, old.tb_frame, old.tb_lasti, old.tb_lineno)
         link.__traceback__ = entry
 

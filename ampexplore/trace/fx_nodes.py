@@ -13,7 +13,6 @@ from torch import fx
 from ..model.graph import NodeKind, Site
 from . import frames
 from .calls import call_name
-from .compat import storage_of
 from .ops import describe, tensors_among
 
 _CONVERSIONS = frozenset("to type type_as float double half bfloat16 long int bool copy_ setitem".split())
@@ -75,12 +74,19 @@ def kind_of(node: fx.Node) -> NodeKind:
         op = describe(node.target)
         return "opaque" if op.foreign else op.kind
     name = written_name(node)
-    sources = [storage_of(t) for operand in node.all_input_nodes for t in tensors_of(operand)]
-    results = [storage_of(tensor) for tensor in tensors_of(node)]
-    shares = results and all(any(r is s for s in sources) and r is not None for r in results)
+    sources = {_memory(t) for operand in node.all_input_nodes for t in tensors_of(operand)}
+    results = {_memory(tensor) for tensor in tensors_of(node)}
+    shares = results and results <= sources
     if shares and not name.endswith("_") and not node.kwargs.get("inplace") and "out" not in node.kwargs:
         return "view"
     return "cast" if name in _CONVERSIONS else "op"
+
+
+def _memory(example: torch.Tensor) -> int:
+    try:
+        return example.untyped_storage()._cdata
+    except (RuntimeError, NotImplementedError):  # Sparse, or wrapped by functorch.
+        return id(example)
 
 
 def promotes(node: fx.Node) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from ..model.dtypes import is_float, name_of
-from ..model.graph import Call, Node, Phase, Scope, Stage, Value, principal
+from ..model.graph import GRADIENT_SUM, Call, Node, Phase, Scope, Stage, Value, principal
 from ..model.recording import Settings
 from . import fx_nodes
 from .compiled import MARK, CompiledGraph
@@ -266,17 +266,13 @@ class BackwardReader(ForwardReader):
         if origin and origin.call.phase == "backward":  # From a custom Function's own backward.
             self._links[node] = self._result_of(origin.call.scope)
             return self.copy_of(origin.call, origin.call.name, "backward")
-        if origin and not node.meta.get(
-            "autograd_backward", node.meta.get("partitioner_tag") == "is_backward"
-        ):
+        if origin and node.meta.get("partitioner_tag") == "is_forward":
             self._links[node] = self._named.get(node.name)
             return self.copy_of(origin.call, origin.call.name, "recompute")
         site, user_site = fx_nodes.sites(node)
         if node.meta.get("is_gradient_acc"):
             previous = next((n.call for n in reversed(self.stage.nodes) if n.kind != "placeholder"), None)
-            return Call(
-                "sum of gradients", "backward", previous and previous.scope, site, user_site, self.index
-            )
+            return Call(GRADIENT_SUM, "backward", previous and previous.scope, site, user_site, self.index)
         forward = self._links[node] = self._forward_of(node)
         if forward is None:
             return Call(fx_nodes.written_name(node), "backward", None, site, user_site, self.index)

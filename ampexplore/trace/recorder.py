@@ -12,7 +12,7 @@ from ..model.dtypes import name_of
 from ..model.graph import Node, Scope, Site, Value
 from .calls import Calls, Pending, Step
 from .cast_lists import LOWER
-from .compat import C, has_python_kernel, is_dense, unobserved
+from .compat import C, has_python_kernel, is_dense, key_set, unobserved
 from .dispatch import FaithfulMode
 from .ops import Args, Kwargs, Op, tensors_among, tensors_at
 from .program import Run
@@ -62,10 +62,12 @@ class Recorder(FaithfulMode):
         with self.calls.inside(thread.scope, thread.pending or Pending(op.overload, args, kwargs)):
             return super().open_composite(op, args, kwargs, off)
 
-    def higher_order(self, func: Any, args: Args, kwargs: Kwargs, off: Any) -> Any:
-        node = self.boundary(f"higher_order.{func.name()}", func.name(), (args, kwargs), off)
+    def higher_order(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        off = C._dispatch_tls_local_exclude_set()
+        with unobserved():
+            node = self.boundary(f"higher_order.{func.name()}", func.name(), (args, kwargs), off)
         self.sequence.claim(node)
-        return self.through(node, lambda: super(Recorder, self).higher_order(func, args, kwargs, off), False)
+        return self.through(node, lambda: func(*args, **kwargs), visible=False)
 
     def boundary(self, op: str, name: str, operands: Any, off: Any) -> Node:
         """The node of a custom Function or op, with a scope for the ops inside it."""
@@ -217,7 +219,8 @@ class Recorder(FaithfulMode):
             if key is None:
                 return FaithfulMode.observe(self, op, args, kwargs, tensors, off)
             with self.looking_inside(op, off), self.kernels.inside(None), self._with_function_mode():
-                return op.overload._op_dk(C._dispatch_key_parse(key), *args, **kwargs)
+                kernel: Any = torch.library.get_kernel(op.overload, key)
+                return kernel.call_boxed(key_set(key), *args, **kwargs)
 
         return self.through(node, run, key is not None, tensors_at(op.writes, args, kwargs))
 

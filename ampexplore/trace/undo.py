@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .compat import C, storage_of, unobserved
 from .ops import Args, Kwargs, Op, tensors_among, tensors_at
@@ -88,7 +89,7 @@ class Undo:
         return prepare
 
     def restore(self) -> None:
-        with unobserved(), torch.no_grad(), ExitStack() as stack:
+        with C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad(), ExitStack() as stack:
             for restorer in self._restorers:
                 stack.callback(restorer)
             for storage, before in self._copies.values():
@@ -139,7 +140,8 @@ def _address(tensor: torch.Tensor) -> int:
 def _refill(memory: Any, before: Any) -> None:
     if isinstance(memory, torch.UntypedStorage) and memory.nbytes() != before.nbytes():
         memory.resize_(before.nbytes())
-    memory.copy_(before)
+    with torch.inference_mode():  # Any tensor may be written here, whichever mode made it.
+        memory.copy_(before)
 
 
 def _refilled(mapping: dict[Any, Any], before: dict[Any, Any]) -> dict[Any, Any]:
@@ -189,6 +191,8 @@ def _module_restorer(module: nn.Module) -> Callable[[], None]:
         return {k: id(v) for table in state for k, v in table.items() if isinstance(v, torch.Tensor)}
 
     def restore() -> None:
+        if "_is_torch_compile" not in before[0]:
+            vars(module).pop("_is_torch_compile", None)
         # A cached tensor often has plain attributes that describe it, so they go back together.
         if not is_lazy and tensors(tables) != tensors(before):
             for table, old in zip(tables, before, strict=True):

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..analysis.casts import operands
+from ..analysis.casts import listed_name, operands
 from ..model.dtypes import is_float, short
-from ..model.graph import Call, Node, Scope, Stage, Value, principal
+from ..model.graph import GRADIENT_SUM, Call, Node, Scope, Stage, Value, principal
 from ..model.recording import Recording
 from . import wording
 
@@ -153,13 +153,16 @@ def _call_row(recording: Recording, nodes: list[Node], escaping: set[Value]) -> 
     row.quiet = not row.failed and all(node.kind == "view" and not node.reason for node in nodes)
 
     sides = _side_operands(recording, nodes)
+    feeding = {value.producer for value in passed_on}  # The rest of a derivative is for the weights.
+    for node in reversed(nodes):
+        feeding.update(node.reads if node.id in feeding else ())
     changes = []
     for node in filter(wording.changes_precision, nodes):
         source = recording.origin(node.inputs[-1])
         if node.reason == "autocast" and node.kind == "cast" and source in sides:
             sides[source] = (*sides[source][:2], node.outputs[0].dtype)
-        elif node.reason == "autograd" and passed_on and node.outputs[0] not in escaping:
-            sides[node.outputs[0]] = ("grads", node.inputs[0].dtype, node.outputs[0].dtype)
+        elif forward and passed_on and node.id not in feeding:
+            sides[results[0]] = ("grads", node.inputs[0].dtype, node.outputs[0].dtype)
         else:
             changes.append(node)
     row.sides = list(dict.fromkeys(sides.values()))
@@ -201,7 +204,7 @@ def _change(recording: Recording, row: Row, changes: list[Node]) -> Change:
     before = next((value.dtype for value in sources if value.dtype != after), after)
     name, reason = node.call.name, str(node.reason)
     if reason == "autocast":
-        text = f"runs {name} in {short(after)}"
+        text = f"runs {listed_name(node)} in {short(after)}"
     elif reason == "promotion":
         names = (recording.origin(value).name.rpartition(".")[2] for value in sources)
         text = " with ".join(
@@ -240,6 +243,8 @@ def _nest(calls: list[Row], many_graphs: bool) -> list[Row]:
         wanted: list[Scope | int] = [s for s in scopes if s.kind != "module" or s.parent or s.module]
         if many_graphs:
             wanted.insert(0, call.graph)
+        if call.name == GRADIENT_SUM and trail and sum(not r.quiet for r in trail[-1][1].children) == 1:
+            wanted = wanted[:-1] or wanted  # It would turn a layer of one call into a group.
         shared = 0
         while shared < min(len(trail), len(wanted)) and trail[shared][0] == wanted[shared]:
             shared += 1
@@ -258,6 +263,7 @@ def _group_row(key: Scope | int, around: str) -> Row:
     if key.kind != "module":
         return Row(key.kind, key.name, "custom" if key.kind == "function" else "subgraph", key.module)
     relative = key.module.removeprefix(f"{around}.") if key.module != around else ""
+    relative = f"[{relative}]" if relative.isdigit() else relative
     return Row("module", relative or key.name, key.name if relative else "", key.module)
 
 

@@ -166,7 +166,9 @@ class _StageWriter:
             shape="×".join(map(str, value.shape)) or "scalar",
             name=self._recording.origin(value).name,
             producer=self._index.get(value.producer or ""),
-            range=None if value.low is None else f"{value.low:.3g} … {value.high:.3g}",
+            range=None
+            if value.low is None or value.high is None
+            else f"{wording.number(value.low)} … {wording.number(value.high)}",
             nonfinite=value.nonfinite or None,
         )
 

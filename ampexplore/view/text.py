@@ -1,4 +1,4 @@
-"""What `print(run)` shows."""
+"""What `print(run)` shows, in ASCII so that any terminal can."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MOST_BREAKS = 5
 
 def summary(recording: Recording, offered: tuple[str, ...]) -> str:
     eager = recording.stages["eager"]
-    lines = [*_failure(recording, eager), f"{recording.title} · {wording.settings_line(recording)}", ""]
+    lines = [*_failure(recording, eager), f"{recording.title}: {wording.settings_line(recording)}", ""]
     said: set[str] = set()
     for stage in recording.stages.values():
         lines += _stage(recording, stage, said)
@@ -99,13 +99,13 @@ def _changes(recording: Recording, stage: Stage) -> list[str]:
             after = node.outputs[0].dtype
             before = next((value.dtype for value in operands(node) if value.dtype != after), None)
             if before:
-                change = f"{short(before)} → {short(after)}"
+                change = f"{short(before)} -> {short(after)}"
                 sites[node.reason, change, node.call.name, recording.place(node.call.site)].add(node.call)
     if not sites:
         return []
     ranked = sorted(sites.items(), key=lambda item: (item[0][0] != "promotion", -len(item[1])))
     rows = [
-        (*map(str, key), f"×{len(calls)}" if len(calls) > 1 else "") for key, calls in ranked[:_MOST_SITES]
+        (*map(str, key), f"x{len(calls)}" if len(calls) > 1 else "") for key, calls in ranked[:_MOST_SITES]
     ]
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
     lines = [

@@ -14,6 +14,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
+
+
 def size(nbytes: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if nbytes < 1024 or unit == "GiB":
@@ -25,7 +29,7 @@ def size(nbytes: float) -> str:
 def settings_line(recording: Recording) -> str:
     settings = recording.settings
     rules = f"{settings.rules.upper()} rules" + (" (imitated)" if settings.imitated else "")
-    return f"{f'{settings.dtype} autocast' if settings.autocast else 'own autocast only'} · {rules} · {settings.mode}"
+    return f"{f'{settings.dtype} autocast' if settings.autocast else 'own autocast only'}, {rules}, {settings.mode}"
 
 
 def changes_precision(node: Node) -> bool:

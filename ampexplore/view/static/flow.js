@@ -80,7 +80,7 @@ export function flowView(stage, app) {
     };
     return s("svg", { class: "overview", width, height: bottom + 34, onclick: pick },
       s("path", { class: "funnel", d: `M${left} 48H${right}V${bottom}L${width} ${bottom + 32}H${GUTTER}L${left} ${bottom}z` }),
-      phases, strip(calls, Math.max(calls.length / 8, 12), x, 22), marks);
+      phases, strip(calls, Math.max(calls.length / 6, 12), x, 22), marks);
   }
 
   function zoom(width) {
@@ -113,7 +113,7 @@ export function flowView(stage, app) {
       s("text", { "text-anchor": "end", transform: `translate(${cx + 4} ${bottom + 8}) rotate(-45)` }, name));
     });
     return s("svg", { class: "zoom", width, height: bottom + 110 },
-      strip(some, Math.max(size * 0.7, 12), x, 2), bands, s("polyline", { class: "path", points: points.join(" ") }), dots);
+      strip(some, Math.max(size * 0.55, 10), x, 2), bands, s("polyline", { class: "path", points: points.join(" ") }), dots);
   }
 
   function draw() {

@@ -1,0 +1,148 @@
+"""Makes linked stages of one compilation, each with a word on how it ended."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torch import fx
+
+from ..analysis import links
+from ..model.graph import Node, Stage
+from ..model.recording import Recording
+from .compiled import Compilation
+from .fx_reader import BackwardReader, DynamoReader, ForwardReader
+
+_MOST_EXAMPLES = 3
+
+
+def stages_of(mode: str) -> tuple[str, ...]:
+    """The compiled stages that one compilation in this mode gives."""
+    return ("dynamo", "aot_forward", "aot_backward") if mode == "train" else ("dynamo", "aot_inference")
+
+
+class Assembly:
+    """`stages` are dynamo's and then AOTAutograd's; `modules` are the FX graphs of each."""
+
+    def __init__(
+        self, compilation: Compilation, mode: str, recording: Recording, paths: dict[int, str]
+    ) -> None:
+        self.stages = [Stage(name) for name in stages_of(mode)]
+        self.modules: dict[str, list[fx.GraphModule]] = {stage.name: [] for stage in self.stages}
+        self._compilation, self._recording = compilation, recording
+        self._nodes: dict[fx.Node, Node] = {}
+        self._sources: dict[Node, Node] = {}  # From an AOT node to its dynamo node.
+        self._read(paths)
+        self._take_real_dtypes()
+        self._link()
+        self._mark_failure()
+        for stage in self.stages:
+            self._judge(stage)
+
+    def _read(self, paths: dict[int, str]) -> None:
+        dynamo, forward, *backward = self.stages
+        graphs, settings = self._compilation.graphs, self._recording.settings
+        traced = [DynamoReader(dynamo, graph, index, settings, paths) for index, graph in enumerate(graphs)]
+        for reader in reversed(traced):
+            reader.finish()
+        self.modules["dynamo"] = [graph.dynamo for graph in graphs]
+        links.link_dynamo(dynamo, self._recording.stages["eager"])
+        for reader in traced:
+            self._nodes |= reader.nodes
+            if reader.graph.forward is None:
+                continue
+            first = ForwardReader(forward, reader.graph.forward, reader)
+            self._take(first, reader.graph.forward)
+            if backward and reader.graph.backward is not None:
+                self._take(BackwardReader(backward[0], reader.graph.backward, first), reader.graph.backward)
+
+    def _take(self, reader: ForwardReader, module: fx.GraphModule) -> None:
+        self.modules[reader.stage.name].append(module)
+        self._nodes |= reader.nodes
+        self._sources |= reader.sources
+
+    def _take_real_dtypes(self) -> None:
+        """Tracing asks a fake kernel for each dtype, and some differ from the real one."""
+        traced: dict[Node, list[str]] = {}
+        for source, dtypes in self._compilation.real_dtypes.items():
+            if node := self._nodes.get(source):
+                traced[node] = [value.dtype for value in node.outputs]
+                for value, dtype in zip(node.outputs, dtypes, strict=True):
+                    value.dtype = dtype
+        # Dynamo's graph runs only as AOTAutograd's, where one of its results is the last of that shape.
+        results = {
+            (self._sources[node], value.shape): value
+            for node in self.stages[1].nodes
+            if node in self._sources
+            for value in node.outputs[:1]
+        }
+        changed = {node.id for node in traced}
+        for (origin, shape), value in results.items():
+            mine = origin.outputs[0] if origin.outputs else None
+            if mine and mine.shape == shape and value.producer in changed and mine.dtype != value.dtype:
+                traced[origin], mine.dtype = [v.dtype for v in origin.outputs], value.dtype
+        for stage in self.stages:
+            wrong = [node for node in stage.nodes if node in traced]
+            examples = dict.fromkeys(
+                f"{node.short_op} returned {', '.join(v.dtype for v in node.outputs)}, not {', '.join(traced[node])}"
+                for node in wrong
+                if node.kind not in ("view", "placeholder")
+            )
+            if wrong:
+                stage.notes.append(
+                    f"At {len(wrong)} of these nodes, running gave other dtypes than the graph's metadata. "
+                    f"The real ones are shown. {'; '.join(list(examples)[:_MOST_EXAMPLES])}".strip()
+                )
+
+    def _link(self) -> None:
+        # A training capture's inference graph comes from a second run of dynamo, which is not a stage.
+        shown = self._recording.stages.get("dynamo")
+        twins = links.match_graphs(self.stages[0], shown) if shown else None
+        for node, source in self._sources.items():
+            twin = source if twins is None else twins.get(source)
+            node.source_id = twin.id if twin else None
+        for stage in self.stages[1:]:
+            links.link_aot(stage, self._sources, self._recording.stages["eager"])
+
+    def _mark_failure(self) -> None:
+        failure, failed = self._compilation.failure, self._compilation.failed_node
+        if failure and failed and (node := self._nodes.get(failed)):
+            failure.site, node.error = node.call.site, f"{failure.kind}: {failure.message}"
+            if failure.phase == "forward" and node in self._sources:
+                self._sources[node].error = node.error
+
+    def _judge(self, stage: Stage) -> None:
+        """An empty stage is never a success."""
+        compilation = self._compilation
+        failure, loose = compilation.failure, compilation.loose_ops
+        stage.breaks = list(compilation.breaks)
+        if failure and failure.phase == "backward" and stage.name != "aot_backward":
+            failure = None
+        if stage.name != "dynamo":
+            failure = next((graph.aot_failure for graph in compilation.graphs if graph.aot_failure), failure)
+        if failure:
+            culprit = next((node.id for node in stage.nodes if node.error), None)
+            stage.status, stage.failure = "failed", replace(failure, node_id=culprit)
+            stage.notes += ["The graphs that were traced before the error are shown."] * _has_ops(stage)
+        elif _has_ops(stage):
+            stage.notes += [f"Ops that ran outside these graphs, eagerly: {loose:,}."] * bool(loose)
+        elif stage.name == "aot_backward" and _has_ops(self.stages[1]):
+            stage.status = "empty"
+            stage.notes.append("No compiled op needs a gradient, so AOTAutograd made no backward graph.")
+        elif loose:
+            why = compilation.breaks[0].reason if compilation.breaks else "it found no frame to trace."
+            stage.status = "skipped"
+            stage.notes.append(f"Dynamo skipped this code, which torch.compile would run eagerly. Why: {why}")
+        else:
+            stage.status = "empty"
+            stage.notes.append("No tensor op ran.")
+        for index, graph in enumerate(compilation.graphs if _has_ops(stage) else ()):
+            if graph.runs > 1:
+                stage.notes.append(
+                    f"Graph {index} ran {graph.runs} times; modules and links are its first run's."
+                )
+            if stage.name == "aot_forward" and graph.forward and graph.backward is None:
+                stage.notes.append(f"Nothing in graph {index} needs a gradient, so it is an inference graph.")
+
+
+def _has_ops(stage: Stage) -> bool:
+    return any(node.kind != "placeholder" for node in stage.nodes)

@@ -1,0 +1,48 @@
+"""Eager gradients are finite. After torch.compile the gradients of an fp32 block are inf, with backward still outside autocast."""
+
+import torch
+from torch import nn
+
+SETTINGS = dict(dtype="float16", mode="train")
+BACKEND = "aot_eager"
+FIXED_SETTINGS = dict(autocast=False)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.head = nn.Linear(4, 8), nn.Linear(8, 1)
+
+    def forward(self, ctx, x, y):
+        bias = self.gate(ctx).mean()
+        with torch.autocast("cpu", enabled=False):  # culprit
+            guess = self.head(x)  # culprit
+        return nn.functional.mse_loss(guess, y) + bias
+
+
+class NetFixed(Net):
+    def forward(self, ctx, x, y):
+        with torch.autocast("cpu", dtype=torch.float16):
+            return super().forward(ctx, x, y)
+
+
+def _make(cls):
+    torch.manual_seed(0)
+    return cls(), (torch.randn(4, 4), torch.rand(4, 8) * 200, torch.rand(4, 1) * 5000)
+
+
+def build():
+    return _make(Net)
+
+
+def build_fixed():
+    return _make(NetFixed)
+
+
+TRUTH = dict(
+    kind="compile-backward-autocast",
+    symptom="nonfinite",
+    phase="compile",
+    cause="AOTAutograd traces backward under the autocast state around the compiled call, so the island's backward is fp16.",
+    fix='Set torch._functorch.config.backward_pass_autocast = "off", or open autocast inside the compiled function (done here).',
+)

@@ -1,0 +1,66 @@
+import os
+import shutil
+
+import pytest
+import torch
+
+from ampexplore._capture import Capture
+
+# Test processes run side by side on few cores.
+torch.set_num_threads(1)
+
+
+def require(found, what):
+    """Skip where something is missing, except in CI."""
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+    return found
+
+
+@pytest.fixture(autouse=True)
+def every_capture_is_sound(monkeypatch):
+    recordings, init = [], Capture.__init__
+
+    def noting(self, *args):
+        init(self, *args)
+        recordings.append(self._recording)
+
+    monkeypatch.setattr(Capture, "__init__", noting)
+    torch.manual_seed(0)
+    yield
+    assert [problem for recording in recordings for problem in recording.problems()] == []
+
+
+@pytest.fixture(scope="session")
+def dot():
+    return require(shutil.which("dot"), "Graphviz's dot on PATH")
+
+
+@pytest.fixture(scope="session")
+def pretrained_gpt2():
+    import huggingface_hub
+
+    name = "openai-community/gpt2"
+    try:
+        huggingface_hub.snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
+    except Exception as error:
+        require(False, f"a download of {name}: {error}")
+    return name
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+    path = require(next(filter(None, map(shutil.which, names)), None), "Chromium on PATH, or in $CHROMIUM")
+    quiet = [
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--disable-quic",
+    ]
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=path, args=quiet)
+        yield chromium
+        chromium.close()

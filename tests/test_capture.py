@@ -1,0 +1,207 @@
+"""What `capture` accepts, what it gives back, and crashes as results."""
+
+import dataclasses
+import subprocess
+import sys
+import traceback
+from collections import UserDict
+
+import pytest
+import torch
+from helpers import CASES, line_of, load_case, one, rows, same_bits
+from torch import nn
+
+import ampexplore as ax
+
+X = torch.ones(2, 2)
+COLUMNS = (
+    "id inputs graph phase op call module file line in_dtypes out_dtypes out_shapes device autocast reason "
+    "forward_id source_id max_abs nonfinite why kind group name fx_node eager_id reused error"
+).split()
+
+
+def test_import_loads_neither_torch_nor_pandas():
+    code = "import sys, ampexplore; assert not {'torch', 'pandas'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_every_stage_has_the_same_columns_and_ids_are_unique():
+    run = ax.capture(nn.Linear(2, 2), X)
+    tables = [run.table(stage) for stage in run.stages]
+    assert all(list(table.columns) == COLUMNS for table in tables)
+    ids = [node for table in tables for node in table.id]
+    assert len(ids) == len(set(ids))
+
+
+@pytest.mark.parametrize(
+    ("spelling", "dtype"),
+    [
+        *(
+            (s, torch.bfloat16)
+            for s in (None, torch.bfloat16, "bfloat16", "BF16", "torch.BFloat16", " bf16 ")
+        ),
+        *((s, torch.float16) for s in (torch.half, "Float16", "fp16", "half", "torch.half")),
+    ],
+)
+def test_spellings_of_a_dtype(spelling, dtype):
+    assert ax.capture(torch.mm, (X, X), dtype=spelling).output.dtype is dtype
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"dtype": "fp8"}, ValueError, "'float16'.*'bfloat16'"),
+        ({"dtype": torch.float32}, ValueError, "autocast=False"),
+        ({"mode": "eval"}, ValueError, "'train', 'no_grad', 'inference'"),
+        ({"rules": "tpu"}, ValueError, "'cpu', 'cuda', 'xpu', 'mps'"),
+        ({"loss": 3}, TypeError, "function from the output"),
+        ({"loss_scale": 0}, ValueError, "positive number"),
+        ({"autocast": "no"}, TypeError, "True or False"),
+        ({"args": {"x": X}}, TypeError, "kwargs="),
+        ({"kwargs": [X]}, TypeError, "mapping"),
+        ({"fn": X}, TypeError, r"capture\(model, \(x,\)\)"),
+        ({"fn": nn.Linear}, TypeError, "instance"),
+        ({"args": X.to("meta")}, ValueError, "meta"),
+    ],
+)
+def test_a_mistake_raises_before_anything_runs(options, error, words):
+    calls = []
+    with pytest.raises(error, match=words):
+        ax.capture(**{"fn": calls.append, "args": (X,), **options})
+    assert calls == []
+
+
+def test_a_wrong_stage_lists_the_choices():
+    run = ax.capture(torch.sin, X, mode="no_grad")
+    for method in (run.table, run.fx, run.graph, run.flow, run.to_graphviz, run.notes):
+        with pytest.raises(ValueError, match="no stage 'aot'. Choose 'eager', 'dynamo', 'aot_inference'"):
+            method("aot")
+    with pytest.raises(ValueError, match="needs mode='train'"):
+        run.table("aot_backward")
+    with pytest.raises(ValueError, match="no FX graph"):
+        run.fx("eager")
+
+
+def test_captures_do_not_nest():
+    assert "cannot nest" in str(ax.capture(lambda: ax.capture(torch.sin, X)).exception)
+
+
+@pytest.mark.parametrize("fn", [torch.mm, torch.ops.aten.mm, torch.ops.aten.mm.default, torch.Tensor.mm])
+def test_an_operator(fn):
+    run = ax.capture(fn, (X.clone().requires_grad_(), X))
+    for stage in ("eager", "dynamo", "aot_forward"):
+        assert one(run.table(stage), call="mm", kind="op").out_dtypes == ("bfloat16",)
+
+
+def test_pytrees_mappings_and_a_detached_output():
+    @dataclasses.dataclass
+    class Result:
+        logits: torch.Tensor
+
+    weight = X.clone().requires_grad_()
+    run = ax.capture(lambda batch, w: Result(batch["x"][0] @ w), ({"x": [X]},), UserDict(w=weight))
+    assert not run.output.logits.requires_grad
+    assert "batch['x'][0]" in " ".join(run.table().why.dropna())
+    assert "backward" in set(run.table().phase)
+
+
+def gradient_under(fn, **options):
+    seen, x = [], torch.tensor([1.0, 2.0], requires_grad=True)
+    x.register_hook(seen.append)
+    return ax.capture(fn, x, **options), seen
+
+
+def test_where_backward_starts():
+    assert gradient_under(lambda x: (x * 3).sum())[1][0].tolist() == [3, 3]
+    assert gradient_under(lambda x: {"logits": x, "loss": (x * x).sum()})[1][0].tolist() == [2, 4]
+    assert gradient_under(lambda x: x * 3, loss=lambda y: y[0], loss_scale=8)[1][0].tolist() == [24, 0]
+    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    assert gradient_under(lambda x: x.sum(), loss_scale=scaler)[1][0].tolist() == [4, 4]
+    assert len(gradient_under(lambda x: (x.sum().backward(), x.sum())[1])[1]) == 1
+    assert gradient_under(lambda x: x.sum(), mode="no_grad")[1] == []
+
+
+def test_a_made_up_loss_survives_softmax_and_says_so():
+    (run, first), (_, second) = (gradient_under(lambda x: x.softmax(0)) for _ in range(2))
+    assert first[0].abs().min() > 1e-3
+    assert same_bits(first[0], second[0])
+    assert "loss is made up" in str(run)
+
+
+def test_a_loss_that_is_no_scalar_is_a_mistake():
+    with pytest.raises(ValueError, match=r"returned a tensor of shape \(2,\)"):
+        gradient_under(lambda x: x, loss=lambda y: y)
+
+
+def test_nothing_needs_a_gradient():
+    run = ax.capture(torch.sin, X)
+    assert "only forward ran" in run.notes()[0]
+    assert run.table("aot_backward").attrs["status"] == "empty"
+
+
+def test_mode_wins_over_the_state_around_the_call_and_leaves_training_alone():
+    model = nn.Linear(2, 2).eval()
+    with torch.no_grad():
+        assert "backward" in set(ax.capture(model, X).table().phase)
+    assert not model.training
+
+
+@pytest.mark.parametrize(("inside", "dtype"), [(False, "float32"), (True, "bfloat16")])
+def test_backward_in_autocast(inside, dtype):
+    def island(x):
+        with torch.autocast("cpu", enabled=False):
+            return (x @ X).sum()
+
+    table = ax.capture(island, X.clone().requires_grad_(), backward_in_autocast=inside).table()
+    assert one(table, op="aten.mm.default", phase="backward").out_dtypes == (dtype,)
+
+
+def test_a_crash_in_backward_marks_the_op_and_comes_first():
+    case = load_case("undecorated_function")
+    run = ax.capture(*case.build(), **case.SETTINGS)
+    last = run.table().iloc[-1]
+    assert (last.op, last.phase, last.in_dtypes) == ("aten.mm.default", "backward", ("float16", "float32"))
+    assert last.line == line_of(case.Project, "g @ w.T")
+    assert last.error == f"RuntimeError: {run.exception}"
+    assert run.output.dtype is torch.float16
+    assert str(run).startswith(f"RuntimeError in backward at undecorated_function.py:{last.line}")
+    assert "float16 (gradient) and float32 (saved tensor w), with autocast off" in str(run)
+    assert [frame.name for frame in traceback.extract_tb(run.exception.__traceback__)][-1] == "backward"
+
+
+def test_a_call_that_is_refused_before_any_op_gets_a_node():
+    last = ax.capture(lambda x: torch.nn.functional.conv2d(x.sin(), x), X).table().iloc[-1]
+    assert (last.call, last.error is None) == ("conv2d", False)
+    assert len(last.in_dtypes) == 2
+
+
+def test_an_error_of_plain_python_has_a_line_and_blames_no_op():
+    def fn(x):
+        try:
+            x @ torch.ones(3)
+        except RuntimeError:
+            pass
+        return x.sin(), {}["missing"]
+
+    run = ax.capture(fn, X)
+    assert isinstance(run.exception, KeyError)
+    assert str(run).startswith(f"KeyError in forward at test_capture.py:{line_of(fn, 'missing')}")
+    assert rows(run.table(), op="aten.sin.default", error=None)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", sorted(path.stem for path in CASES.glob("*.py")))
+def test_every_case_is_captured_in_every_stage(name, tmp_path):
+    case = load_case(name)
+    run = ax.capture(*case.build(), **case.SETTINGS)
+    if not getattr(case, "DEPENDS_ON_CPU", False):
+        assert (run.exception is not None) == ((case.TRUTH or {}).get("symptom") == "exception")
+    for stage in run.stages:
+        status = run.table(stage).attrs["status"]
+        assert status == "ok" or run.exception or getattr(case, "DEPENDS_ON_CPU", False), run.notes(stage)
+    run.to_html(tmp_path / "report.html")
+    if failure := run._recording.stages["eager"].failure:
+        assert run._recording.code(failure.site).endswith("# culprit")
+    if case.TRUTH:
+        fixed = ax.capture(*case.build_fixed(), **{**case.SETTINGS, **getattr(case, "FIXED_SETTINGS", {})})
+        assert fixed.exception is None

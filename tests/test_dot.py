@@ -1,0 +1,58 @@
+"""`to_graphviz`, drawn by the real `dot`."""
+
+import xml.etree.ElementTree as ET
+
+import pytest
+import torch
+from helpers import load_case
+from models import gpt2
+from torch import nn
+
+import ampexplore as ax
+
+NASTY = '</script><b>"q" \\N \\ &amp; 日本'
+
+
+def drawn_text(graph):
+    svg = ET.fromstring(graph.pipe(format="svg"))
+    return " ".join(element.text or "" for element in svg.iter("{http://www.w3.org/2000/svg}text")).replace(
+        "\xa0", " "
+    )
+
+
+@pytest.fixture(scope="module")
+def run():
+    return ax.capture(*gpt2(layers=4))
+
+
+@pytest.mark.parametrize("stage", ["eager", "dynamo", "aot_forward"])
+def test_one_level_at_a_time(dot, run, stage):
+    top = drawn_text(run.to_graphviz(stage))
+    assert "transformer" in top
+    assert "c_fc" not in top
+    assert "h.2 … h.3" in drawn_text(run.to_graphviz(stage, "transformer")).replace("h.1 … h.3", "h.2 … h.3")
+    mlp = drawn_text(run.to_graphviz(stage, "transformer.h.3.mlp"))
+    assert "c_fc" in mlp
+    assert "autocast" in mlp
+    assert "attn" not in mlp
+
+
+def test_an_unknown_module_gets_suggestions(run):
+    with pytest.raises(ValueError, match=r"transformer\.h\.0\.mlp"):
+        run.to_graphviz(module="transformer.h.0.mpl")
+
+
+def test_a_crash_shows_its_operands(dot):
+    case = load_case("undecorated_function")
+    text = drawn_text(ax.capture(*case.build(), **case.SETTINGS).to_graphviz())
+    assert "mm got float16 (gradient) and float32 (saved tensor w)" in text
+
+
+def test_users_text_stays_text(dot):
+    model = nn.Sequential()
+    model.add_module(NASTY, nn.Linear(2, 2))
+    assert NASTY in drawn_text(ax.capture(model, torch.ones(2)).to_graphviz())
+
+
+def test_an_empty_stage_says_so(dot):
+    assert "No tensor op ran" in drawn_text(ax.capture(lambda: None).to_graphviz())

@@ -1,0 +1,124 @@
+"""`%ampgraph` and the widget's Python side, in a real IPython shell."""
+
+import pytest
+import torch
+import traitlets
+from helpers import one
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
+from ipywidgets import HBox, Widget
+from torch import nn
+
+import ampexplore as ax
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    monkeypatch.chdir(tmp_path)
+    shell = InteractiveShell.instance()
+    shell.run_line_magic("load_ext", "ampexplore")
+    shell.user_ns.update(torch=torch, model=nn.Sequential(nn.Linear(2, 2)), x=torch.ones(2, 2))
+    yield shell
+    shell.restore_sys_module_state()
+    InteractiveShell.clear_instance()
+
+
+def ampgraph(shell, line):
+    with capture_output() as shown:
+        shell.run_line_magic("ampgraph", f"--out run {line}")
+    return shell.user_ns.get("run"), shown
+
+
+def test_a_call_with_flags(shell, tmp_path):
+    run, shown = ampgraph(shell, "--dtype fp16 --mode=no_grad --html 'my report.html' model(**{'input': x})")
+    assert (run.output.dtype, run.stages) == (torch.float16, ("eager", "dynamo", "aot_inference"))
+    assert (tmp_path / "my report.html").read_text().startswith("<!doctype html>")
+    (output,) = shown.outputs
+    assert "application/vnd.jupyter.widget-view+json" in output.data
+    assert output.data["text/plain"] == str(run)
+
+
+@pytest.mark.parametrize(
+    "line", ["model(next(batches))", "model(next(batches)).sum()", "torch.sub(model(*[next(batches)]), 1)"]
+)
+def test_arguments_are_evaluated_once(shell, line):
+    batches = shell.user_ns["batches"] = iter([torch.ones(2, 2), "second"])
+    run, _ = ampgraph(shell, line)
+    for stage in ("eager", "aot_forward"):
+        assert one(run.table(stage), op="aten.addmm.default").module == "0"
+    assert next(batches) == "second"
+
+
+@pytest.mark.parametrize(
+    "line", ["x @ x", "-x @ x", "torch.relu(x @ x)", "[a @ x for a in (x,)][0]", "(x @ x).T"]
+)
+def test_any_expression(shell, line):
+    run, _ = ampgraph(shell, line)
+    shell.user_ns["x"] = None
+    for stage in ("eager", "aot_inference"):
+        assert one(run.table(stage), op="aten.mm.default").out_dtypes == ("bfloat16",)
+
+
+def test_an_argument_computed_outside_the_capture_is_noted(shell):
+    shell.user_ns["encode"] = lambda x: shell.user_ns["model"](x)
+    assert "computed before the capture" in str(ampgraph(shell, "torch.relu(encode(x))")[0])
+
+
+def test_lines_of_notebook_cells(shell):
+    shell.run_cell("def square(a):\n    b = a + 1\n    return b @ b", store_history=True)
+    run, _ = ampgraph(shell, "square(x)")
+    for stage in ("eager", "dynamo"):
+        assert one(run.table(stage), call="matmul", kind="op").line == 3
+    site = run._recording.stages["eager"].nodes[-1].call.site
+    assert (run._recording.place(site), run._recording.code(site)) == ("In[1]:3", "return b @ b")
+
+
+def test_loss_and_scale(shell):
+    seen = []
+    shell.user_ns.update(total=torch.sum, w=torch.ones(2, requires_grad=True))
+    shell.user_ns["w"].register_hook(seen.append)
+    ampgraph(shell, "--no-autocast --loss total --loss-scale 2**3 w * 2")
+    assert seen[0].tolist() == [16, 16]
+
+
+def test_static_output_needs_no_kernel(shell):
+    (output,) = ampgraph(shell, "--static model(x)")[1].outputs
+    assert set(output.data) == {"text/html", "text/plain"}
+    assert '<iframe sandbox="allow-scripts"' in output.data["text/html"]
+
+
+def test_help_covers_every_flag(shell):
+    text = ampgraph(shell, "--help")[1].stdout
+    assert all(flag in text for flag in ("--dtype", "--rules", "--mode", "--html", "--out", "--static"))
+    assert text.strip() == shell.find_line_magic("ampgraph").__doc__.strip()
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("", "give a call"),
+        ("--dtype fp8 model(x)", "'float16'"),
+        ("--mode eval model(x)", "no_grad"),
+        ("--colour model(x)", "unrecognized arguments: --colour"),
+        ("--out 1a model(x)", "variable's name"),
+        ("--html nowhere/r.html model(x)", "no folder"),
+        ("model(x) --dtype fp16", "flags go before"),
+        ("model(x", "not a Python expression"),
+    ],
+)
+def test_mistakes(shell, line, words):
+    with pytest.raises(UsageError, match=words):
+        ampgraph(shell, line)
+
+
+def test_the_widgets_traits():
+    run = ax.capture(nn.Linear(2, 2), torch.ones(2))
+    explorer = run.explore()
+    assert isinstance(HBox([explorer, run.graph(), run.flow("dynamo")]), Widget)
+    explorer.selected = run.table("aot_backward").id.iloc[-1]
+    assert explorer.stage == "aot_backward"
+    for trait in ("selected", "stage", "view"):
+        with pytest.raises(traitlets.TraitError):
+            setattr(explorer, trait, "nonsense")
