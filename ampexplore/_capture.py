@@ -164,7 +164,7 @@ class Capture:
         return text.summary(self._recording, self.stages)
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
-        data, metadata = self.explore()._repr_mimebundle_(**options)
+        data, metadata = self.explore()._repr_mimebundle_(**options) or ({}, {})
         return {**data, "text/plain": repr(self)}, metadata
 
     def _page(self, names: Iterable[str] | str | None) -> str:

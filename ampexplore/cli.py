@@ -12,18 +12,14 @@ from .view.report import check_destination
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="ampexplore", description="See the dtype of every op under autocast."
-    )
+    parser = argparse.ArgumentParser(prog="ampexplore", description="See the dtype of every op under autocast.")
     parser.add_argument("--version", action="version", version=f"ampexplore {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     about = "capture a small built-in transformer, print the summary and write a report"
     demo = commands.add_parser("demo", help=about, description=about)
     demo.add_argument("--html", metavar="PATH", default="ampexplore-demo.html", help="default: %(default)s")
     demo.add_argument("--dtype", default="float16", help="float16 or bfloat16 (default: %(default)s)")
-    demo.add_argument(
-        "--rules", choices=RULES, default="cuda", help="whose cast lists apply (default: %(default)s)"
-    )
+    demo.add_argument("--rules", choices=RULES, default="cuda", help="whose cast lists apply (default: %(default)s)")
     options = parser.parse_args(arguments)
     try:
         destination, dtype = check_destination(options.html), parse_autocast_dtype(options.dtype)

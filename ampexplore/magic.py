@@ -15,7 +15,6 @@ from IPython.display import display
 from ._capture import Capture, capture
 from .model.dtypes import parse_autocast_dtype
 from .model.recording import MODES, RULES
-
 from .trace.expression import split_expression
 from .view.report import check_destination
 
@@ -80,9 +79,7 @@ def _split_flags(line: str) -> tuple[list[str], str]:
 
 
 def _check_syntax(source: str) -> None:
-    if any(
-        word.partition("=")[0] in _PARSER._option_string_actions for word in source.split() if word != "-h"
-    ):
+    if any(word.partition("=")[0] in _PARSER._option_string_actions for word in source.split() if word != "-h"):
         _PARSER.error("flags go before the expression")
     try:
         ast.parse(source, mode="eval")
@@ -143,9 +140,7 @@ class AmpMagics(Magics):
 
 def _static_html(run: Capture) -> str:
     """A frame survives when a trusted notebook is opened again, and the summary even when it is not."""
-    frame = (
-        'sandbox="allow-scripts" title="ampexplore" style="width:100%;height:720px;border:1px solid #dcdfe4"'
-    )
+    frame = 'sandbox="allow-scripts" title="ampexplore" style="width:100%;height:720px;border:1px solid #dcdfe4"'
     return (
         f'<div><iframe {frame} srcdoc="{html.escape(run._page(None))}"></iframe>'
         f"<details><summary>Summary</summary><pre>{html.escape(repr(run))}</pre></details></div>"

@@ -26,9 +26,7 @@ def line_of(thing, text):
 
 
 def dtypes_in(thing):
-    return tuple(
-        str(t.dtype).removeprefix("torch.") for t in tree_leaves(thing) if isinstance(t, torch.Tensor)
-    )
+    return tuple(str(t.dtype).removeprefix("torch.") for t in tree_leaves(thing) if isinstance(t, torch.Tensor))
 
 
 def rows(table, **wanted):
@@ -47,9 +45,7 @@ def listing(table, *columns):
     def cell(value):
         return ",".join(map(str, value)) if isinstance(value, tuple) else "-" if value is None else str(value)
 
-    return "\n".join(
-        " ".join(cell(value) for value in row) for row in shown[list(columns)].itertuples(index=False)
-    )
+    return "\n".join(" ".join(cell(value) for value in row) for row in shown[list(columns)].itertuples(index=False))
 
 
 def same_bits(a, b):

@@ -17,9 +17,7 @@ def operators():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from torch.testing._internal.common_methods_invocations import op_db
-    return [
-        op for op in op_db if torch.float32 in op.supported_dtypes("cpu") and op.name not in UNINITIALISED
-    ]
+    return [op for op in op_db if torch.float32 in op.supported_dtypes("cpu") and op.name not in UNINITIALISED]
 
 
 def samples(op, count, requires_grad, dtype=torch.float32):
@@ -64,9 +62,7 @@ def differs(op, mode, count):
                 continue
         if run.exception:
             return f"raises {run.exception!r}"
-        for part, got, wanted in zip(
-            ("output", "inputs", "gradients", "rng"), run.output, expected, strict=True
-        ):
+        for part, got, wanted in zip(("output", "inputs", "gradients", "rng"), run.output, expected, strict=True):
             if not all_same_bits(got, wanted):
                 return part
     return None

@@ -1,5 +1,6 @@
 """What `capture` accepts, what it gives back, and crashes as results."""
 
+import contextlib
 import dataclasses
 import subprocess
 import sys
@@ -14,10 +15,35 @@ from torch import nn
 import ampexplore as ax
 
 X = torch.ones(2, 2)
-COLUMNS = (
-    "id inputs graph phase op call module file line in_dtypes out_dtypes out_shapes device autocast reason "
-    "forward_id source_id max_abs nonfinite why kind group name fx_node eager_id reused error"
-).split()
+COLUMNS = [
+    "id",
+    "inputs",
+    "graph",
+    "phase",
+    "op",
+    "call",
+    "module",
+    "file",
+    "line",
+    "in_dtypes",
+    "out_dtypes",
+    "out_shapes",
+    "device",
+    "autocast",
+    "reason",
+    "forward_id",
+    "source_id",
+    "max_abs",
+    "nonfinite",
+    "why",
+    "kind",
+    "group",
+    "name",
+    "fx_node",
+    "eager_id",
+    "reused",
+    "error",
+]
 
 
 def test_import_loads_neither_torch_nor_pandas():
@@ -36,10 +62,7 @@ def test_every_stage_has_the_same_columns_and_ids_are_unique():
 @pytest.mark.parametrize(
     ("spelling", "dtype"),
     [
-        *(
-            (s, torch.bfloat16)
-            for s in (None, torch.bfloat16, "bfloat16", "BF16", "torch.BFloat16", " bf16 ")
-        ),
+        *((s, torch.bfloat16) for s in (None, torch.bfloat16, "bfloat16", "BF16", "torch.BFloat16", " bf16 ")),
         *((s, torch.float16) for s in (torch.half, "Float16", "fp16", "half", "torch.half")),
     ],
 )
@@ -74,7 +97,7 @@ def test_a_mistake_raises_before_anything_runs(options, error, words):
 def test_a_wrong_stage_lists_the_choices():
     run = ax.capture(torch.sin, X, mode="no_grad")
     for method in (run.table, run.fx, run.graph, run.flow, run.to_graphviz, run.notes):
-        with pytest.raises(ValueError, match="no stage 'aot'. Choose 'eager', 'dynamo', 'aot_inference'"):
+        with pytest.raises(ValueError, match=r"no stage 'aot'\. Choose 'eager', 'dynamo', 'aot_inference'"):
             method("aot")
     with pytest.raises(ValueError, match="needs mode='train'"):
         run.table("aot_backward")
@@ -177,10 +200,8 @@ def test_a_call_that_is_refused_before_any_op_gets_a_node():
 
 def test_an_error_of_plain_python_has_a_line_and_blames_no_op():
     def fn(x):
-        try:
+        with contextlib.suppress(RuntimeError):
             x @ torch.ones(3)
-        except RuntimeError:
-            pass
         return x.sin(), {}["missing"]
 
     run = ax.capture(fn, X)

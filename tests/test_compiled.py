@@ -29,17 +29,13 @@ def run_node_by_node(model, args, kwargs, stage):
         return Noting(module).run
 
     def compiler(name):
-        return lambda module, inputs: make_boxed_func(
-            noting(module, inputs) if name == stage else module.forward
-        )
+        return lambda module, inputs: make_boxed_func(noting(module, inputs) if name == stage else module.forward)
 
     forward = compiler("aot_inference" if stage == "aot_inference" else "aot_forward")
     aot = aot_autograd(fw_compiler=forward, bw_compiler=compiler("aot_backward"))
     torch._dynamo.reset()
     with torch.autocast("cpu", dtype=torch.bfloat16), torch.set_grad_enabled(stage != "aot_inference"):
-        output = torch.compile(model, backend=noting if stage == "dynamo" else aot, dynamic=False)(
-            *args, **kwargs
-        )
+        output = torch.compile(model, backend=noting if stage == "dynamo" else aot, dynamic=False)(*args, **kwargs)
     if stage == "aot_backward":
         getattr(output, "loss", output).backward()
         graphs.reverse()
@@ -177,9 +173,7 @@ def test_twenty_captures_of_one_function():
 
 
 @pytest.mark.filterwarnings("ignore:.*CUDA is not available")
-@pytest.mark.parametrize(
-    ("device", "rules"), [("cpu", None), ("cuda", None), ("cuda", "cuda"), ("cpu", "cuda")]
-)
+@pytest.mark.parametrize(("device", "rules"), [("cpu", None), ("cuda", None), ("cuda", "cuda"), ("cpu", "cuda")])
 def test_a_function_that_opens_its_own_region(device, rules):
     def product(a):
         with torch.autocast(device):

@@ -15,9 +15,7 @@ NASTY = '</script><b>"q" \\N \\ &amp; 日本'
 
 def drawn_text(graph):
     svg = ET.fromstring(graph.pipe(format="svg"))
-    return " ".join(element.text or "" for element in svg.iter("{http://www.w3.org/2000/svg}text")).replace(
-        "\xa0", " "
-    )
+    return " ".join(element.text or "" for element in svg.iter("{http://www.w3.org/2000/svg}text")).replace("\xa0", " ")
 
 
 @pytest.fixture(scope="module")

@@ -164,14 +164,10 @@ def test_a_write_through_a_view_reaches_the_readers_of_its_base():
 def test_inference_mode_shows_the_same_ops_as_no_grad(rules):
     def composites(x, w, target):
         hidden = F.interpolate(F.instance_norm(F.conv1d(x, w)), scale_factor=2.0, mode="linear")
-        return F.cross_entropy(hidden.flatten(1), target), torch.einsum(
-            "bcl,bdl->bcd", hidden, x.repeat(1, 1, 2)
-        )
+        return F.cross_entropy(hidden.flatten(1), target), torch.einsum("bcl,bdl->bcd", hidden, x.repeat(1, 1, 2))
 
     args = torch.randn(2, 3, 4), torch.randn(3, 3, 1), torch.tensor([0, 1])
-    tables = [
-        ax.capture(composites, args, mode=mode, rules=rules).table() for mode in ("no_grad", "inference")
-    ]
+    tables = [ax.capture(composites, args, mode=mode, rules=rules).table() for mode in ("no_grad", "inference")]
     no_grad, inference = (listing(table, "op", "call", "out_dtypes", "reason") for table in tables)
     assert inference == no_grad
 

@@ -68,6 +68,4 @@ def test_a_notebook_runs(path, tmp_path, dot):
     nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("application/vnd.jupyter.widget-view+json" in output.get("data", {}) for output in outputs)
-    assert [
-        output for output in outputs if "Error" in output.get("text", "")[:10] and output.name == "stderr"
-    ] == []
+    assert [output for output in outputs if "Error" in output.get("text", "")[:10] and output.name == "stderr"] == []

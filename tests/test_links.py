@@ -99,9 +99,7 @@ def test_two_calls_on_one_line_keep_their_order():
     run = ax.capture(fn, (torch.randn(2, 2).bfloat16(), torch.randn(2, 2)), mode="no_grad")
     eager = run.table()
     dynamo = run.table("dynamo")
-    assert [r.source_id for r in rows(dynamo, call="matmul")] == [
-        r.id for r in rows(eager, op="aten.mm.default")
-    ]
+    assert [r.source_id for r in rows(dynamo, call="matmul")] == [r.id for r in rows(eager, op="aten.mm.default")]
     assert [r.source_id for r in rows(dynamo, call="float")] == [one(eager, call="float").id, None]
 
 
@@ -171,15 +169,11 @@ def test_checkpoint_recomputation(reentrant):
         }
     tanh = rows(table, op="aten.tanh.default", phase="forward")
     derivatives = rows(table, op="aten.tanh_backward.default")
-    assert [(row.phase, row.forward_id) for row in derivatives] == [
-        ("backward", row.id) for row in reversed(tanh)
-    ]
+    assert [(row.phase, row.forward_id) for row in derivatives] == [("backward", row.id) for row in reversed(tanh)]
 
 
 def test_aot_recomputation():
     run = ax.capture(Looped(reentrant=False), torch.randn(2, 4, requires_grad=True))
     again = rows(run.table("aot_backward"), op="aten.sin.default")
     first = rows(run.table("aot_forward"), op="aten.sin.default")
-    assert [(row.phase, row.forward_id) for row in again] == [
-        ("recompute", row.id) for row in reversed(first)
-    ]
+    assert [(row.phase, row.forward_id) for row in again] == [("recompute", row.id) for row in reversed(first)]

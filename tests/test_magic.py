@@ -51,9 +51,7 @@ def test_arguments_are_evaluated_once(shell, line):
     assert next(batches) == "second"
 
 
-@pytest.mark.parametrize(
-    "line", ["x @ x", "-x @ x", "torch.relu(x @ x)", "[a @ x for a in (x,)][0]", "(x @ x).T"]
-)
+@pytest.mark.parametrize("line", ["x @ x", "-x @ x", "torch.relu(x @ x)", "[a @ x for a in (x,)][0]", "(x @ x).T"])
 def test_any_expression(shell, line):
     run, _ = ampgraph(shell, line)
     shell.user_ns["x"] = None

@@ -74,11 +74,7 @@ tanh bfloat16
 def test_a_block_that_differs_is_not_folded_away():
     model = nn.Sequential(*(nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 2)) for _ in range(6)))
     model[4][0].weight.data.fill_(1e6)
-    top = [
-        line
-        for line in picture(ax.capture(model, torch.ones(2), dtype="fp16")).splitlines()
-        if line[0] != " "
-    ]
+    top = [line for line in picture(ax.capture(model, torch.ones(2), dtype="fp16")).splitlines() if line[0] != " "]
     assert any(line.startswith("[4] Sequential") for line in top)
     assert any("…" in line for line in top)
 

@@ -39,18 +39,14 @@ def test_five_stages_of_pretrained_gpt2(browser, tmp_path, pretrained_gpt2):
     from transformers import AutoModelForCausalLM
 
     ids = torch.arange(100, 108)[None]
-    run = ax.capture(
-        AutoModelForCausalLM.from_pretrained(pretrained_gpt2).train(), ids, {"labels": ids}, dtype="bf16"
-    )
+    run = ax.capture(AutoModelForCausalLM.from_pretrained(pretrained_gpt2).train(), ids, {"labels": ids}, dtype="bf16")
     with visit(browser, run.to_html(tmp_path / "r.html", run.stages).as_uri()) as page:
         check_every_stage(viewer_of(page))
 
 
 def test_by_default_it_holds_the_stages_of_the_mode(browser, demo):
     with visit(browser, demo[1]) as page:
-        expect(viewer_of(page).locator("[data-stage]")).to_have_text(
-            ["Eager", "Dynamo", "AOT forward", "AOT backward"]
-        )
+        expect(viewer_of(page).locator("[data-stage]")).to_have_text(["Eager", "Dynamo", "AOT forward", "AOT backward"])
 
 
 def test_from_a_promotion_to_its_line_its_derivative_and_back(browser, demo):
@@ -111,9 +107,7 @@ def test_a_float16_gradient_meets_a_float32_saved_tensor(browser, tmp_path):
     with visit(browser, run.to_html(tmp_path / "r.html").as_uri()) as page:
         viewer = viewer_of(page)
         expect(viewer.locator(".failure")).to_contain_text("RuntimeError in backward")
-        expect(
-            viewer.locator(".note", has_text="fp16 gradient meets fp32 saved tensor w")
-        ).to_be_in_viewport()
+        expect(viewer.locator(".note", has_text="fp16 gradient meets fp32 saved tensor w")).to_be_in_viewport()
         expect(viewer.locator("aside .source .here")).to_contain_text("back = g @ w.T")
 
 
@@ -135,9 +129,7 @@ def test_users_text_stays_text(browser, tmp_path):
     model = nn.Sequential()
     model.add_module(NASTY, Raises())
     for fn in (model, model[0]):
-        with visit(
-            browser, ax.capture(fn, torch.ones(2)).to_html(tmp_path / "r.html", "eager").as_uri()
-        ) as page:
+        with visit(browser, ax.capture(fn, torch.ones(2)).to_html(tmp_path / "r.html", "eager").as_uri()) as page:
             viewer = viewer_of(page)
             expect(viewer.locator(".failure .message")).to_have_text(NASTY)
             viewer.locator(".box", has_text="div").click()
@@ -158,9 +150,7 @@ def test_a_bad_destination_fails_before_any_stage_is_captured(tmp_path):
 
 
 def test_the_demo_command(tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-m", "ampexplore", "demo"], cwd=tmp_path, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-m", "ampexplore", "demo"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "aot_backward:" in done.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["ampexplore-demo.html"]

@@ -79,9 +79,7 @@ def test_a_model_is_as_before_after_every_stage(name):
     attributes = [set(vars(part)) for part in (*model.modules(), *model.parameters())]
     every_stage(ax.capture(model, args, kwargs))
     assert all_same_bits(dict(model.state_dict()), dict(weights))
-    assert [p.grad for p in model.parameters() if p is not kept] == [None] * (
-        len(list(model.parameters())) - 1
-    )
+    assert [p.grad for p in model.parameters() if p is not kept] == [None] * (len(list(model.parameters())) - 1)
     assert kept.grad is gradient
     assert same_bits(gradient, torch.ones_like(kept))
     assert torch_state() == state
@@ -218,9 +216,7 @@ def test_the_users_compile_cache_is_kept_and_not_added_to():
 
     compiled = torch.compile(fn, backend=backend)
     compiled(torch.ones(3))
-    assert [type(size) for (size,) in shapes] == [int, int], (
-        "the capture's shape made the user's compile dynamic"
-    )
+    assert [type(size) for (size,) in shapes] == [int, int], "the capture's shape made the user's compile dynamic"
     for target in (fn, compiled, lambda x: compiled(x) + 1):
         assert len(ax.capture(target, torch.ones(5)).fx("dynamo")) >= 2
     assert len(_debug_get_cache_entry_list(fn.__code__)) == 1

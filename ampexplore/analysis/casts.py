@@ -20,7 +20,6 @@ _EXPLICIT_CALLS = frozenset(
 )
 _SETS_DTYPE = ("float32_set_dtype", "float32_append_dtype")
 _WRITES = ("setitem", "copy_", "copy")
-_TAKES_MASK = ("where", "masked_fill")
 
 
 def explain(stage: Stage, recording: Recording) -> None:
@@ -46,10 +45,8 @@ def operands(node: Node) -> list[Value]:
     """The inputs that the result is computed from, leaving out indices and masks."""
     if node.kind == "cast":
         return node.inputs[-1:] if node.short_op in _WRITES else node.inputs[:1]
-    if node.promotes and not node.short_op.startswith(_TAKES_MASK):
-        return node.inputs
-    floats = [value for value in node.inputs if is_float(value.dtype)]
-    return floats or [value for value in node.inputs if value.dtype != "bool"] or node.inputs
+    numbers = [value for value in node.inputs if value.dtype != "bool"] or node.inputs
+    return numbers if node.promotes else [value for value in numbers if is_float(value.dtype)] or numbers
 
 
 def changes_dtype(node: Node) -> bool:
@@ -103,9 +100,7 @@ def _sentence(node: Node, recording: Recording) -> str:
     if node.reason == "custom_fwd":
         return f"custom_fwd(cast_inputs=torch.{result}) casts {what} from {before} to {result}."
     if node.reason == "autograd":
-        return (
-            f"Autograd casts this {before} gradient to {result}, the dtype of the tensor that it belongs to."
-        )
+        return f"Autograd casts this {before} gradient to {result}, the dtype of the tensor that it belongs to."
     if node.reason == "promotion":
         return _promotion_sentence(node, sources, recording)
     after = " and ".join(dict.fromkeys(value.dtype for value in node.outputs))
@@ -134,9 +129,7 @@ def _promotion_sentence(node: Node, sources: list[Value], recording: Recording) 
     wider = [value for value in others if is_float(value.dtype) and bits(value.dtype) > bits(result)]
     decider = next((value for value in sources if value.dtype == result), None)
     if decider is None:
-        cause = (
-            "neither holds the other" if any(is_float(v.dtype) for v in others) else "it needs a wider type"
-        )
+        cause = "neither holds the other" if any(is_float(v.dtype) for v in others) else "it needs a wider type"
         return f"Type promotion: {name} takes {listing} and returns {result}, as {cause}."
     if wider and (name.endswith("_") or node.call.name.endswith("_")):
         return f"Type promotion: {name} works in place, so the result stays {result} beside {listing}."

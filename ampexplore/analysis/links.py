@@ -63,8 +63,8 @@ def _align(left: list[Any], right: list[Any]) -> list[tuple[list[Node], list[Nod
     for views, by_size in ((False, True), (False, False), (True, True)):
         ours = [item for item in mine if (principal(item[1]).kind == "view") == views]
         theirs = [item for item in free if not views or principal(item[1]).kind == "view"]
-        keys = [[(name, by_size and _size(nodes)) for name, nodes in side] for side in (ours, theirs)]
-        for i, j, length in difflib.SequenceMatcher(None, *keys, autojunk=False).get_matching_blocks():
+        a, b = [[(name, by_size and _size(nodes)) for name, nodes in side] for side in (ours, theirs)]
+        for i, j, length in difflib.SequenceMatcher(None, a, b, autojunk=False).get_matching_blocks():
             pairs += [(ours[i + k][1], theirs[j + k][1]) for k in range(length)]
         taken = {id(nodes) for pair in pairs for nodes in pair}
         mine, free = ([item for item in side if id(item[1]) not in taken] for side in (mine, free))
@@ -126,7 +126,7 @@ def link_recomputation(eager: Stage) -> None:
     position = {node.id: index for index, node in enumerate(eager.nodes)}
     runs = defaultdict(list)
     for node in eager.nodes:
-        if node.call.phase == "recompute":
+        if node.call.phase == "recompute" and node.forward_id:
             runs[node.forward_id].append(node)
             node.forward_id = None
     if not runs:
@@ -137,16 +137,12 @@ def link_recomputation(eager: Stage) -> None:
     by_call = _nodes_by_call(eager.nodes)
     twins: dict[Call, Call] = {}
     for asker, nodes in runs.items():
-        working = [
-            node for node in nodes if node.kind != "view" and node.reason != "autocast" and node.outputs
-        ]
+        working = [node for node in nodes if node.kind != "view" and node.reason != "autocast" and node.outputs]
         wanted = [_repeat_key(node) for node in working]
         starts = [
-            i
-            for i, key in enumerate(keys)
-            if wanted and key == wanted[0] and keys[i : i + len(wanted)] == wanted
+            i for i, key in enumerate(keys) if wanted and key == wanted[0] and keys[i : i + len(wanted)] == wanted
         ]
-        starts = [i for i in starts if asker and position[forward[i].id] <= position[asker]]
+        starts = [i for i in starts if position[forward[i].id] <= position[asker]]
         if starts:
             end = min(starts, key=lambda i: abs(position[forward[i + len(wanted) - 1].id] - position[asker]))
             twins.update({a.call: b.call for a, b in zip(working, forward[end:], strict=False)})
@@ -165,17 +161,13 @@ def link_recomputation(eager: Stage) -> None:
                 node.forward_id, node.call.scope = repeat.forward_id, repeat.call.scope
 
 
-def _extend_to_views(
-    nodes: list[Node], twins: dict[Call, Call], eager: Stage, position: dict[str, int]
-) -> None:
+def _extend_to_views(nodes: list[Node], twins: dict[Call, Call], eager: Stage, position: dict[str, int]) -> None:
     """Calls that only make views lie between the others, in the same order in both passes."""
     matched = {twins[node.call] for node in nodes if node.call in twins}
     span = [position[node.id] for node in eager.nodes if node.call in matched]
     margin = sum(node.call not in twins for node in nodes)
     nearby = eager.nodes[max(0, min(span) - margin) : max(span) + margin + 1]
-    unused = list(
-        dict.fromkeys(n.call for n in nearby if n.call not in matched and n.call.phase == "forward")
-    )
+    unused = list(dict.fromkeys(n.call for n in nearby if n.call not in matched and n.call.phase == "forward"))
     for call in dict.fromkeys(node.call for node in nodes if node.call not in twins):
         if same := next((c for c in unused if (c.name, c.site) == (call.name, call.site)), None):
             unused.remove(same)

@@ -24,8 +24,7 @@ def parse_autocast_dtype(dtype: object) -> str:
     if name not in AUTOCAST_DTYPES:
         hint = " To run without autocast, pass autocast=False." if name in ("float32", "float") else ""
         raise ValueError(
-            f"dtype={dtype!r} is not an autocast dtype. "
-            f"Choose 'float16' (fp16, half) or 'bfloat16' (bf16).{hint}"
+            f"dtype={dtype!r} is not an autocast dtype. Choose 'float16' (fp16, half) or 'bfloat16' (bf16).{hint}"
         )
     return name
 

@@ -9,8 +9,9 @@ from torch import fx
 from ..analysis import links
 from ..model.graph import Node, Stage
 from ..model.recording import Recording
+from .aot_reader import BackwardReader, ForwardReader
 from .compiled import Compilation
-from .fx_reader import BackwardReader, DynamoReader, ForwardReader
+from .dynamo_reader import DynamoReader
 
 _MOST_EXAMPLES = 3
 
@@ -23,9 +24,7 @@ def stages_of(mode: str) -> tuple[str, ...]:
 class Assembly:
     """`stages` are dynamo's and then AOTAutograd's; `modules` are the FX graphs of each."""
 
-    def __init__(
-        self, compilation: Compilation, mode: str, recording: Recording, paths: dict[int, str]
-    ) -> None:
+    def __init__(self, compilation: Compilation, mode: str, recording: Recording, paths: dict[int, str]) -> None:
         self.stages = [Stage(name) for name in stages_of(mode)]
         self.modules: dict[str, list[fx.GraphModule]] = {stage.name: [] for stage in self.stages}
         self._compilation, self._recording = compilation, recording
@@ -48,17 +47,12 @@ class Assembly:
         links.link_dynamo(dynamo, self._recording.stages["eager"])
         for reader in traced:
             self._nodes |= reader.nodes
-            if reader.graph.forward is None:
-                continue
-            first = ForwardReader(forward, reader.graph.forward, reader)
-            self._take(first, reader.graph.forward)
-            if backward and reader.graph.backward is not None:
-                self._take(BackwardReader(backward[0], reader.graph.backward, first), reader.graph.backward)
-
-    def _take(self, reader: ForwardReader, module: fx.GraphModule) -> None:
-        self.modules[reader.stage.name].append(module)
-        self._nodes |= reader.nodes
-        self._sources |= reader.sources
+        firsts = [ForwardReader(forward, r.graph.forward, r) for r in traced if r.graph.forward is not None]
+        seconds = [BackwardReader(backward[0], r.graph.backward, r) for r in firsts[::-1] if r.graph.backward]
+        for aot in (*firsts, *reversed(seconds)):
+            self.modules[aot.stage.name].append(aot.module)
+            self._nodes |= aot.nodes
+            self._sources |= aot.sources
 
     def _take_real_dtypes(self) -> None:
         """Tracing asks a fake kernel for each dtype, and some differ from the real one."""
@@ -137,9 +131,7 @@ class Assembly:
             stage.notes.append("No tensor op ran.")
         for index, graph in enumerate(compilation.graphs if _has_ops(stage) else ()):
             if graph.runs > 1:
-                stage.notes.append(
-                    f"Graph {index} ran {graph.runs} times; modules and links are its first run's."
-                )
+                stage.notes.append(f"Graph {index} ran {graph.runs} times; modules and links are its first run's.")
             if stage.name == "aot_forward" and graph.forward and graph.backward is None:
                 stage.notes.append(f"Nothing in graph {index} needs a gradient, so it is an inference graph.")
 

@@ -131,9 +131,7 @@ class Calls:
             thread.scope, thread.pending = before
 
     @contextmanager
-    def in_backward(
-        self, graph: list[Any], keeps_graph: bool, on_done: Callable[[Step, Any], None]
-    ) -> Iterator[None]:
+    def in_backward(self, graph: list[Any], keeps_graph: bool, on_done: Callable[[Step, Any], None]) -> Iterator[None]:
         """Only a hook tells where a node's own ops end and the engine's additions begin."""
 
         def finisher(step: Step) -> Callable[[Any, Any], None]:
@@ -149,9 +147,7 @@ class Calls:
             self._steps = dict(outer)
             for node in graph:
                 leaf = node.variable if isinstance(node, C._functions.AccumulateGrad) else None
-                step = self._steps[node] = Step(
-                    node.name(), self._sequence.forward_of(node), keeps_graph, leaf
-                )
+                step = self._steps[node] = Step(node.name(), self._sequence.forward_of(node), keeps_graph, leaf)
                 if leaf is None:
                     stack.callback(node.register_hook(finisher(step)).remove)
             with self.inside(None):

@@ -157,9 +157,7 @@ class _Backend(FaithfulMode):
             return keep
 
         try:
-            runnable = aot_autograd(fw_compiler=keep_as("forward"), bw_compiler=keep_as("backward"))(
-                module, inputs
-            )
+            runnable = aot_autograd(fw_compiler=keep_as("forward"), bw_compiler=keep_as("backward"))(module, inputs)
         except (exc.RestartAnalysis, *exceptions_allowed_to_be_fallback):
             raise  # Dynamo's own control flow.
         except Exception as error:
@@ -199,12 +197,9 @@ class _Backend(FaithfulMode):
     def marking(self, listed: Listed) -> Iterator[None]:
         """While a graph is being traced, mark the nodes that a listed op adds to it."""
         tracing, traced = get_proxy_mode(), get_current_node()
-        if tracing is None and traced is None:
-            yield
-            return
         dtype = name_of(torch.get_autocast_dtype(self._program.settings.device))
         if tracing is None:
-            if listed.uncast or MARK not in traced.meta:
+            if traced is not None and (listed.uncast or MARK not in traced.meta):
                 traced.meta[MARK] = AutocastMark(listed.op, listed.policy, dtype, bool(listed.uncast))
             yield
             return
@@ -250,9 +245,7 @@ def _break_reason(message: str) -> str:
 
 def _failure(error: Exception, phase: Phase) -> Failure:
     message = re.split(r"\n\s*(?:from user code:|While executing|Hint:)", str(error))[0]
-    if found := re.search(
-        r"Dynamo failed to run FX node with fake tensors: .*?: got (.*)", message, re.DOTALL
-    ):
+    if found := re.search(r"Dynamo failed to run FX node with fake tensors: .*?: got (.*)", message, re.DOTALL):
         message = f"Dynamo could not trace a call: {found.group(1)}"
     traced = re.findall(r'File "(.*)", line (\d+)', str(error).partition("Original traceback:")[2])
     site = _traced_site(error) or frames.pick_sites((file, int(line)) for file, line in reversed(traced))[0]

@@ -66,9 +66,7 @@ class _Observer:
     @contextmanager
     def hooks(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(
-                patched(torch.overrides, "has_torch_function", self._mode.has_other_overrides)
-            )
+            stack.enter_context(patched(torch.overrides, "has_torch_function", self._mode.has_other_overrides))
             self._hook_modules(stack)
             self._hook_functions(stack)
             self._hook_regions(stack)
@@ -95,7 +93,7 @@ class _Observer:
 
         # `Function.apply` is often bound long before a capture; it always goes on to this class.
         def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-            run = functools.partial(super(_SingleLevelFunction, cls).apply, *args, **kwargs)
+            run = functools.partial(vars(C._FunctionBase)["apply"].__get__(None, cls), *args, **kwargs)
             if cls.__name__.startswith(_GENERATED_FOR_OP) or not recorder.is_active_here():
                 return run()
             off = C._dispatch_tls_local_exclude_set()
@@ -210,11 +208,7 @@ class _Observer:
         names, recorder = self._run.program.names, self._recorder
         outside = [(tensor, value) for ref, value in recorder.values.outside if (tensor := ref()) is not None]
         # A weightless module that is made on the fly, such as a loss, counts as a part of its caller.
-        called = [
-            m
-            for scope, m in self._modules.items()
-            if scope.parent is None or any(True for _ in m.parameters())
-        ]
+        called = [m for scope, m in self._modules.items() if scope.parent is None or any(True for _ in m.parameters())]
         names.settle(called, {id(tensor) for tensor, _ in outside})
         for tensor, value in outside:
             value.name, value.role = names.of(tensor)

@@ -57,9 +57,7 @@ def _is_reference(node: ast.AST) -> bool:
     if isinstance(node, ast.Attribute):
         return _is_reference(node.value)
     if isinstance(node, ast.Subscript):
-        return _is_reference(node.value) and not any(
-            isinstance(part, ast.Call) for part in ast.walk(node.slice)
-        )
+        return _is_reference(node.value) and not any(isinstance(part, ast.Call) for part in ast.walk(node.slice))
     return isinstance(node, ast.Name)
 
 
@@ -118,8 +116,7 @@ class _Splitter(ast.NodeTransformer):
 
     def _runs_model(self, node: ast.AST) -> bool:
         return any(
-            isinstance(part, ast.MatMult)
-            or (isinstance(part, ast.Call) and self._is_model(self._target(part)))
+            isinstance(part, ast.MatMult) or (isinstance(part, ast.Call) and self._is_model(self._target(part)))
             for part in ast.walk(node)
         )
 

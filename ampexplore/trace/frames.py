@@ -24,7 +24,6 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMO = os.path.join(_OURS, "demo_model.py")
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
-_GENERATED = ("<frozen ", "<eval_with_key>")
 _MODE_PLUMBING = ("_ops.py", "_compile.py", "_dynamo/eval_frame.py", "overrides.py")
 _CONTEXT_LINES = 2
 
@@ -33,11 +32,11 @@ _CONTEXT_LINES = 2
 def owner(file: str) -> Owner:
     if file.startswith(_OURS):
         return "user" if file == _DEMO else "ours"
-    if file.startswith(_TORCH) or file.startswith(_GENERATED[1]):
+    if file.startswith((_TORCH, "<eval_with_key>")):
         return "torch"
     if "site-packages" in file or "dist-packages" in file:
         return "library"
-    return "python" if file.startswith((_STDLIB, _GENERATED[0])) else "user"
+    return "python" if file.startswith((_STDLIB, "<frozen ")) else "user"
 
 
 def in_torch_file(file: str, *paths: str) -> bool:

@@ -76,13 +76,9 @@ class CallMode(TorchFunctionMode):
     def _own_autocast_rule(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         """A custom op's autocast kernel is not ours to replace, so its casts are recognised from here."""
         kernels = self.recorder.kernels
-        overloads = (
-            [func] if isinstance(func, _OPERATORS[0]) else [getattr(func, n) for n in func.overloads()]
-        )
+        overloads = [func] if isinstance(func, _OPERATORS[0]) else [getattr(func, n) for n in func.overloads()]
         key = autocast_key(kernels.device)
-        op = next(
-            (op for op in map(describe, overloads) if op.foreign and has_kernel(op.qualified, key)), None
-        )
+        op = next((op for op in map(describe, overloads) if op.foreign and has_kernel(op.qualified, key)), None)
         if op is None or not torch.is_autocast_enabled(kernels.device):
             return nullcontext()
         operands = [t for t in tensors_among(args, kwargs.values()) if is_eligible(t, kernels.device)]

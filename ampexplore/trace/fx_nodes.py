@@ -53,9 +53,7 @@ def op_name(node: fx.Node) -> str:
     if isinstance(target, (str, torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return str(target)
     module = (getattr(target, "__module__", None) or "").lstrip("_")
-    return torch.overrides.resolve_name(target) or f"{module}.{getattr(target, '__name__', target)}".lstrip(
-        "."
-    )
+    return torch.overrides.resolve_name(target) or f"{module}.{getattr(target, '__name__', target)}".lstrip(".")
 
 
 def written_name(node: fx.Node) -> str:

@@ -22,11 +22,7 @@ class Start:
 
 def start_from_loss(loss: Any, scale: float) -> Start:
     if not _is_scalar(loss):
-        got = (
-            f"a tensor of shape {tuple(loss.shape)}"
-            if isinstance(loss, torch.Tensor)
-            else type(loss).__name__
-        )
+        got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
         raise ValueError(f"loss= must return a floating-point tensor with one element, but returned {got}.")
     if not loss.requires_grad:
         return Start()

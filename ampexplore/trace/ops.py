@@ -78,9 +78,7 @@ def describe(overload: Any) -> Op:
         base=base if own else f"{namespace}.{base}",
         kind=kind,
         writes=writes,
-        quiet_writes=tuple(
-            (i, a.name) for i, a in slots if keeps_statistics and a.name in _RUNNING_STATISTICS
-        ),
+        quiet_writes=tuple((i, a.name) for i, a in slots if keeps_statistics and a.name in _RUNNING_STATISTICS),
         allocates=own and base in _ALLOCATORS,
         overwrites=not own or base in _OVERWRITERS or any(a.is_out for _, a in slots),
         promotes=own and (torch.Tag.pointwise in overload.tags or base in _PROMOTERS),

@@ -11,7 +11,8 @@ _DERIVATIVES = ("ProdBackward", "CumprodBackward", "LinalgEigBackward")
 
 
 def path_notes(stage: Stage) -> list[str]:
-    notes, rerouted = [], {}
+    notes = []
+    rerouted: dict[str, None] = {}
     if any(node.short_op in _FUSED_LAYERS for node in stage.nodes):
         notes.append(
             "A transformer layer took its fused fast path, as it does unobserved: one op whose inside "

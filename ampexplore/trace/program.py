@@ -74,9 +74,7 @@ class Program:
         weights = [weight for module in modules for weight in module.parameters(recurse=False)]
         inputs = [tensor for _, tensor in self.names.tensors(self.names.arguments.items())]
         tensors = [t for t in (*weights, *inputs) if not (torch.nn.parameter.is_lazy(t) or t.is_nested)]
-        return [module.training for module in modules] + [
-            (t.dtype, t.shape, t.requires_grad) for t in tensors
-        ]
+        return [module.training for module in modules] + [(t.dtype, t.shape, t.requires_grad) for t in tensors]
 
     @contextmanager
     def isolated(self) -> Iterator[Run]:

@@ -142,9 +142,7 @@ class Recorder(FaithfulMode):
             self._record_unseen_writes(tensors, step)
         call = self.calls.current(op.base, step)
         inputs = [self.values.read(tensor) for tensor in tensors]
-        node = Node(
-            op.name, call, inputs, kind=op.kind, autocast=self.autocast_dtype(off), promotes=op.promotes
-        )
+        node = Node(op.name, call, inputs, kind=op.kind, autocast=self.autocast_dtype(off), promotes=op.promotes)
         self.sequence.claim(node)
         if step and step.forward and not step.done:
             node.forward_id = step.forward.id
@@ -204,9 +202,7 @@ class Recorder(FaithfulMode):
                 self.append(node)
                 node.outputs.append(self.values.crossed(tensor, node)[0])
 
-    def _observe_foreign(
-        self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], off: Any
-    ) -> Any:
+    def _observe_foreign(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], off: Any) -> Any:
         """A `torch.library` op is a group of the ops in its kernel, if that is written in Python."""
         node = self.boundary(op.name, op.base, tensors, off)
         if listed := self.kernels.current:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import threading
 from collections import defaultdict
+from functools import cache
 from typing import Any
 
 from ..model.graph import Node
@@ -66,6 +67,7 @@ class Sequence:
         return owner
 
 
+@cache
 def _plain(name: str) -> str:
     """ "torch::autograd::MulBackward0" and "mul_" are both "mul"."""
     return re.sub(r"Backward\d*$|_", "", name.rpartition("::")[2]).lower()

@@ -28,15 +28,11 @@ def add_eager(program: Program, recording: Recording) -> Outcome:
     return outcome
 
 
-def add_compiled(
-    name: str, program: Program, recording: Recording, progress: Callable[[str], None]
-) -> Graphs:
+def add_compiled(name: str, program: Program, recording: Recording, progress: Callable[[str], None]) -> Graphs:
     """Capture a stage, and those that come with it."""
     own_mode = program.settings.mode
     mode = own_mode if name in stages_of(own_mode) else "no_grad"
-    assembly = Assembly(
-        compile_and_run(program, mode, progress), mode, recording, program.names.paths_by_id()
-    )
+    assembly = Assembly(compile_and_run(program, mode, progress), mode, recording, program.names.paths_by_id())
     new = [stage for stage in assembly.stages if stage.name not in recording.stages]
     for stage in new:
         if program.form_has_changed():

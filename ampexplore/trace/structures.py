@@ -26,9 +26,7 @@ def named_tensors(thing: Any, name: str = "", objects: int = 0) -> Iterator[tupl
     elif not pytree.tree_is_leaf(thing):
         fields = getattr(thing, "_fields", None)
         for index, item in enumerate(_children(thing)[0]):
-            yield from named_tensors(
-                item, f"{name}.{fields[index]}" if fields else f"{name}[{index}]", objects
-            )
+            yield from named_tensors(item, f"{name}.{fields[index]}" if fields else f"{name}[{index}]", objects)
     elif _is_record(thing, objects):
         for key, item in _attributes(thing).items():
             yield from named_tensors(item, f"{name}.{key}", max(objects - 1, 0))

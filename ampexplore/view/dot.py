@@ -15,6 +15,7 @@ from ..model.recording import Recording
 from . import assets, wording
 from .outline import Row, outline
 
+_MOST_INPUTS = 8
 _RED = "#c5221f"
 _GREY = "#5f6368"
 
@@ -37,7 +38,7 @@ def level_graph(recording: Recording, stage: Stage, module: str) -> graphviz.Dig
         if rows:
             with graph.subgraph(name=f"cluster_{one.name}") as cluster:
                 cluster.attr(label=one.name, color="#d5d8dd", style="rounded")
-                _draw(cluster, recording, one.name, rows, [] if module else one.inputs)
+                _draw(cluster, recording, one.name, rows, [] if module else list(one.inputs)[:_MOST_INPUTS])
     return graph
 
 
@@ -67,9 +68,7 @@ def _is_within(path: str, module: str) -> bool:
     return not module or f"{path}.".startswith(f"{module}.")
 
 
-def _draw(
-    cluster: graphviz.Digraph, recording: Recording, prefix: str, rows: list[Row], inputs: list[Value]
-) -> None:
+def _draw(cluster: graphviz.Digraph, recording: Recording, prefix: str, rows: list[Row], inputs: list[Value]) -> None:
     names = [f"{prefix}_{index}" for index in range(len(rows))]
     members = [[node for leaf in row.leaves() for node in leaf.nodes] for row in rows]
     home = {node.id: name for name, nodes in zip(names, members, strict=True) for node in nodes}
@@ -109,14 +108,10 @@ def _label(recording: Recording, row: Row) -> str:
     detail = f' <font color="{_GREY}">{_text(row.detail)}</font>' if row.detail else ""
     lines = [f"<b>{_text(row.label)}</b>{detail}  {_text(row.dtype or '')}"]
     if row.failed and row.nodes:
-        lines.append(
-            f'<font color="{_RED}">{_text(wording.failing_operands(recording, principal(row.nodes)))}</font>'
-        )
+        lines.append(f'<font color="{_RED}">{_text(wording.failing_operands(recording, principal(row.nodes)))}</font>')
     elif change := row.change:
         arrow = (
-            f"{dtypes.short(change.before)} → {dtypes.short(change.after)}  "
-            if change.before and change.after
-            else ""
+            f"{dtypes.short(change.before)} → {dtypes.short(change.after)}  " if change.before and change.after else ""
         )
         lines.append(f'<font point-size="9">{_text(f"{arrow}{change.reason}: {change.text}")}</font>')
     return "<" + "<br/>".join(lines) + ">"

@@ -15,7 +15,6 @@ from . import wording
 
 _LONGEST_PERIOD = 8
 _OPEN_ROWS = 44
-_MOST_INPUTS = 8
 
 
 @dataclass(slots=True)
@@ -68,7 +67,7 @@ class Pass:
 
     name: str
     rows: list[Row]
-    inputs: list[Value]
+    inputs: dict[Value, Node]  # With the first node that reads each.
 
     @property
     def tally(self) -> Counter[str]:
@@ -80,9 +79,7 @@ def outline(recording: Recording, stage: Stage) -> list[Pass]:
     for nodes in _merged_calls(recording, stage):
         phase = nodes[0].call.phase
         passes.setdefault("backward" if phase == "recompute" else phase, []).append(nodes)
-    home = {
-        node.id: index for calls in passes.values() for index, nodes in enumerate(calls) for node in nodes
-    }
+    home = {node.id: index for calls in passes.values() for index, nodes in enumerate(calls) for node in nodes}
     escaping = {
         value
         for calls in passes.values()
@@ -103,12 +100,7 @@ def outline(recording: Recording, stage: Stage) -> list[Pass]:
 def _forward_call(recording: Recording, node: Node) -> Call | None:
     """The call that a built-in derivative belongs to. The engine takes several steps for one `linear`."""
     forward = recording.by_id.get(node.forward_id or "")
-    if (
-        forward
-        and node.call.phase == "backward"
-        and node.call.site == forward.call.site
-        and not node.call.group
-    ):
+    if forward and node.call.phase == "backward" and node.call.site == forward.call.site and not node.call.group:
         return forward.call
     return None
 
@@ -128,11 +120,14 @@ def _merged_calls(recording: Recording, stage: Stage) -> list[list[Node]]:
     return merged
 
 
-def _inputs(recording: Recording, calls: list[list[Node]], name: str) -> list[Value]:
+def _inputs(recording: Recording, calls: list[list[Node]], name: str) -> dict[Value, Node]:
     role = {"forward": "input", "backward": "gradient"}.get(name)
-    read = dict.fromkeys(value for nodes in calls for node in nodes for value in node.inputs)
-    outside = (v for v in read if v.producer is None or recording.by_id[v.producer].kind == "placeholder")
-    return [value for value in outside if value.role == role][:_MOST_INPUTS]
+    found: dict[Value, Node] = {}
+    for node in (node for nodes in calls for node in nodes):
+        for value in node.inputs:
+            if value.role == role and (not value.producer or recording.by_id[value.producer].kind == "placeholder"):
+                found.setdefault(value, node)
+    return found
 
 
 def _call_row(recording: Recording, nodes: list[Node], escaping: set[Value]) -> Row:
@@ -158,16 +153,17 @@ def _call_row(recording: Recording, nodes: list[Node], escaping: set[Value]) -> 
         feeding.update(node.reads if node.id in feeding else ())
     changes = []
     for node in filter(wording.changes_precision, nodes):
-        source = recording.origin(node.inputs[-1])
-        if node.reason == "autocast" and node.kind == "cast" and source in sides:
-            sides[source] = (*sides[source][:2], node.outputs[0].dtype)
+        result = node.outputs[0].dtype
+        cast = [recording.origin(v) for v in operands(node) if is_float(v.dtype) and v.dtype != result]
+        if node.reason == "autocast" and cast and all(source in sides for source in cast):
+            sides.update({source: (*sides[source][:2], result) for source in cast})
         elif forward and passed_on and node.id not in feeding:
             sides[results[0]] = ("grads", node.inputs[0].dtype, node.outputs[0].dtype)
         else:
             changes.append(node)
     row.sides = list(dict.fromkeys(sides.values()))
     if changes:
-        row.change, row.casts = _change(recording, row, changes), any(node.kind == "cast" for node in changes)
+        row.change, row.casts = _change(recording, changes), any(node.kind == "cast" for node in changes)
     elif row.opaque:
         row.change = Change(None, None, "opaque", "only its boundary is seen")
     if not row.quiet:
@@ -196,7 +192,7 @@ def _side_operands(recording: Recording, nodes: list[Node]) -> dict[Value, tuple
     return sides
 
 
-def _change(recording: Recording, row: Row, changes: list[Node]) -> Change:
+def _change(recording: Recording, changes: list[Node]) -> Change:
     node = next((node for node in changes if node.reason != "internal"), changes[0])
     sources = [value for value in operands(node) if is_float(value.dtype)]
     results = [value.dtype for value in node.outputs if is_float(value.dtype)]
@@ -211,17 +207,13 @@ def _change(recording: Recording, row: Row, changes: list[Node]) -> Change:
             dict.fromkeys(f"{short(v.dtype)} {n}".strip() for v, n in zip(sources, names, strict=True))
         )
     elif reason == "explicit":
-        text = (
-            "a write"
-            if name in ("setitem", "copy_")
-            else f"{name}({short(after) if node.call.names_dtype else ''})"
-        )
+        text = "a write" if name in ("setitem", "copy_") else f"{name}({short(after) if node.call.names_dtype else ''})"
     elif reason == "custom_fwd":
         text = "cast_inputs"
     elif reason == "autograd":
         text = "matches the gradient to its tensor"
     elif node.kind == "cast":
-        text = f"{row.label} works in {short(after)} inside"
+        text = f"works in {short(after)} inside"
     else:
         # The op keeps its dtype and has operands or side results in another, as a norm's statistics.
         mixed = len({value.dtype for value in sources}) > 1
@@ -254,7 +246,7 @@ def _nest(calls: list[Row], many_graphs: bool) -> list[Row]:
             parent.children.append(_group_row(key, parent.module))
             trail.append((key, parent.children[-1]))
         (trail[-1][1] if trail else top).children.append(row)
-    return _fold_repeats([_finish(row) for row in top.children])
+    return _fold_repeats([row for child in top.children for row in _finish(child)])
 
 
 def _group_row(key: Scope | int, around: str) -> Row:
@@ -267,24 +259,22 @@ def _group_row(key: Scope | int, around: str) -> Row:
     return Row("module", relative or key.name, key.name if relative else "", key.module)
 
 
-def _finish(group: Row) -> Row:
+def _finish(group: Row) -> list[Row]:
     """Sum a group up. A module of one call is just that call, and so is a custom op with nothing to show."""
     if group.nodes:
-        return group
-    children = [_finish(child) for child in group.children]
+        return [group]
+    children = [row for child in group.children for row in _finish(child)]
     loud = [child for child in children if not child.quiet]
-    if len(children) == 1 and children[0].nodes and group.kind != "graph":
-        only = children[0]
-        if group.kind == "module":
-            only.detail = f"{group.label} · {only.detail}" if only.detail else group.label
-        elif only.nodes[-1].kind in ("group", "opaque"):
-            only.label = group.label
-        if group.kind == "module" or only.label == group.label:
-            return only
+    if group.kind == "module" and len(loud) == 1 and loud[0].nodes:
+        loud[0].detail = " · ".join(filter(None, (group.label, loud[0].detail)))
+        return children
+    if group.kind == "function" and len(children) == 1 and children[0].opaque:
+        children[0].label = group.label
+        return children
     group.children = _fold_repeats(children)
     group.opaque = group.kind == "function" and children[-1].opaque
     group.quiet = not loud
-    return _summed(group, children)
+    return [_summed(group, children)]
 
 
 def _summed(group: Row, children: list[Row]) -> Row:
@@ -344,8 +334,6 @@ def _open_some(rows: list[Row]) -> None:
     for row in waiting:
         more = sum(not child.quiet for child in row.children)
         is_alone = shown <= 3
-        if row.failed or (
-            row.kind != "repeat" and not row.opaque and (is_alone or shown + more <= _OPEN_ROWS)
-        ):
+        if row.failed or (row.kind != "repeat" and not row.opaque and (is_alone or shown + more <= _OPEN_ROWS)):
             row.open, shown = True, shown + more
             waiting += [child for child in row.children if child.children]

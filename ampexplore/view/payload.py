@@ -35,12 +35,21 @@ def _lean(**fields: Any) -> dict[str, Any]:
     return {name: item for name, item in fields.items() if item or (item == 0 and item is not False)}
 
 
+def _headline(one: Pass) -> str:
+    tally = one.tally
+    changed, calls = tally.total() - tally[""], wording.count(tally.total(), "call")
+    if failed := [leaf for row in one.rows if row.failed for leaf in row.leaves() if leaf.failed]:
+        return f"{failed[-1].label} raised in {one.name}"
+    return f"Precision changes at {changed:,} of {calls}" if changed else f"No change of precision in {calls}"
+
+
 class _StageWriter:
     """Nodes refer to values and sites by index, and rows to nodes."""
 
     def __init__(self, recording: Recording, stage: Stage) -> None:
         self._recording, self._stage = recording, stage
         self._index = {node.id: index for index, node in enumerate(stage.nodes)}
+        self._nonfinite = set(wording.nonfinite_results(stage))
         self._values: dict[Value, int] = {}
         self._sites: dict[Site, int] = {}
 
@@ -62,8 +71,7 @@ class _StageWriter:
             "values": [self._value_data(value) for value in self._values],
             "sites": [self._site_data(site) for site in self._sites],
             "dtypes": {
-                n: {"short": dtypes.short(n), "family": dtypes.family(n), "bits": dtypes.bits(n)}
-                for n in names
+                n: {"short": dtypes.short(n), "family": dtypes.family(n), "bits": dtypes.bits(n)} for n in names
             },
         }
 
@@ -90,14 +98,10 @@ class _StageWriter:
         }
 
     def _pass(self, one: Pass) -> dict[str, Any]:
-        tally = one.tally
-        changed, calls = tally.total() - tally[""], wording.count(tally.total(), "call")
         return {
             "name": one.name,
-            "headline": f"Precision changes at {changed:,} of {calls}"
-            if changed
-            else f"Precision never changes in {calls}",
-            "inputs": [self._value(value) for value in one.inputs],
+            "headline": _headline(one),
+            "inputs": [[self._value(value), self._index[reader.id]] for value, reader in one.inputs.items()],
             "rows": [self._row(row) for row in one.rows],
         }
 
@@ -114,9 +118,9 @@ class _StageWriter:
             main=main and self._index[main.id],
             children=[self._row(child) for child in row.children],
             calls=row.tally.total() if row.children else None,
-            change=change
-            and _lean(before=change.before, after=change.after, reason=change.reason, text=change.text),
+            change=change and _lean(before=change.before, after=change.after, reason=change.reason, text=change.text),
             sides=row.sides,
+            nonfinite=not self._nonfinite.isdisjoint(row.nodes),
             casts=row.casts,
             quiet=row.quiet,
             opaque=row.opaque,
@@ -126,11 +130,7 @@ class _StageWriter:
 
     def _node(self, node: Node) -> dict[str, Any]:
         call = node.call
-        roles = (
-            [wording.operand_name(self._recording, node, value) for value in node.inputs]
-            if node.error
-            else None
-        )
+        roles = [wording.operand_name(self._recording, node, value) for value in node.inputs] if node.error else None
         return _lean(
             id=node.id,
             op=node.op,

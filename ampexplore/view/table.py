@@ -55,9 +55,7 @@ _NUMERIC = {"graph": "int64", "line": "Int64", "bytes": "Int64", "max_abs": "flo
 
 
 def _frame(columns: dict[str, list[Any]]) -> pd.DataFrame:
-    return pd.DataFrame(
-        {name: pd.Series(cells, dtype=_NUMERIC.get(name, object)) for name, cells in columns.items()}
-    )
+    return pd.DataFrame({name: pd.Series(cells, dtype=_NUMERIC.get(name, object)) for name, cells in columns.items()})
 
 
 def op_table(recording: Recording, stage: Stage) -> pd.DataFrame:
@@ -75,10 +73,7 @@ def saved_table(recording: Recording, stage: Stage) -> pd.DataFrame:
             "dtype": [node.outputs[0].dtype for node in nodes],
             "shape": [node.outputs[0].shape for node in nodes],
             "bytes": [node.outputs[0].nbytes for node in nodes],
-            **{
-                name: [_COLUMNS[name](n) for n in nodes]
-                for name in ("graph", "module", "file", "line", "forward_id")
-            },
+            **{name: [_COLUMNS[name](n) for n in nodes] for name in ("graph", "module", "file", "line", "forward_id")},
         }
     )
 

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 
 from ..analysis.casts import operands
 from ..model.dtypes import short
-from ..model.graph import Node, Stage
+from ..model.graph import Stage
 from ..model.recording import Recording
 from . import wording
 
@@ -31,11 +31,8 @@ def summary(recording: Recording, offered: tuple[str, ...]) -> str:
 
 
 def _wrapped(text: str, indent: str) -> str:
-    options = {"initial_indent": indent, "subsequent_indent": indent}
-    lines = text.splitlines() or [""]
-    return "\n".join(
-        textwrap.fill(x, _WIDTH, break_long_words=False, break_on_hyphens=False, **options) for x in lines
-    )  # type: ignore[arg-type]
+    wrapper = textwrap.TextWrapper(_WIDTH, indent, indent, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(map(wrapper.fill, text.splitlines()))
 
 
 def _failure(recording: Recording, stage: Stage) -> list[str]:
@@ -45,9 +42,7 @@ def _failure(recording: Recording, stage: Stage) -> list[str]:
     if code := recording.code(stage.failure.site):
         lines.append(f"  > {code}")
     if stage.failure.node_id:
-        lines.append(
-            _wrapped(wording.failing_operands(recording, recording.by_id[stage.failure.node_id]), "  ")
-        )
+        lines.append(_wrapped(wording.failing_operands(recording, recording.by_id[stage.failure.node_id]), "  "))
     return [*lines, ""]
 
 
@@ -66,7 +61,7 @@ def _stage(recording: Recording, stage: Stage, said: set[str]) -> list[str]:
         results and "results: " + ", ".join(f"{number:,} {dtype}" for dtype, number in results.most_common()),
         (reasons := wording.reasons_line(ops)) and f"precision changes: {reasons}",
         wording.saved_line(stage),
-        _nonfinite(recording, ops),
+        _nonfinite(recording, stage),
     ]
     remarks = list(stage.notes)
     if stage.failure and stage.name != "eager":
@@ -81,9 +76,9 @@ def _stage(recording: Recording, stage: Stage, said: set[str]) -> list[str]:
     return [f"{stage.name}: {head}", *(_wrapped(str(fact), "  ") for fact in (*facts, *fresh) if fact)]
 
 
-def _nonfinite(recording: Recording, ops: list[Node]) -> str:
+def _nonfinite(recording: Recording, stage: Stage) -> str:
     """A fact, not a verdict: attention masks hold infinities on purpose."""
-    holders = [node for node in ops if any(value.nonfinite for value in node.outputs)]
+    holders = wording.nonfinite_results(stage)
     if not holders:
         return ""
     first = holders[0]
@@ -104,13 +99,10 @@ def _changes(recording: Recording, stage: Stage) -> list[str]:
     if not sites:
         return []
     ranked = sorted(sites.items(), key=lambda item: (item[0][0] != "promotion", -len(item[1])))
-    rows = [
-        (*map(str, key), f"x{len(calls)}" if len(calls) > 1 else "") for key, calls in ranked[:_MOST_SITES]
-    ]
+    rows = [(*map(str, key), f"x{len(calls)}" if len(calls) > 1 else "") for key, calls in ranked[:_MOST_SITES]]
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
     lines = [
-        "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        for row in rows
+        "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
     ]
     if len(ranked) > _MOST_SITES:
         lines.append(f"  and {len(ranked) - _MOST_SITES} more: see table()")

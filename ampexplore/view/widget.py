@@ -50,9 +50,7 @@ class Explorer(anywidget.AnyWidget):
     @traitlets.validate("selected")
     def _check_selected(self, proposal: Any) -> str:
         if proposal.value and proposal.value not in self._recording.by_id:
-            raise traitlets.TraitError(
-                f"No node has the id {proposal.value!r}. See the id column of table()."
-            )
+            raise traitlets.TraitError(f"No node has the id {proposal.value!r}. See the id column of table().")
         return proposal.value
 
     @traitlets.observe("selected")

@@ -6,7 +6,7 @@ from collections import Counter
 
 from ..analysis.casts import label, operands
 from ..model.dtypes import is_float
-from ..model.graph import Node, Stage
+from ..model.graph import Node, Stage, Value, principal
 from ..model.recording import Recording, Settings
 
 
@@ -33,9 +33,18 @@ def settings_line(recording: Recording) -> str:
 
 
 def changes_precision(node: Node) -> bool:
-    """A change from one floating-point format to another, as opposed to an index or a mask."""
-    floating = node.outputs and is_float(node.outputs[0].dtype)
-    return bool(node.reason and floating and any(is_float(value.dtype) for value in operands(node)))
+    """A change between floating-point formats, as opposed to one into or out of an index or a mask."""
+    if not node.reason:
+        return False
+    before = {value.dtype for value in operands(node) if is_float(value.dtype)}
+    after = {value.dtype for value in node.outputs if is_float(value.dtype)}
+    return bool(before and after and len(before | after) > 1)
+
+
+def nonfinite_results(stage: Stage) -> list[Node]:
+    """The calls that returned inf or NaN. What a call holds only inside, as attention its mask, does not count."""
+    ends = (node for _, nodes in stage.calls() for node in dict.fromkeys((principal(nodes), nodes[-1])))
+    return [node for node in ends if any(value.nonfinite for value in node.outputs)]
 
 
 def reasons_line(nodes: list[Node]) -> str:

@@ -12,7 +12,7 @@ export async function unpack(packed) {
     stage.byId.set(node.id, node);
   });
   for (const pass of stage.passes) {
-    pass.inputs = pass.inputs.map((at) => stage.values[at]);
+    pass.inputs = pass.inputs.map(([at, reader]) => ({ value: stage.values[at], reader }));
     pass.calls = [];
     for (const row of pass.rows) adopt(stage, pass, row, null);
   }
@@ -25,7 +25,6 @@ function adopt(stage, pass, row, parent) {
     row.nodes = row.nodes.map((at) => stage.nodes[at]);
     row.main = stage.nodes[row.main];
     for (const node of row.nodes) node.row = row;
-    row.nonfinite = row.nodes.some((node) => node.outs.some((value) => value.nonfinite));
     pass.calls.push(row);
   } else {
     for (const child of row.children) adopt(stage, pass, child, row);

@@ -7,14 +7,14 @@ const MOST_LINES = 40;
 export function detailsPanel(stage, node, app) {
   const call = node.row?.nodes ?? [node];
   const ownWords = node.error ?? node.why;
-  const others = call.filter((other) => other !== node && other.why).slice(0, 4);
+  const others = [...new Set(call.map((other) => other.why))].filter((why) => why && why !== node.why).slice(0, 4);
   const where = [node.group, node.module].filter(Boolean).join(", ");
   return [
     h("button", { class: "close", "aria-label": "Close the details", onclick: () => app.select("") }, "×"),
     h("section", {},
       h("h3", {}, node.row?.nodes.length > 1 ? node.row.label : node.call, " ", where && h("span", { class: "muted" }, `in ${where}`)),
       ownWords && h("p", { class: node.error && "alarm" }, ownWords),
-      others.map((other) => h("p", {}, other.why)),
+      others.map((why) => h("p", {}, why)),
       node.kind === "opaque" && h("p", {}, "The kernel cannot be seen. Dtypes and ranges are measured at its boundary."),
       h("p", { class: "muted" }, `${node.phase} · ${node.autocast ? `${node.autocast} autocast` : "autocast off"}`),
       sourceBox(stage.sites[node.site]),

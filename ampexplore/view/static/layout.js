@@ -3,6 +3,7 @@ import { nodesOf } from "./data.js";
 
 export const BOX_HEIGHT = 30;
 export const MOST_RAILS = 8;
+const MOST_INPUTS = 4;
 const GAP = 20;
 const HEADER = 26;
 
@@ -11,9 +12,19 @@ export function layOut(stage, pass, everyOp) {
   const boxes = [];
   const frames = [];
   let y = 12;
-  const addBox = (box) => {
+  let inputsPlaced = 0;
+  const place = (box) => {
     boxes.push({ ...box, y, at: boxes.length, stubs: [] });
     y += BOX_HEIGHT + GAP;
+  };
+  // An input stands just above the first box that reads it.
+  const addBox = (box) => {
+    const from = inputsPlaced;
+    while (pass.inputs[inputsPlaced]?.reader <= box.nodes.at(-1).index) inputsPlaced++;
+    const inputs = pass.inputs.slice(from, inputsPlaced);
+    if (inputs.length <= MOST_INPUTS) for (const { value } of inputs) place({ value, nodes: [] });
+    place(box);
+    if (inputs.length > MOST_INPUTS) boxes.at(-1).stubs.push(...inputs);
   };
   const visit = (row, depth) => {
     if (row.quiet && !everyOp && !row.revealed) return;
@@ -30,7 +41,6 @@ export function layOut(stage, pass, everyOp) {
     frame.bottom = y - GAP + 7;
     y += 7;
   };
-  for (const value of pass.inputs) addBox({ value, nodes: [] });
   for (const row of pass.rows) visit(row, 0);
   const boxOf = new Map(boxes.flatMap((box) => (box.value ? [[box.value, box]] : box.nodes.map((n) => [n, box]))));
   const depth = frames.reduce((most, frame) => Math.max(most, frame.depth + 1), 0);

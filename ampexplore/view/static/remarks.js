@@ -18,7 +18,7 @@ export function remarks(stage, head, app) {
   return h("div", { class: "remarks" },
     isEmpty && stage.notes.map((note) => h("p", { class: "nothing" }, note)),
     !isEmpty && notes.length > 0 && fold([h("b", {}, plural(notes.length, "note")), " ", h("span", { class: "muted" }, notes[0])], false, notes.map((note) => h("p", {}, note))),
-    stage.breaks.length > 0 && fold(h("b", {}, plural(stage.breaks.length, "graph break")), isEmpty, stage.breaks.map((item) => breakLine(stage, item))),
+    stage.breaks.length > 0 && fold([h("b", {}, plural(stage.breaks.length, "graph break")), " ", h("span", { class: "muted" }, stage.breaks[0].reason)], isEmpty, stage.breaks.map((item) => breakLine(stage, item))),
     stage.saved.length > 0 && fold(h("b", {}, stage.savedLine), false, h("div", { class: "ops" }, stage.saved.map((item) => savedLine(stage, item, app)))));
 }
 
