@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from helpers import PlainLog, line_of, listing, one, rows
+from helpers import PlainLog, all_same_bits, line_of, listing, one, rows, same_bits
 from models import MODELS, build
 from torch import nn
 
@@ -213,12 +213,29 @@ def test_other_threads_are_not_recorded():
     assert seen == [True]
 
 
-def test_cond_is_one_opaque_node():
-    def choose(x):
-        return torch.cond(x.sum() > 0, lambda x: x @ x, lambda x: x.T @ x, (x,))
+def test_cond_is_an_opaque_node_and_trains_what_its_branches_close_over():
+    layer = nn.Linear(2, 2)
 
-    run = ax.capture(choose, torch.ones(2, 2), mode="no_grad")
-    row = one(run.table(), op="higher_order.cond")
-    with torch.autocast("cpu"), torch.compiler.set_stance("force_eager"):
-        assert row.out_dtypes == (str(choose(torch.ones(2, 2)).dtype).removeprefix("torch."),)
-    assert row.kind == "opaque"
+    def step(x):
+        loss = torch.cond(x.sum() > 0, lambda x: layer(x).sin(), lambda x: layer(x).cos(), (x,)).sum()
+        return loss, torch.autograd.grad(loss, layer.weight)
+
+    for _ in range(10):  # More than dynamo's limit of recompiles.
+        run = ax.capture(step, torch.ones(2, 2), autocast=False)
+        assert run.exception is None
+    assert all_same_bits(run.output, step(torch.ones(2, 2)))
+    assert one(run.table(), op="higher_order.cond", phase="forward").kind == "opaque"
+
+
+def test_a_lazy_module_keeps_its_new_weights_and_the_capture_says_so():
+    model = nn.LazyLinear(3)
+    run = ax.capture(model, torch.ones(2, 2))
+    assert "lazy module" in " ".join(run.notes())
+    assert same_bits(ax.capture(model, torch.ones(2, 2)).output, run.output)
+    assert model.weight.grad is None
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_torchscript_module():
+    table = ax.capture(torch.jit.script(nn.Sequential(nn.Linear(2, 2))), torch.ones(2, 2)).table()
+    assert one(table, op="aten.addmm.default").out_dtypes == ("bfloat16",)

@@ -103,6 +103,6 @@ def test_every_change_in_a_model_is_explained(name):
         for row in run.table(stage).itertuples():
             before, after = ({d for d in side if "float" in d} for side in (row.in_dtypes, row.out_dtypes))
             if before and after and row.kind != "cast":
-                assert bool(row.reason) == (before != after) or row.reason == "promotion", row
+                assert bool(row.reason) == (len(before | after) > 1) or "int64" in row.in_dtypes, row
             elif row.kind == "cast" and after:
                 assert bool(row.reason) == (row.in_dtypes[-1] != row.out_dtypes[0]), row

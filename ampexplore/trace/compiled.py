@@ -87,7 +87,10 @@ def compile_and_run(program: Program, mode: str, progress: Callable[[str], None]
         def ampexplore(module: fx.GraphModule, inputs: list[Any], **_: Any) -> Any:
             return method()(module, inputs)  # type: ignore[misc]
 
-        compiled = torch.compile(program.fn, backend=ampexplore, dynamic=False, **options)
+        try:
+            compiled = torch.compile(program.fn, backend=ampexplore, dynamic=False, **options)
+        except Exception as refusal:
+            return Compilation(failure=_failure(refusal, "forward"))
         # Functions that the user has compiled come to this backend too.
         with backend.noting_breaks(), torch.compiler.set_stance("default", force_backend=ampexplore):
             progress("tracing with dynamo")

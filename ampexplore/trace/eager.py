@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,6 +19,7 @@ from ..model.graph import Failure, Scope, Site, Stage
 from . import frames
 from .calls import is_optimizer_code
 from .compat import C, patched, unobserved
+from .compile_isolation import compiling_apart
 from .function_mode import CallMode
 from .paths import path_notes
 from .program import Outcome, Program, Run
@@ -70,6 +72,7 @@ class _Observer:
             self._hook_modules(stack)
             self._hook_functions(stack)
             self._hook_regions(stack)
+            self._hook_control_flow(stack)
             self._hook_optimizers(stack)
             yield
 
@@ -78,7 +81,7 @@ class _Observer:
         recorder, call_module = self._recorder, nn.Module.__call__
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if not recorder.is_active_here():
+            if torch.compiler.is_dynamo_compiling() or not recorder.is_active_here():
                 return call_module(module, *args, **kwargs)
             recorder.undo.keep(module)
             scope = Scope("module", type(module).__name__, recorder.calls.scope(recorder.calls.step()))
@@ -136,6 +139,23 @@ class _Observer:
 
         stack.enter_context(patched(torch.autocast, "__enter__", enter_region))
 
+    def _hook_control_flow(self, stack: ExitStack) -> None:
+        """`torch.cond` and its kin need dynamo, even in eager mode, to find what their branches close over."""
+        stock = torch.compile
+
+        def compile_for_torch(*args: Any, **kwargs: Any) -> Any:
+            compiled = stock(*args, **kwargs)
+            if not frames.in_torch_file(sys._getframe(1).f_code.co_filename, "_higher_order_ops/", "nn/attention/"):
+                return compiled
+
+            def run(*args: Any, **kwargs: Any) -> Any:
+                with self._mode.absent(), compiling_apart(), torch.compiler.set_stance("default"):
+                    return compiled(*args, **kwargs)
+
+            return run
+
+        stack.enter_context(patched(torch, "compile", compile_for_torch))
+
     def _hook_optimizers(self, stack: ExitStack) -> None:
         recorder = self._recorder
 
@@ -186,6 +206,8 @@ class _Observer:
                 f"The autocast region{place} is for {device}, and does nothing to tensors on "
                 f"{settings.device}.{hint if device in ('cuda', 'xpu', 'mps') else ''}"
             )
+        if self._mode.initialised_lazy_module:
+            stage.notes.append("A lazy module made its weights during this run, and keeps them.")
         stage.notes += path_notes(stage)
         return stage
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -28,10 +28,15 @@ _OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 class CallMode(TorchFunctionMode):
     recorder: Recorder
+    initialised_lazy_module = False
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         recorder = self.recorder
+        if args and isinstance(args[0], torch.nn.parameter.UninitializedTensorMixin):
+            self.initialised_lazy_module = True
+            with unobserved():
+                return func(*args, **kwargs)
         if func is _OPENED and redispatch_function:
             with self:
                 return redispatch_function(func, types, args, kwargs)
@@ -67,11 +72,12 @@ class CallMode(TorchFunctionMode):
 
     def has_other_overrides(self, operands: Any) -> bool:
         """`has_torch_function` as it would answer without us. Transformer layers ask before their fast path."""
-        stack = _get_current_function_mode_stack()
-        if stack != [self]:
+        with self.absent():
             return bool(C._has_torch_function(operands))
-        with torch.overrides._pop_mode_temporarily():
-            return bool(C._has_torch_function(operands))
+
+    def absent(self) -> AbstractContextManager[Any]:
+        is_on_top = _get_current_function_mode_stack()[-1:] == [self]
+        return torch.overrides._pop_mode_temporarily() if is_on_top else nullcontext()
 
     def _own_autocast_rule(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         """A custom op's autocast kernel is not ours to replace, so its casts are recognised from here."""
@@ -91,7 +97,8 @@ class CallMode(TorchFunctionMode):
         if name in ("backward", "grad") or type(error).__name__ == "_StopRecomputationError":
             return
         with unobserved():
-            inputs = [recorder.values.read(t) for t in tensors_among(pending.args, pending.kwargs.values())]
+            operands = tensors_among(pending.args, pending.kwargs.values())
+            inputs = [recorder.values.read(t) for t in operands if not torch.nn.parameter.is_lazy(t)]
         step = recorder.calls.step()
         node = Node(name, recorder.calls.current(name, step), inputs)
         node.autocast = recorder.autocast_dtype(C._dispatch_tls_local_exclude_set())

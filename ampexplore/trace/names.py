@@ -94,7 +94,7 @@ class Names:
         ]
         weighty = [root for root in roots if next(root.parameters(), None) is not None]
         main = self._main or next((group[0] for group in (weighty, roots) if len(group) == 1), None)
-        taken = set(main._modules) if main is not None else set()
+        taken = {name for name, _ in main.named_children()} if main is not None else set()
         for root in sorted(roots, key=lambda root: root is not main):
             prefix = "" if root is main else _unused(variables.get(id(root), type(root).__name__), taken)
             self._name_tree(root, prefix)

@@ -102,6 +102,7 @@ class Run:
         self.program, self.undo, self.kernels = program, undo, kernels
         self.outcome = Outcome()
         self._first_step = C._autograd._get_sequence_nr()
+        self._spent: set[int] = set()  # Autograd nodes whose saved tensors the code's own `grad` has freed.
 
     def step(self, fn: Callable[..., Any], mode: str, observer: Observer) -> Outcome:
         """Run `fn`, which is the program or a compiled form of it. What it raises is part of the outcome."""
@@ -159,6 +160,9 @@ class Run:
 
     def _backward(self, start: losses.Start, observer: Observer) -> None:
         steps = _steps_behind(start.roots)
+        if any(step._sequence_nr() in self._spent for step in steps):
+            self.outcome.notes[:] = ["The code takes its own gradients and frees its graph, so no backward was added."]
+            return
         for leaf in _leaves(start.roots, steps):
             self.undo.keep(leaf)
             leaf.grad = None  # What an earlier step left there is no part of this one.
@@ -181,6 +185,9 @@ class Run:
                     self.outcome.backward_ran = True
                     for leaf in _leaves(roots, steps):
                         self.undo.keep(leaf)
+                elif not args[1]:
+                    inner = (step for step in steps if not isinstance(step, C._functions.AccumulateGrad))
+                    self._spent.update(step._sequence_nr() for step in inner)
             before, self.outcome.phase = self.outcome.phase, "backward"
             with observer.in_backward(steps, keeps_graph=bool(args[2])):
                 result = run_engine(roots, *args, **kwargs)

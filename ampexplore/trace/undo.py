@@ -45,7 +45,9 @@ class Undo:
 
     def keep(self, thing: Any) -> None:
         """Remember a tensor's gradient and identity, or the state of an object that holds tensors."""
-        if id(thing) in self._kept or (isinstance(thing, torch.Tensor) and self._is_new(thing)):
+        if id(thing) in self._kept or nn.parameter.is_lazy(thing):
+            return
+        if isinstance(thing, torch.Tensor) and not isinstance(thing, nn.Parameter) and self._is_new(thing):
             return
         self._kept[id(thing)] = thing
         with unobserved():
@@ -151,8 +153,6 @@ def _refilled(mapping: dict[Any, Any], before: dict[Any, Any]) -> dict[Any, Any]
 
 
 def _tensor_restorer(tensor: torch.Tensor) -> Callable[[], None]:
-    if nn.parameter.is_lazy(tensor):
-        return lambda: None
     data, was_leaf, required_grad = tensor.detach(), tensor.is_leaf, tensor.requires_grad
     holds_grad = was_leaf or tensor.retains_grad
     grad = tensor.grad if holds_grad else None
