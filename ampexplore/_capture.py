@@ -8,23 +8,21 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-from tqdm.auto import tqdm
-
 from .model.graph import Stage
 from .model.recording import STAGE_TITLES, Recording
-from .trace import frames, request, stages
-from .trace.assembly import stages_of
-from .trace.program import Program
 from .view import text, wording
 
+# A loaded capture must draw without torch, so all that needs it is imported where it is used.
 if TYPE_CHECKING:
     import graphviz
     import pandas as pd
+    import torch
 
+    from ._decomposition import Decomposition
+    from ._repair import Repair
+    from .model.finding import Finding
+    from .trace.program import Program
     from .view.widget import Explorer
-
-Progress = Callable[[str], None]
 
 
 def capture(
@@ -39,6 +37,9 @@ def capture(
     loss_scale: float | torch.amp.GradScaler = 1.0,
     autocast: bool = True,
     backward_in_autocast: bool = False,
+    fake: bool = False,
+    decompositions: Mapping[Any, Callable[..., Any]] | str | None = None,
+    dynamic: bool = False,
 ) -> Capture:
     """Run `fn(*args, **kwargs)` under autocast and record the dtype of every op.
 
@@ -57,7 +58,12 @@ def capture(
         loss_scale: a number, or a GradScaler.
         autocast: False opens no region, for code that opens its own or has none.
         backward_in_autocast: call backward inside the region.
+        fake: shapes and dtypes only: no kernel runs and no weight is allocated.
+        decompositions: a table, or "core", for the AOT stages.
+        dynamic: trace the compiled stages with symbolic shapes.
     """
+    from .trace import compile_options, request
+
     program = request.prepare(
         fn,
         args,
@@ -69,33 +75,48 @@ def capture(
         loss_scale=loss_scale,
         autocast=autocast,
         backward_in_autocast=backward_in_autocast,
+        fake=fake,
     )
-    return Capture(program, request.title_of(program.fn))
+    program.compile_options = compile_options.from_request(decompositions, dynamic)
+    return Capture._of(program, request.title_of(program.fn))
 
 
 class Capture:
-    """One step of the user's code, in every stage. Made by `capture`.
+    """One step of the user's code, in every stage. Made by `capture`, `record`, `watch` and `load`.
 
     Attributes:
         output: what the code returned, detached.
         exception: what it raised, or None.
     """
 
-    def __init__(self, program: Program, title: str) -> None:
-        self._program: Program | None = program
-        self._recording = Recording(title, program.settings, str(torch.__version__))
-        self._recording.notes += wording.rules_notes(program.settings)
-        self._graphs: stages.Graphs = {}
-        outcome = stages.add_eager(program, self._recording)
-        self.output: Any = outcome.output
-        self.exception: Exception | None = outcome.exception
+    def __init__(self, recording: Recording, why_no_rerun: str = "it has been released") -> None:
+        self._recording, self._why_no_rerun = recording, why_no_rerun
+        self._program: Program | None = None
+        self._graphs: dict[str, list[torch.fx.GraphModule]] = {}
+        self.output: Any = None
+        self.exception: Exception | None = None
+
+    @classmethod
+    def _of(cls, program: Program, title: str) -> Capture:
+        import torch
+
+        from .trace import stages
+
+        run = cls(
+            Recording(title, program.settings, str(torch.__version__), notes=wording.rules_notes(program.settings))
+        )
+        outcome = stages.add_eager(program, run._recording)
+        run._program, run.output, run.exception = program, outcome.output, outcome.exception
+        return run
 
     @property
     def stages(self) -> tuple[str, ...]:
         """The stages that can be asked for."""
         offered = set(self._recording.stages)
         if self._program:
-            offered |= {*stages_of(self._recording.settings.mode), "aot_inference"}
+            from .trace import stages
+
+            offered |= stages.offered(self._program)
         return tuple(name for name in STAGE_TITLES if name in offered)
 
     def table(self, stage: str = "eager") -> pd.DataFrame:
@@ -108,7 +129,9 @@ class Capture:
         """The graphs of a compiled stage, as a backend would get them."""
         if stage == "eager":
             raise ValueError(f"The eager stage has no FX graph. Choose {_listing(self.stages[1:])}.")
-        return list(self._graphs[self._warned(stage).name])
+        if self._warned(stage).name not in self._graphs:
+            raise ValueError("FX graphs are not kept in a saved capture. Its table() has their nodes.")
+        return list(self._graphs[stage])
 
     def notes(self, stage: str = "eager") -> list[str]:
         """What must be said about a stage: its error, why it is empty, its graph breaks."""
@@ -120,11 +143,51 @@ class Capture:
 
         return break_table(self._stage("dynamo"))
 
-    def saved_tensors(self) -> pd.DataFrame:
-        """The tensors that AOTAutograd saves for backward, with their `dtype` and `bytes`."""
-        from .view.table import saved_table
+    def saved_tensors(self, stage: str = "eager") -> pd.DataFrame:
+        """The tensors saved for backward, in "eager" or "aot_backward", with their `dtype` and `bytes`."""
+        from .view.saved import saved_table
 
-        return saved_table(self._recording, self._warned("aot_backward"))
+        return saved_table(self._recording, self._warned(stage))
+
+    def backend_ops(self) -> pd.DataFrame:
+        """The ops and dtypes that a backend must support to run this capture's AOT graphs."""
+        from .view.backend_ops import backend_table
+
+        names = ("aot_forward", "aot_backward") if "aot_forward" in self.stages else ("aot_inference",)
+        return backend_table([self._warned(name) for name in names])
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What is wrong, gravest first, from what has been captured so far. Runs nothing."""
+        from .analysis import checks
+
+        return checks.findings(self._recording)
+
+    def diagnose(self, compiled: bool | None = None) -> list[Finding]:
+        """`findings`, after the checks that run the code again: unobserved, in float32, and compiled."""
+        from ._diagnose import diagnose
+
+        return diagnose(self, compiled)
+
+    def accuracy(self) -> pd.DataFrame:
+        """One row per call site, with its error against a float32 run and its share of the final error."""
+        from ._accuracy import accuracy
+
+        return accuracy(self)
+
+    def repair(
+        self, tolerance: float | None = None, grad_tolerance: float | None = None, *, max_runs: int | None = None
+    ) -> Repair:
+        """Find the fewest call sites to run in float32, and confirm them by running the code."""
+        from ._repair import repair
+
+        return repair(self, tolerance, grad_tolerance, max_runs)
+
+    def decompose(self, id: str) -> Decomposition:
+        """What the call of one node is made of, down to prims."""
+        from ._decomposition import decompose_node
+
+        return decompose_node(self, id)
 
     def explore(self) -> Explorer:
         """The explorer, as an ipywidgets widget."""
@@ -144,21 +207,33 @@ class Capture:
 
         return level_graph(self._recording, self._stage(stage), module)
 
-    def to_html(self, path: str | os.PathLike[str], stages: Iterable[str] | str | None = None) -> Path:
+    def to_html(
+        self, path: str | os.PathLike[str], stages: Iterable[str] | str | None = None, *, source: bool = True
+    ) -> Path:
         """Write a page that needs neither Python nor a network.
 
         By default it holds the stages captured so far, dynamo, and the AOT stages of the mode.
+        `source=False` leaves source lines and paths out, for sharing.
         """
         from .view.report import check_destination, write_page
 
         destination = check_destination(path)
-        return write_page(destination, self._page(stages))
+        return write_page(destination, self._page(stages, source))
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write all that has been captured so far to a file that `load` opens."""
+        from .model.file import save
+
+        return save(self._recording, path)
 
     def release(self) -> None:
         """Drop the code, its inputs and its output. The stages captured so far stay."""
         self._program = self.output = None
-        for error in frames.causes(self.exception) if self.exception else ():
-            error.__traceback__ = None  # Its frames lead back to the caller's variables.
+        if self.exception:
+            from .trace import frames
+
+            for error in frames.causes(self.exception):
+                error.__traceback__ = None  # Its frames lead back to the caller's variables.
 
     def __repr__(self) -> str:
         return text.summary(self._recording, self.stages)
@@ -167,22 +242,41 @@ class Capture:
         data, metadata = self.explore()._repr_mimebundle_(**options) or ({}, {})
         return {**data, "text/plain": repr(self)}, metadata
 
-    def _page(self, names: Iterable[str] | str | None) -> str:
+    def _page(self, names: Iterable[str] | str | None, source: bool = True) -> str:
         from .view.report import page
 
         if names is None:
-            own = stages_of(self._recording.settings.mode) if self._program else ()
-            names = [*self._recording.stages, *own]
+            names = list(self._recording.stages)
+            if self._program:
+                from .trace import stages
+
+                names += stages.usual(self._program)
         wanted = [self._checked(name) for name in ([names] if isinstance(names, str) else names)]
         if not wanted:
             raise ValueError(f"stages= is empty. Choose among {_listing(self.stages)}.")
-        return page(self._recording, [self._stage(name) for name in self.stages if name in wanted])
+        return page(self, [self._stage(name) for name in self.stages if name in wanted], source)
 
     def _widget(self, stage: str, view: str, alone: bool = False) -> Explorer:
         from .view.widget import Explorer
 
         self._stage(stage)
-        return Explorer(self._recording, self.stages, self._stage, stage=stage, view=view, alone=alone)
+        return Explorer(self, stage=stage, view=view, alone=alone)
+
+    def _runnable(self, work: str, values: bool = True) -> Program:
+        """The program, for work that runs it again and perhaps needs the values that it had."""
+        if self._program is None:
+            raise RuntimeError(f"{work} runs the code again, which this capture cannot: {self._why_no_rerun}.")
+        if values:
+            if self._program.settings.fake:
+                raise RuntimeError(f"{work} needs real values, and this capture was made with fake=True.")
+            self._program.check_fresh()
+        return self._program
+
+    def _again(self, **settings: Any) -> Capture:
+        """A new capture of the same call, with other `Settings`."""
+        return Capture._of(
+            self._runnable("Changing a setting", values=False).variant(**settings), self._recording.title
+        )
 
     def _checked(self, name: str) -> str:
         if name in self.stages:
@@ -190,20 +284,17 @@ class Capture:
         if name not in tuple(STAGE_TITLES):
             problem = f"There is no stage {name!r}"
         elif self._program is None:
-            problem = f"Stage {name!r} was not captured before release()"
+            problem = f"Stage {name!r} runs the code again, which this capture cannot: {self._why_no_rerun}"
         else:
             problem = f"Stage {name!r} needs mode='train'"
         raise ValueError(f"{problem}. Choose {_listing(self.stages)}.")
 
-    def _stage(self, name: str, progress: Progress | None = None) -> Stage:
+    def _stage(self, name: str) -> Stage:
         if self._checked(name) not in self._recording.stages:
+            from .trace import stages
+
             assert self._program
-            if name not in stages_of(self._recording.settings.mode):
-                self._stage("dynamo", progress)  # Its nodes link to that stage.
-            layout = "Capturing {desc} [{elapsed}]"
-            with tqdm(desc=name, bar_format=layout, leave=False, disable=progress is not None) as bar:
-                report = progress or (lambda doing: bar.set_description_str(f"{name}: {doing}"))
-                self._graphs |= stages.add_compiled(name, self._program, self._recording, report)
+            self._graphs |= stages.add_compiled(name, self._program, self._recording)
         return self._recording.stages[name]
 
     def _warned(self, name: str) -> Stage:

@@ -21,8 +21,8 @@ def require(found, what):
 def every_capture_is_sound(monkeypatch):
     recordings, init = [], Capture.__init__
 
-    def noting(self, *args):
-        init(self, *args)
+    def noting(self, *args, **kwargs):
+        init(self, *args, **kwargs)
         recordings.append(self._recording)
 
     monkeypatch.setattr(Capture, "__init__", noting)
@@ -37,15 +37,23 @@ def dot():
 
 
 @pytest.fixture(scope="session")
-def pretrained_gpt2():
+def pretrained():
+    """Downloads a model, and gives its name."""
     import huggingface_hub
 
-    name = "openai-community/gpt2"
-    try:
-        huggingface_hub.snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
-    except Exception as error:
-        require(False, f"a download of {name}: {error}")
-    return name
+    def download(name):
+        try:
+            huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.model", "model.safetensors"])
+        except Exception as error:
+            require(False, f"a download of {name}: {error}")
+        return name
+
+    return download
+
+
+@pytest.fixture(scope="session")
+def pretrained_gpt2(pretrained):
+    return pretrained("openai-community/gpt2")
 
 
 @pytest.fixture(scope="module")

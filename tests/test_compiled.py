@@ -74,9 +74,9 @@ def test_parameters_have_their_real_names_and_saved_tensors_their_bytes():
     for stage in ("dynamo", "aot_forward", "aot_inference"):
         names = {row.name for row in rows(run.table(stage), op="placeholder")}
         assert names == {"input", "0.weight", "0.bias", "2.weight"}
-    saved = {(row.dtype, row.shape, row.bytes) for row in run.saved_tensors().itertuples()}
+    saved = {(row.dtype, row.shape, row.bytes) for row in run.saved_tensors("aot_backward").itertuples()}
     assert saved == {("bfloat16", (4, 8), 64), ("bfloat16", (4, 16), 128), ("bfloat16", (16, 2), 64)}
-    assert {"input", "2.weight"} < set(run.saved_tensors().name)
+    assert {"input", "2.weight"} < set(run.saved_tensors("aot_backward").name)
 
 
 def test_tuple_outputs():

@@ -34,6 +34,8 @@ class Value:
     - `name`, `role`: what the user calls it, for inputs, parameters, buffers and their gradients.
     - `low`, `high`: its least and greatest finite elements; `nonfinite`: how many are inf or NaN.
       All three are None where no real values were seen.
+    - `typical`: the median magnitude of its nonzero elements, from a bounded sample.
+    - `flushed`: for the result of a cast to float16, how many nonzero elements became zero.
     """
 
     dtype: str
@@ -45,6 +47,8 @@ class Value:
     low: float | None = None
     high: float | None = None
     nonfinite: int | None = None
+    typical: float | None = None
+    flushed: int | None = None
 
     @property
     def max_abs(self) -> float | None:
@@ -125,6 +129,7 @@ class Node:
     - `forward_id`: for a backward or recomputed node, its forward node.
     - `source_id`: the node of the previous stage that it came from. `eager_id`: its eager twin.
     - `error`: what it raised.
+    - `may_differ`: under imitated rules, how the real device's kernel may differ.
     """
 
     op: str
@@ -146,6 +151,7 @@ class Node:
     source_id: str | None = None
     eager_id: str | None = None
     error: str | None = None
+    may_differ: str | None = None
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -186,6 +192,18 @@ class GraphBreak:
     site: Site | None
 
 
+@dataclass(slots=True, frozen=True)
+class Kept:
+    """Memory that eager autograd kept for backward, and the id of the first node that saved it."""
+
+    node_id: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    nbytes: int
+    name: str = ""
+    role: Role = ""
+
+
 @dataclass(slots=True)
 class Stage:
     """The nodes of one stage in execution order, with all that must be said about them."""
@@ -196,6 +214,7 @@ class Stage:
     notes: list[str] = field(default_factory=list)
     failure: Failure | None = None
     breaks: list[GraphBreak] = field(default_factory=list)
+    kept: list[Kept] = field(default_factory=list)
 
     def calls(self) -> Iterator[tuple[Call, list[Node]]]:
         """Each run of consecutive nodes that share a call."""

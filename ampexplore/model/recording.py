@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from .accuracy import Accuracy
+from .decomposition import Decompositions
+from .evidence import Evidence
+from .finding import Diagnosis
 from .graph import Node, Site, Stage, Value
 
 MODES = ("train", "no_grad", "inference")
@@ -15,12 +19,19 @@ STAGE_TITLES = {
     "aot_forward": "AOT forward",
     "aot_backward": "AOT backward",
     "aot_inference": "AOT inference",
+    "compiled_autograd": "Compiled autograd",
+    "inductor": "Inductor",
 }
+# A node's id is its stage's letter and its position.
+ID_PREFIXES = dict(zip(STAGE_TITLES, "edfbicn", strict=True))
 
 
 @dataclass(slots=True, frozen=True)
 class Settings:
-    """How the code was run. `device` is where the tensors are, `rules` whose cast lists applied."""
+    """How the code was run. `device` is where the tensors are, `rules` whose cast lists applied.
+
+    `recorded`: a block of the user's own was observed as it ran, so it cannot run again.
+    """
 
     dtype: str
     mode: str
@@ -29,6 +40,8 @@ class Settings:
     autocast: bool = True
     backward_in_autocast: bool = False
     loss_scale: float = 1.0
+    fake: bool = False
+    recorded: bool = False
 
     @property
     def imitated(self) -> bool:
@@ -45,7 +58,12 @@ class Source:
 
 @dataclass(slots=True)
 class Recording:
-    """The stages captured so far. `notes` hold for all of them."""
+    """The stages captured so far, and what was measured by running the code again.
+
+    - `notes` hold for all stages. `made_up_loss`: the ranges of gradients mean nothing.
+    - `rank`, `world_size`: the process, in a distributed job.
+    - `by_id` is an index of the stages' nodes.
+    """
 
     title: str
     settings: Settings
@@ -53,6 +71,13 @@ class Recording:
     stages: dict[str, Stage] = field(default_factory=dict)
     sources: dict[str, Source] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    made_up_loss: bool = False
+    rank: int = 0
+    world_size: int = 1
+    evidence: Evidence = field(default_factory=Evidence)
+    diagnosis: Diagnosis | None = None
+    accuracy: Accuracy | None = None
+    decompositions: Decompositions = field(default_factory=Decompositions)
     by_id: dict[str, Node] = field(default_factory=dict)
 
     def add(self, stage: Stage) -> None:

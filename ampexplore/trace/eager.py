@@ -16,23 +16,29 @@ from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.optim import optimizer as optimizers
 
 from ..model.graph import Failure, Scope, Site, Stage
+from ..model.recording import Recording
 from . import frames
 from .calls import is_optimizer_code
 from .compat import C, patched, unobserved
 from .compile_isolation import compiling_apart
+from .distributed import DistributedWitness
+from .evidence import EvidenceWitness
 from .function_mode import CallMode
 from .paths import path_notes
 from .program import Outcome, Program, Run
 from .recorder import Recorder
+from .saved import SavedWitness
 from .structures import named_tensors
+
+WITNESSES = (DistributedWitness, EvidenceWitness, SavedWitness)
 
 _GENERATED_FOR_OP = "GeneratedBackwardFor_"
 
 
-def trace_eager(program: Program) -> tuple[Stage, Outcome]:
+def trace_eager(program: Program, recording: Recording) -> tuple[Stage, Outcome]:
     # A compiled function that runs under a mode would stay uncompiled for good.
     with program.isolated() as run, torch.compiler.set_stance("force_eager"):
-        observer = _Observer(run)
+        observer = _Observer(run, recording)
         with observer.hooks():
             outcome = run.step(program.fn, program.settings.mode, observer)
         return observer.stage(outcome), outcome
@@ -41,10 +47,11 @@ def trace_eager(program: Program) -> tuple[Stage, Outcome]:
 class _Observer:
     """The two modes, and hooks on what neither of them sees."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, recording: Recording) -> None:
+        self._run, self._recording = run, recording
         self._mode = CallMode()
         self._recorder = self._mode.recorder = Recorder(run, self._mode.present)
+        self._witnesses = self._recorder.witnesses = [kind(run, self._recorder, recording) for kind in WITNESSES]
         self._modules: dict[Scope, nn.Module] = {}
         self._idle_regions: dict[str, Site | None] = {}
 
@@ -59,6 +66,9 @@ class _Observer:
 
     @contextmanager
     def in_backward(self, steps: list[Any], keeps_graph: bool) -> Iterator[None]:
+        with unobserved():
+            for witness in self._witnesses:
+                witness.on_backward(steps)
         with (
             self._recorder.calls.in_backward(steps, keeps_graph, self._recorder.step_done),
             self._mode.present(),
@@ -74,6 +84,8 @@ class _Observer:
             self._hook_regions(stack)
             self._hook_control_flow(stack)
             self._hook_optimizers(stack)
+            for witness in self._witnesses:
+                witness.hook(stack)
             yield
 
     def _hook_modules(self, stack: ExitStack) -> None:
@@ -105,6 +117,8 @@ class _Observer:
                 for _, tensor in named_tensors(args):
                     if not tensor.requires_grad:  # A C++ extension could write it unseen.
                         recorder.undo.keep_exposed(tensor)
+                for witness in recorder.witnesses:
+                    witness.on_function(node, cls, args)
             recorder.sequence.claim(node, ahead=1)
             return recorder.through(node, run, visible=True)
 
@@ -120,6 +134,9 @@ class _Observer:
                 if step.forward and step.forward.kind in ("group", "opaque"):
                     node.call.scope = step.forward.call.scope
                 node.call.site = _defined_at(ctx._forward_cls.backward) or node.call.site
+                with unobserved():
+                    for witness in recorder.witnesses:
+                        witness.on_function(node, ctx._forward_cls, gradients)
                 return recorder.through(node, lambda: stock(ctx, *gradients), visible=True)
 
             return backward
@@ -209,6 +226,10 @@ class _Observer:
         if self._mode.initialised_lazy_module:
             stage.notes.append("A lazy module made its weights during this run, and keeps them.")
         stage.notes += path_notes(stage)
+        self._recording.made_up_loss = outcome.made_up_loss
+        for witness in self._witnesses:
+            witness.finish(stage)
+        recorder.forget_witnesses()
         return stage
 
     def _failure(self, error: Exception, outcome: Outcome) -> Failure:

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
 
+from ..errors import StaleCapture
 from ..model.graph import Phase, Site
 from ..model.recording import Settings
 from . import loss as losses
 from .ambient import Ambient
 from .autocast_kernels import AutocastKernels
 from .compat import C, patched
+from .compile_options import CompileOptions
+from .fingerprint import Fingerprint
 from .names import Names
 from .ops import Args, Kwargs
 from .structures import map_tensors
@@ -41,6 +45,7 @@ class Outcome:
     phase: Phase = "forward"
     notes: list[str] = field(default_factory=list)
     backward_ran: bool = False
+    made_up_loss: bool = False
 
 
 class Program:
@@ -58,23 +63,27 @@ class Program:
     ) -> None:
         self.fn, self.args, self.kwargs, self.names = fn, args, kwargs, names
         self.settings, self.loss, self.site = settings, loss, site
+        self.compile_options = CompileOptions()
         self._ambient = Ambient(settings.device)
         self._prepare: Callable[[Undo], None] | None = None
-        self._form: list[Any] = []
+        self._fingerprint: Fingerprint | None = None
+
+    def variant(self, **settings: Any) -> Program:
+        """The same code, inputs and random state under other settings."""
+        other = copy.copy(self)
+        other.settings = replace(self.settings, **settings)
+        return other
 
     def note_form(self) -> None:
-        self._form = self._present_form()
+        self._fingerprint = Fingerprint(self.names)
 
     def form_has_changed(self) -> bool:
-        return self._form != self._present_form()
+        return self._fingerprint is not None and self._fingerprint.form != Fingerprint(self.names).form
 
-    def _present_form(self) -> list[Any]:
-        """What decides the graphs, as opposed to the values in them."""
-        modules = [part for module in self.names.modules() for part in module.modules()]
-        weights = [weight for module in modules for weight in module.parameters(recurse=False)]
-        inputs = [tensor for _, tensor in self.names.tensors(self.names.arguments.items())]
-        tensors = [t for t in (*weights, *inputs) if not (torch.nn.parameter.is_lazy(t) or t.is_nested)]
-        return [module.training for module in modules] + [(t.dtype, t.shape, t.requires_grad) for t in tensors]
+    def check_fresh(self) -> None:
+        """Raise unless the weights and inputs are those that were captured."""
+        if self._fingerprint and (change := self._fingerprint.difference(Fingerprint(self.names))):
+            raise StaleCapture(f"{change} since this capture was made. Capture again.")
 
     @contextmanager
     def isolated(self) -> Iterator[Run]:
@@ -150,6 +159,7 @@ class Run:
                 return None
             start = losses.start_from_loss(loss, scale)
         if start.made_up:
+            outcome.made_up_loss = True
             outcome.notes.append(
                 "The loss is made up: a mean of the outputs under fixed pseudo-random weights. "
                 "Gradient dtypes are real, their ranges are not. Pass loss= to use your own."

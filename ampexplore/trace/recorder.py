@@ -19,6 +19,7 @@ from .program import Run
 from .sequence import Sequence
 from .structures import named_tensors
 from .values import Values
+from .witness import Listener, Witness
 
 
 class Recorder(FaithfulMode):
@@ -33,6 +34,8 @@ class Recorder(FaithfulMode):
         self.raised: dict[int, Node] = {}
         self.gradients: list[tuple[weakref.ref[torch.Tensor], Value]] = []
         self.exposures: list[Site | None] = []
+        self.witnesses: list[Witness] = []
+        self._listeners: dict[str, list[Listener]] = {}
         self._device = run.program.settings.device
         self._with_function_mode = with_function_mode
         self._unseen_work = 0
@@ -53,7 +56,15 @@ class Recorder(FaithfulMode):
             is_written = any(tensor is other for other in written)
             node.outputs.append(self.values.made(op, node, tensor, is_written))
         self._attribute(op, node, tensors)
+        if (listeners := self._listeners.get(op.name)) is None:
+            listeners = self._listeners[op.name] = list(filter(None, (w.listener(op) for w in self.witnesses)))
+        for listener in listeners:
+            listener(node, args, kwargs, result)
         return result
+
+    def forget_witnesses(self) -> None:
+        self.witnesses.clear()
+        self._listeners.clear()
 
     def open_composite(self, op: Op, args: Args, kwargs: Kwargs, off: Any) -> Any:
         if op.foreign:

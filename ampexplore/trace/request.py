@@ -32,6 +32,7 @@ def prepare(
     loss_scale: Any,
     autocast: bool,
     backward_in_autocast: bool,
+    fake: bool,
 ) -> Program:
     fn, args, kwargs = _callable(fn), _positional(args), _keywords(kwargs)
     _choose("mode", mode, MODES)
@@ -53,6 +54,7 @@ def prepare(
         autocast=autocast,
         backward_in_autocast=backward_in_autocast,
         loss_scale=_scale(loss_scale),
+        fake=fake,
     )
     return Program(fn, args, kwargs, names, settings, loss, caller_site())
 

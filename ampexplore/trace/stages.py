@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from torch import fx
 
-from ..analysis import casts, links
+from .. import progress
+from ..analysis import casts, imitated, links
 from ..model.graph import Stage
 from ..model.recording import Recording
 from . import frames
@@ -18,8 +17,18 @@ from .program import Outcome, Program
 Graphs = dict[str, list[fx.GraphModule]]
 
 
+def offered(program: Program) -> set[str]:
+    """The compiled stages that can be asked of a program."""
+    return {*stages_of(program.settings.mode), "aot_inference"}
+
+
+def usual(program: Program) -> tuple[str, ...]:
+    """Those that a report holds without being asked."""
+    return () if program.settings.fake else stages_of(program.settings.mode)
+
+
 def add_eager(program: Program, recording: Recording) -> Outcome:
-    stage, outcome = trace_eager(program)
+    stage, outcome = trace_eager(program, recording)
     links.link_recomputation(stage)
     _add(stage, recording)
     if outcome.exception:
@@ -28,11 +37,14 @@ def add_eager(program: Program, recording: Recording) -> Outcome:
     return outcome
 
 
-def add_compiled(name: str, program: Program, recording: Recording, progress: Callable[[str], None]) -> Graphs:
+def add_compiled(name: str, program: Program, recording: Recording) -> Graphs:
     """Capture a stage, and those that come with it."""
-    own_mode = program.settings.mode
+    own_mode, graphs = program.settings.mode, {}
     mode = own_mode if name in stages_of(own_mode) else "no_grad"
-    assembly = Assembly(compile_and_run(program, mode, progress), mode, recording, program.names.paths_by_id())
+    if mode != own_mode and "dynamo" not in recording.stages:
+        graphs = add_compiled("dynamo", program, recording)  # Its nodes link to that stage.
+    with progress.shown(f"Capturing {name}") as report:
+        assembly = Assembly(compile_and_run(program, mode, report), mode, recording, program.names.paths_by_id())
     new = [stage for stage in assembly.stages if stage.name not in recording.stages]
     for stage in new:
         if program.form_has_changed():
@@ -41,10 +53,11 @@ def add_compiled(name: str, program: Program, recording: Recording, progress: Ca
                 "eager stage ran. This stage shows them as they are now."
             )
         _add(stage, recording)
-    return {stage.name: assembly.modules[stage.name] for stage in new}
+    return graphs | {stage.name: assembly.modules[stage.name] for stage in new}
 
 
 def _add(stage: Stage, recording: Recording) -> None:
     recording.add(stage)
     frames.collect_sources(stage, recording.sources)
+    imitated.mark(stage, recording)
     casts.explain(stage, recording)

@@ -8,10 +8,13 @@ import html
 import json
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..model.graph import Stage
-from ..model.recording import Recording
 from . import assets, payload, text
+
+if TYPE_CHECKING:
+    from .._capture import Capture
 
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -34,7 +37,8 @@ _PAGE = """<!doctype html>
 """
 
 
-def page(recording: Recording, stages: list[Stage]) -> str:
+def page(run: Capture, stages: list[Stage], source: bool) -> str:
+    recording = run._recording
     names = tuple(stage.name for stage in stages)
     state = {
         "_head": payload.head(recording, names) | {"fill": True},

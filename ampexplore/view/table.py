@@ -21,7 +21,7 @@ def _nonfinite(node: Node) -> int | None:
     return sum(counts) if counts else None
 
 
-_COLUMNS: dict[str, Callable[[Node], Any]] = {
+COLUMNS: dict[str, Callable[[Node], Any]] = {
     "id": lambda node: node.id,
     "inputs": lambda node: node.reads,
     "graph": lambda node: node.call.graph,
@@ -49,37 +49,24 @@ _COLUMNS: dict[str, Callable[[Node], Any]] = {
     "eager_id": lambda node: node.eager_id,
     "reused": lambda node: node.reused,
     "error": lambda node: node.error,
+    "may_differ": lambda node: node.may_differ,
 }
 # Text columns hold None for "nothing" on every version of pandas; floats keep comparisons plain booleans.
 _NUMERIC = {"graph": "int64", "line": "Int64", "bytes": "Int64", "max_abs": "float64", "nonfinite": "float64"}
 
 
-def _frame(columns: dict[str, list[Any]]) -> pd.DataFrame:
+def frame(columns: dict[str, list[Any]]) -> pd.DataFrame:
     return pd.DataFrame({name: pd.Series(cells, dtype=_NUMERIC.get(name, object)) for name, cells in columns.items()})
 
 
 def op_table(recording: Recording, stage: Stage) -> pd.DataFrame:
-    table = _frame({name: [cell(node) for node in stage.nodes] for name, cell in _COLUMNS.items()})
+    table = frame({name: [cell(node) for node in stage.nodes] for name, cell in COLUMNS.items()})
     table.attrs.update(status=stage.status, notes=wording.remarks(recording, stage))
     return table
 
 
-def saved_table(recording: Recording, stage: Stage) -> pd.DataFrame:
-    nodes = stage.saved()
-    return _frame(
-        {
-            "id": [node.id for node in nodes],
-            "name": [wording.saved_name(recording, node) for node in nodes],
-            "dtype": [node.outputs[0].dtype for node in nodes],
-            "shape": [node.outputs[0].shape for node in nodes],
-            "bytes": [node.outputs[0].nbytes for node in nodes],
-            **{name: [_COLUMNS[name](n) for n in nodes] for name in ("graph", "module", "file", "line", "forward_id")},
-        }
-    )
-
-
 def break_table(stage: Stage) -> pd.DataFrame:
-    return _frame(
+    return frame(
         {
             "reason": [item.reason for item in stage.breaks],
             "file": [item.site and item.site.file for item in stage.breaks],

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anywidget
 import traitlets
 from IPython.core.getipython import get_ipython
 
-from ..model.graph import Stage
-from ..model.recording import Recording
+from .. import progress
 from . import assets, payload
 
-Fetch = Callable[[str, Callable[[str], None]], Stage]
+if TYPE_CHECKING:
+    from .._capture import Capture
 
 
 class Explorer(anywidget.AnyWidget):
@@ -30,10 +29,9 @@ class Explorer(anywidget.AnyWidget):
     _progress = traitlets.Unicode("").tag(sync=True)
     _trouble = traitlets.Unicode("").tag(sync=True)
 
-    def __init__(
-        self, recording: Recording, offered: tuple[str, ...], fetch: Fetch, stage: str, view: str, alone: bool
-    ) -> None:
-        self._recording, self._offered, self._fetch = recording, offered, fetch
+    def __init__(self, run: Capture, stage: str, view: str, alone: bool) -> None:
+        self._run = run
+        recording, offered = self._recording, self._offered = run._recording, run.stages
         super().__init__(
             _head=payload.head(recording, offered) | {"alone": alone},
             _packs={stage: payload.pack(recording, recording.stages[stage])},
@@ -73,7 +71,8 @@ class Explorer(anywidget.AnyWidget):
     def _load(self, name: str) -> None:
         self._trouble = ""
         try:
-            stage = self._fetch(name, lambda doing: setattr(self, "_progress", doing))
+            with progress.sent_to(lambda doing: setattr(self, "_progress", doing)):
+                stage = self._run._stage(name)
             self._packs = self._packs | {name: payload.pack(self._recording, stage)}
         except BaseException as error:
             self._trouble = f"{type(error).__name__}: {error}"

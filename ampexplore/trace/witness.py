@@ -1,0 +1,42 @@
+"""The base of all that takes notes beside the recorder, while the eager stage runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..model.graph import Node, Stage
+from ..model.recording import Recording
+from .ops import Args, Kwargs, Op
+
+if TYPE_CHECKING:
+    from .program import Run
+    from .recorder import Recorder
+
+Listener = Callable[[Node, Args, Kwargs, Any], None]
+
+
+class Witness:
+    """Subclasses are listed in `eager.WITNESSES`. They must keep no tensor alive."""
+
+    def __init__(self, run: Run, recorder: Recorder, recording: Recording) -> None:
+        self.run, self.recorder, self.recording = run, recorder, recording
+
+    def hook(self, stack: ExitStack) -> None:
+        """Install patches. They are process-wide, so they must ask `recorder.is_active_here()`."""
+
+    def listener(self, op: Op) -> Listener | None:
+        """What to call with the node, arguments and result each time that this op has run. Asked once an op."""
+        return None
+
+    def on_function(self, node: Node, function: type[torch.autograd.Function], args: Args) -> None:
+        """A custom Function's forward or backward is about to run. Its node gets an id when it ends."""
+
+    def on_backward(self, steps: list[Any]) -> None:
+        """The engine is about to run these autograd nodes."""
+
+    def finish(self, stage: Stage) -> None:
+        """The run is over and not yet undone; ranges, names and module paths are filled in."""
