@@ -78,7 +78,9 @@ def capture(
         fake=fake,
     )
     program.compile_options = compile_options.from_request(decompositions, dynamic)
-    return Capture._of(program, request.title_of(program.fn))
+    run = Capture._of(program, request.title_of(program.fn))
+    run._recording.uses_compile |= program.fn is not fn and not isinstance(fn, type)
+    return run
 
 
 class Capture:
@@ -161,6 +163,7 @@ class Capture:
         """What is wrong, gravest first, from what has been captured so far. Runs nothing."""
         from .analysis import checks
 
+        self._checked("eager")
         return checks.findings(self._recording)
 
     def diagnose(self, compiled: bool | None = None) -> list[Finding]:
@@ -224,6 +227,7 @@ class Capture:
         """Write all that has been captured so far to a file that `load` opens."""
         from .model.file import save
 
+        self._checked("eager")
         return save(self._recording, path)
 
     def release(self) -> None:
@@ -236,6 +240,8 @@ class Capture:
                 error.__traceback__ = None  # Its frames lead back to the caller's variables.
 
     def __repr__(self) -> str:
+        if not self._recording.stages:
+            return "A capture that is still being recorded."
         return text.summary(self._recording, self.stages)
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
@@ -281,6 +287,8 @@ class Capture:
     def _checked(self, name: str) -> str:
         if name in self.stages:
             return name
+        if not self._recording.stages:
+            raise RuntimeError("This capture is still being recorded. Use it after its block has ended.")
         if name not in tuple(STAGE_TITLES):
             problem = f"There is no stage {name!r}"
         elif self._program is None:

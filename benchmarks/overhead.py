@@ -54,3 +54,6 @@ def full_size() -> str:
         f"GPT-2 124M, 256 tokens, against its plain float32 step ({plain:.2f} s): float32 capture "
         f"{seconds['full'] / plain:.2f} times, bfloat16 under CUDA's rules {seconds['cuda'] / plain:.2f} times"
     )
+
+
+BENCHMARKS = {"per_op": per_op, "full_size": full_size}

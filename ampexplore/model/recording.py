@@ -56,11 +56,24 @@ class Source:
     lines: dict[int, str] = field(default_factory=dict)
 
 
+@dataclass(slots=True, frozen=True)
+class ScalerStep:
+    """One round of a GradScaler, from the eager node at position `first_node` on.
+
+    `skipped` is None if no optimizer step was asked for.
+    """
+
+    scale: float
+    skipped: bool | None
+    first_node: int
+
+
 @dataclass(slots=True)
 class Recording:
     """The stages captured so far, and what was measured by running the code again.
 
     - `notes` hold for all stages. `made_up_loss`: the ranges of gradients mean nothing.
+    - `uses_compile`: the code is, or calls, the result of `torch.compile`.
     - `rank`, `world_size`: the process, in a distributed job.
     - `by_id` is an index of the stages' nodes.
     """
@@ -72,6 +85,8 @@ class Recording:
     sources: dict[str, Source] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     made_up_loss: bool = False
+    uses_compile: bool = False
+    scaler_steps: list[ScalerStep] = field(default_factory=list)
     rank: int = 0
     world_size: int = 1
     evidence: Evidence = field(default_factory=Evidence)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo import eval_frame
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.optim import optimizer as optimizers
 
@@ -28,23 +29,23 @@ from .paths import path_notes
 from .program import Outcome, Program, Run
 from .recorder import Recorder
 from .saved import SavedWitness
+from .scaler import ScalerWitness
 from .structures import named_tensors
 
-WITNESSES = (DistributedWitness, EvidenceWitness, SavedWitness)
+WITNESSES = (DistributedWitness, EvidenceWitness, SavedWitness, ScalerWitness)
 
 _GENERATED_FOR_OP = "GeneratedBackwardFor_"
 
 
 def trace_eager(program: Program, recording: Recording) -> tuple[Stage, Outcome]:
-    # A compiled function that runs under a mode would stay uncompiled for good.
-    with program.isolated() as run, torch.compiler.set_stance("force_eager"):
-        observer = _Observer(run, recording)
+    with program.isolated() as run:
+        observer = EagerObserver(run, recording)
         with observer.hooks():
             outcome = run.step(program.fn, program.settings.mode, observer)
         return observer.stage(outcome), outcome
 
 
-class _Observer:
+class EagerObserver:
     """The two modes, and hooks on what neither of them sees."""
 
     def __init__(self, run: Run, recording: Recording) -> None:
@@ -82,6 +83,7 @@ class _Observer:
             self._hook_modules(stack)
             self._hook_functions(stack)
             self._hook_regions(stack)
+            self._hook_compiled(stack)
             self._hook_control_flow(stack)
             self._hook_optimizers(stack)
             for witness in self._witnesses:
@@ -150,11 +152,28 @@ class _Observer:
         settings, enter = self._run.program.settings, torch.autocast.__enter__
 
         def enter_region(region: Any) -> Any:
-            if region.device not in (settings.device, settings.rules) and self._recorder.is_active_here():
+            if (
+                region.device not in (settings.device, settings.rules, *["cpu"] * settings.recorded)
+                and self._recorder.is_active_here()
+            ):
                 self._idle_regions.setdefault(region.device, self._recorder.calls.written("", None).site)
             return enter(region)
 
         stack.enter_context(patched(torch.autocast, "__enter__", enter_region))
+
+    def _hook_compiled(self, stack: ExitStack) -> None:
+        # A compiled function that runs under a mode would stay uncompiled for good.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if (stock := getattr(eval_frame, "_callback_from_stance", None)) is None:
+            return
+
+        def callback_from_stance(callback: Any) -> Any:
+            chosen = stock(callback)
+            if callback and chosen is None and self._recorder.is_active_here():
+                self._recording.uses_compile = True
+            return chosen
+
+        stack.enter_context(patched(eval_frame, "_callback_from_stance", callback_from_stance))
 
     def _hook_control_flow(self, stack: ExitStack) -> None:
         """`torch.cond` and its kin need dynamo, even in eager mode, to find what their branches close over."""
@@ -225,6 +244,8 @@ class _Observer:
             )
         if self._mode.initialised_lazy_module:
             stage.notes.append("A lazy module made its weights during this run, and keeps them.")
+        if self._recording.uses_compile and settings.recorded:
+            stage.notes.append("Compiled functions ran uncompiled while they were recorded, so results may differ.")
         stage.notes += path_notes(stage)
         self._recording.made_up_loss = outcome.made_up_loss
         for witness in self._witnesses:

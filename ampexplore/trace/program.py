@@ -28,6 +28,17 @@ from .undo import Undo
 _ONE_AT_A_TIME = threading.Lock()
 
 
+@contextmanager
+def only_capture() -> Iterator[None]:
+    """A capture patches torch for the whole process."""
+    if not _ONE_AT_A_TIME.acquire(blocking=False):
+        raise RuntimeError("Another capture is running in this process. Captures cannot nest or overlap.")
+    try:
+        yield
+    finally:
+        _ONE_AT_A_TIME.release()
+
+
 class Observer(Protocol):
     def is_active_here(self) -> bool: ...
 
@@ -88,10 +99,7 @@ class Program:
     @contextmanager
     def isolated(self) -> Iterator[Run]:
         """Set torch up for one run; afterwards, undo all that the run did."""
-        if not _ONE_AT_A_TIME.acquire(blocking=False):
-            raise RuntimeError("Another capture is running in this process. Captures cannot nest or overlap.")
-        with ExitStack() as stack:
-            stack.callback(_ONE_AT_A_TIME.release)
+        with only_capture(), ExitStack() as stack:
             undo, kernels = Undo(), AutocastKernels(self.settings)
             stack.enter_context(self._ambient.applied())
             stack.callback(undo.restore)
@@ -122,7 +130,7 @@ class Run:
             args, kwargs = self._cut_from_history((self.program.args, self.program.kwargs))
             stack.enter_context(torch.inference_mode(mode == "inference"))
             stack.enter_context(torch.set_grad_enabled(mode == "train"))
-            stack.enter_context(self._engine_watched(observer))
+            stack.enter_context(self.engine_watched(observer))
             region = stack.enter_context(ExitStack())
             if settings.autocast:
                 region.enter_context(torch.autocast(settings.device, getattr(torch, settings.dtype)))
@@ -182,7 +190,7 @@ class Run:
         self.outcome.phase = "backward"
         self.attempt(observer, torch.autograd.backward, start.roots, start.seeds, retain_graph=shares_graph)
 
-    def _engine_watched(self, observer: Observer) -> AbstractContextManager[None]:
+    def engine_watched(self, observer: Observer) -> AbstractContextManager[None]:
         run_engine = torch.autograd._engine_run_backward
 
         @torch._disable_dynamo

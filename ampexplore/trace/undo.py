@@ -134,6 +134,22 @@ class Undo:
         self._restorers += [_attribute_restorer(optimizer), restore]
 
 
+class NoUndo(Undo):
+    """For a run whose effects stand."""
+
+    def before_op(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        pass
+
+    def after_op(self, op: Op, operands: list[torch.Tensor], result: Any) -> None:
+        pass
+
+    def keep(self, thing: Any) -> None:
+        pass
+
+    def keep_exposed(self, tensor: torch.Tensor) -> None:
+        pass
+
+
 def _address(tensor: torch.Tensor) -> int:
     storage = storage_of(tensor)
     return tensor._cdata if storage is None else storage._cdata
