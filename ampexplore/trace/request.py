@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 
 from ..model.dtypes import name_of, parse_autocast_dtype
 from ..model.recording import MODES, RULES, Settings
+from .fake import FakeProgram
 from .frames import caller_site
 from .names import Names
 from .ops import Args, Kwargs
@@ -38,12 +40,14 @@ def prepare(
     _choose("mode", mode, MODES)
     if loss is not None and not callable(loss):
         raise TypeError(f"loss= must be a function from the output to a scalar, not {type(loss).__name__}.")
-    for name, flag in (("autocast", autocast), ("backward_in_autocast", backward_in_autocast)):
+    for name, flag in (("autocast", autocast), ("backward_in_autocast", backward_in_autocast), ("fake", fake)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name}= must be True or False, not {flag!r}.")
     names = Names(fn, args, kwargs)
-    device = _device(names)
-    rules = device if rules is None else _choose("rules", str(rules).lower(), RULES)
+    device = _device(names, fake)
+    rules = device if rules is None else checked_rules(rules)
+    if fake and (rules != device or not torch.get_device_module(device).is_available()):
+        device = "cpu"
     if rules != device and device != "cpu":
         raise ValueError(f"rules={rules!r} can be imitated on CPU tensors only, and these are on {device}.")
     settings = Settings(
@@ -56,7 +60,14 @@ def prepare(
         loss_scale=_scale(loss_scale),
         fake=fake,
     )
+    if fake:
+        with unset_fake_temporarily():
+            return FakeProgram(fn, args, kwargs, settings, loss, caller_site())
     return Program(fn, args, kwargs, names, settings, loss, caller_site())
+
+
+def checked_rules(rules: Any) -> str:
+    return _choose("rules", str(rules).lower(), RULES)
 
 
 def title_of(fn: Any) -> str:
@@ -118,12 +129,17 @@ def _scale(loss_scale: Any) -> float:
     return float(scale)
 
 
-def _device(names: Names) -> str:
+def _device(names: Names, fake: bool) -> str:
     """The accelerator, if any input or weight is on one. What a function merely refers to comes last."""
     given = [tensor for _, tensor in names.tensors(names.arguments.items())]
     weights = [p for module in names.modules() for p in (*module.parameters(), *module.buffers())]
     tensors = given + weights or [tensor for _, tensor in names.tensors()]
-    device = next((tensor.device.type for tensor in tensors if not tensor.is_cpu), "cpu")
+    if not fake and (hollow := next((t for t in tensors if t.is_meta or isinstance(t, FakeTensor)), None)) is not None:
+        raise ValueError(
+            f"{'Meta' if hollow.is_meta else 'Fake'} tensors have no values to compute with. "
+            "Pass fake=True to capture shapes and dtypes alone."
+        )
+    device = next((kind for tensor in tensors if (kind := tensor.device.type) not in ("cpu", "meta")), "cpu")
     if device not in RULES:
         raise ValueError(f"Tensors on {device!r} cannot be captured. Use one of {', '.join(RULES)}.")
     return device
