@@ -1,0 +1,1 @@
+"""Measures what half precision costs, and runs chosen calls in float32."""

@@ -1,0 +1,116 @@
+"""How far a result is from the float32 run's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+# Code masks with -inf or with the least value of the dtype at hand. Neither is an error or a range.
+MASK_IN_FLOAT32, _MASK_IN_HALF = 1e30, 6e4
+_CHUNK = 1 << 18  # Elements: small enough to stay in the CPU's cache.
+
+
+@dataclass(slots=True)
+class Distance:
+    """Sums of squares over any number of tensors: of the differences, and of the reference."""
+
+    difference: float = 0.0
+    reference: float = 0.0
+
+    def __iadd__(self, other: Distance) -> Distance:
+        self.difference += other.difference
+        self.reference += other.reference
+        return self
+
+    @property
+    def relative(self) -> float:
+        if not self.difference:
+            return 0.0
+        return math.sqrt(self.difference / self.reference) if self.reference else math.inf
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements of any tensor as a dense, real one."""
+    tensor = tensor.detach()
+    if hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()
+    if tensor.is_nested:
+        tensor = torch.cat([part.reshape(-1) for part in tensor.unbind()])
+    elif tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.dtype is torch.float64 else tensor.float()
+
+
+def without_masks(value: torch.Tensor, reference: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The difference and the reference, with zeros where both hold a mask or the same inf or NaN."""
+    value, reference = at_least_float32(value), at_least_float32(reference)
+    masked = (reference.abs() > MASK_IN_FLOAT32) & (value * reference.sign() > _MASK_IN_HALF)
+    masked |= reference.isnan() & value.isnan()
+    return (value - reference).masked_fill_(masked, 0), reference.masked_fill(masked, 0)
+
+
+def squares(tensor: torch.Tensor) -> float:
+    """The sum of squares, also where it is outside float32's range."""
+    flat = tensor.reshape(-1)
+    total = torch.dot(flat, flat).item()
+    if 1e-30 < total < math.inf or not flat.numel():
+        return total
+    largest = flat.abs().max().item()
+    if not 0 < largest < math.inf:
+        return largest
+    flat = flat / largest
+    return torch.dot(flat, flat).item() * largest * largest
+
+
+def distance(value: torch.Tensor, reference: torch.Tensor) -> Distance:
+    """Infinite where the shapes differ, or where only one of the two is inf or NaN."""
+    value, reference = plain(value), plain(reference)
+    if value.shape != reference.shape:
+        return Distance(math.inf, 0.0)
+    total, step = Distance(), _CHUNK if value.is_cpu else _CHUNK << 6
+    for part, wanted in zip(value.reshape(-1).split(step), reference.reshape(-1).split(step), strict=True):
+        wanted = at_least_float32(wanted)
+        found = Distance(squares(at_least_float32(part) - wanted), squares(wanted))
+        if not found.difference + found.reference < MASK_IN_FLOAT32**2:
+            difference, wanted = without_masks(part, wanted)
+            found = Distance(squares(difference), squares(wanted.nan_to_num(0, 0, 0)))
+        total += found if math.isfinite(found.difference) else Distance(math.inf, found.reference)
+    return total
+
+
+def relative_error(values: Mapping[str, torch.Tensor], reference: Mapping[str, torch.Tensor]) -> float:
+    """The relative L2 distance of all these tensors together. A missing one counts as zeros.
+
+    Integers count only where there is nothing else, as the share of them that differ.
+    """
+    floats = {name: t for name, t in reference.items() if t.is_floating_point() or t.is_complex()}
+    if reference and not floats:
+        wrong = sum(_mismatches(values.get(name), tensor) for name, tensor in reference.items())
+        return wrong / max(1, sum(tensor.numel() for tensor in reference.values()))
+    total = Distance()
+    for name, tensor in floats.items():
+        total += distance(values[name] if name in values else torch.zeros_like(tensor), tensor)
+    return total.relative
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    elements = plain(tensor)
+    if not elements.is_floating_point() or not elements.numel():
+        return True
+    low, high = torch.aminmax(elements if elements.element_size() > 1 else elements.float())
+    return math.isfinite(low.item()) and math.isfinite(high.item())
+
+
+def _mismatches(value: torch.Tensor | None, reference: torch.Tensor) -> int:
+    if value is None or value.shape != reference.shape:
+        return reference.numel()
+    return int((plain(value) != plain(reference)).sum())

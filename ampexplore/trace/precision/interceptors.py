@@ -1,0 +1,174 @@
+"""Function modes that change the precision of a run: of all its calls, or of some."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.function import _SingleLevelFunction
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...model.accuracy import CallSite
+from ..calls import call_name
+from ..compat import C, patched, unobserved
+from ..ops import Args, Kwargs, Op, tensors_among
+from .sites import Location, Locator
+from .widen import HALVES, targets, widened, without_autocast
+
+_ATTENTION = "multi_head_attention_forward"  # The eager stage names the calls within it.
+
+
+class Interceptor(TorchFunctionMode):
+    """Sees each call of a rerun. Subclasses change it in `call`, or take notes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        return self.call(func, args, kwargs or {})
+
+    def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        return func(*args, **kwargs)
+
+    def hook(self, stack: ExitStack) -> None:
+        """Install patches for the length of the run."""
+        stack.enter_context(patched(torch.overrides, "has_torch_function", self._has_other_overrides))
+
+    def before_op(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]) -> None:
+        """An operator that is no view is about to run."""
+
+    def original(self, leaf: torch.Tensor) -> torch.Tensor:
+        """The user's tensor that this one stands in for."""
+        return leaf
+
+    @contextmanager
+    def in_backward(self) -> Iterator[None]:
+        """Torch takes a mode off while it is handling `backward`, but recomputed calls must meet it again."""
+        with C._EnableTorchFunction(), nullcontext() if self.is_active_here() else self:
+            yield
+
+    def is_active_here(self) -> bool:
+        return self in _get_current_function_mode_stack()
+
+    def _has_other_overrides(self, operands: Any) -> bool:
+        """Transformer layers leave their fast path for any mode, and must not for this one."""
+        is_on_top = _get_current_function_mode_stack()[-1:] == [self]
+        with torch.overrides._pop_mode_temporarily() if is_on_top else nullcontext():
+            return bool(C._has_torch_function(operands))
+
+
+class AllInFloat32(Interceptor):
+    """Each half-precision weight or input has a float32 stand-in for the run, and is itself left alone."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stand_ins = WeakIdKeyDictionary()
+        self._originals: dict[int, torch.Tensor] = {}
+
+    def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        func, args, kwargs = widened(func, args, kwargs, self._stand_in)
+        with without_autocast():
+            return func(*args, **kwargs)
+
+    def hook(self, stack: ExitStack) -> None:
+        super().hook(stack)
+        if torch.get_default_dtype() in HALVES:
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
+
+        # No mode sees a custom Function, and autograd would round its gradients to its inputs' dtypes.
+        def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self.is_active_here():
+                _, args, kwargs = widened(None, args, kwargs, self._stand_in)
+            return vars(C._FunctionBase)["apply"].__get__(None, cls)(*args, **kwargs)
+
+        stack.enter_context(patched(_SingleLevelFunction, "apply", classmethod(apply)))
+
+    def original(self, leaf: torch.Tensor) -> torch.Tensor:
+        return self._originals.get(id(leaf), leaf)
+
+    @contextmanager
+    def in_backward(self) -> Iterator[None]:
+        with super().in_backward(), without_autocast():
+            yield
+
+    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        if (known := self._stand_ins.get(tensor)) is not None:
+            return known
+        with torch.inference_mode(False), torch.enable_grad():
+            if not tensor.is_leaf:
+                wide = tensor.float()
+            else:
+                with unobserved():
+                    wide = tensor.detach().float()
+                    if isinstance(tensor, nn.Parameter):
+                        wide = nn.Parameter(wide, requires_grad=False)
+                    wide.requires_grad_(tensor.requires_grad)
+                if tensor.requires_grad:
+                    self._originals[id(wide)] = tensor
+        self._stand_ins[tensor] = wide
+        return wide
+
+
+class Pins(Interceptor):
+    """Runs the calls of some sites in float32. Their results stay float32.
+
+    A call that writes into a half-precision tensor is left as it is: the tensor's dtype is its maker's.
+    """
+
+    def __init__(self, locator: Locator, sites: Iterable[CallSite] = ()) -> None:
+        super().__init__()
+        self.locator = locator
+        self.sites: dict[CallSite, None] = {}
+        self._calls: set[str] = set()
+        for site in sites:
+            self.add(site)
+
+    def add(self, site: CallSite) -> None:
+        self.sites[site] = None
+        self._calls.update((site.call, _ATTENTION))
+
+    def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        name = call_name(func)
+        if name in self._calls and self.covering(self.locator.locate(name)):
+            return in_float32(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def covering(self, location: Location) -> CallSite | None:
+        """The pin that applies to a call."""
+        here = location.site
+        if here in self.sites:
+            return here
+        for site in self.sites:
+            if (
+                (site.call == here.call or here.call == _ATTENTION)
+                and (site.module == here.module or location.module_unknown)
+                and (site[2:] in (here[2:], self.locator.fallback) or location.in_stock_module)
+            ):
+                return site
+        return None
+
+
+def writes_half(func: Any, args: Args, kwargs: Kwargs) -> bool:
+    with C.DisableTorchFunction():
+        return any(target.dtype in HALVES for target in targets(func, args, kwargs))
+
+
+def in_float32(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if writes_half(func, args, kwargs):
+        return func(*args, **kwargs)
+    wide_func, wide_args, wide_kwargs = widened(func, args, kwargs)
+    with without_autocast():
+        result = wide_func(*wide_args, **wide_kwargs)
+    if call_name(func) in ("batch_norm", "instance_norm"):
+        _keep_statistics(tensors_among(args, kwargs.values()), tensors_among(wide_args, wide_kwargs.values()))
+    return result
+
+
+def _keep_statistics(given: list[torch.Tensor], wide: list[torch.Tensor]) -> None:
+    """A norm has updated the float32 copies of half-precision running statistics."""
+    with C.DisableTorchFunction():
+        for tensor, copy in zip(given[1:], wide[1:], strict=True):
+            if copy is not tensor and not isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+                tensor.copy_(copy)
