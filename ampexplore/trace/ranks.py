@@ -1,0 +1,131 @@
+"""Keeps a rank to itself: nothing that we run may communicate, since the other ranks would never answer."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.distributed.utils import _to_kwargs
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from . import frames
+from .compat import C, patched, unobserved
+from .ops import Op
+
+_INSTEAD = "Use ax.record() or `ampexplore run` on every rank, which run nothing again."
+_stand_ins = WeakIdKeyDictionary()
+
+
+class NeedsOtherRanks(RuntimeError):
+    """Running this code takes every rank, and only this one has been asked to."""
+
+
+def in_job() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def position() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    return (dist.get_rank(), dist.get_world_size()) if in_job() else (0, 1)
+
+
+def has_peers() -> bool:
+    """The "fake" backend answers by itself."""
+    return position()[1] > 1 and dist.get_backend() != "fake"
+
+
+def is_dtensor(tensor: Any) -> bool:
+    return isinstance(tensor, _loaded("torch.distributed.tensor", "DTensor"))
+
+
+def unwraps_itself(types: Iterable[type]) -> bool:
+    """Whether an op's tensors will turn it into local ops and collectives, which say more than it does."""
+    wrappers = (
+        _loaded("torch.distributed.tensor", "DTensor"),
+        _loaded("torch.distributed._functional_collectives", "AsyncCollectiveTensor"),
+    )
+    return any(issubclass(kind, wrappers) for kind in types)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """The part of a DTensor that this rank holds. Any other tensor is its own."""
+    while type(tensor) is not torch.Tensor and unwraps_itself([type(tensor)]):
+        tensor = getattr(tensor, "_local_tensor" if is_dtensor(tensor) else "elem")
+    return tensor
+
+
+def is_planning(types: Iterable[type]) -> bool:
+    """DTensor works out an op's sharding by running it on fake tensors of the global shapes."""
+    if FakeTensor not in types and C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE) is None:
+        return False
+    files = (frame.f_code.co_filename for frame in frames.outward(sys._getframe(1)))
+    return any(frames.in_torch_file(file, "distributed/tensor/_sharding_prop.py") for file in files)
+
+
+def refuse_collective(op: Op) -> None:
+    if has_peers():
+        raise NeedsOtherRanks(f"The code calls {op.name}, which would wait for the other ranks. {_INSTEAD}")
+
+
+def check_unsharded(modules: Iterable[nn.Module], tensors: Iterable[torch.Tensor] = ()) -> None:
+    """A sharded model is refused before it starts: stopping it half-way would leave it broken."""
+    if not has_peers():
+        return
+    kinds = tuple(_loaded("torch.distributed.fsdp", name) for name in ("FSDPModule", "FullyShardedDataParallel"))
+    parts = [part for module in modules for part in module.modules()]
+    weights = [*tensors, *(weight for part in parts for weight in part._parameters.values())]
+    if any(isinstance(part, kinds) for part in parts) or any(map(is_dtensor, weights)):
+        raise NeedsOtherRanks(f"The model is sharded over {position()[1]} ranks, and cannot run on one. {_INSTEAD}")
+
+
+@contextmanager
+def alone(modules: list[nn.Module], tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Within the block, a DistributedDataParallel model runs as the plain model inside it."""
+    with ExitStack() as stack:
+        if has_peers():
+            check_unsharded(modules, tensors)
+            _bypass_ddp(modules, stack)
+        yield
+
+
+def _bypass_ddp(modules: list[nn.Module], stack: ExitStack) -> None:
+    wrappers = {part for module in modules for part in module.modules() if isinstance(part, DistributedDataParallel)}
+
+    def forward(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and wrapper not in wrappers:  # No name led to it.
+            wrappers.add(wrapper)
+            stack.enter_context(_parameters_unhooked([wrapper]))
+        if wrapper.device_ids:
+            device = torch.device(wrapper.device_type, wrapper.device_ids[0])
+            (args,), (kwargs,) = _to_kwargs(args, kwargs, device, False)
+        return wrapper.module(*args, **kwargs)
+
+    stack.enter_context(patched(DistributedDataParallel, "forward", forward))
+    stack.enter_context(_parameters_unhooked(wrappers))
+
+
+@contextmanager
+def _parameters_unhooked(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """DDP's reducer listens to the real parameters' gradients, so stand-ins with the same memory take their place."""
+    with ExitStack() as stack:
+        for part in dict.fromkeys(part for module in modules for part in module.modules()):
+            for name, real in list(part._parameters.items()):
+                if type(real) is nn.Parameter and real.requires_grad:
+                    with unobserved():
+                        stand_in = part._parameters[name] = _stand_ins.setdefault(real, nn.Parameter(real.data))
+                        stand_in.data = real.data
+                        stack.callback(setattr, stand_in, "data", real.new_empty(0))
+                    stack.callback(part._parameters.__setitem__, name, real)
+        yield
+
+
+def _loaded(module: str, name: str) -> Any:
+    """A class for `isinstance`. If its module has not been imported, nothing is an instance of it."""
+    return getattr(sys.modules.get(module), name, ())
