@@ -25,7 +25,7 @@ def _nodes_by_call(nodes: Iterable[Node]) -> dict[Call, list[Node]]:
     return found
 
 
-def _spelling(call: Call, nodes: list[Node]) -> str:
+def spelling(call: Call, nodes: list[Node]) -> str:
     if nodes[0].op.endswith(".forward") and nodes[0].kind in ("group", "opaque"):
         return _FUNCTION
     name = call.name.strip("_")
@@ -39,7 +39,7 @@ def match_calls(ours: Stage, theirs: Stage) -> dict[Node, Node]:
         for call, nodes in _nodes_by_call(stage.nodes).items():
             is_derivative = call.phase == "backward" and call.group is None
             if call.phase != "recompute" and not is_derivative:
-                places[call.site, call.module][side].append((_spelling(call, nodes), nodes))
+                places[call.site, call.module][side].append((spelling(call, nodes), nodes))
     matches = {}
     for left, right in places.values():
         for mine, other in _align(left, right):

@@ -27,7 +27,7 @@ from .compat import HAS_ISOLATE_RECOMPILES, C, patched
 from .compile_isolation import compiling_apart
 from .dispatch import FaithfulMode
 from .ops import Args, Kwargs, Op, describe, tensors_among
-from .program import Program, Run
+from .program import Outcome, Program, Run
 
 MARK = "ampexplore_autocast"
 
@@ -74,7 +74,13 @@ class Compilation:
     loose_ops: int = 0
 
 
-def compile_and_run(program: Program, mode: str, progress: Callable[[str], None]) -> Compilation:
+def compile_and_run(
+    program: Program,
+    mode: str,
+    progress: Callable[[str], None],
+    before_undo: Callable[[Outcome], None] = lambda _: None,
+) -> Compilation:
+    """`before_undo` is called while the gradients of the compiled run are still in place."""
     # Dynamo lists torch's functions once per process, and must not list our stand-ins.
     trace_rules.get_torch_obj_rule_map()
     with compiling_apart(), program.isolated() as run:
@@ -95,6 +101,7 @@ def compile_and_run(program: Program, mode: str, progress: Callable[[str], None]
         with backend.noting_breaks(), torch.compiler.set_stance("default", force_backend=ampexplore):
             progress("tracing with dynamo")
             outcome = run.step(compiled, mode, backend)
+        before_undo(outcome)
         if outcome.exception:
             backend.result.failure = _failure(outcome.exception, outcome.phase)
             backend.result.failed_node = backend.result.raised.get(id(outcome.exception))

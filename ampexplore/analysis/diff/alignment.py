@@ -1,0 +1,136 @@
+"""Pairs the calls of two runs by call site, also where the code was edited in between."""
+
+from __future__ import annotations
+
+import difflib
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from itertools import groupby
+
+from ..links import spelling
+from .work import Work, Works
+
+Pair = tuple[Work | None, Work | None]
+Key = Callable[[Work], Hashable]
+
+
+def align(a: Works, b: Works) -> list[Pair]:
+    """Every call of either side with its counterpart, if it has one, in execution order."""
+    aligner = _Aligner(a, b)
+    aligner.pair_by(lambda work: (_line(work), *_role(work)), same_number=True)
+    aligner.pair_by(lambda work: (_line(work), *_role(work), _shape(work)))
+    aligner.pair_by(lambda work: (_line(work), *_role(work)))
+    aligner.pair_by(lambda work: (_text(work), *_role(work)))
+    aligner.pair_by(lambda work: (_text(work), _name(work)), same_number=True)
+    aligner.pair_split_calls(across_modules=True)
+    aligner.pair_split_calls(across_modules=False)
+    aligner.pair_edited(_role)
+    aligner.pair_edited(lambda work: (_name(work), _shape(work)))
+    pairs: list[Pair] = [*aligner.pairs, *((work, None) for work in aligner.left)]
+    pairs += [(None, work) for work in aligner.right]
+    twins, ours, theirs = dict(aligner.pairs), a.derivatives(), b.derivatives()
+    for forward, backward in ours.items():  # A second derivative comes after the first.
+        twin = theirs.pop(twins[forward], None) if forward in twins else None
+        pairs.append((backward, twin))
+        twins |= {backward: twin} if twin else {}
+    return _in_order(pairs + [(None, work) for work in theirs.values()])
+
+
+def _name(work: Work) -> Hashable:
+    return work.call.phase, spelling(work.call, work.nodes)
+
+
+def _role(work: Work) -> tuple[Hashable, ...]:
+    return work.call.module, _name(work)
+
+
+def _text(work: Work) -> Hashable:
+    """A line is known by its text, since an edit above it, or running its cell again, changes its site."""
+    return work.run.recording.code(work.call.site) or work.call.site
+
+
+def _line(work: Work) -> Hashable:
+    return work.call.site, _text(work)
+
+
+def _shape(work: Work) -> Hashable:
+    return next((value.numel for value in work.main.outputs), None)
+
+
+def _grouped(works: list[Work], key: Key) -> dict[Hashable, list[Work]]:
+    groups = defaultdict(list)
+    for work in works:
+        groups[key(work)].append(work)
+    return groups
+
+
+class _Aligner:
+    """`left` and `right` are the calls that have no counterpart yet."""
+
+    def __init__(self, a: Works, b: Works) -> None:
+        self._sides = a, b
+        self.left, self.right = list(a.written), list(b.written)
+        self.pairs: list[tuple[Work, Work]] = []
+
+    def pair_by(self, key: Key, same_number: bool = False) -> None:
+        theirs = _grouped(self.right, key)
+        for name, ours in _grouped(self.left, key).items():
+            if not same_number or len(ours) == len(theirs[name]):
+                self.pairs += zip(ours, theirs[name], strict=False)
+        self._drop({work for pair in self.pairs for work in pair})
+
+    def pair_split_calls(self, across_modules: bool) -> None:
+        """One side may run as one call what the other runs as many: attention, or a fused transformer layer."""
+        unpaired = {*self.left, *self.right}
+        modules = {(_line(work), work.call.module) for work in unpaired}
+
+        def place(work: Work) -> Hashable:
+            parts = work.call.module.split(".")
+            around = (".".join(parts[:end]) for end in range(0 if across_modules else len(parts), len(parts) + 1))
+            return work.call.phase, _line(work), next(module for module in around if (_line(work), module) in modules)
+
+        def stretches(side: Works) -> dict[Hashable, list[list[Work]]]:
+            found = defaultdict(list)
+            for where, group in groupby(side.written, lambda work: work in unpaired and place(work)):
+                stretch = list(group)
+                if where and any(work.dtype for work in stretch):
+                    found[where].append(stretch)
+            return found
+
+        a, b = self._sides
+        theirs = stretches(b)
+        for where, ours in stretches(a).items():
+            if len(ours) == len(theirs[where]):
+                for left, right in zip(ours, theirs[where], strict=True):
+                    self.pairs.append((a.merge(left), b.merge(right)))
+                    unpaired -= {*left, *right}
+        self._drop({*self.left, *self.right} - unpaired)
+
+    def pair_edited(self, key: Key) -> None:
+        """Pair, in order, the calls on lines that the other side lacks."""
+        texts_a, texts_b = ({_text(work) for work in side.written} for side in self._sides)
+        ours = [work for work in self.left if _text(work) not in texts_b]
+        theirs = [work for work in self.right if _text(work) not in texts_a]
+        matcher = difflib.SequenceMatcher(None, list(map(key, ours)), list(map(key, theirs)))
+        for i, j, length in matcher.get_matching_blocks():
+            self.pairs += zip(ours[i : i + length], theirs[j : j + length], strict=True)
+        self._drop({work for pair in self.pairs for work in pair})
+
+    def _drop(self, paired: set[Work]) -> None:
+        self.left, self.right = ([work for work in side if work not in paired] for side in (self.left, self.right))
+
+
+def _in_order(pairs: list[Pair]) -> list[Pair]:
+    """Side a's order. A call that only b has goes before the next one that both have."""
+
+    def position(work: Work) -> int:
+        return work.run.position[work.main]
+
+    places: dict[Pair, tuple[float, int]] = {(a, b): (position(a), 0) for a, b in pairs if a}
+    following = float("inf")
+    for a, b in sorted(((a, b) for a, b in pairs if b), key=lambda pair: -position(pair[1])):
+        if a:
+            following = min(following, position(a))
+        else:
+            places[a, b] = following - 0.5, position(b)
+    return sorted(pairs, key=places.__getitem__)

@@ -1,0 +1,66 @@
+"""One side of a comparison: a recording, and which of its stages."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+
+from ...model.graph import Failure, Stage
+from ...model.recording import Recording, Settings
+from .work import Works
+
+BOTH_AOT_STAGES = "aot"
+_BACKWARD_STAGES = ("aot_backward", "compiled_autograd")
+_SPELLED = {"dtype": "{}", "mode": "{}", "device": "{}", "rules": "{} rules"}
+
+
+def stages_needed(name: str, mode: str) -> tuple[str, ...]:
+    """The stages that must have been captured before this one can be compared."""
+    if name == BOTH_AOT_STAGES and mode != "train":
+        return ("aot_inference",)
+    return ("aot_forward", "aot_backward") if name in (BOTH_AOT_STAGES, "aot_forward", "aot_backward") else (name,)
+
+
+@dataclass(slots=True, frozen=True)
+class Side:
+    """`name` is a stage, or "aot" for AOTAutograd's forward and backward together."""
+
+    recording: Recording
+    name: str = "eager"
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [self.recording.stages[name] for name in stages_needed(self.name, self.recording.settings.mode)]
+
+    @property
+    def phases(self) -> set[str]:
+        if self.name in _BACKWARD_STAGES:
+            return {"backward", "recompute"}
+        only_forward = self.name in ("aot_forward", "aot_inference") or self.recording.settings.mode != "train"
+        return {"forward"} if only_forward else {"forward", "backward", "recompute", "optimizer"}
+
+    @property
+    def failure(self) -> Failure | None:
+        return next((stage.failure for stage in self.stages if stage.failure), None)
+
+    @property
+    def traces_backward_with_forward(self) -> bool:
+        return self.name not in ("eager", "compiled_autograd")
+
+    def works(self) -> Works:
+        nodes = [node for stage in self.stages for node in stage.nodes]
+        if self.name == "compiled_autograd":  # Its forward runs eagerly.
+            nodes[:0] = [node for node in self.recording.stages["eager"].nodes if node.call.phase == "forward"]
+        return Works(self.recording, nodes, self.failure.node_id if self.failure else None)
+
+
+def labels(a: Side, b: Side) -> tuple[str, str]:
+    """What tells the two sides apart."""
+    words = [(a.name, b.name)] if a.name != b.name else []
+    for name in (field.name for field in fields(Settings) if field.name != "recorded"):
+        ours, theirs = getattr(a.recording.settings, name), getattr(b.recording.settings, name)
+        if ours != theirs:
+            spelled = _SPELLED.get(name, name + "={}")
+            words.append((spelled.format(ours), spelled.format(theirs)))
+    if not words:
+        return "a", "b"
+    return ", ".join(word for word, _ in words), ", ".join(word for _, word in words)
