@@ -43,6 +43,7 @@ COLUMNS = [
     "eager_id",
     "reused",
     "error",
+    "may_differ",
 ]
 
 
@@ -84,7 +85,7 @@ def test_spellings_of_a_dtype(spelling, dtype):
         ({"kwargs": [X]}, TypeError, "mapping"),
         ({"fn": X}, TypeError, r"capture\(model, \(x,\)\)"),
         ({"fn": nn.Linear}, TypeError, "instance"),
-        ({"args": X.to("meta")}, ValueError, "meta"),
+        ({"args": X.to("meta")}, ValueError, "fake=True"),
     ],
 )
 def test_a_mistake_raises_before_anything_runs(options, error, words):

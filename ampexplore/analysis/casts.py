@@ -25,7 +25,7 @@ _WRITES = ("setitem", "copy_", "copy")
 def explain(stage: Stage, recording: Recording) -> None:
     """The tracers have marked the casts that only they can tell apart; this does the rest."""
     for node in stage.nodes:
-        if node.kind == "placeholder" or not node.outputs:
+        if node.kind == "placeholder" or not node.outputs or _is_uneventful(node):
             continue
         if node.reason and not changes_dtype(node) and node.kind == "cast":
             node.reason = None
@@ -39,6 +39,17 @@ def explain(stage: Stage, recording: Recording) -> None:
                 f"{label(cast.inputs[0], recording)} ({cast_id})."
             )
         node.why = " ".join(sentences) or None
+
+
+def _is_uneventful(node: Node) -> bool:
+    """A quick answer for most nodes: one dtype throughout."""
+    if node.reason or node.reused or len(node.outputs) > 1:
+        return False
+    dtype = node.outputs[0].dtype
+    for value in node.inputs:  # noqa: SIM110
+        if value.dtype != dtype:
+            return False
+    return True
 
 
 def operands(node: Node) -> list[Value]:
@@ -99,6 +110,8 @@ def _sentence(node: Node, recording: Recording) -> str:
         return f"The code asks for {result}: {node.call.name} converts {what} from {before}."
     if node.reason == "custom_fwd":
         return f"custom_fwd(cast_inputs=torch.{result}) casts {what} from {before} to {result}."
+    if node.reason == "fsdp":
+        return f"FSDP's MixedPrecisionPolicy casts {what} from {before} to {result}."
     if node.reason == "autograd":
         return f"Autograd casts this {before} gradient to {result}, the dtype of the tensor that it belongs to."
     if node.reason == "promotion":

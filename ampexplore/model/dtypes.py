@@ -33,6 +33,7 @@ def short(dtype: str) -> str:
     return _SHORT.get(dtype) or dtype.replace("float8_", "fp8 ")
 
 
+@cache
 def is_float(dtype: str) -> bool:
     return dtype.startswith(("float", "bfloat", "complex"))
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from . import dtypes
 
 Phase = Literal["forward", "backward", "recompute", "optimizer"]
-Reason = Literal["autocast", "explicit", "promotion", "custom_fwd", "autograd", "internal"]
+Reason = Literal["autocast", "explicit", "promotion", "custom_fwd", "autograd", "internal", "fsdp"]
 NodeKind = Literal["op", "view", "cast", "group", "opaque", "placeholder"]
 Role = Literal["", "input", "parameter", "buffer", "gradient", "saved"]
 Status = Literal["ok", "empty", "skipped", "failed"]
@@ -162,15 +163,20 @@ class Node:
     @property
     def short_op(self) -> str:
         """ "aten.addmm.default" as "addmm"."""
-        parts = self.op.removesuffix(".default").split(".")
-        if parts[0] in ("torch", "Tensor", "operator", "builtins"):
-            return parts[-1]
-        return parts[1] if parts[0] == "aten" else ".".join(parts)
+        return _shortened(self.op)
 
     @property
     def device(self) -> str | None:
         values = self.outputs or self.inputs
         return values[0].device if values else None
+
+
+@lru_cache(maxsize=4096)
+def _shortened(op: str) -> str:
+    parts = op.removesuffix(".default").split(".")
+    if parts[0] in ("torch", "Tensor", "operator", "builtins"):
+        return parts[-1]
+    return parts[1] if parts[0] == "aten" else ".".join(parts)
 
 
 @dataclass(slots=True)

@@ -17,6 +17,7 @@ from ..model.dtypes import name_of
 from ..model.graph import Stage
 from ..model.recording import RULES, Recording, Settings
 from . import frames, stages
+from .ambient import _autocast_nesting
 from .autocast_kernels import AutocastKernels
 from .eager import EagerObserver
 from .names import Names
@@ -69,18 +70,33 @@ def _kernels_installed(run: Run) -> Iterator[None]:
     settings = run.program.settings
     with ExitStack() as stack:
         if settings.imitated:
-            for device in ("cpu", settings.rules):
-                stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
-                stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
-            if torch.is_autocast_enabled("cpu"):  # The block lies within a region.
-                torch.set_autocast_enabled(settings.rules, True)
-                torch.set_autocast_dtype(settings.rules, torch.get_autocast_dtype("cpu"))
+            stack.enter_context(_regions_carried_over(settings.rules))
         stack.enter_context(run.kernels.installed())
         if settings.device != "cpu":  # The block may leave the accelerator idle.
             on_cpu = AutocastKernels(replace(settings, device="cpu", rules="cpu"))
             on_cpu._running = run.kernels._running
             stack.enter_context(on_cpu.installed())
         yield
+
+
+@contextmanager
+def _regions_carried_over(rules: str) -> Iterator[None]:
+    """The imitation ties two devices' regions together. The block may begin within a region, and may outlast it."""
+    depth = _autocast_nesting()
+    before = {
+        device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", rules)
+    }
+    if before["cpu"][0]:
+        torch.set_autocast_enabled(rules, True)
+        torch.set_autocast_dtype(rules, before["cpu"][1])
+    try:
+        yield
+    finally:
+        if _autocast_nesting() != depth:  # A region has set the state since, and only the real device's counts.
+            before = {rules: before[rules]}
+        for device, (enabled, dtype) in before.items():
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
 
 
 def _variables(frame: FrameType | None) -> list[tuple[str, Any]]:

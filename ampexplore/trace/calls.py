@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ from .sequence import Sequence
 
 _OPTIMIZER_FILES = ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py")
 _SCALER_FORWARD = ("scale", "_lazy_init_scale_growth_tracker", "apply_scale")
-_BACKWARD_CALLS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_BACKWARD_CALLS = frozenset(map(id, (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)))
+_ROLES: dict[str, str] = {}
 
 
 @dataclass(slots=True)
@@ -45,7 +47,6 @@ class Step:
     leaf: torch.Tensor | None = None
     call: Call | None = None
     done: bool = False
-    casts: list[Node] = field(default_factory=list)
 
 
 class _Thread(threading.local):
@@ -62,15 +63,18 @@ class Calls:
         self.thread = _Thread()
         self._sequence, self._fallback = sequence, fallback
         self._steps: dict[Any, Step] = {}
+        self._keeps_graph, self._starter = False, threading.get_ident()
 
     def step(self) -> Step | None:
         """The autograd node that this thread is executing."""
         running = C._current_autograd_node()
         if running is None:
             return None
-        if running not in self._steps:  # The engine was started from C++, so no one has seen its graph.
-            self._steps[running] = Step(running.name(), self._sequence.forward_of(running), False)
-        return self._steps[running]
+        if (step := self._steps.get(running)) is None:
+            leaf = running.variable if isinstance(running, C._functions.AccumulateGrad) else None
+            forward = None if leaf is not None else self._sequence.forward_of(running, self._starter)
+            step = self._steps[running] = Step(running.name(), forward, self._keeps_graph, leaf)
+        return step
 
     def current(self, op_name: str, step: Step | None) -> Call:
         """The call that the next op belongs to."""
@@ -90,28 +94,35 @@ class Calls:
         call = Call(name, scope=self.scope(step))
         stack: list[tuple[str, int]] = []
         is_checkpoint = is_optimizer = False
-        for frame in frames.outward(sys._getframe(1)):
-            code = frame.f_code
-            owner = frames.owner(code.co_filename)
-            if owner == "ours":
-                if code is Run.attempt.__code__ or code.co_name == "run_backward":
-                    break
-            elif owner == "torch":
-                is_checkpoint |= frames.in_torch_file(code.co_filename, "utils/checkpoint.py")
+        frame: Any = sys._getframe(1)
+        while frame is not None:
+            file = frame.f_code.co_filename
+            role = _ROLES.get(file) or _role_of(file)
+            if role == "library":
                 if not stack:
-                    is_optimizer |= is_optimizer_code(code)
-                    if pending and code.co_name == "_cast":
-                        pending.by_custom_fwd = True
-            elif owner != "python":
-                stack.append((code.co_filename, frame.f_lineno))
-                if owner == "user" and step is None:
+                    stack.append((file, frame.f_lineno))
+            elif role == "plain":
+                pass
+            elif role == "user":
+                stack.append((file, frame.f_lineno))
+                if step is None:
                     break
+            elif role == "runner":
+                if frame.f_code.co_name in ("attempt", "run_backward"):
+                    break
+            elif role == "checkpoint":
+                is_checkpoint = True
+            elif role == "optimizer" and not stack:
+                is_optimizer |= is_optimizer_code(frame.f_code)
+            elif role == "amp" and pending and not stack and frame.f_code.co_name == "_cast":
+                pending.by_custom_fwd = True
+            frame = frame.f_back
         call.site, call.user_site = frames.pick_sites(stack)
         if call.site is None:
             call.site = step.forward.call.site if step and step.forward else self._fallback
         if pending:
             arguments = (*pending.args, *pending.kwargs.values())
-            call.names_dtype = any(isinstance(argument, torch.dtype) for argument in arguments)
+            call.names_dtype = torch.dtype in map(type, arguments)
         call.phase = self._phase(step, pending, is_checkpoint, is_optimizer)
         return call
 
@@ -131,37 +142,54 @@ class Calls:
             thread.scope, thread.pending = before
 
     @contextmanager
-    def in_backward(self, graph: list[Any], keeps_graph: bool, on_done: Callable[[Step, Any], None]) -> Iterator[None]:
+    def in_backward(self, graph: list[Any], keeps_graph: bool) -> Iterator[None]:
         """Only a hook tells where a node's own ops end and the engine's additions begin."""
 
-        def finisher(step: Step) -> Callable[[Any, Any], None]:
-            def finish(gradients: Any, _: Any) -> None:
-                on_done(step, gradients)
+        def finish(*_: Any) -> None:
+            if step := self.step():
                 step.done, step.call = True, None
 
-            return finish
-
-        outer = self._steps
+        edges = [[edge for edge in node.next_functions if edge[0] is not None] for node in graph]
+        arrivals = Counter(edge for leaving in edges for edge in leaving)
+        joins = {edge for edge, count in arrivals.items() if count > 1}
+        outer = self._steps, self._keeps_graph, self._starter
         with ExitStack() as stack:
-            stack.callback(setattr, self, "_steps", outer)
-            self._steps = dict(outer)
-            for node in graph:
-                leaf = node.variable if isinstance(node, C._functions.AccumulateGrad) else None
-                step = self._steps[node] = Step(node.name(), self._sequence.forward_of(node), keeps_graph, leaf)
-                if leaf is None:
-                    stack.callback(node.register_hook(finisher(step)).remove)
-            with self.inside(None):
-                yield
+            for node, leaving in zip(graph, edges, strict=True):
+                if not joins.isdisjoint(leaving):
+                    stack.callback(node.register_hook(finish).remove)
+            try:
+                self._steps, self._keeps_graph, self._starter = {}, keeps_graph, threading.get_ident()
+                with self.inside(None):
+                    yield
+            finally:
+                self._steps, self._keeps_graph, self._starter = outer
 
     def _phase(self, step: Step | None, pending: Pending | None, checkpoint: bool, optimizer: bool) -> Phase:
         if optimizer or self.thread.optimizing:
             return "optimizer"
-        if pending and any(pending.func is known for known in _BACKWARD_CALLS):
+        if pending and id(pending.func) in _BACKWARD_CALLS:
             return "backward"
         if step is None:
             return "forward"
         # Grad mode is off in backward, unless someone runs forward again to differentiate it.
         return "recompute" if checkpoint or (torch.is_grad_enabled() and not step.keeps_graph) else "backward"
+
+
+def _role_of(file: str) -> str:
+    """What a frame of this file tells about the calls within it."""
+    role: str = frames.owner(file)
+    if file == Run.attempt.__code__.co_filename:
+        role = "runner"
+    elif frames.in_torch_file(file, "utils/checkpoint.py"):
+        role = "checkpoint"
+    elif frames.in_torch_file(file, *_OPTIMIZER_FILES):
+        role = "optimizer"
+    elif frames.in_torch_file(file, "amp/autocast_mode.py"):
+        role = "amp"
+    elif role not in ("user", "library"):
+        role = "plain"
+    _ROLES[file] = role
+    return role
 
 
 def _engine_call(step: Step) -> Call:

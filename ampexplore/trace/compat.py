@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,6 +33,7 @@ def autocast_key(device: str) -> str:
 
 AUTOGRAD_KEYS = key_set("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor")
 AUTOCAST_KEYS = key_set("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS")
+_HIDDEN_KEYS = AUTOGRAD_KEYS | AUTOCAST_KEYS
 
 
 def has_kernel(op_name: str, key: str) -> bool:
@@ -64,12 +66,45 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, before)
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
+class unobserved:
     """Run ops of our own where no mode, autocast region or autograd graph sees them."""
-    hidden = C._ExcludeDispatchKeyGuard(AUTOGRAD_KEYS | AUTOCAST_KEYS)
-    with C.DisableTorchFunction(), _disable_current_modes(), hidden:
+
+    __slots__ = ("_guards",)
+
+    def __enter__(self) -> None:
+        self._guards = [C.DisableTorchFunction(), C._ExcludeDispatchKeyGuard(_HIDDEN_KEYS)]
+        if C._len_torch_dispatch_stack():
+            self._guards.insert(1, _disable_current_modes())
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+
+
+def never_compile(function: Any) -> bool:
+    """Have dynamo skip a function and all that it calls, at no cost for each call. False if it cannot."""
+    try:
+        from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+        skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+        C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, skip)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+@contextmanager
+def rare_garbage_collection() -> Iterator[None]:
+    """Recording makes many objects and no garbage, and would set the collector off every few ops."""
+    before = gc.get_threshold()
+    try:
+        if before[0]:
+            gc.set_threshold(max(before[0], 20_000), *before[1:])
         yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from ..model.recording import Settings
 from .autocast_kernels import AutocastKernels
-from .compat import AUTOCAST_KEYS, AUTOGRAD_KEYS, C, autocast_key, has_kernel, is_dense, key_set
+from .compat import AUTOCAST_KEYS, AUTOGRAD_KEYS, C, autocast_key, has_kernel, is_dense, key_set, never_compile
 from .imitation import run_like_tensor_cores
 from .ops import Args, Kwargs, Op, describe, tensors_among
 from .undo import Undo
@@ -33,6 +33,8 @@ class FaithfulMode(TorchDispatchMode):
     def __init__(self, settings: Settings, kernels: AutocastKernels, undo: Undo) -> None:
         super().__init__()
         self.kernels, self.undo = kernels, undo
+        self._ops: dict[int, Op] = {}
+        self._still_off: dict[tuple[int, int, bool], Any] = {}
         self._imitated = settings.imitated
         self._autocast_key_name = autocast_key(settings.device)
         self._autocast_key = C._dispatch_key_parse(self._autocast_key_name)
@@ -45,19 +47,27 @@ class FaithfulMode(TorchDispatchMode):
         """Patches are process-wide, but modes belong to a thread and to its backward passes."""
         return self in _get_current_dispatch_mode_stack()
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Torch's wrapper would cost each op as much as its range does; see `never_compile` below."""
+        return False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with C.DisableTorchFunction():
-            if not isinstance(func, torch._ops.OpOverload):
-                return self.higher_order(func, args, kwargs)
-            with C._RestorePythonTLSSnapshot():
-                off = C._dispatch_tls_local_exclude_set()
-            op = describe(func)
+            if (op := self._ops.get(id(func))) is None:
+                if not isinstance(func, torch._ops.OpOverload):
+                    return self.higher_order(func, args, kwargs)
+                op = self._ops[id(func)] = describe(func)
             if op.bookkeeping:
                 return func(*args, **kwargs)
-            tensors = tensors_among(args, kwargs.values())
+            with C._RestorePythonTLSSnapshot():
+                off = C._dispatch_tls_local_exclude_set()
+            tensors = tensors_among(args, kwargs.values()) if kwargs else tensors_among(args)
             if op.composite and _runs_composite_kernel(op, tensors):
                 return self.open_composite(op, args, kwargs, off)
+            if op.kind == "view":
+                return self.observe(op, args, kwargs, tensors, off)
             self.undo.before_op(op, args, kwargs)
             result = self.observe(op, args, kwargs, tensors, off)
             self.undo.after_op(op, tensors, result)
@@ -67,7 +77,7 @@ class FaithfulMode(TorchDispatchMode):
         """Run one op. `off` are the dispatch keys that were off where the user's code called it."""
         if op.kind == "view":
             return op.overload(*args, **kwargs)
-        with self._keys_back_on(_LAZY_VIEW_KEYS | self._autocast_keys_inside(op), off):
+        with self._kernel_keys_back_on(op, off):
             if self._imitated:
                 return run_like_tensor_cores(op, args, kwargs)
             return op.overload(*args, **kwargs)
@@ -103,10 +113,22 @@ class FaithfulMode(TorchDispatchMode):
             return _LAZY_VIEW_KEYS
         return AUTOCAST_KEYS
 
+    def _kernel_keys_back_on(self, op: Op, off: Any) -> Any:
+        """`_keys_back_on` for a kernel, remembered: arithmetic on key sets is slow from Python."""
+        inside, now = self._autocast_keys_inside(op), C._dispatch_tls_local_exclude_set()
+        case = off.raw_repr(), now.raw_repr(), inside is AUTOCAST_KEYS
+        if (still_off := self._still_off.get(case)) is None:
+            still_off = self._still_off[case] = now - ((_LAZY_VIEW_KEYS | inside) - off)
+        return C._ForceDispatchKeyGuard(C._dispatch_tls_local_include_set(), still_off)
+
     @staticmethod
     def _keys_back_on(keys: Any, off: Any) -> Any:
         still_off = C._dispatch_tls_local_exclude_set() - (keys - off)
         return C._ForceDispatchKeyGuard(C._dispatch_tls_local_include_set(), still_off)
+
+
+if not never_compile(FaithfulMode.__torch_dispatch__):
+    FaithfulMode.__torch_dispatch__ = torch._disable_dynamo(FaithfulMode.__torch_dispatch__)  # type: ignore[method-assign]
 
 
 def _runs_composite_kernel(op: Op, tensors: list[torch.Tensor]) -> bool:

@@ -25,6 +25,7 @@ from .compile_isolation import compiling_apart
 from .distributed import DistributedWitness
 from .evidence import EvidenceWitness
 from .function_mode import CallMode
+from .ops import Args, Kwargs
 from .paths import path_notes
 from .program import Outcome, Program, Run
 from .recorder import Recorder
@@ -71,7 +72,7 @@ class EagerObserver:
             for witness in self._witnesses:
                 witness.on_backward(steps)
         with (
-            self._recorder.calls.in_backward(steps, keeps_graph, self._recorder.step_done),
+            self._recorder.calls.in_backward(steps, keeps_graph),
             self._mode.present(),
         ):
             yield
@@ -98,10 +99,16 @@ class EagerObserver:
             if torch.compiler.is_dynamo_compiling() or not recorder.is_active_here():
                 return call_module(module, *args, **kwargs)
             recorder.undo.keep(module)
-            scope = Scope("module", type(module).__name__, recorder.calls.scope(recorder.calls.step()))
-            self._modules[scope] = module
-            with recorder.calls.inside(scope):
+            calls, thread = recorder.calls, recorder.calls.thread
+            before = thread.scope, thread.pending
+            scope = Scope("module", type(module).__name__, calls.scope(calls.step()))
+            if not recorder.unrecorded:
+                self._modules[scope] = module
+            try:
+                thread.scope, thread.pending = scope, None
                 return call_module(module, *args, **kwargs)
+            finally:
+                thread.scope, thread.pending = before
 
         stack.enter_context(patched(nn.Module, "__call__", call))
 
@@ -209,9 +216,27 @@ class EagerObserver:
 
             return kept
 
-        def before_step(optimizer: Any, *_: Any) -> None:
+        def apart(closure: Any) -> Any:
+            """A closure runs forward and backward, within the optimizer's step."""
+
+            def run() -> Any:
+                thread = recorder.calls.thread
+                before, thread.optimizing = thread.optimizing, False
+                try:
+                    return closure()
+                finally:
+                    thread.optimizing = before
+
+            return run if callable(closure) else closure
+
+        def before_step(optimizer: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+            if not recorder.is_active_here():
+                return None
             keep(optimizer)
             recorder.calls.thread.optimizing = True
+            if "closure" in kwargs:
+                return args, kwargs | {"closure": apart(kwargs["closure"])}
+            return (*args[:1], *map(apart, args[1:2]), *args[2:]), kwargs
 
         def after_step(*_: Any) -> None:
             recorder.calls.thread.optimizing = False
@@ -232,7 +257,13 @@ class EagerObserver:
             stage.status, stage.failure = "failed", self._failure(outcome.exception, outcome)
         elif not stage.nodes:
             stage.status, stage.notes = "empty", ["No tensor op ran."]
-        recorder.values.ranges.fetch()
+        if recorder.unrecorded:
+            stage.notes.append(
+                f"Recording stopped at {len(stage.nodes):,} ops; {recorder.unrecorded:,} more ran unrecorded."
+            )
+        with unobserved():
+            recorder.values.ranges.fetch()
+        recorder.mark_engine_casts()
         self._name_everything(stage)
         settings = self._run.program.settings
         for device, site in self._idle_regions.items():
@@ -279,10 +310,17 @@ class EagerObserver:
         for ref, value in recorder.gradients:
             if (leaf := ref()) is not None and (name := names.of(leaf)[0]):
                 value.name, value.role = f"{name}.grad", "gradient"
-        for innermost in {node.call.scope for node in stage.nodes}:
-            for scope in innermost.lineage() if innermost else ():
-                path = names.path(self._modules[scope]) if scope in self._modules else None
-                scope.module = path if path is not None else scope.parent.module if scope.parent else ""
+        placed: set[Scope] = set()
+
+        def place(scope: Scope | None) -> str:
+            if scope is not None and scope not in placed:
+                placed.add(scope)
+                path, outer = names.path(self._modules[scope]) if scope in self._modules else None, place(scope.parent)
+                scope.module = outer if path is None else path
+            return scope.module if scope else ""
+
+        for scope in {node.call.scope for node in stage.nodes}:
+            place(scope)
 
 
 def _defined_at(function: Any) -> Site | None:

@@ -104,6 +104,10 @@ def collect_sources(stage: Stage, sources: dict[str, Source]) -> None:
     """Add the lines around a stage's sites, while the files and notebook cells are still as they ran."""
     sites = {site for call, _ in stage.calls() for site in (call.site, call.user_site)}
     sites.update(place.site for place in (*stage.breaks, stage.failure) if place)
+    add_sources(sites, sources)
+
+
+def add_sources(sites: Iterable[Site | None], sources: dict[str, Source]) -> None:
     for file, line in filter(None, sites):
         if file not in sources:
             linecache.checkcache(file)

@@ -105,3 +105,7 @@ class CallMode(TorchFunctionMode):
         if step and step.forward:
             node.forward_id = step.forward.id
         recorder.note_raised(error, node)
+        if node.error:
+            with unobserved():
+                for witness in recorder.witnesses:
+                    witness.on_raise(node, pending.args, pending.kwargs)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 import types
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ..model.graph import Role
 from .ops import Args, Kwargs
@@ -57,6 +57,35 @@ def within_reach(fn: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:
             yield from within_reach(thing, depth - 1)
 
 
+_MODULE_PLUMBING = frozenset(vars(nn.Module()))
+
+
+def named_own_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """A module's parameters, buffers and plain tensor attributes, without its children's."""
+    attributes = vars(module)
+    plain = [(name, attributes[name]) for name in sorted(attributes.keys() - _MODULE_PLUMBING)]
+    parts = (*module._parameters.items(), *module._buffers.items(), *plain)
+    return [part for part in parts if isinstance(part[1], torch.Tensor)]
+
+
+class _ByIdentity:
+    """A weak mapping. Torch's `WeakIdKeyDictionary` would do, at ten times the cost."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], Any]] = {}
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        entry = self._entries.get(id(key))
+        return entry[1] if entry and entry[0]() is key else default
+
+    def setdefault(self, key: Any, value: Any) -> None:
+        if self.get(key) is None:
+            self._entries[id(key)] = weakref.ref(key), value
+
+    def by_id(self) -> dict[int, Any]:
+        return {key: value for key, (ref, value) in self._entries.items() if ref() is not None}
+
+
 class Names:
     """Paths as in `named_modules()`.
 
@@ -69,8 +98,8 @@ class Names:
         self.reachable = [*self.arguments.items(), *within_reach(fn)]
         main = fn if isinstance(fn, nn.Module) else getattr(fn, "__self__", None)
         self._main = main if isinstance(main, nn.Module) else None
-        self._paths = WeakIdKeyDictionary()
-        self._tensors = WeakIdKeyDictionary()
+        self._paths = _ByIdentity()
+        self._tensors = _ByIdentity()
 
     def modules(self) -> list[nn.Module]:
         found = [self._main, *(thing for _, thing in self.reachable)]
@@ -84,8 +113,12 @@ class Names:
         """Name everything, given the modules that ran and the ids of the outside tensors that were read."""
         variables = {id(thing): name for name, thing in reversed(self.reachable)}
         ran = {id(module) for module in called}
-        members = {id(m): (m, {id(part) for part in m.modules()}) for m in [*self.modules(), *called]}
-        inner = {part for key, (_, parts) in members.items() for part in parts if part != key}
+        members: dict[int, tuple[nn.Module, set[int]]] = {}
+        inner: set[int] = set()
+        for module in (*self.modules(), *called):
+            if module is self._main or id(module) not in inner:
+                members[id(module)] = module, {id(part) for part in module.modules()}
+                inner |= members[id(module)][1] - {id(module)}
         roots = [
             module
             for key, (module, parts) in members.items()
@@ -105,26 +138,20 @@ class Names:
         return self._paths.get(module)
 
     def paths_by_id(self) -> dict[int, str]:
-        return {id(module): path for module, path in self._paths.items()}
+        return self._paths.by_id()
 
     def of(self, tensor: torch.Tensor) -> tuple[str, Role]:
         return self._tensors.get(tensor, ("", ""))
 
     def stands_in_for(self, stand_in: torch.Tensor, tensor: torch.Tensor) -> None:
-        self._tensors[stand_in] = next((name, "input") for name, t in self.tensors() if t is tensor)
+        self._tensors.setdefault(stand_in, next((name, "input") for name, t in self.tensors() if t is tensor))
 
     def _name_tree(self, root: nn.Module, prefix: str) -> None:
         for path, module in root.named_modules(prefix=prefix):
             self._paths.setdefault(module, path)
-            tables: list[tuple[Role, Any]] = [
-                ("parameter", module._parameters),
-                ("buffer", module._buffers),
-                ("buffer", vars(module)),
-            ]
-            for role, table in tables:
-                for name, tensor in table.items():
-                    if isinstance(tensor, torch.Tensor):
-                        self._tensors.setdefault(tensor, (f"{path}.{name}".lstrip("."), role))
+            for name, tensor in named_own_tensors(module):
+                role: Role = "parameter" if name in module._parameters else "buffer"
+                self._tensors.setdefault(tensor, (f"{path}.{name}".lstrip("."), role))
 
 
 def _unused(name: str, taken: set[str]) -> str:

@@ -26,17 +26,22 @@ _ALLOCATORS = frozenset(
 _OVERWRITERS = frozenset(
     "copy_ fill_ zero_ normal_ uniform_ bernoulli_ random_ exponential_ geometric_ cauchy_ log_normal_".split()
 )
+_REARRANGERS = frozenset(
+    "view _unsafe_view _reshape_alias t transpose permute squeeze unsqueeze detach alias lift_fresh clone".split()
+)
 _PROMOTERS = frozenset("cat stack where mse_loss smooth_l1_loss huber_loss floor_divide rsub".split())
+_SCALARS = frozenset([int, float, bool, type(None), torch.dtype, torch.device, torch.layout])
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
-@dataclass(slots=True, frozen=True)
+@dataclass(slots=True, frozen=True, eq=False)
 class Op:
     """Facts about one overload.
 
     - `writes`: position and name of the arguments that it writes. `quiet_writes`: those that it
       writes without saying so in its schema.
     - `allocates`: its result holds whatever was in memory. `overwrites`: it fills all that it writes.
+    - `reads_contents`: it needs its operands' values. `rearranges`: its result holds the same elements.
     - `foreign`: it is not one of torch's own.
     """
 
@@ -49,6 +54,8 @@ class Op:
     quiet_writes: tuple[tuple[int, str], ...]
     allocates: bool
     overwrites: bool
+    reads_contents: bool
+    rearranges: bool
     promotes: bool
     random: bool
     composite: bool
@@ -81,6 +88,8 @@ def describe(overload: Any) -> Op:
         quiet_writes=tuple((i, a.name) for i, a in slots if keeps_statistics and a.name in _RUNNING_STATISTICS),
         allocates=own and base in _ALLOCATORS,
         overwrites=not own or base in _OVERWRITERS or any(a.is_out for _, a in slots),
+        reads_contents=kind != "view" and not (own and base in _ALLOCATORS) and not base.endswith("_like"),
+        rearranges=own and base in _REARRANGERS,
         promotes=own and (torch.Tag.pointwise in overload.tags or base in _PROMOTERS),
         random=any("Generator" in str(a.type) for _, a in slots),
         composite=not bookkeeping and has_kernel(qualified, "CompositeImplicitAutograd"),
@@ -94,10 +103,15 @@ def tensors_among(*groups: Iterable[Any]) -> list[torch.Tensor]:
     found = []
     for group in groups:
         for item in group:
-            if isinstance(item, torch.Tensor):
+            if (kind := type(item)) is torch.Tensor:
                 found.append(item)
-            elif isinstance(item, (list, tuple)) and item and not isinstance(item[0], int):
-                found += tensors_among(item)
+            elif kind in _SCALARS:
+                continue
+            elif isinstance(item, (list, tuple)):
+                if item and not isinstance(item[0], int):
+                    found += tensors_among(item)
+            elif isinstance(item, torch.Tensor):
+                found.append(item)
     return found
 
 

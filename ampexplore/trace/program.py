@@ -17,7 +17,7 @@ from ..model.recording import Settings
 from . import loss as losses
 from .ambient import Ambient
 from .autocast_kernels import AutocastKernels
-from .compat import C, patched
+from .compat import C, patched, rare_garbage_collection
 from .compile_options import CompileOptions
 from .fingerprint import Fingerprint
 from .names import Names
@@ -34,7 +34,8 @@ def only_capture() -> Iterator[None]:
     if not _ONE_AT_A_TIME.acquire(blocking=False):
         raise RuntimeError("Another capture is running in this process. Captures cannot nest or overlap.")
     try:
-        yield
+        with rare_garbage_collection():
+            yield
     finally:
         _ONE_AT_A_TIME.release()
 

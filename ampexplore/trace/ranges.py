@@ -1,72 +1,117 @@
-"""The range and the non-finite count of a tensor."""
+"""The range, the typical magnitude and the non-finite count of a tensor."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
 
 import torch
 
 from ..model.graph import Value
 from .compat import C, is_dense
 
-_REDUCIBLE = frozenset(
-    [
-        *(torch.float64, torch.float32, torch.bfloat16, torch.float16),
-        *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
-    ]
-)
+_FLOATS = frozenset([torch.float64, torch.float32, torch.bfloat16, torch.float16])
+_REDUCIBLE = _FLOATS | {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
+_SAMPLE = 31
+_BATCH = 4096  # Samples that may wait before they are reduced to a number each.
+_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 class Ranges:
-    """Fills in `low`, `high` and `nonfinite`.
+    """Fills in `low`, `high`, `nonfinite`, `typical` and `flushed`; all of them are there after `fetch`.
 
-    Reading a number stalls an accelerator, so there they wait on the device until `fetch`.
+    Reading a number stalls an accelerator, so there they wait on the device.
     """
 
     def __init__(self, defer: bool = False) -> None:
         self._defer_on_cpu = defer
         self._waiting: dict[Value, torch.Tensor] = {}
+        self._sampled: list[Value] = []
+        self._samples: list[torch.Tensor] = []
+        self._medians: list[tuple[list[Value], torch.Tensor]] = []
+        self._flushed: dict[Value, torch.Tensor] = {}
+        self._alike: list[tuple[Value, Value]] = []
 
-    def measure(self, tensor: torch.Tensor, value: Value) -> None:
-        if not _has_plain_values(tensor):
+    def measure(self, tensor: torch.Tensor, value: Value, is_plain: bool = False) -> None:
+        """`is_plain`: the caller knows that `has_plain_values` holds, and that no mode is active."""
+        if not is_plain:
+            if has_plain_values(tensor):
+                with C._DisableTorchDispatch():
+                    self.measure(tensor, value, True)
             return
-        if tensor.numel() == 0:
+        if not (count := tensor.numel()):
             value.nonfinite = 0
             return
-        with C._DisableTorchDispatch():
-            numbers = tensor if tensor.dtype in _REDUCIBLE else _widened(tensor)
-            if numbers is None:
-                return
-            if not tensor.is_cpu or self._defer_on_cpu:
-                self._waiting[value] = _summary(numbers)
-                return
-            low, high = (float(end) for end in torch.aminmax(_in_memory_order(numbers)))
-            if math.isfinite(low) and math.isfinite(high):
-                value.low, value.high, value.nonfinite = low, high, 0
-            else:
-                _fill(value, *_summary(numbers).tolist())
+        if tensor.dtype not in _REDUCIBLE and (tensor := _widened(tensor)) is None:  # type: ignore[assignment]
+            return
+        if not tensor.is_contiguous():
+            tensor = _in_memory_order(tensor)
+        on_cpu = tensor.is_cpu
+        if tensor.dtype in _FLOATS:
+            self._sampled.append(value)
+            self._samples.append(tensor.take(_positions(tensor.numel(), None if on_cpu else tensor.device)))
+            if len(self._samples) >= _BATCH:
+                self._reduce_samples()
+        if self._defer_on_cpu or not on_cpu:
+            self._waiting[value] = _summary(tensor, count)
+            return
+        least, greatest = tensor.aminmax()
+        low, high = float(least.item()), float(greatest.item())
+        if -math.inf < low <= high < math.inf:
+            value.low, value.high, value.nonfinite = low, high, 0
+        else:
+            _fill(value, *_summary(tensor, count).tolist())
 
-    def share(self, source: Value, value: Value) -> bool:
-        """Give a value the range of another that has the same elements, if that one has any."""
-        if source in self._waiting:
+    def count_flushed(self, source: torch.Tensor, result: torch.Tensor, value: Value) -> None:
+        """Values that a cast rounds to zero show in no range."""
+        if source.dtype in _FLOATS and source.shape == result.shape and all(map(has_plain_values, (source, result))):
+            with C._DisableTorchDispatch():
+                self._flushed[value] = (
+                    source.count_nonzero().to(result.device, non_blocking=result.is_cuda) - result.count_nonzero()
+                )
+
+    def share(self, source: Value, value: Value) -> None:
+        """Give a value the range of another that has the same elements."""
+        if source.nonfinite is None and source in self._waiting:
             self._waiting[value] = self._waiting[source]
-            return True
         value.low, value.high, value.nonfinite = source.low, source.high, source.nonfinite
-        return source.nonfinite is not None
+        self._alike.append((source, value))
 
     def fetch(self) -> None:
-        by_device = defaultdict(list)
-        for value, summary in self._waiting.items():
-            by_device[summary.device].append(value)
-        for values in by_device.values():
-            rows = torch.stack([self._waiting[value] for value in values]).tolist()
-            for value, row in zip(values, rows, strict=True):
+        with C._DisableTorchDispatch():
+            self._reduce_samples()
+            for values, medians in self._medians:
+                for value, median in zip(values, medians.tolist(), strict=True):
+                    value.typical = None if math.isnan(median) else median
+            for value, row in _fetched(self._waiting):
                 _fill(value, *row)
-        self._waiting.clear()
+            for value, count in _fetched(self._flushed):
+                value.flushed = count
+        for source, value in self._alike:
+            value.typical = source.typical
+        for pile in (self._waiting, self._medians, self._flushed, self._alike):
+            pile.clear()
+
+    def _reduce_samples(self) -> None:
+        groups: dict[Any, tuple[list[Value], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
+        for value, sample in zip(self._sampled, self._samples, strict=True):
+            values, samples = groups[value.device, sample.dtype]
+            values.append(value)
+            samples.append(sample)
+        for values, samples in groups.values():
+            sizes = torch.stack(samples).abs()
+            sizes = sizes.to(torch.promote_types(sizes.dtype, torch.float32))
+            # Sorting puts NaN last. `nanmedian` would do, but is refused where determinism is demanded.
+            ordered = sizes.masked_fill((sizes == 0) | sizes.isinf(), math.nan).sort(dim=1).values
+            middle = (ordered.isfinite().sum(1, keepdim=True) - 1).clamp(min=0) // 2
+            self._medians.append((values, ordered.gather(1, middle).flatten()))
+        self._sampled, self._samples = [], []
 
 
-def _has_plain_values(tensor: torch.Tensor) -> bool:
+def has_plain_values(tensor: torch.Tensor) -> bool:
     return is_dense(tensor) and not (
         tensor.is_meta
         or tensor.is_quantized
@@ -75,6 +120,26 @@ def _has_plain_values(tensor: torch.Tensor) -> bool:
         or C._functorch.is_functorch_wrapped_tensor(tensor)
         or C._functorch.is_legacy_batchedtensor(tensor)
     )
+
+
+@lru_cache(maxsize=512)
+def _positions(count: int, device: torch.device | None) -> torch.Tensor:
+    """Steps of the golden ratio fall on no row or column more than on another."""
+    with torch.inference_mode(False):
+        steps = torch.arange(_SAMPLE, device=device or "cpu")
+        if count <= _SAMPLE:
+            return steps * count // _SAMPLE
+        stride = next(step for step in range(round(count * _GOLDEN), count) if math.gcd(step, count) == 1)
+        return steps * stride % count
+
+
+def _fetched(waiting: dict[Value, torch.Tensor]) -> Iterator[tuple[Value, Any]]:
+    """One transfer for each device."""
+    by_device = defaultdict(list)
+    for value, numbers in waiting.items():
+        by_device[numbers.device].append(value)
+    for values in by_device.values():
+        yield from zip(values, torch.stack([waiting[value] for value in values]).tolist(), strict=True)
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -86,21 +151,19 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
     """The same set of numbers, in a shape that `aminmax` need not copy."""
-    if tensor.is_contiguous():
-        return tensor
-    axes = sorted((pair for pair in zip(tensor.stride(), tensor.shape, strict=True) if pair[0]), reverse=True)
+    axes = sorted([pair for pair in zip(tensor.stride(), tensor.shape, strict=True) if pair[0]], reverse=True)
     return tensor.as_strided([size for _, size in axes], [stride for stride, _ in axes])
 
 
-def _summary(tensor: torch.Tensor) -> torch.Tensor:
-    """The least and the greatest finite element, and the count of the others."""
+def _summary(tensor: torch.Tensor, elements: int) -> torch.Tensor:
+    """The least and the greatest finite element, and the count of the others among all its `elements`."""
     wide = torch.float32 if tensor.is_mps else torch.float64
     if not tensor.is_floating_point():
         low, high = torch.aminmax(tensor)
         return torch.stack([low, high, torch.zeros_like(low)]).to(wide)
     inf = math.inf
     low, high = tensor.nan_to_num(inf, inf, inf).amin(), tensor.nan_to_num(-inf, -inf, -inf).amax()
-    count = tensor.numel() - tensor.isfinite().count_nonzero()
+    count = (tensor.numel() - tensor.isfinite().count_nonzero()) * (elements // tensor.numel())
     return torch.stack([low.to(wide), high.to(wide), count.to(wide)])
 
 

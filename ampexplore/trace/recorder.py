@@ -10,6 +10,7 @@ import torch
 
 from ..model.dtypes import name_of
 from ..model.graph import Node, Scope, Site, Value
+from .autocast_kernels import Listed
 from .calls import Calls, Pending, Step
 from .cast_lists import LOWER
 from .compat import C, has_python_kernel, is_dense, key_set, unobserved
@@ -21,9 +22,13 @@ from .structures import named_tensors
 from .values import Values
 from .witness import Listener, Witness
 
+MOST_OPS = 500_000  # A training step of a 70B Llama has 21,000.
+
+_NONE: list[torch.Tensor] = []
+
 
 class Recorder(FaithfulMode):
-    """`raised` maps the id of an exception to the node that raised it first."""
+    """`raised` maps the id of an exception to the node that raised it first; `unrecorded` counts ops past the limit."""
 
     def __init__(self, run: Run, with_function_mode: Callable[[], Any]) -> None:
         super().__init__(run.program.settings, run.kernels, run.undo)
@@ -35,29 +40,45 @@ class Recorder(FaithfulMode):
         self.gradients: list[tuple[weakref.ref[torch.Tensor], Value]] = []
         self.exposures: list[Site | None] = []
         self.witnesses: list[Witness] = []
-        self._listeners: dict[str, list[Listener]] = {}
+        self._listeners: dict[Op, list[Listener]] = {}
         self._device = run.program.settings.device
         self._with_function_mode = with_function_mode
-        self._unseen_work = 0
+        self._unseen_work = self.unrecorded = 0
+        self._step_casts: list[Node] = []
+        self._regions_on: dict[int, str] = {}
+        self.undo.is_fresh = self.values.is_fresh
 
     def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], off: Any) -> Any:
+        if len(self.nodes) >= MOST_OPS:
+            self.unrecorded += 1
+            return super().observe(op, args, kwargs, tensors, off)
         if op.foreign:
             return self._observe_foreign(op, args, kwargs, tensors, off)
-        written = tensors_at(op.writes, args, kwargs) if op.writes else []
-        node = self._begin(op, tensors, written, off)
+        written = tensors_at(op.writes, args, kwargs) if op.writes else _NONE
+        step, pending, listed = self.calls.step(), self.calls.thread.pending, self.kernels.current
+        node = self._begin(op, tensors, written, off, step, pending, listed)
         try:
-            result = super().observe(op, args, kwargs, tensors, off)
+            result = FaithfulMode.observe(self, op, args, kwargs, tensors, off)
         except Exception as error:
             self.note_raised(error, node)
-            self.append(node)
+            for witness in self.witnesses:
+                witness.on_raise(node, args, kwargs)
             raise
-        self.append(node)
-        for tensor in tensors_among([result]) or written:
-            is_written = any(tensor is other for other in written)
-            node.outputs.append(self.values.made(op, node, tensor, is_written))
-        self._attribute(op, node, tensors)
-        if (listeners := self._listeners.get(op.name)) is None:
-            listeners = self._listeners[op.name] = list(filter(None, (w.listener(op) for w in self.witnesses)))
+        finally:
+            self.append(node)
+        if type(result) is torch.Tensor and not written:
+            node.outputs.append(self.values.made(op, node, result))
+        else:
+            for tensor in tensors_among([result]) or written:
+                node.outputs.append(self.values.made(op, node, tensor, any(tensor is other for other in written)))
+        if op.base == "_to_copy":
+            self._attribute_cast(node, tensors[0], result, step, pending, listed)
+        elif listed and listed.uncast and listed.policy == LOWER:
+            self._find_reused_casts(node)
+        if step and step.leaf is not None and node.call is step.call and node.inputs:
+            self._place_accumulation(node, step.leaf)
+        if (listeners := self._listeners.get(op)) is None:
+            listeners = self._listeners[op] = list(filter(None, (w.listener(op) for w in self.witnesses)))
         for listener in listeners:
             listener(node, args, kwargs, result)
         return result
@@ -93,6 +114,8 @@ class Recorder(FaithfulMode):
 
     def through(self, node: Node, run: Callable[[], Any], visible: bool, written: Any = ()) -> Any:
         """Run what lies within a boundary, then record the boundary itself."""
+        if len(self.nodes) >= MOST_OPS:
+            return run()
         first, unseen_before = len(self.nodes), self._unseen_work
         try:
             with self.calls.inside(node.call.scope):
@@ -125,13 +148,15 @@ class Recorder(FaithfulMode):
         self.exposures.append(self.calls.written("", self.calls.step()).site)
         self._unseen_work += 1
 
-    def step_done(self, step: Step, gradients: Any) -> None:
-        """A cast that ends a step is the engine's: it gives each gradient the dtype of its input."""
-        if step.casts:
-            makers = {self.values.maker(tensor) for tensor in gradients if tensor is not None}
-            for cast in step.casts:
-                if cast.id in makers:
-                    cast.reason = "autograd"
+    def mark_engine_casts(self) -> None:
+        """A cast that ends a step of backward is the engine's: it gives each gradient the dtype of its input."""
+        for cast in self._step_casts:
+            at, is_read = int(cast.id[1:]) + 1, False
+            while not is_read and at < len(self.nodes) and self.nodes[at].call is cast.call:
+                at, is_read = at + 1, cast.outputs[0] in self.nodes[at].inputs
+            if not is_read:
+                cast.reason = "autograd"
+        self._step_casts.clear()
 
     def note_raised(self, error: Exception, node: Node) -> None:
         message = f"{type(error).__name__}: {error}"
@@ -144,46 +169,66 @@ class Recorder(FaithfulMode):
         self.nodes.append(node)
 
     def autocast_dtype(self, off: Any) -> str | None:
-        is_on = self.autocast_is_on(off) or self.kernels.current
-        return name_of(torch.get_autocast_dtype(self._device)) if is_on else None
+        if (device := self._regions_on.get(keys := off.raw_repr())) is None:
+            on_cpu = self._device != "cpu" and not off.has(C.DispatchKey.AutocastCPU)
+            device = self._regions_on[keys] = self._device if self.autocast_is_on(off) else "cpu" * on_cpu
+        if not device and self.kernels.current:
+            device = self._device
+        return name_of(torch.get_autocast_dtype(device)) if device else None
 
-    def _begin(self, op: Op, tensors: list[torch.Tensor], written: list[torch.Tensor], off: Any) -> Node:
-        step = self.calls.step()
+    def _begin(
+        self,
+        op: Op,
+        tensors: list[torch.Tensor],
+        written: list[torch.Tensor],
+        off: Any,
+        step: Step | None,
+        pending: Pending | None,
+        listed: Listed | None,
+    ) -> Node:
+        values = self.values
         if self.exposures:
             self._record_unseen_writes(tensors, step)
         call = self.calls.current(op.base, step)
-        inputs = [self.values.read(tensor) for tensor in tensors]
-        node = Node(op.name, call, inputs, kind=op.kind, autocast=self.autocast_dtype(off), promotes=op.promotes)
+        node = Node(op.name, call, values.read_all(tensors), [], "", "", op.kind, (), self.autocast_dtype(off))
+        node.promotes = op.promotes
         self.sequence.claim(node)
         if step and step.forward and not step.done:
             node.forward_id = step.forward.id
-        if call.phase != "backward" and (view := self.values.rewritten_view(tensors, written)):
-            self.sequence.view_used_by[node] = view
-        if op.kind != "view" and not op.allocates and not op.base.endswith("_like"):
-            read = (tensor for tensor in tensors if not any(tensor is other for other in written))
-            self._unseen_work += any(map(self.values.is_blank, read))
-        if pending := self.calls.thread.pending:
-            pending.last = node
-        if listed := self.kernels.current:
+        if written or values.has_blanks_or_rewritten_views:
+            if call.phase != "backward" and (view := values.rewritten_view(tensors, written)):
+                self.sequence.view_used_by[node] = view
+            if op.reads_contents:
+                read = (tensor for tensor in tensors if not any(tensor is other for other in written))
+                self._unseen_work += any(map(values.is_blank, read))
+        if listed:
             node.listed, node.policy = listed.op, listed.policy
+        if pending:
+            if pending.last is None:
+                for witness in self.witnesses:
+                    witness.on_call(node, pending)
+            pending.last = node
         return node
 
-    def _attribute(self, op: Op, node: Node, tensors: list[torch.Tensor]) -> None:
+    def _attribute_cast(
+        self,
+        node: Node,
+        source: torch.Tensor,
+        result: torch.Tensor,
+        step: Step | None,
+        pending: Pending | None,
+        listed: Listed | None,
+    ) -> None:
         """Say who asked for a cast, where only the moment tells."""
-        listed, pending, step = self.kernels.current, self.calls.thread.pending, self.calls.step()
-        is_cast = op.base == "_to_copy"
+        if result.dtype is torch.float16 and source.dtype is not torch.float16:
+            self.values.ranges.count_flushed(source, result, node.outputs[0])
         if listed and listed.uncast:
-            if is_cast and listed.claims_cast(tensors[0], getattr(torch, node.outputs[0].dtype)):
+            if listed.claims_cast(source, result.dtype):
                 node.reason = "autocast"
-            elif not is_cast and listed.policy == LOWER:
-                self._find_reused_casts(node)
-        elif is_cast and pending and pending.by_custom_fwd:
+        elif pending and pending.by_custom_fwd:
             node.reason = "custom_fwd"
-        if step and node.call is step.call:
-            if is_cast and node.reason is None:
-                step.casts.append(node)
-            if step.leaf is not None and node.inputs:
-                self._place_accumulation(node, step.leaf)
+        if step and node.call is step.call and node.reason is None:
+            self._step_casts.append(node)
 
     def _find_reused_casts(self, node: Node) -> None:
         """An operand that autocast has not cast by now, it has taken from its cache."""
@@ -218,6 +263,8 @@ class Recorder(FaithfulMode):
         node = self.boundary(op.name, op.base, tensors, off)
         if listed := self.kernels.current:
             node.listed, node.policy = listed.op, listed.policy
+        for witness in self.witnesses:
+            witness.on_operator(node, op, args, kwargs)
         if not op.composite:
             self.sequence.claim(node)
         key = _python_kernel_key(op, tensors)

@@ -37,20 +37,23 @@ class Sequence:
     def claim(self, node: Node, ahead: int = 0) -> None:
         """Autograd makes an op's node before the op reaches a mode, and a Function's just after its call."""
         now = _next_number()
+        if now == self._counter.claimed and not ahead:
+            return
         start = max(now - 1, 0) if self._counter.claimed is None else self._counter.claimed
         for number in range(start, now + ahead):
             self._owners[number][threading.get_ident()] = node
         self._counter.claimed = max(start, now + ahead)
 
-    def forward_of(self, step: Any) -> Node | None:
-        """Call this on the thread that starts backward, which has usually built the graph too."""
+    def forward_of(self, step: Any, starter: int) -> Node | None:
+        """`starter` is the thread that started backward, which has usually built the graph too."""
         owners = self._owners.get(step._sequence_nr())
         if not owners:
             return None
         name = _plain(step.name())
-        here = owners.get(threading.get_ident())
-        candidates = sorted(owners.values(), key=lambda node: node is not here)
-        owner = next((node for node in candidates if _plain(node.short_op) == name), candidates[0])
+        owner, *others = owners.values()
+        if others:
+            candidates = sorted(owners.values(), key=lambda node: node is not owners.get(starter))
+            owner = next((node for node in candidates if _plain(node.short_op) == name), candidates[0])
         if owner.kind in ("group", "opaque") or _plain(owner.short_op) == name or not owner.id:
             return owner
         if name == "asstrided":

@@ -13,16 +13,19 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .compat import C, storage_of, unobserved
+from .names import named_own_tensors
 from .ops import Args, Kwargs, Op, tensors_among, tensors_at
 
 
 class Undo:
     """A journal of the first state of everything that one run touches.
 
-    A tensor's memory is copied only when an op is about to write it.
+    A tensor's memory is copied only when an op is about to write it. To know which tensors are the
+    run's own, it is told of every op, unless someone who follows them anyway sets `is_fresh`.
     """
 
     def __init__(self) -> None:
+        self.is_fresh: Callable[[torch.Tensor], bool] | None = None
         self._restorers: list[Callable[[], object]] = []
         self._kept: dict[int, Any] = {}
         self._made: set[int] = set()  # Storages allocated during the run, by address.
@@ -39,34 +42,36 @@ class Undo:
                     self.keep(arg)
 
     def after_op(self, op: Op, operands: list[torch.Tensor], result: Any) -> None:
-        if op.kind != "view" and not op.writes and not op.foreign:
+        if self.is_fresh is None and op.kind != "view" and not op.writes and not op.foreign:
             shared = {_address(tensor) for tensor in operands}
             self._made.update({_address(tensor) for tensor in tensors_among([result])} - shared)
 
     def keep(self, thing: Any) -> None:
         """Remember a tensor's gradient and identity, or the state of an object that holds tensors."""
+        if id(thing) not in self._kept:
+            with unobserved():
+                self._keep(thing)
+
+    def _keep(self, thing: Any) -> None:
         if id(thing) in self._kept or nn.parameter.is_lazy(thing):
             return
         if isinstance(thing, torch.Tensor) and not isinstance(thing, nn.Parameter) and self._is_new(thing):
             return
         self._kept[id(thing)] = thing
-        with unobserved():
-            if isinstance(thing, nn.Module):
-                self._restorers.append(_module_restorer(thing))
-                for part in (*vars(thing).values(), *thing._parameters.values(), *thing._buffers.values()):
-                    if isinstance(part, torch.Tensor):
-                        self.keep(part)
-                for child in thing.children():
-                    self.keep(child)
-            elif isinstance(thing, torch.Tensor):
-                self._restorers.append(_tensor_restorer(thing))
-            elif isinstance(thing, torch.Generator):
-                state = thing.get_state()
-                self._restorers.append(lambda: thing.set_state(state))
-            elif isinstance(thing, torch.optim.Optimizer):
-                self._keep_optimizer(thing)
-            else:
-                self._restorers.append(_attribute_restorer(thing))
+        if isinstance(thing, nn.Module):
+            restorer, tensors = _module_restorer(thing)
+            self._restorers.append(restorer)
+            for part in (*tensors, *thing.children()):
+                self._keep(part)
+        elif isinstance(thing, torch.Tensor):
+            self._restorers.append(_tensor_restorer(thing))
+        elif isinstance(thing, torch.Generator):
+            state = thing.get_state()
+            self._restorers.append(lambda: thing.set_state(state))
+        elif isinstance(thing, torch.optim.Optimizer):
+            self._keep_optimizer(thing)
+        else:
+            self._restorers.append(_attribute_restorer(thing))
 
     def keep_exposed(self, tensor: torch.Tensor) -> None:
         """Copy a tensor now, since NumPy or a kernel may write it with no op to warn us."""
@@ -100,13 +105,14 @@ class Undo:
         self._kept.clear()
         self._copies.clear()
         self._exposed.clear()
+        self.is_fresh = None
 
     def _is_new(self, tensor: torch.Tensor) -> bool:
-        return _address(tensor) in self._made
+        return self.is_fresh(tensor) if self.is_fresh else _address(tensor) in self._made
 
     def _keep_contents(self, tensor: torch.Tensor) -> None:
         address = _address(tensor)
-        if address in self._made or address in self._copies:
+        if address in self._copies or self._is_new(tensor):
             return
         self.keep(tensor)
         with unobserved():
@@ -196,25 +202,25 @@ def _placement(tensor: torch.Tensor) -> tuple[Any, ...]:
     return _address(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
-def _module_restorer(module: nn.Module) -> Callable[[], None]:
+def _module_restorer(module: nn.Module) -> tuple[Callable[[], None], list[torch.Tensor]]:
+    """Also gives the module's own tensors."""
     tables: list[dict[str, Any]] = [vars(module), module._parameters, module._buffers]
+    held = named_own_tensors(module)
+    tensors = [tensor for _, tensor in held]
     if not all(isinstance(table, dict) for table in tables):  # TorchScript keeps its own.
-        return lambda: None
+        return lambda: None, tensors
     before = [dict(table) for table in tables]
-    is_lazy = any(nn.parameter.is_lazy(p) for table in before[1:] for p in table.values())
-
-    def tensors(state: list[dict[str, Any]]) -> dict[str, int]:
-        return {k: id(v) for table in state for k, v in table.items() if isinstance(v, torch.Tensor)}
+    is_lazy = any(map(nn.parameter.is_lazy, tensors))
 
     def restore() -> None:
         if "_is_torch_compile" not in before[0]:
             vars(module).pop("_is_torch_compile", None)
         # A cached tensor often has plain attributes that describe it, so they go back together.
-        if not is_lazy and tensors(tables) != tensors(before):
+        if not is_lazy and {k: id(t) for k, t in named_own_tensors(module)} != {k: id(t) for k, t in held}:
             for table, old in zip(tables, before, strict=True):
                 _refilled(table, old)
 
-    return restore
+    return restore, tensors
 
 
 def _attribute_restorer(thing: Any) -> Callable[[], object]:

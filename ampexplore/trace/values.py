@@ -10,9 +10,9 @@ import torch
 
 from ..model.dtypes import name_of
 from ..model.graph import Node, Value
-from .compat import storage_of
+from .compat import C, storage_of
 from .ops import Op
-from .ranges import Ranges
+from .ranges import Ranges, has_plain_values
 
 
 @dataclass(slots=True)
@@ -20,12 +20,14 @@ class _Memory:
     """A storage, which views share.
 
     - `writes` counts the writes to it, and `latest` is the value that the last one left.
+    - `fresh`: a recorded op allocated it.
     - `blank`: no op has filled it since `empty`, so it may hold stale NaNs.
     - `exposed`: NumPy or a kernel has its address.
     """
 
     ref: weakref.ref[Any]
     latest: Value
+    fresh: bool = False
     writes: int = 0
     blank: bool = False
     exposed: bool = False
@@ -38,6 +40,22 @@ class _Seen:
     memory: _Memory | None
     writes: int
     view: Node | None  # The op that made this tensor as a view of another.
+    fresh: bool = False  # For a tensor that has no storage of its own.
+
+
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_WIDENINGS = frozenset([("float16", "float32"), ("bfloat16", "float32"), ("float32", "float64")])
+_plain_key_sets: dict[int, bool] = {}
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """A dense tensor with real values and no subclass. Its dispatch keys tell that faster than its attributes."""
+    if type(tensor) not in _ORDINARY:
+        return False
+    keys = C._dispatch_keys(tensor).raw_repr()
+    if (answer := _plain_key_sets.get(keys)) is None:
+        answer = _plain_key_sets[keys] = has_plain_values(tensor) and storage_of(tensor) is not None
+    return answer
 
 
 def describe_tensor(tensor: torch.Tensor, producer: str | None = None) -> Value:
@@ -54,8 +72,23 @@ class Values:
     def __init__(self) -> None:
         self.ranges = Ranges()
         self.outside: list[tuple[weakref.ref[torch.Tensor], Value]] = []
+        self.has_blanks_or_rewritten_views = False
         self._tensors: dict[int, _Seen] = {}
         self._memories: dict[int, _Memory] = {}
+
+    def read_all(self, tensors: list[torch.Tensor]) -> list[Value]:
+        """`read` for each. `has_blanks_or_rewritten_views` is about these tensors afterwards."""
+        values, unusual = [], False
+        for tensor in tensors:
+            seen = self._tensors.get(id(tensor))
+            if seen and (memory := seen.memory) and seen.writes == memory.writes and seen.ref() is tensor:
+                values.append(seen.value)
+                unusual = unusual or memory.blank or (memory.writes > 0 and seen.view is not None)
+            else:
+                values.append(self.read(tensor))
+                unusual = unusual or values[-1].producer is not None
+        self.has_blanks_or_rewritten_views = unusual
+        return values
 
     def read(self, tensor: torch.Tensor) -> Value:
         seen = self._seen(tensor)
@@ -73,10 +106,40 @@ class Values:
         self._remember(tensor, value, memory)
         return value
 
-    def made(self, op: Op, node: Node, tensor: torch.Tensor, is_written: bool) -> Value:
-        """The value of one result of an op."""
+    def made(self, op: Op, node: Node, tensor: torch.Tensor, is_written: bool = False) -> Value:
+        """The value of one result of an op. The usual kinds are dealt with here, the rest in `_made_otherwise`."""
+        if is_written or op.allocates or not _is_plain(tensor):
+            return self._made_otherwise(op, node, tensor, is_written)
+        storage = tensor.untyped_storage()
+        memory = self._memories.get(id(storage))
+        if memory is not None and memory.ref() is not storage:
+            memory = None
+        if memory is not None and (memory.blank or op.kind != "view"):
+            return self._made_otherwise(op, node, tensor, is_written)
+        device = "cpu" if tensor.is_cpu else name_of(tensor.device)
+        value = Value(name_of(tensor.dtype), tuple(tensor.shape), device, node.id)
+        view = None if memory is None else node
+        if memory is None:
+            memory = self._memories[id(storage)] = _Memory(weakref.ref(storage), value, op.kind != "view")
+        source = node.inputs[0] if node.inputs else None
+        if source and _same_elements(op, source, value) and (source.nonfinite is not None or device != "cpu"):
+            self.ranges.share(source, value)
+        else:
+            self.ranges.measure(tensor, value, not C._len_torch_dispatch_stack())
+        self._tensors[id(tensor)] = _Seen(weakref.ref(tensor), value, memory, memory.writes, view)
+        return value
+
+    def is_fresh(self, tensor: torch.Tensor) -> bool:
+        """Whether a recorded op allocated a tensor's memory."""
+        if storage_of(tensor) is None:
+            return bool((seen := self._seen(tensor)) and seen.fresh)
+        return bool((memory := self._memory(tensor)) and memory.fresh)
+
+    def _made_otherwise(self, op: Op, node: Node, tensor: torch.Tensor, is_written: bool) -> Value:
         value = describe_tensor(tensor, node.id)
+        was_known = self._seen(tensor) is not None
         memory = self._memory(tensor)
+        is_new = memory is None and not was_known and op.kind != "view" and not is_written
         if memory is None:
             blank = op.allocates
         elif is_written:
@@ -94,8 +157,10 @@ class Values:
         elif not blank:
             self.ranges.measure(tensor, value)
         memory = self._remember(tensor, value, memory, node if op.kind == "view" else None)
-        if memory and blank:
-            memory.blank = True
+        self._tensors[id(tensor)].fresh |= is_new
+        if memory:
+            memory.fresh |= is_new
+            memory.blank |= blank
         return value
 
     def crossed(self, tensor: torch.Tensor, node: Node) -> tuple[Value, bool]:
@@ -165,20 +230,17 @@ class Values:
     ) -> _Memory | None:
         if memory is None and (storage := storage_of(tensor)) is not None:
             memory = self._memories[id(storage)] = _Memory(weakref.ref(storage), value)
-        if view is None and (seen := self._seen(tensor)):
-            view = seen.view
+        seen = self._seen(tensor)
         writes = memory.writes if memory else 0
-        self._tensors[id(tensor)] = _Seen(weakref.ref(tensor), value, memory, writes, view)
+        view, fresh = view or (seen and seen.view), bool(seen and seen.fresh)
+        self._tensors[id(tensor)] = _Seen(weakref.ref(tensor), value, memory, writes, view, fresh)
         return memory
 
 
-_REARRANGERS = frozenset(
-    "view _unsafe_view _reshape_alias t transpose permute squeeze unsqueeze detach alias lift_fresh".split()
-)
-
-
-def _same_elements(op: Op, source: Value, view: Value) -> bool:
-    return op.base in _REARRANGERS and source.dtype == view.dtype
+def _same_elements(op: Op, source: Value, result: Value) -> bool:
+    if op.rearranges:
+        return source.dtype == result.dtype
+    return op.base == "_to_copy" and (source.dtype, result.dtype) in _WIDENINGS and source.device == result.device
 
 
 def _differ(a: Value, b: Value) -> bool:

@@ -13,6 +13,7 @@ from ..model.recording import Recording
 from .ops import Args, Kwargs, Op
 
 if TYPE_CHECKING:
+    from .calls import Pending
     from .program import Run
     from .recorder import Recorder
 
@@ -31,6 +32,15 @@ class Witness:
     def listener(self, op: Op) -> Listener | None:
         """What to call with the node, arguments and result each time that this op has run. Asked once an op."""
         return None
+
+    def on_call(self, node: Node, pending: Pending) -> None:
+        """The first op of a call of a torch function is about to run."""
+
+    def on_operator(self, node: Node, op: Op, args: Args, kwargs: Kwargs) -> None:
+        """A `torch.library` op is about to run. Its node gets an id when it ends."""
+
+    def on_raise(self, node: Node, args: Args, kwargs: Kwargs) -> None:
+        """An op or a call has raised."""
 
     def on_function(self, node: Node, function: type[torch.autograd.Function], args: Args) -> None:
         """A custom Function's forward or backward is about to run. Its node gets an id when it ends."""
