@@ -10,6 +10,7 @@ from functools import reduce
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 # The stubs of torch._C lack much of what is used here.
@@ -109,7 +110,7 @@ def rare_garbage_collection() -> Iterator[None]:
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """The memory of a dense tensor. Sparse, nested and wrapper tensors have none of their own."""
-    if not is_dense(tensor):
+    if not is_dense(tensor) and not (isinstance(tensor, FakeTensor) and tensor.layout is torch.strided):
         return None
     try:
         return tensor.untyped_storage()

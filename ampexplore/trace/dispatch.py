@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from ..model.recording import Settings
@@ -132,7 +133,7 @@ if not never_compile(FaithfulMode.__torch_dispatch__):
 
 
 def _runs_composite_kernel(op: Op, tensors: list[torch.Tensor]) -> bool:
-    if not all(is_dense(tensor) and not tensor.is_quantized for tensor in tensors):
+    if not all((is_dense(tensor) or isinstance(tensor, FakeTensor)) and not tensor.is_quantized for tensor in tensors):
         return False
     backends = {C._dispatch_key_for_device(tensor.device.type) for tensor in tensors}
     own_kernels = {"CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", *backends}
