@@ -178,6 +178,12 @@ class Capture:
 
         return accuracy(self)
 
+    def gradient_errors(self) -> pd.DataFrame:
+        """One row per parameter, with its gradient's error against a float32 run and the share that float16 flushes."""
+        from ._accuracy import gradient_errors
+
+        return gradient_errors(self)
+
     def repair(
         self, tolerance: float | None = None, grad_tolerance: float | None = None, *, max_runs: int | None = None
     ) -> Repair:

@@ -111,7 +111,8 @@ def _sentence(node: Node, recording: Recording) -> str:
     if node.reason == "custom_fwd":
         return f"custom_fwd(cast_inputs=torch.{result}) casts {what} from {before} to {result}."
     if node.reason == "fsdp":
-        return f"FSDP's MixedPrecisionPolicy casts {what} from {before} to {result}."
+        before = " and ".join(dict.fromkeys(value.dtype for value in sources if value.dtype != result))
+        return f"FSDP casts {before} to {result}, as its MixedPrecisionPolicy asks. This is not autocast."
     if node.reason == "autograd":
         return f"Autograd casts this {before} gradient to {result}, the dtype of the tensor that it belongs to."
     if node.reason == "promotion":

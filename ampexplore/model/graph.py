@@ -235,6 +235,13 @@ class Stage:
         return [n for n in self.nodes if n.kind == "placeholder" and n.outputs[0].role == "saved"]
 
 
+def is_collective(op: str) -> bool:
+    """Whether an op, such as "c10d.allreduce_.default", exchanges data with other ranks."""
+    namespace, _, name = op.partition(".")
+    is_local = name.startswith(("wait_tensor", "_wrap_tensor", "check_for_nan", "mesh_"))
+    return ("c10d" in namespace or namespace == "_dtensor") and not is_local
+
+
 def principal(nodes: list[Node]) -> Node:
     """The node that does a call's work, as `addmm` does among the casts and views of `linear`."""
     return max(reversed(nodes), key=lambda n: (n.error is not None, n.kind != "view", n.kind != "cast"))

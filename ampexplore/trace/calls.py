@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -35,6 +35,8 @@ class Pending:
     call: Call | None = None
     last: Node | None = None
     by_custom_fwd: bool = False
+    # Autocast turns it on for the casts that it caches, so the first op cannot tell.
+    grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
 
 
 @dataclass(slots=True)
@@ -169,10 +171,11 @@ class Calls:
             return "optimizer"
         if pending and id(pending.func) in _BACKWARD_CALLS:
             return "backward"
-        if step is None:
-            return "forward"
+        if step is None:  # DDP and FSDP reduce gradients in the engine's last callbacks.
+            return "forward" if C._current_graph_task_id() == -1 else "backward"
         # Grad mode is off in backward, unless someone runs forward again to differentiate it.
-        return "recompute" if checkpoint or (torch.is_grad_enabled() and not step.keeps_graph) else "backward"
+        grad_enabled = pending.grad_enabled if pending else torch.is_grad_enabled()
+        return "recompute" if checkpoint or (grad_enabled and not step.keeps_graph) else "backward"
 
 
 def _role_of(file: str) -> str:

@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from ..model.recording import Settings
+from . import ranks
 from .autocast_kernels import AutocastKernels
 from .compat import AUTOCAST_KEYS, AUTOGRAD_KEYS, C, autocast_key, has_kernel, is_dense, key_set, never_compile
 from .imitation import run_like_tensor_cores
@@ -37,6 +38,7 @@ class FaithfulMode(TorchDispatchMode):
         self._ops: dict[int, Op] = {}
         self._still_off: dict[tuple[int, int, bool], Any] = {}
         self._imitated = settings.imitated
+        self._in_job = ranks.in_job()
         self._autocast_key_name = autocast_key(settings.device)
         self._autocast_key = C._dispatch_key_parse(self._autocast_key_name)
 
@@ -60,7 +62,9 @@ class FaithfulMode(TorchDispatchMode):
                 if not isinstance(func, torch._ops.OpOverload):
                     return self.higher_order(func, args, kwargs)
                 op = self._ops[id(func)] = describe(func)
-            if op.bookkeeping:
+            if self._in_job and ranks.unwraps_itself(types):
+                return NotImplemented  # Its local ops and collectives come through here next.
+            if op.bookkeeping or (self._in_job and ranks.is_planning(types)):
                 return func(*args, **kwargs)
             with C._RestorePythonTLSSnapshot():
                 off = C._dispatch_tls_local_exclude_set()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,7 +20,7 @@ from ..model.recording import Recording
 from . import frames
 from .calls import is_optimizer_code
 from .compat import C, patched, unobserved
-from .compile_isolation import compiling_apart
+from .control_flow import compiling_for_torch
 from .distributed import DistributedWitness
 from .evidence import EvidenceWitness
 from .function_mode import CallMode
@@ -31,9 +30,10 @@ from .program import Outcome, Program, Run
 from .recorder import Recorder
 from .saved import SavedWitness
 from .scaler import ScalerWitness
+from .steps import StepWitness
 from .structures import named_tensors
 
-WITNESSES = (DistributedWitness, EvidenceWitness, SavedWitness, ScalerWitness)
+WITNESSES = (DistributedWitness, EvidenceWitness, SavedWitness, ScalerWitness, StepWitness)
 
 _GENERATED_FOR_OP = "GeneratedBackwardFor_"
 
@@ -85,7 +85,7 @@ class EagerObserver:
             self._hook_functions(stack)
             self._hook_regions(stack)
             self._hook_compiled(stack)
-            self._hook_control_flow(stack)
+            stack.enter_context(compiling_for_torch(self._mode.absent))
             self._hook_optimizers(stack)
             for witness in self._witnesses:
                 witness.hook(stack)
@@ -181,23 +181,6 @@ class EagerObserver:
             return chosen
 
         stack.enter_context(patched(eval_frame, "_callback_from_stance", callback_from_stance))
-
-    def _hook_control_flow(self, stack: ExitStack) -> None:
-        """`torch.cond` and its kin need dynamo, even in eager mode, to find what their branches close over."""
-        stock = torch.compile
-
-        def compile_for_torch(*args: Any, **kwargs: Any) -> Any:
-            compiled = stock(*args, **kwargs)
-            if not frames.in_torch_file(sys._getframe(1).f_code.co_filename, "_higher_order_ops/", "nn/attention/"):
-                return compiled
-
-            def run(*args: Any, **kwargs: Any) -> Any:
-                with self._mode.absent(), compiling_apart(), torch.compiler.set_stance("default"):
-                    return compiled(*args, **kwargs)
-
-            return run
-
-        stack.enter_context(patched(torch, "compile", compile_for_torch))
 
     def _hook_optimizers(self, stack: ExitStack) -> None:
         recorder = self._recorder

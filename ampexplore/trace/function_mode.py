@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from ..model.graph import Node
+from . import quiet_mode
 from .autocast_kernels import Listed
 from .calls import Pending, call_name
 from .cast_lists import OWN_RULE
@@ -73,7 +74,7 @@ class CallMode(TorchFunctionMode):
     def has_other_overrides(self, operands: Any) -> bool:
         """`has_torch_function` as it would answer without us. Transformer layers ask before their fast path."""
         with self.absent():
-            return bool(C._has_torch_function(operands))
+            return quiet_mode.has_other_overrides(operands)
 
     def absent(self) -> AbstractContextManager[Any]:
         is_on_top = _get_current_function_mode_stack()[-1:] == [self]

@@ -82,8 +82,8 @@ class _ByIdentity:
         if self.get(key) is None:
             self._entries[id(key)] = weakref.ref(key), value
 
-    def by_id(self) -> dict[int, Any]:
-        return {key: value for key, (ref, value) in self._entries.items() if ref() is not None}
+    def items(self) -> list[tuple[Any, Any]]:
+        return [(key, value) for ref, value in self._entries.values() if (key := ref()) is not None]
 
 
 class Names:
@@ -138,10 +138,13 @@ class Names:
         return self._paths.get(module)
 
     def paths_by_id(self) -> dict[int, str]:
-        return self._paths.by_id()
+        return {id(module): path for module, path in self._paths.items()}
 
     def of(self, tensor: torch.Tensor) -> tuple[str, Role]:
         return self._tensors.get(tensor, ("", ""))
+
+    def named(self) -> list[tuple[torch.Tensor, tuple[str, Role]]]:
+        return self._tensors.items()
 
     def stands_in_for(self, stand_in: torch.Tensor, tensor: torch.Tensor) -> None:
         self._tensors.setdefault(stand_in, next((name, "input") for name, t in self.tensors() if t is tensor))

@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 
-from ..model.graph import NodeKind
+from ..model.graph import NodeKind, is_collective
 from .compat import has_kernel
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _TORCH_NAMESPACES = frozenset(
-    "aten prim prims profiler c10d _c10d_functional c10d_functional _dtensor fsdp quantized mkldnn".split()
+    "aten prim prims profiler c10d _c10d_functional _c10d_functional_autograd c10d_functional _dtensor fsdp "
+    "quantized mkldnn".split()
 )
 _CASTS = frozenset(["_to_copy", "copy_", "copy", "convert_element_type"])
 _UNDECLARED_VIEWS = frozenset(["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"])
@@ -24,7 +25,8 @@ _ALLOCATORS = frozenset(
     "empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize_ resize_as_".split()
 )
 _OVERWRITERS = frozenset(
-    "copy_ fill_ zero_ normal_ uniform_ bernoulli_ random_ exponential_ geometric_ cauchy_ log_normal_".split()
+    "copy_ _foreach_copy_ fill_ zero_ normal_ uniform_ bernoulli_ random_ exponential_ geometric_ cauchy_ "
+    "log_normal_".split()
 )
 _REARRANGERS = frozenset(
     "view _unsafe_view _reshape_alias t transpose permute squeeze unsqueeze detach alias lift_fresh clone".split()
@@ -60,6 +62,7 @@ class Op:
     random: bool
     composite: bool
     foreign: bool
+    collective: bool
     bookkeeping: bool
 
 
@@ -70,6 +73,8 @@ def describe(overload: Any) -> Op:
     qualified = overload.name()
     slots = list(enumerate(schema.arguments))
     writes = tuple((i, a.name) for i, a in slots if a.alias_info and a.alias_info.is_write)
+    if namespace == "c10d" and base.endswith("_"):  # Their schemas do not say that they fill the first argument.
+        writes = ((0, schema.arguments[0].name),)
     own = namespace in _TORCH_NAMESPACES
     kind: NodeKind = "op"
     if own and base in _CASTS:
@@ -94,6 +99,7 @@ def describe(overload: Any) -> Op:
         random=any("Generator" in str(a.type) for _, a in slots),
         composite=not bookkeeping and has_kernel(qualified, "CompositeImplicitAutograd"),
         foreign=not own,
+        collective=is_collective(str(overload)),
         bookkeeping=bookkeeping,
     )
 

@@ -15,6 +15,7 @@ from ..errors import StaleCapture
 from ..model.graph import Phase, Site
 from ..model.recording import Settings
 from . import loss as losses
+from . import ranks
 from .ambient import Ambient
 from .autocast_kernels import AutocastKernels
 from .compat import C, patched, rare_garbage_collection
@@ -76,6 +77,7 @@ class Program:
         self.fn, self.args, self.kwargs, self.names = fn, args, kwargs, names
         self.settings, self.loss, self.site = settings, loss, site
         self.compile_options = CompileOptions()
+        self.forward_ids: dict[tuple[str, ...], list[list[str | None]]] = {}  # See StepWitness.
         self._ambient = Ambient(settings.device)
         self._prepare: Callable[[Undo], None] | None = None
         self._fingerprint: Fingerprint | None = None
@@ -103,6 +105,7 @@ class Program:
         with only_capture(), ExitStack() as stack:
             undo, kernels = Undo(), AutocastKernels(self.settings)
             stack.enter_context(self._ambient.applied())
+            stack.enter_context(ranks.alone(self.names.modules(), (tensor for _, tensor in self.names.tensors())))
             stack.callback(undo.restore)
             for thing in (*self.names.modules(), *(tensor for _, tensor in self.names.tensors())):
                 undo.keep(thing)

@@ -50,10 +50,12 @@ class Ranges:
         if not tensor.is_contiguous():
             tensor = _in_memory_order(tensor)
         on_cpu = tensor.is_cpu
+        if not on_cpu and _in_cuda_graph(tensor):
+            return
         if tensor.dtype in _FLOATS:
             self._sampled.append(value)
             self._samples.append(tensor.take(_positions(tensor.numel(), None if on_cpu else tensor.device)))
-            if len(self._samples) >= _BATCH:
+            if on_cpu and len(self._samples) >= _BATCH and not self._waiting:
                 self._reduce_samples()
         if self._defer_on_cpu or not on_cpu:
             self._waiting[value] = _summary(tensor, count)
@@ -67,6 +69,8 @@ class Ranges:
 
     def count_flushed(self, source: torch.Tensor, result: torch.Tensor, value: Value) -> None:
         """Values that a cast rounds to zero show in no range."""
+        if _in_cuda_graph(result):
+            return
         if source.dtype in _FLOATS and source.shape == result.shape and all(map(has_plain_values, (source, result))):
             with C._DisableTorchDispatch():
                 self._flushed[value] = (
@@ -82,6 +86,8 @@ class Ranges:
 
     def fetch(self) -> None:
         with C._DisableTorchDispatch():
+            for device in {numbers.device for numbers in self._waiting.values() if not numbers.is_cpu}:
+                torch.accelerator.synchronize(device)  # They may have been measured on other streams.
             self._reduce_samples()
             for values, medians in self._medians:
                 for value, median in zip(values, medians.tolist(), strict=True):
@@ -112,6 +118,11 @@ class Ranges:
 
 
 def has_plain_values(tensor: torch.Tensor) -> bool:
+    # FSDP frees the memory under its tensors.
+    return is_of_plain_kind(tensor) and (tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0)
+
+
+def is_of_plain_kind(tensor: torch.Tensor) -> bool:
     return is_dense(tensor) and not (
         tensor.is_meta
         or tensor.is_quantized
@@ -120,6 +131,11 @@ def has_plain_values(tensor: torch.Tensor) -> bool:
         or C._functorch.is_functorch_wrapped_tensor(tensor)
         or C._functorch.is_legacy_batchedtensor(tensor)
     )
+
+
+def _in_cuda_graph(tensor: torch.Tensor) -> bool:
+    """Our kernels must not become a part of a graph that the user is recording."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 @lru_cache(maxsize=512)

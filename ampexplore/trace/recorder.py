@@ -17,6 +17,7 @@ from .compat import C, has_python_kernel, is_dense, key_set, unobserved
 from .dispatch import FaithfulMode
 from .ops import Args, Kwargs, Op, tensors_among, tensors_at
 from .program import Run
+from .ranks import local
 from .sequence import Sequence
 from .structures import named_tensors
 from .values import Values
@@ -106,7 +107,7 @@ class Recorder(FaithfulMode):
         step = self.calls.step()
         call = self.calls.written(name, step)
         call.scope = Scope("function", name, call.scope)
-        inputs = [self.values.read(tensor) for _, tensor in named_tensors(operands)]
+        inputs = [self.values.read(local(tensor)) for _, tensor in named_tensors(operands)]
         node = Node(op, call, inputs, kind="group", autocast=self.autocast_dtype(off))
         if step and step.forward:
             node.forward_id = step.forward.id
@@ -126,7 +127,7 @@ class Recorder(FaithfulMode):
         self.append(node)
         visible = visible and self._unseen_work == unseen_before
         with unobserved():
-            results = [tensor for _, tensor in named_tensors(result)] or written
+            results = [local(tensor) for _, tensor in named_tensors(result)] or written
             makers = [self.values.maker(tensor) for tensor in results]
             node.after = tuple(maker for maker in makers if maker and int(maker[1:]) >= first)
             for tensor in results:

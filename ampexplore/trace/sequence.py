@@ -44,7 +44,7 @@ class Sequence:
             self._owners[number][threading.get_ident()] = node
         self._counter.claimed = max(start, now + ahead)
 
-    def forward_of(self, step: Any, starter: int) -> Node | None:
+    def forward_of(self, step: Any, starter: int | None = None) -> Node | None:
         """`starter` is the thread that started backward, which has usually built the graph too."""
         owners = self._owners.get(step._sequence_nr())
         if not owners:
@@ -52,7 +52,9 @@ class Sequence:
         name = _plain(step.name())
         owner, *others = owners.values()
         if others:
-            candidates = sorted(owners.values(), key=lambda node: node is not owners.get(starter))
+            candidates = sorted(
+                owners.values(), key=lambda node: node is not owners.get(starter or threading.get_ident())
+            )
             owner = next((node for node in candidates if _plain(node.short_op) == name), candidates[0])
         if owner.kind in ("group", "opaque") or _plain(owner.short_op) == name or not owner.id:
             return owner

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+from . import ranks
 from .compat import C, storage_of, unobserved
 from .names import named_own_tensors
 from .ops import Args, Kwargs, Op, tensors_among, tensors_at
@@ -33,6 +34,8 @@ class Undo:
         self._exposed: list[torch.Tensor] = []
 
     def before_op(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        if op.collective:
+            ranks.refuse_collective(op)
         if op.writes or op.quiet_writes:
             for tensor in tensors_at(op.writes + op.quiet_writes, args, kwargs):
                 self._keep_contents(tensor)
@@ -190,7 +193,7 @@ def _tensor_restorer(tensor: torch.Tensor) -> Callable[[], None]:
             tensor.data = data
         if tensor.is_leaf and tensor.requires_grad != required_grad:
             tensor.requires_grad_(required_grad)
-        if holds_grad and tensor.grad is not grad:
+        if holds_grad and (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not grad:
             tensor.grad = grad
         if version is not None and tensor._version != version:
             C._autograd._unsafe_set_version_counter([tensor], [version])

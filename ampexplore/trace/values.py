@@ -12,7 +12,7 @@ from ..model.dtypes import name_of
 from ..model.graph import Node, Value
 from .compat import C, storage_of
 from .ops import Op
-from .ranges import Ranges, has_plain_values
+from .ranges import Ranges, is_of_plain_kind
 
 
 @dataclass(slots=True)
@@ -54,7 +54,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
         return False
     keys = C._dispatch_keys(tensor).raw_repr()
     if (answer := _plain_key_sets.get(keys)) is None:
-        answer = _plain_key_sets[keys] = has_plain_values(tensor) and storage_of(tensor) is not None
+        answer = _plain_key_sets[keys] = is_of_plain_kind(tensor) and storage_of(tensor) is not None
     return answer
 
 
@@ -114,13 +114,15 @@ class Values:
         memory = self._memories.get(id(storage))
         if memory is not None and memory.ref() is not storage:
             memory = None
-        if memory is not None and (memory.blank or op.kind != "view"):
+        if memory is not None and (memory.blank or op.kind != "view" or not storage.nbytes()):
             return self._made_otherwise(op, node, tensor, is_written)
         device = "cpu" if tensor.is_cpu else name_of(tensor.device)
         value = Value(name_of(tensor.dtype), tuple(tensor.shape), device, node.id)
         view = None if memory is None else node
         if memory is None:
-            memory = self._memories[id(storage)] = _Memory(weakref.ref(storage), value, op.kind != "view")
+            if op.kind == "view":
+                return self._made_otherwise(op, node, tensor, is_written)
+            memory = self._memories[id(storage)] = _Memory(weakref.ref(storage), value, True)
         source = node.inputs[0] if node.inputs else None
         if source and _same_elements(op, source, value) and (source.nonfinite is not None or device != "cpu"):
             self.ranges.share(source, value)
@@ -212,6 +214,12 @@ class Values:
         now = describe_tensor(tensor)
         self.ranges.measure(tensor, now)
         return seen.memory.blank or _differ(self.read(tensor), now)
+
+    def written_later(self, tensor: torch.Tensor) -> None:
+        """A collective is still filling this tensor, so whoever reads it next measures it again."""
+        if memory := self._memory(tensor):
+            memory.writes += 1
+            memory.blank = False
 
     def forget(self, tensor: torch.Tensor) -> None:
         self._tensors.pop(id(tensor), None)
