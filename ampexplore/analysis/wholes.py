@@ -1,0 +1,84 @@
+"""Gathers the nodes that make up each call, forward and backward, for its decomposition."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..model.graph import Node, Scope
+from ..model.recording import Recording
+
+
+@dataclass(slots=True, eq=False)
+class Whole:
+    """A call's nodes. For a custom Function or op, `boundary` is the last of `forward`."""
+
+    forward: list[Node]
+    backward: list[Node] = field(default_factory=list)
+    boundary: Node | None = None
+    parent: Whole | None = None
+
+    @property
+    def head(self) -> Node:
+        return self.boundary or self.forward[0]
+
+
+class Wholes:
+    """`all` are the calls of the eager stage, in order."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.all: list[Whole] = []
+        self._by_id = recording.by_id
+        self._of: dict[str, Whole] = {}
+        nodes = recording.stages["eager"].nodes if "eager" in recording.stages else []
+        for index, node in enumerate(nodes):
+            whole: Whole | None = self._of.get(node.forward_id or "") if node.call.phase == "backward" else None
+            if whole:
+                self._of[node.id] = whole
+                while whole:
+                    whole.backward.append(node)
+                    whole = whole.parent
+            elif is_boundary(node):
+                self._enclose(nodes, index)
+            elif self.all and self.all[-1].head.call is node.call:
+                self.all[-1].forward.append(node)
+                self._of[node.id] = self.all[-1]
+            else:
+                self._add(Whole([node]))
+
+    def of(self, node: Node) -> Whole:
+        """The forward call in eager that a node of any stage leads to. Without one, the node stands alone."""
+        pending, seen = [node], set()
+        for candidate in pending:
+            if candidate.id in self._of:
+                return self._of[candidate.id]
+            seen.add(candidate.id)
+            links = (candidate.eager_id, candidate.forward_id, candidate.source_id)
+            pending += [self._by_id[link] for link in links if link and link not in seen]
+        return Whole([node])
+
+    def _add(self, whole: Whole) -> None:
+        self.all.append(whole)
+        self._of[whole.head.id] = whole
+
+    def _enclose(self, nodes: list[Node], end: int) -> None:
+        boundary, start = nodes[end], end
+        while start and _is_within(nodes[start - 1], boundary.call.scope):
+            start -= 1
+        inside = start
+        while start and nodes[start - 1].listed == boundary.op and nodes[start - 1].kind == "cast":
+            start -= 1
+        whole = Whole(nodes[start : end + 1], boundary=boundary)
+        for node in nodes[start:end]:
+            if (inner := self._of[node.id]).parent is None:
+                inner.parent = whole
+        self._of.update((cast.id, whole) for cast in nodes[start:inside])  # Its own autocast rule made these.
+        self._add(whole)
+
+
+def is_boundary(node: Node) -> bool:
+    scope = node.call.scope
+    return node.kind in ("group", "opaque") and scope is not None and scope.kind == "function"
+
+
+def _is_within(node: Node, scope: Scope | None) -> bool:
+    return node.call.scope is not None and scope in node.call.scope.lineage()

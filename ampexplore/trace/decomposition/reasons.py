@@ -1,0 +1,119 @@
+"""Says why a call and its ops split or stayed whole, and why modes differ."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...analysis.casts import LIST_TITLES, listed_name
+from ...analysis.wholes import Whole
+from ...model.decomposition import Step, Why, short_name
+from ...model.graph import Node
+from ...model.recording import ID_PREFIXES, Settings
+from ..compat import C
+from ..ops import Op
+from .registry import COMPOSITE, Registry, defined_at, op_of, qualified_name, tracing_kernel
+from .routes import Replay
+
+_CAST_ORIGINS = {
+    "custom_fwd": "The cast of custom_fwd(cast_inputs=...).",
+    "autograd": "Autograd casts a gradient to the dtype of its tensor.",
+}
+
+
+def of_call(whole: Whole, steps: list[Step], replay: Replay, registry: Registry) -> Why:
+    head = whole.head
+    name = head.call.name
+    if head.kind == "placeholder":
+        return Why(f"{head.name or name} is an input of the graph: nothing is computed here.")
+    if whole.boundary:
+        if op := op_of(head):
+            return registry.why(op)
+        if head.op.startswith("higher_order."):
+            return Why(f"{name} is a higher-order op: it stays whole, with the functions that it was given.")
+        if head.op.endswith((".forward", ".backward")):
+            return Why(f"{name} is an autograd Function, not an operator: a backend gets the ops that it calls.")
+    works = [step for step in steps if step.mark != "autocast" or step.kind != "cast"]
+    entries = list(dict.fromkeys(step.via[0] if step.via else short_name(step.op) for step in works))
+    composites = {op.base: op for op in reversed(replay.composites.values())}
+    if len(entries) == 1 and entries[0] in composites:
+        return registry.why(composites[entries[0]])
+    if len(works) == 1:
+        return works[0].why
+    split = ", ".join(entry for entry in entries if entry in composites)
+    because = f" A {COMPOSITE} kernel splits {split}." if split else ""
+    return Why(f"{name} calls {', '.join(entries) or 'no op of its own'}.{because}")
+
+
+def of_step(node: Node, via: tuple[str, ...], registry: Registry) -> Why:
+    op = op_of(node)
+    if node.error:
+        return Why(f"It raised {node.error}")
+    if op is None:
+        return Why("Its kernel cannot be seen." if node.kind == "opaque" else f"{node.op} is not an ATen operator.")
+    if node.reason == "autocast" and node.kind == "cast":
+        origin = f"Autocast's cast for {listed_name(node)}."
+    else:
+        path = f"From {' › '.join(via)}." if via and via != (op.base,) else ""
+        origin = _CAST_ORIGINS.get(node.reason or "", path)
+    why = registry.why(op)
+    return why._replace(text=f"{origin} {why.text}".strip())
+
+
+def of_autocast(whole: Whole, settings: Settings) -> str:
+    nodes, name = whole.forward, whole.head.call.name
+    said = dict.fromkeys(
+        f"{listed_name(node)} is on {settings.rules.upper()} autocast's {LIST_TITLES[node.policy]}."
+        if node.policy in LIST_TITLES
+        else f"{listed_name(node)} has its own autocast rule."
+        for node in nodes
+        if node.listed
+    )
+    if whole.boundary and any(node.reason == "custom_fwd" for node in nodes):
+        return " ".join([f"custom_fwd casts the inputs of {name} and turns autocast off within it.", *said])
+    if said or not _is_eager(whole):
+        return " ".join(said)
+    return f"Autocast leaves {name} alone." if any(node.autocast for node in nodes) else "Autocast is off here."
+
+
+def of_differences(ops: list[Op], replay: Replay, registry: Registry) -> Iterator[Why]:
+    traced = [route for route in replay.routes if route.tracer == "aot" and not route.error]
+    kept = {step.op for route in traced for step in route.steps}
+    first = next(iter(replay.composites.values()), None)
+    if first:
+        yield Why(
+            f"In train and no_grad, {qualified_name(first)} splits at autograd's dispatch key. inference_mode skips "
+            "that key, so a dispatch mode or tensor subclass gets it whole, and it splits at the backend's key."
+        )
+    for op in ops if traced else ():
+        name, splits = qualified_name(op), registry.splits(op)
+        kernel = tracing_kernel(op) or op.overload.py_kernels.get(C.DispatchKey.CompositeImplicitAutograd)
+        if op.name in kept:
+            if splits:
+                yield Why(f"AOTAutograd keeps {name} whole here, though eager splits it.", defined_at(kernel))
+        elif kernel:
+            text = f"While AOTAutograd traces, a kernel in the Python dispatcher replaces {name}."
+            yield Why(text, defined_at(kernel))
+        elif op is first and op.kind == "op":
+            yield Why(f"AOTAutograd splits {name} by the same kernel. ampexplore.preserve keeps it whole.")
+        elif op.composite and not splits:
+            yield Why(
+                f"AOTAutograd splits {name} by its {COMPOSITE} kernel, though it has a {registry.backend} kernel: "
+                "functionalization opens every op that may write or alias an argument. "
+                "ampexplore.preserve keeps it whole."
+            )
+        elif op.writes and not splits:
+            yield Why(f"AOTAutograd replaces {name} with its functional form.")
+
+
+def remarks(whole: Whole) -> Iterator[str]:
+    if not _is_eager(whole) and whole.head.kind != "placeholder":
+        yield "No eager call is linked to this node, so the tree is that of the node alone."
+    for node in (*whole.forward, *whole.backward):
+        if node.error:
+            yield f"{node.short_op} raised {node.error}"
+        if node.may_differ:
+            yield node.may_differ
+
+
+def _is_eager(whole: Whole) -> bool:
+    return whole.head.id.startswith(ID_PREFIXES["eager"])

@@ -1,0 +1,166 @@
+"""Replays a call on fake tensors in every mode, in eager and through AOTAutograd."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from ...model.decomposition import Route, Step
+from ...model.dtypes import name_of
+from ...model.recording import MODES, Settings
+from ..ambient import Ambient
+from ..autocast_kernels import AutocastKernels
+from ..dispatch import FaithfulMode
+from ..ops import Args, Kwargs, Op, describe
+from ..undo import Undo
+from .reference import step_of
+from .registry import Registry
+from .specs import Invocation, TensorSpec, blank, dtypes_in, fake_mode, trouble
+
+
+@dataclass(slots=True)
+class Replay:
+    """`composites` are the ops that split on the way, outermost first. `takes` and `returns` are dtypes."""
+
+    routes: list[Route] = field(default_factory=list)
+    composites: dict[str, Op] = field(default_factory=dict)
+    takes: tuple[str, ...] | None = None
+    returns: tuple[str, ...] = ()
+
+
+@dataclass
+class Request:
+    """A call, the dtype of the autocast region around it, and whether it writes to an argument."""
+
+    called: Invocation
+    autocast: str | None
+    writes: bool
+
+    @cached_property
+    def key(self) -> Any:
+        return self.called.key, self.autocast
+
+
+class Replayer:
+    def __init__(self, settings: Settings) -> None:
+        # A registry of its own, since the dispatcher holds our autocast kernels while we replay.
+        self._settings, self._registry = settings, Registry(settings.device)
+        self._kernels, self._fake = AutocastKernels(settings), fake_mode()
+
+    @contextmanager
+    def ready(self) -> Iterator[Replayer]:
+        with Ambient(self._settings.device).applied(), _disable_current_modes(), self._kernels.installed():
+            yield self
+
+    def replay(self, request: Request) -> Replay:
+        replay = Replay(takes=tuple(name_of(spec.dtype) for spec in request.called.tensors()))
+        for mode in MODES:
+            try:
+                replay.routes.append(Route("eager", mode, self._eager(request, mode, replay)))
+            except Exception as error:
+                replay.routes.append(Route("eager", mode, error=trouble(error)))
+        for mode in MODES:
+            try:
+                replay.routes.append(Route("aot", mode, self._aot(request, mode)))
+            except Exception as error:
+                replay.routes.append(Route("aot", mode, error=trouble(error)))
+        return replay
+
+    def _eager(self, request: Request, mode: str, replay: Replay) -> tuple[Step, ...]:
+        log = _Log(self._settings, self._kernels, self._registry, replay.composites)
+        with self._fake, self._under(request, mode) as (args, kwargs), log:
+            result = request.called.func(*args, **kwargs)
+        replay.returns = dtypes_in(result)
+        return tuple(log.steps)
+
+    def _aot(self, request: Request, mode: str) -> tuple[Step, ...]:
+        from torch._functorch.aot_autograd import aot_function
+
+        def call(*tensors: torch.Tensor) -> Any:
+            supply = iter(tensors)
+            args, kwargs = request.called.arguments(lambda _: next(supply))
+            return request.called.func(*args, **kwargs)
+
+        def take(graph: fx.GraphModule, _: Any) -> None:
+            raise _Traced(graph)
+
+        with self._under(request, mode) as arguments:
+            tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+            try:
+                aot_function(call, take)(*tensors)
+            except _Traced as traced:
+                nodes = [node for node in traced.args[0].graph.nodes if not (request.writes and _copies_input(node))]
+                return tuple(filter(None, map(_fx_step, nodes)))
+        return ()
+
+    @contextmanager
+    def _under(self, request: Request, mode: str) -> Iterator[tuple[Args, Kwargs]]:
+        specs = request.called.tensors()
+        # To show training, something must need a gradient.
+        wanted = [s for s in specs if s.requires_grad] or [s for s in specs if s.dtype.is_floating_point][:1]
+
+        def make(spec: TensorSpec) -> torch.Tensor:
+            tensor = blank(spec).requires_grad_(any(spec is other for other in wanted))
+            return tensor.clone() if request.writes and tensor.requires_grad else tensor
+
+        with torch.inference_mode(False), torch.enable_grad(), self._fake:
+            arguments = request.called.arguments(make)
+        dtype = getattr(torch, request.autocast or self._settings.dtype)
+        region = torch.autocast(self._settings.device, dtype, enabled=request.autocast is not None)
+        with torch.inference_mode(mode == "inference"), torch.set_grad_enabled(mode == "train"), region:
+            yield arguments
+
+
+class _Traced(Exception):
+    """Ends AOTAutograd's work once it has the forward graph."""
+
+
+class _Log(FaithfulMode):
+    """Lists the ops that reach a backend. Where autograd is off it also sees the composite ops around them."""
+
+    def __init__(self, settings: Settings, kernels: AutocastKernels, registry: Registry, seen: dict[str, Op]) -> None:
+        super().__init__(settings, kernels, Undo())
+        self.steps: list[Step] = []
+        self._registry, self._seen = registry, seen
+        self._open: tuple[Op, ...] = ()
+
+    def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], off: Any) -> Any:
+        if self._registry.splits(op):
+            return self.open_composite(op, args, kwargs, off)
+        result = op.overload(*args, **kwargs)
+        self._seen.update((outer.name, outer) for outer in self._open)
+        self.steps.append(replace(step_of(op, tensors, result), via=tuple(outer.base for outer in self._open)))
+        return result
+
+    def open_composite(self, op: Op, args: Args, kwargs: Kwargs, off: Any) -> Any:
+        listed = self.kernels.current
+        is_autocasts = op.base == "to" and listed is not None and listed.claims_cast(args[0], listed.target)
+        outer = self._open
+        self._open = outer if is_autocasts else (*outer, op)
+        result = super().open_composite(op, args, kwargs, off)
+        self._open = outer
+        return result
+
+
+def _copies_input(node: fx.Node) -> bool:
+    """AOTAutograd copies an input of the graph before it is written. Within a model the tensor is no input."""
+    return node.target is torch.ops.aten.clone.default and node.all_input_nodes[0].op == "placeholder"
+
+
+def _fx_step(node: fx.Node) -> Step | None:
+    if not isinstance(node.target, torch._ops.OpOverload | torch._ops.HigherOrderOperator):
+        return None
+    operands = fx.node.map_arg((node.args, node.kwargs), lambda operand: operand.meta.get("val"))
+    # Mutating custom ops are wrapped in auto_functionalized.
+    target = next((item for item in (node.target, *node.args) if isinstance(item, torch._ops.OpOverload)), None)
+    if target is None:
+        return Step(str(node.target), dtypes_in(operands), dtypes_in(node.meta.get("val")))
+    return step_of(describe(target), operands, node.meta.get("val"))

@@ -1,0 +1,173 @@
+"""Joins what ran, the reference decompositions and the replays into the tree of a call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from difflib import SequenceMatcher
+from typing import Any
+
+from torch import fx
+
+from ... import progress
+from ...analysis import upcasts
+from ...analysis.wholes import Whole, is_boundary
+from ...model.decomposition import HIDDEN_UPCAST, Branch, Step, Tree, Why
+from ...model.dtypes import name_of
+from ...model.graph import Node
+from ...model.recording import ID_PREFIXES, Recording
+from . import reasons
+from .notes import notes_of
+from .reference import References
+from .registry import Registry, op_of
+from .routes import Replay, Replayer, Request
+from .specs import Invocation, invocation, quiet, trouble
+
+Graphs = Mapping[str, list[fx.GraphModule]]
+Dtypes = tuple[str, ...]
+
+_CALLS_WORTH_A_BAR = 30
+_COLLECTIVES = ("c10d", "_c10d", "_dtensor", "fsdp")
+
+
+def grow(wholes: list[Whole], recording: Recording, graphs: Graphs) -> list[Tree]:
+    """The tree of each call. One that cannot be worked out says why."""
+    grower, trees = _Grower(recording, graphs), []
+    bar = progress.shown("Decomposing") if len(wholes) >= _CALLS_WORTH_A_BAR else nullcontext(lambda _: None)
+    with quiet(), bar as report:
+        replays = grower.replays(wholes, report)
+        for whole in wholes:
+            try:
+                trees.append(grower.tree(whole, replays.get(whole) or Replay()))
+            except Exception as error:
+                trees.append(Tree(whole.head.call.name, (), (), Why(f"It could not be decomposed: {trouble(error)}.")))
+    return trees
+
+
+class _Grower:
+    def __init__(self, recording: Recording, graphs: Graphs) -> None:
+        self._recording, self._graphs, self._notes = recording, graphs, notes_of(recording)
+        self._registry = Registry(recording.settings.device)
+        self._references = References(self._registry)
+
+    def replays(self, wholes: list[Whole], report: progress.Report) -> dict[Whole, Replay]:
+        requests = {whole: request for whole in wholes if (request := self._request(whole))}
+        done: dict[Any, Replay] = {}
+        if requests:
+            with Replayer(self._recording.settings).ready() as replayer:
+                for whole, request in requests.items():
+                    if request.key not in done:
+                        report(whole.head.call.name)
+                        done[request.key] = replayer.replay(request)
+        return {whole: done[request.key] for whole, request in requests.items()}
+
+    def tree(self, whole: Whole, replay: Replay) -> Tree:
+        takes, returns = self._dtypes(whole, replay)
+        branches = self._branches(whole, replay, takes, returns)
+        ran = list(filter(None, map(op_of, whole.forward)))
+        working = [op for op in ran if op.kind == "op" and not op.allocates]
+        ops = list({op.name: op for op in (*replay.composites.values(), *(working or ran))}.values())
+        forward = [branch.step for branch in branches if not branch.backward]
+        return Tree(
+            call=whole.head.call.name,
+            in_dtypes=takes,
+            out_dtypes=returns,
+            why=reasons.of_call(whole, forward, replay, self._registry),
+            autocast=reasons.of_autocast(whole, self._recording.settings),
+            branches=tuple(branches),
+            routes=tuple(replay.routes),
+            differences=tuple(reasons.of_differences(ops, replay, self._registry)),
+            registrations=tuple(entry for op in ops for entry in self._registry.registrations(op)),
+            notes=tuple(dict.fromkeys(reasons.remarks(whole))),
+        )
+
+    def _request(self, whole: Whole) -> Request | None:
+        """A custom Function is not replayed: its Python code, or an extension's, may not survive fake tensors."""
+        head, first = whole.head, whole.forward[0]
+        called = self._notes.ops.get(head) if whole.boundary else self._notes.calls.get(head.call)
+        if called is None or head.call.phase in ("backward", "optimizer"):
+            return None
+        ops = list(filter(None, map(op_of, whole.forward)))
+        if any(op.name.startswith(_COLLECTIVES) for op in ops):
+            return None
+        if whole.boundary and first.listed == head.op:
+            called = self._notes.calls.get(first.call) or called  # As it was before its own autocast rule.
+        return Request(called, first.autocast if first.listed == head.op else head.autocast, any(o.writes for o in ops))
+
+    def _dtypes(self, whole: Whole, replay: Replay) -> tuple[Dtypes, Dtypes]:
+        if replay.takes is not None:
+            takes = replay.takes
+        elif whole.boundary:
+            takes = tuple(value.dtype for value in whole.boundary.inputs)
+        else:
+            inside = {node.id for node in whole.forward}
+            read = dict.fromkeys(value for node in whole.forward for value in node.inputs)
+            takes = tuple(value.dtype for value in read if value.producer not in inside)
+        # Only the replay tells which of the ops' results the call returns.
+        made = {value.dtype for node in whole.forward for value in node.outputs}
+        if replay.returns and not whole.boundary and made.issuperset(replay.returns):
+            return takes, replay.returns
+        return takes, tuple(value.dtype for value in whole.forward[-1].outputs)
+
+    def _branches(self, whole: Whole, replay: Replay, takes: Dtypes, returns: Dtypes) -> list[Branch]:
+        reused = (self._recording.by_id[cast] for node in whole.forward for cast in node.reused)
+        cached = [cast for cast in dict.fromkeys(reused) if cast not in whole.forward]
+        forward, backward = ([node for node in part if self._is_step(node)] for part in (whole.forward, whole.backward))
+        paths = _composite_paths(forward, replay)
+        # No compiler looks into the kernel of a custom op.
+        sealed = {node.call.scope for node in (*forward, *backward) if is_boundary(node) and op_of(node)}
+        branches = []
+        for nodes in (cached, forward, backward):
+            is_backward = nodes is backward
+            for node in nodes:
+                is_inner = (is_backward or whole.boundary) and not is_boundary(node)
+                via = paths.get(node) or ((node.call.name,) if is_inner else ())
+                step = self._step(node, via, *((returns, takes) if is_backward else (takes, returns)))
+                operand = f"{self._notes.operands.get(node, '')}{' (cached)' * (nodes is cached)}".strip()
+                scopes = node.call.scope.lineage() if node.call.scope else []
+                op, is_seen = op_of(node), sealed.isdisjoint(scopes[:-1] if is_boundary(node) else scopes)
+                expands = op and is_seen and not node.error
+                expansions = self._references.of(op, self._invocation(node), step) if op and expands else ()
+                branches.append(Branch(step, is_backward, operand, expansions))
+        return branches
+
+    def _is_step(self, node: Node) -> bool:
+        """The boundary of a Function or a composite op adds nothing to the ops within it."""
+        if node.kind == "group":
+            return (op := op_of(node)) is not None and not self._registry.splits(op)
+        return node.kind != "placeholder"
+
+    def _step(self, node: Node, via: tuple[str, ...], takes: Dtypes, returns: Dtypes) -> Step:
+        operands, results = (tuple(value.dtype for value in values) for values in (node.inputs, node.outputs))
+        step = Step(node.op, operands, results, node.kind, node.reason or "", via)
+        if node.reason == "internal":
+            mark = upcasts.mark(step, takes, returns)
+            step = replace(step, mark=mark if node.kind == "cast" or mark == HIDDEN_UPCAST else "")
+        return replace(step, why=reasons.of_step(node, via, self._registry))
+
+    def _invocation(self, node: Node) -> Invocation | None:
+        """A compiled node's arguments are in its FX graph."""
+        if not node.name:
+            return self._notes.ops.get(node)
+        stage = next(name for name, prefix in ID_PREFIXES.items() if node.id.startswith(prefix))
+        read = {(value.dtype, value.shape) for value in node.inputs}
+        for item in (item for module in self._graphs.get(stage, []) for item in module.graph.nodes):
+            if item.name == node.name and str(item.target) == node.op:
+                args, kwargs = fx.node.map_arg((item.args, item.kwargs), lambda operand: operand.meta.get("val"))
+                called = invocation(item.target, args, dict(kwargs))
+                if called and read == {(name_of(spec.dtype), tuple(spec.shape)) for spec in called.tensors()}:
+                    return called
+        return None
+
+
+def _composite_paths(nodes: list[Node], replay: Replay) -> dict[Node, tuple[str, ...]]:
+    """The composite ops around each node, by matching what ran with the replay under inference_mode."""
+    steps = next((route.steps for route in replay.routes if (route.tracer, route.mode) == ("eager", "inference")), ())
+    works = [node for node in nodes if node.reason != "autocast" or node.kind != "cast"]
+    entries = {step.via[:1] for step in steps if step.via or step.kind != "cast"}
+    paths = dict.fromkeys(works, entries.pop()) if len(entries) == 1 else {}
+    matcher = SequenceMatcher(None, [node.op for node in works], [step.op for step in steps], autojunk=False)
+    for ran, replayed, size in matcher.get_matching_blocks():
+        paths.update((works[ran + i], steps[replayed + i].via) for i in range(size))
+    return paths
