@@ -21,6 +21,7 @@ from . import frames
 from .calls import is_optimizer_code
 from .compat import C, patched, unobserved
 from .control_flow import compiling_for_torch
+from .decomposition.notes import ArgumentWitness
 from .distributed import DistributedWitness
 from .evidence import EvidenceWitness
 from .function_mode import CallMode
@@ -33,7 +34,7 @@ from .scaler import ScalerWitness
 from .steps import StepWitness
 from .structures import named_tensors
 
-WITNESSES = (DistributedWitness, EvidenceWitness, SavedWitness, ScalerWitness, StepWitness)
+WITNESSES = (ArgumentWitness, DistributedWitness, EvidenceWitness, SavedWitness, ScalerWitness, StepWitness)
 
 _GENERATED_FOR_OP = "GeneratedBackwardFor_"
 
