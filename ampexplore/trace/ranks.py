@@ -74,15 +74,15 @@ def refuse_collective(op: Op) -> None:
         raise NeedsOtherRanks(f"The code calls {op.name}, which would wait for the other ranks. {_INSTEAD}")
 
 
-def check_unsharded(modules: Iterable[nn.Module], tensors: Iterable[torch.Tensor] = ()) -> None:
-    """A sharded model is refused before it starts: stopping it half-way would leave it broken."""
-    if not has_peers():
-        return
+def is_sharded(modules: Iterable[nn.Module], tensors: Iterable[torch.Tensor]) -> bool:
     kinds = tuple(_loaded("torch.distributed.fsdp", name) for name in ("FSDPModule", "FullyShardedDataParallel"))
     parts = [part for module in modules for part in module.modules()]
     weights = [*tensors, *(weight for part in parts for weight in part._parameters.values())]
-    if any(isinstance(part, kinds) for part in parts) or any(map(is_dtensor, weights)):
-        raise NeedsOtherRanks(f"The model is sharded over {position()[1]} ranks, and cannot run on one. {_INSTEAD}")
+    return any(isinstance(part, kinds) for part in parts) or any(map(is_dtensor, weights))
+
+
+def sharded_refusal() -> NeedsOtherRanks:
+    return NeedsOtherRanks(f"The model is sharded, so one rank cannot run it by itself. {_INSTEAD}")
 
 
 @contextmanager
@@ -90,7 +90,8 @@ def alone(modules: list[nn.Module], tensors: Iterable[torch.Tensor]) -> Iterator
     """Within the block, a DistributedDataParallel model runs as the plain model inside it."""
     with ExitStack() as stack:
         if has_peers():
-            check_unsharded(modules, tensors)
+            if is_sharded(modules, tensors):  # Stopping it at its first collective would leave it broken.
+                raise sharded_refusal()
             _bypass_ddp(modules, stack)
         yield
 
