@@ -15,6 +15,7 @@ from ..model.graph import Phase
 from ..model.recording import Recording
 from . import frames
 from .compat import C, unobserved
+from .control_flow import compiling_for_torch
 from .dispatch import FaithfulMode
 from .ops import Args, Kwargs, Op
 from .precision.distance import at_least_float32
@@ -32,14 +33,16 @@ class Rerun:
     - `outputs`: the tensors and Python floats in `output`, as tensors, by their place in it.
     - `gradients`: by the name of their parameter or input, as backward left them, in at least
       float32 and with the capture's loss scale divided out.
-    - `phase`: where `exception` was raised.
+    - `phase`: where `exception` was raised. `ran_own_backward`: the code called backward itself.
     """
 
+    draws: Draws
     output: Any = None
     outputs: dict[str, torch.Tensor] = field(default_factory=dict)
     gradients: dict[str, torch.Tensor] = field(default_factory=dict)
     exception: Exception | None = None
     phase: Phase = "forward"
+    ran_own_backward: bool = False
 
 
 class _NoBackward(Exception):
@@ -53,15 +56,25 @@ def rerun(
 
     `backward=False` leaves out the backward pass that would be added after the user's code.
     """
+    draws = Draws(recording.stages["eager"].nodes)
     with program.isolated() as run, torch.compiler.set_stance("force_eager"), ExitStack() as stack:
-        observer = _Observer(run, Draws(recording.stages["eager"].nodes), interceptor, backward)
+        observer = _Observer(run, draws, interceptor, backward)
+        stack.enter_context(compiling_for_torch(interceptor.absent if interceptor else nullcontext))
         if interceptor:
             interceptor.hook(stack)
         outcome = run.step(program.fn, program.settings.mode, observer)
     if outcome.exception:
         frames.tidy_traceback(outcome.exception)
     exception = None if isinstance(outcome.exception, _NoBackward) else outcome.exception
-    return Rerun(outcome.output, outputs_in(outcome.output), observer.gradients, exception, outcome.phase)
+    return Rerun(
+        draws,
+        outcome.output,
+        outputs_in(outcome.output),
+        observer.gradients,
+        exception,
+        outcome.phase,
+        observer.saw_own_backward,
+    )
 
 
 def in_float32(program: Program, recording: Recording) -> Rerun:
@@ -92,7 +105,7 @@ class _Observer(FaithfulMode):
         self._program, self._outcome = run.program, run.outcome
         self._draws, self._interceptor, self._wants_backward = draws, interceptor, backward
         self._set_aside: dict[int, tuple[torch.Tensor, torch.Tensor | None]] | None = None
-        self._is_our_backward = False
+        self._is_our_backward = self.saw_own_backward = False
 
     def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], off: Any) -> Any:
         observe = super().observe
@@ -141,6 +154,7 @@ class _Observer(FaithfulMode):
         kept = gradient.detach() if gradient.is_complex() else at_least_float32(gradient.detach())
         if not self._is_our_backward:
             kept = kept.clone()  # The code may go on to clip or zero it.
+            self.saw_own_backward = True
         elif scale != 1:
             kept = kept.div_(scale)
         self.gradients[name] = self.gradients[name] + kept if name in self.gradients else kept

@@ -46,6 +46,11 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def chunks(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Its elements in pieces, so that arithmetic on them takes little memory."""
+    return plain(tensor).reshape(-1).split(_CHUNK if tensor.is_cpu else _CHUNK << 6)
+
+
 def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dtype is torch.float64 else tensor.float()
 
@@ -76,8 +81,8 @@ def distance(value: torch.Tensor, reference: torch.Tensor) -> Distance:
     value, reference = plain(value), plain(reference)
     if value.shape != reference.shape:
         return Distance(math.inf, 0.0)
-    total, step = Distance(), _CHUNK if value.is_cpu else _CHUNK << 6
-    for part, wanted in zip(value.reshape(-1).split(step), reference.reshape(-1).split(step), strict=True):
+    total = Distance()
+    for part, wanted in zip(chunks(value), chunks(reference), strict=True):
         wanted = at_least_float32(wanted)
         found = Distance(squares(at_least_float32(part) - wanted), squares(wanted))
         if not found.difference + found.reference < MASK_IN_FLOAT32**2:
@@ -94,7 +99,7 @@ def relative_error(values: Mapping[str, torch.Tensor], reference: Mapping[str, t
     """
     floats = {name: t for name, t in reference.items() if t.is_floating_point() or t.is_complex()}
     if reference and not floats:
-        wrong = sum(_mismatches(values.get(name), tensor) for name, tensor in reference.items())
+        wrong = sum(mismatches(values.get(name), tensor) for name, tensor in reference.items())
         return wrong / max(1, sum(tensor.numel() for tensor in reference.values()))
     total = Distance()
     for name, tensor in floats.items():
@@ -110,7 +115,19 @@ def is_finite(tensor: torch.Tensor) -> bool:
     return math.isfinite(low.item()) and math.isfinite(high.item())
 
 
-def _mismatches(value: torch.Tensor | None, reference: torch.Tensor) -> int:
+def max_abs(tensor: torch.Tensor) -> float:
+    """The largest magnitude that is no mask, inf or NaN."""
+    elements = plain(tensor)
+    if not elements.numel():
+        return 0.0
+    low, high = torch.aminmax(elements if elements.element_size() > 1 else elements.float())
+    if (largest := max(-low.item(), high.item())) < MASK_IN_FLOAT32:
+        return largest
+    sizes = at_least_float32(elements).abs()
+    return sizes.where(sizes < MASK_IN_FLOAT32, 0).max().item()
+
+
+def mismatches(value: torch.Tensor | None, reference: torch.Tensor) -> int:
     if value is None or value.shape != reference.shape:
         return reference.numel()
     return int((plain(value) != plain(reference)).sum())

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...model.graph import Node
-from ..ops import Args, Kwargs, Op, tensors_among
+from ..ops import Args, Kwargs, Op, describe, tensors_among
 from .sites import in_backward
 
 Runner = Callable[[Args, Kwargs], Any]
+Source: TypeAlias = "torch.Generator | torch.device"
 
 
 @cache
@@ -21,20 +24,20 @@ def is_random(overload: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in overload.tags
 
 
-def generator_of(args: Args, kwargs: Kwargs) -> torch.Generator | torch.device:
+def generator_of(args: Args, kwargs: Kwargs) -> Source:
     """An op's own generator, or the device whose default generator it uses."""
     given = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Generator))
     devices = (tensor.device for tensor in tensors_among(args))
     return next(given, None) or torch.device(kwargs.get("device") or next(devices, "cpu"))
 
 
-def state_of(source: torch.Generator | torch.device) -> torch.Tensor:
+def state_of(source: Source) -> torch.Tensor:
     if isinstance(source, torch.Generator):
         return source.get_state()
     return torch.get_rng_state() if source.type == "cpu" else torch.get_device_module(source).get_rng_state(source)
 
 
-def set_state(source: torch.Generator | torch.device, state: torch.Tensor) -> None:
+def set_state(source: Source, state: torch.Tensor) -> None:
     if isinstance(source, torch.Generator):
         source.set_state(state)
     elif source.type == "cpu":
@@ -55,11 +58,38 @@ class Draws:
 
     def run(self, op: Op, args: Args, kwargs: Kwargs, run: Runner) -> Any:
         # Checkpointing sets the generator back, and must then get the same numbers again.
-        state = hash((op.name, bytes(state_of(generator_of(args, kwargs)).numpy())))
-        captured = self._captured[op.name]
+        state, captured = _moment(op, args, kwargs), self._captured[op.name]
         if state not in self._by_state or not in_backward():
             self._by_state[state] = getattr(torch, captured.popleft()) if captured else None
         return _drawn_in(self._by_state[state], op, args, kwargs, run)
+
+    @contextmanager
+    def again(self, source: Source, state: torch.Tensor) -> Iterator[None]:
+        """After the run: draw once more what it drew from this state on."""
+        present = state_of(source)
+        try:
+            set_state(source, state)
+            with _Replay(self._by_state):
+                yield
+        finally:
+            set_state(source, present)
+
+
+class _Replay(TorchDispatchMode):
+    def __init__(self, dtypes: dict[int, torch.dtype | None]) -> None:
+        super().__init__()
+        self._dtypes = dtypes
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not is_random(func):
+            return func(*args, **kwargs)
+        op = describe(func)
+        return _drawn_in(self._dtypes.get(_moment(op, args, kwargs)), op, args, kwargs, lambda a, k: func(*a, **k))
+
+
+def _moment(op: Op, args: Args, kwargs: Kwargs) -> int:
+    return hash((op.name, state_of(generator_of(args, kwargs)).numpy().tobytes()))
 
 
 def _drawn_in(dtype: torch.dtype | None, op: Op, args: Args, kwargs: Kwargs, run: Runner) -> Any:

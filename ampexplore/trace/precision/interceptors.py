@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...model.accuracy import CallSite
+from .. import quiet_mode
 from ..calls import call_name
 from ..compat import C, patched, unobserved
 from ..ops import Args, Kwargs, Op, tensors_among
@@ -51,11 +52,14 @@ class Interceptor(TorchFunctionMode):
     def is_active_here(self) -> bool:
         return self in _get_current_function_mode_stack()
 
+    def absent(self) -> AbstractContextManager[Any]:
+        is_on_top = _get_current_function_mode_stack()[-1:] == [self]
+        return torch.overrides._pop_mode_temporarily() if is_on_top else nullcontext()
+
     def _has_other_overrides(self, operands: Any) -> bool:
         """Transformer layers leave their fast path for any mode, and must not for this one."""
-        is_on_top = _get_current_function_mode_stack()[-1:] == [self]
-        with torch.overrides._pop_mode_temporarily() if is_on_top else nullcontext():
-            return bool(C._has_torch_function(operands))
+        with self.absent():
+            return quiet_mode.has_other_overrides(operands)
 
 
 class AllInFloat32(Interceptor):

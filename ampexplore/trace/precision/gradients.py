@@ -1,0 +1,99 @@
+"""The errors of gradients, and how they fit into float16's range."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+from ...model.accuracy import GradientError, ScaleRange
+from .distance import Distance, at_least_float32, chunks, distance, plain, squares
+
+FLOAT16_MAX, _FLUSHED_BELOW = 65504.0, 2.0**-25
+_UNDERFLOW = 0.01  # A gradient underflows when float16's smallest step costs more of its norm than this.
+_NEAR_ZERO = 1e-5  # Of the typical gradient. Float32's own rounding leaves about 1e-7 where the truth is 0.
+_EXPONENTS = range(-40, 65)
+_SAMPLE = 1024
+
+
+@dataclass(slots=True)
+class GradientRange:
+    """The gradients of one site or parameter in the float32 run, under the loss scale that it had.
+
+    `lost` is the sum of squares that float16's smallest step would cost, for each further factor
+    of `2 ** _EXPONENTS`. Small elements are bounded, so a sample tells it well.
+    """
+
+    max_abs: float = 0.0
+    squares: float = 0.0
+    flushed_squares: float = 0.0
+    lost: torch.Tensor = field(default_factory=lambda: torch.zeros(len(_EXPONENTS), dtype=torch.float64, device="cpu"))
+
+    def add(self, gradient: torch.Tensor, scale: float = 1.0) -> None:
+        flat = at_least_float32(plain(gradient)).reshape(-1)
+        if not flat.numel():
+            return
+        low, high = torch.aminmax(flat)
+        largest = max(-low.item(), high.item()) * scale
+        if not 0 < largest < math.inf:
+            return
+        total = squares(flat) * scale**2
+        sample = (flat[:: _stride(len(flat))].cpu().double() * scale).square()
+        weight = len(flat) / len(sample)
+        flushed = weight * sample[sample <= _FLUSHED_BELOW**2].sum().item()
+        steps = _FLUSHED_BELOW**2 / 3 * 4.0 ** -torch.tensor(_EXPONENTS, dtype=torch.float64, device="cpu")
+        self.max_abs, self.squares = max(self.max_abs, largest), self.squares + total
+        self.flushed_squares += total if largest <= _FLUSHED_BELOW else min(flushed, total)
+        self.lost += (weight * torch.minimum(sample, steps[:, None]).sum(1)).maximum(steps.clamp(max=largest**2))
+
+    @property
+    def flushed(self) -> float:
+        return math.sqrt(self.flushed_squares / self.squares) if self.squares else 0.0
+
+
+def scale_range(ranges: Iterable[GradientRange], present: float) -> ScaleRange | None:
+    """From gradients that were measured under the loss scale `present`."""
+    ranges = [found for found in ranges if found.squares]
+    if not ranges:
+        return None
+    too_small = max(int((found.lost > _UNDERFLOW**2 * found.squares).sum()) for found in ranges)
+    low = math.ceil(_EXPONENTS.start + too_small + math.log2(present))
+    high = math.floor(math.log2(FLOAT16_MAX * present / max(found.max_abs for found in ranges)))
+    return ScaleRange(2.0**low, 2.0**high)
+
+
+def gradient_errors(
+    gradients: dict[str, torch.Tensor], reference: dict[str, torch.Tensor], in_half: set[str], scale: float
+) -> tuple[list[GradientError], float]:
+    """Of each gradient, and of all together. `in_half` names those that pass through half precision."""
+    total, found = Distance(), {}
+    for name, wanted in reference.items():
+        gradient = gradients[name] if name in gradients else torch.zeros_like(wanted)
+        floor = _FLUSHED_BELOW / scale if name in in_half else 0.0
+        found[name] = distance(gradient, wanted), _flushed_squares(gradient, wanted, floor), max(1, wanted.numel())
+        total += found[name][0]
+    typical = statistics.median_high([apart.reference / count for apart, _, count in found.values()] or [0.0])
+    errors = []
+    for name, (apart, flushed, count) in found.items():
+        near_zero = apart.reference <= _NEAR_ZERO**2 * typical * count
+        error = Distance(apart.difference, typical * count) if near_zero else apart
+        share = 0.0 if near_zero else min(1.0, math.sqrt(flushed / apart.reference))
+        errors.append(GradientError(name, math.sqrt(apart.reference), error.relative, near_zero, share))
+    return errors, total.relative
+
+
+def _flushed_squares(gradient: torch.Tensor, wanted: torch.Tensor, floor: float) -> float:
+    """Of the elements that are too small for float16, or that came out as zero since earlier ones were."""
+    pairs = zip(chunks(gradient), chunks(wanted), strict=True)
+    return sum(squares(part.where((part.abs() <= floor) | (mixed == 0), 0)) for mixed, part in pairs)
+
+
+def _stride(count: int) -> int:
+    """One that shares no factor with the tensor's dimensions, so that it visits all columns."""
+    stride = max(1, count // _SAMPLE)
+    while math.gcd(stride, count) > 1:
+        stride += 1
+    return stride

@@ -1,0 +1,170 @@
+"""Measures what precision costs: a taped mixed run, a float32 run beside it, and a sweep back over the tape."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+import torch
+
+from ...analysis import accuracy as analysis
+from ...model.accuracy import Accuracy, CallSite, SiteError
+from ...model.dtypes import name_of
+from ...model.recording import Recording
+from ..program import Program
+from ..rerun import Rerun, rerun
+from .distance import is_finite, relative_error, squares
+from .follower import Follower
+from .gradients import GradientRange, gradient_errors, scale_range
+from .interceptors import Pins
+from .shares import Sweep, output_errors
+from .sites import Locator
+from .tape import Tape
+from .widen import narrowest
+
+_MOST_CONFIRMED = 3
+
+
+def measure(program: Program, recording: Recording, report: Callable[[str], None] = lambda _: None) -> Accuracy:
+    """Everything that `Capture.accuracy` shows. It runs the code twice, and a little more if shares are in doubt."""
+    measurement = Measurement(with_fair_scale(program, recording), recording, (), report)
+    measurement.confirm_doubtful_shares()
+    return measurement.accuracy
+
+
+def with_fair_scale(program: Program, recording: Recording) -> Program:
+    """A made-up loss is a mean, whose gradients would underflow float16 through no fault of the user's."""
+    if not recording.made_up_loss or program.settings.loss_scale != 1:
+        return program
+    seeds = (node.inputs for node in recording.stages["eager"].nodes if node.call.phase == "backward")
+    count = next((values[0].numel for values in seeds if values), None) or 1
+    return program.variant(loss_scale=2.0 ** int(0.75 * math.log2(count)))
+
+
+def fault_of(reference: Rerun) -> str | None:
+    """What is wrong with the float32 run itself, as the end of a sentence."""
+    if reference.exception:
+        return f"raises {type(reference.exception).__name__}: {reference.exception}"
+    for name, tensor in reference.outputs.items():
+        # Minus infinity is how code says "masked" or "impossible".
+        if not is_finite(tensor) and (tensor.numel() == 1 or not is_finite(tensor.clamp(min=0))):
+            return f"has inf or NaN in {name}"
+    bad = (name for name, tensor in reference.gradients.items() if not is_finite(tensor))
+    return next((f"has inf or NaN in the gradient of {name}" for name in bad), None)
+
+
+class Measurement:
+    """Of the program with `pins` in float32. `pinnable` are the sites that a pin would change."""
+
+    def __init__(
+        self, program: Program, recording: Recording, pins: Iterable[CallSite], report: Callable[[str], None]
+    ) -> None:
+        self._program, self._recording, self._report = program, recording, report
+        self.accuracy = Accuracy()
+        tape = Tape(Locator(program), pins)
+        report("running in mixed precision")
+        self.mixed = rerun(program, recording, tape)
+        self.pinnable = list(dict.fromkeys(e.site for e in tape.entries.values() if e.in_half))
+        self._list_sites(tape)
+        report("running in float32")
+        follower = Follower(tape)
+        self.reference = rerun(program, recording, follower)
+        self._compare_sites(follower)
+        self._compare_results(follower)
+        report("repeating each call in float32")
+        sweep = Sweep(tape, self.mixed.draws)
+        self._errors = {}
+        if 0 < (self.accuracy.rel_error or 0) < math.inf:
+            self._errors = output_errors(self.mixed.outputs, self.reference.outputs)
+        sweep.run(self.mixed.outputs, self._errors)
+        self._take_shares(sweep)
+        if not self.mixed.exception and not self.reference.exception:
+            self.accuracy.parted_at, onward = analysis.parting(tape.path.sites, follower.path.sites)
+        else:
+            onward = None
+        exception = self.mixed.exception
+        self._facts = analysis.Facts(
+            mixed_fault=f"raises {type(exception).__name__}" if exception else None,
+            reference_fault=fault_of(self.reference),
+            onward=onward,
+            choice=next(iter(follower.choices.items()), None),
+            unrepeated=list(reversed(sweep.unrepeated)),
+            scales_own_loss=self.reference.ran_own_backward,
+        )
+
+    def confirm_doubtful_shares(self) -> None:
+        """First-order shares fail where an error is gross. Then measure what pinning the suspects removes."""
+        explained = 0.0
+        for suspect in analysis.suspects(self.accuracy)[:_MOST_CONFIRMED] if self._errors else ():
+            self._report(f"pinning {suspect.site.call} in {self._recording.place(analysis.line_of(suspect.site))}")
+            pinned = rerun(self._program, self._recording, Pins(Locator(self._program), [suspect.site]), False)
+            if pinned.exception or relative_error(pinned.outputs, self.reference.outputs) == math.inf:
+                continue
+            left = output_errors(pinned.outputs, self.reference.outputs)
+            if left.keys() == self._errors.keys():
+                remains = sum((left[name] * error).sum().item() for name, error in self._errors.items())
+                suspect.share = 1 - remains / sum(map(squares, self._errors.values()))
+                suspect.confirmed = True
+                if (explained := explained + suspect.share) > 0.9:
+                    break
+        self.accuracy.notes = analysis.notes(self.accuracy, self._recording, self._facts)
+
+    def _list_sites(self, tape: Tape) -> None:
+        results: dict[CallSite, list[list[torch.Tensor]]] = defaultdict(list)
+        for entry in tape.entries.values():
+            results[entry.site].append([held.tensor for held in entry.results.values()])
+        dtypes = {site: narrowest([t for call in calls for t in call]) for site, calls in results.items()}
+        nodes = analysis.nodes_by_site(self._recording, dtypes.keys())
+        optimizing = analysis.optimizer_sites(self._recording)
+        self.accuracy.sites = [
+            SiteError(site, tuple(nodes[site]), name_of(dtype), len(results[site]))
+            for site, dtype in dtypes.items()
+            if dtype is not None and (nodes[site] or site not in optimizing)
+        ]
+
+    def _compare_sites(self, follower: Follower) -> None:
+        for found in self.accuracy.sites:
+            if found.site in follower.accumulated:
+                found.rel_error = follower.accumulated[found.site].relative
+            if found.site in follower.largest:
+                found.max_abs = follower.largest[found.site]
+                limit = torch.finfo(getattr(torch, found.dtype)).max
+                found.headroom = limit / found.max_abs if found.max_abs else math.inf
+            if found.site in follower.gradients and not self._recording.made_up_loss:
+                gradient = follower.gradients[found.site]
+                found.grad_max_abs, found.grad_flushed = gradient.max_abs, gradient.flushed
+
+    def _compare_results(self, follower: Follower) -> None:
+        mixed, reference, accuracy = self.mixed, self.reference, self.accuracy
+        if mixed.outputs and reference.outputs:
+            accuracy.rel_error = relative_error(mixed.outputs, reference.outputs)
+        if reference.exception or not reference.gradients:
+            return
+        scale = 1.0 if reference.ran_own_backward else self._program.settings.loss_scale
+        in_half = analysis.names_in_half(self._recording)
+        if not mixed.exception:
+            accuracy.gradients, accuracy.grad_error = gradient_errors(
+                mixed.gradients, reference.gradients, in_half, scale
+            )
+        mixed.gradients = {}
+        if not self._recording.made_up_loss:
+            ranges = list(follower.gradients.values())
+            for name in in_half.intersection(reference.gradients) - {g.name for g in accuracy.gradients if g.near_zero}:
+                ranges.append(GradientRange())
+                ranges[-1].add(reference.gradients[name], scale)
+            accuracy.loss_scales = scale_range(ranges, scale)
+
+    def _take_shares(self, sweep: Sweep) -> None:
+        in_half = set(self.pinnable)
+        has_shares = bool(self._errors) or self.accuracy.rel_error == 0
+        for found in self.accuracy.sites:
+            if found.site in sweep.local:
+                found.local_error = sweep.local[found.site].relative
+            elif found.site not in in_half:
+                found.local_error = 0.0
+            if has_shares and found.site not in sweep.unrepeated:
+                share = sweep.shares.get(found.site, 0.0)
+                found.share = share if math.isfinite(share) else None
+        if self._errors:
+            self.accuracy.share_sum = sum(found.share or 0.0 for found in self.accuracy.sites)

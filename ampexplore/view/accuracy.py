@@ -1,0 +1,67 @@
+"""Measured errors as pandas tables that print their notes."""
+
+from __future__ import annotations
+
+import html
+import textwrap
+from typing import Any
+
+import pandas as pd
+
+from ..model.accuracy import Accuracy
+
+_FIGURES = ("local_error", "rel_error", "share", "headroom", "max_abs", "grad_max_abs", "grad_flushed")
+
+
+class NotedTable(pd.DataFrame):
+    """A DataFrame that shows `attrs["notes"]` above itself. What is derived from it is a plain one."""
+
+    def __repr__(self) -> str:
+        return "\n".join([*(textwrap.fill(note, 110) for note in self.attrs.get("notes", ())), super().__repr__()])
+
+    def _repr_html_(self) -> str | None:
+        table = super()._repr_html_()  # type: ignore[misc]
+        return table and "".join(f"<p>{html.escape(note)}</p>" for note in self.attrs.get("notes", ())) + table
+
+
+def site_table(accuracy: Accuracy) -> pd.DataFrame:
+    """The largest share first; without shares, the least headroom. The index is the order of execution."""
+    sites = accuracy.sites
+    columns = {
+        "module": pd.Series([found.site.module for found in sites], dtype=object),
+        "call": pd.Series([found.site.call for found in sites], dtype=object),
+        "file": pd.Series([found.site.file for found in sites], dtype=object),
+        "line": pd.Series([found.site.line for found in sites], dtype="Int64"),
+        "dtype": _column(sites, "dtype", object),
+        **{name: _column(sites, name, "float64") for name in _FIGURES},
+        "confirmed": _column(sites, "confirmed", bool),
+        "nodes": _column(sites, "nodes", object),
+    }
+    table = pd.DataFrame(columns)
+    keys = pd.DataFrame({"confirmed": ~(table.confirmed & (table.share > 0.5)), "share": -table.share.abs()})
+    order = keys.assign(headroom=table.headroom).sort_values(["confirmed", "share", "headroom"], kind="stable").index
+    return _noted(table.loc[order], accuracy)
+
+
+def gradient_table(accuracy: Accuracy) -> pd.DataFrame:
+    """The largest error first."""
+    dtypes = {"name": object, "rel_error": "float64", "norm": "float64", "near_zero": bool, "flushed": "float64"}
+    table = pd.DataFrame({name: _column(accuracy.gradients, name, dtype) for name, dtype in dtypes.items()})
+    return _noted(table.sort_values("rel_error", ascending=False, kind="stable", ignore_index=True), accuracy)
+
+
+def _column(rows: list[Any], name: str, dtype: Any) -> pd.Series:
+    return pd.Series([getattr(row, name) for row in rows], dtype=dtype)
+
+
+def _noted(table: pd.DataFrame, accuracy: Accuracy) -> pd.DataFrame:
+    noted = NotedTable(table)
+    noted.attrs.update(
+        rel_error=accuracy.rel_error,
+        grad_error=accuracy.grad_error,
+        share_sum=accuracy.share_sum,
+        loss_scales=accuracy.loss_scales,
+        parted_at=accuracy.parted_at,
+        notes=list(accuracy.notes),
+    )
+    return noted
