@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test sweep lab lint bench setup
+# Python and torch: the oldest that are supported, and the newest.
+MATRIX ?= 3.10-2.11 3.12-2.16
+MATRIX_DIR ?= .venv/matrix
+
+.PHONY: demo test sweep matrix lab lint bench setup
 
 demo: setup
 	$(BIN)/ampexplore demo
@@ -12,6 +16,18 @@ test: setup
 # Pretrained models and all of torch's OpInfo.
 sweep: setup
 	$(BIN)/pytest -n 2 -m slow
+
+# `make test` on other versions of torch. Each is a download of several GB.
+matrix: $(MATRIX:%=matrix-%)
+
+matrix-%: $(MATRIX_DIR)/%/.installed
+	$(MATRIX_DIR)/$*/bin/python -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
+
+.PRECIOUS: $(MATRIX_DIR)/%/.installed
+$(MATRIX_DIR)/%/.installed: pyproject.toml | setup
+	$(BIN)/uv venv --quiet --allow-existing --python $(word 1,$(subst -, ,$*)) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) "torch==$(word 2,$(subst -, ,$*)).*" -e ".[dev]"
+	touch $@
 
 lab: setup
 	$(BIN)/jupyter lab notebooks
