@@ -49,7 +49,10 @@ class _Running(threading.local):
 
 
 class AutocastKernels:
-    """`current` is the listed op that this thread is inside; `watch` is entered around each."""
+    """`current` is the listed op that this thread is inside; `watch` is entered around each.
+
+    `unhonoured` are the ops whose rule on the imitated device could not be put in force.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.device = settings.device
@@ -57,10 +60,16 @@ class AutocastKernels:
         self._rules = settings.rules
         self._imitation = Imitation(settings.rules) if settings.imitated else None
         self._running = _Running()
+        self.unhonoured: set[str] = set()
 
     @property
     def current(self) -> Listed | None:
         return self._running.listed
+
+    @property
+    def remarks(self) -> list[str]:
+        """What the code asked of the imitated device and did not get."""
+        return self._imitation.remarks.sentences() if self._imitation else []
 
     @contextmanager
     def inside(self, listed: Listed | None) -> Iterator[None]:
@@ -74,23 +83,37 @@ class AutocastKernels:
     def installed(self) -> Iterator[None]:
         _spend_override_warning()
         key = autocast_key(self.device)
-        policies = lists.cast_lists(self._rules)
+        policies = self._policies()
         with ExitStack() as stack:
-            library = torch.library.Library("aten", "IMPL")
-            stack.callback(library._destroy)
             # Torch holds on to the kernels, and through a watcher they would hold the model.
             stack.callback(setattr, self, "watch", nullcontext)
             if self._imitation:
                 stack.enter_context(self._imitation.installed())
-                for name in lists.cast_lists(self.device).keys() - policies.keys():
-                    if not has_python_kernel(name, key):
-                        library.impl(find_op(name), torch.library.fallthrough_kernel, key)
+            libraries = {space: torch.library.Library(space, "IMPL") for space in {_namespace(n) for n in policies}}
+            for library in libraries.values():
+                stack.callback(library._destroy)
             for name, policy in policies.items():
-                # Torch keeps one Python kernel per op and key, so the user's could not be put back.
-                if not has_python_kernel(name, key):
-                    op = find_op(name)
+                library, op = libraries[_namespace(name)], find_op(name)
+                if policy is None:
+                    library.impl(op, torch.library.fallthrough_kernel, key)
+                else:
                     library.impl(op, self._kernel(op, policy, key), key, with_keyset=True)
             yield
+
+    def _policies(self) -> dict[str, lists.Policy | None]:
+        """The ops that get a kernel of ours. None takes an op off the CPU's lists."""
+        own: dict[str, lists.Policy | None] = {**lists.cast_lists(self.device)}
+        wanted = own
+        if self._imitation:
+            custom = lists.custom_rules(self._rules)
+            own |= lists.custom_rules(self.device)
+            wanted = dict.fromkeys(own) | lists.cast_lists(self._rules) | lists.unlisted_rules(self._rules) | custom
+            self.unhonoured = {name for name, rule in custom.items() if rule == lists.Policy(lists.OWN_RULE)}
+        # Torch keeps one Python kernel per op and key, so the user's could not be put back.
+        theirs = {name for name in wanted if has_python_kernel(name, autocast_key(self.device))}
+        self.unhonoured |= {name for name in theirs if wanted[name] != own.get(name)}
+        left_alone = theirs | self.unhonoured
+        return {name: policy for name, policy in wanted.items() if name not in left_alone}
 
     def _kernel(self, op: Any, policy: lists.Policy, key: str) -> Callable[..., Any]:
         name, imitation = str(op), self._imitation
@@ -115,6 +138,10 @@ class AutocastKernels:
                 return Listed(name, policy.name, None, [])  # The user's own dtype stands.
         uncast = [t for t in operands if is_eligible(t, self.device) and t.dtype is not target]
         return Listed(name, policy.name, target, uncast)
+
+
+def _namespace(name: str) -> str:
+    return name.partition("::")[0]
 
 
 @torch._disable_dynamo

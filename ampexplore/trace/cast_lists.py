@@ -23,7 +23,8 @@ SET_DTYPE, APPEND_DTYPE, OWN_RULE = "float32_set_dtype", "float32_append_dtype",
 class Policy:
     """One op's list.
 
-    `detail` is the overload that an append-dtype op is sent to, or a banned op's message.
+    `detail` is the overload that an append-dtype op is sent to, a banned op's message, or the one
+    dtype that an op with its own rule casts to.
     """
 
     name: str
@@ -41,6 +42,20 @@ def cast_lists(device: str) -> dict[str, Policy]:
         if (device, name) not in _torch_policies:
             _torch_policies[device, name] = _probe(find_op(name), device)
     return {name: _torch_policies[device, name] for name in names}
+
+
+def custom_rules(device: str) -> dict[str, Policy]:
+    """The same for other ops, such as those given to `register_autocast`. They come and go, so are not cached."""
+    names = C._dispatch_get_registrations_for_dispatch_key(autocast_key(device))
+    return {name: _probe_custom(name, device) for name in sorted(names) if not name.startswith("aten::")}
+
+
+def unlisted_rules(device: str) -> dict[str, Policy]:
+    """CUDA's rule for RNNs is on cuDNN's op, which the CPU never reaches. It is float16 in any region."""
+    if device != "cuda" or not torch.backends.cudnn.enabled:
+        return {}
+    layers = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    return {f"aten::{name}.{form}": Policy(OWN_RULE, torch.float16) for name in layers for form in ("input", "data")}
 
 
 class _PassedOn(Exception):
@@ -79,7 +94,8 @@ def _probe(op: Any, device: str) -> Policy:
     try:
         from_half = _pass_through(op, device, half, half)
     except RuntimeError as refusal:
-        return Policy(BANNED, str(refusal))
+        # A rule that looks at its other arguments, as cuDNN's does, refuses the dummies.
+        return Policy(BANNED, str(refusal)) if "unsafe to autocast" in str(refusal) else Policy(OWN_RULE)
     if from_half.op is not op:
         return Policy(APPEND_DTYPE, from_half.op)
     if full in from_half.dtypes:
@@ -91,8 +107,25 @@ def _probe(op: Any, device: str) -> Policy:
     return Policy(OWN_RULE if half in _pass_through(op, device, half, full).tensors[1:] else PROMOTE)
 
 
-def _pass_through(op: Any, device: str, first: torch.dtype, rest: torch.dtype) -> _PassedOn:
-    """Call `op` under float16 autocast with one tensor of dtype `first` and the others `rest`."""
+def _probe_custom(name: str, device: str) -> Policy:
+    half, brain, full = torch.float16, torch.bfloat16, torch.float32
+    try:
+        op = find_op(name)
+        trials = [_pass_through(op, device, *dtypes) for dtypes in ((full, full), (full, full, brain), (half, half))]
+    except Exception:  # Anyone's code, on dummy arguments.
+        return Policy(OWN_RULE)
+    results = [set(trial.tensors) if trial.op is op else set() for trial in trials]
+    if results == [{half}, {brain}, {half}]:
+        return Policy(LOWER)
+    if len(results[0]) == 1 and results[0] == results[1] == results[2]:
+        return Policy(FLOAT32) if results[0] == {full} else Policy(OWN_RULE, results[0].pop())
+    return Policy(OWN_RULE)
+
+
+def _pass_through(
+    op: Any, device: str, first: torch.dtype, rest: torch.dtype, region: torch.dtype = torch.float16
+) -> _PassedOn:
+    """Call `op` under autocast with one tensor of dtype `first` and the others `rest`."""
     upcoming = [first]
 
     def dummy(kind: Any) -> Any:
@@ -110,7 +143,7 @@ def _pass_through(op: Any, device: str, first: torch.dtype, rest: torch.dtype) -
         kwargs = {a.name: dummy(a.type) for a in required if a.kwarg_only}
         try:
             torch.set_autocast_enabled(device, True)
-            torch.set_autocast_dtype(device, torch.float16)
+            torch.set_autocast_dtype(device, region)
             op(*args, **kwargs)
         except _PassedOn as passed:
             return passed.with_traceback(None)

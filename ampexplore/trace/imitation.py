@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.amp import autocast_mode
+from torch._subclasses.fake_tensor import FakeTensor
 
+from . import attention
 from . import cast_lists as lists
-from .compat import C, key_set, patched
+from .compat import C, autocast_key, key_set, patched
 from .ops import Args, Kwargs, Op, tensors_among
+from .stand_in import standing_in
+from .stand_in.remarks import Remarks
 
 _AUTOCAST_CPU = key_set("AutocastCPU")
 _HALVES = (torch.float16, torch.bfloat16)
 _MATRIX_KERNELS = frozenset(
     "mm addmm bmm baddbmm addbmm mv addmv dot convolution _convolution convolution_backward".split()
 )
+# CUDA has half-precision kernels for these and the CPU has none.
+_MISSING_KERNELS = frozenset(
+    """avg_pool3d avg_pool3d_backward _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward round polygamma
+    multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward multilabel_margin_loss_backward
+    """.split()
+)
+_WIDENED_KERNELS = _MATRIX_KERNELS | _MISSING_KERNELS
 
 
 def is_eligible(tensor: torch.Tensor, device: str) -> bool:
@@ -34,7 +43,9 @@ def cast_target(op: Any, policy: lists.Policy, device: str, args: Args) -> torch
     if policy.name == lists.PROMOTE:
         full = any(tensor.dtype is torch.float32 for tensor in _promoted_operands(op, device, args))
         return torch.float32 if full else low
-    return None if policy.name in (lists.BANNED, lists.OWN_RULE) else torch.float32
+    if policy.name == lists.OWN_RULE:
+        return policy.detail
+    return None if policy.name == lists.BANNED else torch.float32
 
 
 def _promoted_operands(op: Any, device: str, args: Args) -> list[torch.Tensor]:
@@ -45,10 +56,12 @@ def _promoted_operands(op: Any, device: str, args: Args) -> list[torch.Tensor]:
 
 
 class Imitation:
-    """Does what the C++ autocast kernels of `rules` would, and makes regions for that device count."""
+    """Does what the C++ autocast kernels of `rules` would, for code that may name that device."""
 
     def __init__(self, rules: str) -> None:
         self._rules = rules
+        self.remarks = Remarks(rules)
+        self._keys = key_set("AutocastCPU", autocast_key(rules))
         self._weights: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def run(self, op: Any, policy: lists.Policy, target: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -56,23 +69,29 @@ class Imitation:
             raise RuntimeError(policy.detail)
         if policy.name == lists.PROMOTE:
             _refuse_the_other_half(_promoted_operands(op, "cpu", args))
-        with C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU):
+        with C._ExcludeDispatchKeyGuard(self._keys):
             if policy.name in (lists.SET_DTYPE, lists.APPEND_DTYPE):
                 if target and is_eligible(args[0], "cpu"):
                     return _run_in_float32(op, policy, args, kwargs)
             elif target:
                 # GCC evaluates the C++ kernel's arguments from right to left.
-                kwargs = {name: self._cast(kwargs[name], target) for name in reversed(kwargs)}
-                args = tuple(reversed([self._cast(arg, target) for arg in reversed(args)]))
+                cached = policy.name != lists.OWN_RULE
+                kwargs = {name: self._cast(kwargs[name], target, cached) for name in reversed(kwargs)}
+                args = tuple(reversed([self._cast(arg, target, cached) for arg in reversed(args)]))
+            if op is attention.SDPA and self._rules == "cuda":
+                return attention.attend(*args, **kwargs)
+            if policy.name == lists.OWN_RULE and op.namespace == "aten":
+                with _without_onednn():
+                    return op(*args, **kwargs)
             return op(*args, **kwargs)
 
-    def _cast(self, value: Any, dtype: torch.dtype) -> Any:
+    def _cast(self, value: Any, dtype: torch.dtype, cached: bool) -> Any:
         if isinstance(value, (list, tuple)):
-            return [self._cast(item, dtype) for item in value]
+            return [self._cast(item, dtype, cached) for item in value]
         if not isinstance(value, torch.Tensor) or not is_eligible(value, "cpu") or value.dtype is dtype:
             return value
         is_weight = value.dtype is torch.float32 and value.requires_grad and value.is_leaf
-        may_cache = torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
+        may_cache = cached and torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
         if not (is_weight and may_cache) or value._is_view():
             return value.to(dtype)
         if id(value) not in self._weights:
@@ -82,38 +101,7 @@ class Imitation:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        rules, region = self._rules, torch.autocast
-        init, enter, leave = region.__init__, region.__enter__, region.__exit__
-        stock_cast, stock_clear = autocast_mode._cast, torch.clear_autocast_cache
-
-        @functools.wraps(init)
-        def init_anywhere(
-            self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
-        ) -> None:
-            # The stock constructor turns a region off when its device is missing.
-            init(self, device_type, dtype, enabled and device_type != rules, cache_enabled)
-            if device_type == rules:
-                self._enabled = enabled
-
-        # Code names the device either as a literal or as `x.device.type`, so the two are one here.
-        def mirror(device: str) -> None:
-            if device in ("cpu", rules):
-                other = rules if device == "cpu" else "cpu"
-                torch.set_autocast_enabled(other, torch.is_autocast_enabled(device))
-                torch.set_autocast_dtype(other, torch.get_autocast_dtype(device))
-
-        def enter_both(self: Any) -> Any:
-            enter(self)
-            mirror(self.device)
-            return self
-
-        def leave_both(self: Any, *exception: Any) -> Any:
-            swallowed = leave(self, *exception)
-            mirror(self.device)
-            return swallowed
-
-        def cast_inputs(value: Any, device_type: str, dtype: torch.dtype) -> Any:
-            return stock_cast(value, "cpu" if device_type == rules else device_type, dtype)
+        stock_clear = torch.clear_autocast_cache
 
         def clear_cache() -> None:
             self._weights.clear()
@@ -121,13 +109,20 @@ class Imitation:
 
         with ExitStack() as stack:
             stack.callback(self._weights.clear)
-            stack.enter_context(patched(region, "__init__", init_anywhere))
-            stack.enter_context(patched(region, "__enter__", torch._disable_dynamo(enter_both)))
-            stack.enter_context(patched(region, "__exit__", torch._disable_dynamo(leave_both)))
-            stack.enter_context(patched(autocast_mode, "_cast", cast_inputs))
+            self.remarks = stack.enter_context(standing_in(self._rules))
             stack.enter_context(patched(torch, "clear_autocast_cache", clear_cache))
-            mirror(rules)
             yield
+
+
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    """Its RNN kernels exist in half precision on some processors only."""
+    before = C._get_mkldnn_enabled()
+    try:
+        C._set_mkldnn_enabled(False)
+        yield
+    finally:
+        C._set_mkldnn_enabled(before)
 
 
 def _refuse_the_other_half(operands: list[torch.Tensor]) -> None:
@@ -154,11 +149,15 @@ def _run_in_float32(op: Any, policy: lists.Policy, args: Args, kwargs: Kwargs) -
 
 def run_like_tensor_cores(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Run an op; a half-precision matmul or convolution is computed in float32 and rounded once."""
-    dtypes = {tensor.dtype for tensor in tensors_among(args)} if op.base in _MATRIX_KERNELS else set()
-    if len(dtypes) != 1 or (half := dtypes.pop()) not in _HALVES or op.writes or "dtype" in op.name:
+    if op.base not in _WIDENED_KERNELS:
+        return op.overload(*args, **kwargs)
+    tensors = tensors_among(args)
+    dtypes = {tensor.dtype for tensor in tensors if op.base in _MATRIX_KERNELS or tensor.is_floating_point()}
+    is_half = len(dtypes) == 1 and (half := dtypes.pop()) in _HALVES
+    if not is_half or op.writes or "dtype" in op.name or isinstance(tensors[0], FakeTensor):
         return op.overload(*args, **kwargs)
     with C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU):
-        result = op.overload(*(a.float() if isinstance(a, torch.Tensor) else a for a in args), **kwargs)
+        result = op.overload(*(a.float() if getattr(a, "dtype", None) is half else a for a in args), **kwargs)
     if isinstance(result, torch.Tensor):
         return result.to(half)
     return tuple(None if part is None else part.to(half) for part in result)

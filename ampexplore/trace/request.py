@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from .frames import caller_site
 from .names import Names
 from .ops import Args, Kwargs
 from .program import Program
+from .stand_in import standing_in
 
 
 def prepare(
@@ -57,7 +60,7 @@ def prepare(
         rules=rules,
         autocast=autocast,
         backward_in_autocast=backward_in_autocast,
-        loss_scale=_scale(loss_scale),
+        loss_scale=_scale(loss_scale, rules if rules != device else None),
         fake=fake,
     )
     if fake:
@@ -120,8 +123,13 @@ def _keywords(kwargs: Any) -> Kwargs:
     return dict(kwargs or {})
 
 
-def _scale(loss_scale: Any) -> float:
-    scale = loss_scale.get_scale() if hasattr(loss_scale, "get_scale") else loss_scale
+def _scale(loss_scale: Any, imitated: str | None) -> float:
+    scale = loss_scale
+    if hasattr(loss_scale, "get_scale"):
+        with standing_in(imitated) if imitated else nullcontext() as remarks:
+            scale = loss_scale.get_scale()
+        for sentence in remarks.sentences() if remarks else ():
+            warnings.warn(sentence, stacklevel=4)
     if isinstance(scale, torch.Tensor) and scale.numel() == 1:
         scale = scale.item()
     if not isinstance(scale, numbers.Real) or not 0 < float(scale) < math.inf:

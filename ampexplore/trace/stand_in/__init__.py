@@ -1,0 +1,33 @@
+"""Lets code that was written for an accelerator run as it is on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch._dynamo import trace_rules
+
+from . import regions, runtime, scalers, tensors
+from .remarks import Remarks
+
+_standing_in_for: dict[str, Remarks] = {}
+
+
+@contextmanager
+def standing_in(device: str) -> Iterator[Remarks]:
+    """Tensors, autocast regions, scalers and generators that are meant for `device` go to the CPU.
+
+    It changes no cast list. It may be nested, and gives what could not be honoured meanwhile.
+    """
+    if outer := _standing_in_for.get(device):
+        with outer.from_now_on() as remarks:
+            yield remarks
+        return
+    # Dynamo lists torch's functions once per process, and must not list our stand-ins.
+    trace_rules.get_torch_obj_rule_map()
+    with ExitStack() as stack:
+        remarks = _standing_in_for[device] = Remarks(device)
+        stack.callback(_standing_in_for.pop, device)
+        for part in (regions, scalers, runtime, tensors):
+            part.install(stack, device, remarks)
+        yield remarks
