@@ -11,7 +11,7 @@ import torch
 from torch._dynamo.variables import torch_function as dynamo_modes
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from .compat import C, patched
+from .compat import C, never_compile, patched
 from .ops import Args, Kwargs
 
 _BACKWARD_CALLS = frozenset([torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad])
@@ -54,6 +54,9 @@ class QuietMode(TorchFunctionMode):
                 return run_engine(*args, **kwargs)
 
         return patched(torch.autograd, "_engine_run_backward", run_with_mode)
+
+
+never_compile(QuietMode.__torch_function__)
 
 
 def has_other_overrides(operands: Any) -> bool:

@@ -22,6 +22,7 @@ from .. import frames
 UNKNOWN: Any = object()
 Arguments = dict[str, Any]
 
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _PLAIN_SYNTAX = (
     *(ast.Constant, ast.Name, ast.Attribute, ast.Subscript, ast.Load, ast.Tuple, ast.List, ast.IfExp),
     *(ast.UnaryOp, ast.unaryop, ast.BinOp, ast.operator, ast.BoolOp, ast.boolop, ast.Compare, ast.cmpop),
@@ -36,9 +37,8 @@ def of_decorator(function: Any, kind: type) -> Arguments | None:
     code = function.__code__
     decorators = [
         decorator
-        for node in _nodes("".join(linecache.getlines(code.co_filename)))
-        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)) and node.decorator_list
-        if node.decorator_list[0].lineno == code.co_firstlineno
+        for node, _ in _statements("".join(linecache.getlines(code.co_filename)))
+        if isinstance(node, _FUNCTIONS) and _first_line(node) == code.co_firstlineno
         for decorator in node.decorator_list
     ]
     return _agreed([found for node in decorators if (found := _arguments(node, kind, function.__globals__))])
@@ -49,36 +49,51 @@ def of_stored(kind: type, thing: Any) -> Arguments | None:
     for frame in frames.outward(sys._getframe(1)):
         if frames.owner(frame.f_code.co_filename) not in ("user", "library"):
             continue
-        scope = {**frame.f_globals, **frame.f_locals}
         cells = frame.f_globals.get("_ih", ())  # A notebook's inputs.
         sources = [*cells, "".join(linecache.getlines(frame.f_code.co_filename))]
-        named, others = [], []
-        for target, call in (pair for source in sources for pair in _assigned_calls(source)):
-            if found := _arguments(call, kind, scope):
-                holder = _value(target, scope)
-                if holder is thing:
-                    named.append(found)
-                elif holder is UNKNOWN:
-                    others.append(found)
-        if named or others:
-            return _agreed(named[-1:] if cells and named else named or others)
+        candidates = [
+            found
+            for source in sources
+            if kind.__name__ in source
+            for target, call, scope in _assigned_calls(source, frame)
+            if (found := _arguments(call, kind, scope)) and _value(target, scope) is thing
+        ]
+        if candidates:
+            return _agreed(candidates[-1:] if cells else candidates)
     return None
 
 
-@lru_cache(maxsize=256)
-def _nodes(source: str) -> list[ast.AST]:
+@lru_cache(maxsize=64)
+def _statements(source: str) -> list[tuple[ast.AST, int | None]]:
+    """Definitions and assignments, each with the first line of the function that it lies in."""
+
+    def within(parent: ast.AST, home: int | None) -> Iterator[tuple[ast.AST, int | None]]:
+        for node in ast.iter_child_nodes(parent):
+            if isinstance(node, (*_FUNCTIONS, ast.Assign, ast.AnnAssign)):
+                yield node, home
+            if not isinstance(node, ast.expr):
+                yield from within(node, _first_line(node) if isinstance(node, _FUNCTIONS) else home)
+
     try:
-        kinds = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Assign, ast.AnnAssign)
-        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, kinds)]
+        return list(within(ast.parse(source), None))
     except (SyntaxError, ValueError):
         return []
 
 
-def _assigned_calls(source: str) -> Iterator[tuple[ast.expr, ast.expr]]:
-    for node in _nodes(source):
+def _first_line(function: ast.FunctionDef | ast.AsyncFunctionDef) -> int:
+    return min(part.lineno for part in (function, *function.decorator_list))
+
+
+def _assigned_calls(source: str, frame: types.FrameType) -> Iterator[tuple[ast.expr, ast.Call, dict[str, Any]]]:
+    """Assignments whose target means something to a frame, with the names that they can be read under."""
+    own = {**frame.f_globals, **frame.f_locals}
+    for node, home in _statements(source):
         if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            yield from ((target, part) for part in ast.walk(node.value) if isinstance(part, ast.Call))
+            is_shared = not isinstance(target, ast.Name) or target.id in frame.f_code.co_freevars
+            if home is None or home == frame.f_code.co_firstlineno or is_shared:
+                scope = frame.f_globals if home is None else own
+                yield from ((target, part, scope) for part in ast.walk(node.value) if isinstance(part, ast.Call))
 
 
 def _arguments(call: ast.expr, kind: type, scope: dict[str, Any]) -> Arguments | None:

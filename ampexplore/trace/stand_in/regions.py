@@ -13,7 +13,7 @@ import torch
 from torch.amp import autocast_mode
 
 from .. import frames
-from ..compat import patched
+from ..compat import never_compile, patched
 from . import origins
 from .remarks import Remarks, asking_frame, line_matches, site_of
 
@@ -83,6 +83,8 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
     def cast_inputs(value: Any, device_type: str, dtype: torch.dtype) -> Any:
         return cast(value, "cpu" if device_type == device else device_type, dtype)
 
+    for function in (init_anywhere, enter_both, leave_both):
+        never_compile(function)
     for known in list(_meant_on):  # Dynamo reads a region without entering it.
         if known.device == device:
             turn_back_on(known)

@@ -15,7 +15,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from ...model.graph import Site
 from .. import frames
-from ..compat import patched
+from ..compat import never_compile, patched
 from .remarks import Remarks
 
 _NAME, _MEMORY = "CPU standing in", 80 * 2**30
@@ -104,6 +104,7 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
         def stand_in(*args: Any, **kwargs: Any) -> Any:
             return (answer if is_answered() else stock)(*args, **kwargs)
 
+        never_compile(stand_in)
         return functools.update_wrapper(stand_in, stock, assigned=("__doc__",))
 
     for name, answer in (_FOR_THE_USER | _HARMLESS | _MADE_UP).items():
@@ -112,6 +113,7 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
     for name, kind in (("Stream", _Stream), ("Event", _Event), ("device", _Stream)):
         if hasattr(module, name):
             stack.enter_context(patched(module, name, kind))
+    stack.enter_context(patched(torch.Tensor, "record_stream", _always(None)))
     if device == "cuda":
         for name in ("range_push", "range_pop", "mark"):
             stack.enter_context(patched(torch.cuda.nvtx, name, _always(0)))

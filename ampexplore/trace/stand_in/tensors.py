@@ -52,7 +52,7 @@ class _ToTheCpu(QuietMode):
     def __init__(self, device: str, remarks: Remarks) -> None:
         super().__init__()
         self._device, self._remarks = device, remarks
-        self._stays = {_T.pin_memory, _T.record_stream, getattr(_T, device, _T.pin_memory)}
+        self._stays = {_T.pin_memory, getattr(_T, device, _T.pin_memory)}
         self._is_on_device, self._device_of = getattr(_T, f"is_{device}").__get__, _T.device.__get__
         self._compares_device = re.compile(rf"""\.device\b.*(==|!=|\bin\b).*["']{device}["':]""")
 
