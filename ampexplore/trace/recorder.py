@@ -47,11 +47,11 @@ class Recorder(FaithfulMode):
         self._unseen_work = self.unrecorded = 0
         self._step_casts: list[Node] = []
         self._regions_on: dict[int, str] = {}
-        self.undo.is_fresh = self.values.is_fresh
+        self.undo.is_fresh, self.undo.follows_ops = self.values.is_fresh, False
 
     def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], off: Any) -> Any:
         if len(self.nodes) >= MOST_OPS:
-            self.unrecorded += 1
+            self.unrecorded, self.undo.follows_ops = self.unrecorded + 1, True
             return super().observe(op, args, kwargs, tensors, off)
         if op.foreign:
             return self._observe_foreign(op, args, kwargs, tensors, off)

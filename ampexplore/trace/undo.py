@@ -22,11 +22,12 @@ class Undo:
     """A journal of the first state of everything that one run touches.
 
     A tensor's memory is copied only when an op is about to write it. To know which tensors are the
-    run's own, it is told of every op, unless someone who follows them anyway sets `is_fresh`.
+    run's own, it follows every op, unless a recorder does and answers through `is_fresh`.
     """
 
     def __init__(self) -> None:
         self.is_fresh: Callable[[torch.Tensor], bool] | None = None
+        self.follows_ops = True
         self._restorers: list[Callable[[], object]] = []
         self._kept: dict[int, Any] = {}
         self._made: set[int] = set()  # Storages allocated during the run, by address.
@@ -45,7 +46,7 @@ class Undo:
                     self.keep(arg)
 
     def after_op(self, op: Op, operands: list[torch.Tensor], result: Any) -> None:
-        if self.is_fresh is None and op.kind != "view" and not op.writes and not op.foreign:
+        if self.follows_ops and op.kind != "view" and not op.writes and not op.foreign:
             shared = {_address(tensor) for tensor in operands}
             self._made.update({_address(tensor) for tensor in tensors_among([result])} - shared)
 
@@ -111,7 +112,7 @@ class Undo:
         self.is_fresh = None
 
     def _is_new(self, tensor: torch.Tensor) -> bool:
-        return self.is_fresh(tensor) if self.is_fresh else _address(tensor) in self._made
+        return bool(self.is_fresh and self.is_fresh(tensor)) or _address(tensor) in self._made
 
     def _keep_contents(self, tensor: torch.Tensor) -> None:
         address = _address(tensor)

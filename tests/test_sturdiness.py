@@ -1,0 +1,124 @@
+import gc
+import sys
+import threading
+import tracemalloc
+
+import pytest
+import torch
+from helpers import all_same_bits
+from torch import nn
+
+import ampexplore as ax
+from ampexplore.trace import recorder, values
+
+
+def small_step():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout(0.5))
+    return model, torch.randn(4, 3)
+
+
+def state_of_torch(model):
+    """All that a capture patches, registers or switches."""
+    patchable = (torch, torch.autograd, torch.overrides, torch.amp.autocast_mode, torch.cuda, nn.Module, torch.Tensor)
+    patchable += (torch.autocast, torch.amp.GradScaler, torch.autograd.function.BackwardCFunction)
+    hooks = [len(table) for part in model.modules() for name, table in vars(part).items() if name.endswith("_hooks")]
+    return {
+        "attributes": [
+            {name: id(thing) for name, thing in vars(owner).items() if callable(thing)} for owner in patchable
+        ],
+        "modes": (torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()),
+        "keys": (str(torch._C._dispatch_tls_local_exclude_set()), str(torch._C._dispatch_tls_local_include_set())),
+        "kernels": sorted(torch.library._impls),
+        "autocast": [(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")],
+        "switches": (torch.is_grad_enabled(), torch._C._is_torch_function_enabled(), gc.get_threshold()),
+        "hooks": (hooks, len(sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks)),
+        "rng": torch.get_rng_state().tolist(),
+        "weights": [(t.tolist(), t.grad) for t in model.state_dict(keep_vars=True).values()],
+    }
+
+
+@pytest.mark.parametrize("rules", ["cpu", "cuda"])
+def test_a_hundred_captures_leak_nothing(rules, monkeypatch):
+    monkeypatch.undo()  # A fixture keeps every recording, to check it.
+    model, x = small_step()
+
+    def capture(times):
+        for _ in range(times):
+            ax.capture(model, x, rules=rules)
+        gc.collect()
+        return len(gc.get_objects()), sys.getallocatedblocks()
+
+    capture(5)
+    before = state_of_torch(model)
+    objects, blocks = capture(0)
+    objects_after, blocks_after = capture(100)
+    assert objects_after - objects < 100
+    assert blocks_after - blocks < 1000
+    assert state_of_torch(model) == before
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+@pytest.mark.parametrize("rules", ["cpu", "cuda"])
+def test_an_interrupt_or_an_exception_at_any_op_leaves_torch_as_it_was(error, rules, monkeypatch):
+    model, x = small_step()
+    whole = ax.capture(model, x, rules=rules)
+    before, made, countdown = state_of_torch(model), values.Values.made, [0]
+
+    def made_or_raise(*args):
+        countdown[0] -= 1
+        if countdown[0] == 0:
+            raise error
+        return made(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(values.Values, "made", made_or_raise)
+        for position in range(1, len(whole.table()) + 1):
+            countdown[0] = position
+            try:
+                assert isinstance(ax.capture(model, x, rules=rules).exception, MemoryError)
+            except KeyboardInterrupt:
+                assert error is KeyboardInterrupt
+            assert state_of_torch(model) == before, position
+    assert all_same_bits(ax.capture(model, x, rules=rules).output, whole.output)
+
+
+def test_a_capture_on_another_thread_is_refused_and_disturbs_nothing():
+    refusals = []
+
+    def other():
+        with pytest.raises(RuntimeError, match="Another capture is running") as caught:
+            ax.capture(torch.cos, torch.ones(2))
+        refusals.append(caught.value)
+
+    def step(x):
+        thread = threading.Thread(target=other)
+        thread.start()
+        thread.join()
+        return x.sin()
+
+    assert list(ax.capture(step, torch.ones(2)).table().call) == ["sin"]
+    assert len(refusals) == 1
+
+
+def test_a_runaway_loop_stops_being_recorded_and_is_still_undone(monkeypatch):
+    monkeypatch.setattr(recorder, "MOST_OPS", 10)
+    total = torch.zeros(1)
+
+    def loop(times):
+        for _ in range(times):
+            total.add_(total.new_ones(1).mul_(2))
+        return total.item()
+
+    run = ax.capture(loop, (50,))
+    assert (run.output, total.item(), len(run.table())) == (100, 0, 10)
+    assert "Recording stopped at 10 ops; 141 more ran unrecorded." in run.notes()
+
+    def peak(times):
+        tracemalloc.start()
+        ax.capture(loop, (times,))
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    assert peak(1000) < 1.2 * peak(50)
