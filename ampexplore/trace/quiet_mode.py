@@ -12,6 +12,7 @@ from torch._dynamo.variables import torch_function as dynamo_modes
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from .compat import C, never_compile, patched
+from .dynamo_tables import fill_before_patching
 from .ops import Args, Kwargs
 
 _BACKWARD_CALLS = frozenset([torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad])
@@ -34,6 +35,7 @@ class QuietMode(TorchFunctionMode):
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        fill_before_patching()
         with ExitStack() as stack:
             stack.enter_context(patched(torch.overrides, "has_torch_function", has_other_overrides))
             state = getattr(dynamo_modes, "SymbolicTorchFunctionState", None)

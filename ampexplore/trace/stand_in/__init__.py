@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from torch._dynamo import trace_rules
-
+from ..dynamo_tables import fill_before_patching
 from . import regions, runtime, scalers, tensors
 from .remarks import Remarks
 
@@ -23,8 +22,7 @@ def standing_in(device: str) -> Iterator[Remarks]:
         with outer.from_now_on() as remarks:
             yield remarks
         return
-    # Dynamo lists torch's functions once per process, and must not list our stand-ins.
-    trace_rules.get_torch_obj_rule_map()
+    fill_before_patching()
     with ExitStack() as stack:
         remarks = _standing_in_for[device] = Remarks(device)
         stack.callback(_standing_in_for.pop, device)
