@@ -8,6 +8,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import ampexplore as ax
 
+from .memory import peak_bytes
 from .timing import in_turns
 
 NARROW = {"n_embd": 64, "n_head": 4, "vocab_size": 1000, "bos_token_id": 0, "eos_token_id": 0}
@@ -56,4 +57,19 @@ def full_size() -> str:
     )
 
 
-BENCHMARKS = {"per_op": per_op, "full_size": full_size}
+def _float32_step(captured: bool) -> None:
+    model, ids = gpt2(256)
+    if captured:
+        ax.capture(model, ids, {"labels": ids}, autocast=False)
+    else:
+        train_step(model, ids, autocast=False)
+
+
+def full_size_memory() -> str:
+    plain, ours = (peak_bytes(_float32_step, captured) for captured in (False, True))
+    return (
+        f"GPT-2 124M, 256 tokens, float32: peak memory {ours / plain:.2f} times the plain step's {plain / 1e9:.2f} GB"
+    )
+
+
+BENCHMARKS = {"per_op": per_op, "full_size": full_size, "full_size_memory": full_size_memory}

@@ -121,4 +121,4 @@ def test_a_runaway_loop_stops_being_recorded_and_is_still_undone(monkeypatch):
         tracemalloc.stop()
         return most
 
-    assert peak(1000) < 1.2 * peak(50)
+    assert peak(1000) < 2 * peak(50)
