@@ -91,9 +91,11 @@ def decompose(
         calls = [view.Placed(Tree(recording.title, dtypes_in((args, kwargs)), (), why))]
     if len(calls) == 1 and not (failure and failure.phase == "forward"):
         calls = [calls[0]._replace(tree=replace(calls[0].tree, out_dtypes=dtypes_in(run.output)))]
-    notes = [f"{wording.failure_headline(recording, recording.stages['eager'])}: {failure.message}"] if failure else []
-    if mode == "train" and not failure and not any(whole.backward for whole in wholes):
-        notes.append("Backward ran no op. To see it, give an argument that requires a gradient.")
+    notes = []
+    if failure and not any(failure.message in note for call in calls for note in call.tree.notes):
+        notes.append(f"{wording.failure_headline(recording, recording.stages['eager'])}: {failure.message}")
+    elif mode == "train" and not failure and not any(n.call.phase == "backward" for n in recording.by_id.values()):
+        notes.append("No backward op ran. Backward is shown where an argument requires a gradient.")
     return Decomposition(calls, recording, notes)
 
 

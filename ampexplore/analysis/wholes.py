@@ -61,10 +61,8 @@ class Wholes:
         self._of[whole.head.id] = whole
 
     def _enclose(self, nodes: list[Node], end: int) -> None:
-        boundary, start = nodes[end], end
-        while start and _is_within(nodes[start - 1], boundary.call.scope):
-            start -= 1
-        inside = start
+        boundary = nodes[end]
+        start = inside = _start_of(boundary, nodes, end)
         while start and nodes[start - 1].listed == boundary.op and nodes[start - 1].kind == "cast":
             start -= 1
         whole = Whole(nodes[start : end + 1], boundary=boundary)
@@ -80,5 +78,21 @@ def is_boundary(node: Node) -> bool:
     return node.kind in ("group", "opaque") and scope is not None and scope.kind == "function"
 
 
-def _is_within(node: Node, scope: Scope | None) -> bool:
-    return node.call.scope is not None and scope in node.call.scope.lineage()
+def enclosing(node: Node) -> list[Scope]:
+    """The scopes around a node, without the one that it is the boundary of."""
+    scopes = node.call.scope.lineage() if node.call.scope else []
+    return scopes[:-1] if is_boundary(node) else scopes
+
+
+def outside_in(nodes: list[Node]) -> list[Node]:
+    """A boundary is recorded after the ops within it, and reads better before them."""
+    ordered: list[Node] = []
+    for node in nodes:
+        ordered.insert(_start_of(node, ordered, len(ordered)) if is_boundary(node) else len(ordered), node)
+    return ordered
+
+
+def _start_of(boundary: Node, nodes: list[Node], end: int) -> int:
+    while end and boundary.call.scope in enclosing(nodes[end - 1]):
+        end -= 1
+    return end

@@ -58,17 +58,18 @@ def _branch(branch: Branch, times: int, said: Why) -> Iterator[str]:
         yield _wrapped(_cited(step.why).replace(f"{name} stays", "It stays"), "    ")
     before = ""
     for expansion in branch.expansions:
-        is_last, words = expansion is branch.expansions[-1], _expansion(expansion).removeprefix(f"{name} ")
+        is_last, words = expansion is branch.expansions[-1], _expansion(expansion, step).removeprefix(f"{name} ")
         label = f"    {'└' if is_last else '├'} {LEVEL_TITLES[expansion.level]:<10} "
         yield _wrapped("the same" if words == before else words, label, ("" if is_last else "    │").ljust(len(label)))
         before = words
 
 
-def _expansion(expansion: Expansion) -> str:
+def _expansion(expansion: Expansion, ran: Step) -> str:
     if expansion.outcome != "split":
         return _cited(expansion.why)
     steps = [step for step in expansion.steps if not is_quiet(step)] or expansion.steps
-    return _cited(expansion.why._replace(text=_chain(steps) or "no op"))
+    differs = f"; returns {', '.join(map(short, expansion.returns))}" * (expansion.returns != ran.out_dtypes)
+    return _cited(expansion.why._replace(text=(_chain(steps) or "no op") + differs))
 
 
 def _chain(steps: Sequence[Step]) -> str:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from ...model.decomposition import Decompositions
 from ...model.graph import Call, Node
@@ -13,21 +15,45 @@ from ...model.recording import Recording
 from ..compat import find_op
 from ..ops import Args, Kwargs, Op
 from ..witness import Listener, Witness
-from .specs import Invocation, invocation
+from .specs import Invocation, TensorSpec, invocation
 
 if TYPE_CHECKING:
     from ..calls import Pending
     from ..program import Run
     from ..recorder import Recorder
 
+_STRIDED = torch.strided
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_NUMBERS = (type(None), int, float, bool, complex)
+_HOLDERS = ("Tensor", "Generator", "Storage", "Any", "__torch__")
+
 
 @dataclass(slots=True)
 class Notes:
-    """`operands` names the argument that each of autocast's casts is for."""
+    """The arguments of calls and ops. `operands` names the argument that each of autocast's casts is for.
 
-    ops: dict[Node, Invocation | None] = field(default_factory=dict)
+    Most ops are only `outlined`, which takes a third of the time: their arguments with each tensor's
+    strides in its place. The node has the rest.
+    """
+
     calls: dict[Call, Invocation | None] = field(default_factory=dict)
+    ops: dict[Node, Invocation | None] = field(default_factory=dict)
+    outlined: dict[Node, tuple[Op, list[Any], Kwargs]] = field(default_factory=dict)
     operands: dict[Node, str] = field(default_factory=dict)
+
+    def of(self, node: Node) -> Invocation | None:
+        if node not in self.outlined:
+            return self.ops.get(node)
+        op, outline, kwargs = self.outlined[node]
+        args, values = list(outline), iter(node.inputs)
+        for slot in _holders(op.overload):
+            if slot < len(args) and isinstance(strides := args[slot], tuple):
+                value = next(values)
+                if value.numel is None:
+                    return None
+                shape: Any = value.shape
+                args[slot] = TensorSpec(getattr(torch, value.dtype), shape, strides, torch.device(value.device), False)
+        return Invocation(op.overload, args, kwargs)
 
 
 # Notes refer to torch's objects, so they stay beside a recording and are not saved with it.
@@ -45,10 +71,20 @@ class ArgumentWitness(Witness):
         recording.decompositions.noted = True
 
     def listener(self, op: Op) -> Listener:
-        notes, calls, overload = self._notes, self.recorder.calls, op.overload
+        notes, outlined, calls = self._notes, self._notes.outlined, self.recorder.calls
+        holders, names = _holders(op.overload), [slot.name for slot in op.overload._schema.arguments]
 
         def note(node: Node, args: Args, kwargs: Kwargs, result: Any) -> None:
-            notes.ops[node] = invocation(overload, args, kwargs)
+            outline = list(args)
+            for slot in holders:
+                is_positional = slot < len(outline)
+                item: Any = outline[slot] if is_positional else kwargs.get(names[slot])
+                if is_positional and type(item) in _PLAIN_TENSORS and item.layout is _STRIDED and not item.is_nested:
+                    outline[slot] = item.stride()
+                elif not isinstance(item, _NUMBERS):
+                    notes.ops[node] = invocation(op.overload, args, kwargs)
+                    return
+            outlined[node] = op, outline, kwargs
 
         def note_cast(node: Node, args: Args, kwargs: Kwargs, result: Any) -> None:
             note(node, args, kwargs, result)
@@ -62,6 +98,13 @@ class ArgumentWitness(Witness):
 
     def on_operator(self, node: Node, op: Op, args: Args, kwargs: Kwargs) -> None:
         self._notes.ops[node] = invocation(op.overload, args, kwargs)
+
+
+@lru_cache(maxsize=4096)
+def _holders(overload: Any) -> tuple[int, ...]:
+    """The positions of the arguments that may be more than plain values."""
+    slots = enumerate(overload._schema.arguments)
+    return tuple(index for index, slot in slots if any(word in str(slot.type) for word in _HOLDERS))
 
 
 def _operand_name(cast: Node, tensor: Any, args: Args, kwargs: Kwargs) -> str:

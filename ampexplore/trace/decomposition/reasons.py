@@ -33,6 +33,7 @@ def of_call(whole: Whole, steps: list[Step], replay: Replay, registry: Registry)
         if head.op.endswith((".forward", ".backward")):
             return Why(f"{name} is an autograd Function, not an operator: a backend gets the ops that it calls.")
     works = [step for step in steps if step.mark != "autocast" or step.kind != "cast"]
+    works = [step for step in works if step.op != "aten.detach.default"] or works  # Autograd saves results by it.
     entries = list(dict.fromkeys(step.via[0] if step.via else short_name(step.op) for step in works))
     composites = {op.base: op for op in reversed(replay.composites.values())}
     if len(entries) == 1 and entries[0] in composites:
@@ -46,8 +47,8 @@ def of_call(whole: Whole, steps: list[Step], replay: Replay, registry: Registry)
 
 def of_step(node: Node, via: tuple[str, ...], registry: Registry) -> Why:
     op = op_of(node)
-    if node.error:
-        return Why(f"It raised {node.error}")
+    if op is None and node.error:
+        return Why(f"{node.call.name} raised before it reached a kernel.")
     if op is None:
         return Why("Its kernel cannot be seen." if node.kind == "opaque" else f"{node.op} is not an ATen operator.")
     if node.reason == "autocast" and node.kind == "cast":

@@ -63,7 +63,9 @@ class Registry:
             text = f"{name} stays whole: it has a {self.backend} kernel{beside}."
         else:
             text = f"{name} stays whole: its {kernel.key} kernel serves every backend, below autograd."
-        return Why(text, kernel.source)
+        # The dispatcher has only a wrapper around a function that was declared with custom_op.
+        declared = getattr(torch._library.custom_ops, "OPDEFS", {}).get(op.qualified)
+        return Why(text, defined_at(getattr(declared, "_init_fn", None)) or kernel.source)
 
 
 def op_of(node: Node) -> Op | None:

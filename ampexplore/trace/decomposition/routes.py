@@ -38,14 +38,21 @@ class Replay:
 
 @dataclass
 class Request:
-    """A call, the dtype of the autocast region around it, and whether it writes to an argument."""
+    """A call, the dtype of the autocast region around it, and the ops that it ran."""
 
     called: Invocation
     autocast: str | None
-    writes: bool
+    ran: tuple[Op, ...]
+
+    @property
+    def writes(self) -> bool:
+        return any(op.writes for op in self.ran)
 
     @cached_property
     def key(self) -> Any:
+        """Models make many views that differ in their sizes alone, and tracing each would double the wait."""
+        if all(op.kind == "view" for op in self.ran):
+            return self.called.func, *(op.name for op in self.ran), *(spec.dtype for spec in self.called.tensors())
         return self.called.key, self.autocast
 
 
@@ -68,6 +75,9 @@ class Replayer:
             except Exception as error:
                 replay.routes.append(Route("eager", mode, error=trouble(error)))
         for mode in MODES:
+            if mode == "inference" and getattr(torch._dynamo.config, "fake_tensor_disable_inference_mode", False):
+                replay.routes.append(replace(replay.routes[-1], mode=mode))  # Dynamo traces it as no_grad.
+                continue
             try:
                 replay.routes.append(Route("aot", mode, self._aot(request, mode)))
             except Exception as error:
@@ -79,6 +89,8 @@ class Replayer:
         with self._fake, self._under(request, mode) as (args, kwargs), log:
             result = request.called.func(*args, **kwargs)
         replay.returns = dtypes_in(result)
+        if any(step.kind == "op" for step in log.steps):  # Then casts are by the way.
+            replay.composites.pop("aten.to.dtype", None)
         return tuple(log.steps)
 
     def _aot(self, request: Request, mode: str) -> tuple[Step, ...]:
@@ -105,7 +117,8 @@ class Replayer:
     def _under(self, request: Request, mode: str) -> Iterator[tuple[Args, Kwargs]]:
         specs = request.called.tensors()
         # To show training, something must need a gradient.
-        wanted = [s for s in specs if s.requires_grad] or [s for s in specs if s.dtype.is_floating_point][:1]
+        spare = [spec for spec in specs if spec.dtype.is_floating_point and mode == "train"][:1]
+        wanted = [spec for spec in specs if spec.requires_grad] or spare
 
         def make(spec: TensorSpec) -> torch.Tensor:
             tensor = blank(spec).requires_grad_(any(spec is other for other in wanted))

@@ -112,7 +112,7 @@ def trouble(error: Exception) -> str:
     if "DataDependent" in kind or "DynamicOutputShape" in kind:
         return "it depends on the values of its tensors"
     if kind == "UnsupportedOperatorException" or "no fake impl" in str(error):
-        return "it has no fake kernel, which torch.library.register_fake gives"
+        return "it has no fake kernel (see torch.library.register_fake)"
     first_line = str(error).strip().partition("\n")[0]
     return f"{kind}: {first_line[:200].rstrip('.')}"
 

@@ -12,7 +12,7 @@ from torch import fx
 
 from ... import progress
 from ...analysis import upcasts
-from ...analysis.wholes import Whole, is_boundary
+from ...analysis.wholes import Whole, enclosing, is_boundary, outside_in
 from ...model.decomposition import HIDDEN_UPCAST, Branch, Step, Tree, Why
 from ...model.dtypes import name_of
 from ...model.graph import Node
@@ -93,7 +93,7 @@ class _Grower:
             return None
         if whole.boundary and first.listed == head.op:
             called = self._notes.calls.get(first.call) or called  # As it was before its own autocast rule.
-        return Request(called, first.autocast if first.listed == head.op else head.autocast, any(o.writes for o in ops))
+        return Request(called, first.autocast if first.listed == head.op else head.autocast, tuple(ops))
 
     def _dtypes(self, whole: Whole, replay: Replay) -> tuple[Dtypes, Dtypes]:
         if replay.takes is not None:
@@ -106,7 +106,8 @@ class _Grower:
             takes = tuple(value.dtype for value in read if value.producer not in inside)
         # Only the replay tells which of the ops' results the call returns.
         made = {value.dtype for node in whole.forward for value in node.outputs}
-        if replay.returns and not whole.boundary and made.issuperset(replay.returns):
+        only_views = all(node.kind == "view" for node in whole.forward)
+        if replay.returns and not (whole.boundary or only_views) and made.issuperset(replay.returns):
             return takes, replay.returns
         return takes, tuple(value.dtype for value in whole.forward[-1].outputs)
 
@@ -120,15 +121,14 @@ class _Grower:
         branches = []
         for nodes in (cached, forward, backward):
             is_backward = nodes is backward
-            for node in nodes:
+            for node in outside_in(nodes):
+                kernels = [scope.name for scope in enclosing(node) if scope in sealed]
                 is_inner = (is_backward or whole.boundary) and not is_boundary(node)
-                via = paths.get(node) or ((node.call.name,) if is_inner else ())
-                step = self._step(node, via, *((returns, takes) if is_backward else (takes, returns)))
+                via = tuple(kernels) or paths.get(node) or ((node.call.name,) if is_inner else ())
+                step = self._step(node, whole, via, *((returns, takes) if is_backward else (takes, returns)))
                 operand = f"{self._notes.operands.get(node, '')}{' (cached)' * (nodes is cached)}".strip()
-                scopes = node.call.scope.lineage() if node.call.scope else []
-                op, is_seen = op_of(node), sealed.isdisjoint(scopes[:-1] if is_boundary(node) else scopes)
-                expands = op and is_seen and not node.error
-                expansions = self._references.of(op, self._invocation(node), step) if op and expands else ()
+                op = None if kernels or node.error else op_of(node)
+                expansions = self._references.of(op, self._invocation(node), step) if op else ()
                 branches.append(Branch(step, is_backward, operand, expansions))
         return branches
 
@@ -138,18 +138,20 @@ class _Grower:
             return (op := op_of(node)) is not None and not self._registry.splits(op)
         return node.kind != "placeholder"
 
-    def _step(self, node: Node, via: tuple[str, ...], takes: Dtypes, returns: Dtypes) -> Step:
+    def _step(self, node: Node, whole: Whole, via: tuple[str, ...], takes: Dtypes, returns: Dtypes) -> Step:
         operands, results = (tuple(value.dtype for value in values) for values in (node.inputs, node.outputs))
         step = Step(node.op, operands, results, node.kind, node.reason or "", via)
+        mark = upcasts.mark(step, takes, returns)
         if node.reason == "internal":
-            mark = upcasts.mark(step, takes, returns)
             step = replace(step, mark=mark if node.kind == "cast" or mark == HIDDEN_UPCAST else "")
+        elif node.reason == "explicit" and whole.boundary and mark == HIDDEN_UPCAST:
+            step = replace(step, mark=mark)  # The caller of a custom Function or op does not see its casts.
         return replace(step, why=reasons.of_step(node, via, self._registry))
 
     def _invocation(self, node: Node) -> Invocation | None:
         """A compiled node's arguments are in its FX graph."""
         if not node.name:
-            return self._notes.ops.get(node)
+            return self._notes.of(node)
         stage = next(name for name, prefix in ID_PREFIXES.items() if node.id.startswith(prefix))
         read = {(value.dtype, value.shape) for value in node.inputs}
         for item in (item for module in self._graphs.get(stage, []) for item in module.graph.nodes):
