@@ -5,7 +5,7 @@ BIN := .venv/bin
 MATRIX ?= 3.10-2.11 3.12-2.16
 MATRIX_DIR ?= .venv/matrix
 
-.PHONY: demo test sweep matrix lab lint bench setup
+.PHONY: demo test sweep gpu matrix lab lint bench setup
 
 demo: setup
 	$(BIN)/ampexplore demo
@@ -16,6 +16,10 @@ test: setup
 # Pretrained models and all of torch's OpInfo.
 sweep: setup
 	$(BIN)/pytest -n 2 -m slow
+
+# Needs only torch and pytest in $(PYTHON), and no network.
+gpu:
+	$(PYTHON) -m pytest tests/gpu
 
 # `make test` on other versions of torch. Each is a download of several GB.
 matrix: $(MATRIX:%=matrix-%)

@@ -17,7 +17,7 @@ from torch.optim import optimizer as optimizers
 
 from ..model.graph import Failure, Scope, Site, Stage
 from ..model.recording import Recording
-from . import frames
+from . import dynamo_tables, frames
 from .calls import is_optimizer_code
 from .compat import C, patched, unobserved
 from .control_flow import compiling_for_torch
@@ -25,6 +25,7 @@ from .decomposition.notes import ArgumentWitness
 from .distributed import DistributedWitness
 from .evidence import EvidenceWitness
 from .function_mode import CallMode
+from .limits import LimitsWitness
 from .ops import Args, Kwargs
 from .paths import path_notes
 from .program import Outcome, Program, Run
@@ -34,7 +35,15 @@ from .scaler import ScalerWitness
 from .steps import StepWitness
 from .structures import named_tensors
 
-WITNESSES = (ArgumentWitness, DistributedWitness, EvidenceWitness, SavedWitness, ScalerWitness, StepWitness)
+WITNESSES = (
+    ArgumentWitness,
+    DistributedWitness,
+    EvidenceWitness,
+    LimitsWitness,
+    SavedWitness,
+    ScalerWitness,
+    StepWitness,
+)
 
 _GENERATED_FOR_OP = "GeneratedBackwardFor_"
 
@@ -80,6 +89,7 @@ class EagerObserver:
 
     @contextmanager
     def hooks(self) -> Iterator[None]:
+        dynamo_tables.fill_before_patching()
         with ExitStack() as stack:
             stack.enter_context(patched(torch.overrides, "has_torch_function", self._mode.has_other_overrides))
             self._hook_modules(stack)
@@ -270,7 +280,7 @@ class EagerObserver:
 
     def _failure(self, error: Exception, outcome: Outcome) -> Failure:
         failure = Failure(type(error).__name__, str(error), outcome.phase, frames.raised_at(error))
-        culprits = [self._recorder.raised.get(id(link)) for link in frames.causes(error)]
+        culprits = [self._recorder.raiser_of(link) for link in frames.causes(error)]
         node = next((node for node in culprits if node), None)
         if node:
             if not node.id:

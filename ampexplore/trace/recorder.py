@@ -29,7 +29,7 @@ _NONE: list[torch.Tensor] = []
 
 
 class Recorder(FaithfulMode):
-    """`raised` maps the id of an exception to the node that raised it first; `unrecorded` counts ops past the limit."""
+    """`unrecorded` counts ops past the limit."""
 
     def __init__(self, run: Run, with_function_mode: Callable[[], Any]) -> None:
         super().__init__(run.program.settings, run.kernels, run.undo)
@@ -37,7 +37,7 @@ class Recorder(FaithfulMode):
         self.values = Values()
         self.sequence = Sequence(self.nodes)
         self.calls = Calls(self.sequence, run.program.site)
-        self.raised: dict[int, Node] = {}
+        self._raised: dict[int, Node] = {}
         self.gradients: list[tuple[weakref.ref[torch.Tensor], Value]] = []
         self.exposures: list[Site | None] = []
         self.witnesses: list[Witness] = []
@@ -160,10 +160,13 @@ class Recorder(FaithfulMode):
         self._step_casts.clear()
 
     def note_raised(self, error: Exception, node: Node) -> None:
-        message = f"{type(error).__name__}: {error}"
-        earlier = self.raised.get(id(error))
-        if earlier is None or earlier.error != message:  # An id can be reused.
-            node.error, self.raised[id(error)] = message, node
+        if self.raiser_of(error) is None:
+            node.error, self._raised[id(error)] = _message(error), node
+
+    def raiser_of(self, error: BaseException) -> Node | None:
+        """The node that raised an exception first. Holding exceptions would hold activations, and ids are reused."""
+        node = self._raised.get(id(error))
+        return node if node and node.error == _message(error) else None
 
     def append(self, node: Node) -> None:
         node.id = f"e{len(self.nodes)}"
@@ -278,6 +281,10 @@ class Recorder(FaithfulMode):
                 return kernel.call_boxed(key_set(key), *args, **kwargs)
 
         return self.through(node, run, key is not None, tensors_at(op.writes, args, kwargs))
+
+
+def _message(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 def _python_kernel_key(op: Op, tensors: list[torch.Tensor]) -> str | None:

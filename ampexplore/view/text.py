@@ -10,6 +10,7 @@ from ..model.dtypes import short
 from ..model.graph import Stage
 from ..model.recording import Recording
 from . import wording
+from .saved import saved_by_module
 
 _WIDTH = 100
 _MOST_SITES = 8
@@ -25,6 +26,8 @@ def summary(recording: Recording, offered: tuple[str, ...]) -> str:
     if waiting := [name for name in offered if name not in recording.stages]:
         lines.append(f"Captured on first use: {', '.join(waiting)}")
     lines += _changes(recording, eager)
+    if recording.settings.fake and (saved := saved_by_module(recording, eager)):
+        lines += ["", *saved]
     if recording.notes:
         lines += ["", *(_wrapped(note, "") for note in recording.notes)]
     return "\n".join(lines)
@@ -60,7 +63,7 @@ def _stage(recording: Recording, stage: Stage, said: set[str]) -> list[str]:
     facts = [
         results and "results: " + ", ".join(f"{number:,} {dtype}" for dtype, number in results.most_common()),
         (reasons := wording.reasons_line(ops)) and f"precision changes: {reasons}",
-        wording.saved_line(stage),
+        wording.saved_line(stage) or (not recording.settings.fake and "".join(saved_by_module(recording, stage)[:1])),
         _nonfinite(recording, stage),
     ]
     remarks = list(stage.notes)
