@@ -36,13 +36,13 @@ class Rerun:
     - `phase`: where `exception` was raised. `ran_own_backward`: the code called backward itself.
     """
 
-    draws: Draws
     output: Any = None
     outputs: dict[str, torch.Tensor] = field(default_factory=dict)
     gradients: dict[str, torch.Tensor] = field(default_factory=dict)
     exception: Exception | None = None
     phase: Phase = "forward"
     ran_own_backward: bool = False
+    draws: Draws = field(default_factory=lambda: Draws([]))
 
 
 class _NoBackward(Exception):
@@ -67,13 +67,13 @@ def rerun(
         frames.tidy_traceback(outcome.exception)
     exception = None if isinstance(outcome.exception, _NoBackward) else outcome.exception
     return Rerun(
-        draws,
         outcome.output,
         outputs_in(outcome.output),
         observer.gradients,
         exception,
         outcome.phase,
         observer.saw_own_backward,
+        draws,
     )
 
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ...model.accuracy import GradientError, ScaleRange
+from ...model.accuracy import FLOAT16_MAX, GradientError, ScaleRange
 from .distance import Distance, at_least_float32, chunks, distance, plain, squares
 
-FLOAT16_MAX, _FLUSHED_BELOW = 65504.0, 2.0**-25
+_FLUSHED_BELOW = 2.0**-25
 _UNDERFLOW = 0.01  # A gradient underflows when float16's smallest step costs more of its norm than this.
 _NEAR_ZERO = 1e-5  # Of the typical gradient. Float32's own rounding leaves about 1e-7 where the truth is 0.
 _EXPONENTS = range(-40, 65)

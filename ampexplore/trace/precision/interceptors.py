@@ -17,7 +17,7 @@ from .. import quiet_mode
 from ..calls import call_name
 from ..compat import C, patched, unobserved
 from ..ops import Args, Kwargs, Op, tensors_among
-from .sites import Location, Locator
+from .sites import Locator
 from .widen import HALVES, targets, widened, without_autocast
 
 _ATTENTION = "multi_head_attention_forward"  # The eager stage names the calls within it.
@@ -62,29 +62,29 @@ class Interceptor(TorchFunctionMode):
             return quiet_mode.has_other_overrides(operands)
 
 
-class AllInFloat32(Interceptor):
-    """Each half-precision weight or input has a float32 stand-in for the run, and is itself left alone."""
+class _Widening(Interceptor):
+    """Each half-precision weight or input has a stand-in of `dtype` for the run, and is itself left alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
+        self._dtype = dtype
         self._stand_ins = WeakIdKeyDictionary()
         self._originals: dict[int, torch.Tensor] = {}
 
     def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        func, args, kwargs = widened(func, args, kwargs, self._stand_in)
-        with without_autocast():
-            return func(*args, **kwargs)
+        func, args, kwargs = widened(func, args, kwargs, self._stand_in, self._dtype)
+        return func(*args, **kwargs)
 
     def hook(self, stack: ExitStack) -> None:
         super().hook(stack)
         if torch.get_default_dtype() in HALVES:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-            torch.set_default_dtype(torch.float32)
+            torch.set_default_dtype(self._dtype)
 
         # No mode sees a custom Function, and autograd would round its gradients to its inputs' dtypes.
         def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
             if self.is_active_here():
-                _, args, kwargs = widened(None, args, kwargs, self._stand_in)
+                _, args, kwargs = widened(None, args, kwargs, self._stand_in, self._dtype)
             return vars(C._FunctionBase)["apply"].__get__(None, cls)(*args, **kwargs)
 
         stack.enter_context(patched(_SingleLevelFunction, "apply", classmethod(apply)))
@@ -92,20 +92,15 @@ class AllInFloat32(Interceptor):
     def original(self, leaf: torch.Tensor) -> torch.Tensor:
         return self._originals.get(id(leaf), leaf)
 
-    @contextmanager
-    def in_backward(self) -> Iterator[None]:
-        with super().in_backward(), without_autocast():
-            yield
-
     def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         if (known := self._stand_ins.get(tensor)) is not None:
             return known
         with torch.inference_mode(False), torch.enable_grad():
             if not tensor.is_leaf:
-                wide = tensor.float()
+                wide = tensor.to(self._dtype)
             else:
                 with unobserved():
-                    wide = tensor.detach().float()
+                    wide = tensor.detach().to(self._dtype)
                     if isinstance(tensor, nn.Parameter):
                         wide = nn.Parameter(wide, requires_grad=False)
                     wide.requires_grad_(tensor.requires_grad)
@@ -113,6 +108,33 @@ class AllInFloat32(Interceptor):
                     self._originals[id(wide)] = tensor
         self._stand_ins[tensor] = wide
         return wide
+
+
+class AllInFloat32(_Widening):
+    def __init__(self) -> None:
+        super().__init__(torch.float32)
+
+    def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        with without_autocast():
+            return super().call(func, args, kwargs)
+
+    @contextmanager
+    def in_backward(self) -> Iterator[None]:
+        with super().in_backward(), without_autocast():
+            yield
+
+
+class AllInBfloat16(_Widening):
+    """Bfloat16 wherever the code has float16: in its weights, its casts and its own autocast regions."""
+
+    def __init__(self, devices: Iterable[str]) -> None:
+        super().__init__(torch.bfloat16)
+        self._devices = set(devices)
+
+    def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        for device in self._devices:
+            torch.set_autocast_dtype(device, torch.bfloat16)
+        return super().call(func, args, kwargs)
 
 
 class Pins(Interceptor):
@@ -134,13 +156,13 @@ class Pins(Interceptor):
         self._calls.update((site.call, _ATTENTION))
 
     def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        name = call_name(func)
-        if name in self._calls and self.covering(self.locator.locate(name)):
-            return in_float32(func, args, kwargs)
-        return func(*args, **kwargs)
+        return in_float32(func, args, kwargs) if self.pin_of(call_name(func)) else func(*args, **kwargs)
 
-    def covering(self, location: Location) -> CallSite | None:
-        """The pin that applies to a call."""
+    def pin_of(self, call: str) -> CallSite | None:
+        """The pin that applies to a call that is being made now."""
+        if call not in self._calls:
+            return None
+        location = self.locator.locate(call)
         here = location.site
         if here in self.sites:
             return here
@@ -152,6 +174,17 @@ class Pins(Interceptor):
             ):
                 return site
         return None
+
+
+class StandingPins(quiet_mode.QuietMode):
+    """The same, for the user's own runs."""
+
+    def __init__(self, pins: Pins) -> None:
+        super().__init__()
+        self._pins = pins
+
+    def rewritten(self, func: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
+        return (in_float32, (func, args, kwargs), {}) if self._pins.pin_of(call_name(func)) else (func, args, kwargs)
 
 
 def writes_half(func: Any, args: Args, kwargs: Kwargs) -> bool:

@@ -55,7 +55,7 @@ def fault_of(reference: Rerun) -> str | None:
 
 
 class Measurement:
-    """Of the program with `pins` in float32. `pinnable` are the sites that a pin would change."""
+    """Of the program with `pins` in float32. `pin_for` is the tape's."""
 
     def __init__(
         self, program: Program, recording: Recording, pins: Iterable[CallSite], report: Callable[[str], None]
@@ -65,7 +65,7 @@ class Measurement:
         tape = Tape(Locator(program), pins)
         report("running in mixed precision")
         self.mixed = rerun(program, recording, tape)
-        self.pinnable = list(dict.fromkeys(e.site for e in tape.entries.values() if e.in_half))
+        self.pin_for = tape.pin_for
         self._list_sites(tape)
         report("running in float32")
         follower = Follower(tape)
@@ -77,7 +77,8 @@ class Measurement:
         self._errors = {}
         if 0 < (self.accuracy.rel_error or 0) < math.inf:
             self._errors = output_errors(self.mixed.outputs, self.reference.outputs)
-        sweep.run(self.mixed.outputs, self._errors)
+        with program.isolated():  # Under imitated rules, the calls may name a device that is not there.
+            sweep.run(self.mixed.outputs, self._errors)
         self._take_shares(sweep)
         if not self.mixed.exception and not self.reference.exception:
             self.accuracy.parted_at, onward = analysis.parting(tape.path.sites, follower.path.sites)
@@ -156,12 +157,11 @@ class Measurement:
             accuracy.loss_scales = scale_range(ranges, scale)
 
     def _take_shares(self, sweep: Sweep) -> None:
-        in_half = set(self.pinnable)
         has_shares = bool(self._errors) or self.accuracy.rel_error == 0
         for found in self.accuracy.sites:
             if found.site in sweep.local:
                 found.local_error = sweep.local[found.site].relative
-            elif found.site not in in_half:
+            elif found.site not in self.pin_for:
                 found.local_error = 0.0
             if has_shares and found.site not in sweep.unrepeated:
                 share = sweep.shares.get(found.site, 0.0)

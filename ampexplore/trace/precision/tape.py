@@ -110,21 +110,28 @@ def results_of(func: Any, args: Args, kwargs: Kwargs, result: Any) -> list[torch
 
 
 class Tape(Pins):
-    """`scalars` leads from each number that `item()` gave to its tensor."""
+    """`scalars` leads from each number that `item()` gave to its tensor.
+
+    `pin_for` leads from each site that ran in half precision to the pin that would change that: its
+    own, or, if it writes into a half-precision tensor, that of the tensor's maker.
+    """
 
     def __init__(self, locator: Locator, sites: Iterable[CallSite] = ()) -> None:
         super().__init__(locator, sites)
         self.entries: dict[tuple[CallSite, int], Entry] = {}
         self.path = Path(locator)
         self.scalars: dict[float, Held] = {}
+        self.pin_for: dict[CallSite, CallSite] = {}
+        self._makers: dict[int | None, CallSite] = {}
         self._held: dict[int | None, dict[Any, Held]] = defaultdict(dict)
         self._affected: set[int | None] = set()
+        self._overwritten: set[int | None] = set()
         self._entry: Entry | None = None
 
     def hook(self, stack: ExitStack) -> None:
         super().hook(stack)
         self.path.hook(stack)
-        stack.callback(self._held.clear)
+        stack.callback(self._before_undo)
 
     def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if not self.path.follows(func):
@@ -159,8 +166,19 @@ class Tape(Pins):
                 address = _address(tensor)
                 if entry is not None:
                     entry.written.add(address)
-                for held in self._held.pop(address, {}).values():
-                    held.tensor = held.tensor.clone() if held.is_intact else held.tensor
+                self._overwritten.add(address)
+                self._copy_out(address)
+
+    def _copy_out(self, address: int | None) -> None:
+        for held in self._held.pop(address, {}).values():
+            held.tensor = held.tensor.clone() if held.is_intact else held.tensor
+
+    def _before_undo(self) -> None:
+        """Inputs and buffers are about to get their old values back."""
+        with unobserved():
+            for address in self._overwritten - self._makers.keys():
+                self._copy_out(address)
+        self._held.clear()
 
     def _begin(self, entry: Entry) -> None:
         if entry.func is torch.Tensor.__setitem__ and _assigns_to_view(entry.args):
@@ -189,6 +207,11 @@ class Tape(Pins):
                 if is_affected and address is not None:
                     self._affected.add(address)
                 entry.results[position] = self._hold(tensor)
+                if address not in given:
+                    self._makers[address] = entry.site
+                if entry.in_half and tensor.is_floating_point():
+                    maker = self._makers.get(address) if tensor.dtype in HALVES else entry.site
+                    self.pin_for.setdefault(entry.site, maker or entry.site)
 
     def _hold(self, tensor: torch.Tensor) -> Held:
         if (address := _address(tensor)) is None:

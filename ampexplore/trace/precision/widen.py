@@ -27,21 +27,27 @@ def map_arguments(change: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> t
 
 
 def widened(
-    func: Any, args: Args, kwargs: Kwargs, widen: Callable[[torch.Tensor], torch.Tensor] = _T.float
+    func: Any,
+    args: Args,
+    kwargs: Kwargs,
+    widen: Callable[[torch.Tensor], torch.Tensor] = _T.float,
+    dtype: torch.dtype = torch.float32,
 ) -> tuple[Any, Args, Kwargs]:
-    """The call with float32 in place of each half-precision tensor and dtype."""
+    """The call with `dtype` in place of each half-precision tensor and dtype."""
     if func is _T.view and any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
         return func, args, kwargs  # It reads bits.
 
     def wide(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
-            return widen(item) if item.dtype in HALVES else item
+            return widen(item) if item.dtype in HALVES and item.dtype is not dtype else item
         if isinstance(item, torch.dtype):
-            return torch.float32 if item in HALVES else item
-        return torch.float32 if func is _T.type and item in _HALF_TYPES else item
+            return dtype if item in HALVES else item
+        return dtype if func is _T.type and item in _HALF_TYPES else item
 
+    if func in (_T.half, _T.bfloat16):
+        func, args = _T.to, (args[0], dtype)
     with C.DisableTorchFunction():
-        return (_T.float if func in (_T.half, _T.bfloat16) else func, *map_arguments(wide, args, kwargs))
+        return (func, *map_arguments(wide, args, kwargs))
 
 
 def without_autocast() -> Any:

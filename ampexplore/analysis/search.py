@@ -1,0 +1,68 @@
+"""The order in which to try call sites in float32, and how to find the few that are needed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+from ..model.accuracy import FLOAT16_MAX, Accuracy, CallSite, SiteError
+from ..model.repair import Errors
+from .accuracy import is_trusted, weight
+
+_ORDINARY_ROUNDING = {"float16": 2**-10, "bfloat16": 2**-7}
+
+
+def ranking(accuracy: Accuracy, pin_for: Mapping[CallSite, CallSite], bounds: Errors) -> list[CallSite]:
+    """The pins likeliest to help come first. `pin_for` leads from a site to the pin that puts it in float32."""
+    sites = [found for found in accuracy.sites if found.site in pin_for]
+    # Where a run goes non-finite or raises, what it did just before is to blame.
+    broken = next((index for index, found in enumerate(sites) if found.rel_error == math.inf), len(sites))
+    nearness = {
+        found.site: -abs(broken - index - 0.75) - len(sites) * (index > broken) for index, found in enumerate(sites)
+    }
+    has_shares = accuracy.share_sum is not None
+    outputs_are_off = (accuracy.rel_error or 0) > bounds.rel_error
+
+    def urgency(found: SiteError) -> tuple[float, ...]:
+        if has_shares and outputs_are_off:
+            return weight(found), found.local_error or 0
+        has_no_lead = not has_shares or broken < len(sites)
+        return _is_out_of_range(found), _is_unusual(found), nearness[found.site] if has_no_lead else weight(found)
+
+    return list(dict.fromkeys(pin_for[found.site] for found in sorted(sites, key=urgency, reverse=True)))
+
+
+def _is_out_of_range(found: SiteError) -> bool:
+    if found.headroom is not None and found.headroom < 1:
+        return True
+    return found.dtype == "float16" and ((found.grad_max_abs or 0) > FLOAT16_MAX or (found.grad_flushed or 0) > 0.1)
+
+
+def _is_unusual(found: SiteError) -> bool:
+    return (found.local_error or 0) > 4 * _ORDINARY_ROUNDING.get(found.dtype, 0.0)
+
+
+def sizes(accuracy: Accuracy, bounds: Errors, count: int) -> Iterator[int]:
+    """How many of the ranked sites to try: first as many as the shares say, then twice that, up to all."""
+    size = 1
+    if is_trusted(accuracy) and accuracy.rel_error and accuracy.rel_error > bounds.rel_error:
+        left = 1.0  # Of the squared error.
+        for size, share in enumerate(sorted(map(weight, accuracy.sites), reverse=True), 1):  # noqa: B007
+            if (left := left - share) <= (bounds.rel_error / accuracy.rel_error) ** 2:
+                break
+    while size < count:
+        yield size
+        size *= 2
+    yield count
+
+
+def shrink(sites: list[CallSite], suffices: Callable[[list[CallSite]], bool], chunk: int) -> None:
+    """Leave out sites for as long as the rest suffices: `chunk` at a time, then fewer, the last ones first."""
+    while True:
+        before = len(sites)
+        for end in range(len(sites), 0, -chunk):
+            if suffices(rest := sites[: max(0, end - chunk)] + sites[end:]):
+                sites = rest
+        if chunk == 1 and len(sites) == before:
+            return
+        chunk = max(1, min(chunk, len(sites)) // 2)

@@ -1,0 +1,84 @@
+"""What a search for the call sites to keep in float32 has found."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from .accuracy import CallSite
+
+Ending = Literal["healthy", "repaired", "float32 is bad", "nothing helps", "out of runs"]
+
+
+class Errors(NamedTuple):
+    """Relative L2 distances from float32, of all outputs and of all gradients; or bounds on them.
+
+    `grad_error` is None where there are no gradients. `raised` names what ended the run.
+    """
+
+    rel_error: float
+    grad_error: float | None = None
+    raised: str | None = None
+
+    def excess(self, bounds: Errors) -> float:
+        """The worse of the two errors, as a multiple of its bound."""
+        if self.raised:
+            return math.inf
+        return max(self.rel_error / bounds.rel_error, (self.grad_error or 0.0) / (bounds.grad_error or math.inf))
+
+    def meets(self, bounds: Errors) -> bool:
+        return self.excess(bounds) <= 1
+
+
+# Several times what healthy pretrained models have; docs/accuracy.md lists theirs.
+DEFAULT_BOUNDS = {"float16": Errors(0.01, 0.1), "bfloat16": Errors(0.05, 0.3)}
+
+
+class Alternative(NamedTuple):
+    """What was tried with no site in float32. `change` is "bfloat16", or an argument of `capture`."""
+
+    change: str
+    ok: bool
+    rel_error: float
+    grad_error: float | None
+
+
+@dataclass(slots=True, frozen=True)
+class Patch:
+    """Pasted code wraps one function: `method` of the submodule `path` of `variable`, or the variable itself.
+
+    `calls` maps a torch function's name to which of its calls run in float32, counted from 1 in
+    each run of the wrapped function; None is all of them. Without `calls`, the whole function does.
+    """
+
+    variable: str
+    path: str = ""
+    method: str = ""
+    calls: tuple[tuple[str, tuple[int, ...] | None], ...] = ()
+    sites: tuple[CallSite, ...] = ()
+    is_static: bool = False
+
+
+@dataclass(slots=True)
+class Result:
+    """- `before`, `after`: with no site in float32, and with `sites`. `best`: the nearest that a failed search came.
+    - `minimal`: each of `sites` was left out in turn, and was needed.
+    - `code_errors`: of a run with the pasted code, unless the runs were used up.
+    - `fault`: what is wrong with the float32 run.
+    """
+
+    ending: Ending
+    bounds: Errors
+    before: Errors
+    after: Errors
+    best: Errors | None = None
+    sites: list[CallSite] = field(default_factory=list)
+    minimal: bool = True
+    runs: int = 0
+    patches: list[Patch] = field(default_factory=list)
+    code: str = ""
+    code_errors: Errors | None = None
+    alternatives: list[Alternative] = field(default_factory=list)
+    fault: str | None = None
+    compared_nothing: bool = False

@@ -1,0 +1,228 @@
+"""Runs the code until it has the fewest call sites to keep in float32, and confirms them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...analysis import search as plan
+from ...analysis.accuracy import half_dtypes, power_of_two
+from ...model.accuracy import CallSite, ScaleRange
+from ...model.recording import Recording
+from ...model.repair import DEFAULT_BOUNDS, Alternative, Errors, Patch, Result
+from ..program import Program
+from ..rerun import Rerun, in_float32, outputs_in, rerun
+from .distance import relative_error
+from .interceptors import AllInBfloat16, Pins, StandingPins
+from .measure import Measurement, fault_of, with_fair_scale
+from .owners import Owners, Reached, Survey, is_whole, patch_of
+from .sites import Locator
+from .trial import Trial
+
+_KEPT_FOR_CONFIRMING = 4  # Runs: two for the pasted code, two for simpler cures.
+
+
+class _OutOfRuns(Exception):
+    pass
+
+
+@dataclass(slots=True)
+class _Verdict:
+    """`sites` are the `chosen` ones, and those that would raise without a pin of their own."""
+
+    chosen: list[CallSite]
+    sites: list[CallSite]
+    errors: Errors
+    reached: Reached
+
+
+class Search:
+    def __init__(
+        self,
+        program: Program,
+        recording: Recording,
+        tolerances: tuple[float | None, float | None],
+        max_runs: int,
+        report: Callable[[str], None],
+    ) -> None:
+        self._program, self._recording = with_fair_scale(program, recording), recording
+        self._tolerances, self._max_runs, self._report = tolerances, max_runs, report
+        halves = half_dtypes(recording) or {recording.settings.dtype}
+        self._bounds = self._bounds_for("bfloat16" if "bfloat16" in halves else "float16")
+        self._locator, self._owners = Locator(program), Owners(program)
+        self._runs, self._limit = 0, max_runs - min(_KEPT_FOR_CONFIRMING, max_runs // 4)
+        self._verdicts: dict[frozenset[CallSite], _Verdict] = {}
+        self._found: _Verdict | None = None
+        self._loss_scales: ScaleRange | None = None
+
+    def run(self, output: Any, exception: Exception | None, write_code: Callable[[list[Patch]], str]) -> Result:
+        """The capture's own `output` and `exception` spare a run where there are no gradients."""
+        self._spend("float32")
+        self._reference = in_float32(self._program, self._recording)
+        self._reference.output = None
+        fault = fault_of(self._reference)
+        if self._reference.gradients and not fault:
+            self._spend("mixed precision")
+            before = self._errors(rerun(self._program, self._recording))
+        else:
+            before = self._errors(Rerun(outputs=outputs_in(output), exception=exception))
+        result = Result("float32 is bad" if fault else "healthy", self._bounds, before, before, fault=fault)
+        result.compared_nothing = not (fault or self._reference.outputs or self._reference.gradients)
+        if not fault and not before.meets(self._bounds):
+            self._search(result)
+            self._limit = self._max_runs
+            with suppress(_OutOfRuns):
+                if self._found:
+                    self._confirm_code(self._found, result, write_code)
+                self._try_alternatives(result)
+        result.runs = self._runs
+        return result
+
+    def applier(self, result: Result) -> Callable[[], AbstractContextManager[Any]]:
+        """What puts the repair in force. It keeps no tensor of the search alive."""
+        owners = list(self._found.reached) if self._found else []
+        is_confirmed = result.code_errors is not None and result.code_errors.meets(result.bounds)
+        is_counted = any(numbers is not None for patch in result.patches for _, numbers in patch.calls)
+        if not result.sites or (is_confirmed and not is_counted and all(o.holder is not None for o in owners)):
+            return partial(self._owners.changed, owners, partial(_paste, result.code))
+        return partial(_pinned_by_line, Pins(self._locator, result.sites))
+
+    def _search(self, result: Result) -> None:
+        result.ending, result.minimal = "nothing helps", False
+        try:
+            is_lean = self._grow()
+            if self._found:
+                chosen = self._found.chosen
+                plan.shrink(chosen, self._suffices, 1 if is_lean else max(1, len(chosen) // 2))
+                result.minimal = True
+        except _OutOfRuns:
+            result.ending = "out of runs"
+        if self._found:
+            result.ending, result.after = "repaired", self._found.errors
+            order = {CallSite.of(call): None for call, _ in self._recording.stages["eager"].calls()}
+            result.sites = [site for site in order | dict.fromkeys(self._found.sites) if site in self._found.sites]
+        else:
+            tried = (verdict.errors for verdict in self._verdicts.values())
+            result.best = min(tried, key=lambda errors: errors.excess(self._bounds), default=None)
+
+    def _grow(self) -> bool:
+        """Add sites until they suffice. True if those that left their range did, which are likely all needed."""
+        verdict = self._trial([], rescues=True)
+        if self._suffices(verdict.chosen):
+            return True
+        while True:
+            self._spend("measuring each call", runs=2)
+            measured = Measurement(self._program, self._recording, verdict.sites, lambda _: None)
+            self._loss_scales = self._loss_scales or measured.accuracy.loss_scales
+            ranked = plan.ranking(measured.accuracy, measured.pin_for, self._bounds)
+            ranked, chosen = [site for site in ranked if site not in verdict.sites], verdict.chosen
+            sizes = plan.sizes(measured.accuracy, self._bounds, len(ranked))
+            del measured
+            if not ranked:
+                return False
+            for size in sizes:
+                verdict = self._trial(chosen + ranked[:size])
+                if self._suffices(verdict.chosen):
+                    return False
+
+    def _suffices(self, chosen: list[CallSite]) -> bool:
+        """Whether these are a repair, and a smaller one than any so far."""
+        verdict = self._trial(chosen)
+        if verdict.errors.meets(self._bounds) and (not self._found or len(verdict.sites) <= len(self._found.sites)):
+            self._found = verdict
+        return self._found is verdict
+
+    def _trial(self, chosen: list[CallSite], rescues: bool = False) -> _Verdict:
+        if known := self._verdicts.get(frozenset(chosen)):
+            return known
+        sites = chosen
+        while True:
+            self._spend("looking for overflows" if rescues else f"{len(sites)} sites in float32")
+            trial = Trial(self._locator, sites, self._owners, rescues)
+            errors = self._errors(rerun(self._owners.tracking(self._program), self._recording, trial))
+            if trial.rescued:  # Those calls ran twice, so this run proves nothing.
+                return self._trial(chosen + trial.rescued)
+            if not errors.raised or len(trial.sites) == len(sites):
+                break
+            sites = list(trial.sites)  # A checkpoint may have noticed that a call was made again.
+        verdict = self._verdicts[frozenset(chosen)] = _Verdict(chosen, list(trial.sites), errors, trial.reached)
+        return verdict
+
+    def _confirm_code(self, found: _Verdict, result: Result, write_code: Callable[[list[Patch]], str]) -> None:
+        counted = [owner for owner, sites in found.reached.items() if not is_whole(owner, sites, self._recording)]
+        survey = Survey(self._locator, found.sites, self._owners)
+        try:
+            if counted:
+                self._spend("numbering the calls")
+                with self._owners.changed(counted, partial(survey.wrap, counted)) as program:
+                    rerun(self._as_searched(self._owners.tracking(program)), self._recording, survey)
+        finally:
+            result.patches = [
+                patch_of(o, sites, survey if o in counted else None) for o, sites in found.reached.items()
+            ]
+            result.code = write_code(result.patches)
+        self._spend("the code to paste")
+        with self._owners.changed(found.reached, partial(_paste, result.code)) as program:
+            result.code_errors = self._errors(rerun(self._as_searched(program), self._recording))
+
+    def _as_searched(self, program: Program) -> Program:
+        return program.variant(loss_scale=self._program.settings.loss_scale)
+
+    def _try_alternatives(self, result: Result) -> None:
+        devices = self._program.settings.device, self._program.settings.rules
+        for change, settings in self._simpler_cures(result.before):
+            self._spend(change)
+            swap = AllInBfloat16(devices) if "dtype" in settings else None
+            errors = self._errors(rerun(self._program.variant(**settings), self._recording, swap))
+            if not errors.raised:
+                bounds = self._bounds_for("bfloat16") if swap else self._bounds
+                result.alternatives.append(Alternative(change, errors.meets(bounds), *errors[:2]))
+
+    def _simpler_cures(self, before: Errors) -> Iterator[tuple[str, dict[str, Any]]]:
+        settings, is_float16 = self._program.settings, "float16" in half_dtypes(self._recording)
+        if before.rel_error <= self._bounds.rel_error and not self._reference.ran_own_backward:
+            if settings.backward_in_autocast:
+                yield "backward_in_autocast=False", {"backward_in_autocast": False}
+            if is_float16 and self._loss_scales and not before.raised:
+                low, high = map(math.log2, self._loss_scales)
+                # Overflow is the graver fault. Well above `low`, underflow costs nothing at all.
+                scale = 2.0 ** min(high, max((low + high) // 2, min(high - 4, 16)))
+                if scale != settings.loss_scale:
+                    yield f"loss_scale={power_of_two(scale)}", {"loss_scale": scale}
+        if is_float16:
+            yield "bfloat16", {"dtype": "bfloat16"}
+
+    def _errors(self, run: Rerun) -> Errors:
+        reference = self._reference
+        gradients = relative_error(run.gradients, reference.gradients) if reference.gradients else None
+        if run.exception:
+            outputs = relative_error(run.outputs, reference.outputs) if run.outputs else math.inf
+            return Errors(outputs, gradients and math.inf, type(run.exception).__name__)
+        return Errors(relative_error(run.outputs, reference.outputs), gradients)
+
+    def _bounds_for(self, dtype: str) -> Errors:
+        default, (outputs, gradients) = DEFAULT_BOUNDS[dtype], self._tolerances
+        return Errors(outputs or default.rel_error, gradients or default.grad_error)
+
+    def _spend(self, doing: str, runs: int = 1) -> None:
+        if self._runs + runs > self._limit:
+            raise _OutOfRuns
+        self._runs += runs
+        self._report(f"run {self._runs} of at most {self._max_runs}, {doing}")
+
+
+def _paste(code: str, variables: dict[str, Any]) -> None:
+    exec(compile(code, "<repair>", "exec"), variables)
+
+
+@contextmanager
+def _pinned_by_line(pins: Pins) -> Iterator[None]:
+    """Compiled code has no lines, so it runs uncompiled meanwhile."""
+    with torch.compiler.set_stance("force_eager"), StandingPins(pins).installed():
+        yield

@@ -1,0 +1,86 @@
+"""One run of a search, which adds the pins that it cannot go on without."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ...model.accuracy import FLOAT16_MAX, CallSite
+from ..calls import call_name
+from ..compat import C, unobserved
+from ..ops import Args, Kwargs, tensors_among
+from .distance import is_finite, plain
+from .interceptors import Pins, in_float32, writes_half
+from .owners import Owners, Reached
+from .sites import Locator, in_backward
+from .widen import HALVES
+
+
+class Trial(Pins):
+    """A call that raises, and does not in float32, is pinned on the spot.
+
+    If `rescues`, so is one that leaves its format's range. One run thus finds all overflows,
+    also those that the first would hide behind its NaN.
+    """
+
+    def __init__(self, locator: Locator, sites: Iterable[CallSite], owners: Owners, rescues: bool) -> None:
+        super().__init__(locator, sites)
+        self.rescued: list[CallSite] = []
+        self.reached: Reached = defaultdict(dict)
+        self._owners, self._rescues = owners, rescues
+
+    def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        name = call_name(func)
+        if pin := self.pin_of(name):
+            self._note(pin, func)
+            return in_float32(func, args, kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except (RuntimeError, ValueError) as error:
+            if name in ("backward", "grad") or isinstance(error, torch.OutOfMemoryError):
+                raise
+            try:
+                result = in_float32(func, args, kwargs)
+            except (RuntimeError, ValueError):
+                raise error from None
+            self._pin(name, func)
+            return result
+        if self._rescues and self._is_suspect(func, args, kwargs, result):
+            wide = in_float32(func, args, kwargs)
+            if _count_nonfinite(wide) < _count_nonfinite(result):
+                self.rescued.append(self._pin(name, func))
+                return wide
+        return result
+
+    def _pin(self, name: str, func: Any) -> CallSite:
+        site = self.locator.locate(name).site
+        self.add(site)
+        self._note(site, func)
+        return site
+
+    def _note(self, site: CallSite, func: Any) -> None:
+        if owner := self._owners.here():
+            self.reached[owner][site] = getattr(func, "__name__", "")
+
+    @staticmethod
+    def _is_suspect(func: Any, args: Args, kwargs: Kwargs, result: Any) -> bool:
+        if in_backward() or C._functorch.peek_interpreter_stack() is not None or "empty" in call_name(func):
+            return False
+        with unobserved():
+            bad = [plain(t) for t in tensors_among([result]) if t.dtype in HALVES and not is_finite(t)]
+            if not bad or writes_half(func, args, kwargs):
+                return False
+            if any(tensor.isnan().any() or (tensor == math.inf).any() for tensor in bad):
+                return True
+            # A mask that was as low as float16 goes, or lower, may harmlessly become minus infinity.
+            floats = [plain(t) for t in tensors_among(args, kwargs.values()) if t.is_floating_point() and t.numel()]
+            return all(tensor.min().item() > -FLOAT16_MAX for tensor in floats)
+
+
+def _count_nonfinite(result: Any) -> int:
+    with unobserved():
+        return sum(int((~plain(tensor).isfinite()).sum()) for tensor in tensors_among([result]))

@@ -1,0 +1,111 @@
+"""A repair in words: the same sentences as text and as HTML."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Iterator
+from html import escape
+
+from ..analysis.accuracy import line_of
+from ..model.recording import Recording
+from ..model.repair import Errors, Result
+
+Row = tuple[str, str, str, str]
+
+_MOST_ROWS = 30
+_CELL = "text-align:left;padding:2px 16px 2px 0"
+
+
+def headline(result: Result) -> str:
+    before, after = _state(result.before), _state(result.after)
+    if result.ending == "healthy":
+        return f"Nothing to repair: {before}."
+    if result.ending == "float32 is bad":
+        fault = " ".join(f"{result.fault}".split())[:300].rstrip(".")
+        return f"Not repaired: precision is not the cause, since the float32 run {fault}."
+    if result.ending == "repaired":
+        count = len(result.sites)
+        return f"Keep {count} call site{'s' * (count != 1)} in float32. Before: {before}. After: {after}."
+    best = f" The nearest: {_state(result.best)}." if result.best else ""
+    if result.ending == "out of runs":
+        return f"Not repaired within {result.runs} runs; raise max_runs. As it is: {before}.{best}"
+    return f"Not repaired: no choice of call sites meets the tolerance. As it is: {before}.{best} Try diagnose()."
+
+
+def notes(result: Result, recording: Recording) -> Iterator[str]:
+    if result.ending == "float32 is bad":
+        return
+    gradients = "" if result.before.grad_error is None else f" and {result.bounds.grad_error:g} for gradients"
+    made_up = ", whose loss is made up" if gradients and recording.made_up_loss else ""
+    yield (
+        f"Errors are relative L2 distances from a float32 run. The tolerance is {result.bounds.rel_error:g} for "
+        f"outputs{gradients}{made_up}. The code ran {'once' if result.runs == 1 else f'{result.runs} times'}."
+    )
+    if result.compared_nothing:
+        yield "The code returns no tensor and makes no gradient, so only whether it raises was checked."
+    if result.sites:
+        yield (
+            "None of the sites can be left out."
+            if result.minimal
+            else ("The runs were used up before each site was shown to be needed; raise max_runs.")
+        )
+        if result.code_errors is None:
+            yield "The runs were used up before `code` was tried, so it is unconfirmed."
+        elif not result.code_errors.meets(result.bounds):
+            yield (
+                f"`code` does not reach these calls as `apply()` does: with it, {_state(result.code_errors)}. "
+                "Edit those lines: call .float() on their operands, in a region with autocast off."
+            )
+    for alternative in result.alternatives:
+        state = _state(Errors(alternative.rel_error, alternative.grad_error))
+        if alternative.ok:
+            yield f"{alternative.change} is a simpler cure, with no site in float32: {state}."
+        else:
+            yield f"{alternative.change} alone is no cure: {state}."
+
+
+def _state(errors: Errors) -> str:
+    if errors.raised:
+        return f"it raises {errors.raised}"
+    parts = (("outputs", errors.rel_error), ("gradients", errors.grad_error))
+    return ", ".join(
+        f"{name} inf or NaN" if error == math.inf else f"{name} off by {error:.2g}"
+        for name, error in parts
+        if error is not None
+    )
+
+
+def rows(result: Result, recording: Recording) -> list[Row]:
+    """Each site's module, call, place and line of code."""
+    found = [(s.module, s.call, recording.place(line_of(s)), recording.code(line_of(s))) for s in result.sites]
+    more = len(found) - _MOST_ROWS
+    return [*found[:_MOST_ROWS], (f"and {more} more", "", "", "")] if more > 0 else found
+
+
+def text(title: str, sites: list[Row], remarks: list[str]) -> str:
+    widths = [max(len(row[column]) for row in sites) for column in range(4)] if sites else []
+    table = ["  " + "  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True) if w).rstrip() for row in sites]
+    if sites:
+        remarks = [*remarks, "Run it repaired under `apply()`, or paste `code`."]
+    return "\n".join([textwrap.fill(title, 110), *table, *(textwrap.fill(remark, 110) for remark in remarks)])
+
+
+def html(title: str, sites: list[Row], remarks: list[str], code: str) -> str:
+    """No script and no colour of its own, so it suits any theme and survives in an untrusted notebook."""
+    parts = [f"<p><b>{escape(title)}</b></p>"]
+    if sites:
+        head = "".join(f'<th style="{_CELL}">{name}</th>' for name in ("module", "call", "where", "line"))
+        cells = ("".join(f'<td style="{_CELL}"><code>{escape(cell)}</code></td>' for cell in row) for row in sites)
+        parts.append(f"<table><tr>{head}</tr>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>")
+    parts += [f"<p>{_with_code(remark)}</p>" for remark in remarks]
+    if sites:
+        parts.append(
+            f"<details><summary>Code to paste, which needs only torch</summary><pre>{escape(code)}</pre></details>"
+        )
+    return f"<div>{''.join(parts)}</div>"
+
+
+def _with_code(remark: str) -> str:
+    pieces = escape(remark).split("`")
+    return "".join(f"<code>{piece}</code>" if index % 2 else piece for index, piece in enumerate(pieces))
