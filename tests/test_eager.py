@@ -239,3 +239,22 @@ def test_a_lazy_module_keeps_its_new_weights_and_the_capture_says_so():
 def test_a_torchscript_module():
     table = ax.capture(torch.jit.script(nn.Sequential(nn.Linear(2, 2))), torch.ones(2, 2)).table()
     assert one(table, op="aten.addmm.default").out_dtypes == ("bfloat16",)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_range_of_a_cast_is_that_of_its_result(dtype):
+    ties = [torch.tensor([-1 - step * 2.0**-bits, 1 + step * 2.0**-bits]) for bits in (8, 11) for step in (1, 3)]
+    tensors = ties + [torch.randn(5) * 10.0**power for power in range(-12, 8)]
+    run = ax.capture(lambda tensors: [tensor.to(dtype) for tensor in tensors], (tensors,))
+    for node, source, result in zip(run._recording.stages["eager"].nodes, tensors, run.output, strict=True):
+        value, finite = node.outputs[0], result[result.isfinite()].tolist()
+        assert (value.low, value.high) == (min(finite, default=None), max(finite, default=None))
+        assert value.nonfinite == len(result) - len(finite)
+        assert value.flushed == (int(((result == 0) & (source != 0)).sum()) if dtype is torch.float16 else None)
+
+
+def test_the_typical_magnitude_ignores_zeros_and_outliers():
+    x = torch.full((64, 31), -0.25)
+    x[:, 0], x[::2] = 1e4, 0
+    (node,) = ax.capture(torch.neg, x)._recording.stages["eager"].nodes
+    assert (node.outputs[0].typical, node.outputs[0].max_abs) == (0.25, 1e4)

@@ -81,11 +81,11 @@ class FaithfulMode(TorchDispatchMode):
     def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], off: Any) -> Any:
         """Run one op. `off` are the dispatch keys that were off where the user's code called it."""
         if op.kind == "view":
-            return op.overload(*args, **kwargs)
+            return op.run(*args, **kwargs)
         with self._kernel_keys_back_on(op, off):
             if self._imitated:
                 return run_like_tensor_cores(op, args, kwargs)
-            return op.overload(*args, **kwargs)
+            return op.run(*args, **kwargs)
 
     def higher_order(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         """These are dispatched in Python, which turns no key off."""

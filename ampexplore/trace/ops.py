@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -40,6 +40,7 @@ _RUNNING_STATISTICS = ("running_mean", "running_var")
 class Op:
     """Facts about one overload.
 
+    - `run` calls it, without the Python frame that `overload` would add.
     - `writes`: position and name of the arguments that it writes. `quiet_writes`: those that it
       writes without saying so in its schema.
     - `allocates`: its result holds whatever was in memory. `overwrites`: it fills all that it writes.
@@ -48,6 +49,7 @@ class Op:
     """
 
     overload: Any
+    run: Callable[..., Any]
     name: str
     qualified: str
     base: str
@@ -85,6 +87,7 @@ def describe(overload: Any) -> Op:
     bookkeeping = namespace in ("prim", "profiler") or base.startswith("sym_")
     return Op(
         overload=overload,
+        run=overload._op if type(overload) is torch._ops.OpOverload else overload,
         name=str(overload),
         qualified=qualified,
         base=base if own else f"{namespace}.{base}",

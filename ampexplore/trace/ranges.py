@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
@@ -18,6 +19,18 @@ _REDUCIBLE = _FLOATS | {torch.int64, torch.int32, torch.int16, torch.int8, torch
 _SAMPLE = 31
 _BATCH = 4096  # Samples that may wait before they are reduced to a number each.
 _GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+def _as_float16(number: float) -> float:
+    return struct.unpack("e", struct.pack("e", number))[0]
+
+
+def _as_bfloat16(number: float) -> float:
+    (bits,) = struct.unpack("I", struct.pack("f", number))
+    return struct.unpack("f", struct.pack("I", (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000))[0]
+
+
+_ROUNDINGS = {"float16": (_as_float16, 1e-2, 65504.0), "bfloat16": (_as_bfloat16, 1e-30, 1e38)}
 
 
 class Ranges:
@@ -83,6 +96,18 @@ class Ranges:
             self._waiting[value] = self._waiting[source]
         value.low, value.high, value.nonfinite = source.low, source.high, source.nonfinite
         self._alike.append((source, value))
+
+    def follow_cast(self, source: Value, value: Value) -> bool:
+        """Rounding keeps order, so a cast's range follows from its operand's, unless it overflows or underflows."""
+        rounding = _ROUNDINGS.get(value.dtype) if source.dtype == "float32" and source.nonfinite == 0 else None
+        if rounding is None or source.low is None or source.high is None:
+            return False
+        rounded, least, greatest = rounding
+        if not least < max(-source.low, source.high) < greatest:
+            return False
+        value.low, value.high, value.nonfinite = rounded(source.low), rounded(source.high), 0
+        self._alike.append((source, value))
+        return True
 
     def fetch(self) -> None:
         with C._DisableTorchDispatch():

@@ -126,7 +126,7 @@ class Values:
         source = node.inputs[0] if node.inputs else None
         if source and _same_elements(op, source, value) and (source.nonfinite is not None or device != "cpu"):
             self.ranges.share(source, value)
-        else:
+        elif not (source and op.base == "_to_copy" and self.ranges.follow_cast(source, value)):
             self.ranges.measure(tensor, value, not C._len_torch_dispatch_stack())
         self._tensors[id(tensor)] = _Seen(weakref.ref(tensor), value, memory, memory.writes, view)
         return value
