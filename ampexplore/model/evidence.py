@@ -2,9 +2,107 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .graph import Site
+
+Special = Literal["nan", "+inf", "-inf"]
+EventKind = Literal["backward", "scale", "unscale_", "step", "update", "optimizer"]
+
+
+@dataclass(slots=True, frozen=True)
+class Decorator:
+    """A `custom_fwd` or `custom_bwd`. `deprecated`: it was spelled `torch.cuda.amp.custom_...`."""
+
+    name: str
+    device: str
+    site: Site
+    cast_inputs: str | None = None
+    deprecated: bool = False
+
+
+@dataclass(slots=True, frozen=True)
+class Method:
+    """The forward or backward of a custom Function: its `def` line, and the line that it ends on."""
+
+    site: Site
+    last_line: int
+    decorator: Decorator | None = None
+
+
+@dataclass(slots=True, frozen=True)
+class FunctionCall:
+    """One `apply` of a custom Function, from the eager node at position `first_node` on.
+
+    `autocast` and `dtypes` are what it was called with. `has_ctx`: forward is not split from `setup_context`.
+    """
+
+    name: str
+    forward: Method
+    backward: Method | None
+    has_ctx: bool
+    first_node: int
+    autocast: str | None
+    dtypes: tuple[str, ...]
 
 
 @dataclass(slots=True)
+class Region:
+    """An autocast region that the code opened, around the eager nodes from `first_node` up to `end_node`."""
+
+    device: str
+    enabled: bool
+    site: Site | None
+    first_node: int
+    end_node: int | None = None
+
+
+@dataclass(slots=True, frozen=True)
+class Event:
+    """A call of backward, of a GradScaler's method or of an optimizer's step, before the node at `position`."""
+
+    kind: EventKind
+    position: int
+    site: Site | None
+
+
+@dataclass(slots=True, frozen=True)
+class StaleCast:
+    """A node that read a cached cast which was `distance` (relative L2) away from its weight."""
+
+    node_id: str
+    cast_id: str
+    write_id: str | None
+    distance: float
+
+
+@dataclass(slots=True, frozen=True)
+class Output:
+    """A tensor that the code returned, and the node that made it."""
+
+    name: str
+    node_id: str
+    numel: int
+    nonfinite: int
+
+
+@dataclass(eq=False)
 class Evidence:
-    """Gathered while the eager stage runs."""
+    """Gathered while the eager stage runs. The dicts are by node id.
+
+    - `scalars`: the Python numbers among an op's arguments, by name.
+    - `specials`: the worst that a result holds, where it is not all finite.
+    - `peaks`: where a float16 op went non-finite and would not have in float32, its greatest magnitude there.
+    - `whole`: for a cast to half precision that moved whole numbers, by how much at most.
+    """
+
+    scalars: dict[str, dict[str, float]] = field(default_factory=dict)
+    specials: dict[str, Special] = field(default_factory=dict)
+    peaks: dict[str, float] = field(default_factory=dict)
+    whole: dict[str, float] = field(default_factory=dict)
+    outputs: list[Output] = field(default_factory=list)
+    functions: list[FunctionCall] = field(default_factory=list)
+    regions: list[Region] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    stale_casts: list[StaleCast] = field(default_factory=list)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .graph import Phase
+from .graph import Failure, Phase
 
 Severity = Literal["error", "warning", "note"]
 
@@ -17,6 +17,8 @@ class Finding:
     - `check`: a stable kebab-case name.
     - `severity`: an "error" broke this run; a "warning" is a real mistake that has not, yet; a "note" is advice.
     - `nodes`: the ids of the nodes that it is about, the cause first.
+    - `user_file`, `user_line`: the user's own frame, where `file` is a library's.
+    - `confirmed`: what running the code with the fix showed, if that was done and the fault went away.
     """
 
     check: str
@@ -28,10 +30,55 @@ class Finding:
     module: str = ""
     phase: Phase = "forward"
     nodes: tuple[str, ...] = ()
+    user_file: str | None = None
+    user_line: int | None = None
+    confirmed: str = ""
+
+
+@dataclass(slots=True)
+class Rerun:
+    """How one more run of the code ended.
+
+    The errors are relative L2 distances from the run that it is compared with, where both are finite.
+    `output` names the worst output. `dtypes` are those of the outputs, by name.
+    """
+
+    failure: Failure | None = None
+    finite_outputs: bool = True
+    finite_gradients: bool = True
+    output_error: float | None = None
+    grad_error: float | None = None
+    output: str = ""
+    dtypes: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def sound(self) -> bool:
+        return self.failure is None and self.finite_outputs and self.finite_gradients
+
+
+@dataclass(slots=True)
+class Culprit:
+    """The calls whose rounding made most of a ruinous error, and the run that kept them in float32."""
+
+    nodes: tuple[str, ...]
+    pinned: Rerun
+    in_gradients: bool = False
 
 
 @dataclass(slots=True)
 class Diagnosis:
-    """What the checks that run the code again have found."""
+    """What running the code again has shown. The checks turn it into findings.
 
-    findings: list[Finding] = field(default_factory=list)
+    - `mixed`: the code as it is, unobserved, against `float32`. `compiled`: against `mixed`.
+    - `trials`: runs with a finding's fix, against `float32`, by the id of the finding's first node.
+    - `peaks`: by node id, the magnitudes beyond float16's range that the float32 run has there.
+    - `unchecked`: sentences on what could not be run.
+    """
+
+    mixed: Rerun | None = None
+    float32: Rerun | None = None
+    compiled: Rerun | None = None
+    culprit: Culprit | None = None
+    trials: dict[str, Rerun] = field(default_factory=dict)
+    peaks: dict[str, float] = field(default_factory=dict)
+    unchecked: list[str] = field(default_factory=list)

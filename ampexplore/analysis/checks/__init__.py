@@ -1,0 +1,198 @@
+"""Findings, from a recording alone. Each family of checks gives leads; this weighs them against each other."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from ...model.evidence import Evidence
+from ...model.finding import Finding, Rerun
+from ...model.graph import Site
+from ...model.recording import Recording
+from . import compiler, digits, errors, functions, nonfinite, state, step, underflow, waste
+from .errors import import_hint
+from .facts import HARMLESS_ERROR, Facts, Lead, position
+from .formats import listing, percent
+
+__all__ = ["CHECKS", "cures", "findings", "import_hint", "leads", "unchecked"]
+
+# A lead can be the consequence only of one that comes before it here.
+_FAMILIES = (functions, state, step, nonfinite, underflow, digits, errors, compiler, waste)
+CHECKS = tuple(name for family in _FAMILIES for name in family.CHECKS)
+_SEVERITIES = ("error", "warning", "note")
+# Front ends ask again and again. An entry goes when its recording's evidence does.
+_known: WeakKeyDictionary[Evidence, tuple[object, list[Finding]]] = WeakKeyDictionary()
+
+
+def findings(recording: Recording) -> list[Finding]:
+    """What is wrong, gravest first."""
+    if "eager" not in recording.stages:
+        return []
+    basis, found = _known.get(recording.evidence, (None, []))
+    if basis != (now := (tuple(recording.stages), recording.diagnosis)):
+        facts = Facts(recording)
+        found = [_finding(facts, lead) for lead in _weighed(facts)]
+        _known[recording.evidence] = now, found
+    return [replace(finding) for finding in found]
+
+
+def leads(recording: Recording) -> list[Lead]:
+    """The same, with the remedies that `diagnose` can try."""
+    return _weighed(Facts(recording))
+
+
+def unchecked(recording: Recording) -> list[str]:
+    """Sentences on what the findings do not cover."""
+    settings, stage, said = recording.settings, recording.stages["eager"], []
+    if settings.fake:
+        said.append("Overflow, underflow and lost digits: this capture has no values (fake=True).")
+    if stage.failure:
+        said.append("Whatever would have run after the exception.")
+    elif not any(node.call.phase == "backward" for node in stage.nodes):
+        said.append("Backward: it did not run.")
+    elif recording.made_up_loss and settings.dtype == "float16" and not settings.fake:
+        said.append("Overflow and underflow of gradients: the loss is made up. Pass loss=.")
+    if opaque := [node.call.name for node in stage.nodes if node.kind == "opaque"]:
+        said.append(f"The inside of {listing(opaque)}, which cannot be seen.")
+    if settings.imitated:
+        said.append(f"{settings.rules.upper()}'s own kernels: its cast lists were imitated on the CPU.")
+    if recording.diagnosis:
+        said += recording.diagnosis.unchecked
+    elif settings.recorded:
+        said.append("Accuracy against float32, and the compiler: a recorded block cannot run again.")
+    elif not settings.fake:
+        said.append("Accuracy against float32, and the compiler: diagnose() runs the code again for these.")
+    return said
+
+
+def cures(before: Rerun, after: Rerun, dtype: str) -> bool:
+    """Whether a run with a fix is sound, and if the run without it was too, much closer to float32."""
+    if not after.sound:
+        return False
+    if not before.sound:
+        return (after.output_error or 0) < 0.25
+    pairs = ((before.output_error, after.output_error, 1), (before.grad_error, after.grad_error, 5))
+    return any(old and new is not None and old > 2 * slack * HARMLESS_ERROR[dtype] and new < old / 3 for old, new, slack in pairs)
+
+
+def _weighed(facts: Facts) -> list[Lead]:
+    kept: list[Lead] = []
+    cause_of: dict[str, Lead] = {}
+    for lead in _merged(facts, (lead for family in _FAMILIES for lead in family.check(facts))):
+        _judge(facts, lead)
+        is_exception = lead.check in errors.CHECKS
+        symptom = (facts.failure.node_id or "") if is_exception and facts.failure else lead.nodes[0].id if lead.nodes else None
+        cause = cause_of.get(symptom) if symptom is not None and lead.severity != "note" else None
+        if cause and cause.check != lead.check:
+            _absorb(facts, cause, lead, is_exception)
+        else:
+            kept.append(cause := lead)
+        if cause.severity != "note" or cause.if_harmed:
+            cause_of |= {node_id: cause for node_id in lead.covers if node_id not in cause_of}
+    return sorted(kept, key=lambda lead: _rank(facts, lead))
+
+
+def _merged(facts: Facts, found: Iterable[Lead]) -> list[Lead]:
+    """One fault on one line is one lead, however many layers and steps run that line."""
+    same: dict[object, list[Lead]] = {}
+    for lead in found:
+        place = None if lead.check == "loss-scale-overflow" else _site(lead)
+        same.setdefault((lead.check, lead.severity, place), []).append(lead)
+    for first, *rest in same.values():
+        modules = [lead.nodes[0].call.module for lead in rest if lead.nodes]
+        if first.nodes and first.severity != "note" and (others := [m for m in modules if m and m != first.nodes[0].call.module]):
+            first.message += f" The same happens in {listing(others)}."
+        first.nodes = list(dict.fromkeys(node for lead in (first, *rest) for node in lead.nodes))
+        for lead in rest:
+            first.covers |= lead.covers
+            first.weight += lead.weight
+            if first.remedy and lead.remedy:
+                first.remedy.nodes += lead.remedy.nodes
+    return [group[0] for group in same.values()]
+
+
+def _judge(facts: Facts, lead: Lead) -> None:
+    """Let the comparison with float32 settle what the ops alone leave open."""
+    diagnosis, dtype = facts.diagnosis, facts.settings.dtype
+    mixed, float32 = diagnosis.mixed, diagnosis.float32
+    if not (mixed and float32):
+        return
+    if (trial := _trial(facts, lead)) and cures(mixed, trial, dtype):
+        lead.severity = lead.if_harmed or lead.severity
+    elif lead.if_unharmed and mixed.sound and mixed.output_error is not None:
+        if mixed.output_error < HARMLESS_ERROR[dtype] and (mixed.grad_error or 0) < 5 * HARMLESS_ERROR[dtype]:
+            lead.severity = lead.if_unharmed
+    if lead.check in nonfinite.CHECKS and lead.severity == "error" and not (mixed.sound or float32.failure):
+        if (mixed.finite_outputs, mixed.finite_gradients) == (float32.finite_outputs, float32.finite_gradients):
+            lead.message += " The float32 run has inf or NaN too, so more precision alone will not mend it."
+        elif lead.check == "nonfinite":
+            lead.message += " The float32 run is finite: rounding earlier on has brought the operand there."
+
+
+def _trial(facts: Facts, lead: Lead) -> Rerun | None:
+    return facts.diagnosis.trials.get(lead.nodes[0].id) if lead.nodes and lead.remedy else None
+
+
+def _absorb(facts: Facts, cause: Lead, consequence: Lead, is_exception: bool) -> None:
+    cause.severity = min(cause.severity, consequence.severity, key=_SEVERITIES.index)
+    if is_exception and facts.failure:
+        said = errors.quoted(facts.failure)
+        if said not in cause.message and cause.check not in ("function-backward-autocast", "scaler-half-parameters", "scaler-order"):
+            cause.message += f" The run then stops at {facts.place(facts.failure.site)} with {said}."
+    elif not cause.absorbed and consequence.check not in digits.CHECKS:
+        cause.message += f" As a result: {consequence.message}"
+    cause.absorbed = True
+    cause.nodes = list(dict.fromkeys([*cause.nodes, *consequence.nodes]))
+
+
+def _rank(facts: Facts, lead: Lead) -> tuple[float, ...]:
+    """Among errors, what stopped the run comes first; among notes, what may hide a fault, then by bytes."""
+    severity, start = _SEVERITIES.index(lead.severity), position(lead.nodes[0]) if lead.nodes else len(facts.nodes)
+    if lead.severity == "note":
+        return severity, -lead.weight, start
+    stops = lead.check in errors.CHECKS or (facts.failure is not None and (facts.failure.node_id or "") in lead.covers)
+    return severity, not stops, lead.check in compiler.CHECKS, start
+
+
+def _site(lead: Lead) -> Site | None:
+    return lead.site or (lead.nodes[0].call.site if lead.nodes else None)
+
+
+def _finding(facts: Facts, lead: Lead) -> Finding:
+    site, call = _site(lead), lead.nodes[0].call if lead.nodes else None
+    user_site = call.user_site if call and (call.site == site or (site and "-packages" in site.file)) else None
+    return Finding(
+        lead.check,
+        lead.severity,
+        lead.message,
+        lead.fix,
+        *(site or (None, None)),
+        module=call.module if call else "",
+        phase=lead.phase or (call.phase if call else "forward"),
+        nodes=tuple(node.id for node in lead.nodes),
+        user_file=user_site.file if user_site else None,
+        user_line=user_site.line if user_site else None,
+        confirmed=_confirmation(facts, lead),
+    )
+
+
+def _confirmation(facts: Facts, lead: Lead) -> str:
+    mixed, culprit, trial = facts.diagnosis.mixed, facts.diagnosis.culprit, _trial(facts, lead)
+    if not (mixed and lead.nodes) or lead.severity == "note":
+        return ""
+    if trial and lead.remedy and cures(mixed, trial, facts.settings.dtype):
+        change = lead.remedy.described(facts)
+    elif culprit and set(culprit.nodes[:1]) <= {node.id for node in lead.nodes}:
+        lines = listing([facts.place(facts.by_id[node_id].call.site) for node_id in culprit.nodes])
+        change, trial = f"{lines} in float32", culprit.pinned
+    else:
+        return ""
+    if mixed.failure:
+        return f"With {change}, the code runs through."
+    if not mixed.sound:
+        return f"With {change}, all outputs and gradients are finite."
+    in_outputs = (trial.output_error or 0) * 3 < (mixed.output_error or 0) > HARMLESS_ERROR[facts.settings.dtype]
+    before, after = (run.output_error if in_outputs else run.grad_error for run in (mixed, trial))
+    what = "output" if in_outputs else "gradients"
+    return f"With {change}, the error of the {what} falls from {percent(min(before or 0, 1e3))} to {percent(after or 0)}."

@@ -1,0 +1,224 @@
+"""The exception that ended the run: whether precision is to blame, and where each operand got its dtype."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from ...model.graph import Failure, Node, Value
+from ..casts import listed_name
+from .facts import MATRIX_OPS, Facts, Lead, base, floats, in_float32, in_place
+from .formats import HALVES, figure, largest, listing
+
+CHECKS = tuple(
+    """
+    dtype-mismatch in-place-or-out half-outside-autocast float64-operand banned-op no-half-kernel
+    precision-exception unrelated-exception observed-only missing-import
+    """.split()
+)
+
+_FORMATS = r"\bHalf|BFloat16|\bFloat|\bDouble|float(16|32|64)|\b(fp|bf)(16|32)\b|\b(half|low)[ -]precision"
+_OF_DTYPES = re.compile(rf"dtype|scalar ?type|same type|input type|parameter type|data ?type|{_FORMATS}", re.I)
+_OF_INTEGERS = re.compile(r"\b(long|int|int32|int64|integer|integral|bool|boolean|byte)(tensor)?\b", re.I)
+_NO_KERNEL = re.compile(r"not implemented|unsupported|not support|primitive descriptor|unable to find an engine", re.I)
+
+
+def import_hint(message: str) -> str | None:
+    """The import that a NameError's message calls for, if the name is one of mixed precision's."""
+    if re.search(r"name 'custom_[fb]wd' is not defined", message):
+        return (
+            "from torch.amp import custom_bwd, custom_fwd\n"
+            '# Both need a device: @custom_fwd(device_type="cuda"), @custom_bwd(device_type="cuda")'
+        )
+    return None
+
+
+def is_of_dtypes(failure: Failure) -> bool:
+    return bool(_OF_DTYPES.search(failure.message) or _NO_KERNEL.search(failure.message))
+
+
+def quoted(failure: Failure) -> str:
+    first = next((line.strip() for line in failure.message.splitlines() if line.strip()), "")
+    return f"{failure.kind}: {first if len(first) < 200 else first[:197] + '...'}".rstrip(": .")
+
+
+def check(facts: Facts) -> Iterator[Lead]:
+    failure, node = facts.failure, facts.failed
+    if failure is None:
+        return
+    lead = (node and _refused(facts, failure, node)) or _unexplained(facts, failure, node)
+    lead.site, lead.phase = failure.site, failure.phase
+    yield lead
+
+
+def dtype_source(facts: Facts, value: Value) -> str:
+    """Where a value got its dtype: "from linear at model.py:9, which autocast runs in bfloat16"."""
+    made = None
+    while (node := facts.maker(value)) and not value.name:
+        if node.kind == "group" and node.after:
+            value = next((v for i in node.after for v in facts.by_id[i].outputs if v.dtype == value.dtype), value)
+            if value.producer != node.id:
+                continue
+        if node.call.phase == "backward" and not node.call.group and node.kind != "view":
+            return f"the gradient from {facts.at(node)}"
+        if node.reason == "autocast" and node.kind == "cast":
+            return f"{_named(facts.recording.origin(value), facts)}, cast by autocast"
+        same = next((operand for operand in node.inputs if operand.dtype == value.dtype), None)
+        if node.listed and node.policy != "promote" and node.kind != "view":
+            return f"{_via(made, facts)}from {facts.at(node)}, which autocast runs in {value.dtype}"
+        if same is None or node.reason == "promotion":
+            how = {"promotion": "promoted by", "explicit": "converted by"}.get(node.reason or "", "made by")
+            return f"{_via(made, facts)}{how} {facts.at(node)}"
+        if made is None and node.kind != "view":
+            made = node
+        value = same
+    return f"{_via(made, facts)}{'from ' * bool(made)}{_named(value, facts)}"
+
+
+def operands(facts: Facts, node: Node) -> str:
+    """As "bfloat16 (from linear at ...) and float32 (parameter gate.weight)"."""
+    first_of = {value.dtype: value for value in reversed(floats(node.inputs))}
+    return listing([f"{dtype} ({dtype_source(facts, value)})" for dtype, value in reversed(first_of.items())])
+
+
+def _via(made: Node | None, facts: Facts) -> str:
+    return f"by way of {facts.at(made)}, " if made else ""
+
+
+def _named(value: Value, facts: Facts) -> str:
+    if value.name:
+        return f"{value.role} {value.name}".strip()
+    maker = facts.maker(value)
+    return f"the result of {facts.at(maker)}" if maker else "a tensor made before this run"
+
+
+def _refused(facts: Facts, failure: Failure, node: Node) -> Lead | None:
+    dtypes = list(dict.fromkeys(value.dtype for value in floats(node.inputs)))
+    half = next((dtype for dtype in dtypes if dtype in HALVES), None)
+    nodes = [node, *filter(None, map(facts.maker, floats(node.inputs)))]
+    name, message = node.call.name, failure.message
+    if "unsafe to autocast" in message:
+        return Lead(
+            "banned-op",
+            "error",
+            f"{facts.settings.rules.upper()} autocast refuses {name}: its gradient does not fit in half precision "
+            "where a probability is near 0 or 1.",
+            "Drop the sigmoid and pass the logits:\nloss = F.binary_cross_entropy_with_logits(logits, target)",
+            nodes,
+        )
+    if re.search(r"cannot be converted to type .*(Half|BFloat16).* without overflow", message):
+        dtype, constant = "bfloat16" if "BFloat16" in message else "float16", facts.scalars(node).get("value")
+        end = "max" if constant and constant > 0 else "min"
+        source = f" The tensor is {operands(facts, node)}." if half else ""
+        return Lead(
+            "constant-out-of-range",
+            "error",
+            f"{name} was given {figure(constant) if constant else 'a constant'}, which {dtype} cannot hold: "
+            f"its range ends at {figure(largest(dtype))}.{source}",
+            f"Take the constant from the tensor's own format:\ntorch.finfo(x.dtype).{end}",
+            nodes,
+        )
+    of_integers = _OF_INTEGERS.search(message) and not _NO_KERNEL.search(message)
+    if len(dtypes) > 1 and _OF_DTYPES.search(message) and node.kind not in ("group", "opaque"):
+        if not (of_integers or _NO_KERNEL.search(message)) or ("float64" in dtypes and not of_integers):
+            return _mismatch(facts, node, dtypes, nodes)
+    float32 = facts.diagnosis.float32
+    if half and not of_integers and is_of_dtypes(failure) and not (float32 and float32.failure == failure):
+        return _no_kernel(facts, failure, node, half, nodes)
+    return None
+
+
+def _mismatch(facts: Facts, node: Node, dtypes: list[str], nodes: list[Node]) -> Lead:
+    name, got = facts.name(node), operands(facts, node)
+    if "float64" in dtypes:
+        return Lead(
+            "float64-operand",
+            "error",
+            f"{name} got {got}. Autocast never casts float64, which is NumPy's default.",
+            "Convert it where it is made:\nx = x.float()",
+            nodes,
+        )
+    if set(HALVES) <= set(dtypes):
+        return Lead(
+            "dtype-mismatch",
+            "error",
+            f"{name} got {got}, and cannot mix the two half-precision formats.",
+            "Use one format throughout: give autocast the dtype that the weights and inputs are stored in, or "
+            "convert this operand:\nx = x.to(other.dtype)",
+            nodes,
+        )
+    if node.autocast is None and node.call.phase != "backward":
+        return Lead(
+            "half-outside-autocast",
+            "error",
+            f"{name} runs with autocast off and got {got}. Leaving a region, or turning it off, converts nothing.",
+            "Convert the half-precision operand as it leaves the region, or move this call into the region:\n"
+            "x = x.float()",
+            nodes,
+        )
+    has_out = node.op.endswith("out") or "out=" in facts.recording.code(node.call.site).replace(" ", "")
+    if node.autocast and (has_out or (in_place(node) and base(node) in MATRIX_OPS)):
+        return Lead(
+            "in-place-or-out",
+            "error",
+            f"{name} got {got}. Autocast skips {'calls with out=' if has_out else 'in-place ops'}.",
+            f"Call the plain form and assign its result:\nout[...] = torch.{base(node)}(...)",
+            nodes,
+        )
+    why = f"Autocast does not cover {base(node)}, and it does not promote" if node.autocast else "Autocast is off here"
+    if node.listed:
+        why = f"Autocast does not cast all the operands of {listed_name(node)}"
+    writes = in_place(node) or base(node).startswith(("index_", "scatter", "masked_scatter", "put"))
+    fix = "Convert the source to the destination's dtype:\nsource.to(destination.dtype)"
+    return Lead(
+        "dtype-mismatch",
+        "error",
+        f"{name} got {got}. {why}.",
+        fix if writes else "Convert one operand to the other's dtype:\nb = b.to(a.dtype)",
+        nodes,
+    )
+
+
+def _no_kernel(facts: Facts, failure: Failure, node: Node, half: str, nodes: list[Node]) -> Lead:
+    source = dtype_source(facts, next(value for value in node.inputs if value.dtype == half))
+    name, settings = facts.name(node), facts.settings
+    caveat = f" This is the CPU's kernel: {settings.rules.upper()}'s may accept it." if settings.imitated else ""
+    if node.call.name in ("numpy", "array"):
+        fix, caveat = "NumPy has no bfloat16. Convert first:\nx.float().numpy()", ""
+    else:
+        fix = island(facts, f"y = {node.call.name}(x.float())")
+    return Lead(
+        "no-half-kernel",
+        "error",
+        f"{name} does not take {half}, and its operand is {half} ({source}). {quoted(failure)}.{caveat}",
+        fix,
+        nodes,
+        remedy=in_float32([node]),
+    )
+
+
+def island(facts: Facts, line: str) -> str:
+    return f'Run it in float32:\nwith torch.autocast("{facts.settings.rules}", enabled=False):\n    {line}'
+
+
+def _unexplained(facts: Facts, failure: Failure, node: Node | None) -> Lead:
+    nodes, float32 = [node] if node else [], facts.diagnosis.float32
+    got = f" {node.call.name} got {operands(facts, node)}." if node and floats(node.inputs) else ""
+    if hint := import_hint(failure.message):
+        return Lead("missing-import", "error", f"{quoted(failure)}.", f"Import it:\n{hint}", nodes)
+    if facts.diagnosis.mixed and facts.diagnosis.mixed.failure is None:
+        message = f"{quoted(failure)}. The code raises this only while it is observed: run plainly, it passes."
+        return Lead("observed-only", "note", message, "The capture ends here. Capture the parts around this line.", nodes)
+    passes_in_float32 = float32 is not None and float32.failure is None
+    names_format = re.search(_FORMATS, failure.message, re.I) and not _OF_INTEGERS.search(failure.message)
+    if passes_in_float32 or (names_format and not (float32 and float32.failure == failure)):
+        if not got and (last := next((n for n in reversed(facts.nodes) if floats(n.outputs)), None)):
+            result = floats(last.outputs)[0]
+            got, nodes = f" The last result before it was {result.dtype} ({dtype_source(facts, result)}).", [last]
+        verdict = "In float32 the code runs through." if passes_in_float32 else "The code refuses a dtype."
+        fix = "Convert the operand to the dtype that this code expects, or run it with autocast off on float32 inputs."
+        return Lead("precision-exception", "error", f"{quoted(failure)}. {verdict}{got}", fix, nodes)
+    verdict = "The code fails in float32 too: this has nothing to do with precision."
+    if float32 is None:
+        verdict = "Nothing points to precision as its cause."
+    return Lead("unrelated-exception", "error", f"{quoted(failure)}. {verdict}", "", nodes)

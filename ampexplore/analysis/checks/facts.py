@@ -1,0 +1,173 @@
+"""What every check starts from, and what it gives back."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from ...model.dtypes import is_float
+from ...model.finding import Diagnosis, Severity
+from ...model.graph import Node, Phase, Site, Value
+from ...model.recording import Recording
+from .formats import HALVES, figure, listing
+
+MATRIX_OPS = frozenset(
+    "mm addmm bmm baddbmm addbmm mv addmv addr dot convolution convolution_backward matmul linear".split()
+)
+# Up to here the distance from float32 is what healthy code shows.
+HARMLESS_ERROR = {"float16": 0.004, "bfloat16": 0.02}
+
+
+@dataclass(slots=True)
+class Remedy:
+    """A fix that `diagnose` can try: some nodes in float32, a loss scale, or decorators on a Function."""
+
+    kind: Literal["float32", "loss_scale", "decorators", "cast_inputs"]
+    nodes: tuple[str, ...] = ()
+    scale: float = 1.0
+    function: str = ""
+
+    def described(self, facts: Facts) -> str:
+        if self.kind == "float32":
+            calls = (facts.by_id[node_id].call for node_id in self.nodes)
+            return f"{listing([facts.place(call.site) for call in calls])} in float32"
+        if self.kind == "loss_scale":
+            return f"a loss scale of {figure(self.scale)}"
+        return f"these decorators on {self.function}"
+
+
+@dataclass(slots=True)
+class Lead:
+    """A finding before it is weighed against the others.
+
+    - `site`: the line to blame, if not that of the first node.
+    - `covers`: ids of nodes where a fault is a mere consequence of this one.
+    - `if_harmed`, `if_unharmed`: its severity where the results are far from float32's, or close to them.
+    - `weight`: orders notes, in bytes. `absorbed`: its message already tells of a consequence.
+    """
+
+    check: str
+    severity: Severity
+    message: str
+    fix: str
+    nodes: list[Node]
+    site: Site | None = None
+    phase: Phase | None = None
+    covers: set[str] = field(default_factory=set)
+    remedy: Remedy | None = None
+    if_harmed: Severity | None = None
+    if_unharmed: Severity | None = None
+    weight: float = 0.0
+    absorbed: bool = False
+
+
+def in_float32(nodes: Iterable[Node]) -> Remedy:
+    return Remedy("float32", tuple(node.id for node in nodes))
+
+
+def base(node: Node) -> str:
+    """ "add" for `add.Tensor`, `add_.Tensor` and `_foreach_add_.List`."""
+    return node.short_op.removeprefix("_foreach_").rstrip("_")
+
+
+def position(node: Node) -> int:
+    return int(node.id[1:])
+
+
+def in_place(node: Node) -> bool:
+    return node.short_op.endswith("_")
+
+
+def is_half(node: Node) -> bool:
+    return bool(node.outputs) and node.outputs[0].dtype in HALVES
+
+
+def floats(values: Iterable[Value]) -> list[Value]:
+    return [value for value in values if is_float(value.dtype)]
+
+
+def read_values(node: Node) -> list[Value]:
+    """The inputs whose elements the result depends on."""
+    name = base(node)
+    if name.endswith("_like") or name.startswith("new_") or name == "zero":
+        return []
+    if node.op.endswith("out") and node.outputs:
+        return node.inputs[: -len(node.outputs)]
+    return node.inputs[1:] if name in ("copy", "fill") else node.inputs
+
+
+class Facts:
+    """One recording, with the indexes that the checks share."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording, self.settings, self.evidence = recording, recording.settings, recording.evidence
+        self.by_id, self.place = recording.by_id, recording.place
+        self.stage = recording.stages["eager"]
+        self.nodes, self.failure = self.stage.nodes, self.stage.failure
+        self.failed = self.by_id.get(self.failure.node_id or "") if self.failure else None
+        self.diagnosis = recording.diagnosis or Diagnosis()
+
+    def maker(self, value: Value) -> Node | None:
+        return self.by_id[value.producer] if value.producer else None
+
+    def scalars(self, node: Node) -> dict[str, float]:
+        return self.evidence.scalars.get(node.id, {})
+
+    @cached_property
+    def readers(self) -> dict[str, list[Node]]:
+        found: dict[str, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for read in {*(value.producer for value in read_values(node) if value.producer), *node.after}:
+                found[read].append(node)
+        return found
+
+    @cached_property
+    def states(self) -> dict[str, Value]:
+        """For each node that views or overwrites a tensor from outside the run, that tensor."""
+        found: dict[str, Value] = {}
+        for node in self.nodes:
+            if node.inputs and (node.kind == "view" or in_place(node)):
+                target = node.inputs[0]
+                if state := found.get(target.producer) if target.producer else target:
+                    found[node.id] = state
+        return found
+
+    def scale_at(self, node: Node) -> float:
+        """What the loss was multiplied by, for the backward pass that a node is in."""
+        rounds = [step.scale for step in self.recording.scaler_steps if step.first_node <= position(node)]
+        return rounds[-1] if rounds else self.settings.loss_scale
+
+    def name(self, node: Node) -> str:
+        """A node by the call that the user wrote: "linear", "the backward of linear"."""
+        forward = self.by_id.get(node.forward_id or "")
+        if node.call.phase == "backward" and forward and not node.call.group:
+            return f"the backward of {forward.call.name}"
+        return node.call.name
+
+    def at(self, node: Node) -> str:
+        return self.name(node) + (f" at {self.place(node.call.site)}" if node.call.site else "")
+
+    def upstream(self, values: Iterable[Value], through: Callable[[Node], bool], most: int = 40) -> Iterator[Node]:
+        """The nodes behind some values, nearest first. The walk goes on only `through` some of them."""
+        queue = [value.producer for value in values if value.producer]
+        seen = set(queue)
+        for node_id in queue:
+            yield (node := self.by_id[node_id])
+            if len(queue) < most and through(node):
+                earlier = node.after or [value.producer for value in read_values(node) if value.producer]
+                queue += [other for other in dict.fromkeys(earlier) if other not in seen]
+                seen.update(earlier)
+
+    def downstream(self, start: Node, through: Callable[[Node], bool], most: int = 40) -> Iterator[Node]:
+        """The same for the nodes that read one, within its phase."""
+        queue, seen = [start], {start}
+        for node in queue:
+            for reader in self.readers.get(node.id, ())[:most]:
+                if reader not in seen and reader.call.phase == start.call.phase:
+                    seen.add(reader)
+                    yield reader
+                    if len(queue) < most and through(reader):
+                        queue.append(reader)

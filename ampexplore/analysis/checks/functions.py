@@ -1,0 +1,204 @@
+"""Custom autograd Functions: their decorators, and the autocast state that their backward runs in."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ...model.evidence import Decorator, FunctionCall
+from ...model.graph import Node, Scope, Site
+from . import errors
+from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, position
+from .formats import HALVES, listing
+
+CHECKS = tuple(
+    """
+    function-backward-autocast function-wrong-decorator function-wrong-device function-needs-cast-inputs
+    function-cast-inputs-idle function-deprecated-decorator function-gradient-dtype
+    """.split()
+)
+
+
+@dataclass(slots=True)
+class _Use:
+    """One call of a Function, with the nodes of its forward and of its backward."""
+
+    call: FunctionCall
+    forward: list[Node]
+    backward: list[Node]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return self.forward + self.backward
+
+    @property
+    def on_forward(self) -> Decorator | None:
+        return self.call.forward.decorator
+
+    @property
+    def on_backward(self) -> Decorator | None:
+        return self.call.backward and self.call.backward.decorator
+
+
+def check(facts: Facts) -> Iterator[Lead]:
+    for use in _uses(facts):
+        if lead := _misdecorated(facts, use) or _backward_state(facts, use) or _cast_inputs(facts, use):
+            yield lead
+        yield from _advice(facts, use)
+
+
+def _uses(facts: Facts) -> Iterator[_Use]:
+    calls = {(call.name, call.first_node): call for call in facts.evidence.functions}
+    inside: dict[Scope, list[Node]] = defaultdict(list)
+    for node in facts.nodes if calls else ():
+        for scope in node.call.scope.lineage() if node.call.scope else ():
+            if scope.kind == "function":
+                inside[scope].append(node)
+    for scope, nodes in inside.items():
+        if call := calls.get((scope.name, position(nodes[0]))):
+            end = next((i + 1 for i, node in enumerate(nodes) if node.op == f"{call.name}.forward"), len(nodes))
+            yield _Use(call, nodes[:end], nodes[end:])
+
+
+def _decorators(facts: Facts, use: _Use, cast_inputs: str | None = None) -> str:
+    device = f'device_type="{facts.settings.rules}"'
+    cast_inputs = cast_inputs or (use.on_forward and use.on_forward.cast_inputs)
+    cast = f", cast_inputs=torch.{cast_inputs}" if cast_inputs else ""
+    return (
+        f"@staticmethod\n@torch.amp.custom_fwd({device}{cast})\ndef forward(ctx, ...):\n\n"
+        f"@staticmethod\n@torch.amp.custom_bwd({device})\ndef backward(ctx, ...):"
+    )
+
+
+def _misdecorated(facts: Facts, use: _Use) -> Lead | None:
+    """What can never be meant."""
+    call, forward, backward = use.call, use.on_forward, use.on_backward
+    name, settings = call.name, facts.settings
+    fix = f"Decorate {name} like this:\n{_decorators(facts, use)}"
+
+    def lead(check: str, decorator: Decorator, message: str, fix: str = fix) -> Lead:
+        nodes = use.nodes
+        remedy = Remedy("decorators", function=name) if call.has_ctx else None
+        return Lead(check, "warning", message, fix, nodes, decorator.site, covers={n.id for n in nodes}, remedy=remedy)
+
+    if forward and forward.name == "custom_bwd":
+        message = f"{name}.forward has custom_bwd, which is for backward and reads what custom_fwd would have stored."
+        return lead("function-wrong-decorator", forward, message)
+    if backward and backward.name == "custom_fwd":
+        message = f"{name}.backward has custom_fwd, which does not turn forward's autocast state on again."
+        return lead("function-wrong-decorator", backward, message)
+    if backward and not forward:
+        message = f"{name}.backward has custom_bwd, but forward has no custom_fwd to store the state that it reads."
+        return lead("function-wrong-decorator", backward, message)
+    if forward and backward and not call.has_ctx:
+        return lead(
+            "function-wrong-decorator",
+            backward,
+            f"{name} has setup_context, so its forward gets no ctx: custom_fwd stores the autocast state on the "
+            "first argument, where custom_bwd does not find it.",
+            f"Drop setup_context and give forward a ctx:\n{_decorators(facts, use)}",
+        )
+    strays = [d for d in (forward, backward) if d and d.device not in (settings.device, settings.rules)]
+    if strays and call.autocast:
+        stray = strays[0]
+        spelled = f"torch.cuda.amp.{stray.name}, which is for cuda" if stray.deprecated else f"for {stray.device}"
+        hint = f'\n# If the code is meant for {stray.device}, capture it with rules="{stray.device}".'
+        return lead(
+            "function-wrong-device",
+            stray,
+            f"{name}'s {'decorators are' if len(strays) > 1 else stray.name + ' is'} {spelled}, but autocast is on for "
+            f"{settings.rules}, so {'they do' if len(strays) > 1 else 'it does'} nothing.",
+            fix + hint * (settings.rules == "cpu"),
+        )
+    return None
+
+
+def _backward_state(facts: Facts, use: _Use) -> Lead | None:
+    """Backward runs with autocast off unless custom_bwd turns it on. That matters only if something comes of it."""
+    call, failed = use.call, facts.failed
+    casts_inputs = use.on_forward and use.on_forward.cast_inputs
+    if not (call.autocast and call.backward and failed and facts.failure) or use.on_backward or casts_inputs:
+        return None
+    if failed not in use.backward or failed.autocast or not errors.is_of_dtypes(facts.failure):
+        return None
+    if len({value.dtype for value in floats(failed.inputs)} - {"float64"}) < 2:
+        return None
+    lacks = "has no custom_bwd" if use.on_forward else "has no custom_fwd and custom_bwd"
+    is_uncovered = base(failed) not in MATRIX_OPS and not any(n.listed for n in use.forward)
+    fix = f"Let backward run in forward's autocast state:\n{_decorators(facts, use)}"
+    remedy = Remedy("decorators", function=call.name)
+    if is_uncovered:
+        fix = f"Give forward and backward one dtype:\n{_decorators(facts, use, 'float32')}"
+        remedy.kind = "cast_inputs"
+    return Lead(
+        "function-backward-autocast",
+        "error",
+        f"{call.name}.forward ran under {call.autocast} autocast, and its backward runs with autocast off because it "
+        f"{lacks}: {failed.call.name} got {errors.operands(facts, failed)}.",
+        fix,
+        [failed, *use.nodes],
+        _within(failed.call.site, call.backward.site, call.backward.last_line),
+        covers={failed.id},
+        remedy=remedy if call.has_ctx else None,
+    )
+
+
+def _within(site: Site | None, definition: Site, last_line: int) -> Site:
+    """A failure in what a method calls is the method's."""
+    return site if site and site.file == definition.file and definition.line <= site.line <= last_line else definition
+
+
+def _cast_inputs(facts: Facts, use: _Use) -> Lead | None:
+    call, decorator = use.call, use.on_forward
+    halves = [dtype for dtype in call.dtypes if dtype in HALVES]
+    wanted = decorator.cast_inputs if decorator else None
+    if decorator and wanted and not call.autocast and any(dtype != wanted for dtype in halves):
+        return Lead(
+            "function-cast-inputs-idle",
+            "warning" if any(node.autocast for node in facts.nodes) else "note",
+            f"{call.name} asks for {wanted} inputs but got {listing(halves)}: cast_inputs acts only while autocast "
+            f"is on, and it is off where {call.name} is applied.",
+            f"Convert the inputs yourself:\n{call.name}.apply(x.to(torch.{wanted}))",
+            use.nodes,
+            decorator.site,
+            covers={node.id for node in use.nodes},
+        )
+    failed, failure = facts.failed, facts.failure
+    if wanted or not (call.autocast and halves and failed and failure and errors.is_of_dtypes(failure)):
+        return None
+    if failed not in use.nodes or any(value.dtype == "float64" for value in failed.inputs):
+        return None
+    return Lead(
+        "function-needs-cast-inputs",
+        "error",
+        f"Autocast hands {call.name} its inputs as they come, {listing([d for d in call.dtypes if 'float' in d])}, "
+        f"and {failed.call.name} cannot take that. {errors.quoted(failure)}.",
+        f"Have them cast to float32, which also turns autocast off inside:\n{_decorators(facts, use, 'float32')}",
+        [failed, *use.nodes],
+        failure.site,
+        covers={failed.id},
+        remedy=Remedy("cast_inputs", function=call.name) if call.has_ctx else None,
+    )
+
+
+def _advice(facts: Facts, use: _Use) -> Iterator[Lead]:
+    name = use.call.name
+    for decorator in (use.on_forward, use.on_backward):
+        if decorator and decorator.deprecated:
+            message = f"{name} uses torch.cuda.amp.{decorator.name}, which is deprecated."
+            fix = f'@torch.amp.{decorator.name}(device_type="cuda")'
+            yield Lead("function-deprecated-decorator", "note", message, f"Write:\n{fix}", use.forward, decorator.site)
+            break
+    boundary = next((node for node in use.backward if node.op == f"{name}.backward"), None)
+    for cast in facts.readers.get(boundary.id, ()) if boundary else ():
+        if boundary and cast.reason == "autograd":
+            yield Lead(
+                "function-gradient-dtype",
+                "note",
+                f"{name}.backward returns a {cast.inputs[0].dtype} gradient for a {cast.outputs[0].dtype} input. "
+                "That is harmless: the engine casts each gradient to its input's dtype.",
+                "",
+                [boundary, cast],
+                use.call.backward and use.call.backward.site,
+            )

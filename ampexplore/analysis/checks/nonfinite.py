@@ -1,0 +1,235 @@
+"""Follows each inf and NaN from where it was born to where it matters.
+
+Healthy code holds infinities too: masks, and `log(0)` that is thrown away. So an origin is reported
+only if it reaches a result, or is absorbed by an op that turns it into a wrong finite number.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ...model.dtypes import is_float
+from ...model.graph import Node, Value
+from . import origins, singular
+from .facts import Facts, Lead, base, in_place, position, read_values
+from .formats import listing
+
+CHECKS = tuple(
+    """
+    overflow loss-scale-overflow constant-out-of-range eps-lost rounded-to-singularity cancellation underflow
+    nonfinite nonfinite-input
+    """.split()
+)
+
+# An infinity passes through these as an infinity.
+_CARRIERS = frozenset("add sub mul div neg where masked_fill cat stack clone _log_softmax triu tril index".split())
+# These make zero of an infinity, where the true result was merely small.
+_DIVIDERS = frozenset("div reciprocal rsqrt pow addcdiv nan_to_num".split())
+_OF_NONFINITE = re.compile(r"\bnan|\binf\b|infinit|finite|invalid values|between 0 and 1", re.I)
+
+
+@dataclass(slots=True, eq=False)
+class Origin:
+    """Where an inf or NaN was born.
+
+    A "mask" is an infinity that was written as one, and a "constant" or a "pole" may serve as a mask.
+    These are at fault only once they have `spoiled` something, by turning into NaN.
+    """
+
+    node: Node
+    kind: Literal["overflow", "singular", "input", "constant", "pole", "mask"]
+    spoiled: Node | None = None
+    reached: list[str] = field(default_factory=list)
+    consequences: list[Node] = field(default_factory=list)
+    absorbers: list[Node] = field(default_factory=list)
+
+    @property
+    def at_fault(self) -> bool:
+        return self.kind in ("overflow", "singular", "input") or self.spoiled is not None
+
+
+def check(facts: Facts) -> Iterator[Lead]:
+    if any(value.nonfinite for node in facts.nodes for value in (*node.inputs, *node.outputs)):
+        yield from _Spread(facts).leads()
+
+
+class _Spread:
+    """`blame` leads from each node with a non-finite result to the origin that accounts for it."""
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self.origins: list[Origin] = []
+        self.blame: dict[str, Origin] = {}
+        self.holds_nan: set[str] = set()
+        self.earlier: dict[str, list[str]] = {}
+        for node in facts.nodes:
+            self._follow(node)
+
+    def leads(self) -> Iterator[Lead]:
+        self._walk_back_from_results()
+        for origin in self.origins:
+            if lead := self._lead(origin):
+                lead.covers |= {node.id for node in origin.consequences}
+                lead.nodes += [node for node in origin.consequences if node is not lead.nodes[0]]
+                yield lead
+
+    def _follow(self, node: Node) -> None:
+        tainted = [value for value in read_values(node) if value.nonfinite]
+        sources = [i for i in (*(value.producer for value in tainted), *node.after) if i in self.blame and i]
+        inherited = min((self.blame[i] for i in sources), key=_gravity, default=None)
+        self.earlier[node.id] = sources
+        if not any(value.nonfinite for value in node.outputs):
+            self._pass_by(node, inherited if tainted else None)
+            return
+        had_nan = any(i in self.holds_nan for i in sources)
+        special = self.facts.evidence.specials.get(node.id)
+        carries = node.kind != "op" or base(node) in _CARRIERS
+        is_nan = special == "nan" if special else had_nan or (bool(tainted) and not carries)
+        if is_nan:
+            self.holds_nan.add(node.id)
+        foreign = next((value for value in tainted if value.producer not in self.blame), None)
+        if inherited is None or (foreign and is_nan and not had_nan and not inherited.at_fault and foreign.name):
+            inherited = self._born(node, foreign, is_nan)
+        elif not inherited.at_fault and is_nan and not had_nan:
+            inherited = Origin(inherited.node, inherited.kind, spoiled=node)
+            self.origins.append(inherited)
+        elif not inherited.at_fault and special == "+inf" and self._overflows_past_mask(node, sources):
+            inherited = self._born(node, None, is_nan)
+        self.blame[node.id] = inherited
+
+    def _overflows_past_mask(self, node: Node, sources: list[str]) -> bool:
+        only_masks = all(self.facts.evidence.specials.get(i) == "-inf" for i in sources)
+        return only_masks and base(node) in ("add", "addmm", "baddbmm") and node.outputs[0].dtype == "float16"
+
+    def _pass_by(self, node: Node, inherited: Origin | None) -> None:
+        """A finite result. A write to one part of a tensor leaves what the other parts hold."""
+        if node.inputs and (node.kind == "view" or in_place(node)):
+            if (target := node.inputs[0].producer) in self.blame and target:
+                self.blame[node.id], self.earlier[node.id] = self.blame[target], [target]
+            if node.kind == "view":
+                return
+        if inherited and node.outputs:
+            inherited.absorbers.append(node)
+
+    def _born(self, node: Node, foreign: Value | None, is_nan: bool) -> Origin:
+        facts = self.facts
+        if foreign:
+            is_seed = node.call.phase == "backward" and not foreign.name and facts.scale_at(node) > 1
+            origin = Origin(node, "overflow" if is_seed else "input" if is_nan or foreign.role == "gradient" else "mask")
+            if is_nan and origins.is_mask(foreign) and node.kind == "op":
+                origin = Origin(node, "mask", spoiled=node)
+        elif base(node) == "lift_fresh" or not all(map(math.isfinite, facts.scalars(node).values())):
+            origin = Origin(node, "mask")
+        elif origins.constant_of(facts, node):
+            origin = Origin(node, "constant", spoiled=node if is_nan else None)
+        elif node.id not in facts.evidence.peaks and singular.is_singular(facts, node):
+            origin = Origin(node, "singular" if is_nan or singular.explain(facts, node) else "pole")
+        else:
+            origin = Origin(node, "overflow")
+        self.origins.append(origin)
+        return origin
+
+    def _walk_back_from_results(self) -> None:
+        reaches: dict[str, set[str]] = defaultdict(set)
+        for node_id, what, must_be_finite in self._results():
+            if origin := self.blame.get(node_id):
+                if must_be_finite and not origin.at_fault and origin.kind != "mask":
+                    origin.spoiled = origin.node
+                if origin.at_fault:
+                    reaches[node_id].add(what)
+        for node in reversed(self.facts.nodes):
+            if node.id in reaches and (origin := self.blame[node.id]).at_fault:
+                origin.reached += sorted(reaches[node.id] - set(origin.reached))
+                origin.consequences.append(node)
+                for source in self.earlier[node.id]:
+                    reaches[source] |= reaches[node.id]
+        for origin in self.origins:
+            origin.consequences.reverse()
+
+    def _results(self) -> Iterator[tuple[str, str, bool]]:
+        """The nodes whose values matter, a word for each, and whether even a mask would be wrong there."""
+        facts, failure = self.facts, self.facts.failure
+        for output in facts.evidence.outputs:
+            if output.nonfinite:
+                yield output.node_id, "the output", output.numel == 1
+        asserted = failure is not None and bool(_OF_NONFINITE.search(failure.message) or not failure.message)
+        for node in facts.nodes:
+            if node is facts.failed or base(node) == "_local_scalar_dense" or (asserted and _tests(node)):
+                what = "the exception" if base(node) != "_local_scalar_dense" else "a number that the code reads"
+                if what != "the exception" or asserted:
+                    yield from ((source, what, True) for source in self.earlier[node.id])
+            if node.id not in self.blame or not any(value.nonfinite for value in node.outputs):
+                continue
+            if node.call.name == "AccumulateGrad":
+                yield node.id, "the gradients", True
+            elif in_place(node) and (state := facts.states.get(node.id)) and not state.nonfinite:
+                yield node.id, "the weights" if node.call.phase == "optimizer" else state.name or "stored state", False
+            elif node.call.phase == "forward" and not self._is_read(node):
+                if node.outputs[0].numel == 1:
+                    yield node.id, "the loss" if facts.settings.mode == "train" else "the output", True
+                elif facts.settings.recorded or not facts.evidence.outputs:
+                    yield node.id, "the last result", False
+
+    def _is_read(self, node: Node) -> bool:
+        if in_place(node) or base(node) == "detach":
+            return True  # Autograd saves a result by detaching it.
+        readers = self.facts.readers.get(node.id, ())
+        return any(reader.call.phase == "forward" and base(reader) != "detach" for reader in readers)
+
+    def _lead(self, origin: Origin) -> Lead | None:
+        facts, node = self.facts, origin.node
+        if not origin.reached:
+            return self._absorbed(origin) if origin.kind == "overflow" else None
+        if origin.kind == "overflow":
+            lead = origins.overflow(facts, node)
+        elif origin.kind == "constant":
+            lead = origins.constant(facts, node, origin.spoiled)
+        elif origin.kind == "input":
+            lead = origins.bad_input(facts, node)
+        elif origin.kind == "mask":
+            lead = origins.spoiled_mask(facts, node, origin.spoiled or node)
+        else:
+            lead = singular.explain(facts, node) or singular.unexplained(facts, node)
+        reached = [what for what in origin.reached if what != "the loss" or "the output" not in origin.reached]
+        if lead.severity != "note":
+            lead.message += f" It reaches {listing(sorted(reached, reverse=True))}."
+        if "the exception" in reached and facts.failure:
+            lead.covers.add(facts.failure.node_id or "")
+        if reached == ["the loss"] and base(node) == "sum" and node.reads[:1] and self._is_output(node.reads[0]):
+            lead.severity = "note"  # Only the value of the `loss=` function is lost.
+        return lead
+
+    def _is_output(self, node_id: str) -> bool:
+        node = self.facts.by_id[node_id]
+        makers = {output.node_id for output in self.facts.evidence.outputs}
+        return node_id in makers or (node.kind == "view" and any(map(self._is_output, node.reads)))
+
+    def _absorbed(self, origin: Origin) -> Lead | None:
+        numeric = [node for node in origin.absorbers if node.call.phase == origin.node.call.phase]
+        if not numeric or origin.node.outputs[0].dtype != "float16":
+            return None
+        divider = next((node for node in numeric if base(node) in _DIVIDERS), None)
+        lead = origins.overflow(self.facts, origin.node)
+        if lead.severity == "note":
+            return None
+        absorber = divider or next((node for node in numeric if is_float(node.outputs[0].dtype)), numeric[0])
+        # 1 / (1 + exp(x)) saturates as it should.
+        is_harmful = divider is not None and base(origin.node) != "exp"
+        lead.message += f" Then {self.facts.at(absorber)} turns the inf into a finite number, which hides it."
+        lead.severity, lead.if_harmed, lead.if_unharmed = "warning" if is_harmful else "note", "error", "note"
+        lead.nodes.append(absorber)
+        lead.covers |= {node_id for node_id, blamed in self.blame.items() if blamed is origin}
+        return lead
+
+
+def _gravity(origin: Origin) -> tuple[bool, bool, int]:
+    return not origin.at_fault, origin.kind == "mask", position(origin.node)
+
+
+def _tests(node: Node) -> bool:
+    return bool(node.outputs) and node.outputs[0].dtype == "bool"

@@ -1,0 +1,150 @@
+"""What to say of the place where an inf or NaN was born."""
+
+from __future__ import annotations
+
+import math
+
+from ...model.graph import Node, Value
+from ..casts import label
+from . import errors
+from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, in_float32, is_half
+from .formats import FLOAT16_MAX, figure, largest
+
+_FILLERS = frozenset("full full_like new_full fill scalar_tensor masked_fill where mul add sub rsub".split())
+_MOVERS = frozenset("where masked_fill triu tril cat stack clone repeat index add mul".split())
+
+
+def is_mask(value: Value) -> bool:
+    """A tensor from outside whose finite elements are all the same, as a mask's zeros are."""
+    return value.role != "parameter" and value.low == value.high and value.low is not None
+
+
+def constant_of(facts: Facts, node: Node) -> tuple[Node, float] | None:
+    """The constant, and the node that was given it, if that is what a node's result cannot hold."""
+    dtype = node.outputs[0].dtype
+    limit = largest(dtype) * 0.99
+    operands = [value for value in floats(node.inputs) if (value.max_abs or 0) >= limit]
+
+    def carries(other: Node) -> bool:
+        return other.kind != "op" or base(other) in _MOVERS
+
+    for other in (node, *facts.upstream(operands, carries)):
+        if base(other) in _FILLERS:
+            for constant in facts.scalars(other).values():
+                result = other.outputs[0]
+                is_as_given = other is node or math.isclose(result.max_abs or 0, abs(constant), rel_tol=0.01)
+                if abs(constant) >= limit and is_as_given:
+                    return other, constant
+    for value in operands:
+        origin = facts.recording.origin(value)
+        maker = facts.maker(origin)
+        from_outside = maker is None or base(maker) == "lift_fresh"
+        if from_outside and origin.low is not None and origin.low < -limit and (origin.high == 0 or origin.numel == 1):
+            return node, origin.low
+    return None
+
+
+def constant(facts: Facts, node: Node, spoiled: Node | None) -> Lead:
+    given, value = constant_of(facts, node) or (node, math.inf)
+    dtype = node.outputs[0].dtype
+    origin = f" from {facts.at(given)}" if given.call.site != node.call.site else ""
+    then = f" {facts.at(spoiled)} then makes NaN of it, as with a row that is all masked." if spoiled not in (None, node) and spoiled else ""
+    fits = abs(value) <= largest(dtype)
+    return Lead(
+        "constant-out-of-range",
+        "error",
+        f"The constant {figure(value)}{origin} becomes {'-' * (value < 0)}inf in {facts.name(node)}: "
+        + (f"it leaves no room in {dtype} for what is added to it." if fits else f"{dtype} ends at {figure(largest(dtype))}.")
+        + then,
+        f"Use a constant that leaves room in {dtype}, and apply it once:\n"
+        f"scores.masked_fill(mask, torch.finfo(torch.{dtype}).{'min' if value < 0 else 'max'} / 2)",
+        list(dict.fromkeys([given, node] if node.reason == "autocast" else [node, given])),
+    )
+
+
+def overflow(facts: Facts, node: Node) -> Lead:
+    result = next((value for value in node.outputs if value.nonfinite), node.outputs[0])
+    peak = facts.evidence.peaks.get(node.id)
+    if peak is None and node.kind == "cast":
+        peak = node.inputs[-1].max_abs
+    limit, name = largest(result.dtype), facts.name(node)
+    if not is_half(node) or result.dtype == "bfloat16":
+        message = f"{name} makes inf or NaN of finite operands, in {result.dtype}."
+        if node.kind == "opaque":
+            message += " Its kernel cannot be seen."
+        else:
+            message += " That format has float32's range." if is_half(node) else " Half precision has no part in this op."
+        return Lead("nonfinite", "error", message, "Bound its operands, or work with logarithms.", [node])
+    size = f"reaches {figure(peak)}" if peak and peak > limit else "overflows"
+    share = f"{result.nonfinite:,} of {result.numel:,} values" if (result.numel or 1) > 1 else "it"
+    if node.call.phase == "backward":
+        return _gradient_overflow(facts, node, peak, f"The gradient {size} in {name}", share)
+    subject = f"The result of {name}"
+    if node.kind == "cast":
+        subject = f"{label(node.inputs[-1], facts.recording)}, which {'autocast' if node.reason == 'autocast' else name} casts down,"
+        subject = subject.replace("the result", "The result", 1)
+    if base(node) in ("bmm", "baddbmm") or node.call.name == "matmul":
+        fix = "Scale an operand before the product, not the result after it, or use bfloat16. Or else "
+        fix += errors.island(facts, "y = a.float() @ b.float()").replace("Run", "run")
+    elif base(node) in MATRIX_OPS or node.reason == "autocast":
+        fix = errors.island(facts, "y = layer(x.float())") + "\n# Or use bfloat16, which has float32's range."
+    elif node.kind == "cast":
+        fix = "Keep this value in float32 until it has been scaled down, or use bfloat16, which has float32's range."
+    else:
+        fix = "Convert its operand first, and keep float32 until the value is small again:\nx = x.float()"
+    message = f"{subject} {size}, and float16 ends at {figure(limit)}: {share} {'becomes' if share == 'it' else 'become'} inf."
+    return Lead("overflow", "error", message, fix, [node], remedy=in_float32([node]))
+
+
+def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: str, share: str) -> Lead:
+    scale = facts.scale_at(node)
+    enough = 2.0 ** math.floor(math.log2(scale * FLOAT16_MAX / max(peak or 0, FLOAT16_MAX * 1.5)))
+    message = f"{subject}, and float16 ends at {figure(FLOAT16_MAX)}: {share} {'becomes' if share == 'it' else 'become'} inf."
+    if scale > 1 and enough >= 1:
+        return Lead(
+            "loss-scale-overflow",
+            "note",
+            f"{subject} under a loss scale of {figure(scale)}, beyond float16. A GradScaler skips such a step and "
+            "lowers its scale, as it does in the first steps of healthy training.",
+            f"If the scale is fixed, lower it to {figure(enough)} or less.",
+            [node],
+        )
+    if facts.recording.made_up_loss:
+        return Lead("overflow", "note", f"{message} The loss is made up, so yours may not do this.", "Pass loss=.", [node])
+    return Lead(
+        "overflow",
+        "error",
+        message,
+        "Make the gradient smaller: normalise the targets, average the loss instead of summing it, or multiply it by "
+        f"{figure(enough)} or less. Or use bfloat16, which has float32's range.",
+        [node],
+        remedy=Remedy("loss_scale", scale=enough / 16),
+    )
+
+
+def bad_input(facts: Facts, node: Node) -> Lead:
+    value = next(value for value in node.inputs if value.nonfinite)
+    what = f"{value.role} {value.name}".strip() or "A tensor from before this run"
+    hint = " A conversion to float16 makes inf of anything above 65,504." * (value.dtype == "float16")
+    return Lead(
+        "nonfinite-input",
+        "error",
+        f"{what[0].upper()}{what[1:]} already holds {value.nonfinite:,} inf or NaN when {facts.name(node)} reads it.{hint}",
+        "Look where it was made. For weights, ax.watch finds the step that spoiled them.",
+        [node],
+    )
+
+
+def spoiled_mask(facts: Facts, mask: Node, node: Node) -> Lead:
+    source = f" from {facts.at(mask)}" if mask is not node else ""
+    is_softmax = "softmax" in base(node) or "attention" in base(node)
+    return Lead(
+        "nonfinite",
+        "error",
+        f"{facts.name(node)} makes NaN of the infinity{source}{', because a whole row is masked' * is_softmax}. "
+        "That happens in any precision.",
+        "Mask with a finite number:\ntorch.finfo(x.dtype).min"
+        if is_softmax
+        else "Select with torch.where, since inf * 0 and inf - inf are NaN.",
+        list(dict.fromkeys([node, mask])),
+    )

@@ -1,0 +1,183 @@
+"""Division by zero, log(0), sqrt(-x) and their kin: finds the rounding that put the operand there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...model.graph import Node, Value
+from .facts import MATRIX_OPS, Facts, Lead, base, floats, in_float32, is_half
+from .formats import FLOAT16_TINY, HALVES, figure, rounded, spacing
+
+_AT_ZERO = frozenset("div reciprocal rsqrt sqrt log log2 log10 pow addcdiv xlogy remainder fmod".split())
+_AT_ONE = frozenset("log1p acos asin atanh acosh logit logit_backward erfinv".split())
+_GUARDS = frozenset("add sub rsub mul clamp clamp_min clamp_max maximum minimum hardtanh logit full full_like new_full fill".split())
+_REDUCTIONS = frozenset("sum mean prod cumprod var std linalg_vector_norm _softmax amax max index gather where cat".split())
+_SATURATING = frozenset("sigmoid tanh _softmax exp erf".split())
+_SUBTRACTING = frozenset("sub rsub neg".split())
+
+
+def is_singular(facts: Facts, node: Node) -> bool:
+    """Whether an op made inf or NaN at an edge of its domain, as opposed to by the size of its result."""
+    name = base(node)
+    if name == "pow":
+        return facts.scalars(node).get("exponent", 0.5) < 1
+    if name == "div" and len(node.inputs) == 2 and is_half(node) and (low := node.inputs[1].low) is not None:
+        return low <= 0  # What was divided in place cannot be tried again in float32.
+    return name in _AT_ZERO or name in _AT_ONE
+
+
+def explain(facts: Facts, node: Node) -> Lead | None:
+    """None if no half-precision value lies close behind the operand."""
+    path = [node, *facts.upstream(_operands(node), _passes_on, most=24)]
+    halves = [other for other in path if is_half(other) and other.kind != "view"]
+    if not halves:
+        return None
+    event = f"{facts.at(node)} then gives {_gives(facts, node)}"
+    remedy = in_float32(other for other in path if other.call.phase != "backward" and base(other) not in MATRIX_OPS)
+    for lead in (*_lost_constants(facts, path, event), *_coarse_operands(facts, path, halves, event)):
+        lead.nodes = list(dict.fromkeys([*lead.nodes, node]))
+        lead.covers, lead.remedy = {other.id for other in path}, remedy
+        return lead
+    return None
+
+
+def unexplained(facts: Facts, node: Node) -> Lead:
+    operand = next(iter(_operands(node)), None)
+    span = ""
+    if operand and operand.low is not None and operand.high is not None:
+        span = f", which runs from {figure(operand.low)} to {figure(operand.high)}"
+    return Lead(
+        "nonfinite",
+        "error",
+        f"{facts.name(node)} gives {_gives(facts, node)} at the edge of its domain, for a finite operand{span}.",
+        "Keep the operand away from that edge, with an eps or a clamp.",
+        [node],
+    )
+
+
+def _operands(node: Node) -> list[Value]:
+    numbers = floats(node.inputs)
+    if base(node) in ("div", "addcdiv", "xlogy", "remainder", "fmod", "logit_backward"):
+        return numbers[-len(node.outputs) :]
+    return numbers
+
+
+def _passes_on(node: Node) -> bool:
+    return node.kind != "op" or node.promotes or node.short_op.startswith("_foreach") or base(node) in _REDUCTIONS | _GUARDS
+
+
+def _gives(facts: Facts, node: Node) -> str:
+    return {"nan": "NaN", "+inf": "inf", "-inf": "-inf"}.get(facts.evidence.specials.get(node.id, ""), "inf or NaN")
+
+
+def _constants(facts: Facts, node: Node) -> Iterator[float]:
+    yield from (value for name, value in facts.scalars(node).items() if name != "alpha")
+    for value in node.inputs:
+        if value.shape == () and value.dtype not in HALVES and value.low and len(node.inputs) > 1:
+            yield value.low
+
+
+def _lost_constants(facts: Facts, path: list[Node], event: str) -> Iterator[Lead]:
+    near_one = base(path[0]) in _AT_ONE
+    for node in path:
+        if is_half(node) and (loss := _loss(facts, node, near_one)):
+            dtype = node.outputs[0].dtype
+            yield Lead(
+                "eps-lost",
+                "error",
+                f"{loss} in {dtype}, so it guards nothing: {event}.",
+                _eps_fix(node),
+                [node],
+            )
+        near_one = near_one or base(node) in _SUBTRACTING
+
+
+def _eps_fix(node: Node) -> str:
+    if node.call.phase == "optimizer":
+        return "Keep the parameters in float32, and with them the optimizer's state. Autocast makes the half copies."
+    if node.kind == "cast":
+        return "Keep the value in float32 until after the op that the bound protects."
+    return "Convert the operand before this line, and stay in float32 for the op that is guarded:\nx = x.float()"
+
+
+def _loss(facts: Facts, node: Node, near_one: bool) -> str | None:
+    """How a half-precision op loses its eps or its bound."""
+    result = node.outputs[0]
+    if node.kind == "cast":
+        source = node.inputs[-1]
+        if source.low is None or source.high is None or not any(map(_is_guard, filter(None, [facts.maker(source)]))):
+            return None
+        if source.high < 1 == result.high and near_one:
+            return f"The bound of {_exactly(source.high)} rounds to 1 when {node.call.name} puts it"
+        if source.low > 0 == result.low:
+            return f"The floor of {figure(source.low)} rounds to 0 when {node.call.name} puts it"
+        return None
+    for constant in _constants(facts, node) if _is_guard(node) else ():
+        if not 0 < abs(constant) < 2:
+            continue
+        stored = rounded(constant, result.dtype)
+        if stored == 0 and base(node) != "mul":
+            return f"The eps of {figure(constant)} in {node.call.name} is 0"
+        if abs(stored) == 1 != abs(constant):
+            return f"The bound of {_exactly(constant)} in {node.call.name} is exactly {stored:.0f}"
+        beside = 1.0 if base(node) == "logit" else result.max_abs or 0
+        if near_one and base(node) in ("add", "sub", "logit") and abs(constant) <= spacing(beside, result.dtype) / 2:
+            return f"The eps of {figure(constant)} in {node.call.name} is lost beside {figure(beside)}"
+    return None
+
+
+def _is_guard(node: Node) -> bool:
+    return base(node) in _GUARDS
+
+
+def _exactly(value: float) -> str:
+    gap = abs(value) - 1
+    text = f"1 {'+' if gap > 0 else '-'} {abs(gap):.1g}"
+    return text if value > 0 else f"-({text})"
+
+
+def _coarse_operands(facts: Facts, path: list[Node], halves: list[Node], event: str) -> Iterator[Lead]:
+    node, check = path[0], "rounded-to-singularity"
+    upcast = "Convert to float32 before this value is computed, not after:\nx = x.float()"
+    for other in halves:
+        result, name = other.outputs[0], base(other)
+        if other is node or result.low is None or other.call.phase == "backward":
+            continue
+        if name in _SATURATING and (result.low == 0 or result.max_abs == 1):
+            end = "0" if result.low == 0 and not _near_one(path) else "1"
+            fused = {"sigmoid": "F.logsigmoid(x), or a loss with logits", "_softmax": "F.log_softmax(x, dim)"}.get(name)
+            fix = f"Use the fused form, {fused}. Or c{upcast[1:]}" if fused and "log" in base(node) else upcast
+            message = f"{facts.at(other)} rounds to exactly {end} in {result.dtype}, and {event}."
+            yield Lead(check, "error", message, fix, [node, other])
+        if name in ("sub", "add") and len(floats(other.inputs)) == 2 and result.low <= 0 and not _near_one(path[:1]):
+            size = min(value.max_abs or 0 for value in floats(other.inputs))
+            is_sum_of_positives = name == "add" and all((value.low or 0) >= 0 for value in other.inputs)
+            if size and not is_sum_of_positives and -result.low <= 8 * spacing(size, result.dtype):
+                message = (
+                    f"{other.call.name} takes the difference of {result.dtype} values as large as {figure(size)}, "
+                    f"which are {figure(spacing(size, result.dtype))} apart there, and gets {figure(result.low)}: {event}."
+                )
+                fix = "Compute the terms in float32, with autocast off for any product, or use a form that does not cancel."
+                yield Lead("cancellation", "error", message, fix, [other])
+        if result.dtype == "float16" and result.low == 0 and (other.outputs[0].flushed or _underflows(other)):
+            message = f"{facts.at(other)} falls below {figure(FLOAT16_TINY)}, the least float16, and becomes 0: {event}."
+            yield Lead("underflow", "error", message, upcast, [other])
+    operand = next(iter(_operands(node)), None)
+    if operand and operand.max_abs and _near_one(path[:1]) and 1 <= operand.max_abs <= 1.05:
+        source = next((other for other in halves if other is not node), node)
+        message = f"Rounding to {source.outputs[0].dtype} in {facts.at(source)} takes a value to {operand.max_abs:.5g}: {event}."
+        yield Lead(check, "error", message, "Convert it, and clamp it in float32:\nx.float().clamp(-1 + 1e-6, 1 - 1e-6)", [node, source])
+
+
+def _near_one(path: list[Node]) -> bool:
+    return base(path[0]) in _AT_ONE or any(base(node) == "rsub" for node in path)
+
+
+def _underflows(node: Node) -> bool:
+    operands = floats(node.inputs)
+    if base(node) in ("prod", "cumprod"):
+        return all((value.low or 0) > 0 for value in operands)
+    if base(node) in ("mul", "pow") and operands and all(value.typical for value in operands):
+        first, last = operands[0].typical or 0, operands[-1].typical or 0
+        return first * last < 16 * FLOAT16_TINY
+    return False

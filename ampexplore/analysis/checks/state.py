@@ -1,0 +1,175 @@
+"""Autocast's state: regions for another device, backward inside one, the weight cache, recomputation."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ...model.evidence import Region
+from ...model.graph import Node, Scope
+from ..casts import label
+from . import errors
+from .facts import MATRIX_OPS, Facts, Lead, base, is_half, position
+from .formats import listing, percent
+
+CHECKS = ("autocast-wrong-device", "backward-inside-autocast", "stale-weight-cache", "checkpoint-weight-cache", "recompute-differs")
+
+
+def check(facts: Facts) -> Iterator[Lead]:
+    yield from _other_device(facts)
+    yield from _backward_inside(facts)
+    yield from _stale_cache(facts)
+    yield from _checkpoint_cache(facts) or _recomputation(facts)
+
+
+def _other_device(facts: Facts) -> Iterator[Lead]:
+    settings = facts.settings
+    for region in facts.evidence.regions:
+        if region.device in (settings.device, settings.rules):
+            continue
+        inside = facts.nodes[region.first_node : region.end_node]
+        if any((node.device or "").startswith(region.device) for node in inside):
+            continue
+        if affected := [node for node in inside if _defies(region, node)]:
+            what = "in " + listing([n.outputs[0].dtype for n in affected if n.outputs] or ["the dtype it is given"])
+            outcome = f"nothing is cast, and {affected[0].call.name} runs {what}"
+            if not region.enabled:
+                outcome = f"autocast stays on, and {affected[0].call.name} runs {what}"
+            hint = f'\n# If the code is meant for {region.device}, capture it with rules="{region.device}".'
+            yield Lead(
+                "autocast-wrong-device",
+                "warning",
+                f"This region is for {region.device} and the tensors are on {settings.rules}, so {outcome}.",
+                f"Take the device from a tensor:\nwith torch.autocast(x.device.type, "
+                f"{f'dtype=torch.{settings.dtype}' if region.enabled else 'enabled=False'}):"
+                + hint * (settings.rules == "cpu"),
+                affected,
+                region.site,
+                covers={node.id for node in inside},
+                if_harmed=None if region.enabled else "error",
+            )
+
+
+def _defies(region: Region, node: Node) -> bool:
+    if region.enabled:
+        return node.autocast is None and base(node) in MATRIX_OPS
+    return node.policy == "lower_precision" and node.kind == "op"
+
+
+def _backward_inside(facts: Facts) -> Iterator[Lead]:
+    """Built-in backward ops follow the state at the call of backward, whatever their forward ran in."""
+    inside = [n for n in facts.nodes if n.call.phase == "backward" and n.autocast and not n.call.group and n.forward_id]
+    if not inside:
+        return
+    demoted = [
+        node
+        for node in inside
+        if node.policy == "lower_precision" and is_half(node)
+        if (forward := facts.by_id[node.forward_id or ""]).outputs and forward.outputs[0].dtype != node.outputs[0].dtype
+    ]
+    first = (demoted or inside)[0]
+    calls = [event.site for event in facts.evidence.events if event.kind == "backward" and event.position <= position(first)]
+    site = calls[-1] if calls and not facts.settings.backward_in_autocast else None
+    fix = "Leave the region first:\nwith torch.autocast(...):\n    loss = ...\nloss.backward()"
+    if not demoted:
+        message = (
+            "Backward is called inside the autocast region. That changes no matrix op here, but it would "
+            "differentiate any float32 block in half precision."
+        )
+        yield Lead("backward-inside-autocast", "note", message, fix, inside[:1], site)
+        return
+    forward = facts.by_id[first.forward_id or ""]
+    yield Lead(
+        "backward-inside-autocast",
+        "warning",
+        f"Backward is called inside the autocast region, so {facts.at(forward)}, which ran in "
+        f"{forward.outputs[0].dtype}, is differentiated in {first.outputs[0].dtype}.",
+        fix,
+        demoted,
+        site,
+        covers={node.id for node in demoted} | {r.id for node in demoted for r in facts.readers.get(node.id, ())},
+    )
+
+
+def _stale_cache(facts: Facts) -> Iterator[Lead]:
+    for stale in facts.evidence.stale_casts:
+        node, cast, write = facts.by_id[stale.node_id], facts.by_id[stale.cast_id], facts.by_id.get(stale.write_id or "")
+        change = f"is overwritten by {facts.at(write)}" if write else "is given new data"
+        yield Lead(
+            "stale-weight-cache",
+            "error",
+            f"{label(cast.inputs[0], facts.recording)} {change} inside an autocast region, and {facts.at(node)} "
+            f"goes on with the cached {cast.outputs[0].dtype} cast of the old values, {percent(stale.distance)} away.",
+            "Leave the region before the weights change, or after each change call:\ntorch.clear_autocast_cache()",
+            [node, *filter(None, [write]), cast],
+            write.call.site if write else None,
+        )
+
+
+def _checkpoint_cache(facts: Facts) -> list[Lead]:
+    """Forward takes a weight's cast from the cache; the recomputation, in a new region, makes it again."""
+    failure = facts.failure
+    if not failure or failure.phase == "forward" or "checkpoint" not in (failure.kind + failure.message).lower():
+        return []
+    hits = [node for node in facts.nodes if node.reused and node.call.phase == "forward"]
+    if not hits or not any(sign in failure.message for sign in ("_to_copy", "different number")):
+        return []
+    node = next((hit for hit in hits if hit.call.site == failure.site), hits[-1])
+    weight = label(facts.by_id[node.reused[0]].inputs[0], facts.recording)
+    lead = Lead(
+        "checkpoint-weight-cache",
+        "error",
+        f"{node.call.name} took the cast of {weight} from autocast's cache in forward, and casts it anew when it is "
+        f"recomputed, so the two passes run different ops. {errors.quoted(failure)}.",
+        "Turn the cache off in the region around the checkpoint:\nwith torch.autocast(..., cache_enabled=False):",
+        [node, *filter(None, [facts.failed])],
+        covers={failure.node_id or ""},
+    )
+    return [lead]
+
+
+def _recomputation(facts: Facts) -> Iterator[Lead]:
+    """Compares each recomputed matrix op with those of the same place and shape in forward."""
+    again = [n for n in facts.nodes if n.call.phase == "recompute" and n.kind == "op" and n.outputs]
+    if not again:
+        return
+    firsts: dict[object, list[Node]] = defaultdict(list)
+    for node in facts.nodes:
+        if node.call.phase == "forward" and node.kind == "op" and node.outputs:
+            for key in _keys(node):
+                firsts[key].append(node)
+    for node in again:
+        twins = next((firsts[key] for key in _keys(node) if key in firsts), [])
+        now = node.outputs[0].dtype
+        if twins and all(twin.outputs[0].dtype != now for twin in twins):
+            twin, owner = twins[0], node.call.group
+            before, after = (f"under {n.autocast} autocast" if n.autocast else "with autocast off" for n in (twin, node))
+            method = next((call.backward for call in facts.evidence.functions if call.name == owner), None)
+            crashed = facts.failure is not None and facts.failure.phase != "forward"
+            fix = "Open the region inside the checkpointed function, or set the dtype the same way in both passes."
+            if method:
+                fix = f"Give {owner} custom_fwd and custom_bwd, or use torch.utils.checkpoint, which restores the state."
+            site = node.call.site
+            if method and not (site and site.file == method.site.file and method.site.line <= site.line <= method.last_line):
+                site = method.site
+            yield Lead(
+                "recompute-differs",
+                "warning",
+                f"{node.call.name} gave {twin.outputs[0].dtype} in forward, {before}, and gives {now} when it is "
+                f"recomputed, {after}. The gradients are not those of the function that ran.",
+                fix,
+                [node, twin],
+                site,
+                covers={facts.failure.node_id or ""} if facts.failure and crashed else set(),
+            )
+            return
+
+
+def _keys(node: Node) -> Iterator[object]:
+    shape, scope = node.outputs[0].shape, node.call.scope
+    yield node.op, shape, node.call.site, node.call.module
+    function: Scope | None = scope
+    while function and function.kind != "function":
+        function = function.parent
+    if function and base(node) in MATRIX_OPS:
+        yield node.op, shape, function

@@ -1,0 +1,151 @@
+"""The optimizer step: the order of a GradScaler's calls, and what it is asked to unscale."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from ...model.evidence import Event
+from ...model.graph import Node
+from . import errors
+from .facts import Facts, Lead, base, in_place
+from .formats import HALVES, figure, listing
+
+CHECKS = ("scaler-half-parameters", "clip-before-unscale", "step-without-unscale", "scaler-order")
+
+_ORDER = "scaler.scale(loss).backward()\nscaler.unscale_(optimizer)\n{}scaler.step(optimizer)\nscaler.update()"
+_OUT_OF_ORDER = re.compile(r"last update\(\)|being called after step|No inf checks were recorded|but _\w+ is None")
+
+
+def check(facts: Facts) -> Iterator[Lead]:
+    yield from _refusal(facts)
+    scaled: Event | None = None  # The first backward whose gradients are still multiplied by the scale.
+    state = "plain"
+    for event in facts.evidence.events:
+        if event.kind == "scale" and state in ("plain", "stepped"):
+            state = "loss scaled"
+        elif event.kind == "backward" and state == "loss scaled":
+            state, scaled = "scaled", event
+        elif event.kind == "backward" and state == "unscaled":
+            yield from _accumulated_after_unscale(facts, event)
+        elif event.kind in ("unscale_", "step") and scaled:
+            yield from _clipped(facts, scaled.position, event.position)
+            state, scaled = "unscaled" if event.kind == "unscale_" else "stepped", None
+        elif event.kind == "step" and state == "unscaled":
+            state = "stepped"
+        elif event.kind == "optimizer" and scaled:
+            yield from _never_unscaled(facts, scaled, event)
+            state, scaled = "plain", None
+        elif event.kind == "update":
+            state, scaled = "plain", None
+
+
+def _gradients(facts: Facts, start: int, end: int) -> set[str]:
+    """The ids of the nodes, up to `end`, whose results are the gradients that a backward at `start` left."""
+    found = set()
+    for node in facts.nodes[start:end]:
+        aliases = (node.kind == "view" or in_place(node)) and node.inputs and node.inputs[0].producer in found
+        if aliases or node.call.name == "AccumulateGrad":
+            found.add(node.id)
+    return found
+
+
+def _refusal(facts: Facts) -> Iterator[Lead]:
+    failure = facts.failure
+    if failure is None:
+        return
+    covers = {failure.node_id or ""}
+    if "unscale FP16" in failure.message or (facts.failed and "unscale" in facts.failed.op):
+        stores = [n for n in facts.nodes if n.call.name == "AccumulateGrad" and n.outputs and n.outputs[0].dtype in HALVES]
+        names = listing([n.outputs[0].name.removesuffix(".grad") or "a parameter" for n in stores] or ["a parameter"])
+        dtype = stores[0].outputs[0].dtype if stores else "float16"
+        yield Lead(
+            "scaler-half-parameters",
+            "error",
+            f"GradScaler cannot unscale {dtype} gradients, and those of {names} are {dtype} because the parameters "
+            "are stored that way.",
+            "Keep what is trained in float32; autocast makes the half-precision copies:\n"
+            "for p in model.parameters():\n    if p.requires_grad:\n        p.data = p.data.float()",
+            stores,
+            failure.site,
+            "optimizer",
+            covers,
+        )
+    elif _OUT_OF_ORDER.search(failure.message) and facts.evidence.events:
+        calls = [event.kind for event in facts.evidence.events if event.kind != "optimizer"]
+        message = f"{errors.quoted(failure)}. The last calls were: {', '.join(calls[-8:])}."
+        fix = f"Call them in this order, once for each step:\n{_ORDER.format('')}"
+        yield Lead("scaler-order", "error", message, fix, [], failure.site, "optimizer", covers)
+
+
+def _clipped(facts: Facts, start: int, end: int) -> Iterator[Lead]:
+    gradients = _gradients(facts, start, end)
+    for node in facts.nodes[start:end]:
+        if node.id not in gradients or not in_place(node) or node.call.phase == "backward":
+            continue
+        scale, bound = facts.scale_at(node), _bound(facts, node, gradients)
+        # A bound that was multiplied by the scale is a documented way to clip scaled gradients.
+        if bound is not None and scale > 1 and bound < scale / 16:
+            factor = next((value.high for value in node.inputs[1:] if value.numel == 1), None)
+            harm = f" They shrink to {figure(factor)} of their size." if factor and factor < 1 else ""
+            yield Lead(
+                "clip-before-unscale",
+                "error" if harm else "warning",
+                f"The gradients are clipped while they are still multiplied by the loss scale of {figure(scale)}"
+                + (f", so the bound of {figure(bound)} acts as {figure(bound / scale)}." if bound else ".")
+                + harm,
+                "Unscale first:\n" + _ORDER.format("torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)\n"),
+                [node],
+            )
+            return
+
+
+def _bound(facts: Facts, write: Node, gradients: set[str]) -> float | None:
+    """The bound that a write clips to, 0 if it cannot be told, and None if the write does not clip."""
+    if base(write).startswith("clamp"):
+        return max(map(abs, facts.scalars(write).values()), default=0.0)
+    if base(write) not in ("mul", "div"):
+        return None
+    factors = [value for value in write.inputs if value.producer not in gradients]
+    behind = list(facts.upstream(factors, lambda node: node.id not in gradients))
+    if not any("norm" in base(node) or base(node) == "sqrt" for node in behind):
+        return None
+    return next((abs(c) for node in behind if base(node) == "mul" for c in facts.scalars(node).values()), 0.0)
+
+
+def _never_unscaled(facts: Facts, backward: Event, step: Event) -> Iterator[Lead]:
+    gradients = _gradients(facts, backward.position, step.position)
+    between = facts.nodes[backward.position : step.position]
+    by_hand = any(n.call.phase == "forward" and base(n) in ("mul", "div") and gradients & set(n.reads) for n in between)
+    readers = [node for node in facts.nodes[step.position :] if node.call.phase == "optimizer" and gradients & set(node.reads)]
+    if readers and not by_hand and (scale := facts.scale_at(readers[0])) != 1:
+        yield Lead(
+            "step-without-unscale",
+            "error",
+            f"The optimizer steps on gradients that are still multiplied by the loss scale of {figure(scale)}, and "
+            "nothing checks them for inf.",
+            "Let the scaler take the step:\nscaler.step(optimizer)\nscaler.update()",
+            readers,
+            step.site,
+        )
+
+
+def _accumulated_after_unscale(facts: Facts, backward: Event) -> Iterator[Lead]:
+    for node in facts.nodes[backward.position :]:
+        if node.call.phase == "optimizer":
+            return
+        if node.call.name == "AccumulateGrad" and in_place(node):
+            maker = facts.maker(node.inputs[0])
+            if maker and maker.call.phase != "backward" and base(maker) != "zero":
+                unscales = [e for e in facts.evidence.events if e.kind == "unscale_" and e.position <= backward.position]
+                yield Lead(
+                    "scaler-order",
+                    "error",
+                    f"The gradients are unscaled here, and the backward at {facts.place(backward.site)} then adds "
+                    "scaled ones to them.",
+                    "Call unscale_ once, after the last backward of the step.",
+                    [node],
+                    unscales[-1].site,
+                    "optimizer",
+                )
+                return

@@ -1,0 +1,111 @@
+"""Gradients that float16 flushes to zero, followed to the parameters that go without."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ...model.graph import Node, Value
+from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, read_values
+from .formats import FLOAT16_TINY, figure, listing
+
+CHECKS = ("gradient-underflow",)
+
+_STARVED = 8 * FLOAT16_TINY  # The greatest element keeps three bits at most.
+_FAINT = 64 * FLOAT16_TINY
+_ROOMY = 2.0**10  # Where a loss scale should put the greatest gradient.
+
+
+def check(facts: Facts) -> Iterator[Lead]:
+    backward = [node for node in facts.nodes if node.call.phase == "backward" and floats(node.outputs)]
+    halves = [node for node in backward if node.outputs[0].dtype == "float16" and node.outputs[0].max_abs is not None]
+    if not halves or any(value.nonfinite for node in halves for value in node.outputs):
+        return
+    starved, noise = _starved(facts, backward)
+    stores = [node for node in backward if node.call.name == "AccumulateGrad"]
+    victims: dict[Node, list[Node]] = defaultdict(list)
+    for store in stores:
+        if store.id in starved:
+            victims[starved[store.id]].append(store)
+    for origin, lost in victims.items():
+        if any(len(store.outputs[0].shape) > 1 for store in lost) or len(lost) == len(stores):
+            names = listing([store.outputs[0].name.removesuffix(".grad") or "a parameter" for store in lost])
+            nothing = not any(store.outputs[0].max_abs for store in lost)
+            lead = _lead(facts, origin, halves, f"The gradients of {names} are {'all zero' if nothing else 'mostly lost'}.")
+            lead.severity = "note" if facts.recording.made_up_loss else "error" if 2 * len(lost) >= len(stores) else "warning"
+            lead.nodes += lost
+            yield lead
+    faint = (n for n in halves if n.kind != "view" and n.id not in noise and 0 < (n.outputs[0].typical or 0) < _FAINT)
+    if not victims and not facts.recording.made_up_loss and (first := next(faint, None)):
+        lead = _lead(facts, first, halves, "Smaller elements lose their digits or become zero.")
+        lead.if_harmed = "warning"
+        yield lead
+
+
+def _gradients(facts: Facts, node: Node) -> list[Value]:
+    return [v for v in floats(read_values(node)) if (maker := facts.maker(v)) and _carries_gradient(facts, maker)]
+
+
+def _carries_gradient(facts: Facts, node: Node) -> bool:
+    """Backward also transposes and unpacks what forward saved."""
+    while node.kind == "view" and node.inputs and (earlier := facts.maker(node.inputs[0])):
+        node = earlier
+    return node.call.phase == "backward" and node.kind != "view"
+
+
+def _starved(facts: Facts, backward: list[Node]) -> tuple[dict[str, Node], set[str]]:
+    """For each node that has only flushed gradients, where they were flushed; and those that truly are zero."""
+    starved: dict[str, Node] = {}
+    noise: set[str] = set()
+    for node in backward:
+        gradients, peak = _gradients(facts, node), max(value.max_abs or 0 for value in floats(node.outputs))
+        incoming = max((value.max_abs or 0 for value in gradients), default=0.0)
+        cancels = base(node) in ("add", "sub", "sum") or "softmax" in base(node) or "norm" in base(node)
+        if gradients and all(value.producer in starved for value in gradients):
+            starved[node.id] = starved[gradients[0].producer or ""]
+        elif (gradients and all(value.producer in noise for value in gradients)) or (cancels and peak < 1e-4 * incoming):
+            noise.add(node.id)
+        elif node.outputs[0].dtype == "float16" and node.kind != "view" and peak <= _STARVED:
+            if 0 < _expected(facts, node, incoming) < 1e-4:
+                starved[node.id] = node
+    return starved, noise
+
+
+def _expected(facts: Facts, node: Node, incoming: float) -> float:
+    """A bound on what an op would have given with room to spare."""
+    sizes = [value.max_abs or 0 for value in floats(read_values(node))]
+    constants = [abs(value) for value in facts.scalars(node).values()]
+    if base(node) == "mul" or base(node) in MATRIX_OPS:
+        return math.prod(sizes) * math.prod(constants)
+    if base(node) == "div" and sizes:
+        return sizes[0] / max([*sizes[1:], *constants, 1e-30])
+    return max(sizes, default=0.0) if node.kind == "cast" else incoming
+
+
+def _lead(facts: Facts, node: Node, halves: list[Node], consequence: str) -> Lead:
+    source = node.inputs[-1] if node.kind == "cast" else node.outputs[0]
+    scale = facts.scale_at(node)
+    greatest = max(max(other.outputs[0].max_abs or 0 for other in halves), source.max_abs or 0, FLOAT16_TINY)
+    better = scale * 2.0 ** min(20, math.floor(math.log2(_ROOMY / greatest)))
+    size = f"is near {figure(source.typical)}" if source.typical else "falls to zero"
+    given = f"under a loss scale of {figure(scale)}" if scale != 1 else "with no loss scale"
+    fix = (
+        f'scaler = torch.amp.GradScaler("{facts.settings.rules}")\n'
+        "scaler.scale(loss).backward()\nscaler.step(optimizer)\nscaler.update()"
+    )
+    if scale != 1:
+        fix = f"Raise the loss scale to about {figure(better)}, or use bfloat16."
+    else:
+        fix = f"Scale the loss, by about {figure(better)} here, or use bfloat16. If you do already, pass loss_scale=.\n{fix}"
+    if better <= scale:
+        fix = "No loss scale has room for both this gradient and the greatest. Use bfloat16, or keep this part in float32."
+    return Lead(
+        "gradient-underflow",
+        "note",
+        f"The gradient {size} in {facts.name(node)}, {given}, and the least float16 is {figure(FLOAT16_TINY)}. "
+        f"{consequence}{' The loss is made up.' * facts.recording.made_up_loss}",
+        fix,
+        [node],
+        remedy=Remedy("loss_scale", scale=better) if better > scale else None,
+    )

@@ -1,0 +1,108 @@
+"""Memory traffic that buys nothing: promotions and repeated casts. Notes only, ranked by bytes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ...model.dtypes import bits
+from ...model.graph import Node, Site
+from ..casts import label
+from .facts import Facts, Lead, floats, is_half
+from .formats import HALVES
+
+CHECKS = ("promotion", "repeated-cast")
+
+_MOST = 3
+_LEAST_SHARE = 0.02  # Of all the bytes that forward writes.
+
+
+def check(facts: Facts) -> Iterator[Lead]:
+    forward = [n for n in facts.nodes if n.call.phase == "forward" and n.kind in ("op", "cast") and n.outputs]
+    forward = [node for node in forward if not node.may_differ]
+    least = _LEAST_SHARE * sum(map(_bytes, forward))
+    for leads in (_promotions(facts, forward), _repeated_casts(facts, forward)):
+        yield from sorted((lead for lead in leads if lead.weight > least), key=lambda lead: -lead.weight)[:_MOST]
+
+
+def _bytes(node: Node) -> int:
+    return node.outputs[0].nbytes or 0
+
+
+def _size(nbytes: float) -> str:
+    power = min(3, int(max(nbytes, 1)).bit_length() // 11)
+    return f"{nbytes / 1024**power:,.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def _promotions(facts: Facts, forward: list[Node]) -> Iterator[Lead]:
+    """A promotion is charged with the wide results that follow from it, up to the cast that narrows them again."""
+    source: dict[str, Node] = {}
+    widened: dict[Site | None, list[Node]] = defaultdict(list)
+    for node in facts.nodes:
+        if node.call.phase != "forward" or not node.outputs or not floats(node.outputs):
+            continue
+        result, operands = node.outputs[0], floats(node.inputs)
+        earlier = next((source[v.producer] for v in operands if v.producer in source), None)
+        promotes = node.reason == "promotion" or (node.reason == "autocast" and node.policy == "promote")
+        narrow = [v for v in operands if bits(v.dtype) < bits(result.dtype) and (v.dtype in HALVES or result.dtype == "float64")]
+        if promotes and narrow and not is_half(node):
+            first = node
+        elif earlier and node.policy in (None, "promote") and node.reason is None:
+            first = earlier
+        else:
+            if earlier and node.reason == "autocast" and is_half(node):
+                widened[earlier.call.site].append(node)
+            continue
+        source[node.id] = first
+        if node.kind != "view" and not node.may_differ:
+            widened[first.call.site].append(node)
+    for nodes in widened.values():
+        first = next((node for node in nodes if source.get(node.id) is node), None)
+        if first is None:
+            continue
+        wide = first.outputs[0].dtype
+        narrow_dtype = next(v.dtype for v in floats(first.inputs) if bits(v.dtype) < bits(wide))
+        decider = next((value for value in first.inputs if value.dtype == wide), None)
+        extra = sum(_bytes(node) if is_half(node) else _bytes(node) // 2 for node in nodes)
+        cause = f"{label(decider, facts.recording)} is {wide}" if decider else f"another operand is {wide}"
+        yield Lead(
+            "promotion",
+            "note",
+            f"{first.call.name} widens {narrow_dtype} to {wide} because {cause}. With what follows from it, "
+            f"forward writes {_size(extra)} more.",
+            "If the extra digits are not wanted, as they often are in a residual stream, convert the wide operand:\n"
+            "x + y.to(x.dtype)",
+            [first, *(node for node in nodes if node is not first)],
+            weight=extra,
+        )
+
+
+def _repeated_casts(facts: Facts, forward: list[Node]) -> Iterator[Lead]:
+    casts: dict[object, list[Node]] = defaultdict(list)
+    for node in forward:
+        if node.short_op == "_to_copy" and node.reason and floats(node.inputs) and floats(node.outputs):
+            source = node.inputs[0]
+            while (view := facts.maker(source)) and view.kind == "view" and view.inputs[0].numel == source.numel:
+                source = view.inputs[0]
+            casts[source, node.outputs[0].dtype].append(node)
+    by_line: dict[Site | None, list[list[Node]]] = defaultdict(list)
+    for nodes in casts.values():
+        if len(nodes) > 2:
+            by_line[nodes[1].call.site].append(nodes)
+    for groups in by_line.values():
+        largest = max(groups, key=lambda nodes: _bytes(nodes[0]) * len(nodes))
+        cast, extra = largest[1], sum(_bytes(node) for nodes in groups for node in nodes[1:])
+        dtype, origin = cast.outputs[0].dtype, facts.recording.origin(cast.inputs[0])
+        why = " Autocast caches the casts only of leaves that require grad, and none in inference mode."
+        fix = f"Convert it once, before its uses:\nx = x.to(torch.{dtype})"
+        if origin.role in ("parameter", "buffer") and cast.reason == "autocast":
+            fix = f"Store weights that are not being trained in {dtype}:\nmodule.to(torch.{dtype})"
+        yield Lead(
+            "repeated-cast",
+            "note",
+            f"{label(cast.inputs[0], facts.recording)} is cast to {dtype} {len(largest):,} times; the repeats on this "
+            f"line write {_size(extra)}.{why * (cast.reason == 'autocast')}",
+            fix,
+            [cast, *(node for nodes in groups for node in nodes if node is not cast)],
+            weight=extra,
+        )

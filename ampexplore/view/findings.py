@@ -1,0 +1,124 @@
+"""Findings as text and as HTML."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterable
+from html import escape
+from typing import Any
+
+from ..analysis import checks
+from ..model.finding import Finding
+from ..model.graph import Site
+from ..model.recording import Recording
+from . import wording
+
+_WIDTH = 100
+_MOST_IN_SUMMARY = 3
+_COLOURS = {"error": "#d1242f", "warning": "#bf8700", "note": "#8d949e"}
+_CODE_STYLE = "margin:4px 0;padding:6px 8px;background:rgba(127,127,127,.12);border-radius:4px;white-space:pre-wrap"
+
+
+class Findings(list[Finding]):
+    """A list of findings that shows itself as a verdict. `unchecked` says what they do not cover."""
+
+    def __init__(self, found: Iterable[Finding], recording: Recording) -> None:
+        super().__init__(found)
+        self.unchecked = checks.unchecked(recording)
+        self._recording = recording
+
+    def __repr__(self) -> str:
+        lines = [verdict(self)]
+        for finding in self:
+            lines += ["", *finding_lines(self._recording, finding)]
+        if self.unchecked:
+            lines += ["", "Not checked:", *(_wrapped(sentence, "  - ", "    ") for sentence in self.unchecked)]
+        return "\n".join(lines)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+    def _repr_html_(self) -> str:
+        alarms = [_html(self._recording, finding) for finding in self if finding.severity != "note"]
+        notes = [_html(self._recording, finding) for finding in self if finding.severity == "note"]
+        parts = [f"<p><b>{escape(verdict(self))}</b></p>", *alarms]
+        if notes:
+            title = wording.count(len(notes), "note")
+            parts.append(f"<details{'' if alarms else ' open'}><summary>{title}</summary>{''.join(notes)}</details>")
+        if self.unchecked:
+            items = "".join(f"<li>{escape(sentence)}</li>" for sentence in self.unchecked)
+            parts.append(f'<div style="opacity:.75;margin-top:8px">Not checked:<ul style="margin:0">{items}</ul></div>')
+        return f'<div class="tex2jax_ignore mathjax_ignore" style="max-width:60em;line-height:1.45">{"".join(parts)}</div>'
+
+
+def shown(recording: Recording) -> Findings:
+    return Findings(checks.findings(recording), recording)
+
+
+def verdict(found: Iterable[Finding]) -> str:
+    """As "1 error, 2 notes"."""
+    counts = Counter(finding.severity for finding in found)
+    parts = [wording.count(number, severity) for severity, number in counts.items()]
+    if not (counts["error"] or counts["warning"]):
+        parts.insert(0, "No errors or warnings")
+    return ", ".join(parts)
+
+
+def text_lines(recording: Recording) -> list[str]:
+    """The top of `print(run)`: errors and warnings in full, and a count of the rest."""
+    found = checks.findings(recording)
+    alarms = [finding for finding in found if finding.severity != "note"][:_MOST_IN_SUMMARY]
+    lines = [line for finding in alarms for line in (*finding_lines(recording, finding), "")]
+    if len(found) > len(alarms):
+        lines += [f"{verdict(found)}: see findings.", ""]
+    return lines
+
+
+def finding_lines(recording: Recording, finding: Finding) -> list[str]:
+    lines = [f"{finding.severity} [{finding.check}] {_where(recording, finding)}".rstrip()]
+    if code := recording.code(_site(finding.file, finding.line)):
+        lines.append(f"  > {code}")
+    if caller := _site(finding.user_file, finding.user_line):
+        lines.append(f"  called from {recording.place(caller)}: {recording.code(caller)}".rstrip(": "))
+    lines.append(_wrapped(finding.message))
+    advice, _, code = finding.fix.partition("\n")
+    if advice:
+        lines += [_wrapped(f"Fix: {advice}"), *(f"      {line}".rstrip() for line in code.splitlines())]
+    if finding.confirmed:
+        lines.append(_wrapped(f"Confirmed: {finding.confirmed}"))
+    return lines
+
+
+def _site(file: str | None, line: int | None) -> Site | None:
+    return Site(file, line) if file and line else None
+
+
+def _where(recording: Recording, finding: Finding) -> str:
+    parts = [recording.place(_site(finding.file, finding.line)), finding.module and f"in {finding.module}"]
+    return " ".join(filter(None, [*parts, finding.phase != "forward" and f"({finding.phase})"]))
+
+
+def _wrapped(text: str, first: str = "  ", rest: str = "  ") -> str:
+    return textwrap.fill(text, _WIDTH, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False)
+
+
+def _html(recording: Recording, finding: Finding) -> str:
+    colour = _COLOURS[finding.severity]
+    parts = [
+        f'<div><b style="color:{colour}">{finding.severity}</b> <b>{escape(finding.check)}</b> '
+        f"{escape(_where(recording, finding))}</div>"
+    ]
+    if code := recording.code(_site(finding.file, finding.line)):
+        parts.append(f'<pre style="{_CODE_STYLE}">{escape(code)}</pre>')
+    if caller := _site(finding.user_file, finding.user_line):
+        parts.append(f"<div>Called from {escape(recording.place(caller))}: <code>{escape(recording.code(caller))}</code></div>")
+    parts.append(f"<div>{escape(finding.message)}</div>")
+    advice, _, code = finding.fix.partition("\n")
+    if advice:
+        parts.append(f'<div style="margin-top:4px"><b>Fix:</b> {escape(advice)}</div>')
+    if code:
+        parts.append(f'<pre style="{_CODE_STYLE}">{escape(code)}</pre>')
+    if finding.confirmed:
+        parts.append(f"<div><b>Confirmed:</b> {escape(finding.confirmed)}</div>")
+    return f'<div style="border-left:3px solid {colour};padding:2px 10px;margin:10px 0">{"".join(parts)}</div>'
