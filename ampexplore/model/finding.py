@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .graph import Failure, Phase
+from .graph import Failure, Phase, Site
 
 Severity = Literal["error", "warning", "note"]
+Harm = Literal["outputs", "gradients", "breakage"]
 
 
 @dataclass(slots=True)
@@ -34,9 +35,15 @@ class Finding:
     user_line: int | None = None
     confirmed: str = ""
 
+    @property
+    def sites(self) -> list[Site]:
+        """The blamed line, and the user's own if that is another."""
+        places = ((self.file, self.line), (self.user_file, self.user_line))
+        return [Site(file, line) for file, line in places if file and line]
+
 
 @dataclass(slots=True)
-class Rerun:
+class Trial:
     """How one more run of the code ended.
 
     The errors are relative L2 distances from the run that it is compared with, where both are finite.
@@ -58,11 +65,15 @@ class Rerun:
 
 @dataclass(slots=True)
 class Culprit:
-    """The calls whose rounding made most of a ruinous error, and the run that kept them in float32."""
+    """The calls whose rounding did some harm, with the runs `before` and `after` they were kept in float32.
+
+    It has no nodes if no few lines are to blame.
+    """
 
     nodes: tuple[str, ...]
-    pinned: Rerun
-    in_gradients: bool = False
+    harm: Harm
+    before: Trial
+    after: Trial
 
 
 @dataclass(slots=True)
@@ -72,13 +83,15 @@ class Diagnosis:
     - `mixed`: the code as it is, unobserved, against `float32`. `compiled`: against `mixed`.
     - `trials`: runs with a finding's fix, against `float32`, by the id of the finding's first node.
     - `peaks`: by node id, the magnitudes beyond float16's range that the float32 run has there.
+    - `compares_stages`: the AOT stages are to be held against the eager one.
     - `unchecked`: sentences on what could not be run.
     """
 
-    mixed: Rerun | None = None
-    float32: Rerun | None = None
-    compiled: Rerun | None = None
+    mixed: Trial | None = None
+    float32: Trial | None = None
+    compiled: Trial | None = None
     culprit: Culprit | None = None
-    trials: dict[str, Rerun] = field(default_factory=dict)
+    trials: dict[str, Trial] = field(default_factory=dict)
     peaks: dict[str, float] = field(default_factory=dict)
+    compares_stages: bool = False
     unchecked: list[str] = field(default_factory=list)

@@ -5,12 +5,16 @@ from __future__ import annotations
 import linecache
 import re
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
+
 from ..model.dtypes import name_of
-from ..model.evidence import Decorator, Method
+from ..model.evidence import Decorator, FunctionCall, Method
 from ..model.graph import Site
 from . import frames
+from .compat import patched
 
 _WRAPPERS = {"decorate_fwd": "custom_fwd", "decorate_bwd": "custom_bwd"}
 _LONGEST_HEADER = 40
@@ -67,3 +71,29 @@ def _decorator(wrapper: Any, header: dict[int, str], definition: Site) -> Decora
     spelled = re.match(rf"@(torch\.cuda\.amp\.|cuda\.amp\.|amp\.)?{name}\b(?!\s*\([^@]*device_type)", written)
     deprecated = device == "cuda" and bool(spelled)
     return Decorator(name, device, Site(definition.file, line), cast_inputs and name_of(cast_inputs), deprecated)
+
+
+@contextmanager
+def redecorated(call: FunctionCall, device: str, in_float32: bool) -> Iterator[None]:
+    """Give a Function the right pair of decorators for a while, in place of those that it has."""
+    decorator = call.forward.decorator
+    wanted = "float32" if in_float32 else decorator and decorator.cast_inputs
+    cast_inputs = getattr(torch, wanted) if wanted else None
+    with ExitStack() as stack:
+        for function in _subclasses(torch.autograd.Function):
+            if function.__name__ == call.name and read_method(function.forward) == call.forward:
+                forward = torch.amp.custom_fwd(_bare(function.forward), device_type=device, cast_inputs=cast_inputs)
+                backward = torch.amp.custom_bwd(_bare(function.backward), device_type=device)
+                stack.enter_context(patched(function, "forward", staticmethod(forward)))
+                stack.enter_context(patched(function, "backward", staticmethod(backward)))
+        yield
+
+
+def _bare(function: Any) -> Any:
+    """What lies within the innermost `custom_fwd` or `custom_bwd`."""
+    wrappers = [layer for layer in _layers(function) if getattr(getattr(layer, "__code__", None), "co_name", "") in _WRAPPERS]
+    return wrappers[-1].__wrapped__ if wrappers else function
+
+
+def _subclasses(parent: Any) -> set[Any]:
+    return {kind for child in parent.__subclasses__() for kind in (child, *_subclasses(child))}

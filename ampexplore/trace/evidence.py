@@ -54,7 +54,7 @@ class EvidenceWitness(Witness):
     def listener(self, op: Op) -> Listener | None:
         evidence, is_cast = self._evidence, op.base == "_to_copy"
         if op.kind == "view":
-            return self._on_view
+            return self._on_view if op.base in ("t", "transpose", "permute", "view", "expand") else None
         slots = [(i, a.name) for i, a in enumerate(op.overload._schema.arguments) if str(a.type) in _NUMERIC]
 
         def listen(node: Node, args: Args, kwargs: Kwargs, result: Any) -> None:

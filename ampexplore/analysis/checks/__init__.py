@@ -7,7 +7,7 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from ...model.evidence import Evidence
-from ...model.finding import Finding, Rerun
+from ...model.finding import Finding, Trial
 from ...model.graph import Site
 from ...model.recording import Recording
 from . import compiler, digits, errors, functions, nonfinite, state, step, underflow, waste
@@ -15,7 +15,7 @@ from .errors import import_hint
 from .facts import HARMLESS_ERROR, Facts, Lead, position
 from .formats import listing, percent
 
-__all__ = ["CHECKS", "cures", "findings", "import_hint", "leads", "unchecked"]
+__all__ = ["CHECKS", "cures", "findings", "import_hint", "is_healthy", "leads", "unchecked"]
 
 # A lead can be the consequence only of one that comes before it here.
 _FAMILIES = (functions, state, step, nonfinite, underflow, digits, errors, compiler, waste)
@@ -66,7 +66,12 @@ def unchecked(recording: Recording) -> list[str]:
     return said
 
 
-def cures(before: Rerun, after: Rerun, dtype: str) -> bool:
+def is_healthy(run: Trial, dtype: str) -> bool:
+    harmless = HARMLESS_ERROR[dtype]
+    return run.sound and (run.output_error or 0) < harmless and (run.grad_error or 0) < 5 * harmless
+
+
+def cures(before: Trial, after: Trial, dtype: str) -> bool:
     """Whether a run with a fix is sound, and if the run without it was too, much closer to float32."""
     if not after.sound:
         return False
@@ -120,9 +125,8 @@ def _judge(facts: Facts, lead: Lead) -> None:
         return
     if (trial := _trial(facts, lead)) and cures(mixed, trial, dtype):
         lead.severity = lead.if_harmed or lead.severity
-    elif lead.if_unharmed and mixed.sound and mixed.output_error is not None:
-        if mixed.output_error < HARMLESS_ERROR[dtype] and (mixed.grad_error or 0) < 5 * HARMLESS_ERROR[dtype]:
-            lead.severity = lead.if_unharmed
+    elif lead.if_unharmed and mixed.output_error is not None and is_healthy(mixed, dtype):
+        lead.severity = lead.if_unharmed
     if lead.check in nonfinite.CHECKS and lead.severity == "error" and not (mixed.sound or float32.failure):
         if (mixed.finite_outputs, mixed.finite_gradients) == (float32.finite_outputs, float32.finite_gradients):
             lead.message += " The float32 run has inf or NaN too, so more precision alone will not mend it."
@@ -130,7 +134,7 @@ def _judge(facts: Facts, lead: Lead) -> None:
             lead.message += " The float32 run is finite: rounding earlier on has brought the operand there."
 
 
-def _trial(facts: Facts, lead: Lead) -> Rerun | None:
+def _trial(facts: Facts, lead: Lead) -> Trial | None:
     return facts.diagnosis.trials.get(lead.nodes[0].id) if lead.nodes and lead.remedy else None
 
 
@@ -183,9 +187,9 @@ def _confirmation(facts: Facts, lead: Lead) -> str:
         return ""
     if trial and lead.remedy and cures(mixed, trial, facts.settings.dtype):
         change = lead.remedy.described(facts)
-    elif culprit and set(culprit.nodes[:1]) <= {node.id for node in lead.nodes}:
+    elif culprit and culprit.nodes and culprit.nodes[0] in {node.id for node in lead.nodes}:
         lines = listing([facts.place(facts.by_id[node_id].call.site) for node_id in culprit.nodes])
-        change, trial = f"{lines} in float32", culprit.pinned
+        change, mixed, trial = f"{lines} in float32", culprit.before, culprit.after
     else:
         return ""
     if mixed.failure:
@@ -195,4 +199,4 @@ def _confirmation(facts: Facts, lead: Lead) -> str:
     in_outputs = (trial.output_error or 0) * 3 < (mixed.output_error or 0) > HARMLESS_ERROR[facts.settings.dtype]
     before, after = (run.output_error if in_outputs else run.grad_error for run in (mixed, trial))
     what = "output" if in_outputs else "gradients"
-    return f"With {change}, the error of the {what} falls from {percent(min(before or 0, 1e3))} to {percent(after or 0)}."
+    return f"With {change}, the error of the {what} falls from {percent(before or 0)} to {percent(after or 0)}."

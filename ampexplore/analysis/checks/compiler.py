@@ -1,13 +1,86 @@
-"""Where the compiled code differs from the eager code."""
+"""Where the compiled code differs from the eager code: in success, in dtype or in its results."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from .facts import Facts, Lead
+from ...model.diff import Difference
+from ...model.finding import Trial
+from ...model.graph import Node
+from ..diff import BOTH_AOT_STAGES, Side, compare
+from . import errors
+from .facts import HARMLESS_ERROR, Facts, Lead
+from .formats import HALVES, percent
 
 CHECKS = ("compile-fails", "compile-backward-autocast", "compile-dtype-differs", "compile-result-differs")
 
 
 def check(facts: Facts) -> Iterator[Lead]:
-    yield from ()
+    diagnosis = facts.diagnosis
+    if not diagnosis.compares_stages or facts.failure:
+        return
+    aot = Side(facts.recording, BOTH_AOT_STAGES)
+    compiled, mixed = diagnosis.compiled or Trial(aot.failure), diagnosis.mixed or Trial()
+    causes = [cause for cause in compare(Side(facts.recording), aot).causes if cause.kind == "dtype"]
+    if failure := compiled.failure:
+        nodes = _nodes(facts, causes[0]) if causes else []
+        fix = "Keep this part out of the graph:\n@torch.compiler.disable"
+        message = f"The code runs in eager mode and fails when it is compiled. {errors.quoted(failure)}."
+        if causes:
+            message += f" The dtypes first differ in {causes[0].call} at {facts.place(causes[0].site)}: {causes[0].why}"
+        yield Lead("compile-fails", "error", message, fix, nodes, failure.site, failure.phase)
+        return
+    harm, is_broken = _harm(facts, mixed, compiled), mixed.sound and not compiled.sound
+    # With a real run in hand, the stages only explain it: they are of the whole callable, however it is compiled.
+    demoted = [cause for cause in causes if _is_demoted(cause) and (compiled.grad_error != 0 or is_broken)]
+    changed = [name for name, dtype in mixed.dtypes.items() if compiled.dtypes.get(name, dtype) != dtype]
+    for cause in demoted:
+        assert cause.a and cause.b
+        yield Lead(
+            "compile-backward-autocast",
+            "error" if is_broken else "warning",
+            f"{cause.call} is differentiated in {cause.a.dtype} in eager mode and in {cause.b.dtype} when compiled: "
+            f"AOTAutograd traces backward under the autocast state around the compiled call.{harm}",
+            'Say that backward runs outside the region, or open the region inside the compiled function:\n'
+            'torch._functorch.config.backward_pass_autocast = "off"',
+            _nodes(facts, cause),
+            cause.site,
+        )
+    others = [cause for cause in causes if not _is_demoted(cause)]
+    if not (changed or (harm and not demoted) or others):
+        return
+    name = changed[0] if changed else compiled.output
+    makers = [facts.by_id[output.node_id] for output in facts.evidence.outputs if output.name == name]
+    why = f" The first difference is in {others[0].call}: {others[0].why}" if others else ""
+    nodes, site = (_nodes(facts, others[0]), others[0].site) if others else (makers, None)
+    fix = "Convert the result of this line to the dtype that you mean:\ny = y.to(x.dtype)"
+    if changed:
+        message = f"The {name} is {mixed.dtypes[name]} in eager mode and {compiled.dtypes[name]} when compiled."
+        yield Lead("compile-dtype-differs", "error" if is_broken else "warning", message + harm + why, fix, nodes, site)
+    elif harm and not demoted:
+        fix = fix if others else "Compare the two with ax.diff((run, 'eager'), (run, 'aot'))."
+        yield Lead("compile-result-differs", "error" if is_broken else "warning", (harm + why).strip(), fix, nodes, site)
+    else:
+        message = f"The results agree, though some dtypes differ when the code is compiled.{why}"
+        yield Lead("compile-dtype-differs", "note", message, "", nodes, site)
+
+
+def _is_demoted(cause: Difference) -> bool:
+    a, b = cause.a, cause.b
+    return bool(cause.phase == "backward" and a and b and a.dtype not in HALVES and b.dtype in HALVES)
+
+
+def _harm(facts: Facts, mixed: Trial, compiled: Trial) -> str:
+    if mixed.sound and not compiled.sound:
+        what = "gradients" if compiled.finite_outputs else "outputs"
+        return f" The compiled {what} are inf or NaN, and the eager ones finite."
+    harmless = HARMLESS_ERROR[facts.settings.dtype]
+    if (compiled.output_error or 0) > 2.5 * harmless:
+        return f" The compiled {compiled.output} is {percent(compiled.output_error or 0)} away from the eager one."
+    if 0.2 < (compiled.grad_error or 0) and (mixed.grad_error or 0) < 0.2:
+        return f" The compiled gradients are {percent(compiled.grad_error or 0)} away from the eager ones."
+    return ""
+
+
+def _nodes(facts: Facts, cause: Difference) -> list[Node]:
+    return [facts.by_id[side.node_id] for side in (cause.a, cause.b) if side and side.node_id]

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from ...model.finding import Culprit
 from ...model.graph import Node, Value, principal
 from ..casts import label
 from . import errors
@@ -264,14 +265,16 @@ def _undone_upcasts(facts: Facts) -> Iterator[Lead]:
 
 def _culprit(facts: Facts) -> Iterator[Lead]:
     """The lines that `diagnose` has found by running the code with them in float32."""
-    culprit, mixed = facts.diagnosis.culprit, facts.diagnosis.mixed
-    if not (culprit and mixed):
+    culprit = facts.diagnosis.culprit
+    if culprit is None or (culprit.harm == "breakage" and not culprit.nodes):
         return
-    nodes = [facts.by_id[node_id] for node_id in culprit.nodes]
+    nodes, harm = [facts.by_id[node_id] for node_id in culprit.nodes], _harm(culprit)
+    if not nodes:
+        message = f"{harm[0].upper()}{harm[1:]}, and no few lines are to blame."
+        yield Lead("ruinous-rounding", "note", message, "accuracy() shares the error out, and repair() searches further.", [])
+        return
     line = [node for node in nodes if node.call.site == nodes[0].call.site and is_half(node)] or nodes
     first = principal([node for node in line if node.call is line[0].call])
-    error = (mixed.grad_error if culprit.in_gradients else mixed.output_error) or 0
-    subject = "the gradients are" if culprit.in_gradients else f"{'the ' * (mixed.output == 'output')}{mixed.output} is"
     check, how = "ruinous-rounding", _why_it_matters(facts, first, nodes)
     fix = "Convert the operands of this line first:\nx = x.float()"
     if product := next((node for node in line if node.listed and node.kind == "op"), None):
@@ -284,10 +287,20 @@ def _culprit(facts: Facts) -> Iterator[Lead]:
     yield Lead(
         check,
         "error",
-        f"This line rounds to {line[0].outputs[0].dtype}, and {subject} {percent(min(error, 1e3))} away from float32.{how}",
+        f"This line rounds to {line[0].outputs[0].dtype}, and {harm}.{how}",
         fix,
         [first, *(node for node in nodes if node is not first)],
+        covers={(facts.failure.node_id or "") if facts.failure else first.id},
     )
+
+
+def _harm(culprit: Culprit) -> str:
+    run = culprit.before
+    if culprit.harm == "breakage":
+        return f"the run {'fails' if run.failure else 'gives inf or NaN'} where float32 does not"
+    if culprit.harm == "gradients":
+        return f"the gradients are {percent(run.grad_error or 0)} away from float32's"
+    return f"{'the ' * (run.output == 'output')}{run.output} is {percent(run.output_error or 0)} away from float32's"
 
 
 def _why_it_matters(facts: Facts, first: Node, nodes: list[Node]) -> str:

@@ -33,6 +33,8 @@ def figure(value: float) -> str:
 
 
 def percent(share: float) -> str:
+    if share > 100:
+        return "over 10,000%"
     return f"{share:,.0%}" if share >= 0.1 else f"{share * 100:.2g}%" if share >= 1e-5 else "0%"
 
 

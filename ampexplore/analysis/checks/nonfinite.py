@@ -72,11 +72,21 @@ class _Spread:
 
     def leads(self) -> Iterator[Lead]:
         self._walk_back_from_results()
+        hidden = self._hidden_overflows()
         for origin in self.origins:
             if lead := self._lead(origin):
+                if hidden and lead.check == "overflow" and origin.reached:
+                    origins.add_hidden(self.facts, lead, hidden)
+                    hidden = []
                 lead.covers |= {node.id for node in origin.consequences}
                 lead.nodes += [node for node in origin.consequences if node is not lead.nodes[0]]
                 yield lead
+
+    def _hidden_overflows(self) -> list[Node]:
+        """Those that only the float32 run shows, as this one was NaN by then."""
+        born = {origin.node.call for origin in self.origins}
+        nodes = (self.facts.by_id[node_id] for node_id in self.facts.diagnosis.peaks)
+        return [node for node in nodes if node.call not in born and node.kind == "op" and node.id in self.blame]
 
     def _follow(self, node: Node) -> None:
         tainted = [value for value in read_values(node) if value.nonfinite]

@@ -8,7 +8,7 @@ from ...model.graph import Node, Value
 from ..casts import label
 from . import errors
 from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, in_float32, is_half
-from .formats import FLOAT16_MAX, figure, largest
+from .formats import FLOAT16_MAX, figure, largest, listing
 
 _FILLERS = frozenset("full full_like new_full fill scalar_tensor masked_fill where mul add sub rsub".split())
 _MOVERS = frozenset("where masked_fill triu tril cat stack clone repeat index add mul".split())
@@ -94,6 +94,17 @@ def overflow(facts: Facts, node: Node) -> Lead:
         fix = "Convert its operand first, and keep float32 until the value is small again:\nx = x.float()"
     message = f"{subject} {size}, and float16 ends at {figure(limit)}: {share} {'becomes' if share == 'it' else 'become'} inf."
     return Lead("overflow", "error", message, fix, [node], remedy=in_float32([node]))
+
+
+def add_hidden(facts: Facts, lead: Lead, later: list[Node]) -> None:
+    peaks, first = facts.diagnosis.peaks, lead.nodes[0]
+    # What merely passes a large value on overflows for the same reason.
+    alike = [node for node in later if base(node) == base(first) or base(node) in MATRIX_OPS]
+    if named := [f"{node.call.module or facts.at(node)} ({figure(peaks[node.id])})" for node in alike]:
+        lead.message += f" The float32 run shows that {listing(named)} would overflow too."
+    lead.nodes += alike
+    if lead.remedy:
+        lead.remedy.nodes += tuple(node.id for node in later)
 
 
 def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: str, share: str) -> Lead:

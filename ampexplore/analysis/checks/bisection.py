@@ -1,0 +1,108 @@
+"""Decides whether a run is ruinously far from float32, and searches for the lines that make it so."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import cache
+
+from ...model.finding import Harm, Trial
+from ...model.graph import Node
+from .facts import MATRIX_OPS, Facts, base, floats, is_half
+from .formats import HALVES
+
+# Errors that say that something broke, and not which rounding broke it.
+UNEXPLAINED = ("nonfinite", "precision-exception")
+
+_RUINOUS = {"float16": 0.02, "bfloat16": 0.05}
+_RUINOUS_IN_GRADIENTS = 0.3
+_NOISE = 30.0  # A gradient that is this far off was zero but for rounding.
+_MOST_LINES = 4
+
+
+def harm(facts: Facts, run: Trial) -> Harm | None:
+    """What is wrong with a run. Healthy errors grow with the root of the depth."""
+    if not run.sound:
+        scaled = facts.settings.loss_scale > 1 or facts.recording.scaler_steps
+        return None if scaled and run.finite_outputs and not run.failure else "breakage"
+    products = sum(node.call.phase == "forward" and is_half(node) and base(node) in MATRIX_OPS for node in facts.nodes)
+    depth = min(3.0, max(1.0, math.sqrt(products / 8)))
+    if (run.output_error or 0) > depth * _RUINOUS[facts.settings.dtype]:
+        return "outputs"
+    return "gradients" if depth * _RUINOUS_IN_GRADIENTS < (run.grad_error or 0) < _NOISE else None
+
+
+def noise_floors(facts: Facts) -> dict[str, float]:
+    """A sum of terms of both signs can come out near zero by chance. Its error is judged against the terms."""
+    floors = {}
+    for output in facts.evidence.outputs:
+        node, factor = facts.by_id[output.node_id], 1.0
+        while node.inputs and (node.kind != "op" or base(node) in ("div", "mul", "neg", "tanh")) and len(node.inputs) == 1:
+            if (earlier := facts.maker(node.inputs[0])) is None:
+                break
+            factor *= (node.outputs[0].max_abs or 0) / (node.inputs[0].max_abs or 1) if node.kind == "op" else 1
+            node = earlier
+        terms = floats(node.inputs)[-2:]
+        if output.numel > 8 or not terms or not any((value.low or 0) < 0 < (value.high or 0) for value in terms):
+            continue
+        size = math.prod(value.typical or 0 for value in terms) * factor
+        if base(node) in ("sum", "mean"):
+            floors[output.name] = size * ((terms[0].numel or 1) / output.numel if base(node) == "sum" else 1) / 2
+        elif base(node) in MATRIX_OPS and isinstance(width := terms[0].shape[-1], int):
+            floors[output.name] = 2 * size * math.sqrt(width * output.numel)
+    return floors
+
+
+def plainly_summed(facts: Facts) -> int:
+    """How many elements the outputs have, if the loss is only their sum or mean."""
+    for output in facts.evidence.outputs:
+        readers = facts.downstream(facts.by_id[output.node_id], lambda node: node.kind != "op")
+        if output.numel > 1 and any(base(node) in ("sum", "mean") for node in readers):
+            return output.numel
+    return 0
+
+
+def search(facts: Facts, mixed: Trial, kind: Harm, pinned: Callable[[list[Node]], Trial]) -> tuple[list[Node], Trial]:
+    """The fewest consecutive lines that mend the run in float32, starting as late as possible.
+
+    The last line from which float32 still saves the result is the one that loses it. No nodes: no few lines do.
+    """
+    by_line: dict[object, list[Node]] = {}
+    for node in facts.nodes:
+        is_written = node.call.phase == "forward" or (node.call.group and node.call.name[:1].islower())
+        if is_written and node.kind in ("op", "cast") and any(v.dtype in HALVES for v in (*node.inputs, *node.outputs)):
+            by_line.setdefault(node.call.site, []).append(node)
+    lines = list(by_line.values())
+
+    def chosen(start: int, end: int) -> list[Node]:
+        return [node for line in lines[start:end] for node in line]
+
+    @cache
+    def trial(start: int, end: int) -> Trial:
+        return pinned(chosen(start, end))
+
+    def mends(start: int, end: int) -> bool:
+        return _mends(mixed, trial(start, end), kind)
+
+    count = len(lines)
+    if not lines or not mends(0, count):
+        return [], mixed
+    start = bisect_left(range(1, count), True, key=lambda index: not mends(index, count))
+    end = next((end for end in range(start + 1, min(start + _MOST_LINES, count) + 1) if mends(start, end)), count)
+    nodes = chosen(start, end)
+    return ([] if _is_most_of_the_model(facts, nodes) else nodes), trial(start, end)
+
+
+def _mends(before: Trial, after: Trial, kind: Harm) -> bool:
+    if not after.sound or kind == "breakage":
+        return after.sound
+    old, new = (run.output_error if kind == "outputs" else run.grad_error for run in (before, after))
+    return new is not None and new < min(old or 0, 1.0) / 4
+
+
+def _is_most_of_the_model(facts: Facts, nodes: list[Node]) -> bool:
+    def layers(among: list[Node]) -> set[str]:
+        return {n.call.module for n in among if n.call.phase == "forward" and is_half(n) and base(n) in MATRIX_OPS}
+
+    return len(layers(nodes)) > max(4, len(layers(facts.nodes)) / 2)

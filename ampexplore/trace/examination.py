@@ -1,0 +1,154 @@
+"""Runs the code again for a diagnosis: as it is, in float32, with each fix, and compiled."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+
+from ..analysis import checks
+from ..analysis.checks import bisection
+from ..analysis.checks.facts import Facts, Remedy
+from ..model.accuracy import CallSite
+from ..model.dtypes import name_of
+from ..model.finding import Culprit, Diagnosis, Trial
+from ..model.graph import Failure, Node
+from ..model.recording import Recording
+from . import decorators, frames
+from .compiled import compile_and_run
+from .precision.distance import distance, is_finite, relative_error
+from .precision.measure import with_fair_scale
+from .program import Outcome, Program
+from .rerun import Rerun, in_float32, outputs_in, rerun, with_pins
+
+_MOST_TRIALS = 3
+
+
+class Examination:
+    def __init__(self, program: Program, recording: Recording, report: Callable[[str], None]) -> None:
+        self._program, self._recording, self._report = with_fair_scale(program, recording), recording, report
+        self._facts = Facts(recording)
+        self._floors = bisection.noise_floors(self._facts)
+        report("running unobserved")
+        self._mixed = rerun(self._program, recording)
+        report("running in float32")
+        self._reference = in_float32(self._program, recording)
+        mixed, float32 = (self._judged(run, self._reference) for run in (self._mixed, self._reference))
+        self.diagnosis = Diagnosis(mixed, float32)
+        if float32.failure and not mixed.failure:
+            self.diagnosis.unchecked.append(f"Accuracy: in float32 the code raises {float32.failure.kind}.")
+        elif not (mixed.failure or self._reference.outputs or self._reference.gradients):
+            self.diagnosis.unchecked.append("Accuracy: the code returns no tensor or number to compare.")
+
+    def try_remedies(self) -> None:
+        """A fix counts as confirmed only if the code has run with it."""
+        mixed = self.diagnosis.mixed
+        if mixed is None or checks.is_healthy(mixed, self._recording.settings.dtype):
+            return
+        leads = checks.leads(replace(self._recording, diagnosis=self.diagnosis))
+        open_leads = [lead for lead in leads if lead.nodes and (lead.severity != "note" or lead.if_harmed)]
+        for node, remedy in [(lead.nodes[0], lead.remedy) for lead in open_leads if lead.remedy][:_MOST_TRIALS]:
+            self._report(f"trying {remedy.described(self._facts)}")
+            self.diagnosis.trials[node.id] = self._judged(self._with(remedy), self._reference)
+
+    def find_culprit(self) -> None:
+        """Where the results are finite and far off, and no fix so far has helped, search the lines."""
+        mixed, float32, dtype = self.diagnosis.mixed, self.diagnosis.float32, self._recording.settings.dtype
+        if not (mixed and float32 and float32.sound):
+            return
+        if any(checks.cures(mixed, trial, dtype) for trial in self.diagnosis.trials.values()):
+            return
+        leads = checks.leads(replace(self._recording, diagnosis=self.diagnosis))
+        if any(lead.severity == "error" and lead.check not in bisection.UNEXPLAINED for lead in leads):
+            return
+        program, reference = self._program, self._reference
+        harm = bisection.harm(self._facts, mixed)
+        if harm == "gradients" and (count := bisection.plainly_summed(self._facts)):
+            # After a softmax or a norm, a plain sum has no gradient, only noise.
+            program = program.variant(loss_scale=float(count))
+            program.loss = None
+            reference = in_float32(program, self._recording)
+            mixed = self._judged(rerun(program, self._recording), reference)
+            harm = bisection.harm(self._facts, mixed)
+        if harm is None:
+            return
+
+        def pinned(nodes: list[Node]) -> Trial:
+            self._report(f"trying {len(_sites(nodes))} call sites in float32")
+            return self._judged(with_pins(program, self._recording, _sites(nodes)), reference)
+
+        nodes, trial = bisection.search(self._facts, mixed, harm, pinned)
+        self.diagnosis.culprit = Culprit(tuple(node.id for node in nodes), harm, mixed, trial)
+
+    def compare_compiled(self, whole: bool) -> None:
+        """`whole`: compile the callable itself, and not only what it compiles on its own."""
+        program, result = copy.copy(self._program), Rerun()
+        if not whole:
+            program.fn = torch.compiler.disable(lambda *args, **kwargs: self._program.fn(*args, **kwargs))
+
+        def collect(outcome: Outcome) -> None:
+            result.outputs = outputs_in(outcome.output)
+            for _, leaf in program.names.tensors():
+                name = program.names.of(leaf)[0]
+                if leaf.is_leaf and leaf.grad is not None and name in self._mixed.gradients:
+                    result.gradients[name] = leaf.grad.detach() / program.settings.loss_scale
+
+        failure = compile_and_run(program, program.settings.mode, self._report, collect).failure
+        gradients = {} if self._mixed.ran_own_backward else self._mixed.gradients
+        trial = self._judged(result, replace(self._mixed, gradients={n: g for n, g in gradients.items() if n in result.gradients}))
+        if self._mixed.draws:
+            trial.output_error = trial.grad_error = None
+            self.diagnosis.unchecked.append("The compiled values: the code draws random numbers.")
+        self.diagnosis.compiled = replace(trial, failure=failure)
+        self.diagnosis.unchecked.append("Your compiler backend: AOTAutograd's graphs were run as they are.")
+
+    def _with(self, remedy: Remedy) -> Rerun:
+        program, recording = self._program, self._recording
+        if remedy.kind == "float32":
+            return with_pins(program, recording, _sites(recording.by_id[node_id] for node_id in remedy.nodes))
+        if remedy.kind == "loss_scale":
+            return rerun(program.variant(loss_scale=remedy.scale), recording)
+        with ExitStack() as stack:
+            for call in {call.forward: call for call in recording.evidence.functions if call.name == remedy.function}.values():
+                stack.enter_context(decorators.redecorated(call, program.settings.device, remedy.kind == "cast_inputs"))
+            return rerun(program, recording)
+
+    def _judged(self, run: Rerun, reference: Rerun) -> Trial:
+        if error := run.exception:
+            return Trial(Failure(type(error).__name__, str(error), run.phase, frames.raised_at(error)))
+        trial = Trial(
+            finite_outputs=all(_is_sound(tensor, reference.outputs.get(name)) for name, tensor in run.outputs.items()),
+            finite_gradients=all(map(is_finite, run.gradients.values())),
+            dtypes={name: name_of(tensor.dtype) for name, tensor in run.outputs.items()},
+        )
+        errors = {name: self._error(name, run.outputs[name], t) for name, t in reference.outputs.items() if name in run.outputs}
+        if errors and trial.finite_outputs:
+            trial.output, trial.output_error = max(errors.items(), key=lambda item: item[1])
+        if reference.gradients and trial.finite_gradients and not reference.exception:
+            trial.grad_error = relative_error(run.gradients, reference.gradients)
+        return trial
+
+    def _error(self, name: str, value: torch.Tensor, reference: torch.Tensor) -> float:
+        if not (reference.is_floating_point() or reference.is_complex()):
+            # Close choices flip in healthy code, so a few of them count for little.
+            return max(0.0, relative_error({name: value}, {name: reference}) - 2 / max(reference.numel(), 1)) / 2
+        found = distance(value, reference)
+        found.reference = max(found.reference, self._floors.get(name, 0.0) ** 2)
+        return found.relative
+
+
+def _sites(nodes: Iterable[Node]) -> list[CallSite]:
+    return list(dict.fromkeys(CallSite.of(node.call) for node in nodes))
+
+
+def _is_sound(tensor: torch.Tensor, reference: torch.Tensor | None) -> bool:
+    """Minus infinity is how code says "masked"."""
+    if is_finite(tensor):
+        return True
+    if tensor.numel() == 1 or not is_finite(tensor.clamp(min=0)):
+        return False
+    return reference is None or distance(tensor, reference).difference < math.inf
