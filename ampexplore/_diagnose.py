@@ -79,7 +79,9 @@ def assert_clean(run: Capture, *, ignore: Iterable[str] | str = ()) -> None:
     from ._capture import Capture
 
     if not isinstance(run, Capture):
-        raise TypeError(f"assert_clean takes a Capture, not {type(run).__name__}. Write assert_clean(ax.capture(model, (x,))).")
+        raise TypeError(
+            f"assert_clean takes a Capture, not {type(run).__name__}. Write assert_clean(ax.capture(model, (x,)))."
+        )
     rules = [_parsed(rule) for rule in ([ignore] if isinstance(ignore, str) else ignore)]
     found = run.findings if run._recording.diagnosis else run.diagnose()
     alarms = [f for f in found if f.severity != "note" and not _is_ignored(run, f, rules)]
@@ -106,8 +108,10 @@ def _is_ignored(run: Capture, finding: Finding, rules: list[tuple[str | None, st
         if comment and (comment[1] is None or finding.check in map(str.strip, comment[1].split(","))):
             return True
         for check, file, line in rules:
-            is_here = site and line == site.line and (
-                f"{os.sep}{site.file}".endswith(f"{os.sep}{file}") or recording.place(site) == f"{file}:{line}"
+            is_here = (
+                site
+                and line == site.line
+                and (f"{os.sep}{site.file}".endswith(f"{os.sep}{file}") or recording.place(site) == f"{file}:{line}")
             )
             if check in (None, finding.check) and (file is None or is_here):
                 return True

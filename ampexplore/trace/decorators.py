@@ -91,7 +91,9 @@ def redecorated(call: FunctionCall, device: str, in_float32: bool) -> Iterator[N
 
 def _bare(function: Any) -> Any:
     """What lies within the innermost `custom_fwd` or `custom_bwd`."""
-    wrappers = [layer for layer in _layers(function) if getattr(getattr(layer, "__code__", None), "co_name", "") in _WRAPPERS]
+    wrappers = [
+        layer for layer in _layers(function) if getattr(getattr(layer, "__code__", None), "co_name", "") in _WRAPPERS
+    ]
     return wrappers[-1].__wrapped__ if wrappers else function
 
 

@@ -85,7 +85,10 @@ class EvidenceWitness(Witness):
         if not node.op.endswith(".forward"):
             return
         if function not in self._methods:
-            self._methods[function] = decorators.read_method(function.forward), decorators.read_method(function.backward)
+            self._methods[function] = (
+                decorators.read_method(function.forward),
+                decorators.read_method(function.backward),
+            )
         forward, backward = self._methods[function]
         if forward:
             has_ctx = function.setup_context is torch.autograd.Function.setup_context
@@ -96,7 +99,7 @@ class EvidenceWitness(Witness):
 
     def on_backward(self, steps: list[Any]) -> None:
         if self.recorder.calls.step() is None:
-            self._event("backward")
+            self._evidence.events.append(Event("backward", len(self.recorder.nodes), self._site()))
 
     def finish(self, stage: Stage) -> None:
         evidence, values = self._evidence, self.recorder.values
@@ -104,7 +107,9 @@ class EvidenceWitness(Witness):
         with unobserved():
             returned = [(name, values.read(t)) for name, t in all_tensors(self.run.outcome.output, "output")]
             values.ranges.fetch()
-        evidence.outputs = [Output(name, v.producer, v.numel or 0, v.nonfinite or 0) for name, v in returned if v.producer]
+        evidence.outputs = [
+            Output(name, v.producer, v.numel or 0, v.nonfinite or 0) for name, v in returned if v.producer
+        ]
         methods = [method for pair in self._methods.values() for method in pair if method]
         places = (*evidence.regions, *evidence.events, *methods, *(m.decorator for m in methods if m.decorator))
         frames.add_sources({place.site for place in places}, self.recording.sources)
@@ -134,7 +139,9 @@ class EvidenceWitness(Witness):
 
         # The constructor turns a region off where its device is missing, and forgets what was asked.
         @functools.wraps(init)
-        def init_region(region: Any, device_type: str, dtype: Any = None, enabled: bool = True, *a: Any, **k: Any) -> None:
+        def init_region(
+            region: Any, device_type: str, dtype: Any = None, enabled: bool = True, *a: Any, **k: Any
+        ) -> None:
             init(region, device_type, dtype, enabled, *a, **k)
             wishes[region] = bool(enabled)
 

@@ -92,14 +92,17 @@ class Examination:
 
         def collect(outcome: Outcome) -> None:
             result.outputs = outputs_in(outcome.output)
-            for _, leaf in program.names.tensors():
+            parameters = (parameter for module in program.names.modules() for parameter in module.parameters())
+            for leaf in (*parameters, *(tensor for _, tensor in program.names.tensors())):
                 name = program.names.of(leaf)[0]
                 if leaf.is_leaf and leaf.grad is not None and name in self._mixed.gradients:
                     result.gradients[name] = leaf.grad.detach() / program.settings.loss_scale
 
         failure = compile_and_run(program, program.settings.mode, self._report, collect).failure
         gradients = {} if self._mixed.ran_own_backward else self._mixed.gradients
-        trial = self._judged(result, replace(self._mixed, gradients={n: g for n, g in gradients.items() if n in result.gradients}))
+        trial = self._judged(
+            result, replace(self._mixed, gradients={n: g for n, g in gradients.items() if n in result.gradients})
+        )
         if self._mixed.draws:
             trial.output_error = trial.grad_error = None
             self.diagnosis.unchecked.append("The compiled values: the code draws random numbers.")
@@ -113,7 +116,9 @@ class Examination:
         if remedy.kind == "loss_scale":
             return rerun(program.variant(loss_scale=remedy.scale), recording)
         with ExitStack() as stack:
-            for call in {call.forward: call for call in recording.evidence.functions if call.name == remedy.function}.values():
+            for call in {
+                call.forward: call for call in recording.evidence.functions if call.name == remedy.function
+            }.values():
                 stack.enter_context(decorators.redecorated(call, program.settings.device, remedy.kind == "cast_inputs"))
             return rerun(program, recording)
 
@@ -125,7 +130,11 @@ class Examination:
             finite_gradients=all(map(is_finite, run.gradients.values())),
             dtypes={name: name_of(tensor.dtype) for name, tensor in run.outputs.items()},
         )
-        errors = {name: self._error(name, run.outputs[name], t) for name, t in reference.outputs.items() if name in run.outputs}
+        errors = {
+            name: self._error(name, run.outputs[name], t)
+            for name, t in reference.outputs.items()
+            if name in run.outputs
+        }
         if errors and trial.finite_outputs:
             trial.output, trial.output_error = max(errors.items(), key=lambda item: item[1])
         if reference.gradients and trial.finite_gradients and not reference.exception:

@@ -49,7 +49,9 @@ class Findings(list[Finding]):
         if self.unchecked:
             items = "".join(f"<li>{escape(sentence)}</li>" for sentence in self.unchecked)
             parts.append(f'<div style="opacity:.75;margin-top:8px">Not checked:<ul style="margin:0">{items}</ul></div>')
-        return f'<div class="tex2jax_ignore mathjax_ignore" style="max-width:60em;line-height:1.45">{"".join(parts)}</div>'
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore" style="max-width:60em;line-height:1.45">{"".join(parts)}</div>'
+        )
 
 
 def shown(recording: Recording) -> Findings:
@@ -100,7 +102,9 @@ def _where(recording: Recording, finding: Finding) -> str:
 
 
 def _wrapped(text: str, first: str = "  ", rest: str = "  ") -> str:
-    return textwrap.fill(text, _WIDTH, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False)
+    return textwrap.fill(
+        text, _WIDTH, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def _html(recording: Recording, finding: Finding) -> str:
@@ -112,7 +116,9 @@ def _html(recording: Recording, finding: Finding) -> str:
     if code := recording.code(_site(finding.file, finding.line)):
         parts.append(f'<pre style="{_CODE_STYLE}">{escape(code)}</pre>')
     if caller := _site(finding.user_file, finding.user_line):
-        parts.append(f"<div>Called from {escape(recording.place(caller))}: <code>{escape(recording.code(caller))}</code></div>")
+        parts.append(
+            f"<div>Called from {escape(recording.place(caller))}: <code>{escape(recording.code(caller))}</code></div>"
+        )
     parts.append(f"<div>{escape(finding.message)}</div>")
     advice, _, code = finding.fix.partition("\n")
     if advice:

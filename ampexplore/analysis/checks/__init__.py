@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from weakref import WeakKeyDictionary
@@ -78,7 +79,10 @@ def cures(before: Trial, after: Trial, dtype: str) -> bool:
     if not before.sound:
         return (after.output_error or 0) < 0.25
     pairs = ((before.output_error, after.output_error, 1), (before.grad_error, after.grad_error, 5))
-    return any(old and new is not None and old > 2 * slack * HARMLESS_ERROR[dtype] and new < old / 3 for old, new, slack in pairs)
+    return any(
+        old and new is not None and old > 2 * slack * HARMLESS_ERROR[dtype] and new < old / 3
+        for old, new, slack in pairs
+    )
 
 
 def _weighed(facts: Facts) -> list[Lead]:
@@ -87,7 +91,13 @@ def _weighed(facts: Facts) -> list[Lead]:
     for lead in _merged(facts, (lead for family in _FAMILIES for lead in family.check(facts))):
         _judge(facts, lead)
         is_exception = lead.check in errors.CHECKS
-        symptom = (facts.failure.node_id or "") if is_exception and facts.failure else lead.nodes[0].id if lead.nodes else None
+        symptom = (
+            (facts.failure.node_id or "")
+            if is_exception and facts.failure
+            else lead.nodes[0].id
+            if lead.nodes
+            else None
+        )
         cause = cause_of.get(symptom) if symptom is not None and lead.severity != "note" else None
         if cause and cause.check != lead.check:
             _absorb(facts, cause, lead, is_exception)
@@ -106,7 +116,11 @@ def _merged(facts: Facts, found: Iterable[Lead]) -> list[Lead]:
         same.setdefault((lead.check, lead.severity, place), []).append(lead)
     for first, *rest in same.values():
         modules = [lead.nodes[0].call.module for lead in rest if lead.nodes]
-        if first.nodes and first.severity != "note" and (others := [m for m in modules if m and m != first.nodes[0].call.module]):
+        if (
+            first.nodes
+            and first.severity != "note"
+            and (others := [m for m in modules if m and m != first.nodes[0].call.module])
+        ):
             first.message += f" The same happens in {listing(others)}."
         first.nodes = list(dict.fromkeys(node for lead in (first, *rest) for node in lead.nodes))
         for lead in rest:
@@ -127,7 +141,11 @@ def _judge(facts: Facts, lead: Lead) -> None:
         lead.severity = lead.if_harmed or lead.severity
     elif lead.if_unharmed and mixed.output_error is not None and is_healthy(mixed, dtype):
         lead.severity = lead.if_unharmed
-    if lead.check in nonfinite.CHECKS and lead.severity == "error" and not (mixed.sound or float32.failure):
+    if (
+        lead.check in nonfinite.CHECKS
+        and lead.severity == "error"
+        and not (mixed.sound or mixed.failure or float32.failure)
+    ):
         if (mixed.finite_outputs, mixed.finite_gradients) == (float32.finite_outputs, float32.finite_gradients):
             lead.message += " The float32 run has inf or NaN too, so more precision alone will not mend it."
         elif lead.check == "nonfinite":
@@ -142,7 +160,11 @@ def _absorb(facts: Facts, cause: Lead, consequence: Lead, is_exception: bool) ->
     cause.severity = min(cause.severity, consequence.severity, key=_SEVERITIES.index)
     if is_exception and facts.failure:
         said = errors.quoted(facts.failure)
-        if said not in cause.message and cause.check not in ("function-backward-autocast", "scaler-half-parameters", "scaler-order"):
+        if said not in cause.message and cause.check not in (
+            "function-backward-autocast",
+            "scaler-half-parameters",
+            "scaler-order",
+        ):
             cause.message += f" The run then stops at {facts.place(facts.failure.site)} with {said}."
     elif not cause.absorbed and consequence.check not in digits.CHECKS:
         cause.message += f" As a result: {consequence.message}"
@@ -169,7 +191,7 @@ def _finding(facts: Facts, lead: Lead) -> Finding:
     return Finding(
         lead.check,
         lead.severity,
-        lead.message,
+        re.sub(r"^(the|an?) ", lambda article: article[0].capitalize(), lead.message),
         lead.fix,
         *(site or (None, None)),
         module=call.module if call else "",

@@ -38,7 +38,9 @@ def noise_floors(facts: Facts) -> dict[str, float]:
     floors = {}
     for output in facts.evidence.outputs:
         node, factor = facts.by_id[output.node_id], 1.0
-        while node.inputs and (node.kind != "op" or base(node) in ("div", "mul", "neg", "tanh")) and len(node.inputs) == 1:
+        while (
+            node.inputs and (node.kind != "op" or base(node) in ("div", "mul", "neg", "tanh")) and len(node.inputs) == 1
+        ):
             if (earlier := facts.maker(node.inputs[0])) is None:
                 break
             factor *= (node.outputs[0].max_abs or 0) / (node.inputs[0].max_abs or 1) if node.kind == "op" else 1

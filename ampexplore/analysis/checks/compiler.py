@@ -41,7 +41,7 @@ def check(facts: Facts) -> Iterator[Lead]:
             "error" if is_broken else "warning",
             f"{cause.call} is differentiated in {cause.a.dtype} in eager mode and in {cause.b.dtype} when compiled: "
             f"AOTAutograd traces backward under the autocast state around the compiled call.{harm}",
-            'Say that backward runs outside the region, or open the region inside the compiled function:\n'
+            "Say that backward runs outside the region, or open the region inside the compiled function:\n"
             'torch._functorch.config.backward_pass_autocast = "off"',
             _nodes(facts, cause),
             cause.site,
@@ -59,7 +59,9 @@ def check(facts: Facts) -> Iterator[Lead]:
         yield Lead("compile-dtype-differs", "error" if is_broken else "warning", message + harm + why, fix, nodes, site)
     elif harm and not demoted:
         fix = fix if others else "Compare the two with ax.diff((run, 'eager'), (run, 'aot'))."
-        yield Lead("compile-result-differs", "error" if is_broken else "warning", (harm + why).strip(), fix, nodes, site)
+        yield Lead(
+            "compile-result-differs", "error" if is_broken else "warning", (harm + why).strip(), fix, nodes, site
+        )
     else:
         message = f"The results agree, though some dtypes differ when the code is compiled.{why}"
         yield Lead("compile-dtype-differs", "note", message, "", nodes, site)

@@ -17,7 +17,9 @@ CHECKS = ("positions-in-half", "upcast-undone", "accumulation-stalls", "update-r
 
 _PERIODIC = frozenset("sin cos tan polar".split())
 # An error in an operand of these is an error of the same relative size in the result.
-_LINEAR = frozenset("mul div add sub neg cat stack clone repeat index index_select mm bmm round floor ceil clamp".split())
+_LINEAR = frozenset(
+    "mul div add sub neg cat stack clone repeat index index_select mm bmm round floor ceil clamp".split()
+)
 _ADDERS = frozenset("add sub lerp addcmul addcdiv".split())
 _LEAST_TERMS = 8
 
@@ -41,7 +43,9 @@ def _whole_numbers_moved(facts: Facts, node: Node) -> float:
         gap = spacing(result.max_abs or facts.scalars(node).get("end", 0.0), result.dtype)
         return gap / 2 if gap > step else 0.0
     mixed = node.promotes and is_half(node) and any(value.dtype.startswith("int") for value in node.inputs)
-    if mixed or (base(node) == "cumsum" and is_half(node) and (node.inputs[0].low, node.inputs[0].high) in ((0, 1), (1, 1))):
+    if mixed or (
+        base(node) == "cumsum" and is_half(node) and (node.inputs[0].low, node.inputs[0].high) in ((0, 1), (1, 1))
+    ):
         whole = node.outputs[0] if not mixed else next(value for value in node.inputs if value.dtype.startswith("int"))
         gap = spacing(whole.max_abs or 0, node.outputs[0].dtype)
         return gap / 2 if gap > 1 else 0.0
@@ -72,7 +76,7 @@ def _positions(facts: Facts) -> Iterator[Lead]:
             yield Lead(
                 "positions-in-half",
                 "warning" if base(node) == "arange" or any(base(r) in ("eq", "ne") for r in readers) else "note",
-                f"{node.call.name} puts whole numbers of up to {figure(result.max_abs or 0)} in {result.dtype}, which "
+                f"{facts.name(node)} puts whole numbers of up to {figure(result.max_abs or 0)} in {result.dtype}, which "
                 f"moves some by {figure(moved)}: neighbours become equal.",
                 "Keep positions, indices and counts as integers or in float32.",
                 [node],
@@ -116,7 +120,10 @@ def _position_lead(facts: Facts, cause: Node, value: Value, reader: Node, gap: f
         f"{facts.at(reader)} gets {'angles' if is_angle else 'indices'} of up to {figure(size)}, which are off by as "
         f"much as {figure(gap / 2)}{' rad' * is_angle}"
     )
-    check, fix = "positions-in-half", "Keep positions, and all that is computed from them, in float32 until after this use."
+    check, fix = (
+        "positions-in-half",
+        "Keep positions, and all that is computed from them, in float32 until after this use.",
+    )
     if value.producer is None:
         message = f"The buffer {value.name} is stored in {dtype}, and converting it back restores nothing: {harm}."
         fix = f"Compute {value.name} in float32 where it is used, or convert the model without it."
@@ -125,7 +132,7 @@ def _position_lead(facts: Facts, cause: Node, value: Value, reader: Node, gap: f
         fix = errors.island(facts, "angles = positions.float() @ frequencies.float()")
         check = "upcast-undone" if _was_upcast(facts, cause) else check
     else:
-        message = f"{cause.call.name} rounds values of up to {figure(value.max_abs or 0)} to {dtype}: {harm}."
+        message = f"{facts.name(cause)} rounds values of up to {figure(value.max_abs or 0)} to {dtype}: {harm}."
     rounding = [node for node in path if is_half(node)]
     return Lead(
         check,
@@ -153,11 +160,18 @@ def _terms(facts: Facts, node: Node) -> Iterator[tuple[Value, float]]:
         total, *others = node.inputs[index::count]
         sizes = [value.typical or 0 for value in others]
         if name in ("add", "sub"):
-            yield total, (sizes[0] if sizes else abs(scalars.get("other", scalars.get("scalar", 0)))) * abs(scalars.get("alpha", 1))
+            yield (
+                total,
+                (sizes[0] if sizes else abs(scalars.get("other", scalars.get("scalar", 0))))
+                * abs(scalars.get("alpha", 1)),
+            )
         elif name == "lerp" and "weight" in scalars:
             yield total, max(sizes[0], total.typical or 0) * scalars["weight"]
         elif len(sizes) == 2 and sizes[1] and name != "lerp" and (scalars or count == 1):
-            yield total, abs(scalars.get("value", 1)) * (sizes[0] * sizes[1] if name == "addcmul" else sizes[0] / sizes[1])
+            yield (
+                total,
+                abs(scalars.get("value", 1)) * (sizes[0] * sizes[1] if name == "addcmul" else sizes[0] / sizes[1]),
+            )
 
 
 def _adders(facts: Facts) -> Iterator[Node]:
@@ -209,14 +223,22 @@ def _stalled_updates(facts: Facts) -> Iterator[Lead]:
     for node in _adders(facts):
         stored = facts.states.get(node.id)
         if stored is None and node.call.phase != "backward":
-            copies = (r for r in facts.readers.get(node.id, ()) if r.short_op == "copy_" and r.inputs[1].producer == node.id)
+            copies = (
+                r for r in facts.readers.get(node.id, ()) if r.short_op == "copy_" and r.inputs[1].producer == node.id
+            )
             stored = next((facts.states.get(copy.id) for copy in copies), None)
-        if stored and node.call.name != "AccumulateGrad" and (node.call.phase != "optimizer" or _is_weight(node, stored)):
+        if (
+            stored
+            and node.call.name != "AccumulateGrad"
+            and (node.call.phase != "optimizer" or _is_weight(node, stored))
+        ):
             for total, term in _terms(facts, node):
                 if term and total.typical:
                     by_line[node.call.site].append((node, total, term))
     for updates in by_line.values():
-        stalled = [(n, total, term) for n, total, term in updates if term < spacing(total.typical or 0, n.outputs[0].dtype) / 2]
+        stalled = [
+            (n, total, term) for n, total, term in updates if term < spacing(total.typical or 0, n.outputs[0].dtype) / 2
+        ]
         if 2 * sum(total.numel or 0 for _, total, _ in stalled) > sum(total.numel or 0 for _, total, _ in updates):
             node, total, term = max(stalled, key=lambda update: update[1].numel or 0)
             names = [label(facts.states.get(n.id, value), facts.recording) for n, value, _ in stalled]
@@ -250,7 +272,11 @@ def _undone_upcasts(facts: Facts) -> Iterator[Lead]:
         if node.reason != "explicit" or node.call.phase != "forward" or node.inputs[-1].dtype not in HALVES:
             continue
         readers = [r for r in facts.downstream(node, lambda other: other.kind == "view") if r.kind != "view"]
-        if node.outputs[0].dtype == "float32" and readers and all(r.reason == "autocast" and is_half(r) for r in readers):
+        if (
+            node.outputs[0].dtype == "float32"
+            and readers
+            and all(r.reason == "autocast" and is_half(r) for r in readers)
+        ):
             cast = readers[0]
             yield Lead(
                 "upcast-undone",
@@ -271,7 +297,9 @@ def _culprit(facts: Facts) -> Iterator[Lead]:
     nodes, harm = [facts.by_id[node_id] for node_id in culprit.nodes], _harm(culprit)
     if not nodes:
         message = f"{harm[0].upper()}{harm[1:]}, and no few lines are to blame."
-        yield Lead("ruinous-rounding", "note", message, "accuracy() shares the error out, and repair() searches further.", [])
+        yield Lead(
+            "ruinous-rounding", "note", message, "accuracy() shares the error out, and repair() searches further.", []
+        )
         return
     line = [node for node in nodes if node.call.site == nodes[0].call.site and is_half(node)] or nodes
     first = principal([node for node in line if node.call is line[0].call])
@@ -281,7 +309,9 @@ def _culprit(facts: Facts) -> Iterator[Lead]:
         fix = errors.island(facts, "...  # this line, on x.float()")
         if _was_upcast(facts, product):
             check, first = "upcast-undone", product
-            how = f" Its operands are float32, but autocast runs {product.call.name} in half precision all the same.{how}"
+            how = (
+                f" Its operands are float32, but autocast runs {product.call.name} in half precision all the same.{how}"
+            )
     if others := [facts.place(node.call.site) for node in nodes if node.call.site != first.call.site]:
         fix += f"\n# Stay in float32 through {listing(others)}."
     yield Lead(
@@ -310,8 +340,13 @@ def _why_it_matters(facts: Facts, first: Node, nodes: list[Node]) -> str:
             continue
         size, result = min(value.typical or 0 for value in operands), node.outputs[0]
         if base(node) in ("sub", "add") and len(operands) == 2 and (result.typical or 0) * 8 < size:
-            return f" {facts.at(node)} takes the difference of values near {figure(size)}, so their leading digits cancel."
-        if base(node) in ("topk", "argmax", "argmin", "sort", "max", "min") and len(node.outputs) + (result.dtype == "int64") > 1:
+            return (
+                f" {facts.at(node)} takes the difference of values near {figure(size)}, so their leading digits cancel."
+            )
+        if (
+            base(node) in ("topk", "argmax", "argmin", "sort", "max", "min")
+            and len(node.outputs) + (result.dtype == "int64") > 1
+        ):
             return f" {facts.at(node)} chooses among values that are too close to tell apart."
         if base(node) in ("_softmax", "_log_softmax", "exp") and (operands[0].max_abs or 0) > 30:
             return f" {facts.at(node)} gets values of up to {figure(operands[0].max_abs or 0)}, and magnifies their rounding."

@@ -77,8 +77,11 @@ def dtype_source(facts: Facts, value: Value) -> str:
 
 def operands(facts: Facts, node: Node) -> str:
     """As "bfloat16 (from linear at ...) and float32 (parameter gate.weight)"."""
-    first_of = {value.dtype: value for value in reversed(floats(node.inputs))}
-    return listing([f"{dtype} ({dtype_source(facts, value)})" for dtype, value in reversed(first_of.items())])
+    largest_of: dict[str, Value] = {}
+    for value in floats(node.inputs):
+        if (value.numel or 0) > (largest_of.setdefault(value.dtype, value).numel or 0):
+            largest_of[value.dtype] = value
+    return listing([f"{dtype} ({dtype_source(facts, value)})" for dtype, value in largest_of.items()])
 
 
 def _via(made: Node | None, facts: Facts) -> str:
@@ -208,7 +211,9 @@ def _unexplained(facts: Facts, failure: Failure, node: Node | None) -> Lead:
         return Lead("missing-import", "error", f"{quoted(failure)}.", f"Import it:\n{hint}", nodes)
     if facts.diagnosis.mixed and facts.diagnosis.mixed.failure is None:
         message = f"{quoted(failure)}. The code raises this only while it is observed: run plainly, it passes."
-        return Lead("observed-only", "note", message, "The capture ends here. Capture the parts around this line.", nodes)
+        return Lead(
+            "observed-only", "note", message, "The capture ends here. Capture the parts around this line.", nodes
+        )
     passes_in_float32 = float32 is not None and float32.failure is None
     names_format = re.search(_FORMATS, failure.message, re.I) and not _OF_INTEGERS.search(failure.message)
     if passes_in_float32 or (names_format and not (float32 and float32.failure == failure)):

@@ -19,6 +19,11 @@ MATRIX_OPS = frozenset(
 )
 # Up to here the distance from float32 is what healthy code shows.
 HARMLESS_ERROR = {"float16": 0.004, "bfloat16": 0.02}
+# Names of calls that would read as plain words.
+_SPELLED = {name: f".{name}()" for name in "to type float half bfloat16 double long int".split()} | {
+    "setitem": "the assignment",
+    "getitem": "the indexing",
+}
 
 
 @dataclass(slots=True)
@@ -32,7 +37,7 @@ class Remedy:
 
     def described(self, facts: Facts) -> str:
         if self.kind == "float32":
-            calls = (facts.by_id[node_id].call for node_id in self.nodes)
+            calls = (node.call for node in sorted((facts.by_id[node_id] for node_id in self.nodes), key=position))
             return f"{listing([facts.place(call.site) for call in calls])} in float32"
         if self.kind == "loss_scale":
             return f"a loss scale of {figure(self.scale)}"
@@ -145,7 +150,7 @@ class Facts:
         forward = self.by_id.get(node.forward_id or "")
         if node.call.phase == "backward" and forward and not node.call.group:
             return f"the backward of {forward.call.name}"
-        return node.call.name
+        return _SPELLED.get(node.call.name, node.call.name)
 
     def at(self, node: Node) -> str:
         return self.name(node) + (f" at {self.place(node.call.site)}" if node.call.site else "")

@@ -130,7 +130,9 @@ class _Spread:
         facts = self.facts
         if foreign:
             is_seed = node.call.phase == "backward" and not foreign.name and facts.scale_at(node) > 1
-            origin = Origin(node, "overflow" if is_seed else "input" if is_nan or foreign.role == "gradient" else "mask")
+            origin = Origin(
+                node, "overflow" if is_seed else "input" if is_nan or foreign.role == "gradient" else "mask"
+            )
             if is_nan and origins.is_mask(foreign) and node.kind == "op":
                 origin = Origin(node, "mask", spoiled=node)
         elif base(node) == "lift_fresh" or not all(map(math.isfinite, facts.scalars(node).values())):

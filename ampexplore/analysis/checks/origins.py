@@ -48,13 +48,21 @@ def constant(facts: Facts, node: Node, spoiled: Node | None) -> Lead:
     given, value = constant_of(facts, node) or (node, math.inf)
     dtype = node.outputs[0].dtype
     origin = f" from {facts.at(given)}" if given.call.site != node.call.site else ""
-    then = f" {facts.at(spoiled)} then makes NaN of it, as with a row that is all masked." if spoiled not in (None, node) and spoiled else ""
+    then = (
+        f" {facts.at(spoiled)} then makes NaN of it, as with a row that is all masked."
+        if spoiled not in (None, node) and spoiled
+        else ""
+    )
     fits = abs(value) <= largest(dtype)
     return Lead(
         "constant-out-of-range",
         "error",
         f"The constant {figure(value)}{origin} becomes {'-' * (value < 0)}inf in {facts.name(node)}: "
-        + (f"it leaves no room in {dtype} for what is added to it." if fits else f"{dtype} ends at {figure(largest(dtype))}.")
+        + (
+            f"it leaves no room in {dtype} for what is added to it."
+            if fits
+            else f"{dtype} ends at {figure(largest(dtype))}."
+        )
         + then,
         f"Use a constant that leaves room in {dtype}, and apply it once:\n"
         f"scores.masked_fill(mask, torch.finfo(torch.{dtype}).{'min' if value < 0 else 'max'} / 2)",
@@ -73,7 +81,9 @@ def overflow(facts: Facts, node: Node) -> Lead:
         if node.kind == "opaque":
             message += " Its kernel cannot be seen."
         else:
-            message += " That format has float32's range." if is_half(node) else " Half precision has no part in this op."
+            message += (
+                " That format has float32's range." if is_half(node) else " Half precision has no part in this op."
+            )
         return Lead("nonfinite", "error", message, "Bound its operands, or work with logarithms.", [node])
     size = f"reaches {figure(peak)}" if peak and peak > limit else "overflows"
     share = f"{result.nonfinite:,} of {result.numel:,} values" if (result.numel or 1) > 1 else "it"
@@ -110,7 +120,9 @@ def add_hidden(facts: Facts, lead: Lead, later: list[Node]) -> None:
 def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: str, share: str) -> Lead:
     scale = facts.scale_at(node)
     enough = 2.0 ** math.floor(math.log2(scale * FLOAT16_MAX / max(peak or 0, FLOAT16_MAX * 1.5)))
-    message = f"{subject}, and float16 ends at {figure(FLOAT16_MAX)}: {share} {'becomes' if share == 'it' else 'become'} inf."
+    message = (
+        f"{subject}, and float16 ends at {figure(FLOAT16_MAX)}: {share} {'becomes' if share == 'it' else 'become'} inf."
+    )
     if scale > 1 and enough >= 1:
         return Lead(
             "loss-scale-overflow",
@@ -121,7 +133,9 @@ def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: st
             [node],
         )
     if facts.recording.made_up_loss:
-        return Lead("overflow", "note", f"{message} The loss is made up, so yours may not do this.", "Pass loss=.", [node])
+        return Lead(
+            "overflow", "note", f"{message} The loss is made up, so yours may not do this.", "Pass loss=.", [node]
+        )
     return Lead(
         "overflow",
         "error",

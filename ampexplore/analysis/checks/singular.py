@@ -10,8 +10,12 @@ from .formats import FLOAT16_TINY, HALVES, figure, rounded, spacing
 
 _AT_ZERO = frozenset("div reciprocal rsqrt sqrt log log2 log10 pow addcdiv xlogy remainder fmod".split())
 _AT_ONE = frozenset("log1p acos asin atanh acosh logit logit_backward erfinv".split())
-_GUARDS = frozenset("add sub rsub mul clamp clamp_min clamp_max maximum minimum hardtanh logit full full_like new_full fill".split())
-_REDUCTIONS = frozenset("sum mean prod cumprod var std linalg_vector_norm _softmax amax max index gather where cat".split())
+_GUARDS = frozenset(
+    "add sub rsub mul clamp clamp_min clamp_max maximum minimum hardtanh logit full full_like new_full fill".split()
+)
+_REDUCTIONS = frozenset(
+    "sum mean prod cumprod var std linalg_vector_norm _softmax amax max index gather where cat".split()
+)
 _SATURATING = frozenset("sigmoid tanh _softmax exp erf".split())
 _SUBTRACTING = frozenset("sub rsub neg".split())
 
@@ -63,7 +67,12 @@ def _operands(node: Node) -> list[Value]:
 
 
 def _passes_on(node: Node) -> bool:
-    return node.kind != "op" or node.promotes or node.short_op.startswith("_foreach") or base(node) in _REDUCTIONS | _GUARDS
+    return (
+        node.kind != "op"
+        or node.promotes
+        or node.short_op.startswith("_foreach")
+        or base(node) in _REDUCTIONS | _GUARDS
+    )
 
 
 def _gives(facts: Facts, node: Node) -> str:
@@ -108,9 +117,9 @@ def _loss(facts: Facts, node: Node, near_one: bool) -> str | None:
         if source.low is None or source.high is None or not any(map(_is_guard, filter(None, [facts.maker(source)]))):
             return None
         if source.high < 1 == result.high and near_one:
-            return f"The bound of {_exactly(source.high)} rounds to 1 when {node.call.name} puts it"
+            return f"The bound of {_exactly(source.high)} rounds to 1 when {facts.name(node)} puts it"
         if source.low > 0 == result.low:
-            return f"The floor of {figure(source.low)} rounds to 0 when {node.call.name} puts it"
+            return f"The floor of {figure(source.low)} rounds to 0 when {facts.name(node)} puts it"
         return None
     for constant in _constants(facts, node) if _is_guard(node) else ():
         if not 0 < abs(constant) < 2:
@@ -160,13 +169,21 @@ def _coarse_operands(facts: Facts, path: list[Node], halves: list[Node], event: 
                 fix = "Compute the terms in float32, with autocast off for any product, or use a form that does not cancel."
                 yield Lead("cancellation", "error", message, fix, [other])
         if result.dtype == "float16" and result.low == 0 and (other.outputs[0].flushed or _underflows(other)):
-            message = f"{facts.at(other)} falls below {figure(FLOAT16_TINY)}, the least float16, and becomes 0: {event}."
+            message = (
+                f"{facts.at(other)} falls below {figure(FLOAT16_TINY)}, the least float16, and becomes 0: {event}."
+            )
             yield Lead("underflow", "error", message, upcast, [other])
     operand = next(iter(_operands(node)), None)
     if operand and operand.max_abs and _near_one(path[:1]) and 1 <= operand.max_abs <= 1.05:
         source = next((other for other in halves if other is not node), node)
         message = f"Rounding to {source.outputs[0].dtype} in {facts.at(source)} takes a value to {operand.max_abs:.5g}: {event}."
-        yield Lead(check, "error", message, "Convert it, and clamp it in float32:\nx.float().clamp(-1 + 1e-6, 1 - 1e-6)", [node, source])
+        yield Lead(
+            check,
+            "error",
+            message,
+            "Convert it, and clamp it in float32:\nx.float().clamp(-1 + 1e-6, 1 - 1e-6)",
+            [node, source],
+        )
 
 
 def _near_one(path: list[Node]) -> bool:

@@ -12,7 +12,13 @@ from . import errors
 from .facts import MATRIX_OPS, Facts, Lead, base, is_half, position
 from .formats import listing, percent
 
-CHECKS = ("autocast-wrong-device", "backward-inside-autocast", "stale-weight-cache", "checkpoint-weight-cache", "recompute-differs")
+CHECKS = (
+    "autocast-wrong-device",
+    "backward-inside-autocast",
+    "stale-weight-cache",
+    "checkpoint-weight-cache",
+    "recompute-differs",
+)
 
 
 def check(facts: Facts) -> Iterator[Lead]:
@@ -42,7 +48,8 @@ def _other_device(facts: Facts) -> Iterator[Lead]:
                 f"This region is for {region.device} and the tensors are on {settings.rules}, so {outcome}.",
                 f"Take the device from a tensor:\nwith torch.autocast(x.device.type, "
                 f"{f'dtype=torch.{settings.dtype}' if region.enabled else 'enabled=False'}):"
-                + hint * (settings.rules == "cpu"),
+                + hint
+                * (settings.rules == "cpu"),
                 affected,
                 region.site,
                 covers={node.id for node in inside},
@@ -68,7 +75,9 @@ def _backward_inside(facts: Facts) -> Iterator[Lead]:
         if (forward := facts.by_id[node.forward_id or ""]).outputs and forward.outputs[0].dtype != node.outputs[0].dtype
     ]
     first = (demoted or inside)[0]
-    calls = [event.site for event in facts.evidence.events if event.kind == "backward" and event.position <= position(first)]
+    calls = [
+        event.site for event in facts.evidence.events if event.kind == "backward" and event.position <= position(first)
+    ]
     site = calls[-1] if calls and not facts.settings.backward_in_autocast else None
     fix = "Leave the region first:\nwith torch.autocast(...):\n    loss = ...\nloss.backward()"
     if not demoted:
@@ -93,7 +102,11 @@ def _backward_inside(facts: Facts) -> Iterator[Lead]:
 
 def _stale_cache(facts: Facts) -> Iterator[Lead]:
     for stale in facts.evidence.stale_casts:
-        node, cast, write = facts.by_id[stale.node_id], facts.by_id[stale.cast_id], facts.by_id.get(stale.write_id or "")
+        node, cast, write = (
+            facts.by_id[stale.node_id],
+            facts.by_id[stale.cast_id],
+            facts.by_id.get(stale.write_id or ""),
+        )
         change = f"is overwritten by {facts.at(write)}" if write else "is given new data"
         yield Lead(
             "stale-weight-cache",
@@ -143,14 +156,20 @@ def _recomputation(facts: Facts) -> Iterator[Lead]:
         now = node.outputs[0].dtype
         if twins and all(twin.outputs[0].dtype != now for twin in twins):
             twin, owner = twins[0], node.call.group
-            before, after = (f"under {n.autocast} autocast" if n.autocast else "with autocast off" for n in (twin, node))
+            before, after = (
+                f"under {n.autocast} autocast" if n.autocast else "with autocast off" for n in (twin, node)
+            )
             method = next((call.backward for call in facts.evidence.functions if call.name == owner), None)
             crashed = facts.failure is not None and facts.failure.phase != "forward"
             fix = "Open the region inside the checkpointed function, or set the dtype the same way in both passes."
             if method:
-                fix = f"Give {owner} custom_fwd and custom_bwd, or use torch.utils.checkpoint, which restores the state."
+                fix = (
+                    f"Give {owner} custom_fwd and custom_bwd, or use torch.utils.checkpoint, which restores the state."
+                )
             site = node.call.site
-            if method and not (site and site.file == method.site.file and method.site.line <= site.line <= method.last_line):
+            if method and not (
+                site and site.file == method.site.file and method.site.line <= site.line <= method.last_line
+            ):
                 site = method.site
             yield Lead(
                 "recompute-differs",

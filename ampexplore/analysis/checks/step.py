@@ -56,7 +56,9 @@ def _refusal(facts: Facts) -> Iterator[Lead]:
         return
     covers = {failure.node_id or ""}
     if "unscale FP16" in failure.message or (facts.failed and "unscale" in facts.failed.op):
-        stores = [n for n in facts.nodes if n.call.name == "AccumulateGrad" and n.outputs and n.outputs[0].dtype in HALVES]
+        stores = [
+            n for n in facts.nodes if n.call.name == "AccumulateGrad" and n.outputs and n.outputs[0].dtype in HALVES
+        ]
         names = listing([n.outputs[0].name.removesuffix(".grad") or "a parameter" for n in stores] or ["a parameter"])
         dtype = stores[0].outputs[0].dtype if stores else "float16"
         yield Lead(
@@ -117,7 +119,9 @@ def _never_unscaled(facts: Facts, backward: Event, step: Event) -> Iterator[Lead
     gradients = _gradients(facts, backward.position, step.position)
     between = facts.nodes[backward.position : step.position]
     by_hand = any(n.call.phase == "forward" and base(n) in ("mul", "div") and gradients & set(n.reads) for n in between)
-    readers = [node for node in facts.nodes[step.position :] if node.call.phase == "optimizer" and gradients & set(node.reads)]
+    readers = [
+        node for node in facts.nodes[step.position :] if node.call.phase == "optimizer" and gradients & set(node.reads)
+    ]
     if readers and not by_hand and (scale := facts.scale_at(readers[0])) != 1:
         yield Lead(
             "step-without-unscale",
@@ -137,7 +141,9 @@ def _accumulated_after_unscale(facts: Facts, backward: Event) -> Iterator[Lead]:
         if node.call.name == "AccumulateGrad" and in_place(node):
             maker = facts.maker(node.inputs[0])
             if maker and maker.call.phase != "backward" and base(maker) != "zero":
-                unscales = [e for e in facts.evidence.events if e.kind == "unscale_" and e.position <= backward.position]
+                unscales = [
+                    e for e in facts.evidence.events if e.kind == "unscale_" and e.position <= backward.position
+                ]
                 yield Lead(
                     "scaler-order",
                     "error",

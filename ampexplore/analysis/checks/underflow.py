@@ -32,8 +32,12 @@ def check(facts: Facts) -> Iterator[Lead]:
         if any(len(store.outputs[0].shape) > 1 for store in lost) or len(lost) == len(stores):
             names = listing([store.outputs[0].name.removesuffix(".grad") or "a parameter" for store in lost])
             nothing = not any(store.outputs[0].max_abs for store in lost)
-            lead = _lead(facts, origin, halves, f"The gradients of {names} are {'all zero' if nothing else 'mostly lost'}.")
-            lead.severity = "note" if facts.recording.made_up_loss else "error" if 2 * len(lost) >= len(stores) else "warning"
+            lead = _lead(
+                facts, origin, halves, f"The gradients of {names} are {'all zero' if nothing else 'mostly lost'}."
+            )
+            lead.severity = (
+                "note" if facts.recording.made_up_loss else "error" if 2 * len(lost) >= len(stores) else "warning"
+            )
             lead.nodes += lost
             yield lead
     faint = (n for n in halves if n.kind != "view" and n.id not in noise and 0 < (n.outputs[0].typical or 0) < _FAINT)
@@ -64,7 +68,9 @@ def _starved(facts: Facts, backward: list[Node]) -> tuple[dict[str, Node], set[s
         cancels = base(node) in ("add", "sub", "sum") or "softmax" in base(node) or "norm" in base(node)
         if gradients and all(value.producer in starved for value in gradients):
             starved[node.id] = starved[gradients[0].producer or ""]
-        elif (gradients and all(value.producer in noise for value in gradients)) or (cancels and peak < 1e-4 * incoming):
+        elif (gradients and all(value.producer in noise for value in gradients)) or (
+            cancels and peak < 1e-4 * incoming
+        ):
             noise.add(node.id)
         elif node.outputs[0].dtype == "float16" and node.kind != "view" and peak <= _STARVED:
             if 0 < _expected(facts, node, incoming) < 1e-4:

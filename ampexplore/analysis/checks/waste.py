@@ -14,13 +14,14 @@ from .formats import HALVES
 CHECKS = ("promotion", "repeated-cast")
 
 _MOST = 3
+_LEAST_BYTES = 64
 _LEAST_SHARE = 0.02  # Of all the bytes that forward writes.
 
 
 def check(facts: Facts) -> Iterator[Lead]:
     forward = [n for n in facts.nodes if n.call.phase == "forward" and n.kind in ("op", "cast") and n.outputs]
     forward = [node for node in forward if not node.may_differ]
-    least = _LEAST_SHARE * sum(map(_bytes, forward))
+    least = max(_LEAST_BYTES, _LEAST_SHARE * sum(map(_bytes, forward)))
     for leads in (_promotions(facts, forward), _repeated_casts(facts, forward)):
         yield from sorted((lead for lead in leads if lead.weight > least), key=lambda lead: -lead.weight)[:_MOST]
 
@@ -44,7 +45,11 @@ def _promotions(facts: Facts, forward: list[Node]) -> Iterator[Lead]:
         result, operands = node.outputs[0], floats(node.inputs)
         earlier = next((source[v.producer] for v in operands if v.producer in source), None)
         promotes = node.reason == "promotion" or (node.reason == "autocast" and node.policy == "promote")
-        narrow = [v for v in operands if bits(v.dtype) < bits(result.dtype) and (v.dtype in HALVES or result.dtype == "float64")]
+        narrow = [
+            v
+            for v in operands
+            if bits(v.dtype) < bits(result.dtype) and (v.dtype in HALVES or result.dtype == "float64")
+        ]
         if promotes and narrow and not is_half(node):
             first = node
         elif earlier and node.policy in (None, "promote") and node.reason is None:
