@@ -29,10 +29,7 @@ def diagnose(run: Capture, compiled: bool | None = None) -> Findings:
         return shown(recording)
     wanted = recording.uses_compile if compiled is None else compiled
     with progress.shown("Diagnosing") as report:
-        if recording.settings.fake:
-            diagnosis = Diagnosis()
-        else:
-            diagnosis = _examined(run, wanted, report)
+        diagnosis = Diagnosis() if recording.settings.fake else _examined(run, wanted, report)
         if wanted:
             from .analysis.diff import BOTH_AOT_STAGES, stages_needed
 

@@ -10,6 +10,7 @@ import sys
 import weakref
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -22,6 +23,7 @@ from ..model.graph import Node, Site, Stage
 from . import decorators, frames
 from .compat import patched, storage_of, unobserved
 from .ops import Args, Kwargs, Op, tensors_among, tensors_at
+from .program import Run
 from .structures import all_tensors, map_tensors
 from .witness import Listener, Witness
 
@@ -119,7 +121,9 @@ class EvidenceWitness(Witness):
             self._evidence.events.append(Event(kind, len(self.recorder.nodes), self._site()))
 
     def _site(self) -> Site | None:
-        return self.recorder.calls.written("", None).site
+        """None where the capture itself, and not the code, makes the call."""
+        within = takewhile(lambda frame: frame.f_code is not Run.attempt.__code__, frames.outward(sys._getframe(1)))
+        return frames.pick_sites((frame.f_code.co_filename, frame.f_lineno) for frame in within)[0]
 
     def _announced(self, kind: Any) -> Any:
         method = getattr(torch.amp.GradScaler, kind)

@@ -79,7 +79,7 @@ def _harm(facts: Facts, mixed: Trial, compiled: Trial) -> str:
     harmless = HARMLESS_ERROR[facts.settings.dtype]
     if (compiled.output_error or 0) > 2.5 * harmless:
         return f" The compiled {compiled.output} is {percent(compiled.output_error or 0)} away from the eager one."
-    if 0.2 < (compiled.grad_error or 0) and (mixed.grad_error or 0) < 0.2:
+    if (compiled.grad_error or 0) > 0.2 and (mixed.grad_error or 0) < 0.2:
         return f" The compiled gradients are {percent(compiled.grad_error or 0)} away from the eager ones."
     return ""
 

@@ -76,7 +76,8 @@ def _positions(facts: Facts) -> Iterator[Lead]:
             yield Lead(
                 "positions-in-half",
                 "warning" if base(node) == "arange" or any(base(r) in ("eq", "ne") for r in readers) else "note",
-                f"{facts.name(node)} puts whole numbers of up to {figure(result.max_abs or 0)} in {result.dtype}, which "
+                f"{facts.name(node)} puts whole numbers of up to {figure(result.max_abs or 0)} in {result.dtype}, "
+                "which "
                 f"moves some by {figure(moved)}: neighbours become equal.",
                 "Keep positions, indices and counts as integers or in float32.",
                 [node],
@@ -248,7 +249,8 @@ def _stalled_updates(facts: Facts) -> Iterator[Lead]:
                 f"The update to {listing(names)} is near {figure(term)}, and {total.dtype} numbers are "
                 f"{figure(spacing(total.typical or 0, node.outputs[0].dtype))} apart at {figure(total.typical or 0)}: "
                 "most elements do not move.",
-                "Store what is updated in small steps in float32. Autocast makes half-precision copies where they are needed.",
+                "Store what is updated in small steps in float32. Autocast makes half-precision copies where "
+                "they are needed.",
                 list(dict.fromkeys([node, *(other for other, _, _ in stalled)])),
                 covers={i for other, _, _ in updates for i in (other.id, *other.reads)},
                 if_harmed="error",
@@ -349,5 +351,8 @@ def _why_it_matters(facts: Facts, first: Node, nodes: list[Node]) -> str:
         ):
             return f" {facts.at(node)} chooses among values that are too close to tell apart."
         if base(node) in ("_softmax", "_log_softmax", "exp") and (operands[0].max_abs or 0) > 30:
-            return f" {facts.at(node)} gets values of up to {figure(operands[0].max_abs or 0)}, and magnifies their rounding."
+            return (
+                f" {facts.at(node)} gets values of up to {figure(operands[0].max_abs or 0)}, and magnifies their "
+                "rounding."
+            )
     return ""

@@ -91,7 +91,10 @@ def overflow(facts: Facts, node: Node) -> Lead:
         return _gradient_overflow(facts, node, peak, f"The gradient {size} in {name}", share)
     subject = f"The result of {name}"
     if node.kind == "cast":
-        subject = f"{label(node.inputs[-1], facts.recording)}, which {'autocast' if node.reason == 'autocast' else name} casts down,"
+        subject = (
+            f"{label(node.inputs[-1], facts.recording)}, which {'autocast' if node.reason == 'autocast' else name} "
+            "casts down,"
+        )
         subject = subject.replace("the result", "The result", 1)
     if base(node) in ("bmm", "baddbmm") or node.call.name == "matmul":
         fix = "Scale an operand before the product, not the result after it, or use bfloat16. Or else "
@@ -102,7 +105,10 @@ def overflow(facts: Facts, node: Node) -> Lead:
         fix = "Keep this value in float32 until it has been scaled down, or use bfloat16, which has float32's range."
     else:
         fix = "Convert its operand first, and keep float32 until the value is small again:\nx = x.float()"
-    message = f"{subject} {size}, and float16 ends at {figure(limit)}: {share} {'becomes' if share == 'it' else 'become'} inf."
+    message = (
+        f"{subject} {size}, and float16 ends at {figure(limit)}: {share} {'becomes' if share == 'it' else 'become'} "
+        "inf."
+    )
     return Lead("overflow", "error", message, fix, [node], remedy=in_float32([node]))
 
 
@@ -154,7 +160,8 @@ def bad_input(facts: Facts, node: Node) -> Lead:
     return Lead(
         "nonfinite-input",
         "error",
-        f"{what[0].upper()}{what[1:]} already holds {value.nonfinite:,} inf or NaN when {facts.name(node)} reads it.{hint}",
+        f"{what[0].upper()}{what[1:]} already holds {value.nonfinite:,} inf or NaN when {facts.name(node)} reads "
+        f"it.{hint}",
         "Look where it was made. For weights, ax.watch finds the step that spoiled them.",
         [node],
     )

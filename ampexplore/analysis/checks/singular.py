@@ -164,9 +164,13 @@ def _coarse_operands(facts: Facts, path: list[Node], halves: list[Node], event: 
             if size and not is_sum_of_positives and -result.low <= 8 * spacing(size, result.dtype):
                 message = (
                     f"{other.call.name} takes the difference of {result.dtype} values as large as {figure(size)}, "
-                    f"which are {figure(spacing(size, result.dtype))} apart there, and gets {figure(result.low)}: {event}."
+                    f"which are {figure(spacing(size, result.dtype))} apart there, and gets {figure(result.low)}: "
+                    f"{event}."
                 )
-                fix = "Compute the terms in float32, with autocast off for any product, or use a form that does not cancel."
+                fix = (
+                    "Compute the terms in float32, with autocast off for any product, or use a form that does not "
+                    "cancel."
+                )
                 yield Lead("cancellation", "error", message, fix, [other])
         if result.dtype == "float16" and result.low == 0 and (other.outputs[0].flushed or _underflows(other)):
             message = (
@@ -176,7 +180,10 @@ def _coarse_operands(facts: Facts, path: list[Node], halves: list[Node], event: 
     operand = next(iter(_operands(node)), None)
     if operand and operand.max_abs and _near_one(path[:1]) and 1 <= operand.max_abs <= 1.05:
         source = next((other for other in halves if other is not node), node)
-        message = f"Rounding to {source.outputs[0].dtype} in {facts.at(source)} takes a value to {operand.max_abs:.5g}: {event}."
+        message = (
+            f"Rounding to {source.outputs[0].dtype} in {facts.at(source)} takes a value to {operand.max_abs:.5g}: "
+            f"{event}."
+        )
         yield Lead(
             check,
             "error",

@@ -78,7 +78,7 @@ def _backward_inside(facts: Facts) -> Iterator[Lead]:
     calls = [
         event.site for event in facts.evidence.events if event.kind == "backward" and event.position <= position(first)
     ]
-    site = calls[-1] if calls and not facts.settings.backward_in_autocast else None
+    site = calls[-1] if calls else None
     fix = "Leave the region first:\nwith torch.autocast(...):\n    loss = ...\nloss.backward()"
     if not demoted:
         message = (

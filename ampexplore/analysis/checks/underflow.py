@@ -103,9 +103,15 @@ def _lead(facts: Facts, node: Node, halves: list[Node], consequence: str) -> Lea
     if scale != 1:
         fix = f"Raise the loss scale to about {figure(better)}, or use bfloat16."
     else:
-        fix = f"Scale the loss, by about {figure(better)} here, or use bfloat16. If you do already, pass loss_scale=.\n{fix}"
+        fix = (
+            f"Scale the loss, by about {figure(better)} here, or use bfloat16. If you do already, pass "
+            f"loss_scale=.\n{fix}"
+        )
     if better <= scale:
-        fix = "No loss scale has room for both this gradient and the greatest. Use bfloat16, or keep this part in float32."
+        fix = (
+            "No loss scale has room for both this gradient and the greatest. Use bfloat16, or keep this part in "
+            "float32."
+        )
     return Lead(
         "gradient-underflow",
         "note",
