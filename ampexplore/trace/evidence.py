@@ -211,9 +211,9 @@ class EvidenceWitness(Witness):
             self._cached[node.id] = _CachedWeight(weakref.ref(source), memory, len(self._writes.setdefault(memory, [])))
         elif _EXACT_WHOLE_NUMBERS[after.dtype] < (before.max_abs or 0) < 2**24 and not after.nonfinite:
             ends_are_whole = all(end is not None and end % 1 == 0 for end in (before.low, before.high))
-            if ends_are_whole and not (source.is_floating_point() and bool(source.frac().any())):
-                if moved := float((result.float() - source.float()).abs().amax()):
-                    self._evidence.whole[node.id] = moved
+            is_whole = ends_are_whole and not (source.is_floating_point() and bool(source.frac().any()))
+            if is_whole and (moved := float((result.float() - source.float()).abs().amax())):
+                self._evidence.whole[node.id] = moved
 
     def _check_cache(self, node: Node, args: Args, kwargs: Kwargs) -> None:
         """A write through `.data` moves no version counter, and a later one may restore the weight."""

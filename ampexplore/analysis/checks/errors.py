@@ -122,9 +122,9 @@ def _refused(facts: Facts, failure: Failure, node: Node) -> Lead | None:
             nodes,
         )
     of_integers = _OF_INTEGERS.search(message) and not _NO_KERNEL.search(message)
-    if len(dtypes) > 1 and _OF_DTYPES.search(message) and node.kind not in ("group", "opaque"):
-        if not (of_integers or _NO_KERNEL.search(message)) or ("float64" in dtypes and not of_integers):
-            return _mismatch(facts, node, dtypes, nodes)
+    is_mixed = len(dtypes) > 1 and node.kind not in ("group", "opaque") and not of_integers
+    if is_mixed and _OF_DTYPES.search(message) and ("float64" in dtypes or not _NO_KERNEL.search(message)):
+        return _mismatch(facts, node, dtypes, nodes)
     float32 = facts.diagnosis.float32
     if half and not of_integers and is_of_dtypes(failure) and not (float32 and float32.failure == failure):
         return _no_kernel(facts, failure, node, half, nodes)

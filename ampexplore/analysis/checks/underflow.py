@@ -65,6 +65,7 @@ def _starved(facts: Facts, backward: list[Node]) -> tuple[dict[str, Node], set[s
     for node in backward:
         gradients, peak = _gradients(facts, node), max(value.max_abs or 0 for value in floats(node.outputs))
         incoming = max((value.max_abs or 0 for value in gradients), default=0.0)
+        is_flushed = node.outputs[0].dtype == "float16" and node.kind != "view" and peak <= _STARVED
         cancels = base(node) in ("add", "sub", "sum") or "softmax" in base(node) or "norm" in base(node)
         if gradients and all(value.producer in starved for value in gradients):
             starved[node.id] = starved[gradients[0].producer or ""]
@@ -72,9 +73,8 @@ def _starved(facts: Facts, backward: list[Node]) -> tuple[dict[str, Node], set[s
             cancels and peak < 1e-4 * incoming
         ):
             noise.add(node.id)
-        elif node.outputs[0].dtype == "float16" and node.kind != "view" and peak <= _STARVED:
-            if 0 < _expected(facts, node, incoming) < 1e-4:
-                starved[node.id] = node
+        elif is_flushed and 0 < _expected(facts, node, incoming) < 1e-4:
+            starved[node.id] = node
     return starved, noise
 
 
