@@ -7,19 +7,32 @@ import re
 from functools import cache
 from importlib import resources
 
-_MODULES = ("dom", "data", "layout", "graph", "flow", "details", "remarks", "app")
+_STYLES = ("viewer.css", "views.css", "decomposition.css")
+_IMPORT = re.compile(r'^import (\{[^}]*\}) from "\./(\w+)\.js";$', re.MULTILINE)
+_EXPORT = re.compile(r"^export ((?:async )?(?:function|const) (\w+))", re.MULTILINE)
 
 
 def _read(name: str) -> str:
     return resources.files(__package__).joinpath("static").joinpath(name).read_text(encoding="utf-8")
 
 
+def _join(name: str, joined: dict[str, str]) -> dict[str, str]:
+    """Add a module after those that it imports, as a function that returns its exports."""
+    if name not in joined:
+        text = _read(f"{name}.js")
+        for _, needed in _IMPORT.findall(text):
+            _join(needed, joined)
+        exports = ", ".join(exported for _, exported in _EXPORT.findall(text))
+        body = _EXPORT.sub(r"\1", _IMPORT.sub(r"const \1 = \2_js;", text))
+        joined[name] = f"const {name}_js = (() => {{\n{body}return {{ {exports} }};\n}})();\n"
+    return joined
+
+
 @cache
 def script() -> str:
     """Defines `render({model, el})`. The style is in it, since it goes into a shadow root."""
-    joined = "\n".join(_read(f"{name}.js") for name in _MODULES)
-    joined = re.sub(r"^import .*?;\n|^export ", "", joined, flags=re.MULTILINE | re.DOTALL)
-    return f"const STYLE = {json.dumps(_read('viewer.css'))};\n{joined}"
+    style = json.dumps("".join(map(_read, _STYLES)))
+    return f"const STYLE = {style};\n{''.join(_join('app', {}).values())}const {{ render }} = app_js;\n"
 
 
 def report_script() -> str:

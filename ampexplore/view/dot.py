@@ -13,6 +13,7 @@ from ..model import dtypes
 from ..model.graph import Stage, Value, principal
 from ..model.recording import Recording
 from . import assets, wording
+from .levels import connections
 from .outline import Row, outline
 
 _MOST_INPUTS = 8
@@ -70,21 +71,16 @@ def _is_within(path: str, module: str) -> bool:
 
 def _draw(cluster: graphviz.Digraph, recording: Recording, prefix: str, rows: list[Row], inputs: list[Value]) -> None:
     names = [f"{prefix}_{index}" for index in range(len(rows))]
-    members = [[node for leaf in row.leaves() for node in leaf.nodes] for row in rows]
-    home = {node.id: name for name, nodes in zip(names, members, strict=True) for node in nodes}
     given = {value: f"{prefix}_input_{index}" for index, value in enumerate(inputs)}
     for value, name in given.items():
         label = f"<<b>{_text(value.name or 'input')}</b> {_text(value.dtype)}>"
         cluster.node(name, label, color=_colour(value.dtype), fillcolor="white")
-    edges: dict[tuple[str, str], str] = {}
-    for name, row, nodes in zip(names, rows, members, strict=True):
+    for name, row in zip(names, rows, strict=True):
         colour = _RED if row.failed else _colour(row.dtype)
         frames = "2" if row.children else "1"
         cluster.node(name, _label(recording, row), color=colour, fillcolor=f"{colour}22", peripheries=frames)
-        for node in nodes:
-            sources = [(_home_of(recording, value, home, given), value.dtype) for value in node.inputs]
-            sources += [(home.get(other), node.outputs[0].dtype) for other in node.after if node.outputs]
-            edges.update({(source, name): dtype for source, dtype in sources if source and source != name})
+    boxes: dict[int | Value, str] = {**dict(enumerate(names)), **given}  # type: ignore[dict-item]
+    edges = {(boxes[a], names[b]): dtype for (a, b), dtype in connections(recording, rows).items() if a in boxes}
     spine = set(itertools.pairwise(names))
     for pair, dtype in edges.items():
         # A heavy spine and weightless skips keep the calls in one straight column.
@@ -92,16 +88,6 @@ def _draw(cluster: graphviz.Digraph, recording: Recording, prefix: str, rows: li
         cluster.edge(*pair, color=_colour(dtype), penwidth=width, weight="100" if pair in spine else "0")
     for pair in sorted(spine - edges.keys()):
         cluster.edge(*pair, style="invis", weight="100")
-
-
-def _home_of(recording: Recording, value: Value, home: dict[str, str], given: dict[Value, str]) -> str | None:
-    """The box that a value comes from, looking through the views that are not drawn."""
-    while value not in given and value.producer and value.producer not in home:
-        maker = recording.by_id[value.producer]
-        if maker.kind != "view" or not maker.inputs:
-            return None
-        value = maker.inputs[0]
-    return given.get(value) or home.get(value.producer or "")
 
 
 def _label(recording: Recording, row: Row) -> str:
@@ -114,6 +100,9 @@ def _label(recording: Recording, row: Row) -> str:
             f"{dtypes.short(change.before)} → {dtypes.short(change.after)}  " if change.before and change.after else ""
         )
         lines.append(f'<font point-size="9">{_text(f"{arrow}{change.reason}: {change.text}")}</font>')
+    if any(node.may_differ for leaf in row.leaves() for node in leaf.nodes):
+        device = recording.settings.rules.upper()
+        lines.append(f'<font point-size="9" color="{_GREY}">≈ may differ on {device}</font>')
     return "<" + "<br/>".join(lines) + ">"
 
 

@@ -5,29 +5,86 @@ from __future__ import annotations
 import base64
 import gzip
 import json
+import math
+import re
+from collections import Counter
 from typing import Any
 
 from ..model import dtypes
+from ..model.finding import Finding
 from ..model.graph import Node, Site, Stage, Value, principal
-from ..model.recording import STAGE_TITLES, Recording
-from . import wording
+from ..model.recording import ID_PREFIXES, STAGE_TITLES, Recording
+from . import decomposition, levels, magnitudes, table, wording
 from .outline import Pass, Row, outline
 
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 
-def head(recording: Recording, offered: tuple[str, ...]) -> dict[str, Any]:
+
+def head(recording: Recording, findings: list[Finding], offered: tuple[str, ...]) -> dict[str, Any]:
+    """What holds for all stages."""
+    sites = recording.accuracy.sites if recording.accuracy else []
     return {
         "title": recording.title,
         "settings": wording.settings_line(recording),
         "torch": recording.torch_version,
         "notes": recording.notes,
-        "stages": [{"name": name, "title": STAGE_TITLES[name]} for name in offered],
+        "madeUpLoss": recording.made_up_loss,
+        "diagnosed": recording.diagnosis is not None,
+        "stages": [
+            {"name": n, "title": STAGE_TITLES[n], "prefix": ID_PREFIXES[n], "captured": n in recording.stages}
+            for n in offered
+        ],
+        "findings": [_finding(recording, finding) for finding in findings],
+        "errorNotes": recording.accuracy.notes if recording.accuracy else [],
+        "errors": [
+            _lean(nodes=site.nodes, share=_rounded(site.share), local=_rounded(site.local_error)) for site in sites
+        ],
     }
 
 
-def pack(recording: Recording, stage: Stage) -> str:
-    """A stage as gzipped JSON in base64: a tenth of the size, and no text that HTML could misread."""
-    text = json.dumps(_StageWriter(recording, stage).data(), separators=(",", ":"), allow_nan=False)
+def pack(recording: Recording, key: str) -> str:
+    """One part of the data as gzipped JSON in base64: a tenth of the size, and no text that HTML could misread."""
+    text = json.dumps(_part(recording, *key.split("/")), separators=(",", ":"), allow_nan=False)
     return base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
+
+
+def _part(recording: Recording, kind: str, *names: str) -> Any:
+    if kind == "trees":
+        return decomposition.payload(recording)
+    stage = recording.stages[names[0]]
+    if kind == "stage":
+        return _StageWriter(recording, stage).data()
+    if kind == "table":
+        return table.plain_columns(stage)
+    return levels.levels(recording, stage) if kind == "levels" else levels.layout(recording, stage, names[1])
+
+
+def place_of(recording: Recording, finding: Finding) -> str:
+    return recording.place(Site(finding.file, finding.line)) if finding.file and finding.line else ""
+
+
+def _finding(recording: Recording, finding: Finding) -> dict[str, Any]:
+    title, *rest = re.split(r"(?<=[^.\s]\.)\s+", finding.message, maxsplit=1)
+    return {
+        "check": finding.check,
+        "severity": finding.severity,
+        "title": title,
+        "rest": "".join(rest),
+        "fix": finding.fix,
+        "place": place_of(recording, finding),
+        "file": finding.file,
+        "line": finding.line,
+        "module": finding.module,
+        "nodes": finding.nodes,
+    }
+
+
+def _rounded(number: float | None) -> float | None:
+    """Digits that no view shows would be most of a report's size. JSON has no inf or NaN."""
+    if number is None or not math.isfinite(number):
+        return None
+    short = float(f"{number:.0f}" if 100 <= abs(number) < 1e6 else f"{number:.3g}")
+    return short if math.isfinite(short) else number
 
 
 def _lean(**fields: Any) -> dict[str, Any]:
@@ -43,6 +100,22 @@ def _headline(one: Pass) -> str:
     return f"Precision changes at {changed:,} of {calls}" if changed else f"No change of precision in {calls}"
 
 
+def _dtype_data(name: str) -> dict[str, Any]:
+    limits = magnitudes.LIMITS[name]._asdict() if name in magnitudes.LIMITS else {}
+    return {"short": dtypes.short(name), "family": dtypes.family(name), "bits": dtypes.bits(name), **limits}
+
+
+def _kept_bytes(recording: Recording, stage: Stage) -> Counter[str]:
+    """What each node keeps for backward. Parameters take no memory of their own."""
+    kept: Counter[str] = Counter()
+    for item in stage.kept:
+        kept[item.node_id] += item.nbytes if item.role != "parameter" else 0
+    if stage.name == "aot_forward" and "aot_backward" in recording.stages:
+        for node in recording.stages["aot_backward"].saved():
+            kept[node.forward_id or ""] += node.outputs[0].nbytes or 0
+    return kept
+
+
 class _StageWriter:
     """Nodes refer to values and sites by index, and rows to nodes."""
 
@@ -50,8 +123,10 @@ class _StageWriter:
         self._recording, self._stage = recording, stage
         self._index = {node.id: index for index, node in enumerate(stage.nodes)}
         self._nonfinite = set(wording.nonfinite_results(stage))
+        self._kept = _kept_bytes(recording, stage)
         self._values: dict[Value, int] = {}
         self._sites: dict[Site, int] = {}
+        self._files: dict[str, int] = {}
 
     def data(self) -> dict[str, Any]:
         recording, stage = self._recording, self._stage
@@ -61,6 +136,8 @@ class _StageWriter:
             "notes": stage.notes,
             "failure": self._failure(),
             "breaks": [{"reason": item.reason, "site": self._site(item.site)} for item in stage.breaks],
+            "format": magnitudes.measured_format(stage),
+            "rangeLine": magnitudes.headline(recording, stage),
             "savedLine": wording.saved_line(stage),
             "saved": [self._saved(node) for node in stage.saved()],
             "passes": [self._pass(one) for one in outline(recording, stage)],
@@ -69,10 +146,9 @@ class _StageWriter:
         names = {value.dtype for value in self._values}
         return data | {
             "values": [self._value_data(value) for value in self._values],
-            "sites": [self._site_data(site) for site in self._sites],
-            "dtypes": {
-                n: {"short": dtypes.short(n), "family": dtypes.family(n), "bits": dtypes.bits(n)} for n in names
-            },
+            "sites": [[self._files.setdefault(file, len(self._files)), line] for file, line in self._sites],
+            "files": [self._file_data(file) for file in self._files],
+            "dtypes": {name: _dtype_data(name) for name in sorted(names)},
         }
 
     def _failure(self) -> dict[str, Any] | None:
@@ -108,6 +184,8 @@ class _StageWriter:
     def _row(self, row: Row) -> dict[str, Any]:
         change = row.change
         main = principal(row.nodes) if row.nodes else None
+        spans = magnitudes.spans(self._recording, row.nodes)
+        is_nonfinite = not self._nonfinite.isdisjoint(row.nodes)
         return _lean(
             kind=row.kind,
             label=row.label,
@@ -120,7 +198,9 @@ class _StageWriter:
             calls=row.tally.total() if row.children else None,
             change=change and _lean(before=change.before, after=change.after, reason=change.reason, text=change.text),
             sides=row.sides,
-            nonfinite=not self._nonfinite.isdisjoint(row.nodes),
+            spans={dtype: list(map(_rounded, span)) for dtype, span in spans.items()},
+            nonfinite=is_nonfinite,
+            spoils=is_nonfinite and any(map(magnitudes.makes_nonfinite, row.nodes)),
             casts=row.casts,
             quiet=row.quiet,
             opaque=row.opaque,
@@ -155,6 +235,8 @@ class _StageWriter:
             eager=node.eager_id,
             error=node.error,
             roles=roles,
+            mayDiffer=node.may_differ,
+            kept=self._kept[node.id] or None,
         )
 
     def _value(self, value: Value) -> int:
@@ -166,17 +248,17 @@ class _StageWriter:
             shape="×".join(map(str, value.shape)) or "scalar",
             name=self._recording.origin(value).name,
             producer=self._index.get(value.producer or ""),
-            range=None
-            if value.low is None or value.high is None
-            else f"{wording.number(value.low)} … {wording.number(value.high)}",
+            low=_rounded(value.low),
+            high=_rounded(value.high),
+            typical=_rounded(value.typical),
+            flushed=value.flushed or None,
             nonfinite=value.nonfinite or None,
         )
 
     def _site(self, site: Site | None) -> int | None:
         return None if site is None else self._sites.setdefault(site, len(self._sites))
 
-    def _site_data(self, site: Site) -> dict[str, Any]:
-        source = self._recording.sources.get(site.file)
-        numbers = [n for n in range(site.line - 2, site.line + 3) if source and n in source.lines]
-        lines = [[number, source.lines[number]] for number in numbers] if source else []
-        return {"place": self._recording.place(site), "file": site.file, "line": site.line, "lines": lines}
+    def _file_data(self, file: str) -> dict[str, Any]:
+        source = self._recording.sources.get(file)
+        label, lines = (source.label, source.lines) if source else (file, {})
+        return {"path": file, "label": label, "lines": lines, "installed": bool(_INSTALLED.search(file))}

@@ -10,12 +10,16 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..model.finding import Finding
 from ..model.graph import Stage
-from . import assets, payload, text
+from ..model.recording import Recording
+from . import assets, payload, wording
+from .redaction import redacted
 
 if TYPE_CHECKING:
     from .._capture import Capture
 
+_MOST_FINDINGS = 8
 _PAGE = """<!doctype html>
 <html lang="en">
 <head>
@@ -29,7 +33,7 @@ _PAGE = """<!doctype html>
 </head>
 <body>
 <div id="ampexplore"></div>
-<noscript><pre>{summary}</pre></noscript>
+<noscript>{verdict}</noscript>
 <script type="application/json" id="state">{state}</script>
 <script type="module">{script}</script>
 </body>
@@ -38,11 +42,17 @@ _PAGE = """<!doctype html>
 
 
 def page(run: Capture, stages: list[Stage], source: bool) -> str:
-    recording = run._recording
+    from .._decomposition import decompose_all
+
+    decompose_all(run)
+    recording, findings = run._recording, run.findings
+    if not source:
+        recording, findings = redacted(recording, findings)
     names = tuple(stage.name for stage in stages)
+    keys = [f"{kind}/{name}" for name in names for kind in ("stage", "table", "levels")]
     state = {
-        "_head": payload.head(recording, names) | {"fill": True},
-        "_packs": {stage.name: payload.pack(recording, stage) for stage in stages},
+        "_head": payload.head(recording, findings, names) | {"fill": True},
+        "_packs": {key: payload.pack(recording, key) for key in (*keys, "trees")},
         "stage": names[0],
         "view": "graph",
         "selected": "",
@@ -51,10 +61,27 @@ def page(run: Capture, stages: list[Stage], source: bool) -> str:
     return _PAGE.format(
         digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         title=html.escape(recording.title),
-        summary=html.escape(text.summary(recording, names)),
+        verdict=verdict(recording, findings),
         state=json.dumps(state).replace("<", "\\u003c"),
         script=script,
     )
+
+
+def verdict(recording: Recording, findings: list[Finding]) -> str:
+    """What is wrong, as HTML that needs no script and no style."""
+    eager, escape = recording.stages["eager"], html.escape
+    lines = [f"<b>{escape(recording.title)}</b>: {escape(wording.settings_line(recording))}"]
+    if eager.failure:
+        lines.append(f"<b>{escape(wording.failure_headline(recording, eager))}</b>: {escape(eager.failure.message)}")
+    for finding in findings[:_MOST_FINDINGS]:
+        place = payload.place_of(recording, finding)
+        head = f"{finding.severity} {finding.check}" + (f" at {place}" if place else "")
+        lines.append(f"<b>{escape(head)}</b>: {escape(finding.message)} <i>{escape(finding.fix)}</i>")
+    changes = wording.reasons_line(eager.nodes) or "none"
+    counts = wording.count(len(findings), "finding") if findings else "No findings"
+    lines.append(f"{counts} in {wording.count(len(eager.nodes), 'op')}. Changes of precision: {changes}.")
+    # Jupyter would typeset what lies between two dollar signs.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(f"<p>{line}</p>" for line in lines)}</div>'
 
 
 def check_destination(path: str | os.PathLike[str]) -> Path:

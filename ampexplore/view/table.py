@@ -65,6 +65,18 @@ def op_table(recording: Recording, stage: Stage) -> pd.DataFrame:
     return table
 
 
+def plain_columns(stage: Stage) -> list[dict[str, Any]]:
+    """The same table for the viewer, with each cell as `to_csv` writes it."""
+    return [
+        {"name": name, "numeric": name in _NUMERIC, "cells": [_plain(name, cell(node)) for node in stage.nodes]}
+        for name, cell in COLUMNS.items()
+    ]
+
+
+def _plain(name: str, cell: Any) -> str:
+    return "" if cell is None else str(float(cell) if _NUMERIC.get(name) == "float64" else cell)
+
+
 def break_table(stage: Stage) -> pd.DataFrame:
     return frame(
         {

@@ -1,107 +1,177 @@
 // The explorer. `model` is a widget's model, or the report's stand-in for one. STYLE comes from assets.py.
-import { stageOf, unpack } from "./data.js";
+import { annotate, library } from "./data.js";
 import { detailsPanel } from "./details.js";
-import { classes, h } from "./dom.js";
+import { classes, h, refill } from "./dom.js";
+import { verdict } from "./findings.js";
 import { flowView } from "./flow.js";
 import { graphView } from "./graph.js";
-import { failureBanner, remarks } from "./remarks.js";
+import { headerOf, statusOf } from "./header.js";
+import { counterparts } from "./links.js";
+import { remarks } from "./remarks.js";
+import { resultView } from "./result.js";
+import { sourceView } from "./source.js";
+import { tableView } from "./table.js";
+import { treesView } from "./trees.js";
 
-const VIEWS = { graph: ["Graph", graphView], flow: ["Dtype flow", flowView] };
+// A view gives its `element`, `refresh()` for a new selection, and perhaps `resize()`. Both may be async.
+const VIEWS = { graph: graphView, flow: flowView, decomposition: treesView, source: sourceView, table: tableView, result: resultView };
 const SIDE_PANEL_FROM = 1120; // In a narrower window the details are a drawer below the picture.
 
 export function render({ model, el }) {
-  const head = model.get("_head");
-  const host = h("div", { class: "ampexplore", style: `height:${head.fill ? "100%" : "720px"}`, "data-lm-suppress-shortcuts": "true" });
+  const parts = library(model);
   const top = h("header", {});
+  const status = h("div", { class: "status", role: "status" });
   const main = h("main", {});
   const panel = h("aside", { "aria-label": "Details" });
-  const frame = h("div", {}, top, h("div", { class: "below" }, main, panel));
+  const frame = h("div", { tabindex: -1, onkeydown: shortcut }, top, status, h("div", { class: "below" }, main, panel));
+  const { fill, verdict: standIn } = model.get("_head");
+  const size = fill ? "height:100%" : "height:780px;min-height:360px;resize:vertical;overflow:hidden";
+  const host = h("div", { class: "ampexplore", style: `width:100%;${size}`, "data-lm-suppress-shortcuts": "true" });
   host.attachShadow({ mode: "open" }).append(h("style", {}, STYLE), frame);
-  el.append(host);
+  el.append(host, standIn ? h("style", {}, `.${standIn} { display: none; }`) : "");
+  Object.assign(el.style, { flex: "1 1 auto", minWidth: "0" }); // To share the width of an HBox.
 
-  const unpacked = new Map();
-  let stage = null;
   let view = null;
-  let showing = null;
+  let shown = [];
+  let turn = 0;
+  let greeted = null;
 
-  const set = (changes) => {
-    for (const [name, value] of Object.entries(changes)) model.set(name, value);
-    model.save_changes();
-  };
   const app = {
-    everyOp: false,
-    offers: (name) => head.stages.some((one) => one.name === name),
-    selectedNode: () => stage?.byId.get(model.get("selected")),
-    select: (id) => {
-      if (id === model.get("selected")) view?.refresh();
-      set({ selected: id, stage: id ? stageOf(id) : model.get("stage") });
+    head: model.get("_head"),
+    node: undefined, // The selected node, or its counterpart in the stage on show.
+    wishes: { query: "", filter: "", paint: "dtype", everyOp: false, plane: false, listing: false, dark: undefined },
+    get: (name) => model.get(name),
+    load: parts.load,
+    send: model.send && ((message) => model.send(message)),
+    stageOf: (id) => app.head.stages.find(({ prefix }) => prefix === id[0])?.name,
+    set(changes) {
+      for (const [name, value] of Object.entries(changes)) model.set(name, value);
+      model.save_changes();
+      update();
+    },
+    select(id) {
+      app.wishes.listing = false;
+      app.set({ selected: id, stage: app.stageOf(id) ?? model.get("stage") });
+    },
+    wish(wishes) {
+      Object.assign(app.wishes, wishes);
+      fit();
+      update();
     },
   };
 
-  function drawTop() {
-    const tab = (trait, name, title) => h("button", {
-      role: "tab", "aria-selected": String(model.get(trait) === name), [`data-${trait}`]: name, onclick: () => set({ [trait]: name }),
-    }, title);
-    top.replaceChildren(
-      h("div", { class: "line" },
-        h("b", { class: "brand" }, "ampexplore"),
-        !head.alone && h("nav", { class: "tabs", role: "tablist", "aria-label": "View" }, Object.entries(VIEWS).map(([name, [title]]) => tab("view", name, title))),
-        h("span", { class: "about muted", title: `torch ${head.torch}` }, `${head.title} · ${head.settings}`)),
-      h("nav", { class: "segments", role: "tablist", "aria-label": "Stage" }, head.stages.map(({ name, title }) => tab("stage", name, title))));
+  function shortcut(event) {
+    if (event.target.matches("input[type=search], select") || event.ctrlKey || event.metaKey || event.altKey) return;
+    const causes = app.head.findings.flatMap((finding) => finding.nodes.slice(0, 1));
+    const action = {
+      "/": () => main.querySelector("input[type=search]")?.focus(),
+      Escape: () => app.select(""),
+      n: () => causes.length && app.select(causes[(causes.lastIndexOf(model.get("selected")) + 1) % causes.length]),
+    }[event.key] ?? (/^[1-9]$/.test(event.key) && (() => top.querySelectorAll("[data-view]")[event.key - 1]?.click()));
+    if (!action) return;
+    event.preventDefault();
+    action();
   }
 
-  function drawDetails() {
-    const node = app.selectedNode();
-    panel.className = node ? "" : "unused";
-    panel.replaceChildren(...(node ? detailsPanel(stage, node, app) : [h("p", { class: "muted" }, "Click a call to see its line, its operands and why it ran in that dtype.")]));
-    view?.refresh();
-  }
-
-  async function draw() {
-    const name = model.get("stage");
-    const packed = model.get("_packs")[name];
-    const wanted = `${name} ${model.get("view")}`;
-    if (packed && showing === wanted) return;
-    showing = packed ? wanted : null;
+  /** Several traits change at once, so drawing waits for the last of them, and gives way to a newer turn. */
+  async function update() {
+    const mine = ++turn;
     host.removeAttribute("data-ready");
-    drawTop();
-    if (!packed) {
-      stage = view = null;
-      const trouble = model.get("_trouble");
-      const text = trouble || `Capturing this stage: ${model.get("_progress") || "asking the kernel"}…`;
-      main.replaceChildren(h("p", { class: classes("nothing", trouble ? "alarm" : "waiting"), role: "status" }, text));
-      return drawDetails();
+    await null;
+    const isCurrent = () => mine === turn;
+    try {
+      if (isCurrent()) await draw(isCurrent);
+    } catch (error) {
+      if (isCurrent()) say(error.message, "alarm");
+      if (error.constructor !== Error) throw error; // A fault of the viewer's own belongs in the console too.
     }
-    if (!unpacked.has(name)) unpacked.set(name, unpack(packed));
-    const loaded = await unpacked.get(name);
-    if (showing !== wanted) return;
-    stage = loaded;
-    view = stage.passes.length ? VIEWS[model.get("view")][1](stage, app) : null;
-    main.replaceChildren(...[stage.failure && failureBanner(stage, app), remarks(stage, head, app), view?.element].filter(Boolean));
-    drawDetails();
-    if (stage.failure?.node && !app.selectedNode() && !stage.greeted) app.select(stage.failure.node);
-    stage.greeted = true;
-    host.setAttribute("data-ready", name);
   }
 
+  async function draw(isCurrent) {
+    if (model.get("_head").edition !== app.head.edition) parts.forget();
+    app.head = model.get("_head");
+    const name = model.get("stage");
+    refill(top, headerOf(app));
+    if (shown[0]?.name !== name) say("Loading this stage…", "waiting");
+    const stage = await parts.load(`stage/${name}`);
+    if (!isCurrent() || greet(stage)) return;
+    const node = await selectedIn(stage);
+    if (!isCurrent()) return;
+    app.node = node;
+    annotate(stage, app.head);
+    refill(panel, detailsPanel(stage, app));
+    panel.className = node || app.wishes.listing ? "" : "unused";
+    if (panel.dataset.about !== String(node?.id)) panel.scrollTop = 0;
+    panel.dataset.about = node?.id;
+    const wanted = [stage, model.get("view"), app.head, model.get("_result")];
+    if (wanted.some((item, at) => item !== shown[at])) {
+      const hadFocus = main.matches(":focus-within");
+      shown = wanted;
+      view = stage.passes.length ? VIEWS[model.get("view")](stage, app) : null;
+      main.replaceChildren(...[verdict(stage, app), remarks(stage, app), view?.element].filter(Boolean));
+      if (hadFocus) (main.querySelector(".scroller") ?? frame).focus({ preventScroll: true });
+    }
+    await view?.refresh();
+    if (isCurrent()) host.setAttribute("data-ready", name);
+  }
+
+  function say(text, kind) {
+    [view, shown, app.node] = [null, [], undefined];
+    refill(main, h("p", { class: `nothing ${kind}` }, text));
+    refill(panel);
+    panel.className = "unused";
+  }
+
+  /** A capture opens at what is wrong with it. */
+  function greet(stage) {
+    if (greeted === app.head.edition) return false;
+    greeted = app.head.edition;
+    const cause = stage.failure?.node ?? app.head.findings.find((finding) => finding.severity !== "note")?.nodes[0];
+    if (model.get("selected") || !stage.byId.has(cause)) return false;
+    app.select(cause);
+    return true;
+  }
+
+  async function selectedIn(stage) {
+    const id = model.get("selected");
+    if (!id || stage.byId.has(id)) return stage.byId.get(id);
+    const home = app.stageOf(id);
+    const node = home ? (await parts.load(`stage/${home}`)).byId.get(id) : { id };
+    return node && counterparts(node, stage)[0];
+  }
+
+  const darkSystem = matchMedia("(prefers-color-scheme: dark)");
   function fit() {
-    const lab = document.body.dataset.jpThemeLight;
-    const dark = lab ? lab === "false" : matchMedia("(prefers-color-scheme: dark)").matches;
-    frame.className = classes("app", dark && "dark", host.clientWidth < SIDE_PANEL_FROM && "narrow", head.fill && "fill");
-    view?.resize();
+    const { jpThemeLight: lab, vscodeThemeKind: code } = document.body.dataset;
+    app.dark = app.wishes.dark ?? (lab ? lab === "false" : code ? !code.includes("light") : darkSystem.matches);
+    frame.className = classes("app", app.dark && "dark", host.clientWidth < SIDE_PANEL_FROM && "narrow", fill && "fill");
   }
 
-  const listeners = Object.entries({ stage: draw, view: draw, _packs: draw, _progress: draw, _trouble: draw, selected: drawDetails });
-  for (const [trait, listener] of listeners) model.on(`change:${trait}`, listener);
-  const resizing = new ResizeObserver(() => requestAnimationFrame(fit));
+  const drawStatus = () => {
+    refill(status, statusOf(app));
+    refill(top, headerOf(app));
+  };
+  const listeners = [
+    ...["stage", "view", "selected", "_head", "_result"].map((trait) => [`change:${trait}`, update]),
+    ...["_progress", "_trouble"].map((trait) => [`change:${trait}`, drawStatus]),
+    ["msg:custom", parts.receive],
+  ];
+  for (const [event, listener] of listeners) model.on(event, listener);
+  const resizing = new ResizeObserver(() => requestAnimationFrame(() => {
+    fit();
+    view?.resize?.();
+  }));
   const theming = new MutationObserver(fit);
-  resizing.observe(host);
-  theming.observe(document.body, { attributeFilter: ["data-jp-theme-light"] });
+  resizing.observe(main);
+  theming.observe(document.body, { attributeFilter: ["data-jp-theme-light", "data-vscode-theme-kind"] });
+  darkSystem.addEventListener("change", fit);
   fit();
-  draw();
+  drawStatus();
+  update();
   return () => {
-    for (const [trait, listener] of listeners) model.off(`change:${trait}`, listener);
+    for (const [event, listener] of listeners) model.off(event, listener);
     resizing.disconnect();
     theming.disconnect();
+    darkSystem.removeEventListener("change", fit);
   };
 }

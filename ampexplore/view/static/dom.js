@@ -6,7 +6,7 @@ function filled(element, attributes, children) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else element.setAttribute(name, value);
   }
-  element.append(...children.flat(3).filter((child) => child || child === 0));
+  for (const child of children.flat(4)) if (child || child === 0) element.append(child);
   return element;
 }
 
@@ -37,4 +37,61 @@ export function plural(number, noun) {
 
 export function titled(word) {
   return word[0].toUpperCase() + word.slice(1);
+}
+
+export function number(value) {
+  const size = Math.abs(value);
+  if (size >= 1e6 || (size && size < 1e-3)) return value.toExponential(2).replace(/\.?0*e\+?/, "e");
+  return value.toLocaleString("en", size >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 });
+}
+
+export function bytes(count) {
+  const power = Math.min(Math.floor(Math.log2(count || 1) / 10), 4);
+  return `${number(count / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+export function percent(share) {
+  return Math.abs(share) < 0.001 ? "<0.1%" : `${number(Math.round(share * 1000) / 10)}%`;
+}
+
+export function clipped(text, length) {
+  const letters = [...text];
+  return letters.length > length ? `${letters.slice(0, Math.max(length - 1, 0)).join("")}…` : text;
+}
+
+export function clamp(value, least, most) {
+  return Math.max(least, Math.min(value, most));
+}
+
+const FOCUSABLE = "button, select, input, summary, [tabindex]";
+
+/** Replaces the children. Whoever is using the keyboard stays at the same place among them. */
+export function refill(parent, ...children) {
+  const at = [...parent.querySelectorAll(FOCUSABLE)].indexOf(parent.getRootNode().activeElement);
+  parent.replaceChildren(...children.flat(3).filter(Boolean));
+  if (at >= 0) (parent.querySelectorAll(FOCUSABLE)[at] ?? parent.closest("[tabindex]"))?.focus({ preventScroll: true });
+}
+
+/** `options` are [value, text, disabled]. */
+export function menu(label, value, options, onchange) {
+  return h("select", { "aria-label": label, title: label, onchange: (event) => onchange(event.target.value) },
+    options.map(([name, text, disabled]) => h("option", { value: name, selected: name === value && "", disabled: disabled && "" }, text)));
+}
+
+/** `options` are [value, text]. */
+export function segments(label, value, options, onpick) {
+  return h("div", { class: "segments", role: "group", "aria-label": label }, options.map(([name, text]) =>
+    h("button", { "aria-pressed": String(name === value), onclick: () => onpick(name) }, text)));
+}
+
+export function heading(title, subtitle, ...controls) {
+  return h("div", { class: "bar" },
+    h("div", { class: "titles" }, h("h2", {}, title), h("p", { class: "muted" }, subtitle)),
+    h("div", { class: "controls" }, controls));
+}
+
+export function download(name, type, text) {
+  const href = URL.createObjectURL(new Blob([text], { type }));
+  h("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }

@@ -1,136 +1,116 @@
-// The flow view: the whole step on one lane per dtype, and a zoom that names the reason of each change.
-import { classes, h, plural, s, titled, tone } from "./dom.js";
+// The flow view: the whole step under a strip of modules, its ranges, a lane per dtype, and a zoom.
+import { widestFirst } from "./data.js";
+import { clamp, h, heading, plural, s, titled, tone } from "./dom.js";
+import { saveSvg } from "./picture.js";
+import { callout, peakOf, rangeChart } from "./ranges.js";
+import { moduleStrip, runs } from "./strip.js";
+import { laneOf, ZOOM_PITCH, zoomHeight, zoomPicture } from "./zoom.js";
 
-const GUTTER = 64;
-const ZOOM_PITCH = 38;
-const ZOOM_LANE = 58;
-const FAMILIES = ["float64", "float32", "bfloat16", "float16", "float8", "int", "bool"];
+const LEFT = 62;
+const LIMIT_LABELS = 104;
+const LANE = 17;
+const FUNNEL = 24;
 
 export function flowView(stage, app) {
-  const calls = stage.passes.flatMap((pass) => pass.calls.filter((call) => !call.quiet));
-  calls.sort((a, b) => a.nodes[0].index - b.nodes[0].index);
-  const dtypeOf = (call) => call.dtype ?? call.main.ins[0]?.dtype;
-  const order = (dtype) => FAMILIES.indexOf(stage.dtypes[dtype].family);
-  const lanesOf = (some) => [...new Set(some.map(dtypeOf).filter(Boolean))].sort((a, b) => order(a) - order(b));
-  const firstChange = calls.findIndex((call) => call.change?.before);
-  const holder = h("div", { class: "scroller", tabindex: 0, onkeydown: move });
-  let start = Math.max(0, firstChange - 3);
-  let size = 0;
+  const calls = stage.calls.filter((call) => !call.quiet);
+  const placeOf = new Map(calls.map((call, at) => [call, at]));
+  const lanes = widestFirst(stage, calls.map(laneOf));
+  const holder = h("div", { class: "scroller", tabindex: 0, "aria-label": "Calls", onkeydown: move });
+  let start = Math.max(0, calls.findIndex((call) => call.change?.before) - 3);
+  let frame = null; // The overview, which is drawn again only when its room changes.
+
+  /** A folded view stands at the next call. */
+  function selectedAt() {
+    const { node } = app;
+    return node?.row ? placeOf.get(node.row) ?? calls.findIndex((call) => call.main.index > node.index) : -1;
+  }
 
   function move(event) {
-    const step = { ArrowRight: 1, ArrowLeft: -1 }[event.key];
+    const step = { ArrowRight: 1, ArrowLeft: -1, PageDown: frame?.size, PageUp: -frame?.size }[event.key];
     if (!step) return;
     event.preventDefault();
-    const at = calls.indexOf(app.selectedNode()?.row);
-    const next = calls[at < 0 ? start : at + step];
-    if (next) app.select(next.main.id);
+    app.select(calls[selectedAt() < 0 ? start : clamp(selectedAt() + step, 0, calls.length - 1)].main.id);
   }
 
-  /** Runs of consecutive calls that share a key. */
-  function runs(some, keyOf) {
-    const found = [];
-    some.forEach((call, at) => {
-      const key = keyOf(call);
-      if (!found.length || found.at(-1).key !== key) found.push({ key, from: at });
-      found.at(-1).to = at + 1;
-    });
-    return found;
-  }
-
-  /** The outermost module around a call that takes at most this many calls. */
-  function blockOf(call, most) {
-    let block = null;
-    for (let row = call.parent; row; row = row.parent) if (row.kind !== "repeat" && row.calls <= most) block = row;
-    return block;
-  }
-
-  function strip(some, most, x, y) {
-    return runs(some, (call) => blockOf(call, most)).filter((run) => run.key).map(({ key, from, to }) => {
-      const width = x(to) - x(from) - 1;
-      const label = [key.label, key.label.split(".").at(-1)].find((text) => text.length * 6.6 + 4 < width);
-      return s("g", { class: "block" },
-        s("title", {}, key.module || key.label),
-        s("rect", { x: x(from), y, width: Math.max(width, 0.5), height: 22, rx: Math.min(4, width / 4) }),
-        label && s("text", { x: x(from) + width / 2, y: y + 15, "text-anchor": "middle" }, label));
+  function laneMarks(x, top) {
+    const thickness = Math.max(1, x(1) - x(0) - (x(1) - x(0) > 4));
+    return lanes.map((dtype, lane) => {
+      const y = top + lane * LANE;
+      // Many calls share a pixel, so each pixel is marked once, the paler the fewer of them are in this lane.
+      const columns = new Map();
+      calls.forEach((call, at) => laneOf(call) === dtype && columns.set(Math.floor(x(at)), (columns.get(Math.floor(x(at))) ?? 0) + 1));
+      const isMost = (count) => count * (x(1) - x(0)) >= 0.5;
+      const path = (most) => [...columns].filter(([, count]) => isMost(count) === most).map(([left]) => `M${left} ${y}h${thickness}v13h-${thickness}z`).join("");
+      return s("g", { class: tone(stage, dtype), "data-lane": dtype },
+        s("text", { x: LEFT - 8, y: y + 11, "text-anchor": "end" }, stage.dtypes[dtype].short),
+        s("path", { class: "tip", d: path(true) }), s("path", { class: "tip faded", d: path(false) }));
     });
   }
 
-  function overview(width) {
-    const x = (at) => GUTTER + (at * (width - GUTTER)) / calls.length;
-    const lanes = lanesOf(calls);
-    const bottom = 52 + lanes.length * 20;
-    const phases = runs(calls, (call) => call.pass).map(({ key, from, to }) => [
+  function overview(width, height) {
+    const right = width - (stage.format ? LIMIT_LABELS : 0);
+    const x = (at) => LEFT + (at * (right - LEFT)) / calls.length;
+    const size = Math.min(calls.length, Math.floor((right - LEFT) / ZOOM_PITCH));
+    const strip = moduleStrip(calls, Math.max(calls.length / 6, 12), x, 20, calls.length * 0.3);
+    const room = height - strip.bottom - lanes.length * LANE - FUNNEL - zoomHeight(Math.min(lanes.length, 2)) - 24;
+    const chart = stage.format && rangeChart(stage, calls, x, strip.bottom + 4, clamp(room, 150, 340));
+    const lanesTop = (chart?.bottom ?? strip.bottom) + 8;
+    const bottom = lanesTop + lanes.length * LANE;
+    const phases = runs(calls, (call) => call.pass).slice(0, 200).map(({ key, from, to }) => [
       from > 0 && s("path", { class: "divider", d: `M${x(from)} 0V${bottom}` }),
       x(to) - x(from) > 72 && s("text", { class: "strong", x: x(from) + (from ? 5 : 0), y: 13 }, titled(key.name)),
     ]);
-    const marks = lanes.map((dtype, lane) => {
-      const y = 52 + lane * 20;
-      // Many calls share a pixel, so each is marked once.
-      const columns = new Set(calls.flatMap((call, at) => (dtypeOf(call) === dtype ? [Math.floor(x(at))] : [])));
-      const thickness = Math.max(1, Math.floor(x(1) - x(0)) - (x(1) - x(0) > 4));
-      return s("g", { class: tone(stage, dtype), "data-lane": dtype },
-        s("text", { x: GUTTER - 8, y: y + 12, "text-anchor": "end" }, stage.dtypes[dtype].short),
-        s("path", { class: "tip", d: [...columns].map((left) => `M${left} ${y}h${thickness}v15h-${thickness}z`).join("") }));
-    });
-    const [left, right] = [x(start), x(start + size)];
-    const pick = (event) => {
+    // Of the calls under the pointer, the highest is the one that can be seen.
+    const callAt = (event) => {
       const offset = event.clientX - event.currentTarget.getBoundingClientRect().left;
-      start = Math.round(((offset - GUTTER) / (width - GUTTER)) * calls.length - size / 2);
-      draw();
+      const [from, to] = [-2, 2].map((reach) => clamp(Math.floor(((offset + reach - LEFT) / (right - LEFT)) * calls.length), 0, calls.length - 1));
+      return calls.slice(from, to + 1).reduce((best, call) => (peakOf(stage, call) > peakOf(stage, best) ? call : best));
     };
-    return s("svg", { class: "overview", width, height: bottom + 34, onclick: pick },
-      s("path", { class: "funnel", d: `M${left} 48H${right}V${bottom}L${width} ${bottom + 32}H${GUTTER}L${left} ${bottom}z` }),
-      phases, strip(calls, Math.max(calls.length / 6, 12), x, 22), marks);
+    const [under, over, hint] = [s("g", {}), s("g", { class: "overlay" }), s("title", {})];
+    const element = s("svg", {
+      class: "overview", width, height: bottom + FUNNEL,
+      onclick: (event) => app.select(callAt(event).main.id),
+      onpointermove: (event) => { hint.textContent = callout(stage, callAt(event)); },
+    }, hint, under, strip.shapes, chart?.shapes, phases, laneMarks(x, lanesTop), over);
+    return { width, height, right, x, size, chart, lanesTop, bottom, under, over, element, top: strip.bottom + 4 };
   }
 
-  function zoom(width) {
-    const some = calls.slice(start, start + size);
-    const x = (at) => GUTTER + (at * (width - GUTTER)) / size;
-    const lanes = lanesOf(some);
-    const laneY = (dtype) => 32 + Math.max(lanes.indexOf(dtype), 0) * ZOOM_LANE;
-    const bottom = 32 + lanes.length * ZOOM_LANE;
-    const points = some.map((call, at) => [x(at + 0.5), laneY(dtypeOf(call)) + 27]);
-    const bands = lanes.map((dtype) => s("g", { class: tone(stage, dtype) },
-      s("rect", { class: "band", x: GUTTER, y: laneY(dtype), width: width - GUTTER, height: ZOOM_LANE - 4, rx: 6 }),
-      s("text", { class: "strong", x: GUTTER - 8, y: laneY(dtype) + 31, "text-anchor": "end" }, stage.dtypes[dtype].short)));
-    let isAbove = false;
-    const dots = some.map((call, at) => {
-      const [cx, cy] = points[at];
-      const reason = call.failed ? "raised" : call.change?.reason;
-      // Neighbours' reasons take turns above and below, so they do not overlap.
-      isAbove = reason && some[at - 1]?.change ? !isAbove : true;
-      const selected = app.selectedNode()?.row === call;
-      const name = call.label.length > 20 ? `${call.label.slice(0, 19)}…` : call.label;
-      return s("g", {
-        class: classes("dot", tone(stage, dtypeOf(call)), selected && "selected", call.failed && "failed"),
-        "data-node": call.main.id,
-        onclick: () => app.select(call.main.id),
-      },
-      s("title", {}, [call.label, call.module].filter(Boolean).join(" in ")),
-      s("rect", { class: "target", x: x(at), y: 32, width: x(1) - x(0), height: bottom - 36 }),
-      call.casts ? s("path", { class: "mark cast", d: `M${cx} ${cy - 8}l8 8l-8 8l-8 -8z` }) : s("circle", { class: "mark", cx, cy, r: 6 }),
-      reason && s("text", { class: "reason", x: Math.min(cx, width - 32), y: cy + (isAbove ? -13 : 21), "text-anchor": "middle" }, reason),
-      s("text", { "text-anchor": "end", transform: `translate(${cx + 4} ${bottom + 8}) rotate(-45)` }, name));
-    });
-    return s("svg", { class: "zoom", width, height: bottom + 110 },
-      strip(some, Math.max(size * 0.55, 10), x, 2), bands, s("polyline", { class: "path", points: points.join(" ") }), dots);
+  function marker(at) {
+    const { x, top, bottom, chart, right } = frame;
+    const middle = x(at + 0.5);
+    const text = callout(stage, calls[at]);
+    const half = Math.min(text.length * 3.5, (right - LEFT) / 2);
+    return [
+      s("path", { class: "marker", d: `M${middle} ${top}V${bottom}` }),
+      chart && s("text", { class: "callout", x: clamp(middle, LEFT + half, right - half), y: chart.bottom - 6, "text-anchor": "middle" }, text),
+    ];
   }
 
-  function draw() {
-    const width = Math.max(holder.clientWidth - 36, 320);
-    size = Math.min(calls.length, Math.floor((width - GUTTER) / ZOOM_PITCH));
-    start = Math.max(0, Math.min(start, calls.length - size));
-    holder.replaceChildren(...(size < calls.length ? [overview(width)] : []), calls.length ? zoom(width) : "");
+  function draw(follow) {
+    if (!calls.length) return holder.replaceChildren(h("p", { class: "nothing" }, "Only views ran, which compute nothing."));
+    const [width, height] = [Math.max(holder.offsetWidth - 44, 360), holder.offsetHeight];
+    if (frame?.width !== width || frame.height !== height) frame = overview(width, height);
+    const { x, size, right, lanesTop, bottom } = frame;
+    const at = selectedAt();
+    if (follow && at >= 0 && (at < start || at >= start + size)) start = at - Math.floor(size / 2);
+    start = clamp(start, 0, calls.length - size);
+    const [from, to] = [x(start), Math.max(x(start + size), x(start) + 2)];
+    frame.under.replaceChildren(s("path", { class: "funnel", d: `M${from} ${lanesTop - 3}H${to}V${bottom}L${right} ${bottom + FUNNEL}H${LEFT}L${from} ${bottom}z` }));
+    frame.over.replaceChildren(s("g", {}, at >= 0 && marker(at)));
+    holder.replaceChildren(frame.element, zoomPicture(stage, app, calls.slice(start, start + size), { left: LEFT, right, width }));
   }
 
-  function refresh() {
-    const at = calls.indexOf(app.selectedNode()?.row);
-    if (at >= 0 && (at < start || at >= start + size)) start = at - Math.floor((size || 16) / 2);
-    draw();
+  function whole() {
+    const [upper, lower] = [...holder.children].map((svg) => svg.cloneNode(true));
+    const heightOf = (svg) => Number(svg.getAttribute("height"));
+    return frame && s("svg", { width: frame.width + 20, height: heightOf(upper) + heightOf(lower) },
+      s("g", {}, [...upper.children]), s("g", { transform: `translate(0 ${heightOf(upper)})` }, [...lower.children]));
   }
 
-  const bar = h("div", { class: "bar" }, h("div", {},
-    h("h2", {}, `${plural(calls.length, "call")} in execution order`),
-    h("p", { class: "muted" }, "● call, in the lane of its result · ◇ with a cast · click the lanes to move the zoom")));
-  return { element: h("div", { class: "flow" }, bar, holder), refresh, resize: draw };
+  const counted = `${plural(calls.length, "call")} in execution order`;
+  const legend = stage.format ? [counted, "bars run from median to largest |value|"] : ["No values were seen in this stage, so it has no ranges"];
+  const isMadeUp = stage.format && app.head.madeUpLoss && stage.passes.some((pass) => pass.name === "backward");
+  const bar = heading(stage.rangeLine || counted, [...legend, isMadeUp && "the loss is made up, and so is the size of gradients", "click to zoom"].filter(Boolean).join(" · "),
+    h("button", { class: "action", title: "Save this picture", onclick: () => frame && saveSvg(holder, whole(), `${stage.name}-flow`) }, "SVG"));
+  return { element: h("div", { class: "view flow" }, bar, holder), refresh: () => draw(true), resize: () => draw(true) };
 }

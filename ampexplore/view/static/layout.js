@@ -2,23 +2,24 @@
 import { nodesOf } from "./data.js";
 
 export const BOX_HEIGHT = 30;
-export const MOST_RAILS = 8;
+const MOST_RAILS = 8;
 const MOST_INPUTS = 4;
 const GAP = 20;
 const HEADER = 26;
 
-/** A box is an input, a closed group, a call, or one op. A frame is an open group. */
-export function layOut(stage, pass, everyOp) {
+/** A box is an input, a closed group, a call, or one op. A frame is an open group. `found` narrows the rows. */
+export function layOut(stage, pass, everyOp, found) {
   const boxes = [];
   const frames = [];
   let y = 12;
   let inputsPlaced = 0;
   const place = (box) => {
-    boxes.push({ ...box, y, at: boxes.length, stubs: [] });
+    boxes.push(Object.assign(box, { y, at: boxes.length, stubs: [] }));
     y += BOX_HEIGHT + GAP;
   };
   // An input stands just above the first box that reads it.
   const addBox = (box) => {
+    if (found) return place(box);
     const from = inputsPlaced;
     while (pass.inputs[inputsPlaced]?.reader <= box.nodes.at(-1).index) inputsPlaced++;
     const inputs = pass.inputs.slice(from, inputsPlaced);
@@ -27,8 +28,8 @@ export function layOut(stage, pass, everyOp) {
     if (inputs.length > MOST_INPUTS) boxes.at(-1).stubs.push(...inputs);
   };
   const visit = (row, depth) => {
-    if (row.quiet && !everyOp && !row.revealed) return;
-    const opens = row.children ? row.open : everyOp && row.nodes.length > 1;
+    if (found ? !found.rows.has(row) : row.quiet && !everyOp && !row.revealed) return;
+    const opens = row.children ? (found?.rows.get(row) ?? row).open : everyOp && row.nodes.length > 1;
     if (!opens) {
       const node = everyOp && row.nodes ? row.nodes[0] : undefined;
       return addBox({ row, node, nodes: nodesOf(row) });
@@ -42,7 +43,8 @@ export function layOut(stage, pass, everyOp) {
     y += 7;
   };
   for (const row of pass.rows) visit(row, 0);
-  const boxOf = new Map(boxes.flatMap((box) => (box.value ? [[box.value, box]] : box.nodes.map((n) => [n, box]))));
+  const boxOf = new Map();
+  for (const box of boxes) for (const thing of box.value ? [box.value] : box.nodes) boxOf.set(thing, box);
   const depth = frames.reduce((most, frame) => Math.max(most, frame.depth + 1), 0);
   return { boxes, frames, boxOf, depth, height: y, ...route(edgesBetween(stage, pass, boxes, boxOf)) };
 }

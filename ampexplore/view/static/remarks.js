@@ -1,18 +1,8 @@
-// What must be said about a stage: its error first, then notes, graph breaks and saved tensors.
+// What must be said about a stage: its notes, graph breaks and saved tensors.
 import { h, pill, plural } from "./dom.js";
 
-export function failureBanner(stage, app) {
-  const { headline, message, code, operands, node } = stage.failure;
-  return h("div", { class: "failure", role: "alert" },
-    h("b", {}, headline),
-    node && h("button", { onclick: () => app.select(node) }, "Show the op →"),
-    h("div", { class: "message" }, message),
-    code && h("div", { class: "code" }, code),
-    operands && h("div", {}, operands));
-}
-
-export function remarks(stage, head, app) {
-  const notes = [...stage.notes, ...head.notes];
+export function remarks(stage, app) {
+  const notes = [...stage.notes, ...app.head.notes];
   const isEmpty = stage.passes.length === 0;
   const fold = (summary, open, body) => h("details", { open: open && "" }, h("summary", {}, summary), h("div", { class: "body" }, body));
   return h("div", { class: "remarks" },
@@ -24,8 +14,7 @@ export function remarks(stage, head, app) {
 
 function breakLine(stage, { reason, site }) {
   const place = stage.sites[site];
-  const code = place?.lines.find(([number]) => number === place.line)?.[1].trim();
-  return h("p", {}, place && [h("b", {}, place.place), " ", h("span", { class: "code" }, code), h("br")], reason);
+  return h("p", {}, place && [h("b", {}, place.place), " ", h("span", { class: "code" }, place.code), h("br")], reason);
 }
 
 function savedLine(stage, { node: at, name, size }, app) {

@@ -1,0 +1,54 @@
+// What is wrong: the verdict above every view, a card for each finding, and the badges that refer to them.
+import { classes, h, plural } from "./dom.js";
+
+export function badge(head, finding, isCause = true) {
+  const title = `${finding.severity}${isCause ? "" : ", a consequence"}: ${finding.title}`;
+  return h("span", { class: classes("badge", finding.severity, !isCause && "hollow"), title }, String(head.findings.indexOf(finding) + 1));
+}
+
+export function badges(stage, thing) {
+  return [...(stage.marks.get(thing) ?? [])].slice(0, 3).map(([finding, isCause]) => badge(stage.head, finding, isCause));
+}
+
+/** Text with its `code` set apart. */
+function prose(text) {
+  return text.split(/`([^`]+)`/).map((piece, at) => (at % 2 ? h("code", {}, piece) : piece));
+}
+
+export function findingCard(finding, app) {
+  const [cause] = finding.nodes;
+  const where = [finding.severity, finding.check, finding.place, finding.module].filter(Boolean).join(" · ");
+  return h("div", { class: "card", "data-check": finding.check },
+    badge(app.head, finding),
+    h("div", {},
+      cause ? h("button", { class: "link", onclick: () => app.select(cause) }, prose(finding.title)) : h("b", {}, prose(finding.title)),
+      h("p", { class: "muted" }, where),
+      finding.rest && h("p", {}, prose(finding.rest)),
+      finding.fix && h("p", {}, h("b", {}, "Fix: "), prose(finding.fix))));
+}
+
+export function verdict(stage, app) {
+  const { findings, diagnosed } = app.head;
+  const [first] = findings;
+  const list = () => {
+    app.select("");
+    app.wish({ listing: true });
+  };
+  const all = first && h("button", { class: "link", onclick: list }, `${plural(findings.length, "finding")} →`);
+  const show = (id) => id && h("button", { class: "link", onclick: () => app.select(id) }, "Show the op →");
+  if (stage.failure) {
+    const { headline, message, operands, node } = stage.failure;
+    return h("div", { class: "verdict failure error", role: "alert" },
+      h("div", { class: "says" }, h("b", { class: "alarm" }, headline), h("div", { class: "message" }, message), operands && h("div", {}, operands)),
+      h("div", { class: "ways" }, show(node), all));
+  }
+  if (first && first.severity !== "note") {
+    return h("div", { class: `verdict ${first.severity}`, role: "alert" },
+      badge(app.head, first),
+      h("div", { class: "says" }, h("b", {}, prose(first.title)), " ", h("span", { class: "muted" }, first.place)),
+      h("div", { class: "ways" }, show(first.nodes[0]), all));
+  }
+  const scope = diagnosed ? "after running it again to diagnose it" : "in what this step recorded";
+  return h("div", { class: "verdict clean" },
+    h("div", { class: "says" }, h("b", {}, "✓ No errors or warnings "), h("span", { class: "muted" }, scope)), h("div", { class: "ways" }, all));
+}

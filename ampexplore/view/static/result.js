@@ -1,0 +1,32 @@
+// What the kernel's last piece of work gave: the call sites by their share of the error, or Python's own HTML.
+import { h, heading, number, percent, pill, plural } from "./dom.js";
+import { virtualList } from "./list.js";
+
+export function resultView(stage, app) {
+  const { html, title } = app.get("_result") ?? {};
+  if (title === "Accuracy") return accuracyView(stage, app);
+  const element = h("div", { class: "scroller result", tabindex: 0 }, "Accuracy, Repair and Compare show their results here.");
+  // The one place that takes markup. It is ampexplore's own, with users' text escaped, and gets a root of its own.
+  if (html) element.attachShadow({ mode: "open" }).innerHTML = html;
+  return { element, refresh() {} };
+}
+
+function accuracyView(stage, app) {
+  const firstNodes = new Map([...stage.errors].reverse().filter(([node]) => node.row).map(([node, site]) => [site, node.row.main]));
+  const size = (site) => Math.abs(site.share ?? 0);
+  const sites = [...firstNodes.keys()].sort((a, b) => size(b) - size(a));
+  const draw = (site) => {
+    const node = firstNodes.get(site);
+    return h("div", { class: "row" },
+      h("span", { class: "share", style: `--heat:${Math.min(size(site), 1)}` }, site.share === undefined ? "unknown" : percent(site.share)),
+      h("span", { class: "size" }, site.local === undefined ? "" : number(site.local)),
+      pill(stage, node.row.dtype),
+      h("span", { class: "name" }, h("b", {}, node.row.label), " ", node.module, " ", h("span", { class: "muted" }, stage.sites[node.site]?.place)));
+  };
+  const header = h("div", { class: "row head" }, h("span", { class: "share" }, "Share"), h("span", { class: "size" }, "Own error"), "Call site");
+  const list = virtualList("Call sites", draw, (site) => app.select(firstNodes.get(site).id), header);
+  const notes = app.head.errorNotes.map((note) => h("p", { class: "tools" }, note));
+  const bar = heading(`The error against float32, over ${plural(sites.length, "call site")}`, "The graph can now be coloured by share of error");
+  const refresh = () => list.show(sites, sites.indexOf(stage.errors.get(app.node)));
+  return { element: h("div", { class: "view" }, bar, notes, list.element), refresh, resize: list.paint };
+}

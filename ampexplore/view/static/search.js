@@ -1,0 +1,63 @@
+// Narrows a stage to the calls that match the search box and the filter.
+import { lineage, widestFirst } from "./data.js";
+import { h, menu } from "./dom.js";
+
+const MOST_OPENED = 24; // With more matches than this, repeated blocks stay folded.
+
+/**
+ * Null if nothing is asked for. Otherwise the matching `calls` in execution order, and `rows`:
+ * those calls and the groups around them, each with an open state of its own.
+ */
+export function find(stage, { query, filter, everyOp }) {
+  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
+  if (!words.length && !filter) return null;
+  const passes = {
+    "": () => true,
+    casts: (call) => call.nodes.some((node) => node.kind === "cast" && node.reason),
+    changes: (call) => call.change,
+    findings: (call) => stage.marks.has(call) || call.failed,
+  }[filter] ?? ((call) => call.nodes.some((node) => node.outs.some((value) => value.dtype === filter)) && (everyOp || call.dtype === filter));
+  const kept = stage.calls.filter((call) => (words.length || everyOp || !call.quiet || stage.marks.has(call)) && passes(call));
+  // A number is a line, and ":15" must not find line 150.
+  const terms = words.map((word) => (/^\d+$/.test(word) ? `:${word} ` : /:\d+$/.test(word) ? `${word} ` : word));
+  const having = (textOf) => kept.filter((call) => terms.every((term) => textOf(call).includes(term)));
+  let calls = having((call) => names(stage, call));
+  if (!calls.length) calls = having((call) => `${names(stage, call)} ${stage.sites[call.main.site]?.code?.toLowerCase() ?? ""}`);
+  const rows = new Map();
+  for (const call of calls) {
+    for (const row of lineage(call)) if (!rows.has(row)) rows.set(row, { open: row.kind !== "repeat" || calls.length <= MOST_OPENED });
+  }
+  return { calls, rows };
+}
+
+function names(stage, call) {
+  const { module, group, site, userSite } = call.main;
+  call.names ??= [
+    call.label, module, group, stage.sites[site]?.place, stage.sites[userSite]?.place, ...call.nodes.flatMap((node) => [node.op, node.fx, node.id]), "",
+  ].join(" ").toLowerCase();
+  return call.names;
+}
+
+/** The search box and the filter. Enter goes to the next match, and Shift+Enter to the one before. */
+export function searchControls(stage, app, onchange) {
+  const { wishes } = app;
+  if (!["", "casts", "changes", "findings", ...Object.keys(stage.dtypes)].includes(wishes.filter)) wishes.filter = "";
+  const step = (event) => {
+    const calls = event.key === "Enter" && find(stage, wishes)?.calls;
+    if (!calls?.length) return;
+    const at = calls.indexOf(app.node?.row);
+    app.select(calls.at(event.shiftKey ? Math.max(at, 0) - 1 : (at + 1) % calls.length).main.id);
+  };
+  const change = (name, value) => {
+    wishes[name] = value;
+    onchange();
+  };
+  const dtypes = widestFirst(stage, Object.keys(stage.dtypes)).map((dtype) => [dtype, `Only ${stage.dtypes[dtype].short}`]);
+  return [
+    h("input", {
+      type: "search", value: wishes.query, placeholder: "Search op, module or line", "aria-label": "Search",
+      oninput: (event) => change("query", event.target.value), onkeydown: step,
+    }),
+    menu("Filter", wishes.filter, [["", "All calls"], ["changes", "Only changes"], ["casts", "Only casts"], ["findings", "Only findings"], ...dtypes], (value) => change("filter", value)),
+  ];
+}

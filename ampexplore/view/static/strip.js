@@ -1,0 +1,50 @@
+// The strip of modules above a run of calls.
+import { clipped, s } from "./dom.js";
+
+const HEIGHT = 20;
+const LETTER = 6.8;
+
+/** Runs of consecutive calls that share a key. */
+export function runs(calls, keyOf) {
+  const found = [];
+  calls.forEach((call, at) => {
+    const key = keyOf(call);
+    if (!found.length || found.at(-1).key !== key) found.push({ key, from: at });
+    found.at(-1).to = at + 1;
+  });
+  return found;
+}
+
+/** The outermost group around a call that holds at most this many calls. */
+function blockOf(call, most) {
+  let block = null;
+  for (let row = call.parent; row; row = row.parent) if (row.kind !== "repeat" && row.calls <= most) block = row;
+  return block;
+}
+
+/** With `outerMost`, larger modules such as an encoder get a tier of their own above the blocks. */
+export function moduleStrip(calls, most, x, top, outerMost = 0) {
+  const blocks = (limit) => runs(calls, (call) => blockOf(call, limit)).filter(({ key, from, to }) => key && x(to) - x(from) >= 1.5);
+  const outer = outerMost > most ? blocks(outerMost).filter(({ key }) => key.calls > most) : [];
+  const tiers = [outer, blocks(most)].filter((tier) => tier.length);
+  return { shapes: tiers.map((tier, at) => drawTier(tier, x, top + at * (HEIGHT + 2))), bottom: top + tiers.length * (HEIGHT + 2) };
+}
+
+function drawTier(tier, x, y) {
+  let free = 0;
+  const boxes = tier.map(({ key, from, to }) => s("g", { class: "block" },
+    s("title", {}, key.module || key.label),
+    s("rect", { x: x(from), y, width: x(to) - x(from) - 1, height: HEIGHT, rx: Math.min(4, (x(to) - x(from)) / 4) })));
+  const labels = tier.map(({ key, from, to }) => {
+    const [width, middle] = [x(to) - x(from), (x(from) + x(to)) / 2];
+    const last = key.label.split(".").at(-1).replace(/^\[(\d+)\]$/, "$1");
+    const isNumber = /^\d+$/.test(last);
+    let label = (isNumber && tier.length > 6 ? [last] : [key.label, last]).find((text) => text.length * LETTER + 2 < width);
+    // Blocks too narrow for their numbers are labelled as an axis is, every so often.
+    if (!label && isNumber && middle > free && (width > 7 || last % 10 === 0)) label = last;
+    if (!label && width > 5 * LETTER) label = clipped(last, Math.floor(width / LETTER) - 1);
+    if (label) free = middle + label.length * LETTER + 6;
+    return label && s("text", { class: "halo", x: middle, y: y + 14, "text-anchor": "middle" }, label);
+  });
+  return [boxes, labels];
+}

@@ -1,0 +1,37 @@
+// The decomposition view: the selected call, above the few that were looked at before it.
+import { drawDecomposition } from "./decomposition.js";
+import { h, menu, refill } from "./dom.js";
+
+const MOST_PINNED = 4;
+
+export function treesView(stage, app) {
+  const holder = h("div", { class: "scroller trees" });
+  const tools = h("div", { class: "tools controls" });
+  const kindOf = (call) => `${call.label} → ${stage.dtypes[call.dtype]?.short ?? "no tensor"}`;
+  const kinds = new Map();
+  for (const call of stage.calls) if (!call.quiet && !kinds.has(kindOf(call))) kinds.set(kindOf(call), call);
+  stage.pinned ??= [...kinds.values()].slice(0, MOST_PINNED);
+
+  async function entry(call) {
+    const { id } = call.main;
+    const { trees, treeOf } = await app.load(app.send ? `trees/${id}` : "trees").catch(() => ({ trees: [], treeOf: {} }));
+    const code = stage.sites[call.main.site]?.code;
+    return { tree: trees[treeOf[id]], module: call.module, code, selected: call === app.node?.row, onselect: () => app.select(id) };
+  }
+
+  async function refresh() {
+    const { node } = app;
+    if (node?.row && !stage.pinned.includes(node.row)) stage.pinned = [node.row, ...stage.pinned].slice(0, MOST_PINNED);
+    const options = [["", "Add a call…"], ...[...kinds].slice(0, 500).map(([kind, call]) => [call.main.id, kind])];
+    refill(tools, menu("Add a call", "", options, (id) => app.select(id)), h("span", { class: "muted" }, "or select one in any view"));
+    const entries = await Promise.all(stage.pinned.map(entry));
+    if (node !== app.node) return;
+    const known = entries.filter(({ tree }) => tree);
+    const drawing = h("div", {});
+    if (known.length) drawDecomposition(drawing, known);
+    const lacks = !known.length || entries.some(({ tree, selected }) => selected && !tree);
+    refill(holder, lacks && h("p", { class: "nothing" }, `No decomposition could be made of ${node?.row?.label ?? "these calls"}.`), drawing);
+  }
+
+  return { element: h("div", { class: "view" }, holder, tools), refresh };
+}
