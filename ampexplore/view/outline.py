@@ -210,6 +210,8 @@ def _change(recording: Recording, changes: list[Node]) -> Change:
         text = "a write" if name in ("setitem", "copy_") else f"{name}({short(after) if node.call.names_dtype else ''})"
     elif reason == "custom_fwd":
         text = "cast_inputs"
+    elif reason == "fsdp":
+        text = "its MixedPrecisionPolicy"
     elif reason == "autograd":
         text = "matches the gradient to its tensor"
     elif node.kind == "cast":

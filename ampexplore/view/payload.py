@@ -106,10 +106,10 @@ def _dtype_data(name: str) -> dict[str, Any]:
 
 
 def _kept_bytes(recording: Recording, stage: Stage) -> Counter[str]:
-    """What each node keeps for backward. Parameters take no memory of their own."""
+    """What each node keeps for backward. Parameters and buffers take no memory of their own."""
     kept: Counter[str] = Counter()
     for item in stage.kept:
-        kept[item.node_id] += item.nbytes if item.role != "parameter" else 0
+        kept[item.node_id] += item.nbytes if item.role not in ("parameter", "buffer") else 0
     if stage.name == "aot_forward" and "aot_backward" in recording.stages:
         for node in recording.stages["aot_backward"].saved():
             kept[node.forward_id or ""] += node.outputs[0].nbytes or 0

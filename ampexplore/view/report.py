@@ -6,10 +6,11 @@ import base64
 import hashlib
 import html
 import json
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..model.destination import check_destination as check_destination
+from ..model.destination import write_whole
 from ..model.finding import Finding
 from ..model.graph import Stage
 from ..model.recording import Recording
@@ -84,23 +85,5 @@ def verdict(recording: Recording, findings: list[Finding]) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(f"<p>{line}</p>" for line in lines)}</div>'
 
 
-def check_destination(path: str | os.PathLike[str]) -> Path:
-    """Fail before the stages are captured, which can take minutes."""
-    destination = Path(path).expanduser()
-    if destination.is_dir():
-        raise IsADirectoryError(f"{destination} is a folder. Give a file name, such as report.html.")
-    if not destination.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {destination}: there is no folder {destination.parent}.")
-    return destination
-
-
 def write_page(destination: Path, content: str) -> Path:
-    """An earlier report is replaced only by a whole new one."""
-    target = destination.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}.part")
-    try:
-        draft.write_bytes(content.encode("utf-8", "backslashreplace"))
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-    return destination
+    return write_whole(destination, content.encode("utf-8", "backslashreplace"))
