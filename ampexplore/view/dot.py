@@ -10,7 +10,7 @@ import re
 import graphviz
 
 from ..model import dtypes
-from ..model.graph import Stage, Value, principal
+from ..model.graph import Stage, Value
 from ..model.recording import Recording
 from . import assets, wording
 from .levels import connections
@@ -93,8 +93,8 @@ def _draw(cluster: graphviz.Digraph, recording: Recording, prefix: str, rows: li
 def _label(recording: Recording, row: Row) -> str:
     detail = f' <font color="{_GREY}">{_text(row.detail)}</font>' if row.detail else ""
     lines = [f"<b>{_text(row.label)}</b>{detail}  {_text(row.dtype or '')}"]
-    if row.failed and row.nodes:
-        lines.append(f'<font color="{_RED}">{_text(wording.failing_operands(recording, principal(row.nodes)))}</font>')
+    if row.failed and row.main:
+        lines.append(f'<font color="{_RED}">{_text(wording.failing_operands(recording, row.main))}</font>')
     elif change := row.change:
         arrow = (
             f"{dtypes.short(change.before)} → {dtypes.short(change.after)}  " if change.before and change.after else ""

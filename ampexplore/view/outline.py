@@ -31,6 +31,7 @@ class Change:
 class Row:
     """A call with its `nodes`, or a group with its `children`.
 
+    - `main`: the node that stands for a call.
     - `sides`: operands that come from outside the flow, such as weights: name, dtype, and dtype after a cast.
     - `quiet`: only views, which the picture leaves out until asked.
     - `tally`: the calls in it, counted by the reason for their change of precision; "" for none.
@@ -42,6 +43,7 @@ class Row:
     detail: str = ""
     module: str = ""
     nodes: list[Node] = field(default_factory=list)
+    main: Node | None = None
     children: list[Row] = field(default_factory=list)
     dtype: str | None = None
     change: Change | None = None
@@ -151,6 +153,8 @@ def _call_row(recording: Recording, nodes: list[Node], escaping: set[Value]) -> 
     feeding = {value.producer for value in passed_on}  # The rest of a derivative is for the weights.
     for node in reversed(nodes):
         feeding.update(node.reads if node.id in feeding else ())
+    for_input = [node for node in nodes if node.id in feeding and node.kind == "op"]
+    row.main = principal(for_input) if forward and for_input and not main.error else main
     changes = []
     for node in filter(wording.changes_precision, nodes):
         result = node.outputs[0].dtype

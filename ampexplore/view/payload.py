@@ -12,7 +12,7 @@ from typing import Any
 
 from ..model import dtypes
 from ..model.finding import Finding
-from ..model.graph import Node, Site, Stage, Value, principal
+from ..model.graph import Node, Site, Stage, Value
 from ..model.recording import ID_PREFIXES, STAGE_TITLES, Recording
 from . import decomposition, levels, magnitudes, table, wording
 from .outline import Pass, Row, outline
@@ -183,7 +183,6 @@ class _StageWriter:
 
     def _row(self, row: Row) -> dict[str, Any]:
         change = row.change
-        main = principal(row.nodes) if row.nodes else None
         spans = magnitudes.spans(self._recording, row.nodes)
         is_nonfinite = not self._nonfinite.isdisjoint(row.nodes)
         return _lean(
@@ -193,7 +192,7 @@ class _StageWriter:
             module=row.module,
             dtype=row.dtype,
             nodes=[self._index[node.id] for node in row.nodes],
-            main=main and self._index[main.id],
+            main=row.main and self._index[row.main.id],
             children=[self._row(child) for child in row.children],
             calls=row.tally.total() if row.children else None,
             change=change and _lean(before=change.before, after=change.after, reason=change.reason, text=change.text),

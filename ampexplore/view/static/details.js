@@ -93,15 +93,15 @@ function dtypeStory(stage, node, app) {
   const source = dtypeSource(stage, value);
   const fate = dtypeFate(value, node.row?.pass ?? stage.passes[0]);
   fate.calls.delete(node.row);
-  const reference = (other) => h("button", { class: "reference", onclick: () => app.select(other.id) }, other.row.label, other.module && ` in ${other.module}`);
+  const reference = (other) => h("button", { class: "reference", title: other.module, onclick: () => app.select(other.id) }, other.row.label, other.module && ` in ${other.module.split(".").slice(-2).join(".")}`);
   const from = source.node
     ? [source.node.row === node.row ? "this call" : reference(source.node), ` (${source.node.reason ?? "made in this dtype"})`]
     : `${source.value.name ?? "a tensor made outside"}, which has it already`;
   const ends = [...new Map(fate.ends.map((end) => [end.row, end])).values()];
-  const carried = fate.calls.size ? `through ${plural(fate.calls.size, "more call")}` : "no further";
+  const carried = fate.calls.size > 0 && ` It passes on through ${plural(fate.calls.size, "more call")}.`;
   return h("div", { class: "lineage" },
     h("h5", {}, "The result's dtype"),
-    h("p", {}, pill(stage, value.dtype), " comes from ", from, `, and goes ${carried}`, ends.length ? ", until:" : "."),
+    h("p", {}, pill(stage, value.dtype), " comes from ", from, ".", carried, ends.length > 0 && " It changes at:"),
     ends.slice(0, MOST_LINKS).map((end) => h("p", {}, "→ ", pill(stage, end.outs[0]?.dtype), " ", reference(end), ` (${end.reason})`)),
     ends.length > MOST_LINKS && h("p", { class: "muted" }, `and ${(ends.length - MOST_LINKS).toLocaleString("en")} more`));
 }

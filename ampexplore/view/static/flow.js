@@ -9,7 +9,8 @@ import { laneOf, ZOOM_PITCH, zoomHeight, zoomPicture } from "./zoom.js";
 const LEFT = 62;
 const LIMIT_LABELS = 104;
 const LANE = 17;
-const FUNNEL = 24;
+const FUNNEL = 20;
+const CALLOUT = 22;
 
 export function flowView(stage, app) {
   const calls = stage.calls.filter((call) => !call.quiet);
@@ -52,9 +53,9 @@ export function flowView(stage, app) {
     const x = (at) => LEFT + (at * (right - LEFT)) / calls.length;
     const size = Math.min(calls.length, Math.floor((right - LEFT) / ZOOM_PITCH));
     const strip = moduleStrip(calls, Math.max(calls.length / 6, 12), x, 20, calls.length * 0.3);
-    const room = height - strip.bottom - lanes.length * LANE - FUNNEL - zoomHeight(Math.min(lanes.length, 2)) - 24;
+    const room = height - strip.bottom - lanes.length * LANE - FUNNEL - zoomHeight(Math.min(lanes.length, 2)) - CALLOUT - 8;
     const chart = stage.format && rangeChart(stage, calls, x, strip.bottom + 4, clamp(room, 150, 340));
-    const lanesTop = (chart?.bottom ?? strip.bottom) + 8;
+    const lanesTop = (chart?.bottom ?? strip.bottom) + CALLOUT;
     const bottom = lanesTop + lanes.length * LANE;
     const phases = runs(calls, (call) => call.pass).slice(0, 200).map(({ key, from, to }) => [
       from > 0 && s("path", { class: "divider", d: `M${x(from)} 0V${bottom}` }),
@@ -72,17 +73,17 @@ export function flowView(stage, app) {
       onclick: (event) => app.select(callAt(event).main.id),
       onpointermove: (event) => { hint.textContent = callout(stage, callAt(event)); },
     }, hint, under, strip.shapes, chart?.shapes, phases, laneMarks(x, lanesTop), over);
-    return { width, height, right, x, size, chart, lanesTop, bottom, under, over, element, top: strip.bottom + 4 };
+    return { width, height, right, x, size, lanesTop, bottom, under, over, element, top: strip.bottom + 4 };
   }
 
   function marker(at) {
-    const { x, top, bottom, chart, right } = frame;
+    const { x, top, bottom, lanesTop, right } = frame;
     const middle = x(at + 0.5);
     const text = callout(stage, calls[at]);
     const half = Math.min(text.length * 3.5, (right - LEFT) / 2);
     return [
-      s("path", { class: "marker", d: `M${middle} ${top}V${bottom}` }),
-      chart && s("text", { class: "callout", x: clamp(middle, LEFT + half, right - half), y: chart.bottom - 6, "text-anchor": "middle" }, text),
+      s("path", { class: "marker", d: `M${middle} ${top}V${lanesTop - CALLOUT + 3}M${middle} ${lanesTop - 3}V${bottom}` }),
+      s("text", { class: "callout", x: clamp(middle, LEFT + half, right - half), y: lanesTop - 7, "text-anchor": "middle" }, text),
     ];
   }
 
@@ -108,7 +109,7 @@ export function flowView(stage, app) {
   }
 
   const counted = `${plural(calls.length, "call")} in execution order`;
-  const legend = stage.format ? [counted, "bars run from median to largest |value|"] : ["No values were seen in this stage, so it has no ranges"];
+  const legend = stage.format ? [counted, `bars: median to largest |value|, pale if not ${stage.dtypes[stage.format].short}`] : ["No values were seen in this stage, so it has no ranges"];
   const isMadeUp = stage.format && app.head.madeUpLoss && stage.passes.some((pass) => pass.name === "backward");
   const bar = heading(stage.rangeLine || counted, [...legend, isMadeUp && "the loss is made up, and so is the size of gradients", "click to zoom"].filter(Boolean).join(" · "),
     h("button", { class: "action", title: "Save this picture", onclick: () => frame && saveSvg(holder, whole(), `${stage.name}-flow`) }, "SVG"));

@@ -22,7 +22,7 @@ export function headerOf(app) {
       !head.alone && h("nav", { class: "tabs", role: "tablist", "aria-label": "View" }, views.map(([name, title]) => tab("view", name, title))),
       h("span", { class: "about muted", title: `${about} · torch ${head.torch}` }, about),
       head.fill && h("button", { title: "Light or dark", "aria-label": "Light or dark", onclick: () => app.wish({ dark: !app.dark }) }, "◐")),
-    h("div", { class: "line" },
+    (app.send || head.stages.length > 1 || head.stages[0].name !== "eager") && h("div", { class: "line" },
       h("nav", { class: "segments", role: "tablist", "aria-label": "Stage" }, head.stages.map(({ name, title }) => tab("stage", name, title))),
       app.send && controls(app)),
   ];

@@ -2,7 +2,7 @@
 import { clipped, s } from "./dom.js";
 
 const HEIGHT = 20;
-const LETTER = 6.8;
+const LETTER = 6.4;
 
 /** Runs of consecutive calls that share a key. */
 export function runs(calls, keyOf) {
@@ -15,9 +15,9 @@ export function runs(calls, keyOf) {
   return found;
 }
 
-/** The outermost group around a call that holds at most this many calls. */
+/** The outermost group around a call that holds at most this many calls. A layer of one call is its own. */
 function blockOf(call, most) {
-  let block = null;
+  let block = call.detail && call.detail !== "recomputed" ? call : null;
   for (let row = call.parent; row; row = row.parent) if (row.kind !== "repeat" && row.calls <= most) block = row;
   return block;
 }
@@ -37,12 +37,13 @@ function drawTier(tier, x, y) {
     s("rect", { x: x(from), y, width: x(to) - x(from) - 1, height: HEIGHT, rx: Math.min(4, (x(to) - x(from)) / 4) })));
   const labels = tier.map(({ key, from, to }) => {
     const [width, middle] = [x(to) - x(from), (x(from) + x(to)) / 2];
-    const last = key.label.split(".").at(-1).replace(/^\[(\d+)\]$/, "$1");
+    const name = key.nodes ? key.detail.split(" · ")[0] : key.label;
+    const last = name.split(".").at(-1).replace(/^\[(\d+)\]$/, "$1");
     const isNumber = /^\d+$/.test(last);
-    let label = (isNumber && tier.length > 6 ? [last] : [key.label, last]).find((text) => text.length * LETTER + 2 < width);
+    let label = (isNumber && tier.length > 6 ? [last] : [name, last]).find((text) => text.length * LETTER + 2 < width);
     // Blocks too narrow for their numbers are labelled as an axis is, every so often.
     if (!label && isNumber && middle > free && (width > 7 || last % 10 === 0)) label = last;
-    if (!label && width > 5 * LETTER) label = clipped(last, Math.floor(width / LETTER) - 1);
+    if (!label && width > 5 * LETTER) label = clipped(last, Math.floor(width / LETTER));
     if (label) free = middle + label.length * LETTER + 6;
     return label && s("text", { class: "halo", x: middle, y: y + 14, "text-anchor": "middle" }, label);
   });
