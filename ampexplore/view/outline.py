@@ -334,12 +334,17 @@ def _repeat_row(first: Row, rest: list[Row], period: int, times: int) -> Row:
 
 
 def _open_some(rows: list[Row]) -> None:
-    """Open groups level by level while the picture stays short, and always down to a failure."""
+    """Open groups level by level while the picture stays short, and always down to a failure.
+
+    Where not all fits, modules with no change of precision stay closed.
+    """
     shown = sum(not row.quiet for row in rows)
+    all_fits = sum(row.tally.total() for row in rows) <= _OPEN_ROWS
     waiting = [row for row in rows if row.children]
     for row in waiting:
         more = sum(not child.quiet for child in row.children)
-        is_alone = shown <= 3
-        if row.failed or (row.kind != "repeat" and not row.opaque and (is_alone or shown + more <= _OPEN_ROWS)):
+        is_worth = all_fits or row.change or row.kind != "module"
+        fits = shown <= 3 or (is_worth and shown + more <= _OPEN_ROWS)
+        if row.failed or (row.kind != "repeat" and not row.opaque and fits):
             row.open, shown = True, shown + more
             waiting += [child for child in row.children if child.children]

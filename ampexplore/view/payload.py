@@ -29,6 +29,7 @@ def head(recording: Recording, findings: list[Finding], offered: tuple[str, ...]
         "torch": recording.torch_version,
         "notes": recording.notes,
         "madeUpLoss": recording.made_up_loss,
+        "fake": recording.settings.fake,
         "diagnosed": recording.diagnosis is not None,
         "stages": [
             {"name": n, "title": STAGE_TITLES[n], "prefix": ID_PREFIXES[n], "captured": n in recording.stages}

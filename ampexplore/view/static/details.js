@@ -24,7 +24,8 @@ export function detailsPanel(stage, app) {
 function story(stage, node, app) {
   const call = node.row?.nodes ?? [node];
   const ownWords = node.error ?? node.why;
-  const others = [...new Set(call.map((other) => other.why))].filter((why) => why && why !== node.why).slice(0, 3);
+  // One sentence for each other reason in the call. Autocast casts the input last, after the weights.
+  const others = new Map(call.filter((other) => other.why && !(node.why && other.reason === node.reason)).map((other) => [other.reason, other.why]));
   const where = [node.group, node.module].filter(Boolean).join(", ");
   const go = (text, view) => !app.head.alone && app.get("view") !== view && h("button", { class: "link", onclick: () => app.set({ view }) }, `${text} →`);
   const jump = (text, id) => id && app.stageOf(id) && h("button", { class: "link", onclick: () => app.select(id) }, `${text} →`);
@@ -32,7 +33,7 @@ function story(stage, node, app) {
     h("h3", {}, call.length > 1 ? node.row.label : node.call, " ", where && h("span", { class: "muted" }, `in ${where}`)),
     h("p", { class: "muted" }, `${node.phase} · ${node.autocast ? `${node.autocast} autocast` : "autocast off"}`),
     ownWords && h("p", { class: node.error && "alarm" }, ownWords),
-    others.map((why) => h("p", {}, why)),
+    [...others.values()].map((why) => h("p", {}, why)),
     node.kind === "opaque" && h("p", {}, "The kernel cannot be seen. Dtypes and ranges are measured at its boundary."),
     node.row?.mayDiffer && h("p", {}, h("b", {}, "≈ May differ on the real device. "), node.row.mayDiffer),
     sourceBox(stage.sites[node.site], 1),

@@ -28,7 +28,7 @@ export function findingCard(finding, app) {
 }
 
 export function verdict(stage, app) {
-  const { findings, diagnosed } = app.head;
+  const { findings, diagnosed, fake } = app.head;
   const [first] = findings;
   const list = () => {
     app.select("");
@@ -48,7 +48,7 @@ export function verdict(stage, app) {
       h("div", { class: "says" }, h("b", {}, prose(first.title)), " ", h("span", { class: "muted" }, first.place)),
       h("div", { class: "ways" }, show(first.nodes[0]), all));
   }
-  const scope = diagnosed ? "after running it again to diagnose it" : "in what this step recorded";
+  const scope = fake ? "in its dtypes; it has no values to check" : diagnosed ? "after running it again to diagnose it" : "in what this step recorded";
   return h("div", { class: "verdict clean" },
     h("div", { class: "says" }, h("b", {}, "✓ No errors or warnings "), h("span", { class: "muted" }, scope)), h("div", { class: "ways" }, all));
 }

@@ -69,7 +69,7 @@ export function flowView(stage, app) {
     };
     const [under, over, hint] = [s("g", {}), s("g", { class: "overlay" }), s("title", {})];
     const element = s("svg", {
-      class: "overview", width, height: bottom + FUNNEL,
+      class: "overview", width, height: bottom + (size < calls.length ? FUNNEL : 0),
       onclick: (event) => app.select(callAt(event).main.id),
       onpointermove: (event) => { hint.textContent = callout(stage, callAt(event)); },
     }, hint, under, strip.shapes, chart?.shapes, phases, laneMarks(x, lanesTop), over);
@@ -96,7 +96,7 @@ export function flowView(stage, app) {
     if (follow && at >= 0 && (at < start || at >= start + size)) start = at - Math.floor(size / 2);
     start = clamp(start, 0, calls.length - size);
     const [from, to] = [x(start), Math.max(x(start + size), x(start) + 2)];
-    frame.under.replaceChildren(s("path", { class: "funnel", d: `M${from} ${lanesTop - 3}H${to}V${bottom}L${right} ${bottom + FUNNEL}H${LEFT}L${from} ${bottom}z` }));
+    if (size < calls.length) frame.under.replaceChildren(s("path", { class: "funnel", d: `M${from} ${lanesTop - 3}H${to}V${bottom}L${right} ${bottom + FUNNEL}H${LEFT}L${from} ${bottom}z` }));
     frame.over.replaceChildren(s("g", {}, at >= 0 && marker(at)));
     holder.replaceChildren(frame.element, zoomPicture(stage, app, calls.slice(start, start + size), { left: LEFT, right, width }));
   }
@@ -109,7 +109,7 @@ export function flowView(stage, app) {
   }
 
   const counted = `${plural(calls.length, "call")} in execution order`;
-  const legend = stage.format ? [counted, `bars: median to largest |value|, pale if not ${stage.dtypes[stage.format].short}`] : ["No values were seen in this stage, so it has no ranges"];
+  const legend = stage.format ? [counted, `bars: median to largest |value|, pale if not ${stage.dtypes[stage.format].short}`] : ["No values here, so no ranges", "● call", "◇ with a cast", "◎ shares the selected dtype"];
   const isMadeUp = stage.format && app.head.madeUpLoss && stage.passes.some((pass) => pass.name === "backward");
   const bar = heading(stage.rangeLine || counted, [...legend, isMadeUp && "the loss is made up, and so is the size of gradients", "click to zoom"].filter(Boolean).join(" · "),
     h("button", { class: "action", title: "Save this picture", onclick: () => frame && saveSvg(holder, whole(), `${stage.name}-flow`) }, "SVG"));

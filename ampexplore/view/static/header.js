@@ -15,12 +15,11 @@ export function headerOf(app) {
     role: "tab", "aria-selected": String(app.get(trait) === name), [`data-${trait}`]: name, onclick: () => app.set({ [trait]: name }),
   }, title);
   const views = Object.entries({ ...VIEW_TITLES, result: app.get("_result")?.title }).filter(([, title]) => title);
-  const about = `${head.title} · ${head.settings}`;
   return [
     h("div", { class: "line" },
       h("b", { class: "brand" }, "ampexplore"),
       !head.alone && h("nav", { class: "tabs", role: "tablist", "aria-label": "View" }, views.map(([name, title]) => tab("view", name, title))),
-      h("span", { class: "about muted", title: `${about} · torch ${head.torch}` }, about),
+      h("span", { class: "about muted", title: `${head.title} · torch ${head.torch}` }, h("span", { class: "name" }, head.title), ` · ${head.settings}`),
       head.fill && h("button", { title: "Light or dark", "aria-label": "Light or dark", onclick: () => app.wish({ dark: !app.dark }) }, "◐")),
     (app.send || head.stages.length > 1 || head.stages[0].name !== "eager") && h("div", { class: "line" },
       h("nav", { class: "segments", role: "tablist", "aria-label": "Stage" }, head.stages.map(({ name, title }) => tab("stage", name, title))),

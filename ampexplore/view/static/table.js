@@ -1,5 +1,5 @@
 // `run.table()`, with the search of the graph view and an export to CSV.
-import { clamp, download, h, heading, plural, refill } from "./dom.js";
+import { clamp, download, h, heading, pill, plural, refill } from "./dom.js";
 import { virtualList } from "./list.js";
 import { find, searchControls } from "./search.js";
 
@@ -17,6 +17,12 @@ function csv(columns, rows) {
   return `\ufeff${[columns.map(({ name }) => name), ...lines].join("\r\n")}\r\n`; // The mark tells Excel that it is UTF-8.
 }
 
+/** A cell without Python's punctuation. The end of a path says more than its beginning. */
+function brief(name, text) {
+  if (name === "file") return text.replace(/^.+(?=[/\\])/, "…");
+  return /^(inputs|reused)$|_(dtypes|shapes)$/.test(name) ? text.replace(/^\(|,?\)$|'/g, "") : text;
+}
+
 export function tableView(stage, app) {
   const header = h("div", { class: "row head code", role: "row" });
   const bar = h("div", {});
@@ -26,13 +32,12 @@ export function tableView(stage, app) {
   let rows = [];
 
   function cell({ name, width }, text, role) {
-    // The end of a path says more than its beginning.
-    const shown = name === "file" ? text.replace(/^.+(?=[/\\])/, "…") : text;
-    return h("span", { role, title: text, style: `width:${width}px` }, shown);
+    return h("span", { role, title: text, style: `width:${width}px` }, brief(name, text));
   }
 
   function draw(at) {
-    return h("div", { class: "row code", role: "row", "data-node": stage.nodes[at].id }, columns.map((column) => cell(column, column.cells[at], "cell")));
+    const { id, outs } = stage.nodes[at];
+    return h("div", { class: "row code", role: "row", "data-node": id }, h("span", { class: "result" }, pill(stage, outs[0]?.dtype)), columns.map((column) => cell(column, column.cells[at], "cell")));
   }
 
   function narrow() {
@@ -46,10 +51,10 @@ export function tableView(stage, app) {
   async function refresh() {
     columns = await app.load(`table/${stage.name}`);
     for (const column of columns) {
-      const longest = Math.max(...column.cells.slice(0, SAMPLE).map((text) => text.length), column.cells.at(-1).length);
-      column.width = Math.ceil(clamp(longest, column.name.length, column.name === "inputs" ? 16 : 32) * LETTER) + 14;
+      const longest = Math.max(...column.cells.slice(0, SAMPLE).map((text) => brief(column.name, text).length), brief(column.name, column.cells.at(-1)).length);
+      column.width = Math.ceil(clamp(longest, column.name.length, column.name === "inputs" ? 13 : 28) * LETTER) + 14;
     }
-    header.replaceChildren(...columns.map((column) => cell(column, column.name, "columnheader")));
+    header.replaceChildren(h("span", { class: "result" }), ...columns.map((column) => cell(column, column.name, "columnheader")));
     narrow();
   }
 

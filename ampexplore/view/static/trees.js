@@ -10,7 +10,8 @@ export function treesView(stage, app) {
   const kindOf = (call) => `${call.label} → ${stage.dtypes[call.dtype]?.short ?? "no tensor"}`;
   const kinds = new Map();
   for (const call of stage.calls) if (!call.quiet && !kinds.has(kindOf(call))) kinds.set(kindOf(call), call);
-  stage.pinned ??= [...kinds.values()].slice(0, MOST_PINNED);
+  const samples = [...kinds.values()].sort((a, b) => Boolean(b.change) - Boolean(a.change)).filter((call) => call.pass === stage.passes[0]);
+  let pinned = app.node?.row ? [app.node.row, ...(stage.pinned ?? []).filter((call) => call !== app.node.row)] : stage.pinned ?? samples;
 
   async function entry(call) {
     const { id } = call.main;
@@ -21,10 +22,14 @@ export function treesView(stage, app) {
 
   async function refresh() {
     const { node } = app;
-    if (node?.row && !stage.pinned.includes(node.row)) stage.pinned = [node.row, ...stage.pinned].slice(0, MOST_PINNED);
+    if (node?.row && !pinned.includes(node.row)) {
+      pinned.unshift(node.row);
+      holder.scrollTop = 0;
+    }
+    stage.pinned = pinned = pinned.slice(0, MOST_PINNED);
     const options = [["", "Add a call…"], ...[...kinds].slice(0, 500).map(([kind, call]) => [call.main.id, kind])];
     refill(tools, menu("Add a call", "", options, (id) => app.select(id)), h("span", { class: "muted" }, "or select one in any view"));
-    const entries = await Promise.all(stage.pinned.map(entry));
+    const entries = await Promise.all(pinned.map(entry));
     if (node !== app.node) return;
     const known = entries.filter(({ tree }) => tree);
     const drawing = h("div", {});
