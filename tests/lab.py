@@ -80,6 +80,19 @@ def running_notebook(browser, folder, *cells):
         yield page
 
 
+def command(page, name, **arguments):
+    page.evaluate(
+        "async ([name, args]) => { await window.jupyterapp.commands.execute(name, args); }", [name, arguments]
+    )
+
+
+def reopen_with_a_new_kernel(page):
+    command(page, "docmanager:save")
+    page.evaluate("() => window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    page.reload()
+    page.wait_for_function(KERNEL_IS_READY, timeout=120_000)
+
+
 def evaluate(page, expression):
     """The repr of a Python expression in the notebook's kernel."""
     script = """async (expression) => {

@@ -2,13 +2,17 @@
 
 from contextlib import contextmanager
 
+from playwright.sync_api import expect
+
 STAGES = ("eager", "dynamo", "aot_forward", "aot_backward", "aot_inference")
+
+expect.set_options(timeout=30_000)  # The machine may be busy.
 
 
 @contextmanager
-def visit(browser, url, origin=None, width=1400):
+def visit(browser, url, origin=None, width=1400, **options):
     """Fails on an error in the page, and on a request for anything but the page or its own server."""
-    page = browser.new_page(viewport={"width": width, "height": 1000})
+    page = browser.new_page(viewport={"width": width, "height": 1000}, **options)
     trouble = []
 
     def gate(route):
@@ -20,14 +24,41 @@ def visit(browser, url, origin=None, width=1400):
 
     page.route("**/*", gate)
     page.on("pageerror", lambda error: trouble.append(error.stack))
-    if origin is None:  # JupyterLab logs errors of its own.
-        page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
+    page.on("console", lambda message: message.type == "error" and trouble.append((message.text, message.location)))
     try:
         page.goto(url)
         yield page
         assert trouble == []
     finally:
         page.close()
+
+
+def viewer_of(page):
+    page.wait_for_selector("[data-ready]", timeout=300_000)
+    return page.locator(".ampexplore")
+
+
+def settle(viewer):
+    viewer.and_(viewer.page.locator("[data-ready]")).wait_for(timeout=120_000)
+
+
+def pick_view(viewer, name):
+    viewer.locator(f"[data-view={name}]").click()
+    settle(viewer)
+
+
+def search(viewer, words):
+    """Select the first match."""
+    viewer.get_by_label("Search").fill(words)
+    viewer.get_by_label("Search").press("Enter")
+    settle(viewer)
+    viewer.get_by_label("Search").fill("")
+
+
+def downloaded(viewer, button):
+    with viewer.page.expect_download() as download:
+        viewer.get_by_role("button", name=button, exact=True).click()
+    return download.value.path()
 
 
 def pick_stage(viewer, name, timeout=30_000):
@@ -45,3 +76,70 @@ def check_every_stage(viewer, timeout=30_000):
         viewer.locator("[data-lane=bfloat16]").wait_for()
         viewer.locator("[data-view=graph]").click()
         viewer.locator(".box").first.wait_for()
+
+
+# A user's tasks, which are done alike in the report and in JupyterLab.
+
+
+def from_a_finding_to_its_node_line_and_spike(viewer, call, module, code):
+    viewer.get_by_label("Close the details").click()
+    expect(viewer.locator(".selected")).to_have_count(0)
+    viewer.locator(".verdict").get_by_role("button", name="finding").click()
+    viewer.locator(".card .link").first.click()
+    expect(viewer.locator(".box.selected")).to_contain_text(call)
+    expect(viewer.locator(".box.selected")).to_be_in_viewport()
+    expect(viewer.locator("aside h3")).to_contain_text(module)
+    node = viewer.locator(".box.selected").get_attribute("data-node")
+
+    pick_view(viewer, "source")
+    expect(viewer.locator(".row.here")).to_contain_text(code)
+    expect(viewer.locator(".row.here .badge.error")).to_have_text("1")
+
+    pick_view(viewer, "flow")
+    expect(viewer.locator(".callout")).to_contain_text("inf or NaN")
+    spike, overflow = viewer.locator(".spike").bounding_box(), viewer.locator(".zone.lost").first.bounding_box()
+    marker = viewer.locator(".marker").bounding_box()
+    assert spike["y"] < overflow["y"] < spike["y"] + spike["height"]
+    assert spike["x"] - 3 <= marker["x"] <= spike["x"] + spike["width"] + 3
+    viewer.locator(".dot").first.click()
+    expect(viewer.locator(".dot.selected")).not_to_have_attribute("data-node", node)
+    viewer.locator(".overview").scroll_into_view_if_needed()
+    marker_offset = marker["x"] - viewer.locator(".overview").bounding_box()["x"]
+    viewer.locator(".overview").click(position={"x": marker_offset, "y": 90})
+    expect(viewer.locator(".dot.selected")).to_have_attribute("data-node", node)
+    pick_view(viewer, "graph")
+
+
+def from_a_backward_node_to_its_forward(viewer, module):
+    search(viewer, f"linear backward {module}")
+    expect(viewer.locator(".box.selected")).to_contain_text("linear backward")
+    line = viewer.locator("aside .source .place").first.inner_text()
+    viewer.get_by_text("Forward op").click()
+    expect(viewer.get_by_role("button", name="Forward", exact=True)).to_have_attribute("aria-pressed", "true")
+    expect(viewer.locator("aside h3")).to_contain_text(module)
+    expect(viewer.locator(".box.selected b")).to_have_text("linear")
+    expect(viewer.locator("aside .source .place").first).to_have_text(line)
+
+
+def from_a_node_to_its_decomposition(viewer, words, op):
+    search(viewer, words)
+    viewer.get_by_text("Decompose →").click()
+    settle(viewer)
+    expect(viewer.locator(".dc-grid tbody").first).to_contain_text(op)
+    pick_view(viewer, "graph")
+
+
+FLAN_T5 = """
+import transformers as tf
+import ampexplore as ax
+name = "google/flan-t5-small"
+text = "translate English to German: The house is wonderful."
+batch = tf.AutoTokenizer.from_pretrained(name)(text, text_target="Das Haus ist wunderbar.", return_tensors="pt")
+run = ax.capture(tf.AutoModelForSeq2SeqLM.from_pretrained(name), (), batch, dtype="fp16", rules="cuda")
+"""
+
+
+def tasks_on_flan_t5(viewer):
+    from_a_finding_to_its_node_line_and_spike(viewer, "linear", "DenseReluDense.wo", "self.wo(hidden_states)")
+    from_a_backward_node_to_its_forward(viewer, "lm_head")
+    from_a_node_to_its_decomposition(viewer, "tanh", "aten.tanh")
