@@ -138,8 +138,7 @@ def test_where_a_dtype_came_from_and_where_it_goes(browser, demo):
 
 
 def test_search_and_filters(browser, demo):
-    run, url = demo
-    with visit(browser, url) as page:
+    with visit(browser, demo[1]) as page:
         viewer = viewer_of(page)
         calls = viewer.locator(".box[data-node] b")
         viewer.get_by_label("Search").fill(f"demo_model.py:{line_of(demo_model.Attention, 'self.mask')}")
