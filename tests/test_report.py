@@ -395,9 +395,9 @@ def test_a_report_for_sharing_has_no_source_and_no_paths(browser, tmp_path):
 
 
 def test_a_report_holds_no_tensor_values(tmp_path):
-    x = torch.tensor([1.0, 2.0, 3.0, 4.0, 5.0, 7654.0, 9000.0])
+    x = torch.arange(1.0, 10.0) * 1111
     text = all_text(ax.capture(torch.neg, x).to_html(tmp_path / "r.html", "eager"))
-    assert ("-9000.0" in text, "7654.0" in text) == (True, False)
+    assert [value for value in x.tolist() if str(value) in text] == [x.min(), x.median(), x.max()]
 
 
 def test_a_loaded_capture_draws_without_torch(browser, demo, tmp_path):

@@ -21,6 +21,7 @@ export function graphView(stage, app) {
     scene.found = find(stage, wishes);
     const calls = scene.found?.calls ?? [];
     showPass(calls.length && !calls.some((call) => call.pass === stage.pass) ? calls[0].pass : stage.pass);
+    if (!scene.found) picture.refresh();
   }
 
   function showPass(pass) {
