@@ -17,10 +17,13 @@ from ..model.graph import Site
 from ..model.recording import Settings
 from .compat import is_dense, patched, unobserved
 from .names import Names
-from .ops import Args, Kwargs
+from .ops import Args, Kwargs, tensors_among
 from .program import Program, Run
 from .quiet_mode import QuietMode
 from .structures import map_tensors
+
+_RNN_LISTS = ("_flat_weights", "_flat_weight_refs")
+_NORMS = ("native_batch_norm.", "_native_batch_norm_legit", "native_layer_norm.", "native_group_norm.")
 
 
 class FakeProgram(Program):
@@ -75,12 +78,23 @@ class FakeProgram(Program):
         return patched(nn.Module, "__call__", call)
 
 
+class _FakeMode(FakeTensorMode):
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """A norm with float32 weights has float32 statistics. Torch's fake kernels give them the input's dtype."""
+        result: Any = super().dispatch(func, types, args, kwargs or {})
+        if func.__name__.startswith(_NORMS) and any(t.dtype is torch.float32 for t in tensors_among(args[1:])):
+            widen = torch.ops.aten._to_copy.default
+            statistics = [self.dispatch(widen, types, (t,), {"dtype": torch.float32}) for t in result[1:3]]
+            return (result[0], *statistics, *result[3:])
+        return result
+
+
 class _Twins(QuietMode):
     """Modules are lent their twins. As a mode, it swaps what is held elsewhere, as by an optimizer."""
 
     def __init__(self, device: str) -> None:
         super().__init__()
-        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.fake_mode = _FakeMode(allow_non_fake_inputs=True)
         self._device = device
         self._made = WeakIdKeyDictionary()
 
@@ -142,6 +156,3 @@ class _Twins(QuietMode):
         if type(thing) in (list, tuple):
             return type(thing)([self._swapped(item) for item in thing])
         return self.of(thing) if isinstance(thing, torch.Tensor) else thing
-
-
-_RNN_LISTS = ("_flat_weights", "_flat_weight_refs")

@@ -88,7 +88,8 @@ def _held_by(step: Any) -> Iterator[torch.Tensor]:
     for name in _slots(type(step)):
         with suppress(RuntimeError):  # An earlier backward has freed it; the engine will say so.
             yield from _within(getattr(step, name))
-    if isinstance(step, BackwardCFunction):
+    # Torch's own Functions stash only random state, which stays on the host.
+    if isinstance(step, BackwardCFunction) and not step._forward_cls.__module__.startswith("torch."):
         yield from tensors_among(vars(step).values())
 
 
