@@ -29,7 +29,6 @@ class Net(nn.Module):
     def forward(self, ids):
         h = self.norm(self.embed(ids) + self.offsets + torch.arange(8, device=ids.device))
         h = self.batch_norm(self.attention(h, h, h, need_weights=False)[0].flatten(0, 1))
-        h[:, :2].mul_(2)
         return nn.functional.cross_entropy(self.head(h), ids.flatten())
 
 
