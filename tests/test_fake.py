@@ -53,10 +53,13 @@ def state(model):
     [("meta", "cuda", "train"), ("fake mode", "cpu", "train"), ("real", "cuda", "train"), ("meta", "mps", "inference")],
 )
 def test_the_ops_are_those_of_a_real_run_and_the_model_is_as_it_was(home, rules, mode):
-    real = ax.capture(*build("real"), rules=rules, mode=mode)
+    def capture(call, fake):
+        return sound(ax.capture(*call, rules=rules, mode=mode, fake=fake))
+
+    real = capture(build("real"), fake=False)
     model, ids = build(home)
     before, values = state(model), copy.deepcopy(model.state_dict()) if home == "real" else {}
-    run = sound(ax.capture(model, ids, rules=rules, mode=mode, fake=True))
+    run = capture((model, ids), fake=True)
     table = run.table()
     assert table[SAME].values.tolist() == real.table()[SAME].values.tolist()
     assert table.max_abs.isna().all() and isinstance(run.output, FakeTensor)

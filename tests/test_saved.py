@@ -66,7 +66,10 @@ def test_a_view_keeps_all_of_its_base_and_a_function_what_it_stashes():
         backward = staticmethod(lambda ctx, gradient: gradient)
 
     run = ax.capture(lambda x: Stashes.apply((x + 1)[:2]).sum(), torch.ones(10, requires_grad=True))
-    assert run.saved_tensors()[["dtype", "shape", "bytes"]].values.tolist() == [["float32", (2,), 40], ["bool", (2,), 2]]
+    assert run.saved_tensors()[["dtype", "shape", "bytes"]].values.tolist() == [
+        ["float32", (2,), 40],
+        ["bool", (2,), 2],
+    ]
 
 
 def test_of_several_steps_the_largest_counts():

@@ -1,5 +1,6 @@
 """Native captures of CUDA tensors. These need only torch and pytest; more runs where transformers is installed."""
 
+import contextlib
 import copy
 import gc
 import threading
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import ampexplore as ax
+from ampexplore import progress
 from ampexplore.trace import cast_lists
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -124,7 +126,7 @@ def test_observing_changes_no_bit(name, deterministic):
         loss = getattr(output, "loss", output)
         return loss, torch.autograd.grad(loss, list(model.parameters())), torch.rand(3, device=GPU)
 
-    # The capture comes first, so this also shows that it puts the GPU's generator and the buffers back.
+    # The capture comes first, so this also shows that it puts the GPU's generator back.
     run = ax.capture(step, autocast=False)
     assert nodes(run)
     for observed, plain in zip(tree_leaves(run.output), tree_leaves(step()), strict=True):
@@ -170,7 +172,8 @@ def test_no_tensor_is_kept_alive():
     assert torch.cuda.memory_allocated() == before
 
 
-def test_the_compiled_stages_have_cudas_casts():
+def test_the_compiled_stages_have_cudas_casts(monkeypatch):
+    monkeypatch.setattr(progress, "shown", lambda _: contextlib.nullcontext(lambda _: None))  # It needs tqdm.
     model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)).to(GPU)
     run = ax.capture(model, torch.ones(2, 8, device=GPU))
     results = {node.short_op: node.outputs[0].dtype for node in nodes(run, "aot_forward") if node.outputs}
