@@ -28,9 +28,10 @@ def gpu_overhead(device: str = "cuda", width: int = 768, tokens: int = 1024) -> 
 
     ops = len(capture()._recording.stages["eager"].nodes)
     seconds = in_turns(5, plain=plain, ours=capture)
+    base, ours = seconds["plain"], seconds["ours"]
     return (
-        f"12 transformer layers on {device}, {ops:,} ops, against the plain step ({seconds['plain'] * 1e3:.0f} ms): "
-        f"{seconds['ours'] / seconds['plain']:.2f} times, {(seconds['ours'] - seconds['plain']) / ops * 1e6:.0f} us an op"
+        f"12 transformer layers on {device}, {ops:,} ops, against the plain step ({base * 1e3:.0f} ms): "
+        f"{ours / base:.2f} times, {(ours - base) / ops * 1e6:.0f} us an op"
     )
 
 

@@ -46,7 +46,7 @@ def test_torchs_own_list_gives_cudas_dtypes_in_eager_and_aot(half):
     refusals = [ax.capture(fn, args, dtype=half, rules="cuda") for fn, args in autocast_lists.banned()]
     for run in refusals:
         assert all("unsafe to autocast" in run.notes(stage)[0] for stage in ("eager", "dynamo"))
-    assert wrong == ONLY_IN_CUDNN and len(right) + len(refusals) >= 119
+    assert wrong == ONLY_IN_CUDNN and len(right) + len(refusals) >= (119 if torch.__version__ >= "2.13" else 118)
 
     # `equal` returns a Python bool, so no graph holds it.
     traced = [entry for entry in right if entry[0] != "equal"]

@@ -25,7 +25,7 @@ _MATRIX_KERNELS = frozenset(
 _MISSING_KERNELS = frozenset(
     """avg_pool3d avg_pool3d_backward _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward round polygamma
     multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward multilabel_margin_loss_backward
-    """.split()
+    trace""".split()
 )
 _WIDENED_KERNELS = _MATRIX_KERNELS | _MISSING_KERNELS
 

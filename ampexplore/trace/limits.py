@@ -19,7 +19,7 @@ _NO_CPU_KERNEL = re.compile(
     re.IGNORECASE,
 )
 _NEEDS_THE_DEVICE = re.compile(
-    r"not compiled with|not linked with|no NVIDIA driver|No CUDA GPUs|active drivers|dummy base class"
+    r"not compiled with|not linked with|no NVIDIA driver|driver version|No CUDA GPUs|active drivers|dummy base class"
     r"|Cannot access accelerator|must be a CUDA tensor|cannot be accessed from Triton",
     re.IGNORECASE,
 )
