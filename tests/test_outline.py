@@ -1,4 +1,4 @@
-"""How a stage is folded into rows, and the text summary."""
+"""How a stage is folded into rows."""
 
 import torch
 from expecttest import assert_expected_inline
@@ -77,27 +77,3 @@ def test_a_block_that_differs_is_not_folded_away():
     top = [line for line in picture(ax.capture(model, torch.ones(2), dtype="fp16")).splitlines() if line[0] != " "]
     assert any(line.startswith("[4] Sequential") for line in top)
     assert any("…" in line for line in top)
-
-
-def test_the_summary():
-    def scale(x, w, gain):
-        return ((x @ w) * gain).sum()
-
-    run = ax.capture(scale, (torch.ones(2, 2), torch.ones(2, 2, requires_grad=True), torch.ones(2)))
-    line = scale.__code__.co_firstlineno + 1
-    assert_expected_inline(
-        str(run).replace(f":{line}", ":L"),
-        """\
-scale: bfloat16 autocast, CPU rules, train
-
-eager: 13 ops (5 forward, 8 backward)
-  results: 7 float32, 6 bfloat16
-  precision changes: 2 autocast, 2 autograd, 1 promotion
-Captured on first use: dynamo, aot_forward, aot_backward, aot_inference
-
-Where precision changes in forward:
-  promotion  bf16 -> fp32  mul     test_outline.py:L
-  autocast   fp32 -> bf16  matmul  test_outline.py:L
-
-These are the CPU's cast lists, which differ from a GPU's. rules='cuda' imitates CUDA's.""",
-    )

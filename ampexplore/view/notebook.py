@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from IPython.display import display
 
+from . import findings
 from .report import verdict
 
 if TYPE_CHECKING:
@@ -25,5 +26,7 @@ def verdict_output(run: Capture, name: str) -> dict[str, str]:
 def show_static(run: Capture) -> None:
     """A frame survives when a trusted notebook is opened again, and the verdict even when it is not trusted."""
     frame = f'<iframe {_FRAME} srcdoc="{html.escape(run._page(None))}"></iframe>'
-    page = f"<div>{verdict(run._recording, run.findings)}{frame}</div>"
+    found = run.findings
+    summary = html.escape(findings.verdict(found))
+    page = f"<div>{frame}<details><summary>{summary}</summary>{verdict(run._recording, found)}</details></div>"
     display({"text/html": page, "text/plain": repr(run)}, raw=True)

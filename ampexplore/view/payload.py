@@ -10,6 +10,7 @@ import re
 from collections import Counter
 from typing import Any
 
+from ..analysis import checks
 from ..model import dtypes
 from ..model.finding import Finding
 from ..model.graph import Node, Site, Stage, Value
@@ -29,8 +30,7 @@ def head(recording: Recording, findings: list[Finding], offered: tuple[str, ...]
         "torch": recording.torch_version,
         "notes": recording.notes,
         "madeUpLoss": recording.made_up_loss,
-        "fake": recording.settings.fake,
-        "diagnosed": recording.diagnosis is not None,
+        "unchecked": checks.unchecked(recording),
         "stages": [
             {"name": n, "title": STAGE_TITLES[n], "prefix": ID_PREFIXES[n], "captured": n in recording.stages}
             for n in offered
@@ -60,21 +60,19 @@ def _part(recording: Recording, kind: str, *names: str) -> Any:
     return levels.levels(recording, stage) if kind == "levels" else levels.layout(recording, stage, names[1])
 
 
-def place_of(recording: Recording, finding: Finding) -> str:
-    return recording.place(Site(finding.file, finding.line)) if finding.file and finding.line else ""
-
-
 def _finding(recording: Recording, finding: Finding) -> dict[str, Any]:
     title, *rest = re.split(r"(?<=[^.\s]\.)\s+", finding.message, maxsplit=1)
+    advice, _, code = finding.fix.partition("\n")
     return {
         "check": finding.check,
         "severity": finding.severity,
         "title": title,
         "rest": "".join(rest),
-        "fix": finding.fix,
-        "place": place_of(recording, finding),
-        "file": finding.file,
-        "line": finding.line,
+        "fix": advice,
+        "code": code,
+        "confirmed": finding.confirmed,
+        "place": ", called from ".join(map(recording.place, finding.sites)),
+        "sites": finding.sites,
         "module": finding.module,
         "nodes": finding.nodes,
     }

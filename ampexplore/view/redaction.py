@@ -14,7 +14,7 @@ from ..model.recording import Recording
 
 _HIDDEN = "…"
 _SHORTEST_CODE = 6
-_PLACE_FIELDS = {"file": None, "line": None}
+_PLACE_FIELDS = dict.fromkeys(("file", "line", "user_file", "user_line"))
 _FRAME = re.compile(r'File "[^"\n]*", line \d+[^\n]*(\n {2,}(?!\s*File ")[^\n]*)*')
 _PATH = re.compile(
     r"""(?<=['"])(?:~?/|[A-Za-z]:\\)[^'"\n]+(?=['"])"""  # In quotes it may hold spaces.
@@ -27,7 +27,10 @@ _NAME = re.compile(r"[\w.]+")
 
 def redacted(recording: Recording, findings: list[Finding]) -> tuple[Recording, list[Finding]]:
     """Every view is made from the copy, so none can show what it lacks."""
-    return _Redactor(recording).copy((dataclasses.replace(recording, sources={}, evidence=Evidence()), findings))
+    bare = dataclasses.replace(recording, sources={}, evidence=Evidence())
+    # After its first line, a fix is the user's code rewritten.
+    advice = [dataclasses.replace(finding, fix=finding.fix.partition("\n")[0]) for finding in findings]
+    return _Redactor(recording).copy((bare, advice))
 
 
 class _Redactor:

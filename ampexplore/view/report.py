@@ -15,12 +15,12 @@ from ..model.finding import Finding
 from ..model.graph import Stage
 from ..model.recording import Recording
 from . import assets, payload, wording
+from .findings import Findings
 from .redaction import redacted
 
 if TYPE_CHECKING:
     from .._capture import Capture
 
-_MOST_FINDINGS = 8
 _PAGE = """<!doctype html>
 <html lang="en">
 <head>
@@ -69,20 +69,15 @@ def page(run: Capture, stages: list[Stage], source: bool) -> str:
 
 
 def verdict(recording: Recording, findings: list[Finding]) -> str:
-    """What is wrong, as HTML that needs no script and no style."""
-    eager, escape = recording.stages["eager"], html.escape
-    lines = [f"<b>{escape(recording.title)}</b>: {escape(wording.settings_line(recording))}"]
-    if eager.failure:
-        lines.append(f"<b>{escape(wording.failure_headline(recording, eager))}</b>: {escape(eager.failure.message)}")
-    for finding in findings[:_MOST_FINDINGS]:
-        place = payload.place_of(recording, finding)
-        head = f"{finding.severity} {finding.check}" + (f" at {place}" if place else "")
-        lines.append(f"<b>{escape(head)}</b>: {escape(finding.message)} <i>{escape(finding.fix)}</i>")
+    """What is wrong, as HTML that needs no script."""
+    eager = recording.stages["eager"]
     changes = wording.reasons_line(eager.nodes) or "none"
-    counts = wording.count(len(findings), "finding") if findings else "No findings"
-    lines.append(f"{counts} in {wording.count(len(eager.nodes), 'op')}. Changes of precision: {changes}.")
-    # Jupyter would typeset what lies between two dollar signs.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(f"<p>{line}</p>" for line in lines)}</div>'
+    lines = [f"{recording.title}: {wording.settings_line(recording)}. Changes of precision: {changes}."]
+    if eager.failure:
+        lines.append(f"{wording.failure_headline(recording, eager)}: {eager.failure.message}")
+    # Without these classes, Jupyter would typeset what lies between two dollar signs.
+    said = "".join(f'<p class="tex2jax_ignore mathjax_ignore">{html.escape(line)}</p>' for line in lines)
+    return said + Findings(findings, recording)._repr_html_()
 
 
 def write_page(destination: Path, content: str) -> Path:

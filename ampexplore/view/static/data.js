@@ -113,7 +113,15 @@ export function annotate(stage, head) {
   for (const site of head.errors) for (const node of (site.nodes ?? []).flatMap(here)) stage.errors.set(node, site);
 }
 
-/** Whether an error or a warning is about this node or row. */
+/** The errors and warnings that are about a node or row, each with whether it is their cause. */
+function alarms(stage, thing) {
+  return [...(stage.marks.get(thing) ?? [])].filter(([finding]) => finding.severity !== "note");
+}
+
 export function isHarmed(stage, thing) {
-  return [...(stage.marks.get(thing)?.keys() ?? [])].some((finding) => finding.severity !== "note");
+  return alarms(stage, thing).length > 0;
+}
+
+export function isBlamed(stage, thing) {
+  return alarms(stage, thing).some(([, isCause]) => isCause);
 }

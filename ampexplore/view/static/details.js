@@ -16,7 +16,10 @@ export function detailsPanel(stage, app) {
   const list = others.length > 0 && h("section", { class: "wide" }, h("h5", {}, own.length ? "Other findings" : "Findings"), cards(others));
   if (!node) {
     const hint = "Click a call to see its line, its operands and why it ran in that dtype.";
-    return [app.wishes.listing && close, list, h("section", { class: "wide muted" }, h("p", {}, hint), h("p", {}, KEYS))];
+    const { unchecked } = app.head;
+    return [app.wishes.listing && close, list, h("section", { class: "wide muted" },
+      unchecked.length > 0 && [h("h5", {}, "Not checked"), unchecked.map((sentence) => h("p", {}, sentence))],
+      h("h5", {}, "Finding your way"), h("p", {}, hint), h("p", {}, KEYS))];
   }
   return [close, h("section", {}, story(stage, node, app)), h("section", {}, cards(own), facts(stage, node, app)), list];
 }

@@ -2,7 +2,7 @@
 import { classes, h, plural } from "./dom.js";
 
 export function badge(head, finding, isCause = true) {
-  const title = `${finding.severity}${isCause ? "" : ", a consequence"}: ${finding.title}`;
+  const title = `${finding.severity}${isCause ? "" : " that involves this"}: ${finding.title}`;
   return h("span", { class: classes("badge", finding.severity, !isCause && "hollow"), title }, String(head.findings.indexOf(finding) + 1));
 }
 
@@ -24,11 +24,13 @@ export function findingCard(finding, app) {
       cause ? h("button", { class: "link", onclick: () => app.select(cause) }, prose(finding.title)) : h("b", {}, prose(finding.title)),
       h("p", { class: "muted" }, where),
       finding.rest && h("p", {}, prose(finding.rest)),
-      finding.fix && h("p", {}, h("b", {}, "Fix: "), prose(finding.fix))));
+      finding.fix && h("p", {}, h("b", {}, "Fix: "), prose(finding.fix)),
+      finding.code && h("pre", { class: "code" }, finding.code),
+      finding.confirmed && h("p", {}, h("b", {}, "Confirmed: "), finding.confirmed)));
 }
 
 export function verdict(stage, app) {
-  const { findings, diagnosed, fake } = app.head;
+  const { findings, unchecked } = app.head;
   const [first] = findings;
   const list = () => {
     app.select("");
@@ -48,7 +50,7 @@ export function verdict(stage, app) {
       h("div", { class: "says" }, h("b", {}, prose(first.title)), " ", h("span", { class: "muted" }, first.place)),
       h("div", { class: "ways" }, show(first.nodes[0]), all));
   }
-  const scope = fake ? "in its dtypes; it has no values to check" : diagnosed ? "after running it again to diagnose it" : "in what this step recorded";
+  const limits = unchecked.length > 0 && h("button", { class: "reference muted", onclick: list }, "What was not checked");
   return h("div", { class: "verdict clean" },
-    h("div", { class: "says" }, h("b", {}, "✓ No errors or warnings "), h("span", { class: "muted" }, scope)), h("div", { class: "ways" }, all));
+    h("div", { class: "says" }, h("b", {}, "✓ No errors or warnings"), limits && " · ", limits), h("div", { class: "ways" }, all));
 }

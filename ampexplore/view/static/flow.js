@@ -1,6 +1,6 @@
 // The flow view: the whole step under a strip of modules, its ranges, a lane per dtype, and a zoom.
 import { widestFirst } from "./data.js";
-import { clamp, h, heading, plural, s, titled, tone } from "./dom.js";
+import { clamp, h, heading, plural, refill, s, titled, tone } from "./dom.js";
 import { saveSvg } from "./picture.js";
 import { callout, peakOf, rangeChart } from "./ranges.js";
 import { moduleStrip, runs } from "./strip.js";
@@ -52,9 +52,9 @@ export function flowView(stage, app) {
     const right = width - (stage.format ? LIMIT_LABELS : 0);
     const x = (at) => LEFT + (at * (right - LEFT)) / calls.length;
     const size = Math.min(calls.length, Math.floor((right - LEFT) / ZOOM_PITCH));
-    const strip = moduleStrip(calls, Math.max(calls.length / 6, 12), x, 20, calls.length * 0.3);
+    const strip = moduleStrip(calls, Math.max(calls.length / 6, 12), x, 20, true);
     const room = height - strip.bottom - lanes.length * LANE - FUNNEL - zoomHeight(Math.min(lanes.length, 2)) - CALLOUT - 8;
-    const chart = stage.format && rangeChart(stage, calls, x, strip.bottom + 4, clamp(room, 150, 340));
+    const chart = stage.format && rangeChart(stage, calls, x, strip.bottom + 4, clamp(room, 140, 340));
     const lanesTop = (chart?.bottom ?? strip.bottom) + CALLOUT;
     const bottom = lanesTop + lanes.length * LANE;
     const phases = runs(calls, (call) => call.pass).slice(0, 200).map(({ key, from, to }) => [
@@ -96,8 +96,10 @@ export function flowView(stage, app) {
     if (follow && at >= 0 && (at < start || at >= start + size)) start = at - Math.floor(size / 2);
     start = clamp(start, 0, calls.length - size);
     const [from, to] = [x(start), Math.max(x(start + size), x(start) + 2)];
-    if (size < calls.length) frame.under.replaceChildren(s("path", { class: "funnel", d: `M${from} ${lanesTop - 3}H${to}V${bottom}L${right} ${bottom + FUNNEL}H${LEFT}L${from} ${bottom}z` }));
-    frame.over.replaceChildren(s("g", {}, at >= 0 && marker(at)));
+    const funnel = s("path", { class: "funnel", d: `M${from} ${lanesTop - 3}H${to}V${bottom}L${right} ${bottom + FUNNEL}H${LEFT}L${from} ${bottom}z` });
+    const [line, words] = at >= 0 ? marker(at) : [];
+    refill(frame.under, size < calls.length && funnel, line);
+    refill(frame.over, words);
     holder.replaceChildren(frame.element, zoomPicture(stage, app, calls.slice(start, start + size), { left: LEFT, right, width }));
   }
 
@@ -111,7 +113,7 @@ export function flowView(stage, app) {
   const counted = `${plural(calls.length, "call")} in execution order`;
   const legend = stage.format ? [counted, `bars: median to largest |value|, pale if not ${stage.dtypes[stage.format].short}`] : ["No values here, so no ranges", "● call", "◇ with a cast", "◎ shares the selected dtype"];
   const isMadeUp = stage.format && app.head.madeUpLoss && stage.passes.some((pass) => pass.name === "backward");
-  const bar = heading(stage.rangeLine || counted, [...legend, isMadeUp && "the loss is made up, and so is the size of gradients", "click to zoom"].filter(Boolean).join(" · "),
+  const bar = heading(stage.rangeLine || counted, [...legend, isMadeUp && "made-up loss"].filter(Boolean).join(" · "),
     h("button", { class: "action", title: "Save this picture", onclick: () => frame && saveSvg(holder, whole(), `${stage.name}-flow`) }, "SVG"));
   return { element: h("div", { class: "view flow" }, bar, holder), refresh: () => draw(true), resize: () => draw(true) };
 }

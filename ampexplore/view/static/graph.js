@@ -48,7 +48,7 @@ export function graphView(stage, app) {
     refill(bar, heading(
       found ? `${plural(found.calls.length, "call")} found` : stage.pass.headline,
       found?.calls.length ? "Enter in the search box goes to the next" : `${paint.legend}${wishes.everyOp && !wishes.plane ? "" : " · views folded"}`,
-      segments("Pass", stage.pass, stage.passes.map((pass) => [pass, passTitle(pass)]), showPass)));
+      stage.passes.length > 1 && segments("Pass", stage.pass, stage.passes.map((pass) => [pass, passTitle(pass)]), showPass)));
     refill(tools,
       menu("Colour", paint.name, paintOptions(stage), (name) => rechoose({ paint: name })),
       segments("Layout", wishes.plane, [[false, "Rows"], [true, "Graphviz"]], (plane) => rechoose({ plane })),

@@ -1,5 +1,5 @@
 // The sizes of values over the whole step, on a logarithmic axis, against the limits of the narrow format.
-import { isHarmed, widestFirst } from "./data.js";
+import { isBlamed, widestFirst } from "./data.js";
 import { clamp, classes, number, s, tone } from "./dom.js";
 
 const BIN = 3; // Pixels. The calls within one share a bar.
@@ -27,7 +27,10 @@ function domain(calls, limits) {
       if (span[1] < 10 ** FARTHEST) high = Math.max(high, Math.log10(span[1]));
     }
   }
-  if (limits.largest < 10 ** FARTHEST) [low, high] = [Math.min(low, Math.log10(limits.vanishing) - 1), Math.max(high, Math.log10(limits.largest) + 1)];
+  if (limits.largest < 10 ** FARTHEST) {
+    const [zero, over] = [limits.vanishing, limits.largest].map(Math.log10);
+    [low, high] = [clamp(low, zero - 2, zero - 1), clamp(high, over + 1, over + 3)];
+  }
   return [Math.floor(low), Math.ceil(high)];
 }
 
@@ -53,16 +56,12 @@ export function rangeChart(stage, calls, x, top, height) {
     return [...merged].map(([bin, [least, most]]) => rectangle(bin, y(most), y(least))).join("");
   }
 
-  function spoiled(isBlamed) {
-    const marks = new Set();
-    calls.forEach((call, at) => {
-      if (call.nonfinite && !isBlamed) marks.add(rectangle(binOf(at), top + 2, ceiling - 4));
-      if (!call.spoils || !isBlamed || !isHarmed(stage, call)) return;
-      const [, peak] = Object.values(call.spans ?? {}).at(-1) ?? [0, 1];
-      marks.add(rectangle(binOf(at), top + 2, y(peak), Math.min(thickness, 3))).add(rectangle(binOf(at), top + 2, ceiling - 4));
-    });
-    return [...marks].join("");
-  }
+  const spoiled = new Set(calls.flatMap((call, at) => (call.nonfinite ? [rectangle(binOf(at), top + 2, ceiling - 4)] : [])));
+  const spikes = calls.flatMap((call, at) => {
+    if (!call.spoils || !isBlamed(stage, call)) return [];
+    const [, peak] = call.spans?.[call.dtype] ?? [1, 1];
+    return [rectangle(binOf(at), top + 2, y(peak), 3), rectangle(binOf(at), top + 2, ceiling - 4)];
+  });
 
   const step = Math.ceil(((high - low) * 30) / (bottom - ceiling));
   const decades = Array.from({ length: high - low - 1 }, (_, at) => low + 1 + at).filter((power) => power % step === 0);
@@ -91,15 +90,15 @@ export function rangeChart(stage, calls, x, top, height) {
   });
   let free = 0;
   const flagged = [...flags].filter(([finding]) => finding.severity !== "note").sort((a, b) => a[1] - b[1]).map(([finding, at]) => {
-    const place = Math.max(x(at + 0.5) + 12, free);
+    const place = Math.max(x(at + 0.5) + 13, free);
     free = place + 20;
     return s("g", { class: `flag ${finding.severity}`, transform: `translate(${Math.min(place, right - 9)} ${ceiling + 11})` },
       s("circle", { r: 9 }), s("text", { y: 4, "text-anchor": "middle" }, String(stage.head.findings.indexOf(finding) + 1)));
   });
   const shapes = s("g", { class: "ranges" }, axis, zones, series,
     ceiling > top && s("text", { x: left - 8, y: top + 11, "text-anchor": "end" }, "inf, NaN"),
-    s("path", { class: "spoiled", d: spoiled(false) }),
-    s("path", { class: "harmed", d: bars((call) => isHarmed(stage, call) && call.spans?.[stage.format]) }),
-    s("path", { class: "harmed spike", d: spoiled(true) }), flagged);
+    s("path", { class: "spoiled", d: [...spoiled].join("") }),
+    s("path", { class: "harmed", d: bars((call) => isBlamed(stage, call) && call.spans?.[stage.format]) }),
+    s("path", { class: "harmed spike", d: spikes.join("") }), flagged);
   return { shapes, bottom };
 }

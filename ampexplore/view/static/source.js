@@ -30,7 +30,7 @@ export function sourceView(stage, app) {
     // A line that only calls into a library made what the library's last call returned.
     const forward = calls.length ? loud(calls.filter(isForward)) : through.filter(isForward).slice(-1);
     const reasons = [...new Set(calls.filter(isForward).map((call) => (call.failed ? "raised" : call.change?.reason)))].filter(Boolean);
-    const findings = app.head.findings.filter((finding) => finding.file === file.path && finding.line === line);
+    const findings = app.head.findings.filter((finding) => finding.sites.some(([path, at]) => path === file.path && at === line));
     return h("div", { class: classes("row", isAfterGap && "gap", !calls.length && !through.length && "idle"), "data-line": line },
       h("span", { class: "number muted code" }, String(line)),
       h("span", { class: "text code", title: file.lines[line].trim() }, file.lines[line]),

@@ -22,11 +22,13 @@ function blockOf(call, most) {
   return block;
 }
 
-/** With `outerMost`, larger modules such as an encoder get a tier of their own above the blocks. */
-export function moduleStrip(calls, most, x, top, outerMost = 0) {
-  const blocks = (limit) => runs(calls, (call) => blockOf(call, limit)).filter(({ key, from, to }) => key && x(to) - x(from) >= 1.5);
-  const outer = outerMost > most ? blocks(outerMost).filter(({ key }) => key.calls > most) : [];
-  const tiers = [outer, blocks(most)].filter((tier) => tier.length);
+/** With `hasOuterTier`, the large parts of a pass, such as an encoder, are named above the blocks. */
+export function moduleStrip(calls, most, x, top, hasOuterTier) {
+  const blocks = (limitOf) => runs(calls, (call) => blockOf(call, limitOf(call))).filter(({ key, from, to }) => key && x(to) - x(from) >= 1.5);
+  const sizes = new Map();
+  for (const { pass } of calls) sizes.set(pass, (sizes.get(pass) ?? 0) + 1);
+  const outer = hasOuterTier ? blocks((call) => sizes.get(call.pass) * 0.8).filter(({ key }) => key.calls > most) : [];
+  const tiers = [outer, blocks(() => most)].filter((tier) => tier.length);
   return { shapes: tiers.map((tier, at) => drawTier(tier, x, top + at * (HEIGHT + 2))), bottom: top + tiers.length * (HEIGHT + 2) };
 }
 

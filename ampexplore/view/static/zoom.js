@@ -1,5 +1,5 @@
 // A few calls of the flow, each in the lane of its result, with the reason of each change.
-import { isHarmed, widestFirst } from "./data.js";
+import { isBlamed, widestFirst } from "./data.js";
 import { clamp, classes, clipped, s, tone } from "./dom.js";
 import { dtypeFate, dtypeSource } from "./links.js";
 import { callout } from "./ranges.js";
@@ -46,9 +46,9 @@ export function zoomPicture(stage, app, calls, { left, right, width }) {
     const reason = reasonOf(call);
     // Neighbours' reasons take turns above and below, so they do not overlap.
     isAbove = reason && calls[at - 1] && reasonOf(calls[at - 1]) ? !isAbove : true;
-    const name = `${call.mayDiffer ? "≈ " : ""}${clipped(call.label.replace(/ backward$/, isRoomy ? "$&" : " bwd"), 17)}`;
+    const name = `${call.mayDiffer ? "≈ " : ""}${clipped(call.label.replace(/ backward$/, isRoomy ? "$&" : " bwd"), isRoomy ? 18 : call.mayDiffer ? 14 : 16)}`;
     return s("g", {
-      class: classes("dot", tone(stage, laneOf(call)), app.node?.row === call && "selected", (call.failed || isHarmed(stage, call)) && "failed"),
+      class: classes("dot", tone(stage, laneOf(call)), app.node?.row === call && "selected", (call.failed || isBlamed(stage, call)) && "failed"),
       "data-node": call.main.id,
       onclick: () => app.select(call.main.id),
     },
@@ -61,7 +61,7 @@ export function zoomPicture(stage, app, calls, { left, right, width }) {
   });
   const legend = ["● call", "◇ with a cast", carrying.size > 1 && "◎ shares the", carrying.size > 1 && "selected dtype", calls.some((call) => call.mayDiffer) && "≈ may differ"];
   return s("svg", { class: "zoom", width, height: zoomHeight(Math.max(lanes.length, 1)) },
-    moduleStrip(calls, Math.max(calls.length * 0.55, 10), x, 2).shapes, bands,
+    moduleStrip(calls, Math.max(calls.length * 0.55, 10), x, 2, false).shapes, bands,
     s("polyline", { class: "path", points: points.join(" ") }), dots,
     width > right && legend.filter(Boolean).map((text, at) => s("text", { x: right + 8, y: TOP + 14 + at * 16 }, text)));
 }
