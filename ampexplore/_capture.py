@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from .model.graph import Stage
 from .model.recording import STAGE_TITLES, Recording
-from .view import text, wording
+from .view import findings, text, wording
 
 # A loaded capture must draw without torch, so all that needs it is imported where it is used.
 if TYPE_CHECKING:
@@ -78,9 +78,8 @@ def capture(
         fake=fake,
     )
     program.compile_options = compile_options.from_request(decompositions, dynamic)
-    run = Capture._of(program, request.title_of(program.fn))
-    run._recording.uses_compile |= program.fn is not fn and not isinstance(fn, type)
-    return run
+    program.was_compiled = program.fn is not fn and not isinstance(fn, type)
+    return Capture._of(program, request.title_of(program.fn))
 
 
 class Capture:
@@ -107,6 +106,7 @@ class Capture:
         run = cls(
             Recording(title, program.settings, str(torch.__version__), notes=wording.rules_notes(program.settings))
         )
+        run._recording.uses_compile = program.was_compiled
         outcome = stages.add_eager(program, run._recording)
         run._program, run.output, run.exception = program, outcome.output, outcome.exception
         return run
@@ -161,10 +161,8 @@ class Capture:
     @property
     def findings(self) -> list[Finding]:
         """What is wrong, gravest first, from what has been captured so far. Runs nothing."""
-        from .analysis import checks
-
         self._checked("eager")
-        return checks.findings(self._recording)
+        return findings.shown(self._recording)
 
     def diagnose(self, compiled: bool | None = None) -> list[Finding]:
         """`findings`, after the checks that run the code again: unobserved, in float32, and compiled."""
@@ -250,9 +248,14 @@ class Capture:
             return "A capture that is still being recorded."
         return text.summary(self._recording, self.stages)
 
-    def _repr_mimebundle_(self, **options: Any) -> Any:
-        data, metadata = self.explore()._repr_mimebundle_(**options) or ({}, {})
-        return {**data, "text/plain": repr(self)}, metadata
+    def _ipython_display_(self) -> None:
+        from IPython.core.getipython import get_ipython
+        from IPython.display import display
+
+        if hasattr(get_ipython(), "kernel") and self._recording.stages:
+            display(self.explore())
+        else:
+            display({"text/plain": repr(self)}, raw=True)
 
     def _page(self, names: Iterable[str] | str | None, source: bool = True) -> str:
         from .view.report import page

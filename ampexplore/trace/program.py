@@ -76,6 +76,7 @@ class Program:
     ) -> None:
         self.fn, self.args, self.kwargs, self.names = fn, args, kwargs, names
         self.settings, self.loss, self.site = settings, loss, site
+        self.was_compiled = False  # The user gave the result of torch.compile, and `fn` is what it wraps.
         self.compile_options = CompileOptions()
         self.forward_ids: dict[tuple[str, ...], list[list[str | None]]] = {}  # See StepWitness.
         self._ambient = Ambient(settings.device)

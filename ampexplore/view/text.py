@@ -9,7 +9,7 @@ from ..analysis.casts import operands
 from ..model.dtypes import short
 from ..model.graph import Stage
 from ..model.recording import Recording
-from . import wording
+from . import findings, wording
 from .saved import saved_by_module
 
 _WIDTH = 100
@@ -19,7 +19,12 @@ _MOST_BREAKS = 5
 
 def summary(recording: Recording, offered: tuple[str, ...]) -> str:
     eager = recording.stages["eager"]
-    lines = [*_failure(recording, eager), f"{recording.title}: {wording.settings_line(recording)}", ""]
+    lines = [
+        *_failure(recording, eager),
+        *findings.text_lines(recording),
+        f"{recording.title}: {wording.settings_line(recording)}",
+        "",
+    ]
     said: set[str] = set()
     for stage in recording.stages.values():
         lines += _stage(recording, stage, said)
@@ -42,8 +47,6 @@ def _failure(recording: Recording, stage: Stage) -> list[str]:
     if stage.failure is None:
         return []
     lines = [wording.failure_headline(recording, stage), _wrapped(stage.failure.message, "  ")]
-    if code := recording.code(stage.failure.site):
-        lines.append(f"  > {code}")
     if stage.failure.node_id:
         lines.append(_wrapped(wording.failing_operands(recording, recording.by_id[stage.failure.node_id]), "  "))
     return [*lines, ""]
@@ -64,7 +67,6 @@ def _stage(recording: Recording, stage: Stage, said: set[str]) -> list[str]:
         results and "results: " + ", ".join(f"{number:,} {dtype}" for dtype, number in results.most_common()),
         (reasons := wording.reasons_line(ops)) and f"precision changes: {reasons}",
         wording.saved_line(stage) or (not recording.settings.fake and "".join(saved_by_module(recording, stage)[:1])),
-        _nonfinite(recording, stage),
     ]
     remarks = list(stage.notes)
     if stage.failure and stage.name != "eager":
@@ -77,16 +79,6 @@ def _stage(recording: Recording, stage: Stage, said: set[str]) -> list[str]:
         fresh = [remarks[0] if len(remarks[0]) < _WIDTH else "For the reason above."]
     said.update(remarks)
     return [f"{stage.name}: {head}", *(_wrapped(str(fact), "  ") for fact in (*facts, *fresh) if fact)]
-
-
-def _nonfinite(recording: Recording, stage: Stage) -> str:
-    """A fact, not a verdict: attention masks hold infinities on purpose."""
-    holders = wording.nonfinite_results(stage)
-    if not holders:
-        return ""
-    first = holders[0]
-    place = recording.place(first.call.site)
-    return f"inf or NaN in {wording.count(len(holders), 'result')}, first in {first.call.name} at {place} ({first.id})"
 
 
 def _changes(recording: Recording, stage: Stage) -> list[str]:
