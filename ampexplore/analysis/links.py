@@ -103,18 +103,37 @@ def link_aot(stage: Stage, sources: dict[Node, Node], eager: Stage) -> None:
         twin = by_id[source.eager_id]
         is_derivative = call.phase == "backward" and twin.call.phase != "backward"
         candidates = backward[twin.call] if is_derivative else forward[twin.call]
-        unused = list(candidates)
-        for node in nodes if candidates else ():
-            same = next((other for other in unused if _likeness(other) == _likeness(node)), None)
-            if same:
-                unused.remove(same)
-            node.eager_id = (same or principal(candidates)).id
-            if node.kind == "cast" and source.reason == "custom_fwd":
-                node.reason = "custom_fwd"
+        _link_twins(nodes, candidates)
+        for node in nodes if source.reason == "custom_fwd" else ():
+            node.reason = "custom_fwd" if node.kind == "cast" else node.reason
+
+
+def link_compiled_autograd(stage: Stage, eager: Stage) -> None:
+    """Its calls are eager's own: the backward of the same forward op, or the same line of a custom backward."""
+    places: dict[Any, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
+    for side, nodes in enumerate((stage.nodes, eager.nodes)):
+        for call, members in _nodes_by_call(nodes).items():
+            if members[0].forward_id and call.phase == "backward":
+                places[members[0].forward_id, call.site][side].append((spelling(call, members), members))
+    for left, right in places.values():
+        for nodes, candidates in _align(left, right):
+            _link_twins(nodes, candidates)
+            for node in nodes:
+                node.source_id = node.eager_id
+
+
+def _link_twins(nodes: list[Node], candidates: list[Node]) -> None:
+    """Each gets the eager op that is like it, or else the call's main op."""
+    unused = list(candidates)
+    for node in nodes if candidates else ():
+        same = next((other for other in unused if _likeness(other) == _likeness(node)), None)
+        if same:
+            unused.remove(same)
+        node.eager_id = (same or principal(candidates)).id
 
 
 def _likeness(node: Node) -> Any:
-    return node.op, [(value.dtype, value.shape) for value in node.outputs]
+    return node.kind == "cast" or node.op, [(value.dtype, value.shape) for value in node.outputs]
 
 
 def link_recomputation(eager: Stage) -> None:

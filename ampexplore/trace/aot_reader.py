@@ -42,9 +42,15 @@ class ForwardReader(GraphReader):
     def call_of(self, node: fx.Node) -> Call:
         origin = self.origin_of(node)
         if origin is None:
-            site, user_site = fx_nodes.sites(node)
-            return Call(fx_nodes.written_name(node), self.phase, None, site, user_site, self.index)
+            return self.own_call(node)
         return self.copy_of(origin.call, origin.call.name, self.phase)
+
+    def own_call(self, node: fx.Node) -> Call:
+        """A pass has made this node. It is in the module of an operand from the same line."""
+        site, user_site = fx_nodes.sites(node)
+        calls = (self.nodes[operand].call for operand in node.all_input_nodes if operand in self.nodes)
+        scope = next((call.scope for call in calls if site and call.site == site), None)
+        return Call(fx_nodes.written_name(node), self.phase, scope, site, user_site, self.index)
 
     def copy_of(self, call: Call, name: str, phase: Phase, key: Any = None) -> Call:
         copy = Call(name, phase, call.scope, call.site, call.user_site, self.index, call.names_dtype and not key)
@@ -80,6 +86,10 @@ class BackwardReader(ForwardReader):
         for source, node in self.nodes.items():
             self._link(source, node)
 
+    @property
+    def phase(self) -> Phase:
+        return "backward"
+
     def call_of(self, node: fx.Node) -> Call:
         origin = self.origin_of(node)
         if origin and origin.call.phase == "backward":  # From a custom Function's own backward.
@@ -94,7 +104,7 @@ class BackwardReader(ForwardReader):
             return Call(GRADIENT_SUM, "backward", previous.scope if previous else None, site, user_site, self.index)
         forward = self._links[node] = self._forward_of(node)
         if forward is None:
-            return Call(fx_nodes.written_name(node), "backward", None, site, user_site, self.index)
+            return self.own_call(node)
         if function := _function_around(forward.call.scope):
             # Inside a Function only its own backward has ops, so this one is the engine's.
             self._links[node] = self._result_of(function)

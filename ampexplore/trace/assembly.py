@@ -11,9 +11,12 @@ from ..model.graph import Node, Stage
 from ..model.recording import Recording
 from .aot_reader import BackwardReader, ForwardReader
 from .compiled import Compilation
+from .compiled_autograd_reader import CompiledAutogradReader, StepReader
 from .dynamo_reader import DynamoReader
+from .fx_reader import GraphReader
 
 _MOST_EXAMPLES = 3
+_WITH_BACKWARD = ("aot_backward", "compiled_autograd", "inductor")
 
 
 def stages_of(mode: str) -> tuple[str, ...]:
@@ -22,37 +25,41 @@ def stages_of(mode: str) -> tuple[str, ...]:
 
 
 class Assembly:
-    """`stages` are dynamo's and then AOTAutograd's; `modules` are the FX graphs of each."""
+    """`stages` are dynamo's and then those lowered from it; `modules` are the FX graphs of each.
 
-    def __init__(self, compilation: Compilation, mode: str, recording: Recording, paths: dict[int, str]) -> None:
-        self.stages = [Stage(name) for name in stages_of(mode)]
+    The first stage after dynamo's gets the forward graphs, and the last the backward graphs.
+    """
+
+    def __init__(
+        self, compilation: Compilation, names: tuple[str, ...], recording: Recording, paths: dict[int, str]
+    ) -> None:
+        self.stages = [Stage(name) for name in names]
         self.modules: dict[str, list[fx.GraphModule]] = {stage.name: [] for stage in self.stages}
-        self._compilation, self._recording = compilation, recording
+        self._compilation, self._recording, self._paths = compilation, recording, paths
         self._nodes: dict[fx.Node, Node] = {}
-        self._sources: dict[Node, Node] = {}  # From an AOT node to its dynamo node.
-        self._read(paths)
+        self._sources: dict[Node, Node] = {}  # From a lowered node to its dynamo node.
+        self.modules["dynamo"] = [graph.dynamo for graph in compilation.graphs]
+        for reader in self._read():
+            self._nodes |= reader.nodes
+            if isinstance(reader, ForwardReader):
+                self.modules[reader.stage.name].append(reader.module)
+                self._sources |= reader.sources
         self._take_real_dtypes()
         self._link()
         self._mark_failure()
         for stage in self.stages:
             self._judge(stage)
 
-    def _read(self, paths: dict[int, str]) -> None:
-        dynamo, forward, *backward = self.stages
+    def _read(self) -> list[GraphReader]:
+        dynamo, forward, backward = self.stages[0], self.stages[1], self.stages[-1]
         graphs, settings = self._compilation.graphs, self._recording.settings
-        traced = [DynamoReader(dynamo, graph, index, settings, paths) for index, graph in enumerate(graphs)]
+        traced = [DynamoReader(dynamo, graph, index, settings, self._paths) for index, graph in enumerate(graphs)]
         for reader in reversed(traced):
             reader.finish()
-        self.modules["dynamo"] = [graph.dynamo for graph in graphs]
         links.link_dynamo(dynamo, self._recording.stages["eager"])
-        for reader in traced:
-            self._nodes |= reader.nodes
         firsts = [ForwardReader(forward, r.graph.forward, r) for r in traced if r.graph.forward is not None]
-        seconds = [BackwardReader(backward[0], r.graph.backward, r) for r in firsts[::-1] if r.graph.backward]
-        for aot in (*firsts, *reversed(seconds)):
-            self.modules[aot.stage.name].append(aot.module)
-            self._nodes |= aot.nodes
-            self._sources |= aot.sources
+        seconds = [BackwardReader(backward, r.graph.backward, r) for r in firsts[::-1] if r.graph.backward]
+        return [*traced, *firsts, *reversed(seconds)]
 
     def _take_real_dtypes(self) -> None:
         """Tracing asks a fake kernel for each dtype, and some differ from the real one."""
@@ -88,7 +95,7 @@ class Assembly:
                 )
 
     def _link(self) -> None:
-        # A training capture's inference graph comes from a second run of dynamo, which is not a stage.
+        # Inductor's graph, and a training capture's inference graph, come from a second run of dynamo.
         shown = self._recording.stages.get("dynamo")
         twins = links.match_graphs(self.stages[0], shown) if shown else None
         for node, source in self._sources.items():
@@ -109,7 +116,7 @@ class Assembly:
         compilation = self._compilation
         failure, loose = compilation.failure, compilation.loose_ops
         stage.breaks = list(compilation.breaks)
-        if failure and failure.phase == "backward" and stage.name != "aot_backward":
+        if failure and failure.phase == "backward" and stage.name not in _WITH_BACKWARD:
             failure = None
         if stage.name != "dynamo":
             failure = next((graph.aot_failure for graph in compilation.graphs if graph.aot_failure), failure)
@@ -128,12 +135,25 @@ class Assembly:
             stage.notes.append(f"Dynamo skipped this code, which torch.compile would run eagerly. Why: {why}")
         else:
             stage.status = "empty"
-            stage.notes.append("No tensor op ran.")
+            stage.notes.append("No backward op ran." if stage.name == "compiled_autograd" else "No tensor op ran.")
         for index, graph in enumerate(compilation.graphs if _has_ops(stage) else ()):
             if graph.runs > 1:
                 stage.notes.append(f"Graph {index} ran {graph.runs} times; modules and links are its first run's.")
             if stage.name == "aot_forward" and graph.forward and graph.backward is None:
                 stage.notes.append(f"Nothing in graph {index} needs a gradient, so it is an inference graph.")
+
+
+class BackwardAssembly(Assembly):
+    """Compiled autograd traces eager autograd's graph, so its nodes link straight to the eager stage."""
+
+    def _read(self) -> list[GraphReader]:
+        dynamo, lowered = self.stages
+        graphs, origins = self._compilation.graphs, self._compilation.origins
+        traced = [StepReader(dynamo, graph, index, self._recording, origins) for index, graph in enumerate(graphs)]
+        return [*traced, *(CompiledAutogradReader(lowered, r.graph.forward, r) for r in traced if r.graph.forward)]
+
+    def _link(self) -> None:
+        links.link_compiled_autograd(self.stages[1], self._recording.stages["eager"])
 
 
 def _has_ops(stage: Stage) -> bool:

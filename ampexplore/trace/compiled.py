@@ -8,20 +8,21 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
-from torch._dynamo import exc, symbolic_convert, trace_rules
+from torch._dynamo import compiled_autograd, exc, symbolic_convert, trace_rules
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.output_graph import exceptions_allowed_to_be_fallback
 from torch._dynamo.utils import get_current_node
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
 from ..model.dtypes import name_of
 from ..model.graph import Failure, GraphBreak, Phase, Role, Site
-from . import frames, fx_nodes
+from . import frames, fx_nodes, inductor, overrides
 from .autocast_kernels import Listed
 from .compat import HAS_ISOLATE_RECOMPILES, C, patched
 from .compile_isolation import compiling_apart
@@ -42,17 +43,27 @@ class AutocastMark:
     casts: bool
 
 
+class Origin(NamedTuple):
+    """The autograd node that a line of compiled autograd's code belongs to, and its eager forward op."""
+
+    file: str
+    position: int
+    name: str
+    forward_id: str | None
+
+
 @dataclass(slots=True)
 class CompiledGraph:
     """One graph of dynamo's and what AOTAutograd made of it.
 
-    `modules` (id and class) and `site` are what was running in Python around it; `inputs` names its
+    `modules` (id and class), `stack` and `site` are what was running in Python around it; `inputs` names its
     placeholders where the capture knows them.
     """
 
     dynamo: fx.GraphModule
     inputs: list[tuple[str, Role]]
     modules: list[tuple[int, str]]
+    stack: list[tuple[str, int]]
     site: Site | None
     autocast: str | None
     forward: fx.GraphModule | None = None
@@ -63,7 +74,7 @@ class CompiledGraph:
 
 @dataclass(slots=True)
 class Compilation:
-    """`loose_ops` counts the forward ops that ran outside every graph."""
+    """`loose_ops` counts the ops of the compiled code that ran outside every graph."""
 
     graphs: list[CompiledGraph] = field(default_factory=list)
     breaks: list[GraphBreak] = field(default_factory=list)
@@ -71,6 +82,7 @@ class Compilation:
     raised: dict[int, fx.Node] = field(default_factory=dict)  # By the id of the exception.
     failed_node: fx.Node | None = None
     real_dtypes: dict[fx.Node, list[str]] = field(default_factory=dict)  # Where tracing had others.
+    origins: dict[tuple[str, int], Origin] = field(default_factory=dict)  # By file and line.
     loose_ops: int = 0
 
 
@@ -79,33 +91,32 @@ def compile_and_run(
     mode: str,
     progress: Callable[[str], None],
     before_undo: Callable[[Outcome], None] = lambda _: None,
+    with_inductor: bool = False,
 ) -> Compilation:
     """`before_undo` is called while the gradients of the compiled run are still in place."""
-    # Dynamo lists torch's functions once per process, and must not list our stand-ins.
-    trace_rules.get_torch_obj_rule_map()
-    with compiling_apart(), program.isolated() as run:
-        backend = _Backend(run, progress)
-        run.kernels.watch = backend.marking
-        options: dict[str, Any] = {"isolate_recompiles": True} if HAS_ISOLATE_RECOMPILES else {}
-        # Dynamo remembers its last backend, and through it would keep the model alive.
-        method = weakref.WeakMethod(backend.compile)
-
-        def ampexplore(module: fx.GraphModule, inputs: list[Any], **_: Any) -> Any:
-            return method()(module, inputs)  # type: ignore[misc]
-
+    with compiling(program, progress, with_inductor) as backend:
         try:
-            compiled = torch.compile(program.fn, backend=ampexplore, dynamic=False, **options)
+            compiled = backend.compiled(program.fn)
         except Exception as refusal:
             return Compilation(failure=_failure(refusal, "forward"))
-        # Functions that the user has compiled come to this backend too.
-        with backend.noting_breaks(), torch.compiler.set_stance("default", force_backend=ampexplore):
+        with backend.in_charge():
             progress("tracing with dynamo")
-            outcome = run.step(compiled, mode, backend)
+            outcome = backend.run.step(compiled, mode, backend)
         before_undo(outcome)
-        if outcome.exception:
-            backend.result.failure = _failure(outcome.exception, outcome.phase)
-            backend.result.failed_node = backend.result.raised.get(id(outcome.exception))
+        backend.note(outcome)
     return backend.result
+
+
+@contextmanager
+def compiling(program: Program, progress: Callable[[str], None], with_inductor: bool = False) -> Iterator[Backend]:
+    """A backend for one run of the program, which leaves no trace."""
+    # Dynamo lists torch's functions once per process, and must not list our stand-ins.
+    trace_rules.get_torch_obj_rule_map()
+    with compiling_apart(), overrides.applied(program.compile_options.rules_to_apply()), program.isolated() as run:
+        backend = Backend(run, progress, with_inductor)
+        run.kernels.watch = backend.marking
+        with backend.noting_breaks():
+            yield backend
 
 
 class _Stepper(fx.Interpreter):
@@ -134,14 +145,35 @@ class _Stepper(fx.Interpreter):
         return result
 
 
-class _Backend(FaithfulMode):
+class Backend(FaithfulMode):
     """Also a dispatch mode, so that what the compiled code writes can be undone."""
 
-    def __init__(self, run: Run, progress: Callable[[str], None]) -> None:
+    def __init__(self, run: Run, progress: Callable[[str], None], with_inductor: bool) -> None:
         super().__init__(run.program.settings, run.kernels, run.undo)
-        self.result = Compilation()
-        self._program, self._progress = run.program, progress
+        self.run, self.result = run, Compilation()
+        self._program, self._progress, self._with_inductor = run.program, progress, with_inductor
+        self._table = None if with_inductor else run.program.compile_options.table()
         self._in_graph = False
+        # Dynamo remembers its last backend, and through it would keep the model alive.
+        method = weakref.WeakMethod(self.compile)
+
+        def ampexplore(module: fx.GraphModule, inputs: list[Any], **_: Any) -> Any:
+            return method()(module, inputs)  # type: ignore[misc]
+
+        self._entry = ampexplore
+
+    def compiled(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        options: dict[str, Any] = {"isolate_recompiles": True} if HAS_ISOLATE_RECOMPILES else {}
+        return torch.compile(fn, backend=self._entry, dynamic=self._program.compile_options.dynamic, **options)
+
+    def in_charge(self) -> Any:
+        """Functions that the user has compiled come to this backend too."""
+        return torch.compiler.set_stance("default", force_backend=self._entry)
+
+    def note(self, outcome: Outcome) -> None:
+        if outcome.exception:
+            self.result.failure = _failure(outcome.exception, outcome.phase)
+            self.result.failed_node = self.result.raised.get(id(outcome.exception))
 
     def watching(self) -> Any:
         return self
@@ -151,23 +183,25 @@ class _Backend(FaithfulMode):
         return nullcontext()
 
     def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], off: Any) -> Any:
-        if not self._in_graph and op.kind != "view" and C._current_graph_task_id() == -1:
+        is_engine = C._current_graph_task_id() != -1 and not compiled_autograd.in_compiled_autograd_region
+        if not self._in_graph and op.kind != "view" and not is_engine:
             self.result.loose_ops += _in_compiled_region()
         return super().observe(op, args, kwargs, tensors, off)
 
     def compile(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        self._progress(f"tracing graph {len(self.result.graphs) + 1} with AOTAutograd")
+        self._progress(
+            f"tracing graph {len(self.result.graphs) + 1} with {'inductor' if self._with_inductor else 'AOTAutograd'}"
+        )
         graph = self._describe(module, inputs)
 
-        def keep_as(part: str) -> Callable[..., Any]:
-            def keep(aot_module: fx.GraphModule, _: Any) -> Any:
-                setattr(graph, part, aot_module)
-                return make_boxed_func(_Stepper(aot_module, self.result).run)
-
-            return keep
+        def keep(lowered: fx.GraphModule, is_backward: bool) -> Any:
+            setattr(graph, "backward" if is_backward else "forward", lowered)
+            return make_boxed_func(_Stepper(lowered, self.result).run)
 
         try:
-            runnable = aot_autograd(fw_compiler=keep_as("forward"), bw_compiler=keep_as("backward"))(module, inputs)
+            runnable = (
+                inductor.lower(module, inputs, keep) if self._with_inductor else self._lower(module, inputs, keep)
+            )
         except (exc.RestartAnalysis, *exceptions_allowed_to_be_fallback):
             raise  # Dynamo's own control flow.
         except Exception as error:
@@ -185,6 +219,23 @@ class _Backend(FaithfulMode):
 
         return run
 
+    def _lower(self, module: fx.GraphModule, inputs: list[Any], keep: Callable[[fx.GraphModule, bool], Any]) -> Any:
+        lower = aot_autograd(
+            fw_compiler=lambda graph, _: keep(graph, False),
+            bw_compiler=lambda graph, _: keep(graph, True),
+            decompositions=self._table,
+        )
+        if not any(isinstance(given, list) for given in inputs):
+            return lower(module, inputs)
+
+        # AOTAutograd calls a graph that takes a list as a plain function, and would not say where its ops came from.
+        def interpreted(*args: Any) -> Any:
+            with fx.traceback.preserve_node_meta():
+                return PropagateUnbackedSymInts(module).run(*args)
+
+        with patched(module, "forward", interpreted):
+            return lower(module, inputs)
+
     def _describe(self, module: fx.GraphModule, inputs: list[Any]) -> CompiledGraph:
         program, device = self._program, self._program.settings.device
         running, stack = [], []
@@ -195,10 +246,12 @@ class _Backend(FaithfulMode):
             if frame.f_code.co_name == "_call_impl" and isinstance(frame.f_locals.get("self"), nn.Module):
                 running.append(frame.f_locals["self"])
         wrapper = torch._dynamo.OptimizedModule
+        flat = [item for given in inputs for item in (given if isinstance(given, list) else [given])]
         return CompiledGraph(
             module,
-            inputs=[program.names.of(x) if isinstance(x, torch.Tensor) else ("", "") for x in inputs],
+            inputs=[program.names.of(x) if isinstance(x, torch.Tensor) else ("", "") for x in flat],
             modules=[(id(m), type(m).__name__) for m in reversed(running) if not isinstance(m, wrapper)],
+            stack=stack,
             site=frames.pick_sites(stack)[0] or program.site,
             autocast=name_of(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None,
         )

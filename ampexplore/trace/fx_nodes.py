@@ -106,6 +106,11 @@ def names_dtype(node: fx.Node) -> bool:
     return any(isinstance(argument, torch.dtype) for argument in (*node.args, *node.kwargs.values()))
 
 
-def sites(node: fx.Node) -> tuple[Site | None, Site | None]:
+def stack_of(node: fx.Node) -> list[tuple[str, int]]:
+    """The files and lines that were running when it was traced, the innermost first."""
     stack = re.findall(r'^\s*File "(.*)", line (\d+)', node.meta.get("stack_trace") or "", re.MULTILINE)
-    return frames.pick_sites((file, int(line)) for file, line in reversed(stack))
+    return [(file, int(line)) for file, line in reversed(stack)]
+
+
+def sites(node: fx.Node) -> tuple[Site | None, Site | None]:
+    return frames.pick_sites(stack_of(node))

@@ -5,11 +5,10 @@ from __future__ import annotations
 from torch import fx
 
 from ..model.graph import Call, Node, Phase, Stage, Value
+from ..model.recording import ID_PREFIXES
 from . import fx_nodes
 from .compiled import MARK, CompiledGraph
 from .values import describe_tensor
-
-_ID_PREFIXES = {"dynamo": "d", "aot_forward": "f", "aot_backward": "b", "aot_inference": "i"}
 
 
 class GraphReader:
@@ -46,7 +45,7 @@ class GraphReader:
 
     @property
     def phase(self) -> Phase:
-        return "backward" if self.stage.name == "aot_backward" else "forward"
+        return "forward"
 
     def _read_call(self, module: fx.GraphModule, source: fx.Node, prefix: str) -> None:
         mark = source.meta.pop(MARK, None)
@@ -79,7 +78,7 @@ class GraphReader:
         self._append(source, node, prefix)
 
     def _append(self, source: fx.Node, node: Node, prefix: str) -> Node:
-        node.id, node.name = f"{_ID_PREFIXES[self.stage.name]}{len(self.stage.nodes)}", prefix + source.name
+        node.id, node.name = f"{ID_PREFIXES[self.stage.name]}{len(self.stage.nodes)}", prefix + source.name
         node.outputs = [describe_tensor(tensor, node.id) for tensor in fx_nodes.tensors_of(source)]
         self.stage.nodes.append(node)
         self.nodes[source], self._results[source] = node, node.outputs

@@ -11,6 +11,8 @@ from .sentences import REGION, SWAP, WEIGHTS, Reason, Sentences
 from .sides import BOTH_AOT_STAGES, Side
 from .work import Work
 
+_COPIES = ("clone", "lift_fresh_copy")
+
 
 def compare(a: Side, b: Side) -> Comparison:
     """The stages that `stages_needed` names must be in each recording."""
@@ -94,8 +96,10 @@ class _Comparer:
         own, other, only = self._sides[in_b], self._sides[not in_b], work.behaviour
         if only.error:
             return None if self._fails_alike() else "error"
-        # The compiler drops unused and repeated casts, and leaves some code outside its graphs.
-        if work.forward or other.name not in ("eager", own.name) or work.call.phase == "optimizer":
+        if work.forward or work.call.phase in ("optimizer", "recompute"):
+            return None
+        # The compiler drops unused and repeated casts and leaves some code outside its graphs; inductor adds casts.
+        if own.name != other.name and (other.name != "eager" or own.name == "inductor"):
             return None
         converts = work.main.kind == "cast" or work.main.reason == "promotion"
         return "cast" if converts and only.gives and set(only.takes) - set(only.gives) else None
@@ -174,8 +178,8 @@ def _either(a: Work | None, b: Work | None) -> Work:
 
 def _computes(work: Work) -> bool:
     """Whether it is a call that does arithmetic. A constant is not, nor is a dropout of 0, which may copy."""
-    is_written = not work.forward and work.call.name not in ("backward", "grad")
-    return bool(is_written and work.dtype and work.operands and work.main.short_op != "clone")
+    is_written = not work.forward and work.call.phase != "recompute" and work.call.name not in ("backward", "grad")
+    return bool(is_written and work.dtype and work.operands and work.main.short_op not in _COPIES)
 
 
 def _hands_on(difference: Difference) -> bool:

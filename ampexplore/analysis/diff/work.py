@@ -113,7 +113,7 @@ class Works:
         self._derived: list[Node] = []
         calls: dict[Call, Work] = {}
         for node in nodes:
-            if node.kind == "placeholder" or node.call.name in _BOOKKEEPING:
+            if node.call.site is None or node.kind == "placeholder" or node.call.name in _BOOKKEEPING:
                 continue
             if self._is_derived(node):
                 self._derived.append(node)

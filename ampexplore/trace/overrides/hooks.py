@@ -1,0 +1,152 @@
+"""Puts the rules in the way of AOTAutograd's tracing, and of nothing else.
+
+A traced op is met at autograd's key or, under `inference_mode`, where functionalization begins.
+Only the Python dispatcher's tables are touched, which eager code never reads.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.fx.experimental import proxy_tensor
+
+from ..compat import C, patched
+from ..ops import Args, Kwargs
+from . import replaced, whole
+from .rules import Rule
+
+_BACKENDS = "CPU CUDA HIP XLA MPS IPU XPU HPU VE Lazy MTIA MAIA PrivateUse1 PrivateUse2 PrivateUse3 Meta".split()
+
+_rules: list[Rule] = []
+_installed = ExitStack()
+_lock = threading.RLock()
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.inside: list[tuple[Rule, Any]] = []
+
+
+_running = _Running()
+
+
+def in_force() -> tuple[Rule, ...]:
+    """The outermost first."""
+    return tuple(_rules)
+
+
+@contextmanager
+def applied(rules: Iterable[Rule]) -> Iterator[None]:
+    """Within the block these rules hold too, and win over those around it."""
+    with ExitStack() as stack:
+        if rules := list(rules):
+            stack.enter_context(_disk_caches_off())
+            stack.callback(_change, lambda: [_rules.remove(rule) for rule in rules])
+            _change(lambda: _rules.extend(rules))
+        yield
+
+
+@contextmanager
+def _disk_caches_off() -> Iterator[None]:
+    """Their keys know nothing of the rules: a graph from one would ignore them, or serve a later compile."""
+    from torch._functorch import config as aot_config
+    from torch._inductor import config as inductor_config
+
+    with (
+        aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+        inductor_config.patch(fx_graph_cache=False, fx_graph_remote_cache=False),
+        torch._dynamo.config.patch(caching_precompile=False),
+    ):
+        yield
+
+
+def _change(edit: Callable[[], object]) -> None:
+    """Start from torch's own tables each time, so that blocks may end in any order."""
+    with _lock:
+        _installed.close()
+        edit()
+        if ops := {op for rule in _rules for op in rule.ops}:
+            _hook_tracing(ops)
+            for op in ops:
+                _hook_operator(op)
+
+
+def _dispatch(op: Any, stock: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    """Follow the innermost rule that is not already at work on this call."""
+    if whole.is_passing(op) or not whole.is_functionalizing():
+        return stock(*args, **kwargs)
+    for rule in reversed(_rules):
+        if (rule, op) not in _running.inside and rule.covers(op, args, kwargs) and not replaced.in_own_backward(rule):
+            _running.inside.append((rule, op))
+            try:
+                return replaced.call(rule, op, args, kwargs) if rule.impl else whole.call(op, args, kwargs)
+            finally:
+                _running.inside.pop()
+    return stock(*args, **kwargs)
+
+
+def _hook_operator(op: Any) -> None:
+    def at_autograd(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return _dispatch(op, stock, args, kwargs)
+
+    def at_functionalization(mode: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with mode:
+            return _dispatch(op, partial(op._op_dk, C.DispatchKey.Python), args, kwargs)
+
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        is_tracing = whole.is_functionalizing() or proxy_tensor.get_proxy_mode()  # Fake tensors need the parts.
+        return NotImplemented if whole.is_passing(op) and is_tracing else type(op).decompose(op, *args, **kwargs)
+
+    kernels = {}
+    for backend in _BACKENDS:
+        with suppress(RuntimeError):  # Not in this version of torch.
+            key = C._dispatch_key_parse(f"Autograd{backend}")
+            resolved = torch._ops.resolve_key(op, key)
+            kernels[key] = partial(at_autograd, op.py_kernels.get(resolved) or partial(op._op_dk, resolved))
+    _installed.callback(op._dispatch_cache.clear)
+    _installed.enter_context(_with_entries(op.py_kernels, kernels))
+    if FunctionalTensorMode not in op.python_key_table:
+        _installed.enter_context(_with_entries(op.python_key_table, {FunctionalTensorMode: at_functionalization}))
+    _installed.enter_context(patched(op, "decompose", decompose))
+    op._dispatch_cache.clear()
+
+
+def _hook_tracing(ops: set[Any]) -> None:
+    functionalize, look_up = FunctionalTensorMode.__torch_dispatch__, proxy_tensor.maybe_handle_decomp
+
+    # The ops of a composite that functionalization splits do not pass the Python dispatcher.
+    def dispatch(mode: Any, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        if func not in ops:
+            return functionalize(mode, func, types, args, kwargs)
+
+        def stock(*args: Any, **kwargs: Any) -> Any:
+            with torch.utils._python_dispatch._pop_mode_temporarily():
+                return functionalize(mode, func, types, args, kwargs)
+
+        with mode:
+            return _dispatch(func, stock, args, kwargs or {})
+
+    def look_up_decomposition(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+        is_kept = op in ops and any(op in rule.ops and not rule.impl for rule in _rules)
+        return NotImplemented if is_kept else look_up(mode, op, *args, **kwargs)
+
+    _installed.enter_context(patched(FunctionalTensorMode, "__torch_dispatch__", dispatch))
+    _installed.enter_context(patched(proxy_tensor, "maybe_handle_decomp", look_up_decomposition))
+
+
+@contextmanager
+def _with_entries(table: dict[Any, Any], entries: dict[Any, Any]) -> Iterator[None]:
+    before = {key: table[key] for key in entries if key in table}
+    try:
+        table.update(entries)
+        yield
+    finally:
+        for key in entries.keys() - before.keys():
+            table.pop(key, None)
+        table.update(before)
