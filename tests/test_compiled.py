@@ -61,7 +61,7 @@ def test_dtypes_equal_those_of_running_each_graph_node_by_node(name):
 def test_stages_are_captured_on_first_use_with_progress(capsys):
     calls = []
     run = ax.capture(lambda x: (calls.append(1), x.sin())[1], torch.ones(2, requires_grad=True))
-    assert (len(calls), run.stages) == (1, ("eager", *COMPILED))
+    assert (len(calls), run.stages) == (1, ("eager", *COMPILED, "compiled_autograd", "inductor"))
     for stage in COMPILED[:3]:
         run.table(stage)
     assert len(calls) == 2
@@ -196,7 +196,7 @@ def test_a_function_that_opens_its_own_region(device, rules):
         assert empty.exception is None
         for stage in empty.stages:
             assert len(empty.table(stage)) == 0
-            assert "No tensor op ran." in empty.notes(stage)
+            assert {"No tensor op ran.", "No backward op ran."} & set(empty.notes(stage))
 
 
 def test_the_result_of_torch_compile():

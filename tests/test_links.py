@@ -85,6 +85,10 @@ def test_compiled_nodes_link_to_the_same_line_and_module(run, stage):
     # Eager runs no op for a dropout of 0.
     working = table[(table.kind == "op") & (table.call != "sum of gradients")]
     working = working[~working.call.str.startswith("dropout") | working.eager_id.notna()]
+    # Under compile, transformers builds masks and empty caches on lines where eager runs nothing.
+    lines = set(zip(eager.file, eager.line, strict=True))
+    working = working[[place in lines for place in zip(working.file, working.line, strict=True)]]
+    assert len(working) > 0.8 * (table.kind == "op").sum() - (table.call == "sum of gradients").sum()
     for row in working.itertuples():
         source = (eager if stage == "dynamo" else dynamo).loc[row.source_id]
         assert (source.file, source.line, source.module) == (row.file, row.line, row.module), row

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
-from torch._dynamo import compiled_autograd, exc, symbolic_convert, trace_rules
+from torch._dynamo import compiled_autograd, exc, symbolic_convert
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.output_graph import exceptions_allowed_to_be_fallback
 from torch._dynamo.utils import get_current_node
@@ -22,7 +22,7 @@ from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
 from ..model.dtypes import name_of
 from ..model.graph import Failure, GraphBreak, Phase, Role, Site
-from . import frames, fx_nodes, inductor, overrides
+from . import dynamo_tables, frames, fx_nodes, inductor, overrides
 from .autocast_kernels import Listed
 from .compat import HAS_ISOLATE_RECOMPILES, C, patched
 from .compile_isolation import compiling_apart
@@ -110,8 +110,7 @@ def compile_and_run(
 @contextmanager
 def compiling(program: Program, progress: Callable[[str], None], with_inductor: bool = False) -> Iterator[Backend]:
     """A backend for one run of the program, which leaves no trace."""
-    # Dynamo lists torch's functions once per process, and must not list our stand-ins.
-    trace_rules.get_torch_obj_rule_map()
+    dynamo_tables.fill_before_patching()
     with compiling_apart(), overrides.applied(program.compile_options.rules_to_apply()), program.isolated() as run:
         backend = Backend(run, progress, with_inductor)
         run.kernels.watch = backend.marking

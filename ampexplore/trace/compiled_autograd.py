@@ -13,6 +13,7 @@ from torch import fx
 from torch._dynamo import compiled_autograd
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..model.graph import Failure
 from .compat import C, patched
 from .compiled import Backend, Compilation, Origin, compiling
 from .program import Program, _steps_behind
@@ -22,13 +23,16 @@ _NODE_CALL = re.compile(r"(\S+) \(NodeCall (\d+)\)")
 
 
 def compile_backward(program: Program, progress: Callable[[str], None]) -> Compilation:
+    if program.settings.fake:
+        why = "Compiled autograd needs real tensors, and this capture was made with fake=True."
+        return Compilation(failure=Failure("NotImplementedError", why, "backward"))
     cache = C._dynamo.compiled_autograd
     with compiling(program, progress) as backend, ExitStack() as stack:
         # Its cache can only be cleared whole, so where the user has entries, ours stay, out of their reach.
         if cache.is_cache_empty():
             stack.callback(cache.clear_cache)
         engine = _Engine(backend, torch.autograd._engine_run_backward)
-        stack.callback(engine.compiled.clear)
+        stack.callback(engine.lent.clear)
         stack.enter_context(patched(compiled_autograd, "COMPILE_COUNTER", _copy_of(compiled_autograd.COMPILE_COUNTER)))
         stack.enter_context(patched(torch.autograd, "_engine_run_backward", engine.run))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -47,7 +51,7 @@ class _Engine:
         self._backend, self._stock = backend, stock
         self._times: Counter[tuple[str, ...]] = Counter()
         self._is_running = False
-        self.compiled: list[Callable[..., Any]] = []
+        self.lent: list[Callable[..., Any]] = []
 
     def run(self, roots: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_running or not self._backend.is_active_here():
@@ -60,9 +64,8 @@ class _Engine:
             roots = _behind_a_new_function(roots)
             order = _capture_order(roots)
             stack.enter_context(self._backend.in_charge())
-            stack.enter_context(
-                compiled_autograd._enable(lambda m: self._compile(m, order, forward_ids), dynamic=False)
-            )
+            compiler = self._lent(lambda module: self._compile(module, order, forward_ids))
+            stack.enter_context(compiled_autograd._enable(compiler, dynamic=False))
             return self._stock(roots, *args, **kwargs)
 
     def _forward_ids(self, steps: list[Any]) -> dict[Any, str | None]:
@@ -84,22 +87,19 @@ class _Engine:
                 name, index = call
                 forward_id = ids.get(order[index]) if fits else None
                 self._backend.result.origins[file, number] = Origin(file, index, name.rpartition("::")[2], forward_id)
-        return self._runner(self._backend.compiled(module))
-
-    def _runner(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        """What torch's cache holds: it must not keep the model alive."""
-        backend, held = self._backend, self.compiled
+        compiled = self._backend.compiled(module)
 
         def watched(*args: Any) -> Any:
-            with backend:
+            with self._backend:
                 return compiled(*args)
 
-        held.append(watched)
-        return _caller_of(held, len(held) - 1)
+        return self._lent(watched)
 
-
-def _caller_of(functions: list[Callable[..., Any]], index: int) -> Callable[..., Any]:
-    return lambda *args: functions[index](*args)
+    def _lent(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A stand-in for torch's cache to hold, through which it cannot keep the model alive."""
+        functions, index = self.lent, len(self.lent)
+        functions.append(function)
+        return lambda *args: functions[index](*args)
 
 
 def _behind_a_new_function(roots: Any) -> tuple[Any, ...]:

@@ -89,7 +89,8 @@ def _memory(example: torch.Tensor) -> int:
 
 def promotes(node: fx.Node) -> bool:
     if isinstance(node.target, torch._ops.OpOverload):
-        return describe(node.target).promotes
+        op = describe(node.target)
+        return op.promotes and op.base != "convert_element_type"
     return _name_promotes(written_name(node))
 
 

@@ -31,6 +31,8 @@ _lock = threading.RLock()
 class _Running(threading.local):
     def __init__(self) -> None:
         self.inside: list[tuple[Rule, Any]] = []
+        # Torch's settings belong to a thread.
+        self.blocks, self.settings = 0, ExitStack()
 
 
 _running = _Running()
@@ -58,12 +60,18 @@ def _disk_caches_off() -> Iterator[None]:
     from torch._functorch import config as aot_config
     from torch._inductor import config as inductor_config
 
-    with (
-        aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
-        inductor_config.patch(fx_graph_cache=False, fx_graph_remote_cache=False),
-        torch._dynamo.config.patch(caching_precompile=False),
-    ):
+    _running.blocks += 1
+    try:
+        if _running.blocks == 1:
+            enter = _running.settings.enter_context
+            enter(aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False))
+            enter(inductor_config.patch(fx_graph_cache=False, fx_graph_remote_cache=False))
+            enter(torch._dynamo.config.patch(caching_precompile=False))
         yield
+    finally:
+        _running.blocks -= 1
+        if not _running.blocks:
+            _running.settings.close()
 
 
 def _change(edit: Callable[[], object]) -> None:
@@ -85,7 +93,7 @@ def _dispatch(op: Any, stock: Callable[..., Any], args: Args, kwargs: Kwargs) ->
         if (rule, op) not in _running.inside and rule.covers(op, args, kwargs) and not replaced.in_own_backward(rule):
             _running.inside.append((rule, op))
             try:
-                return replaced.call(rule, op, args, kwargs) if rule.impl else whole.call(op, args, kwargs)
+                return replaced.call(rule, op, args, kwargs) if rule.impl else whole.call(op, stock, args, kwargs)
             finally:
                 _running.inside.pop()
     return stock(*args, **kwargs)

@@ -18,7 +18,7 @@ class Rule:
     device: str | None = None
 
     def covers(self, op: Any, args: Args, kwargs: Kwargs) -> bool:
-        return op in self.ops and self.device in (None, _device_of(args, kwargs))
+        return op in self.ops and self.device in (None, device_of(args, kwargs))
 
     def __str__(self) -> str:
         names = ", ".join(dict.fromkeys(str(op.overloadpacket) for op in self.ops))
@@ -27,7 +27,7 @@ class Rule:
         )
 
 
-def _device_of(args: Args, kwargs: Kwargs) -> str:
+def device_of(args: Args, kwargs: Kwargs) -> str:
     """As in the dispatcher, a CPU scalar beside another device's tensors does not count."""
     types = [tensor.device.type for tensor in tensors_among(args, kwargs.values())]
     types += [kwargs["device"].type] if kwargs.get("device") else []

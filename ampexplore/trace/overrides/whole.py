@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from ..compat import C, has_kernel
 from ..ops import Args, Kwargs, describe, tensors_among
-from .rules import by_name
+from . import derivatives
+from .rules import by_name, device_of
 
 _TRAINING_FLAGS = ("training", "train", "use_input_stats")
 _PROBABILITIES = ("dropout_p", "dropout")
@@ -45,13 +47,17 @@ def _unsplit(op: Any) -> Iterator[None]:
         _passing.op = before
 
 
-def call(op: Any, args: Args, kwargs: Kwargs) -> Any:
-    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_among(args, kwargs.values()))
+def call(op: Any, stock: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    trains = derivatives.is_needed(args, kwargs)
     _refuse_hidden_writes(op, by_name(op, args, kwargs))
-    if not describe(op).composite or has_kernel(op.name(), "Autograd"):
+    if not _is_composite(op, device_of(args, kwargs)):
+        if not trains:
+            return _alone(op, args, kwargs)
+        if has_kernel(op.name(), "Autograd"):  # The Python dispatcher may have a decomposition in its place.
+            stock = partial(op._op_dk, C.DispatchKey.Autograd)
         with _unsplit(op):
-            has_python_parts = trains and has_kernel(op.name(), "Autograd")
-            return op._op_dk(C.DispatchKey.Autograd, *args, **kwargs) if has_python_parts else _alone(op, args, kwargs)
+            run = partial(stock, *args, **kwargs)
+            return derivatives.checked("The graph", run)[0] if describe(op).foreign else run()
     trial = _try_out(op, args, kwargs)
     if trial.returns_operand:  # As dropout does in eval: there is no work to keep.
         return _parts(op, args, kwargs)
@@ -66,6 +72,11 @@ def call(op: Any, args: Args, kwargs: Kwargs) -> Any:
         return _alone(op, args, kwargs)
     recipe = _Recipe(op, args, kwargs)
     return recipe.result(_Recomputed.apply(recipe, *recipe.take_operands()))
+
+
+def _is_composite(op: Any, device: str) -> bool:
+    own = (C._dispatch_key_for_device(device), "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    return describe(op).composite and not any(has_kernel(op.name(), key) for key in own)
 
 
 def _alone(op: Any, args: Args, kwargs: Kwargs) -> Any:

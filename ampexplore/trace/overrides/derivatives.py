@@ -1,0 +1,87 @@
+"""Makes sure that what is traced for an op has a derivative.
+
+Torch would trace an op without one into a backward graph that gives no gradients, and say nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._library.custom_ops import OPDEFS
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..compat import C
+from ..ops import Args, Kwargs, describe, tensors_among
+
+_GENERATED_FOR_OP = "GeneratedBackwardFor_"
+
+
+def is_needed(args: Args, kwargs: Kwargs) -> bool:
+    """Whether autograd will record a call with these arguments."""
+    is_on = torch.is_grad_enabled() and not C._dispatch_tls_is_dispatch_key_excluded(
+        C.DispatchKey.AutogradFunctionality
+    )
+    return is_on and any(tensor.requires_grad for tensor in tensors_among(args, kwargs.values()))
+
+
+def checked(subject: str, run: Callable[[], Any]) -> tuple[Any, list[Any]]:
+    """The result, and the autograd nodes that were made for it. `subject` begins the error's message."""
+    first_step = C._autograd._get_sequence_nr()
+    with _CustomOps() as seen:
+        result = run()
+    results = [tensor for tensor in tensors_among([result]) if tensor.is_floating_point() or tensor.is_complex()]
+    steps = _steps_since(first_step, results)
+    _check(subject, results, steps, list(seen.ops))
+    return result, steps
+
+
+class _CustomOps(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: dict[Any, None] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        if isinstance(func, torch._ops.OpOverload) and describe(func).foreign:
+            self.ops[func] = None
+        return func(*args, **(kwargs or {}))
+
+
+def _steps_since(first: int, results: list[torch.Tensor]) -> list[Any]:
+    steps: dict[Any, None] = {}
+    waiting = [tensor.grad_fn for tensor in results]
+    for step in waiting:
+        is_new = step is not None and first <= step._sequence_nr() < C._autograd._get_sequence_nr()
+        if step is not None and is_new and step not in steps:
+            steps[step] = None
+            waiting += [earlier for earlier, _ in step.next_functions]
+    return list(steps)
+
+
+def _check(subject: str, results: list[torch.Tensor], steps: list[Any], custom_ops: list[Any]) -> None:
+    names = [step.name() for step in steps]
+    is_cut = bool(results) and not any(tensor.requires_grad for tensor in results)
+    falls_back = is_cut or any("NotImplemented" in name for name in names)
+    missing = []
+    for custom in custom_ops:
+        generated = _GENERATED_FOR_OP + str(custom).replace(".", "_")
+        if definition := OPDEFS.get(custom._schema.name):
+            lacks = definition._backward_fn is None and any(name.startswith(generated) for name in names)
+        else:
+            lacks = falls_back and not custom.has_kernel_for_dispatch_key(C.DispatchKey.Autograd)
+        missing += [custom._schema.name] * lacks
+    if missing:
+        raise RuntimeError(
+            f"{subject} calls {' and '.join(missing)}, which has no derivative. Register one with "
+            f"torch.library.register_autograd({missing[0]!r}, backward, setup_context=...), "
+            "or compile under torch.no_grad()."
+        )
+    if falls_back:
+        raise RuntimeError(
+            f"{subject} has no derivative: its operands need gradients, and none leads back from its "
+            "result. Give it one with torch.library.register_autograd or a torch.autograd.Function, "
+            "or compile under torch.no_grad()."
+        )
