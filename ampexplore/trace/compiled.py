@@ -22,7 +22,7 @@ from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
 from ..model.dtypes import name_of
 from ..model.graph import Failure, GraphBreak, Phase, Role, Site
-from . import dynamo_tables, frames, fx_nodes, inductor, overrides
+from . import dynamo_tables, frames, fx_nodes, inductor, overrides, provenance
 from .autocast_kernels import Listed
 from .compat import HAS_ISOLATE_RECOMPILES, C, patched
 from .compile_isolation import compiling_apart
@@ -198,9 +198,8 @@ class Backend(FaithfulMode):
             return make_boxed_func(_Stepper(lowered, self.result).run)
 
         try:
-            runnable = (
-                inductor.lower(module, inputs, keep) if self._with_inductor else self._lower(module, inputs, keep)
-            )
+            with provenance.handed_on():
+                runnable = (inductor.lower if self._with_inductor else self._lower)(module, inputs, keep)
         except (exc.RestartAnalysis, *exceptions_allowed_to_be_fallback):
             raise  # Dynamo's own control flow.
         except Exception as error:

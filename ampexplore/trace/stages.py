@@ -20,7 +20,7 @@ from .program import Outcome, Program
 Graphs = dict[str, list[fx.GraphModule]]
 
 _NOTES = {
-    "compiled_autograd": "Forward ran eagerly. Its backward was captured by compiled autograd, and traced into ATen ops.",
+    "compiled_autograd": "Forward ran eagerly. Compiled autograd captured its backward, shown here as ATen ops.",
     "inductor": inductor.NOTE,
 }
 
