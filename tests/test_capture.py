@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import subprocess
 import sys
 import traceback
@@ -9,6 +10,7 @@ from collections import UserDict
 
 import pytest
 import torch
+from expecttest import assert_expected_inline
 from helpers import CASES, line_of, load_case, one, rows, same_bits
 from torch import nn
 
@@ -227,3 +229,26 @@ def test_every_case_is_captured_in_every_stage(name, tmp_path):
     if case.TRUTH:
         fixed = ax.capture(*case.build_fixed(), **{**case.SETTINGS, **getattr(case, "FIXED_SETTINGS", {})})
         assert fixed.exception is None
+
+
+def test_the_summary():
+    def scale(x, w, gain):
+        return ((x @ w) * gain).sum()
+
+    run = ax.capture(scale, (torch.ones(2, 2), torch.ones(2, 2, requires_grad=True), torch.ones(2)))
+    assert_expected_inline(
+        re.sub(r"\nCaptured on first use: dynamo, .*", "", str(run)).replace(f":{line_of(scale, 'return')}", ":L"),
+        """\
+scale: bfloat16 autocast, CPU rules, train
+
+eager: 13 ops (5 forward, 8 backward)
+  results: 7 float32, 6 bfloat16
+  precision changes: 2 autocast, 2 autograd, 1 promotion
+  Saved for backward, beyond the weights: 8 B of bfloat16, 8 B of float32
+
+Where precision changes in forward:
+  promotion  bf16 -> fp32  mul     test_capture.py:L
+  autocast   fp32 -> bf16  matmul  test_capture.py:L
+
+These are the CPU's cast lists, which differ from a GPU's. rules='cuda' imitates CUDA's.""",
+    )
