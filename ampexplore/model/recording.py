@@ -73,6 +73,7 @@ class Recording:
     """The stages captured so far, and what was measured by running the code again.
 
     - `notes` hold for all stages. `made_up_loss`: the ranges of gradients mean nothing.
+    - `site`: the line that made the capture. Ops with no line of their own have it.
     - `uses_compile`: the code is, or calls, the result of `torch.compile`.
     - `rank`, `world_size`: the process, in a distributed job.
     - `by_id` is an index of the stages' nodes.
@@ -84,6 +85,7 @@ class Recording:
     stages: dict[str, Stage] = field(default_factory=dict)
     sources: dict[str, Source] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    site: Site | None = None
     made_up_loss: bool = False
     uses_compile: bool = False
     scaler_steps: list[ScalerStep] = field(default_factory=list)

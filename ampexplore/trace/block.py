@@ -41,6 +41,7 @@ def observed(recording: Recording) -> Iterator[None]:
     settings = recording.settings
     home = next((f for f in frames.outward(sys._getframe()) if frames.owner(f.f_code.co_filename) == "user"), None)
     program = Program(_nothing, (), {}, Names(_nothing, (), {}), settings, None, frames.caller_site())
+    recording.site = program.site
     with only_capture():
         run = Run(program, NoUndo(), AutocastKernels(settings))
         observer = EagerObserver(run, recording)
