@@ -16,6 +16,8 @@ from .view.findings import Findings, finding_lines, shown, verdict
 
 if TYPE_CHECKING:
     from ._capture import Capture
+    from .trace.program import Program
+    from .trace.rerun import Rerun
 
 
 def diagnose(run: Capture, compiled: bool | None = None) -> Findings:
@@ -27,26 +29,24 @@ def diagnose(run: Capture, compiled: bool | None = None) -> Findings:
             reason = f"Accuracy against float32, and the compiler: the code cannot run again, as {run._why_no_rerun}."
             recording.diagnosis = Diagnosis(unchecked=[reason])
         return shown(recording)
-    wanted = recording.uses_compile if compiled is None else compiled
+    program = run._runnable("diagnose()", values=not recording.settings.fake)
     with progress.shown("Diagnosing") as report:
-        diagnosis = Diagnosis() if recording.settings.fake else _examined(run, wanted, report)
-        if wanted:
-            from .analysis.diff import BOTH_AOT_STAGES, stages_needed
+        from .trace.examination import compare_compiled
 
-            for name in stages_needed(BOTH_AOT_STAGES, recording.settings.mode):
-                run._stage(name)
-            diagnosis.compares_stages = True
+        diagnosis, mixed = (Diagnosis(), None) if recording.settings.fake else _examined(run, program, report)
+        if recording.uses_compile if compiled is None else compiled:
+            compare_compiled(program, recording, mixed, diagnosis, report)
         else:
             diagnosis.unchecked.append("The compiled code: diagnose(compiled=True) compares it with this.")
     recording.diagnosis = diagnosis
     return shown(recording)
 
 
-def _examined(run: Capture, compiled: bool, report: progress.Report) -> Diagnosis:
+def _examined(run: Capture, program: Program, report: progress.Report) -> tuple[Diagnosis, Rerun]:
     from ._accuracy import measured
     from .trace.examination import Examination
 
-    recording, program = run._recording, run._runnable("diagnose()")
+    recording = run._recording
     examination = Examination(program, recording, report)
     diagnosis = examination.diagnosis
     if diagnosis.mixed and not diagnosis.mixed.finite_outputs and recording.evidence.peaks:
@@ -57,9 +57,12 @@ def _examined(run: Capture, compiled: bool, report: progress.Report) -> Diagnosi
                 diagnosis.peaks[main.id] = site.max_abs
     examination.try_remedies()
     examination.find_culprit()
-    if compiled:
-        examination.compare_compiled(whole=getattr(program, "was_compiled", True) or not recording.uses_compile)
-    return diagnosis
+    if (culprit := diagnosis.culprit) and culprit.harm == "outputs" and culprit.after is None:
+        # A write into a half-precision tensor from outside cannot be tried in float32.
+        site = max(measured(run, "diagnose()").sites, key=lambda site: abs(site.share or 0), default=None)
+        if site and abs(site.share or 0) > 0.5:
+            culprit.nodes, culprit.share = site.nodes, min(abs(site.share or 0), 1.0)
+    return diagnosis, examination.mixed
 
 
 def assert_clean(run: Capture, *, ignore: Iterable[str] | str = ()) -> None:

@@ -30,6 +30,11 @@ class Method:
     last_line: int
     decorator: Decorator | None = None
 
+    def around(self, site: Site | None) -> Site:
+        """A line of this method: what happens in the code that it calls is the method's."""
+        is_inside = site and site.file == self.site.file and self.site.line <= site.line <= self.last_line
+        return site if site and is_inside else self.site
+
 
 @dataclass(slots=True, frozen=True)
 class FunctionCall:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .diff import Difference
 from .graph import Failure, Phase, Site
 
 Severity = Literal["error", "warning", "note"]
@@ -67,13 +68,14 @@ class Trial:
 class Culprit:
     """The calls whose rounding did some harm, with the runs `before` and `after` they were kept in float32.
 
-    It has no nodes if no few lines are to blame.
+    It has no nodes if no few lines are to blame. Calls that cannot be kept in float32 have a `share` of the error.
     """
 
     nodes: tuple[str, ...]
     harm: Harm
     before: Trial
-    after: Trial
+    after: Trial | None
+    share: float | None = None
 
 
 @dataclass(slots=True)
@@ -83,7 +85,7 @@ class Diagnosis:
     - `mixed`: the code as it is, unobserved, against `float32`. `compiled`: against `mixed`.
     - `trials`: runs with a finding's fix, against `float32`, by the id of the finding's first node.
     - `peaks`: by node id, the magnitudes beyond float16's range that the float32 run has there.
-    - `compares_stages`: the AOT stages are to be held against the eager one.
+    - `differences`: the calls whose dtypes the compiler changes.
     - `unchecked`: sentences on what could not be run.
     """
 
@@ -93,5 +95,5 @@ class Diagnosis:
     culprit: Culprit | None = None
     trials: dict[str, Trial] = field(default_factory=dict)
     peaks: dict[str, float] = field(default_factory=dict)
-    compares_stages: bool = False
+    differences: list[Difference] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)

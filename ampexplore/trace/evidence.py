@@ -10,7 +10,7 @@ import sys
 import weakref
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 from types import FrameType
 from typing import Any
 
@@ -28,6 +28,7 @@ from .structures import all_tensors, map_tensors
 from .witness import Listener, Witness
 
 _EXACT_WHOLE_NUMBERS = {"bfloat16": 256, "float16": 2048}
+_STEP = torch.amp.GradScaler.step.__code__
 _MOST_PEAKS = 200
 _NUMERIC = ("Tensor", "number", "float", "Optional[number]", "Optional[float]")
 
@@ -130,7 +131,8 @@ class EvidenceWitness(Witness):
 
         @functools.wraps(method)
         def announced(scaler: Any, *args: Any, **kwargs: Any) -> Any:
-            if scaler.is_enabled():
+            # `step` calls `unscale_` itself.
+            if scaler.is_enabled() and not any(f.f_code is _STEP for f in islice(frames.outward(sys._getframe()), 8)):
                 self._event(kind)
             return method(scaler, *args, **kwargs)
 

@@ -11,14 +11,15 @@ from dataclasses import replace
 import torch
 
 from ..analysis import checks
-from ..analysis.checks import bisection
+from ..analysis.checks import bisection, compiler
 from ..analysis.checks.facts import Facts, Remedy
 from ..model.accuracy import CallSite
 from ..model.dtypes import name_of
 from ..model.finding import Culprit, Diagnosis, Trial
 from ..model.graph import Failure, Node
 from ..model.recording import Recording
-from . import decorators, frames
+from . import decorators, frames, stages
+from .assembly import Assembly
 from .compiled import compile_and_run
 from .precision.distance import distance, is_finite, relative_error
 from .precision.measure import with_fair_scale
@@ -34,10 +35,10 @@ class Examination:
         self._facts = Facts(recording)
         self._floors = bisection.noise_floors(self._facts)
         report("running unobserved")
-        self._mixed = rerun(self._program, recording)
+        self.mixed = rerun(self._program, recording)
         report("running in float32")
         self._reference = in_float32(self._program, recording)
-        mixed, float32 = (self._judged(run, self._reference) for run in (self._mixed, self._reference))
+        mixed, float32 = (self._judged(run, self._reference) for run in (self.mixed, self._reference))
         self.diagnosis = Diagnosis(mixed, float32)
         if float32.failure and not mixed.failure:
             self.diagnosis.unchecked.append(f"Accuracy: in float32 the code raises {float32.failure.kind}.")
@@ -84,31 +85,6 @@ class Examination:
         nodes, trial = bisection.search(self._facts, mixed, harm, pinned)
         self.diagnosis.culprit = Culprit(tuple(node.id for node in nodes), harm, mixed, trial)
 
-    def compare_compiled(self, whole: bool) -> None:
-        """`whole`: compile the callable itself, and not only what it compiles on its own."""
-        program, result = copy.copy(self._program), Rerun()
-        if not whole:
-            program.fn = torch.compiler.disable(lambda *args, **kwargs: self._program.fn(*args, **kwargs))
-
-        def collect(outcome: Outcome) -> None:
-            result.outputs = outputs_in(outcome.output)
-            parameters = (parameter for module in program.names.modules() for parameter in module.parameters())
-            for leaf in (*parameters, *(tensor for _, tensor in program.names.tensors())):
-                name = program.names.of(leaf)[0]
-                if leaf.is_leaf and leaf.grad is not None and name in self._mixed.gradients:
-                    result.gradients[name] = leaf.grad.detach() / program.settings.loss_scale
-
-        failure = compile_and_run(program, program.settings.mode, self._report, collect).failure
-        gradients = {} if self._mixed.ran_own_backward else self._mixed.gradients
-        trial = self._judged(
-            result, replace(self._mixed, gradients={n: g for n, g in gradients.items() if n in result.gradients})
-        )
-        if self._mixed.draws:
-            trial.output_error = trial.grad_error = None
-            self.diagnosis.unchecked.append("The compiled values: the code draws random numbers.")
-        self.diagnosis.compiled = replace(trial, failure=failure)
-        self.diagnosis.unchecked.append("Your compiler backend: AOTAutograd's graphs were run as they are.")
-
     def _with(self, remedy: Remedy) -> Rerun:
         program, recording = self._program, self._recording
         if remedy.kind == "float32":
@@ -123,31 +99,69 @@ class Examination:
             return rerun(program, recording)
 
     def _judged(self, run: Rerun, reference: Rerun) -> Trial:
-        if error := run.exception:
-            return Trial(Failure(type(error).__name__, str(error), run.phase, frames.raised_at(error)))
-        trial = Trial(
-            finite_outputs=all(_is_sound(tensor, reference.outputs.get(name)) for name, tensor in run.outputs.items()),
-            finite_gradients=all(map(is_finite, run.gradients.values())),
-            dtypes={name: name_of(tensor.dtype) for name, tensor in run.outputs.items()},
-        )
-        errors = {
-            name: self._error(name, run.outputs[name], t)
-            for name, t in reference.outputs.items()
-            if name in run.outputs
-        }
-        if errors and trial.finite_outputs:
-            trial.output, trial.output_error = max(errors.items(), key=lambda item: item[1])
-        if reference.gradients and trial.finite_gradients and not reference.exception:
-            trial.grad_error = relative_error(run.gradients, reference.gradients)
-        return trial
+        return _judged(run, reference, self._floors)
 
-    def _error(self, name: str, value: torch.Tensor, reference: torch.Tensor) -> float:
-        if not (reference.is_floating_point() or reference.is_complex()):
-            # Close choices flip in healthy code, so a few of them count for little.
-            return max(0.0, relative_error({name: value}, {name: reference}) - 2 / max(reference.numel(), 1)) / 2
-        found = distance(value, reference)
-        found.reference = max(found.reference, self._floors.get(name, 0.0) ** 2)
-        return found.relative
+
+def compare_compiled(
+    program: Program, recording: Recording, eager: Rerun | None, diagnosis: Diagnosis, report: Callable[[str], None]
+) -> None:
+    """Compile what the user compiles, since AOT's backward depends on where that begins; else the whole."""
+    fn, result = program.fn, Rerun()
+    program = copy.copy(with_fair_scale(program, recording))
+    if recording.uses_compile and not getattr(program, "was_compiled", True):
+        program.fn = torch.compiler.disable(lambda *args, **kwargs: fn(*args, **kwargs))
+
+    def collect(outcome: Outcome) -> None:
+        result.outputs = outputs_in(outcome.output)
+        parameters = (parameter for module in program.names.modules() for parameter in module.parameters())
+        for leaf in (*parameters, *(tensor for _, tensor in program.names.tensors())):
+            if leaf.is_leaf and leaf.grad is not None and (name := program.names.of(leaf)[0]) in wanted:
+                result.gradients[name] = leaf.grad.detach() / program.settings.loss_scale
+
+    wanted = eager.gradients if eager and not eager.ran_own_backward else {}
+    mode = program.settings.mode
+    compilation = compile_and_run(program, mode, report, collect if eager else lambda _: None)
+    trial = Trial()
+    if eager and not compilation.failure:
+        trial = _judged(result, replace(eager, gradients={name: wanted[name] for name in result.gradients}), {})
+        if eager.draws:
+            trial.output_error = trial.grad_error = None
+            diagnosis.unchecked.append("The compiled values: the code draws random numbers.")
+    diagnosis.compiled = replace(trial, failure=compilation.failure)
+    diagnosis.unchecked.append("Your compiler backend: AOTAutograd's graphs were run as they are.")
+    # These stages may be of a part of the code, so they are kept apart from the capture's own.
+    apart = replace(recording, stages={}, by_id={})
+    apart.add(recording.stages["eager"])
+    for stage in Assembly(compilation, mode, apart, program.names.paths_by_id()).stages:
+        stages._add(stage, apart)
+    differences = compiler.dtype_differences(apart)
+    diagnosis.differences = [replace(found, b=found.b and replace(found.b, node_id=None)) for found in differences]
+
+
+def _judged(run: Rerun, reference: Rerun, floors: dict[str, float]) -> Trial:
+    if error := run.exception:
+        return Trial(Failure(type(error).__name__, str(error), run.phase, frames.raised_at(error)))
+    trial = Trial(
+        finite_outputs=all(_is_sound(tensor, reference.outputs.get(name)) for name, tensor in run.outputs.items()),
+        finite_gradients=all(map(is_finite, run.gradients.values())),
+        dtypes={name: name_of(tensor.dtype) for name, tensor in run.outputs.items()},
+    )
+    shared = [name for name in reference.outputs if name in run.outputs]
+    if shared and trial.finite_outputs:
+        errors = {name: _error(run.outputs[name], reference.outputs[name], floors.get(name, 0.0)) for name in shared}
+        trial.output, trial.output_error = max(errors.items(), key=lambda item: item[1])
+    if reference.gradients and trial.finite_gradients and not reference.exception:
+        trial.grad_error = relative_error(run.gradients, reference.gradients)
+    return trial
+
+
+def _error(value: torch.Tensor, reference: torch.Tensor, floor: float) -> float:
+    if not (reference.is_floating_point() or reference.is_complex()):
+        # Close choices flip in healthy code, so a few of them count for little.
+        return max(0.0, relative_error({"": value}, {"": reference}) - 2 / max(reference.numel(), 1)) / 2
+    found = distance(value, reference)
+    found.reference = max(found.reference, floor**2)
+    return found.relative
 
 
 def _sites(nodes: Iterable[Node]) -> list[CallSite]:

@@ -11,7 +11,20 @@ from ...model.evidence import Evidence
 from ...model.finding import Finding, Trial
 from ...model.graph import Site
 from ...model.recording import Recording
-from . import compiler, digits, errors, functions, nonfinite, state, step, underflow, waste
+from . import (
+    bisection,
+    compiler,
+    errors,
+    functions,
+    nonfinite,
+    positions,
+    rounding,
+    state,
+    step,
+    sums,
+    underflow,
+    waste,
+)
 from .errors import import_hint
 from .facts import HARMLESS_ERROR, Facts, Lead, position
 from .formats import listing, percent
@@ -19,7 +32,7 @@ from .formats import listing, percent
 __all__ = ["CHECKS", "cures", "findings", "import_hint", "is_healthy", "leads", "unchecked"]
 
 # A lead can be the consequence only of one that comes before it here.
-_FAMILIES = (functions, state, step, nonfinite, underflow, digits, errors, compiler, waste)
+_FAMILIES = (functions, state, step, nonfinite, underflow, positions, sums, rounding, errors, compiler, waste)
 CHECKS = tuple(name for family in _FAMILIES for name in family.CHECKS)
 _SEVERITIES = ("error", "warning", "note")
 # Front ends ask again and again. An entry goes when its recording's evidence does.
@@ -88,17 +101,13 @@ def cures(before: Trial, after: Trial, dtype: str) -> bool:
 def _weighed(facts: Facts) -> list[Lead]:
     kept: list[Lead] = []
     cause_of: dict[str, Lead] = {}
-    for lead in _merged(facts, (lead for family in _FAMILIES for lead in family.check(facts))):
+    found = _merged(facts, (lead for family in _FAMILIES for lead in family.check(facts)))
+    # These say that something broke and not why, so any other lead may be their cause.
+    for lead in sorted(found, key=lambda lead: lead.check in bisection.UNEXPLAINED or lead.check in errors.CHECKS):
         _judge(facts, lead)
         is_exception = lead.check in errors.CHECKS
-        symptom = (
-            (facts.failure.node_id or "")
-            if is_exception and facts.failure
-            else lead.nodes[0].id
-            if lead.nodes
-            else None
-        )
-        cause = cause_of.get(symptom) if symptom is not None and lead.severity != "note" else None
+        symptom = facts.failure_id if is_exception else lead.nodes[0].id if lead.nodes else ""
+        cause = cause_of.get(symptom) if lead.severity != "note" else None
         if cause and cause.check != lead.check:
             _absorb(facts, cause, lead, is_exception)
         else:
@@ -139,6 +148,8 @@ def _judge(facts: Facts, lead: Lead) -> None:
         return
     if (trial := _trial(facts, lead)) and cures(mixed, trial, dtype):
         lead.severity = lead.if_harmed or lead.severity
+        if mixed.failure:
+            lead.covers.add(facts.failure_id)
     elif lead.if_unharmed and mixed.output_error is not None and is_healthy(mixed, dtype):
         lead.severity = lead.if_unharmed
     if (
@@ -159,14 +170,14 @@ def _trial(facts: Facts, lead: Lead) -> Trial | None:
 def _absorb(facts: Facts, cause: Lead, consequence: Lead, is_exception: bool) -> None:
     cause.severity = min(cause.severity, consequence.severity, key=_SEVERITIES.index)
     if is_exception and facts.failure:
-        said = errors.quoted(facts.failure)
+        said, place = errors.quoted(facts.failure), facts.place(facts.failure.site)
         if said not in cause.message and cause.check not in (
             "function-backward-autocast",
             "scaler-half-parameters",
             "scaler-order",
         ):
-            cause.message += f" The run then stops at {facts.place(facts.failure.site)} with {said}."
-    elif not cause.absorbed and consequence.check not in digits.CHECKS:
+            cause.message += f" The run then stops{place and ' at '}{place} with {said}."
+    elif not cause.absorbed and consequence.check not in rounding.CHECKS:
         cause.message += f" As a result: {consequence.message}"
     cause.absorbed = True
     cause.nodes = list(dict.fromkeys([*cause.nodes, *consequence.nodes]))
@@ -177,8 +188,11 @@ def _rank(facts: Facts, lead: Lead) -> tuple[float, ...]:
     severity, start = _SEVERITIES.index(lead.severity), position(lead.nodes[0]) if lead.nodes else len(facts.nodes)
     if lead.severity == "note":
         return severity, -lead.weight, start
-    stops = lead.check in errors.CHECKS or (facts.failure is not None and (facts.failure.node_id or "") in lead.covers)
-    return severity, not stops, lead.check in compiler.CHECKS, start
+    return severity, not _stops(facts, lead), lead.check in compiler.CHECKS, start
+
+
+def _stops(facts: Facts, lead: Lead) -> bool:
+    return lead.check in errors.CHECKS or facts.failure_id in lead.covers
 
 
 def _site(lead: Lead) -> Site | None:
@@ -209,7 +223,7 @@ def _confirmation(facts: Facts, lead: Lead) -> str:
         return ""
     if trial and lead.remedy and cures(mixed, trial, facts.settings.dtype):
         change = lead.remedy.described(facts)
-    elif culprit and culprit.nodes and culprit.nodes[0] in {node.id for node in lead.nodes}:
+    elif culprit and culprit.after and culprit.nodes and culprit.nodes[0] in {node.id for node in lead.nodes}:
         lines = listing([facts.place(facts.by_id[node_id].call.site) for node_id in culprit.nodes])
         change, mixed, trial = f"{lines} in float32", culprit.before, culprit.after
     else:

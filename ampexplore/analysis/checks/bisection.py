@@ -65,7 +65,9 @@ def plainly_summed(facts: Facts) -> int:
     return 0
 
 
-def search(facts: Facts, mixed: Trial, kind: Harm, pinned: Callable[[list[Node]], Trial]) -> tuple[list[Node], Trial]:
+def search(
+    facts: Facts, mixed: Trial, kind: Harm, pinned: Callable[[list[Node]], Trial]
+) -> tuple[list[Node], Trial | None]:
     """The fewest consecutive lines that mend the run in float32, starting as late as possible.
 
     The last line from which float32 still saves the result is the one that loses it. No nodes: no few lines do.
@@ -89,7 +91,7 @@ def search(facts: Facts, mixed: Trial, kind: Harm, pinned: Callable[[list[Node]]
 
     count = len(lines)
     if not lines or not mends(0, count):
-        return [], mixed
+        return [], None
     start = bisect_left(range(1, count), True, key=lambda index: not mends(index, count))
     end = next((end for end in range(start + 1, min(start + _MOST_LINES, count) + 1) if mends(start, end)), count)
     nodes = chosen(start, end)

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from ...model.diff import Difference
 from ...model.finding import Trial
 from ...model.graph import Node
-from ..diff import BOTH_AOT_STAGES, Side, compare
+from ...model.recording import Recording
+from ..diff import BOTH_AOT_STAGES, Side, compare, stages_needed
 from . import errors
 from .facts import HARMLESS_ERROR, Facts, Lead
 from .formats import HALVES, percent
@@ -16,12 +17,13 @@ CHECKS = ("compile-fails", "compile-backward-autocast", "compile-dtype-differs",
 
 
 def check(facts: Facts) -> Iterator[Lead]:
-    diagnosis = facts.diagnosis
-    if not diagnosis.compares_stages or facts.failure:
+    diagnosis, recording = facts.diagnosis, facts.recording
+    compiled, mixed, causes = diagnosis.compiled, diagnosis.mixed or Trial(), diagnosis.differences
+    stages = stages_needed(BOTH_AOT_STAGES, facts.settings.mode)
+    if compiled is None and recording.uses_compile and all(name in recording.stages for name in stages):
+        compiled, causes = Trial(Side(recording, BOTH_AOT_STAGES).failure), dtype_differences(recording)
+    if compiled is None or facts.failure:
         return
-    aot = Side(facts.recording, BOTH_AOT_STAGES)
-    compiled, mixed = diagnosis.compiled or Trial(aot.failure), diagnosis.mixed or Trial()
-    causes = [cause for cause in compare(Side(facts.recording), aot).causes if cause.kind == "dtype"]
     if failure := compiled.failure:
         nodes = _nodes(facts, causes[0]) if causes else []
         fix = "Keep this part out of the graph:\n@torch.compiler.disable"
@@ -31,8 +33,7 @@ def check(facts: Facts) -> Iterator[Lead]:
         yield Lead("compile-fails", "error", message, fix, nodes, failure.site, failure.phase)
         return
     harm, is_broken = _harm(facts, mixed, compiled), mixed.sound and not compiled.sound
-    # With a real run in hand, the stages only explain it: they are of the whole callable, however it is compiled.
-    demoted = [cause for cause in causes if _is_demoted(cause) and (compiled.grad_error != 0 or is_broken)]
+    demoted = list(filter(_is_demoted, causes))
     changed = [name for name, dtype in mixed.dtypes.items() if compiled.dtypes.get(name, dtype) != dtype]
     for cause in demoted:
         assert cause.a and cause.b
@@ -65,6 +66,13 @@ def check(facts: Facts) -> Iterator[Lead]:
     else:
         message = f"The results agree, though some dtypes differ when the code is compiled.{why}"
         yield Lead("compile-dtype-differs", "note", message, "", nodes, site)
+
+
+def dtype_differences(recording: Recording) -> list[Difference]:
+    """The calls that have other dtypes in the AOT stages, without those that merely follow from them."""
+    return [
+        cause for cause in compare(Side(recording), Side(recording, BOTH_AOT_STAGES)).causes if cause.kind == "dtype"
+    ]
 
 
 def _is_demoted(cause: Difference) -> bool:

@@ -60,9 +60,9 @@ def dtype_source(facts: Facts, value: Value) -> str:
             if value.producer != node.id:
                 continue
         if node.call.phase == "backward" and not node.call.group and node.kind != "view":
-            return f"the gradient from {facts.at(node)}"
+            return f"the gradient from {facts.at(node)}" if node.forward_id else "the incoming gradient"
         if node.reason == "autocast" and node.kind == "cast":
-            return f"{_named(facts.recording.origin(value), facts)}, cast by autocast"
+            return f"{_via(made, facts)}{_named(facts.recording.origin(value), facts)}, cast by autocast"
         same = next((operand for operand in node.inputs if operand.dtype == value.dtype), None)
         if node.listed and node.policy != "promote" and node.kind != "view":
             return f"{_via(made, facts)}from {facts.at(node)}, which autocast runs in {value.dtype}"
@@ -216,8 +216,10 @@ def _unexplained(facts: Facts, failure: Failure, node: Node | None) -> Lead:
         )
     passes_in_float32 = float32 is not None and float32.failure is None
     names_format = re.search(_FORMATS, failure.message, re.I) and not _OF_INTEGERS.search(failure.message)
-    if passes_in_float32 or (names_format and not (float32 and float32.failure == failure)):
-        if not got and (last := next((n for n in reversed(facts.nodes) if floats(n.outputs)), None)):
+    if passes_in_float32 or names_format:
+        if not got and (
+            last := next((n for n in reversed(facts.nodes) if floats(n.outputs) and n.kind != "view"), None)
+        ):
             result = floats(last.outputs)[0]
             got, nodes = f" The last result before it was {result.dtype} ({dtype_source(facts, result)}).", [last]
         verdict = "In float32 the code runs through." if passes_in_float32 else "The code refuses a dtype."

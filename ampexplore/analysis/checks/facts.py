@@ -113,6 +113,7 @@ class Facts:
         self.stage = recording.stages["eager"]
         self.nodes, self.failure = self.stage.nodes, self.stage.failure
         self.failed = self.by_id.get(self.failure.node_id or "") if self.failure else None
+        self.failure_id = self.failed.id if self.failed else "exception"  # What a lead covers, if it explains it.
         self.diagnosis = recording.diagnosis or Diagnosis()
 
     def maker(self, value: Value) -> Node | None:
@@ -139,6 +140,10 @@ class Facts:
                 if state := found.get(target.producer) if target.producer else target:
                     found[node.id] = state
         return found
+
+    @cached_property
+    def uses_autocast(self) -> bool:
+        return any(node.autocast for node in self.nodes)
 
     def scale_at(self, node: Node) -> float:
         """What the loss was multiplied by, for the backward pass that a node is in."""

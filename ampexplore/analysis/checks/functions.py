@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...model.evidence import Decorator, FunctionCall
-from ...model.graph import Node, Scope, Site
+from ...model.graph import Node, Scope
 from . import errors
-from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, position
+from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, is_half, position
 from .formats import HALVES, listing
 
 CHECKS = tuple(
@@ -43,7 +43,12 @@ class _Use:
 
 def check(facts: Facts) -> Iterator[Lead]:
     for use in _uses(facts):
-        if lead := _misdecorated(facts, use) or _backward_state(facts, use) or _cast_inputs(facts, use):
+        if (
+            lead := _misdecorated(facts, use)
+            or _backward_state(facts, use)
+            or _demoted(facts, use)
+            or _cast_inputs(facts, use)
+        ):
             yield lead
         yield from _advice(facts, use)
 
@@ -138,15 +143,29 @@ def _backward_state(facts: Facts, use: _Use) -> Lead | None:
         f"{lacks}: {failed.call.name} got {errors.operands(facts, failed)}.",
         fix,
         [failed, *use.nodes],
-        _within(failed.call.site, call.backward.site, call.backward.last_line),
+        call.backward.around(failed.call.site),
         covers={failed.id},
         remedy=remedy if call.has_ctx else None,
     )
 
 
-def _within(site: Site | None, definition: Site, last_line: int) -> Site:
-    """A failure in what a method calls is the method's."""
-    return site if site and site.file == definition.file and definition.line <= site.line <= last_line else definition
+def _demoted(facts: Facts, use: _Use) -> Lead | None:
+    """Without custom_bwd, backward takes the state at the call of backward, even after a forward in float32."""
+    call, decorator = use.call, use.on_forward
+    demoted = [n for n in use.backward if n.policy == "lower_precision" and n.kind == "op" and is_half(n)]
+    if use.on_backward or not (demoted and call.backward and decorator and decorator.cast_inputs == "float32"):
+        return None
+    return Lead(
+        "function-backward-autocast",
+        "warning",
+        f"{call.name}.forward runs in float32, but its backward has no custom_bwd and is called inside an autocast "
+        f"region, so {demoted[0].call.name} runs in {demoted[0].outputs[0].dtype}.",
+        f"Let backward run in forward's autocast state:\n{_decorators(facts, use)}",
+        demoted,
+        call.backward.around(demoted[0].call.site),
+        covers={node.id for node in use.backward},
+        remedy=Remedy("decorators", function=call.name),
+    )
 
 
 def _cast_inputs(facts: Facts, use: _Use) -> Lead | None:
@@ -156,7 +175,7 @@ def _cast_inputs(facts: Facts, use: _Use) -> Lead | None:
     if decorator and wanted and not call.autocast and any(dtype != wanted for dtype in halves):
         return Lead(
             "function-cast-inputs-idle",
-            "warning" if any(node.autocast for node in facts.nodes) else "note",
+            "warning" if facts.uses_autocast else "note",
             f"{call.name} asks for {wanted} inputs but got {listing(halves)}: cast_inputs acts only while autocast "
             f"is on, and it is off where {call.name} is applied.",
             f"Convert the inputs yourself:\n{call.name}.apply(x.to(torch.{wanted}))",
@@ -190,6 +209,13 @@ def _advice(facts: Facts, use: _Use) -> Iterator[Lead]:
             fix = f'@torch.amp.{decorator.name}(device_type="cuda")'
             yield Lead("function-deprecated-decorator", "note", message, f"Write:\n{fix}", use.forward, decorator.site)
             break
+    if use.on_forward and not use.on_backward and use.call.backward and use.call.autocast:
+        message = (
+            f"{name} has custom_fwd and no custom_bwd. Nothing comes of it here, but backward ignores forward's "
+            "autocast state."
+        )
+        fix = f"Decorate both:\n{_decorators(facts, use)}"
+        yield Lead("function-backward-autocast", "note", message, fix, use.nodes, use.call.backward.site)
     boundary = next((node for node in use.backward if node.op == f"{name}.backward"), None)
     for cast in facts.readers.get(boundary.id, ()) if boundary else ():
         if boundary and cast.reason == "autograd":

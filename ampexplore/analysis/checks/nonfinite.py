@@ -30,6 +30,7 @@ CHECKS = tuple(
 _CARRIERS = frozenset("add sub mul div neg where masked_fill cat stack clone _log_softmax triu tril index".split())
 # These make zero of an infinity, where the true result was merely small.
 _DIVIDERS = frozenset("div reciprocal rsqrt pow addcdiv nan_to_num".split())
+_LAST_OPS = 24
 _OF_NONFINITE = re.compile(r"\bnan|\binf\b|infinit|finite|invalid values|between 0 and 1", re.I)
 
 
@@ -169,12 +170,16 @@ class _Spread:
         for output in facts.evidence.outputs:
             if output.nonfinite:
                 yield output.node_id, "the output", output.numel == 1
-        asserted = failure is not None and bool(_OF_NONFINITE.search(failure.message) or not failure.message)
+        is_about_values = failure is not None and bool(_OF_NONFINITE.search(failure.message))
+        masks_returned = any(output.nonfinite and output.numel > 1 for output in facts.evidence.outputs)
+        # Code that raises by itself has just tested something.
+        tested = facts.nodes[-_LAST_OPS:] if failure and (is_about_values or not facts.failed) else []
+        for node in tested:
+            if _tests(node) or node is facts.failed:
+                yield from ((source, "the exception", True) for source in self.earlier[node.id])
         for node in facts.nodes:
-            if node is facts.failed or base(node) == "_local_scalar_dense" or (asserted and _tests(node)):
-                what = "the exception" if base(node) != "_local_scalar_dense" else "a number that the code reads"
-                if what != "the exception" or asserted:
-                    yield from ((source, what, True) for source in self.earlier[node.id])
+            if base(node) == "_local_scalar_dense":
+                yield from ((source, "a number that the code reads", True) for source in self.earlier[node.id])
             if node.id not in self.blame or not any(value.nonfinite for value in node.outputs):
                 continue
             if node.call.name == "AccumulateGrad":
@@ -183,7 +188,7 @@ class _Spread:
                 yield node.id, "the weights" if node.call.phase == "optimizer" else state.name or "stored state", False
             elif node.call.phase == "forward" and not self._is_read(node):
                 if node.outputs[0].numel == 1:
-                    yield node.id, "the loss" if facts.settings.mode == "train" else "the output", True
+                    yield node.id, "the loss" if facts.settings.mode == "train" else "the output", not masks_returned
                 elif facts.settings.recorded or not facts.evidence.outputs:
                     yield node.id, "the last result", False
 
@@ -208,10 +213,10 @@ class _Spread:
         else:
             lead = singular.explain(facts, node) or singular.unexplained(facts, node)
         reached = [what for what in origin.reached if what != "the loss" or "the output" not in origin.reached]
-        if lead.severity != "note":
-            lead.message += f" It reaches {listing(sorted(reached, reverse=True))}."
+        if lead.severity != "note" and (named := sorted(set(reached) - {"the exception"}, reverse=True)):
+            lead.message += f" It reaches {listing(named)}."
         if "the exception" in reached and facts.failure:
-            lead.covers.add(facts.failure.node_id or "")
+            lead.covers.add(facts.failure_id)
         if reached == ["the loss"] and base(node) == "sum" and node.reads[:1] and self._is_output(node.reads[0]):
             lead.severity = "note"  # Only the value of the `loss=` function is lost.
         return lead
@@ -222,7 +227,7 @@ class _Spread:
         return node_id in makers or (node.kind == "view" and any(map(self._is_output, node.reads)))
 
     def _absorbed(self, origin: Origin) -> Lead | None:
-        numeric = [node for node in origin.absorbers if node.call.phase == origin.node.call.phase]
+        numeric = [n for n in origin.absorbers if n.call.phase == origin.node.call.phase and not _tests(n)]
         if not numeric or origin.node.outputs[0].dtype != "float16":
             return None
         divider = next((node for node in numeric if base(node) in _DIVIDERS), None)
@@ -235,7 +240,7 @@ class _Spread:
         lead.message += f" Then {self.facts.at(absorber)} turns the inf into a finite number, which hides it."
         lead.severity, lead.if_harmed, lead.if_unharmed = "warning" if is_harmful else "note", "error", "note"
         lead.nodes.append(absorber)
-        lead.covers |= {node_id for node_id, blamed in self.blame.items() if blamed is origin}
+        lead.covers |= {origin.node.id, *(node.id for node in numeric)}
         return lead
 
 

@@ -6,12 +6,12 @@ import math
 
 from ...model.graph import Node, Value
 from ..casts import label
-from . import errors
+from . import errors, singular
 from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, in_float32, is_half
 from .formats import FLOAT16_MAX, figure, largest, listing
 
 _FILLERS = frozenset("full full_like new_full fill scalar_tensor masked_fill where mul add sub rsub".split())
-_MOVERS = frozenset("where masked_fill triu tril cat stack clone repeat index add mul".split())
+_MOVERS = frozenset("where masked_fill triu tril cat stack clone repeat index add mul div".split())
 
 
 def is_mask(value: Value) -> bool:
@@ -142,6 +142,12 @@ def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: st
         return Lead(
             "overflow", "note", f"{message} The loss is made up, so yours may not do this.", "Pass loss=.", [node]
         )
+    if (forward := facts.by_id.get(node.forward_id or "")) and singular.is_steep(facts, forward):
+        fix = (
+            f"The slope of {forward.call.name} is steep near zero. Compute its operand in float32, or use a fused "
+            "form:\nx = x.float()"
+        )
+        return Lead("overflow", "error", message, fix, [node], remedy=singular.remedy(facts, forward))
     return Lead(
         "overflow",
         "error",
@@ -173,8 +179,7 @@ def spoiled_mask(facts: Facts, mask: Node, node: Node) -> Lead:
     return Lead(
         "nonfinite",
         "error",
-        f"{facts.name(node)} makes NaN of the infinity{source}{', because a whole row is masked' * is_softmax}. "
-        "That happens in any precision.",
+        f"{facts.name(node)} makes NaN of the infinity{source}{', because a whole row is masked' * is_softmax}.",
         "Mask with a finite number:\ntorch.finfo(x.dtype).min"
         if is_softmax
         else "Select with torch.where, since inf * 0 and inf - inf are NaN.",

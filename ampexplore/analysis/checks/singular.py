@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...model.graph import Node, Value
-from .facts import MATRIX_OPS, Facts, Lead, base, floats, in_float32, is_half
+from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, in_float32, is_half
 from .formats import FLOAT16_TINY, HALVES, figure, rounded, spacing
 
 _AT_ZERO = frozenset("div reciprocal rsqrt sqrt log log2 log10 pow addcdiv xlogy remainder fmod".split())
@@ -25,22 +25,35 @@ def is_singular(facts: Facts, node: Node) -> bool:
     name = base(node)
     if name == "pow":
         return facts.scalars(node).get("exponent", 0.5) < 1
-    if name == "div" and len(node.inputs) == 2 and is_half(node) and (low := node.inputs[1].low) is not None:
+    if node.short_op == "div_" and len(node.inputs) == 2 and is_half(node) and (low := node.inputs[1].low) is not None:
         return low <= 0  # What was divided in place cannot be tried again in float32.
     return name in _AT_ZERO or name in _AT_ONE
 
 
+def is_steep(facts: Facts, node: Node) -> bool:
+    """Whether an op's derivative has a pole."""
+    return bool(node.inputs) and is_singular(facts, node) and (base(node) != "div" or len(node.inputs) == 2)
+
+
+def remedy(facts: Facts, node: Node) -> Remedy:
+    """The op in float32, with the elementwise ops that lead to it."""
+    return in_float32(n for n in _path(facts, node) if n.call.phase != "backward" and base(n) not in MATRIX_OPS)
+
+
+def _path(facts: Facts, node: Node) -> list[Node]:
+    return [node, *facts.upstream(_operands(node), _passes_on, most=24)]
+
+
 def explain(facts: Facts, node: Node) -> Lead | None:
     """None if no half-precision value lies close behind the operand."""
-    path = [node, *facts.upstream(_operands(node), _passes_on, most=24)]
+    path = _path(facts, node)
     halves = [other for other in path if is_half(other) and other.kind != "view"]
     if not halves:
         return None
     event = f"{facts.at(node)} then gives {_gives(facts, node)}"
-    remedy = in_float32(other for other in path if other.call.phase != "backward" and base(other) not in MATRIX_OPS)
     for lead in (*_lost_constants(facts, path, event), *_coarse_operands(facts, path, halves, event)):
         lead.nodes = list(dict.fromkeys([*lead.nodes, node]))
-        lead.covers, lead.remedy = {other.id for other in path}, remedy
+        lead.covers, lead.remedy = {other.id for other in path}, remedy(facts, node)
         return lead
     return None
 
@@ -140,9 +153,9 @@ def _is_guard(node: Node) -> bool:
 
 
 def _exactly(value: float) -> str:
-    gap = abs(value) - 1
-    text = f"1 {'+' if gap > 0 else '-'} {abs(gap):.1g}"
-    return text if value > 0 else f"-({text})"
+    """As "1 - 1e-06"."""
+    whole = round(value)
+    return f"{whole} {'+' if value > whole else '-'} {abs(value - whole):.1g}"
 
 
 def _coarse_operands(facts: Facts, path: list[Node], halves: list[Node], event: str) -> Iterator[Lead]:

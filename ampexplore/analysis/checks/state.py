@@ -136,7 +136,7 @@ def _checkpoint_cache(facts: Facts) -> list[Lead]:
         f"recomputed, so the two passes run different ops. {errors.quoted(failure)}.",
         "Turn the cache off in the region around the checkpoint:\nwith torch.autocast(..., cache_enabled=False):",
         [node, *filter(None, [facts.failed])],
-        covers={failure.node_id or ""},
+        covers={facts.failure_id},
     )
     return [lead]
 
@@ -166,11 +166,6 @@ def _recomputation(facts: Facts) -> Iterator[Lead]:
                 fix = (
                     f"Give {owner} custom_fwd and custom_bwd, or use torch.utils.checkpoint, which restores the state."
                 )
-            site = node.call.site
-            if method and not (
-                site and site.file == method.site.file and method.site.line <= site.line <= method.last_line
-            ):
-                site = method.site
             yield Lead(
                 "recompute-differs",
                 "warning",
@@ -178,8 +173,8 @@ def _recomputation(facts: Facts) -> Iterator[Lead]:
                 f"recomputed, {after}. The gradients are not those of the function that ran.",
                 fix,
                 [node, twin],
-                site,
-                covers={facts.failure.node_id or ""} if facts.failure and crashed else set(),
+                method and method.around(node.call.site),
+                covers={facts.failure_id} if crashed else set(),
             )
             return
 

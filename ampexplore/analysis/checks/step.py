@@ -19,25 +19,32 @@ _OUT_OF_ORDER = re.compile(r"last update\(\)|being called after step|No inf chec
 
 def check(facts: Facts) -> Iterator[Lead]:
     yield from _refusal(facts)
+    events = facts.evidence.events
+    ends = [event.position for event in events[1:]] + [len(facts.nodes)]
+    has_scaler = any(event.kind in ("unscale_", "step") for event in events)
     scaled: Event | None = None  # The first backward whose gradients are still multiplied by the scale.
-    state = "plain"
-    for event in facts.evidence.events:
-        if event.kind == "scale" and state in ("plain", "stepped"):
-            state = "loss scaled"
-        elif event.kind == "backward" and state == "loss scaled":
-            state, scaled = "scaled", event
-        elif event.kind == "backward" and state == "unscaled":
-            yield from _accumulated_after_unscale(facts, event)
-        elif event.kind in ("unscale_", "step") and scaled:
-            yield from _clipped(facts, scaled.position, event.position)
-            state, scaled = "unscaled" if event.kind == "unscale_" else "stepped", None
-        elif event.kind == "step" and state == "unscaled":
-            state = "stepped"
-        elif event.kind == "optimizer" and scaled:
-            yield from _never_unscaled(facts, scaled, event)
-            state, scaled = "plain", None
-        elif event.kind == "update":
-            state, scaled = "plain", None
+    plain: Event | None = None  # A backward whose loss was not scaled.
+    losses, is_unscaled = 0, False
+    for event, end in zip(events, ends, strict=False):
+        if event.kind == "scale":
+            losses += 1
+        elif event.kind == "backward" and _gradients(facts, event.position, end):
+            if is_unscaled:
+                yield from _accumulated_after_unscale(facts, event, end)
+            elif losses:
+                scaled, losses = scaled or event, losses - 1
+            elif has_scaler:
+                plain = plain or event
+        elif event.kind in ("unscale_", "step"):
+            if scaled:
+                yield from _clipped(facts, scaled.position, event.position)
+            if plain and not facts.failure:
+                yield from _never_scaled(facts, plain, event, end)
+            scaled, plain, is_unscaled = None, None, event.kind == "unscale_"
+        elif event.kind in ("optimizer", "update"):
+            if scaled and event.kind == "optimizer":
+                yield from _never_unscaled(facts, scaled, event, end)
+            scaled, plain, is_unscaled = None, None, False
 
 
 def _gradients(facts: Facts, start: int, end: int) -> set[str]:
@@ -54,7 +61,7 @@ def _refusal(facts: Facts) -> Iterator[Lead]:
     failure = facts.failure
     if failure is None:
         return
-    covers = {failure.node_id or ""}
+    covers = {facts.failure_id}
     if "unscale FP16" in failure.message or (facts.failed and "unscale" in facts.failed.op):
         stores = [
             n for n in facts.nodes if n.call.name == "AccumulateGrad" and n.outputs and n.outputs[0].dtype in HALVES
@@ -115,12 +122,14 @@ def _bound(facts: Facts, write: Node, gradients: set[str]) -> float | None:
     return next((abs(c) for node in behind if base(node) == "mul" for c in facts.scalars(node).values()), 0.0)
 
 
-def _never_unscaled(facts: Facts, backward: Event, step: Event) -> Iterator[Lead]:
+def _never_unscaled(facts: Facts, backward: Event, step: Event, end: int) -> Iterator[Lead]:
     gradients = _gradients(facts, backward.position, step.position)
     between = facts.nodes[backward.position : step.position]
     by_hand = any(n.call.phase == "forward" and base(n) in ("mul", "div") and gradients & set(n.reads) for n in between)
     readers = [
-        node for node in facts.nodes[step.position :] if node.call.phase == "optimizer" and gradients & set(node.reads)
+        node
+        for node in facts.nodes[step.position : end]
+        if node.call.phase == "optimizer" and gradients & set(node.reads)
     ]
     if readers and not by_hand and (scale := facts.scale_at(readers[0])) != 1:
         yield Lead(
@@ -134,8 +143,24 @@ def _never_unscaled(facts: Facts, backward: Event, step: Event) -> Iterator[Lead
         )
 
 
-def _accumulated_after_unscale(facts: Facts, backward: Event) -> Iterator[Lead]:
-    for node in facts.nodes[backward.position :]:
+def _never_scaled(facts: Facts, backward: Event, unscale: Event, end: int) -> Iterator[Lead]:
+    gradients = _gradients(facts, backward.position, unscale.position)
+    for node in facts.nodes[unscale.position : end]:
+        if "unscale" in node.op and gradients & set(node.reads) and (scale := facts.scale_at(node)) != 1:
+            yield Lead(
+                "scaler-order",
+                "error",
+                f"This loss is not scaled, and the scaler divides its gradients by {figure(scale)} all the same.",
+                "Scale every loss:\nscaler.scale(loss).backward()",
+                [node],
+                backward.site,
+                "backward",
+            )
+            return
+
+
+def _accumulated_after_unscale(facts: Facts, backward: Event, end: int) -> Iterator[Lead]:
+    for node in facts.nodes[backward.position : end]:
         if node.call.phase == "optimizer":
             return
         if node.call.name == "AccumulateGrad" and in_place(node):

@@ -86,11 +86,11 @@ def fft_of_a_convolution(fixed):
     return run, (torch.randn(1, 2, 18),)
 
 @case("no-half-kernel", "bfloat16")
-def complex_rotary(fixed):
+def quantile_of_activations(fixed):
     fc = nn.Linear(4, 8)
     def run(x):
         q = fc(x).view(-1, 4, 2)
-        return torch.view_as_complex(q.float() if fixed else q).abs()  # culprit
+        return torch.quantile(q.float() if fixed else q, 0.9)  # culprit
     return run, (torch.randn(5, 4),)
 
 @case("no-half-kernel", "float16", rules="cuda")

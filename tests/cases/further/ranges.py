@@ -117,8 +117,9 @@ def float32_mask_cast_by_autocast(fixed):
 def two_masks_add_up(fixed):
     def run(q, pad):
         scores = q @ q.mT - 40
-        bias = pad.to(scores.dtype) * torch.finfo(scores.dtype).min / (2 if fixed else 1)  # culprit
-        return (scores + bias[:, None]).softmax(-1)[:1 if fixed else 2] if not fixed else scores.masked_fill(pad[:, None], -6e4).softmax(-1)  # culprit
+        bias = pad[:, None].to(scores.dtype) * torch.finfo(scores.dtype).min  # culprit
+        masked = scores.masked_fill(pad[:, None], -6e4) if fixed else scores + bias  # culprit
+        return masked.softmax(-1)
     return run, (torch.randn(2, 4, 4), torch.tensor([[False, False, True, True], [True] * 4]))
 
 @case("eps-lost", "float16", "train")
@@ -184,6 +185,16 @@ def log_of_softmax(fixed):
     return run, (torch.randn(6, 8) * 16,)
 
 @case("cancellation", "bfloat16")
+def negative_variance(fixed):
+    fc = nn.Linear(8, 16)
+    def run(x):
+        h = fc(x) + 30
+        h = h.float() if fixed else h
+        variance = (h * h).mean(-1, keepdim=True) - h.mean(-1, keepdim=True) ** 2  # culprit
+        return torch.rsqrt(variance + 1e-5)
+    return run, (torch.randn(16, 8) * 2,)
+
+@case("ruinous-rounding", "bfloat16")
 def negative_squared_distance(fixed):
     def run(x):
         with torch.autocast("cpu", enabled=not fixed):

@@ -1,0 +1,163 @@
+"""Positions, indices and angles in half precision: values that need every digit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...model.graph import Node, Value
+from . import errors
+from .facts import Facts, Lead, base, floats, in_float32, is_half, position, read_values
+from .formats import HALVES, figure, spacing
+from .rounding import was_upcast
+
+CHECKS = ("positions-in-half",)
+
+_PERIODIC = frozenset("sin cos tan polar".split())
+_SCALING = frozenset("mul div mm bmm".split())
+_MOVING = frozenset("cat stack clone repeat index index_select gather".split())
+# An error in an operand of these is an error of the same size in the result.
+_SHIFTING = _MOVING | frozenset("add sub rsub neg round floor ceil clamp".split())
+_COMPARING = frozenset("eq ne lt le gt ge sub".split())
+_LEAST_SIZE = 64
+_LONGEST_PATH = 40
+
+
+def check(facts: Facts) -> Iterator[Lead]:
+    explained: set[Node] = set()
+    forward = [node for node in facts.nodes if node.call.phase == "forward" and node.outputs]
+    for node in forward:
+        if lead := _coarse_operand(facts, node):
+            explained.update(lead.nodes)
+            yield lead
+    for node in forward:
+        if node not in explained and (moved := _whole_numbers_moved(facts, node)):
+            yield _merged_neighbours(facts, node, moved)
+
+
+def _is_linear(node: Node) -> bool:
+    return node.kind != "op" or base(node) in _SCALING or base(node) in _SHIFTING
+
+
+def _whole_numbers_moved(facts: Facts, node: Node) -> float:
+    """By how much a node has rounded positions or counts, at most."""
+    if not is_half(node):
+        return 0.0
+    result, scalars, step = node.outputs[0], facts.scalars(node), 1.0
+    if base(node) == "arange":
+        size, step = result.max_abs or scalars.get("end", 0.0), abs(scalars.get("step", 1.0))
+    elif base(node) == "cumsum" and (node.inputs[0].low, node.inputs[0].high) == (1, 1):
+        size = result.max_abs or 0
+    elif node.promotes and (whole := [value for value in node.inputs if value.dtype.startswith("int")]):
+        size = whole[0].max_abs or 0
+    else:
+        return facts.evidence.whole.get(node.id, 0.0)
+    gap = spacing(max(size - step, 0), result.dtype)
+    return gap / 2 if gap > step else 0.0
+
+
+def _merged_neighbours(facts: Facts, node: Node, moved: float) -> Lead:
+    """A count may well be rounded. Positions that are compared with each other, or returned, may not."""
+    result, readers = node.outputs[0], list(facts.downstream(node, _is_linear, most=12))
+    copies = {node.id}
+    for reader in readers:
+        if (reader.kind != "op" or base(reader) in _MOVING) and copies.intersection(reader.reads):
+            copies.add(reader.id)
+    compared = any(
+        base(reader) in _COMPARING and sum(value.producer in copies for value in reader.inputs) > (base(reader) != "eq")
+        for reader in readers
+    )
+    from_integers = not floats(node.inputs)
+    returned = from_integers and any(output.node_id in copies for output in facts.evidence.outputs)
+    return Lead(
+        "positions-in-half",
+        "warning" if compared or returned or base(node) == "arange" else "note",
+        f"{facts.name(node)} puts whole numbers{f' of up to {figure(result.max_abs)}' if result.max_abs else ''} in "
+        f"{result.dtype}, which moves some by {figure(moved)}: neighbours become equal.",
+        "Keep positions, indices and counts as integers or in float32.",
+        [node],
+        covers={node.id, *(reader.id for reader in readers)},
+        remedy=in_float32([node]),
+        if_harmed="error",
+    )
+
+
+def _coarse_operand(facts: Facts, reader: Node) -> Lead | None:
+    """Starts from an op that needs every digit, and walks back to where the digits went."""
+    is_index = reader.kind == "cast" and reader.outputs[0].dtype in ("int64", "int32")
+    operands = floats(reader.inputs) if is_index or base(reader) in _PERIODIC else []
+    if not operands or (size := operands[-1].max_abs or 0) < _LEAST_SIZE:
+        return None
+    path = _contributors(facts, operands[-1])
+    cause, value = _first_rounding(facts, path)
+    if not (cause and value) or (gap := spacing(size, value.dtype)) < (2 if is_index else 1):
+        return None
+    harm = (
+        f"{facts.at(reader)} gets {'indices' if is_index else 'angles'} of up to {figure(size)}, which are off by as "
+        f"much as {figure(gap / 2)}{'' if is_index else ' rad'}"
+    )
+    check, fix = "positions-in-half", "Keep positions, and all that is computed from them, in float32 up to this use."
+    if value.producer is None:
+        message = (
+            f"The buffer {value.name} is stored in {value.dtype}, and converting it back restores nothing: {harm}."
+        )
+        fix = f"Compute {value.name} in float32 where it is used, or convert the model without it."
+    elif cause.listed:
+        message = f"Autocast runs {cause.call.name} in {value.dtype}, whatever its operands are: {harm}."
+        fix = errors.island(facts, "y = a.float() @ b.float()")
+        check = "upcast-undone" if was_upcast(facts, cause) else check
+    else:
+        message = f"{facts.name(cause)} rounds values of up to {figure(value.max_abs or 0)} to {value.dtype}: {harm}."
+    rounding = [node for node in path if is_half(node)]
+    # An index that was rounded up can be out of bounds.
+    failed = (
+        [facts.failed]
+        if is_index and facts.failed and reader in facts.upstream(facts.failed.inputs, _is_linear)
+        else []
+    )
+    return Lead(
+        check,
+        "warning",
+        message,
+        fix,
+        list(dict.fromkeys([cause, *rounding, reader])),
+        covers={node.id for node in (*path, reader, *failed)},
+        remedy=in_float32(rounding) if rounding else None,
+        if_harmed="error",
+        if_unharmed="note" if is_index else None,
+    )
+
+
+def _contributors(facts: Facts, operand: Value) -> list[Node]:
+    """The nodes whose relative error is the operand's. A small term beside a large one is not among them."""
+    path = list(filter(None, [facts.maker(operand)]))
+    for node in path:
+        if _is_linear(node) and len(path) < _LONGEST_PATH:
+            least = (node.outputs[0].max_abs or 0) / 4 if base(node) in _SHIFTING else 0
+            makers = (facts.maker(value) for value in floats(read_values(node)) if (value.max_abs or 0) >= least)
+            path += [maker for maker in dict.fromkeys(makers) if maker and maker not in path]
+    return path
+
+
+def _first_rounding(facts: Facts, path: list[Node]) -> tuple[Node, Value] | tuple[None, None]:
+    """The earliest rounding of a large value, else of any."""
+    found: list[tuple[int, int, Node, Value]] = []
+    for node in path:
+        for value in floats(node.inputs) if _is_linear(node) else ():
+            is_rates = value.producer is None and value.role == "buffer" and (value.max_abs or 0) <= 1
+            if is_rates and value.dtype in HALVES and value.low != value.high:
+                found.append((0, 0, node, value))
+        if is_half(node) and not _is_exact(facts, node):
+            result = node.outputs[0]
+            found.append((1 + (spacing(result.max_abs or 0, result.dtype) >= 1), -position(node), node, result))
+    return max(found, key=lambda item: item[:2])[2:] if found else (None, None)
+
+
+def _is_exact(facts: Facts, node: Node) -> bool:
+    if node.kind in ("view", "group") or base(node) in _MOVING:
+        return True
+    if _whole_numbers_moved(facts, node):
+        return False
+    source = node.inputs[-1] if node.kind == "cast" else None
+    if source and source.low is not None and source.high is not None:
+        return source.low % 1 == source.high % 1 == 0 and (source.typical or 0) % 1 == 0
+    return not floats(node.inputs) and base(node) != "linspace"

@@ -1,0 +1,120 @@
+"""Any other rounding that ruins the result, and conversions to float32 that autocast undoes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from ...model.finding import Culprit
+from ...model.graph import Node, principal
+from . import errors
+from .facts import MATRIX_OPS, Facts, Lead, base, floats, in_place, is_half
+from .formats import HALVES, figure, listing, percent
+
+CHECKS = ("ruinous-rounding", "upcast-undone")
+
+
+def check(facts: Facts) -> Iterator[Lead]:
+    yield from _undone_upcasts(facts)
+    yield from _culprit(facts)
+
+
+def was_upcast(facts: Facts, node: Node) -> bool:
+    """Whether the code asked for float32 for an operand of this call. On float32, `.float()` leaves no op."""
+    if re.search(r"\.float\(\)|float32", facts.recording.code(node.call.site)):
+        return True
+    behind = facts.upstream(node.inputs, lambda other: other.kind == "view" or other.call is node.call)
+    return any(other.reason == "explicit" and other.outputs[0].dtype == "float32" for other in behind)
+
+
+def _undone_upcasts(facts: Facts) -> Iterator[Lead]:
+    for node in facts.nodes:
+        if node.reason != "explicit" or node.call.phase != "forward" or node.inputs[-1].dtype not in HALVES:
+            continue
+        readers = [r for r in facts.downstream(node, lambda other: other.kind == "view") if r.kind != "view"]
+        if (
+            node.outputs[0].dtype == "float32"
+            and readers
+            and all(r.reason == "autocast" and is_half(r) for r in readers)
+        ):
+            cast = readers[0]
+            yield Lead(
+                "upcast-undone",
+                "note",
+                f"{facts.at(node)} converts to float32, and autocast casts the result straight back to "
+                f"{cast.outputs[0].dtype} for {cast.call.name}.",
+                errors.island(facts, "y = a.float() @ b.float()"),
+                [cast, node],
+                weight=node.outputs[0].nbytes or 0,
+            )
+
+
+def _culprit(facts: Facts) -> Iterator[Lead]:
+    """The lines that `diagnose` has found by running the code with them in float32."""
+    culprit = facts.diagnosis.culprit
+    if culprit is None or (culprit.harm == "breakage" and not culprit.nodes):
+        return
+    nodes, harm = [facts.by_id[node_id] for node_id in culprit.nodes], _harm(culprit)
+    if not nodes:
+        message = f"{harm[0].upper()}{harm[1:]}, and no few lines are to blame."
+        yield Lead(
+            "ruinous-rounding", "note", message, "accuracy() shares the error out, and repair() searches further.", []
+        )
+        return
+    line = [node for node in nodes if node.call.site == nodes[0].call.site and is_half(node)] or nodes
+    first = principal([node for node in line if node.call is line[0].call])
+    check, how = "ruinous-rounding", _why_it_matters(facts, first, nodes)
+    fix = "Convert the operands of this line first:\nx = x.float()"
+    if culprit.share:
+        how += f" It has {percent(culprit.share)} of that error."
+    if in_place(first) and facts.states.get(first.id):
+        fix = "Store the tensor that this line writes in float32."
+    if product := next((node for node in line if node.listed and node.kind == "op"), None):
+        fix = errors.island(facts, "...  # this line, on x.float()")
+        if was_upcast(facts, product):
+            check, first = "upcast-undone", product
+            how = (
+                f" Its operands are float32, but autocast runs {product.call.name} in half precision all the same.{how}"
+            )
+    if others := [facts.place(node.call.site) for node in nodes if node.call.site != first.call.site]:
+        fix += f"\n# Stay in float32 through {listing(others)}."
+    yield Lead(
+        check,
+        "error",
+        f"This line rounds to {line[0].outputs[0].dtype}, and {harm}.{how}",
+        fix,
+        [first, *(node for node in nodes if node is not first)],
+        covers={facts.failure_id, *(node.id for node in facts.nodes)} if culprit.harm == "breakage" else set(),
+    )
+
+
+def _harm(culprit: Culprit) -> str:
+    run = culprit.before
+    if culprit.harm == "breakage":
+        return f"the run {'fails' if run.failure else 'gives inf or NaN'} where float32 does not"
+    if culprit.harm == "gradients":
+        return f"the gradients are {percent(run.grad_error or 0)} away from float32's"
+    return f"{'the ' * (run.output == 'output')}{run.output} is {percent(run.output_error or 0)} away from float32's"
+
+
+def _why_it_matters(facts: Facts, first: Node, nodes: list[Node]) -> str:
+    for node in (*nodes[:40], *facts.downstream(first, lambda other: base(other) not in MATRIX_OPS, most=16)):
+        operands = floats(node.inputs)
+        if not operands or not node.outputs:
+            continue
+        size, result = min(value.typical or 0 for value in operands), node.outputs[0]
+        if base(node) in ("sub", "add") and len(operands) == 2 and (result.typical or 0) * 8 < size:
+            return (
+                f" {facts.at(node)} takes the difference of values near {figure(size)}, so their leading digits cancel."
+            )
+        if (
+            base(node) in ("topk", "argmax", "argmin", "sort", "max", "min")
+            and len(node.outputs) + (result.dtype == "int64") > 1
+        ):
+            return f" {facts.at(node)} chooses among values that are too close to tell apart."
+        if base(node) in ("_softmax", "_log_softmax", "exp") and (operands[0].max_abs or 0) > 30:
+            return (
+                f" {facts.at(node)} gets values of up to {figure(operands[0].max_abs or 0)}, and magnifies their "
+                "rounding."
+            )
+    return ""

@@ -1,0 +1,130 @@
+"""Sums and updates whose terms are too small for the half-precision number that they are added to."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ...model.graph import Node, Value
+from ..casts import label
+from .facts import Facts, Lead, base, in_float32, in_place, is_half
+from .formats import figure, listing, spacing
+
+CHECKS = ("accumulation-stalls", "update-rounds-away")
+
+_ADDERS = frozenset("add sub lerp addcmul addcdiv".split())
+_LEAST_TERMS = 8
+
+
+def check(facts: Facts) -> Iterator[Lead]:
+    yield from _stalled_sums(facts)
+    yield from _stalled_updates(facts)
+
+
+def _terms(facts: Facts, node: Node) -> Iterator[tuple[Value, float]]:
+    """For each result of an addition, the total that it adds to and the usual size of what is added."""
+    count, name, scalars = len(node.outputs), base(node), facts.scalars(node)
+    for index in range(count):
+        total, *others = node.inputs[index::count]
+        sizes = [value.typical or 0 for value in others]
+        if name in ("add", "sub"):
+            yield (
+                total,
+                (sizes[0] if sizes else abs(scalars.get("other", scalars.get("scalar", 0))))
+                * abs(scalars.get("alpha", 1)),
+            )
+        elif name == "lerp" and "weight" in scalars:
+            yield total, max(sizes[0], total.typical or 0) * scalars["weight"]
+        elif len(sizes) == 2 and sizes[1] and name != "lerp" and (scalars or count == 1):
+            yield (
+                total,
+                abs(scalars.get("value", 1)) * (sizes[0] * sizes[1] if name == "addcmul" else sizes[0] / sizes[1]),
+            )
+
+
+def _adders(facts: Facts) -> Iterator[Node]:
+    return (node for node in facts.nodes if is_half(node) and node.inputs and base(node) in _ADDERS)
+
+
+def _stalled_sums(facts: Facts) -> Iterator[Lead]:
+    """Terms may rightly be too small to count, as a series' last are. Together they must amount to something."""
+    chain_of: dict[str, list[tuple[Node, float]]] = {}
+    chains = []
+    for node in _adders(facts):
+        for total, term in _terms(facts, node) if len(node.outputs) == 1 else ():
+            earlier = next((v for v in node.inputs[:2] if v.producer in chain_of), None)
+            if earlier is not None and earlier is not total and base(node) == "add":
+                total, term = earlier, total.typical or 0
+            chain = chain_of.pop(earlier.producer or "") if earlier else []
+            if not chain:
+                chains.append(chain)
+            chain.append((node, term if term <= spacing(total.typical or 0, node.outputs[0].dtype) / 2 else 0.0))
+            chain_of[node.id] = chain
+    for chain in chains:
+        stalled, result = [node for node, lost in chain if lost], chain[-1][0].outputs[0]
+        lost, total_size = sum(lost for _, lost in chain), result.typical or 0
+        signed = any((value.low or 0) < 0 < (value.high or 0) for node in stalled[:1] for value in node.inputs)
+        if len(stalled) >= _LEAST_TERMS and lost / (len(stalled) ** 0.5 if signed else 1) > 0.05 * total_size > 0:
+            node = stalled[0]
+            by_engine = node.call.phase == "backward" and not node.call.group
+            yield Lead(
+                "accumulation-stalls",
+                "warning",
+                f"{'Autograd sums a gradient' if by_engine else 'A sum is kept'} in {result.dtype}, whose numbers are "
+                f"{figure(spacing(total_size, result.dtype))} apart at {figure(total_size)}: {len(stalled):,} of its "
+                f"{len(chain):,} terms are too small to change it.",
+                "The uses of one cached weight share a half-precision gradient. Turn the cache off:\n"
+                "torch.autocast(..., cache_enabled=False)"
+                if by_engine
+                else "Keep the total in float32:\ntotal = total + term.float()",
+                stalled,
+                covers={i for other, _ in chain for i in (other.id, *other.reads)},
+                remedy=None if by_engine else in_float32(other for other, _ in chain),
+                if_harmed="error",
+                if_unharmed=None if facts.states.get(node.id) or by_engine else "note",
+            )
+
+
+def _stalled_updates(facts: Facts) -> Iterator[Lead]:
+    """Weights and running averages that are stored in half precision, and changed by less than it can show."""
+    by_line: dict[object, list[tuple[Node, Value, float]]] = defaultdict(list)
+    for node in _adders(facts):
+        stored = facts.states.get(node.id)
+        if stored is None and node.call.phase != "backward":
+            copies = (
+                r for r in facts.readers.get(node.id, ()) if r.short_op == "copy_" and r.inputs[1].producer == node.id
+            )
+            stored = next((facts.states.get(copy.id) for copy in copies), None)
+        if (
+            stored
+            and node.call.name != "AccumulateGrad"
+            and (node.call.phase != "optimizer" or _is_weight(node, stored))
+        ):
+            for total, term in _terms(facts, node):
+                if term and total.typical:
+                    by_line[node.call.site].append((node, total, term))
+    for updates in by_line.values():
+        stalled = [
+            (n, total, term)
+            for n, total, term in updates
+            if term <= spacing(total.typical or 0, n.outputs[0].dtype) / 2
+        ]
+        if 2 * sum(total.numel or 0 for _, total, _ in stalled) > sum(total.numel or 0 for _, total, _ in updates):
+            node, total, term = max(stalled, key=lambda update: update[1].numel or 0)
+            names = [label(facts.states.get(n.id, value), facts.recording) for n, value, _ in stalled]
+            yield Lead(
+                "update-rounds-away",
+                "warning",
+                f"The update to {listing(names)} is near {figure(term)}, and {total.dtype} numbers are "
+                f"{figure(spacing(total.typical or 0, node.outputs[0].dtype))} apart at {figure(total.typical or 0)}: "
+                "most elements do not move.",
+                "Store what is updated in small steps in float32. Autocast makes half-precision copies where "
+                "they are needed.",
+                list(dict.fromkeys([node, *(other for other, _, _ in stalled)])),
+                covers={i for other, _, _ in updates for i in (other.id, *other.reads)},
+                if_harmed="error",
+            )
+
+
+def _is_weight(node: Node, stored: Value) -> bool:
+    return in_place(node) and stored.role == "parameter"
