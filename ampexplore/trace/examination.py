@@ -19,7 +19,7 @@ from ..model.finding import Culprit, Diagnosis, Trial
 from ..model.graph import Failure, Node
 from ..model.recording import Recording
 from . import decorators, frames, stages
-from .assembly import Assembly
+from .assembly import Assembly, stages_of
 from .compiled import compile_and_run
 from .precision.distance import distance, is_finite, relative_error
 from .precision.measure import with_fair_scale
@@ -108,7 +108,7 @@ def compare_compiled(
     """Compile what the user compiles, since AOT's backward depends on where that begins; else the whole."""
     fn, result = program.fn, Rerun()
     program = copy.copy(with_fair_scale(program, recording))
-    if recording.uses_compile and not getattr(program, "was_compiled", True):
+    if recording.uses_compile and not program.was_compiled:
         program.fn = torch.compiler.disable(lambda *args, **kwargs: fn(*args, **kwargs))
 
     def collect(outcome: Outcome) -> None:
@@ -132,7 +132,7 @@ def compare_compiled(
     # These stages may be of a part of the code, so they are kept apart from the capture's own.
     apart = replace(recording, stages={}, by_id={})
     apart.add(recording.stages["eager"])
-    for stage in Assembly(compilation, mode, apart, program.names.paths_by_id()).stages:
+    for stage in Assembly(compilation, stages_of(mode), apart, program.names.paths_by_id()).stages:
         stages._add(stage, apart)
     differences = compiler.dtype_differences(apart)
     diagnosis.differences = [replace(found, b=found.b and replace(found.b, node_id=None)) for found in differences]

@@ -152,11 +152,10 @@ def _judge(facts: Facts, lead: Lead) -> None:
             lead.covers.add(facts.failure_id)
     elif lead.if_unharmed and mixed.output_error is not None and is_healthy(mixed, dtype):
         lead.severity = lead.if_unharmed
-    if (
-        lead.check in nonfinite.CHECKS
-        and lead.severity == "error"
-        and not (mixed.sound or mixed.failure or float32.failure)
-    ):
+    if mixed.failure and diagnosis.compiled and not diagnosis.compiled.failure and _stops(facts, lead):
+        lead.message += " Compiled, the code runs through, which hides the fault."
+    is_born_here = lead.check in nonfinite.CHECKS and lead.check != "nonfinite-input" and lead.severity == "error"
+    if is_born_here and not (mixed.sound or mixed.failure or float32.failure):
         if (mixed.finite_outputs, mixed.finite_gradients) == (float32.finite_outputs, float32.finite_gradients):
             lead.message += " The float32 run has inf or NaN too, so more precision alone will not mend it."
         elif lead.check == "nonfinite":

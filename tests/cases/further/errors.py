@@ -85,7 +85,7 @@ def fft_of_a_convolution(fixed):
         return torch.fft.rfft(h.float() if fixed else h).abs()  # culprit
     return run, (torch.randn(1, 2, 18),)
 
-@case("no-half-kernel", "bfloat16")
+@case("no-half-kernel", "bfloat16", rules="cuda")
 def quantile_of_activations(fixed):
     fc = nn.Linear(4, 8)
     def run(x):
