@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from helpers import CASES, load_case
 from torch.utils._pytree import tree_leaves
 
 import ampexplore as ax
-
-from helpers import CASES, load_case
 
 PROGRAMS = []
 

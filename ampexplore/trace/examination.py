@@ -109,7 +109,9 @@ def compare_compiled(
     fn, result = program.fn, Rerun()
     program = copy.copy(with_fair_scale(program, recording))
     if recording.uses_compile and not program.was_compiled:
-        program.fn = torch.compiler.disable(lambda *args, **kwargs: fn(*args, **kwargs))
+        # torch.compile unwraps what it is given, so the barrier must lie one call deeper.
+        uncompiled = torch.compiler.disable(lambda *args, **kwargs: fn(*args, **kwargs))
+        program.fn = lambda *args, **kwargs: uncompiled(*args, **kwargs)
 
     def collect(outcome: Outcome) -> None:
         result.outputs = outputs_in(outcome.output)
@@ -124,7 +126,7 @@ def compare_compiled(
     trial = Trial()
     if eager and not compilation.failure:
         trial = _judged(result, replace(eager, gradients={name: wanted[name] for name in result.gradients}), {})
-        if eager.draws:
+        if compiler.draws_numbers(recording):
             trial.output_error = trial.grad_error = None
             diagnosis.unchecked.append("The compiled values: the code draws random numbers.")
     diagnosis.compiled = replace(trial, failure=compilation.failure)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from ...model.diff import Difference
@@ -14,6 +15,8 @@ from .facts import HARMLESS_ERROR, Facts, Lead
 from .formats import HALVES, percent
 
 CHECKS = ("compile-fails", "compile-backward-autocast", "compile-dtype-differs", "compile-result-differs")
+
+_RANDOM = re.compile(r"\.(rand|bernoulli|normal|uniform|multinomial|poisson|exponential|native_dropout|rrelu)")
 
 
 def check(facts: Facts) -> Iterator[Lead]:
@@ -73,6 +76,13 @@ def dtype_differences(recording: Recording) -> list[Difference]:
     return [
         cause for cause in compare(Side(recording), Side(recording, BOTH_AOT_STAGES)).causes if cause.kind == "dtype"
     ]
+
+
+def draws_numbers(recording: Recording) -> bool:
+    """Compiled code need not draw the same ones."""
+    scalars = recording.evidence.scalars
+    nodes = recording.stages["eager"].nodes
+    return any(_RANDOM.search(node.op) or scalars.get(node.id, {}).get("dropout_p") for node in nodes)
 
 
 def _is_demoted(cause: Difference) -> bool:

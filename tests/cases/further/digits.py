@@ -1,7 +1,6 @@
 """Digits that half precision lacks."""
 import math
 import torch
-import torch.nn.functional as F
 from torch import nn
 from programs import case
 

@@ -1,5 +1,4 @@
 """Exceptions."""
-import math
 import torch
 import torch.nn.functional as F
 from torch import nn

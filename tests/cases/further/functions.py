@@ -1,5 +1,4 @@
 """Custom autograd Functions."""
-import math
 import torch
 import torch.nn.functional as F
 from torch import nn

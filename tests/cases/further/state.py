@@ -1,5 +1,4 @@
 """The state of autocast, the optimizer step, the compiler and waste."""
-import math
 import torch
 import torch.nn.functional as F
 from torch import nn
