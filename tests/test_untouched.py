@@ -277,3 +277,18 @@ def test_release_drops_the_weights_after_compiling_too():
     gc.collect()
     assert weight() is None
     assert run.stages == ("eager", *COMPILED)
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacrev, torch.func.jacfwd, torch.func.hessian])
+def test_a_module_that_is_first_met_within_a_transform(transform):
+    layers = {"hidden from names": nn.Linear(4, 4)}
+    (layer,) = layers.values()
+    before = layer.weight.detach().clone()
+
+    def per_sample(x):
+        return torch.vmap(transform(lambda row: layers["hidden from names"](row).tanh().sum()))(x)
+
+    x = torch.randn(2, 4)
+    run = ax.capture(per_sample, x, autocast=False)
+    assert all_same_bits([run.output, layer.weight], [per_sample(x), before])
+    assert not torch._C._functorch.is_functorch_wrapped_tensor(layer.weight)

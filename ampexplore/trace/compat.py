@@ -68,7 +68,7 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 class unobserved:
-    """Run ops of our own where no mode, autocast region or autograd graph sees them."""
+    """Run ops of our own where no mode, transform, autocast region or autograd graph sees them."""
 
     __slots__ = ("_guards",)
 
@@ -78,6 +78,8 @@ class unobserved:
             self._guards.insert(1, _disable_current_modes())
         for guard in self._guards:
             guard.__enter__()
+        if C._are_functorch_transforms_active():  # They would wrap our results. This guard acts once it is made.
+            self._guards.append(C._DisableFuncTorch())
 
     def __exit__(self, *_: object) -> None:
         for guard in reversed(self._guards):

@@ -112,6 +112,8 @@ class Undo:
         self.is_fresh = None
 
     def _is_new(self, tensor: torch.Tensor) -> bool:
+        if C._functorch.is_functorch_wrapped_tensor(tensor):  # Ops write what it wraps.
+            return True
         return bool(self.is_fresh and self.is_fresh(tensor)) or _address(tensor) in self._made
 
     def _keep_contents(self, tensor: torch.Tensor) -> None:
