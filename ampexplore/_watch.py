@@ -19,6 +19,7 @@ from .trace import ranks, request, sentry
 from .trace.moment import BufferCopies, Moment
 from .trace.names import Names
 from .trace.ops import Args, Kwargs
+from .view.findings import finding_lines
 from .view.headroom import Plot, plot
 
 if TYPE_CHECKING:
@@ -203,19 +204,24 @@ class Guard:
     def _examine(self, suspect: _Suspect) -> Capture | str | None:
         """A capture, or the reason for having none. None if the step was no fault of this process."""
         try:
-            if suspect.may_be_probe:
-                unscaled = self._replay(suspect.moment, suspect.step, suspect.seed / suspect.scale)
-                if unscaled.exception or not _went_bad(unscaled):
-                    return None
-            run = self._replay(suspect.moment, suspect.step, suspect.seed)
+            return self._fault_in(suspect)
         except ranks.NeedsOtherRanks as refusal:
             return None if suspect.may_be_probe else str(refusal)
         except Exception as error:  # Whatever goes wrong here, it must not end the training.
             return None if suspect.may_be_probe else f"{type(error).__name__}: {error}"
+
+    def _fault_in(self, suspect: _Suspect) -> Capture | None:
+        unscaled = None
+        if suspect.may_be_probe:
+            unscaled = self._replay(suspect.moment, suspect.step, suspect.seed / suspect.scale)
+            if unscaled.exception or not _went_bad(unscaled):
+                return None
+        run = self._replay(suspect.moment, suspect.step, suspect.seed)
         if isinstance(run.exception, torch.OutOfMemoryError) and suspect.beside_its_graph:
             self._suspects.append(replace(suspect, beside_its_graph=False))  # Backward will make room.
             return None
-        if suspect.may_be_probe and _cause(run) != _cause(unscaled):
+        cause = _cause(run)
+        if unscaled and cause != _cause(unscaled):
             unscaled._recording.notes.append("The scaler's scale is left out, as it overflows first and hides this.")
             return unscaled
         if suspect.what == "gradient" and ranks.has_peers() and not _went_bad(run):
@@ -241,8 +247,8 @@ class Guard:
             self._capture = verdict
             notes = self._doubts(suspect, verdict)
             verdict._recording.notes += notes
-            causes = [f for f in verdict.findings[:1] if f.severity == "error"]
-            lines += [*(f"{f.file}:{f.line}: {f.message}" for f in causes), *notes]
+            causes = [finding for finding in verdict.findings[:1] if finding.severity != "note"]
+            lines += [*(line for cause in causes for line in finding_lines(verdict._recording, cause)), *notes]
             lines.append("The guard's `capture` holds that step: call its diagnose(), repair() or save().")
         warnings.warn("\n".join([lines[0], *(textwrap.indent(line, "  ") for line in lines[1:])]), RuntimeWarning, 2)
 

@@ -120,3 +120,52 @@ def test_the_widgets_traits():
     for trait in ("selected", "stage", "view"):
         with pytest.raises(traitlets.TraitError):
             setattr(explorer, trait, "nonsense")
+
+
+STEP = """\
+with torch.autocast("cuda", torch.float16):
+    loss = model(x).softmax(-1)[0, 0]
+loss.backward()
+optimizer.step()
+"""
+
+
+def test_a_cell_is_recorded_and_its_effects_stand(shell, tmp_path):
+    model = shell.user_ns["model"]
+    shell.user_ns["optimizer"] = torch.optim.SGD(model.parameters(), 1.0)
+    before = model[0].weight.detach().clone()
+    with capture_output() as shown:
+        result = shell.run_cell(f"%%ampgraph --rules CUDA --out run --html r.html\n{STEP}", store_history=True)
+    result.raise_error()
+    run = shell.user_ns["run"]
+    assert torch.equal(model[0].weight, before - model[0].weight.grad) and "loss" in shell.user_ns
+    row = one(run.table(), op="aten._softmax.default")
+    assert (row.out_dtypes, row.line, run._recording.sources[row.file].label) == (("float32",), 3, "In[1]")
+    assert set(run.table().phase) == {"forward", "backward", "optimizer"}
+    assert len(shown.outputs) == 1 and (tmp_path / "r.html").exists()
+
+
+def test_a_cell_that_raises_is_shown_and_still_raises(shell):
+    with capture_output() as shown, pytest.raises(RuntimeError, match="same dtype"):
+        shell.run_cell_magic("ampgraph", "--out run", "y = x + 1\ny @ y.half()")
+    assert one(shell.user_ns["run"].table(), op="aten.mm.default").line == 3
+    assert "same dtype" in shown.outputs[0].data["text/plain"]
+
+
+@pytest.mark.parametrize(("line", "words"), [("--dtype fp16", "--dtype does not apply"), ("model(x)", "next one")])
+def test_mistakes_in_a_cell_magic(shell, line, words):
+    with pytest.raises(UsageError, match=words):
+        shell.run_cell_magic("ampgraph", line, "ran = True")
+    assert "ran" not in shell.user_ns
+
+
+def test_a_missing_import_is_named(shell):
+    with capture_output() as shown, pytest.raises(NameError):
+        shell.run_cell_magic("ampgraph", "", "@custom_fwd(device_type='cpu')\ndef forward(ctx): ...")
+    assert "from torch.amp import" in shown.stderr
+
+
+def test_fake(shell):
+    shell.user_ns["huge"] = nn.Linear(2, 2**34, device="meta")
+    run, _ = ampgraph(shell, "--fake huge(x)")
+    assert one(run.table(), op="aten.addmm.default").out_shapes == ((2, 2**34),)

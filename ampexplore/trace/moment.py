@@ -16,6 +16,7 @@ from .ambient import Ambient
 from .compat import is_dense, unobserved
 from .ops import Args, Kwargs
 from .program import Program, Run
+from .stand_in import _standing_in_for
 from .structures import map_tensors
 
 _PLAIN = (bool, int, float, str, types.NoneType, torch.Tensor)
@@ -47,7 +48,7 @@ class Moment:
     def __init__(
         self, fn: Any, args: Args, kwargs: Kwargs, modules: list[nn.Module], device: str, buffers: BufferCopies
     ) -> None:
-        self._fn = fn
+        self._fn, self._rules = fn, next(iter(_standing_in_for), None)  # As under `ampexplore run --rules`.
         self._dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         with torch.autocast(device, enabled=False) if self._dtype else nullcontext():  # A replay opens its own region.
             self._ambient = Ambient(device)
@@ -71,7 +72,7 @@ class Moment:
                 *self._inputs,
                 dtype=self._dtype,
                 mode="train",
-                rules=None,
+                rules=self._rules,
                 loss=loss,
                 loss_scale=loss_scale,
                 autocast=self._dtype is not None,

@@ -1,0 +1,101 @@
+"""The merged report over the ranks of a job, as sentences."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from itertools import groupby
+
+from ..analysis.ranks import Merged, Origin
+from ..model.graph import Node, is_collective
+from . import findings, wording
+
+
+def summary(merged: Merged) -> str:
+    first = next(iter(merged.recordings.values()))
+    lines = [
+        f"{first.title}, {ranks_named(merged.recordings)} of {first.world_size}: {wording.settings_line(first)}",
+        "",
+    ]
+    lines += [
+        textwrap.fill(sentence, 100, break_long_words=False, break_on_hyphens=False) for sentence in verdict(merged)
+    ]
+    for finding, ranks in merged.findings:
+        if finding.severity != "note":
+            head, *rest = findings.finding_lines(merged.recordings[ranks[0]], finding)
+            lines += ["", f"{ranks_named(ranks)}: {head}", *rest]
+    lines += ["", f"{findings.verdict(finding for finding, _ in merged.findings)}."]
+    for rank, recording in merged.recordings.items():
+        stage = recording.stages["eager"]
+        if stage.failure:
+            lines.append(
+                f"Rank {rank} stopped with {stage.failure.kind}: {stage.failure.message.partition(chr(10))[0]}"
+            )
+    exchanges = Counter(_collective(node) for node in first.stages["eager"].nodes if is_collective(node.op))
+    if exchanges:
+        lines += [
+            "",
+            f"Collectives on rank {first.rank}:",
+            *(f"  {name} x{count}" for name, count in exchanges.items()),
+        ]
+    return "\n".join(lines)
+
+
+def verdict(merged: Merged) -> list[str]:
+    """Where the first non-finite value arose, and who merely received it."""
+    said = []
+    arisen = [origin for origin in merged.origins if not origin.inherited]
+    if arisen:
+        first, *others = arisen
+        said.append(f"The first non-finite value arose on rank {first.rank}, {_place(merged, first)}.")
+        later = defaultdict(list)
+        for origin in others:
+            later[_place(merged, origin)].append(origin.rank)
+        said += [f"Others arose on {ranks_named(ranks)}, {place}." for place, ranks in later.items()]
+    if spoilt := [origin.rank for origin in merged.origins if origin.inherited]:
+        said.append(f"The weights on {ranks_named(spoilt)} held inf or NaN before this step. Record an earlier one.")
+    receivers = defaultdict(list)
+    for rank, node in merged.received.items():
+        if all(origin.rank != rank for origin in merged.origins):
+            receivers[_collective(node)].append(rank)
+    said += [
+        f"{ranks_named(ranks).capitalize()} only received inf or NaN, through {op}." for op, ranks in receivers.items()
+    ]
+    if receivers and not merged.origins:
+        said.append(
+            "It may have arisen on a rank whose file is missing."
+            if merged.missing
+            else "No rank sent one, so the reduction itself overflowed: reduce in float32."
+        )
+    if not said:
+        said.append(f"No non-finite value did harm on {ranks_named(merged.recordings)}.")
+    if merged.missing:
+        said.append(f"There is no file for {ranks_named(merged.missing)}.")
+    if len(titles := dict.fromkeys(recording.title for recording in merged.recordings.values())) > 1:
+        said.append(f"These files may not be of the same step: {'; '.join(titles)}.")
+    return said
+
+
+def ranks_named(ranks: Iterable[int]) -> str:
+    """ "rank 1", or "ranks 0, 2-7"."""
+    ordered, spans = sorted(ranks), []
+    for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        first, *rest = (rank for _, rank in pairs)
+        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return f"rank{'s' * (len(ordered) > 1)} {', '.join(spans)}"
+
+
+def _collective(node: Node) -> str:
+    name = node.op.split(".")[1].strip("_").removesuffix("_base")
+    return f"{name} ({node.inputs[0].dtype})" if node.inputs else name
+
+
+def _place(merged: Merged, origin: Origin) -> str:
+    node, call = origin.node, origin.node.call
+    where = merged.recordings[origin.rank].place(call.site)
+    return (
+        f"in {call.name} ({node.op}, {call.phase})"
+        + f" of {call.module}" * bool(call.module)
+        + f" at {where}" * bool(where)
+    )
