@@ -82,8 +82,7 @@ LOOPS = {
     ),
     "closure": ("for step in (1, 2, 3): optimizer.step(lambda: forward(step).backward())", [2]),
     "no optimizer": (
-        "for step in (1, 2, 3):\n forward(step).backward()\n"
-        " model[0].weight.data -= model[0].weight.grad",
+        "for step in (1, 2, 3):\n forward(step).backward()\n model[0].weight.data -= model[0].weight.grad",
         [2],
     ),
     "an optimizer that never steps": (

@@ -51,9 +51,7 @@ def shown(capsys, *words):
 def test_the_merged_report_names_the_rank_and_the_op(job, capsys, tmp_path):
     kind, files = job
     status, text = shown(capsys, *files, "--html", tmp_path / "merged.html")
-    origin = (
-        f"arose on rank 1, in mul (aten.mul.Tensor, forward){' of module' * (kind == 'ddp')} at two_ranks.py:{CULPRIT}"
-    )
+    origin = f"arose on rank 1, in mul (aten.mul.Tensor, forward) at two_ranks.py:{CULPRIT}"
     collective = {"ddp": "allreduce", "fsdp": "reduce_scatter"}[kind]
     assert status == 1 and origin in text
     assert f"Rank 0 only received inf or NaN, through {collective} (float32)" in text

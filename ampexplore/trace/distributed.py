@@ -105,12 +105,18 @@ class DistributedWitness(Witness):
     def _link_scratch_buffers(self, stage: Stage) -> None:
         """Gloo reduces into a buffer of its own, and copies the result out of that."""
         for _, nodes in stage.calls():
-            latest = None
+            collective = None
             for node in nodes:
-                for value in node.inputs if latest else ():
-                    if value.producer is None and not value.name:
-                        value.producer = latest
-                latest = node.id if is_collective(node.op) else latest
+                if is_collective(node.op):
+                    collective = node
+                elif collective:
+                    for value in node.inputs:
+                        if value.producer is None and not value.name:
+                            value.producer = collective.id
+                    if node.short_op == "copy_" and node.outputs and node.inputs[0].producer == collective.id:
+                        _set_range(node.inputs[0], None)
+                        for result in collective.outputs:
+                            _set_range(result, node.outputs[0])
 
     def _name_shards(self) -> None:
         """Ops read a DTensor's local tensor, which goes by the DTensor's name."""

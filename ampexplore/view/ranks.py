@@ -94,8 +94,5 @@ def _collective(node: Node) -> str:
 def _place(merged: Merged, origin: Origin) -> str:
     node, call = origin.node, origin.node.call
     where = merged.recordings[origin.rank].place(call.site)
-    return (
-        f"in {call.name} ({node.op}, {call.phase})"
-        + f" of {call.module}" * bool(call.module)
-        + f" at {where}" * bool(where)
-    )
+    parts = [f"in {call.name} ({node.op}, {call.phase})", where and f"at {where}", call.module and f"in {call.module}"]
+    return " ".join(filter(None, parts))
