@@ -27,7 +27,11 @@ def jupyterlab(folder):
     origin, token = f"http://127.0.0.1:{port}", secrets.token_hex(16)
     names = "JUPYTER_CONFIG_DIR JUPYTER_DATA_DIR JUPYTER_RUNTIME_DIR JUPYTERLAB_SETTINGS_DIR JUPYTERLAB_WORKSPACES_DIR"
     private = {name: str(folder / f".{name}") for name in (*names.split(), "IPYTHONDIR")}
-    command = [
+    # Its question about news would lie over the page.
+    settings = folder / ".JUPYTERLAB_SETTINGS_DIR" / "@jupyterlab" / "apputils-extension"
+    settings.mkdir(parents=True)
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+    arguments = [
         *(
             sys.executable,
             "-m",
@@ -46,7 +50,7 @@ def jupyterlab(folder):
         "--LabApp.extension_manager=readonly",
     ]
     with open(folder / ".server.log", "w") as log:
-        server = subprocess.Popen(command, cwd=folder, env=os.environ | private, stdout=log, stderr=log)
+        server = subprocess.Popen(arguments, cwd=folder, env=os.environ | private, stdout=log, stderr=log)
     try:
         _wait_for(f"{origin}/api/status?token={token}", folder)
         yield origin, token

@@ -28,7 +28,7 @@ def visit(browser, url, origin=None, width=1400, **options):
     try:
         page.goto(url)
         yield page
-        assert trouble == []
+        assert trouble == [], trouble
     finally:
         page.close()
 

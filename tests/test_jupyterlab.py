@@ -76,7 +76,6 @@ def test_a_users_tasks_and_the_controls(browser, tmp_path):
         assert evaluate(page, "explorer.result.ok") == "True"
 
         viewer.get_by_label("Dtype", exact=True).select_option("bfloat16")
-        expect(viewer.locator(".about")).to_contain_text("bfloat16 autocast")
         expect(viewer.locator(".box .pill", has_text="bf16").first).to_be_visible()
         assert evaluate(page, "int(explorer.capture.table().nonfinite.sum())") == "0"
         press(viewer, "Compare")
@@ -88,7 +87,8 @@ def test_a_users_tasks_and_the_controls(browser, tmp_path):
         viewer.get_by_label("Mode", exact=True).select_option("no_grad")
         expect(viewer.locator("[data-stage=aot_backward]")).to_have_count(0)
         viewer.get_by_label("Rules", exact=True).select_option("cuda")
-        expect(viewer.locator(".about")).to_contain_text("bfloat16 autocast, CUDA rules (imitated), no_grad")
+        expect(viewer.locator(".remarks")).to_contain_text("imitated")
+        assert "bfloat16 autocast, CUDA rules (imitated), no_grad" in evaluate(page, "repr(explorer.capture)")
 
         command(page, "apputils:change-theme", theme="JupyterLab Dark")
         expect(viewer.locator(".app")).to_have_css("background-color", "rgb(21, 23, 28)")
@@ -132,13 +132,11 @@ def test_widgets_compose_stay_apart_and_can_be_stopped(browser, tmp_path):
         evaluate(page, "setattr(explorer, 'selected', 'e3')")
         expect(viewer.locator(".box.selected")).to_have_attribute("data-node", "e3")
 
-        for seconds, stop in ((2, lambda: press(viewer, "Stop")), (600, lambda: command(page, "kernelmenu:interrupt"))):
-            evaluate(page, f"globals().update(pause={seconds})")
-            press(viewer, "Accuracy")
-            expect(viewer.get_by_role("status")).to_contain_text("running in")
-            stop()
-            expect(viewer.get_by_role("status")).to_contain_text("Stopped.")
-            press(viewer, "Dismiss")
+        evaluate(page, "globals().update(pause=600)")
+        press(viewer, "Accuracy")
+        expect(viewer.get_by_role("status")).to_contain_text("running in")
+        press(viewer, "Stop")
+        expect(viewer.get_by_role("status")).to_contain_text("Stopped.")
         assert evaluate(page, "explorer.result, torch.is_autocast_enabled('cpu')") == "(None, False)"
 
 
@@ -150,7 +148,7 @@ def test_what_outlives_the_kernel(browser, tmp_path):
         static.locator("[data-ready]").wait_for(state="attached", timeout=120_000)
         reopen_with_a_new_kernel(page)
         verdict = page.locator(".jp-CodeCell", has_text="no_grad model(x)").locator(".jp-RenderedHTML")
-        expect(verdict.locator("p", has_text="error")).to_be_visible()
+        expect(verdict.get_by_text("float16 ends at 65,504")).to_be_visible()
         page.locator(".jp-CodeCell").last.scroll_into_view_if_needed()
         static.locator("[data-stage=dynamo]").click()
         expect(static.locator("[data-ready=dynamo] .box.selected")).to_contain_text("matmul")
@@ -159,5 +157,5 @@ def test_what_outlives_the_kernel(browser, tmp_path):
     convert = [sys.executable, "-m", "nbconvert", "--to=html", "--template=basic", "test.ipynb"]
     subprocess.run(convert, cwd=tmp_path, check=True, capture_output=True)
     with visit(browser, (tmp_path / "test.html").as_uri()) as page:
-        expect(page.locator("p", has_text="Changes of precision")).to_have_count(2)
+        expect(page.get_by_text("float16 ends at 65,504")).to_have_count(2)
         expect(page.frame_locator("iframe").locator(".box.selected")).to_contain_text("matmul")

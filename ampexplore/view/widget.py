@@ -16,13 +16,13 @@ from IPython.display import DisplayHandle, display
 
 from .. import progress
 from ..model.dtypes import AUTOCAST_DTYPES
-from ..model.recording import MODES, RULES
+from ..model.recording import MODES, RULES, Settings
 from . import assets, notebook, payload
 
 if TYPE_CHECKING:
     from .._capture import Capture
 
-_CHOICES = {"dtype": AUTOCAST_DTYPES, "mode": MODES, "rules": RULES}
+_WAITING = "Waiting for the running cell"
 
 
 class Explorer(anywidget.AnyWidget):
@@ -90,7 +90,8 @@ class Explorer(anywidget.AnyWidget):
             "alone": self._alone,
             "edition": self._edition,
             "verdict": self._verdict_name,
-            "choices": [[name, getattr(settings, name), options] for name, options in _CHOICES.items() if can_rerun],
+            "choices": _choices(settings) if can_rerun else [],
+            "waiting": _WAITING,
             "works": [*works, *(["compare"] if self._previous else [])],
         }
 
@@ -113,8 +114,8 @@ class Explorer(anywidget.AnyWidget):
         if loop is None or threading.current_thread() is threading.main_thread():
             task()
         else:
-            # JupyterLab delivers clicks on another thread, where a rerun could meet a running cell.
-            self._progress = "Waiting for the kernel"
+            # JupyterLab may deliver clicks on another thread, where a rerun could meet a running cell.
+            self._progress = _WAITING
             loop.add_callback(task)
 
     def _answer(self, key: str, prepare: Callable[[str], str] = str) -> None:
@@ -170,7 +171,7 @@ class Explorer(anywidget.AnyWidget):
 
     @contextmanager
     def _working(self, doing: str) -> Iterator[None]:
-        """Shows progress. The Stop button takes effect at the next step, and the kernel's interrupt at once."""
+        """Shows progress, and lets the work be interrupted."""
 
         def report(step: str) -> None:
             if self._stopping:
@@ -189,6 +190,18 @@ class Explorer(anywidget.AnyWidget):
             if handler is not None:
                 signal.signal(signal.SIGINT, handler)
             self._progress = ""
+
+
+def _choices(settings: Settings) -> list[Any]:
+    """Each setting with its value, and the names and titles of those that it could have."""
+    possible = RULES if settings.device == "cpu" else (settings.rules,)
+    rules = [(name, f"{name.upper()} rules{'' if name == settings.device else ' (imitated)'}") for name in possible]
+    dtypes = [(name, name) for name in AUTOCAST_DTYPES] if settings.autocast else [(settings.dtype, "own autocast")]
+    return [
+        ("dtype", settings.dtype, dtypes),
+        ("mode", settings.mode, [(name, name) for name in MODES]),
+        ("rules", settings.rules, rules),
+    ]
 
 
 def _described(error: BaseException) -> str:

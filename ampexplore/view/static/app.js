@@ -43,6 +43,7 @@ export function render({ model, el }) {
     get: (name) => model.get(name),
     load: parts.load,
     send: model.send && ((message) => model.send(message)),
+    kernel: () => model.widget_manager?.kernel, // JupyterLab and Notebook have one.
     stageOf: (id) => app.head.stages.find(({ prefix }) => prefix === id[0])?.name,
     set(changes) {
       for (const [name, value] of Object.entries(changes)) model.set(name, value);

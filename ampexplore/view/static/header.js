@@ -15,32 +15,28 @@ export function headerOf(app) {
     role: "tab", "aria-selected": String(app.get(trait) === name), [`data-${trait}`]: name, onclick: () => app.set({ [trait]: name }),
   }, title);
   const views = Object.entries({ ...VIEW_TITLES, result: app.get("_result")?.title }).filter(([, title]) => title);
+  const choice = ([name, value, options]) => menu(titled(name), value, options, (picked) => app.send({ work: "change", settings: { [name]: picked } }));
+  const button = (work) => h("button", { class: "action", title: WORKS[work], onclick: () => app.send({ work }) }, titled(work));
+  const controls = (items, draw) => items?.length > 0 && h("fieldset", { class: "controls", disabled: Boolean(app.get("_progress")) && "" }, items.map(draw));
   return [
     h("div", { class: "line" },
       h("b", { class: "brand" }, "ampexplore"),
       !head.alone && h("nav", { class: "tabs", role: "tablist", "aria-label": "View" }, views.map(([name, title]) => tab("view", name, title))),
-      h("span", { class: "about muted", title: `${head.title} · torch ${head.torch}` }, h("span", { class: "name" }, head.title), ` · ${head.settings}`),
+      h("span", { class: "about muted", title: `${head.title} · ${head.settings} · torch ${head.torch}` },
+        h("span", { class: "name" }, head.title), !head.choices?.length && ` · ${head.settings}`),
+      controls(head.choices, choice),
       head.fill && h("button", { title: "Light or dark", "aria-label": "Light or dark", onclick: () => app.wish({ dark: !app.dark }) }, "◐")),
-    (app.send || head.stages.length > 1 || head.stages[0].name !== "eager") && h("div", { class: "line" },
+    head.stages.some(({ name }) => name !== "eager") && h("div", { class: "line" },
       h("nav", { class: "segments", role: "tablist", "aria-label": "Stage" }, head.stages.map(({ name, title }) => tab("stage", name, title))),
-      app.send && controls(app)),
+      controls(head.works, button)),
   ];
 }
 
-function controls(app) {
-  const choice = ([name, value, options]) => menu(titled(name), value,
-    options.map((option) => [option, name === "rules" ? `${option.toUpperCase()} rules` : option]),
-    (picked) => app.send({ work: "change", settings: { [name]: picked } }));
-  const button = (work) => h("button", { class: "action", title: WORKS[work], onclick: () => app.send({ work }) }, titled(work));
-  return h("fieldset", { class: "controls", disabled: Boolean(app.get("_progress")) && "" }, app.head.choices.map(choice), app.head.works.map(button));
-}
-
+/** A working kernel reads no message, so it is interrupted. Work that still waits behind a cell is called off. */
 export function statusOf(app) {
   const [progress, trouble] = [app.get("_progress"), app.get("_trouble")];
-  if (!progress) return trouble && [h("span", { class: "alarm" }, trouble), h("button", { class: "action", onclick: () => app.set({ _trouble: "" }) }, "Dismiss")];
-  const stop = (event) => {
-    event.target.textContent = "Stopping…";
-    app.send({ stop: true });
-  };
-  return [h("span", { class: "waiting" }, `${progress}…`), h("button", { class: "action", onclick: stop }, "Stop")];
+  const button = (text, onclick) => h("button", { class: "action", onclick }, text);
+  if (!progress) return trouble && [h("span", { class: "alarm" }, trouble), button("Dismiss", () => app.set({ _trouble: "" }))];
+  const stop = progress === app.head.waiting ? () => app.send({ stop: true }) : app.kernel() && (() => app.kernel().interrupt());
+  return [h("span", { class: "waiting" }, `${progress}…`), stop ? button("Stop", stop) : h("span", { class: "muted" }, "Interrupt the kernel to stop")];
 }
