@@ -203,10 +203,11 @@ def test_decomposition_tables_and_the_ops_that_a_backend_needs():
 
 
 def test_dynamic_shapes(tmp_path):
-    def fn(x, w):
-        return (x @ w).view(-1).sin() * 0.5
+    def fn(x, w, scale):
+        return (x @ w).view(-1).sin() * scale
 
-    run = ax.capture(fn, (torch.randn(5, 3), torch.randn(3, 3, requires_grad=True)), dynamic=True, rules="cuda")
+    run = ax.capture(fn, (torch.randn(5, 3), torch.randn(3, 3, requires_grad=True), 0.5), dynamic=True, rules="cuda")
+    assert one(run.table("aot_forward"), op="aten.mul.Tensor").line == line_of(fn, "scale\n")
     for stage in ("dynamo", "aot_forward", "inductor"):
         row = one(run.table(stage), call="matmul", kind="op")
         assert [type(size) for size in row.out_shapes[0]] == [str, str]

@@ -148,7 +148,8 @@ class BackwardReader(ForwardReader):
             node.autocast = node.autocast or (self.graph.autocast if same_as_forward else None)
             number = source.meta.get("seq_nr")
             inner = [u for u in source.users if u.meta.get("seq_nr") == number and not u.meta.get("is_gradient_acc")]
-            if node.kind == "cast" and node.reason is None and (not inner or (forward and forward.kind == "cast")):
+            of_gradient = node.kind == "cast" and node.inputs[0].role != "saved"
+            if of_gradient and node.reason is None and (not inner or (forward and forward.kind == "cast")):
                 node.reason = "autograd"
 
     def describe_placeholder(self, source: fx.Node, node: Node, prefix: str) -> None:

@@ -76,11 +76,12 @@ def _fresh_code() -> Iterator[None]:
     finally:
         for function, code in swapped:
             function.__code__ = code
-        for ref in list(tracker.seen):
-            if (code := ref()) is not None and id(code) not in met:
-                C._dynamo.eval_frame.reset_code(code)
-                tracker.seen_ids.discard(id(code))
+        # Held until their weak references are gone, whose callbacks would look for the ids.
+        new = [code for ref in tracker.seen if (code := ref()) is not None and id(code) not in met]
         tracker.seen[:] = [ref for ref in tracker.seen if id(ref()) in met]
+        for code in new:
+            tracker.seen_ids.discard(id(code))
+            C._dynamo.eval_frame.reset_code(code)
 
 
 def _has_state(code: types.CodeType) -> bool:

@@ -37,6 +37,7 @@ def usual(program: Program) -> tuple[str, ...]:
 
 
 def add_eager(program: Program, recording: Recording) -> Outcome:
+    recording.site = program.site
     stage, outcome = trace_eager(program, recording)
     links.link_recomputation(stage)
     _add(stage, recording)

@@ -66,7 +66,8 @@ def _headline(comparison: Comparison) -> str:
         verdict = f"no difference in {compared}" if comparison.compared else "no call in common"
         return f"{a} against {b}: {verdict}"
     following = len(comparison.differences) - causes
-    return f"{a} against {b}: {count(causes, 'cause')} and {count(following, 'consequence')}, in {compared}"
+    consequences = f" and {count(following, 'consequence')}" if following else ""
+    return f"{a} against {b}: {count(causes, 'cause')}{consequences}, in {compared}"
 
 
 def _title(entry: _Entry) -> str:
@@ -134,7 +135,7 @@ def as_html(comparison: Comparison, recordings: Recordings) -> str:
         if following := _folded(entry.consequences):
             rows = "".join(_rows(later, recordings) for later in following[:_MOST_CONSEQUENCES_IN_HTML])
             rest = _remark(_more(len(following) - _MOST_CONSEQUENCES_IN_HTML))
-            is_open = " open" * (following[0].difference.kind == "error")
+            is_open = " open" * (following[0].difference.kind in ("error", "nonfinite"))
             parts.append(
                 f'<details{is_open}><summary style="cursor:pointer;padding:0 10px 6px;{_MUTED}">'
                 f"{count(len(entry.consequences), 'consequence')}</summary>"
@@ -170,7 +171,7 @@ def _rows(entry: _Entry, recordings: Recordings) -> str:
         if outcome := _outcome(side):
             cell += f"<div>{_pill('raises' if side.error else '!', _RED)} {escape(outcome)}</div>"
         own = recording.place(side.site), recording.code(side.site)
-        if own[1] != code:
+        if own[1] != code and side.site != recording.site:
             cell += f'<div style="{_MUTED}">{escape(own[0])}</div>{_code(own[1])}'
         cells.append(cell)
     first = "".join(f'<td style="{_CELL}{_RULE}">{cell}</td>' for cell in cells)

@@ -20,8 +20,8 @@ def align(a: Works, b: Works) -> list[Pair]:
     aligner.pair_by(lambda work: (_line(work), *_role(work)), same_number=True)
     aligner.pair_by(lambda work: (_line(work), *_role(work), _shape(work)))
     aligner.pair_by(lambda work: (_line(work), *_role(work)))
-    aligner.pair_by(lambda work: (_text(work), *_role(work)))
-    aligner.pair_by(lambda work: (_text(work), _name(work)), same_number=True)
+    aligner.pair_by(lambda work: (work.text, *_role(work)))
+    aligner.pair_by(lambda work: (work.text, _name(work)), same_number=True)
     aligner.pair_split_calls(across_modules=True)
     aligner.pair_split_calls(across_modules=False)
     aligner.pair_edited(_role)
@@ -44,13 +44,8 @@ def _role(work: Work) -> tuple[Hashable, ...]:
     return work.call.module, _name(work)
 
 
-def _text(work: Work) -> Hashable:
-    """A line is known by its text, since an edit above it, or running its cell again, changes its site."""
-    return work.run.recording.code(work.call.site) or work.call.site
-
-
 def _line(work: Work) -> Hashable:
-    return work.call.site, _text(work)
+    return work.text and (work.call.site, work.text)
 
 
 def _shape(work: Work) -> Hashable:
@@ -108,9 +103,9 @@ class _Aligner:
 
     def pair_edited(self, key: Key) -> None:
         """Pair, in order, the calls on lines that the other side lacks."""
-        texts_a, texts_b = ({_text(work) for work in side.written} for side in self._sides)
-        ours = [work for work in self.left if _text(work) not in texts_b]
-        theirs = [work for work in self.right if _text(work) not in texts_a]
+        texts_a, texts_b = ({work.text for work in side.written} for side in self._sides)
+        ours = [work for work in self.left if work.text not in texts_b]
+        theirs = [work for work in self.right if work.text not in texts_a]
         matcher = difflib.SequenceMatcher(None, list(map(key, ours)), list(map(key, theirs)))
         for i, j, length in matcher.get_matching_blocks():
             self.pairs += zip(ours[i : i + length], theirs[j : j + length], strict=True)

@@ -61,7 +61,7 @@ class Sentences:
                     is_weight = origin.role in ("parameter", "buffer") and origin.dtype == ours.dtype
                     said = f"Its operand, {label(ours, a.run.recording)}, is {self.both(ours.dtype, theirs.dtype)}."
                     return Reason(WEIGHTS if is_weight else None, said)
-        if a.run.recording.code(a.call.site) != b.run.recording.code(b.call.site):
+        if a.text != b.text:
             return Reason(None, "The code on this line differs.")
         if a.main.short_op != b.main.short_op and all(side.name != "dynamo" for side in self._sides):
             return Reason(None, f"It takes another path, ending in {self.both(a.main.short_op, b.main.short_op)}.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -30,6 +30,15 @@ class Work:
     @property
     def call(self) -> Call:
         return self.main.call
+
+    @cached_property
+    def text(self) -> Hashable:
+        """A line is known by its text, since an edit above it, or running its cell again, changes its site.
+
+        None where torch's own module was captured: its ops have only the line that made the capture.
+        """
+        site, recording = self.call.site, self.run.recording
+        return None if site == recording.site else recording.code(site) or site
 
     @cached_property
     def operands(self) -> list[Value]:
