@@ -52,7 +52,7 @@ class Registry:
         """Why an op splits or stays whole in eager."""
         kernel, name = self.kernel(op), qualified_name(op)
         if kernel is None:
-            return Why(f"{name} stays whole: it has no dense {self.backend} kernel, and no composite one to split it.")
+            return Why(f"{name} stays whole: it has no {COMPOSITE} kernel to split it.")
         if kernel.key == COMPOSITE:
             text = (
                 f"{name} splits: it has a {COMPOSITE} kernel and none for {self.backend}, so the dispatcher "
