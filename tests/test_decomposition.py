@@ -89,9 +89,12 @@ def test_instance_norm_says_why_a_backend_never_sees_it():
 
 
 def test_a_backend_kernel_keeps_a_composite_op_whole():
-    with torch.library._scoped_library("aten", "IMPL") as aten:
+    aten = torch.library.Library("aten", "IMPL")
+    try:
         aten.impl("instance_norm", lambda x, *_: x.clone(), "CPU")
         tree = ax.decompose(F.instance_norm, torch.randn(2, 4, 8), mode="inference")
+    finally:
+        aten._destroy()
     call = one(tree.table(), level="call")
     assert "stays whole: it has a CPU kernel, which eager prefers" in call.why
     assert call.source.startswith("test_decomposition.py:")
@@ -154,6 +157,14 @@ def test_upcasts_are_marked_for_what_they_are():
 def test_an_upcast_inside_a_composite_op_is_marked_among_what_ran():
     table = ax.decompose(F.rms_norm, (rand(2, 8, dtype=BF16), (8,)), mode="no_grad").table()
     assert [row.mark for row in rows(table, level="aten", kind="cast")] == ["hidden upcast", "rounded"]
+
+
+def test_a_level_says_where_it_returns_other_dtypes_than_the_kernel():
+    x, weight = torch.randn(4, 8, dtype=BF16), torch.ones(8)
+    table = ax.decompose(F.layer_norm, (x, (8,), weight, weight)).table()
+    kernel = dtypes_in(torch.native_layer_norm(x, (8,), weight, weight, 1e-5))
+    assert one(table, level="aten").returns == kernel != one(table, level="core").returns
+    assert f"where the kernel returned {', '.join(kernel)}" in one(table, level="core").why
 
 
 def test_matrix_kernels_stay_opaque():

@@ -37,7 +37,7 @@ def step_table(trees: list[Tree]) -> pd.DataFrame:
                     )
                     add(expansion.level, replace(step, why=why), parent, phase, returns)
                 if expansion.outcome != "split":
-                    add(expansion.level, replace(ran, why=cause, mark="", via=()), parent, phase, returns)
+                    add(expansion.level, replace(ran, out_dtypes=returns or (), why=cause, mark="", via=()), parent, phase, returns)
     return _frame(rows, _STEP_COLUMNS).astype({"parent": "Int64"})
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import importlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -37,9 +39,8 @@ def _table(level: Level) -> Table:
         return _core_table()
     if level == "prims":
         return torch._decomp.decomposition_table
-    from torch._inductor.decomposition import select_decomp_table
-
-    return select_decomp_table()
+    importlib.import_module("torch._inductor.lowering")  # Some rules use it without importing it.
+    return importlib.import_module("torch._inductor.decomposition").select_decomp_table()
 
 
 class References:
@@ -52,18 +53,33 @@ class References:
     def of(self, op: Op, called: Invocation | None, ran: Step) -> tuple[Expansion, ...]:
         key = called.key if called else (op.name, ran.out_dtypes)
         if key not in self._done:
-            self._done[key] = tuple(self._expansion(level, op, called, ran) for level in LEVEL_TITLES)
+            traced = self._traced_dtypes(op, called) or ran.out_dtypes
+            expansions = (self._expansion(level, op, called, ran, traced) for level in LEVEL_TITLES)
+            self._done[key] = tuple(_compared(expansion, ran) for expansion in expansions)
         return self._done[key]
 
-    def _expansion(self, level: Level, op: Op, called: Invocation | None, ran: Step) -> Expansion:
+    def _traced_dtypes(self, op: Op, called: Invocation | None) -> tuple[str, ...]:
+        """What a compiler takes the whole op to return. A fake kernel can disagree with the real one."""
+        if called is None or op.kind == "view":
+            return ()
+        try:
+            with self._tracing():
+                args, kwargs = called.arguments(blank)
+                return dtypes_in(op.overload(*args, **kwargs))
+        except Exception:
+            return ()
+
+    def _expansion(
+        self, level: Level, op: Op, called: Invocation | None, ran: Step, traced: tuple[str, ...]
+    ) -> Expansion:
         name = qualified_name(op)
         if level == "prims" and op.base in _MATRIX_KERNELS:
-            return Expansion(level, "matrix", _whole(level, op, {}), ran.out_dtypes)
+            return Expansion(level, "matrix", _whole(level, op, {}), traced)
         try:
             table = _table(level)
             may_split = op.overload in table or op.writes or tracing_kernel(op) or self._registry.splits(op)
             if not may_split or torch.Tag.inplace_view in op.overload.tags:
-                return Expansion(level, "whole", _whole(level, op, {}), ran.out_dtypes)
+                return Expansion(level, "whole", _whole(level, op, {}), traced)
             if called is None:
                 why = Why(f"The rule for {name} was not followed: only ops on dense tensors and plain values are.")
                 return Expansion(level, "unknown", why)
@@ -72,21 +88,23 @@ class References:
         except Exception as error:
             return Expansion(level, "unknown", Why(f"The rule for {name} could not be followed: {trouble(error)}."))
         if [step.op for step in steps] == [op.name] and not steps[0].via:
-            return Expansion(level, "whole", steps[0].why, ran.out_dtypes)
+            return Expansion(level, "whole", steps[0].why, returns)
         why = self._why_split(level, table, op, expander.first_rule)
-        if returns != ran.out_dtypes:
-            differs = f" It returns {', '.join(returns)}, where the kernel returned {', '.join(ran.out_dtypes)}."
-            why = why._replace(text=why.text + differs)
         return Expansion(level, "split", why, returns, tuple(marked(steps, ran)))
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        with unobserved(), torch.inference_mode(False), torch.no_grad(), self._fake, enable_python_dispatcher():
+            yield
 
     def _trace(self, expander: _Expander, op: Op, called: Invocation) -> tuple[str, ...]:
         swap = tracing_kernel(op)
-        with unobserved(), torch.inference_mode(False), torch.no_grad(), self._fake:
+        with self._tracing():
             args, kwargs = called.arguments(blank)
             run = swap or op.overload
             if swap or op.writes:  # Compilers remove mutation before they consult a table.
                 run = torch.func.functionalize(run)
-            with enable_python_dispatcher(), expander:
+            with expander:
                 result = run(*args, **kwargs)
         return dtypes_in(result) or dtypes_in(tensors_at(op.writes, args, kwargs))
 
@@ -159,6 +177,14 @@ class _Expander(TorchDispatchMode):
 def step_of(op: Op, operands: Any, result: Any) -> Step:
     is_view = op.kind == "view" or (op.name.startswith("prims.") and op.overload._schema.returns[0].alias_info)
     return Step(op.name, dtypes_in(operands), dtypes_in(result), "view" if is_view and not op.writes else op.kind)
+
+
+def _compared(expansion: Expansion, ran: Step) -> Expansion:
+    if expansion.outcome == "unknown" or expansion.returns == ran.out_dtypes:
+        return expansion
+    here, there = (", ".join(dtypes) for dtypes in (expansion.returns, ran.out_dtypes))
+    text = f"{expansion.why.text} Traced, it returns {here}, where the kernel returned {there}."
+    return replace(expansion, why=expansion.why._replace(text=text))
 
 
 def _whole(level: Level, op: Op, table: Table) -> Why:
