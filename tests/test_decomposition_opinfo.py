@@ -20,7 +20,11 @@ OPERATORS = {
     if torch.bfloat16 in op.supported_dtypes("cpu") and not op.name.startswith("jiterator")  # Those need a GPU.
 }
 # docs/decomposition.md lists these, with the levels at which the dtypes are not eager's.
-EXCEPTIONS = {}
+EXCEPTIONS = {
+    "bucketize": {"prims"},
+    "nn.functional.scaled_dot_product_attention": {"core", "prims"},
+    "put": {"core", "inductor", "prims"},
+}
 
 
 def departures(op):

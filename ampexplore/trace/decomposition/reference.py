@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,6 +24,7 @@ from .specs import Invocation, blank, dtypes_in, fake_mode, invocation, trouble
 Table = Mapping[Any, Callable[..., Any]]
 
 _TABLE_NAMES = {"core": "the core ATen table", "inductor": "inductor's table", "prims": "torch's reference table"}
+_LOWERING = "torch._inductor.lowering"  # It takes a second to import, and a few rules assume that it was.
 # Some of their references widen to float32 and some do not, which says nothing of the kernels.
 _MATRIX_KERNELS = frozenset(
     "mm addmm bmm baddbmm addbmm mv addmv dot vdot _addmm_activation convolution convolution_backward".split()
@@ -39,8 +41,9 @@ def _table(level: Level) -> Table:
         return _core_table()
     if level == "prims":
         return torch._decomp.decomposition_table
-    importlib.import_module("torch._inductor.lowering")  # Some rules use it without importing it.
-    return importlib.import_module("torch._inductor.decomposition").select_decomp_table()
+    from torch._inductor.decomposition import select_decomp_table
+
+    return select_decomp_table()
 
 
 class References:
@@ -86,6 +89,9 @@ class References:
             expander = _Expander(level, table, self._registry)
             returns, steps = self._trace(expander, op, called), expander.steps
         except Exception as error:
+            if isinstance(error, AttributeError) and level == "inductor" and _LOWERING not in sys.modules:
+                importlib.import_module(_LOWERING)
+                return self._expansion(level, op, called, ran, traced)
             return Expansion(level, "unknown", Why(f"The rule for {name} could not be followed: {trouble(error)}."))
         if [step.op for step in steps] == [op.name] and not steps[0].via:
             return Expansion(level, "whole", steps[0].why, returns)

@@ -109,7 +109,7 @@ def dtypes_in(thing: Any) -> tuple[str, ...]:
 def trouble(error: Exception) -> str:
     """Why something could not be traced on fake tensors, in a line."""
     kind = type(error).__name__
-    if "DataDependent" in kind or "DynamicOutputShape" in kind:
+    if "DataDependent" in kind or "DynamicOutputShape" in kind or "Cannot cast FakeTensor" in str(error):
         return "it depends on the values of its tensors"
     if kind == "UnsupportedOperatorException" or "no fake impl" in str(error):
         return "it has no fake kernel (see torch.library.register_fake)"
