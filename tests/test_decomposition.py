@@ -378,11 +378,16 @@ def test_decomposing_changes_nothing_and_holds_no_tensor():
     ] == []
 
 
-def test_a_report_without_source_names_none_of_the_users_files():
-    run = ax.capture(halve, rand(3))
-    decompose_all(run)
-    assert "test_decomposition" in str(payload(run._recording))
-    assert "test_decomposition" not in str(payload(run._recording, source=False))
+def test_a_call_that_ran_under_a_transform_says_that_its_replay_differs():
+    run = ax.capture(torch.vmap(torch.sum), torch.ones(2, 3))
+    assert "takes another path" in " ".join(repr(run.decompose("e0")).split())
+    assert "takes another path" not in " ".join(repr(ax.decompose(torch.sum, torch.ones(2, 3))).split())
+
+
+def test_a_compiled_node_with_no_eager_call_is_decomposed_alone():
+    run = ax.capture(lambda x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)), torch.ones(2))
+    table = run.decompose(one(run.table("aot_inference"), op="aten.cos.default").id).table()
+    assert ops(table, "prims") == ["prims.cos.default"]
 
 
 def test_the_notebook_output_draws_the_tree_and_keeps_names_as_text(browser, tmp_path):

@@ -32,10 +32,9 @@ class Placed(NamedTuple):
     code: str = ""
 
 
-def payload(recording: Recording, source: bool = True) -> dict[str, Any]:
-    """`source=False` leaves out the files of kernels and rules that are not torch's."""
+def payload(recording: Recording) -> dict[str, Any]:
     found = recording.decompositions
-    return {"trees": [_TreeWriter(source).tree(tree) for tree in found.trees], "treeOf": dict(found.tree_of)}
+    return {"trees": [_TreeWriter().tree(tree) for tree in found.trees], "treeOf": dict(found.tree_of)}
 
 
 def standalone(calls: list[Placed], settings: str, notes: list[str], fallback: str) -> str:
@@ -46,7 +45,7 @@ def standalone(calls: list[Placed], settings: str, notes: list[str], fallback: s
         for name in ("dom.js", "decomposition.js", "viewer.css", "decomposition.css")
     )
     state = {
-        "calls": [call._asdict() | {"tree": _TreeWriter(True).tree(call.tree)} for call in calls],
+        "calls": [call._asdict() | {"tree": _TreeWriter().tree(call.tree)} for call in calls],
         "settings": settings,
         "notes": notes,
         "style": "\n".join(styles),
@@ -144,8 +143,7 @@ def _hidden(tree: Tree) -> tuple[str, str]:
 class _TreeWriter:
     """Steps refer to their reasons by index, since many share one."""
 
-    def __init__(self, source: bool) -> None:
-        self._source = source
+    def __init__(self) -> None:
         self._whys: dict[Why, int] = {}
         self._dtypes: set[str] = set()
 
@@ -165,12 +163,12 @@ class _TreeWriter:
             ],
             "differences": [self._why(why) for why in tree.differences],
             "registrations": {
-                op: [[e.key, self._shown(e.source), e.tracing_only] for e in entries] for op, entries in registered
+                op: [[e.key, e.source, e.tracing_only] for e in entries] for op, entries in registered
             },
             "notes": list(tree.notes),
         }
         return data | {
-            "whys": [[why.text, self._shown(why.source)] for why in self._whys],
+            "whys": [list(why) for why in self._whys],
             "dtypes": {name: [dtypes.short(name), dtypes.family(name)] for name in sorted(self._dtypes - {""})},
         }
 
@@ -192,6 +190,3 @@ class _TreeWriter:
 
     def _why(self, why: Why) -> int:
         return self._whys.setdefault(why, len(self._whys))
-
-    def _shown(self, place: str) -> str:
-        return place if self._source or place.startswith(("torch/", "aten/")) else ""

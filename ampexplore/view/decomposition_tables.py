@@ -37,7 +37,8 @@ def step_table(trees: list[Tree]) -> pd.DataFrame:
                     )
                     add(expansion.level, replace(step, why=why), parent, phase, returns)
                 if expansion.outcome != "split":
-                    add(expansion.level, replace(ran, out_dtypes=returns or (), why=cause, mark="", via=()), parent, phase, returns)
+                    whole = Step(ran.op, ran.in_dtypes, expansion.returns, ran.kind, why=cause)
+                    add(expansion.level, whole, parent, phase, returns)
     return _frame(rows, _STEP_COLUMNS).astype({"parent": "Int64"})
 
 

@@ -42,15 +42,17 @@ def of_call(whole: Whole, steps: list[Step], replay: Replay, registry: Registry)
         return works[0].why
     split = ", ".join(entry for entry in entries if entry in composites)
     because = f" A {COMPOSITE} kernel splits {split}." if split else ""
-    return Why(f"{name} calls {', '.join(entries) or 'no op of its own'}.{because}")
+    return Why(f"{name} calls {', '.join(entries) or 'no op'}.{because}")
 
 
 def of_step(node: Node, via: tuple[str, ...], registry: Registry) -> Why:
     op = op_of(node)
     if op is None and node.error:
         return Why(f"{node.call.name} raised before it reached a kernel.")
+    if op is None and node.kind == "opaque":
+        return Why("Its kernel cannot be seen.")
     if op is None:
-        return Why("Its kernel cannot be seen." if node.kind == "opaque" else f"{node.op} is not an ATen operator.")
+        return Why(f"{node.op} is not an operator, so no table applies to it. The AOT stages have its ops.")
     if node.reason == "autocast" and node.kind == "cast":
         origin = f"Autocast's cast for {listed_name(node)}."
     else:
@@ -106,9 +108,13 @@ def of_differences(ops: list[Op], replay: Replay, registry: Registry) -> Iterato
             yield Why(f"AOTAutograd replaces {name} with its functional form.")
 
 
-def remarks(whole: Whole) -> Iterator[str]:
+def remarks(whole: Whole, replay: Replay) -> Iterator[str]:
     if not _is_eager(whole) and whole.head.kind != "placeholder":
         yield "No eager call is linked to this node, so the tree is that of the node alone."
+    ran = [node.op for node in whole.forward if node.kind == "op"]
+    eager = [route for route in replay.routes if route.tracer == "eager" and not route.error]
+    if eager and not whole.boundary and all(ran != [s.op for s in r.steps if s.kind == "op"] for r in eager):
+        yield "Replayed alone on fake tensors, this call takes another path than it did here, so its modes may mislead."
     for node in (*whole.forward, *whole.backward):
         if node.error:
             yield f"{node.short_op} raised {node.error}"

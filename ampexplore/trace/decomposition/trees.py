@@ -17,6 +17,7 @@ from ...model.decomposition import HIDDEN_UPCAST, Branch, Step, Tree, Why
 from ...model.dtypes import name_of
 from ...model.graph import Node
 from ...model.recording import ID_PREFIXES, Recording
+from ..program import only_capture
 from . import reasons
 from .notes import notes_of
 from .reference import References
@@ -35,7 +36,7 @@ def grow(wholes: list[Whole], recording: Recording, graphs: Graphs) -> list[Tree
     """The tree of each call. One that cannot be worked out says why."""
     grower, trees = _Grower(recording, graphs), []
     bar = progress.shown("Decomposing") if len(wholes) >= _CALLS_WORTH_A_BAR else nullcontext(lambda _: None)
-    with quiet(), bar as report:
+    with only_capture(), quiet(), bar as report:
         replays = grower.replays(wholes, report)
         for whole in wholes:
             try:
@@ -79,7 +80,7 @@ class _Grower:
             routes=tuple(replay.routes),
             differences=tuple(reasons.of_differences(ops, replay, self._registry)),
             registrations=tuple(entry for op in ops for entry in self._registry.registrations(op)),
-            notes=tuple(dict.fromkeys(reasons.remarks(whole))),
+            notes=tuple(dict.fromkeys(reasons.remarks(whole, replay))),
         )
 
     def _request(self, whole: Whole) -> Request | None:
@@ -154,7 +155,8 @@ class _Grower:
             return self._notes.of(node)
         stage = next(name for name, prefix in ID_PREFIXES.items() if node.id.startswith(prefix))
         read = {(value.dtype, value.shape) for value in node.inputs}
-        for item in (item for module in self._graphs.get(stage, []) for item in module.graph.nodes):
+        modules = [inner for module in self._graphs.get(stage, []) for inner in module.modules()]
+        for item in (item for module in modules if isinstance(module, fx.GraphModule) for item in module.graph.nodes):
             if item.name == node.name and str(item.target) == node.op:
                 args, kwargs = fx.node.map_arg((item.args, item.kwargs), lambda operand: operand.meta.get("val"))
                 called = invocation(item.target, args, dict(kwargs))
