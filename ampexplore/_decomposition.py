@@ -137,7 +137,8 @@ def _link(run: Capture, wholes: Wholes, nodes: Iterable[Node]) -> None:
 def _grown(run: Capture, wholes: list[Whole]) -> list[Tree]:
     from .trace.decomposition.trees import grow
 
-    return grow(wholes, run._recording, run._graphs)
+    rules = run._program.compile_options.rules_to_apply() if run._program else []
+    return grow(wholes, run._recording, run._graphs, rules)
 
 
 def _placed(recording: Recording, whole: Whole, tree: Tree) -> view.Placed:

@@ -131,6 +131,27 @@ def test_modes_are_what_torch_compile_gives_a_backend(library, mode):
         assert list(zip(route.ops, route.out_dtypes, strict=True)) == backend_gets(fn, args, mode)
 
 
+def test_modes_follow_preserve_and_override():
+    x, op = rand(2, 4, 8), torch.ops.aten.instance_norm
+    with ax.preserve(op):
+        run = ax.capture(F.instance_norm, x)
+    with ax.override(op, lambda x, *_: x * 2, device="cpu"):
+        replaced = ax.decompose(F.instance_norm, x)
+    for tree, expected, said in (
+        (run.decompose("e0"), "aten.instance_norm.default", "Under ampexplore.preserve(aten.instance_norm)"),
+        (replaced, "aten.mul.Tensor", "traces your function in place of aten.instance_norm"),
+    ):
+        assert {route.ops for route in rows(tree.modes(), tracer="aot")} == {(expected,)}
+        assert said in " ".join(repr(tree).split())
+
+
+def test_a_preserved_op_is_not_said_to_be_replaced():
+    with ax.preserve(torch.ops.aten.silu):
+        table = ax.decompose(F.silu, torch.ones(2)).table()
+    assert not table.why.str.contains("replaces").any()
+    assert "prims.exp.default" in ops(table, "prims")
+
+
 def test_modes_show_where_training_takes_another_path():
     args = torch.randn(4, 3, 5).transpose(0, 1), rand(5, 2)
     modes = ax.decompose(torch.matmul, args).modes()

@@ -162,9 +162,7 @@ class _TreeWriter:
                 for label, route in route_groups(tree)
             ],
             "differences": [self._why(why) for why in tree.differences],
-            "registrations": {
-                op: [[e.key, e.source, e.tracing_only] for e in entries] for op, entries in registered
-            },
+            "registrations": {op: [[e.key, e.source, e.tracing_only] for e in entries] for op, entries in registered},
             "notes": list(tree.notes),
         }
         return data | {

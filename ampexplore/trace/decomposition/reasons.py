@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ...analysis.casts import LIST_TITLES, listed_name
 from ...analysis.wholes import Whole
@@ -90,19 +90,23 @@ def of_differences(ops: list[Op], replay: Replay, registry: Registry) -> Iterato
     for op in ops if traced else ():
         name, splits = qualified_name(op), registry.splits(op)
         kernel = tracing_kernel(op) or op.overload.py_kernels.get(C.DispatchKey.CompositeImplicitAutograd)
-        if op.name in kept:
+        if rule := next((rule for rule in reversed(replay.rules) if op.overload in rule.ops), None):
+            effect = f"traces your function in place of {name}" if rule.impl else f"keeps {name} whole"
+            yield Why(f"Under ampexplore.{rule}, AOTAutograd {effect}.", defined_at(rule.impl))
+            if splits:
+                return  # The ops after it are its parts.
+        elif op.name in kept:
             if splits:
                 yield Why(f"AOTAutograd keeps {name} whole here, though eager splits it.", defined_at(kernel))
         elif kernel:
             text = f"While AOTAutograd traces, a kernel in the Python dispatcher replaces {name}."
             yield Why(text, defined_at(kernel))
-        elif op is first and op.kind == "op":
+        elif op is first and not any(slot.alias_info for slot in op.overload._schema.arguments):
             yield Why(f"AOTAutograd splits {name} by the same kernel. ampexplore.preserve keeps it whole.")
         elif op.composite and not splits:
             yield Why(
                 f"AOTAutograd splits {name} by its {COMPOSITE} kernel, though it has a {registry.backend} kernel: "
-                "functionalization opens every op that may write or alias an argument. "
-                "ampexplore.preserve keeps it whole."
+                "functionalization opens every op that may write or alias an argument, declared or not."
             )
         elif op.writes and not splits:
             yield Why(f"AOTAutograd replaces {name} with its functional form.")
@@ -111,15 +115,19 @@ def of_differences(ops: list[Op], replay: Replay, registry: Registry) -> Iterato
 def remarks(whole: Whole, replay: Replay) -> Iterator[str]:
     if not _is_eager(whole) and whole.head.kind != "placeholder":
         yield "No eager call is linked to this node, so the tree is that of the node alone."
-    ran = [node.op for node in whole.forward if node.kind == "op"]
+    ran = _work(whole.forward)
     eager = [route for route in replay.routes if route.tracer == "eager" and not route.error]
-    if eager and not whole.boundary and all(ran != [s.op for s in r.steps if s.kind == "op"] for r in eager):
+    if eager and not whole.boundary and all(ran != _work(route.steps) for route in eager):
         yield "Replayed alone on fake tensors, this call takes another path than it did here, so its modes may mislead."
     for node in (*whole.forward, *whole.backward):
         if node.error:
             yield f"{node.short_op} raised {node.error}"
         if node.may_differ:
             yield node.may_differ
+
+
+def _work(steps: Iterable[Node | Step]) -> list[str]:
+    return [step.op for step in steps if step.kind == "op" and step.op != "aten.detach_.default"]
 
 
 def _is_eager(whole: Whole) -> bool:

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from ...model.decomposition import Route, Step
 from ...model.dtypes import name_of
 from ...model.recording import MODES, Settings
+from .. import overrides
 from ..ambient import Ambient
 from ..autocast_kernels import AutocastKernels
 from ..dispatch import FaithfulMode
@@ -28,12 +29,16 @@ from .specs import Invocation, TensorSpec, blank, dtypes_in, fake_mode, trouble
 
 @dataclass(slots=True)
 class Replay:
-    """`composites` are the ops that split on the way, outermost first. `takes` and `returns` are dtypes."""
+    """`composites` are the ops that split on the way, outermost first. `takes` and `returns` are dtypes.
+
+    `rules` are those of `preserve` and `override` that were in force.
+    """
 
     routes: list[Route] = field(default_factory=list)
     composites: dict[str, Op] = field(default_factory=dict)
     takes: tuple[str, ...] | None = None
     returns: tuple[str, ...] = ()
+    rules: tuple[overrides.Rule, ...] = ()
 
 
 @dataclass
@@ -69,6 +74,7 @@ class Replayer:
 
     def replay(self, request: Request) -> Replay:
         replay = Replay(takes=tuple(name_of(spec.dtype) for spec in request.called.tensors()))
+        replay.rules = tuple(rule for rule in overrides.in_force() if rule.device in (None, self._settings.device))
         for mode in MODES:
             try:
                 replay.routes.append(Route("eager", mode, self._eager(request, mode, replay)))

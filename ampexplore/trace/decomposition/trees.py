@@ -17,6 +17,7 @@ from ...model.decomposition import HIDDEN_UPCAST, Branch, Step, Tree, Why
 from ...model.dtypes import name_of
 from ...model.graph import Node
 from ...model.recording import ID_PREFIXES, Recording
+from .. import overrides
 from ..program import only_capture
 from . import reasons
 from .notes import notes_of
@@ -32,12 +33,13 @@ _CALLS_WORTH_A_BAR = 30
 _COLLECTIVES = ("c10d", "_c10d", "_dtensor", "fsdp")
 
 
-def grow(wholes: list[Whole], recording: Recording, graphs: Graphs) -> list[Tree]:
-    """The tree of each call. One that cannot be worked out says why."""
+def grow(wholes: list[Whole], recording: Recording, graphs: Graphs, rules: list[overrides.Rule]) -> list[Tree]:
+    """The tree of each call. One that cannot be worked out says why. `rules` hold for AOTAutograd's tracing."""
     grower, trees = _Grower(recording, graphs), []
     bar = progress.shown("Decomposing") if len(wholes) >= _CALLS_WORTH_A_BAR else nullcontext(lambda _: None)
     with only_capture(), quiet(), bar as report:
-        replays = grower.replays(wholes, report)
+        with overrides.applied(rules):
+            replays = grower.replays(wholes, report)
         for whole in wholes:
             try:
                 trees.append(grower.tree(whole, replays.get(whole) or Replay()))
@@ -157,7 +159,7 @@ class _Grower:
         read = {(value.dtype, value.shape) for value in node.inputs}
         modules = [inner for module in self._graphs.get(stage, []) for inner in module.modules()]
         for item in (item for module in modules if isinstance(module, fx.GraphModule) for item in module.graph.nodes):
-            if item.name == node.name and str(item.target) == node.op:
+            if item.name == node.name.rpartition(".")[2] and str(item.target) == node.op:
                 args, kwargs = fx.node.map_arg((item.args, item.kwargs), lambda operand: operand.meta.get("val"))
                 called = invocation(item.target, args, dict(kwargs))
                 if called and read == {(name_of(spec.dtype), tuple(spec.shape)) for spec in called.tensors()}:
