@@ -26,6 +26,7 @@ class Facts:
 
     - `onward`: where the mixed and the float32 run go next after they part. None is the end.
     - `choice`: the first site whose integer or boolean results differ, and in how many elements.
+    - `leak`: an operator that stayed in half precision in the float32 run.
     """
 
     mixed_fault: str | None
@@ -34,6 +35,7 @@ class Facts:
     choice: tuple[CallSite, int] | None
     unrepeated: list[CallSite]
     scales_own_loss: bool
+    leak: str | None
 
 
 def line_of(site: CallSite) -> Site | None:
@@ -92,12 +94,26 @@ def weight(found: SiteError) -> float:
     return math.inf if found.local_error == math.inf and not found.confirmed else abs(found.share or 0.0)
 
 
-def suspects(accuracy: Accuracy) -> list[SiteError]:
-    """The sites whose shares should be measured, likeliest first. None where the estimates add up."""
-    if is_trusted(accuracy):
-        return []
+def suspects(accuracy: Accuracy, deciders: Collection[CallSite]) -> list[SiteError]:
+    """The sites that round, the likeliest cause of the error first."""
     rounding = [found for found in accuracy.sites if found.local_error]
-    return sorted(rounding, key=lambda found: (weight(found), found.local_error), reverse=True)
+    # A flipped choice has no derivative, so its error is missing from the estimates.
+    explained = sum(weight(found) for found in rounding)
+    first = deciders if explained < 0.5 else ()
+    return sorted(rounding, key=lambda found: (found.site in first, weight(found), found.local_error), reverse=True)
+
+
+def deciders(accuracy: Accuracy, path: list[CallSite], choices: Collection[CallSite]) -> set[CallSite]:
+    """The last sites that round before each choice that came out otherwise, as a router's do before `topk`."""
+    rounding = {found.site for found in accuracy.sites if found.local_error}
+    found: set[CallSite] = set()
+    recent: list[CallSite] = []
+    for site in path:
+        if site in choices:
+            found.update(recent)
+        elif site in rounding:
+            recent = [*recent[-1:], site]
+    return found
 
 
 def power_of_two(scale: float) -> str:
@@ -115,6 +131,8 @@ def notes(accuracy: Accuracy, recording: Recording, facts: Facts) -> list[str]:
 def _about_outputs(accuracy: Accuracy, recording: Recording, facts: Facts) -> Iterator[str]:
     if facts.reference_fault:
         yield f"The float32 run is bad too: it {facts.reference_fault}"[:400].rstrip(".") + "."
+    if facts.leak:
+        yield f"The float32 run is not all float32, so errors are understated: {facts.leak} stayed in half precision."
     if facts.mixed_fault:
         yield f"The mixed run {facts.mixed_fault}. Only what ran before that is measured."
     if accuracy.rel_error is None:
@@ -131,12 +149,12 @@ def _about_outputs(accuracy: Accuracy, recording: Recording, facts: Facts) -> It
     over = [found for found in accuracy.sites if found.headroom is not None and found.headroom < 1]
     if over:
         first = over[0]
-        more = f", and {len(over) - 1} more sites have a headroom below 1" if over[1:] else ""
-        yield f"{describe(first.site, recording)} reaches {first.max_abs:,.0f}, more than {first.dtype} holds{more}."
+        more = f". In all, {len(over)} sites have a headroom below 1" if over[1:] else ""
+        yield f"{describe(first.site, recording)} reaches {first.max_abs:,.6g}, more than {first.dtype} holds{more}."
     elif first_bad := next((found for found in accuracy.sites if found.local_error == math.inf), None):
         yield f"{describe(first_bad.site, recording)} gives inf or NaN where float32, on the same inputs, does not."
     if facts.unrepeated:
-        more = f" and {len(facts.unrepeated) - 1} more sites" if facts.unrepeated[1:] else ""
+        more = f" and {len(facts.unrepeated) - 1} more" if facts.unrepeated[1:] else ""
         yield (
             f"{describe(facts.unrepeated[0], recording)}{more} could not be repeated and differentiated in "
             "float32. Shares miss the error that arises or passes there."
@@ -146,7 +164,7 @@ def _about_outputs(accuracy: Accuracy, recording: Recording, facts: Facts) -> It
 def _trust(accuracy: Accuracy, recording: Recording) -> str:
     if is_trusted(accuracy):
         cancel = sum(abs(found.share or 0.0) for found in accuracy.sites) > _CANCELLING
-        caveat = " Errors happen to cancel, as they often do in a single number, so other inputs will rank otherwise."
+        caveat = " Some errors cancel each other, so other inputs may rank the sites otherwise."
         return f"The shares add up to {accuracy.share_sum:.2f}, so they can be trusted.{caveat if cancel else ''}"
     doubt = f"The estimated shares add up to {accuracy.share_sum:.2f}, not 1, so take them only as a ranking."
     measured = sorted((found for found in accuracy.sites if found.confirmed), key=weight, reverse=True)

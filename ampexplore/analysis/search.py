@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from ..model.accuracy import FLOAT16_MAX, Accuracy, CallSite, SiteError
 from ..model.repair import Errors
-from .accuracy import is_trusted, weight
+from .accuracy import is_trusted, suspects, weight
 
 _ORDINARY_ROUNDING = {"float16": 2**-10, "bfloat16": 2**-7}
 
 
-def ranking(accuracy: Accuracy, pin_for: Mapping[CallSite, CallSite], bounds: Errors) -> list[CallSite]:
+def ranking(
+    accuracy: Accuracy, pin_for: Mapping[CallSite, CallSite], deciders: Collection[CallSite], bounds: Errors
+) -> list[CallSite]:
     """The pins likeliest to help come first. `pin_for` leads from a site to the pin that puts it in float32."""
     sites = [found for found in accuracy.sites if found.site in pin_for]
     # Where a run goes non-finite or raises, what it did just before is to blame.
@@ -20,12 +22,13 @@ def ranking(accuracy: Accuracy, pin_for: Mapping[CallSite, CallSite], bounds: Er
     nearness = {
         found.site: -abs(broken - index - 0.75) - len(sites) * (index > broken) for index, found in enumerate(sites)
     }
+    suspicion = {found.site: rank for rank, found in enumerate(suspects(accuracy, deciders))}
     has_shares = accuracy.share_sum is not None
     outputs_are_off = (accuracy.rel_error or 0) > bounds.rel_error
 
     def urgency(found: SiteError) -> tuple[float, ...]:
         if has_shares and outputs_are_off:
-            return weight(found), found.local_error or 0
+            return (-suspicion.get(found.site, len(suspicion)),)
         has_no_lead = not has_shares or broken < len(sites)
         return _is_out_of_range(found), _is_unusual(found), nearness[found.site] if has_no_lead else weight(found)
 

@@ -62,8 +62,11 @@ class Patch:
 
 @dataclass(slots=True)
 class Result:
-    """- `before`, `after`: with no site in float32, and with `sites`. `best`: the nearest that a failed search came.
+    """A search and its outcome.
+
+    - `before`, `after`: with no site in float32, and with `sites`. `best`: the nearest that a failed search came.
     - `minimal`: each of `sites` was left out in turn, and was needed.
+    - `followers`: how many of them are there only since they would raise on the results of the others.
     - `code_errors`: of a run with the pasted code, unless the runs were used up.
     - `fault`: what is wrong with the float32 run.
     """
@@ -75,6 +78,7 @@ class Result:
     best: Errors | None = None
     sites: list[CallSite] = field(default_factory=list)
     minimal: bool = True
+    followers: int = 0
     runs: int = 0
     patches: list[Patch] = field(default_factory=list)
     code: str = ""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import html
+import math
 import textwrap
 from typing import Any
 
 import pandas as pd
 
-from ..model.accuracy import Accuracy
+from ..model.accuracy import Accuracy, SiteError
 
 _FIGURES = ("local_error", "rel_error", "share", "headroom", "max_abs", "grad_max_abs", "grad_flushed")
 
@@ -38,9 +39,13 @@ def site_table(accuracy: Accuracy) -> pd.DataFrame:
         "nodes": _column(sites, "nodes", object),
     }
     table = pd.DataFrame(columns)
-    keys = pd.DataFrame({"confirmed": ~(table.confirmed & (table.share > 0.5)), "share": -table.share.abs()})
-    order = keys.assign(headroom=table.headroom).sort_values(["confirmed", "share", "headroom"], kind="stable").index
-    return _noted(table.loc[order], accuracy)
+    return _noted(table.loc[sorted(table.index, key=lambda row: _rank(sites[row]))], accuracy)
+
+
+def _rank(found: SiteError) -> tuple[bool, float, bool, float]:
+    is_proven = found.confirmed and (found.share or 0) > 0.5
+    headroom = math.inf if found.headroom is None else found.headroom
+    return not is_proven, -abs(found.share or 0), found.local_error != math.inf, headroom
 
 
 def gradient_table(accuracy: Accuracy) -> pd.DataFrame:

@@ -50,6 +50,9 @@ def notes(result: Result, recording: Recording) -> Iterator[str]:
             if result.minimal
             else ("The runs were used up before each site was shown to be needed; raise max_runs.")
         )
+        if result.followers:
+            hint = "" if recording.settings.autocast else " Under autocast, fewer would."
+            yield f"{result.followers} of them would raise on the float32 results of the others.{hint}"
         if result.code_errors is None:
             yield "The runs were used up before `code` was tried, so it is unconfirmed."
         elif not result.code_errors.meets(result.bounds):

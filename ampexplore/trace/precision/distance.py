@@ -48,7 +48,8 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 
 def chunks(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Its elements in pieces, so that arithmetic on them takes little memory."""
-    return plain(tensor).reshape(-1).split(_CHUNK if tensor.is_cpu else _CHUNK << 6)
+    flat, size = plain(tensor).reshape(-1), _CHUNK if tensor.is_cpu else _CHUNK << 6
+    return flat.split(size) if len(flat) > size else (flat,)
 
 
 def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:

@@ -24,7 +24,7 @@ from .widen import HALVES
 class Follower(AllInFloat32):
     """By site: the `accumulated` error, the `largest` result, and the range of `gradients` that were half.
 
-    `choices`: the sites whose integer or boolean results differ, with how many elements do.
+    `choices`: the sites that turn floats into other integers or booleans than before, with how many elements do.
     """
 
     def __init__(self, tape: Tape) -> None:
@@ -63,6 +63,7 @@ class Follower(AllInFloat32):
         site = twin.site
         if "empty" in site.call:
             return
+        is_decision = any(held.affected and held.tensor.is_floating_point() for held in twin.operands or ())
         for position, held in twin.results.items():
             if position >= len(results) or not held.is_intact:
                 continue
@@ -71,7 +72,7 @@ class Follower(AllInFloat32):
                 self.largest[site] = max(self.largest[site], max_abs(result))
                 if result.is_nested or result.shape == held.tensor.shape:
                     self.accumulated[site] += distance(held.tensor, result)
-            elif held.affected and (count := mismatches(held.tensor, result)):
+            elif is_decision and (count := mismatches(held.tensor, result)):
                 self.choices[site] += count
 
     def _watch_gradients(self, site: CallSite, results: list[torch.Tensor]) -> None:

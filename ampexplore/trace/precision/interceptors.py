@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,6 +44,23 @@ class Interceptor(TorchFunctionMode):
         """The user's tensor that this one stands in for."""
         return leaf
 
+    def hook_scripts(self, stack: ExitStack) -> None:
+        """No mode sees TorchScript, so each call of it is handed over as one call."""
+
+        def seen(stock: Any) -> Any:
+            def call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+                func: Any = partial(stock, script)
+                if not self.is_active_here():
+                    return func(*args, **kwargs)
+                func.__name__ = f"TorchScript {script.name}"
+                with self.absent():
+                    return self.call(func, args, kwargs)
+
+            return call
+
+        for kind in (C.ScriptFunction, C.ScriptMethod):
+            stack.enter_context(patched(kind, "__call__", seen(kind.__call__)))
+
     @contextmanager
     def in_backward(self) -> Iterator[None]:
         """Torch takes a mode off while it is handling `backward`, but recomputed calls must meet it again."""
@@ -77,6 +95,7 @@ class _Widening(Interceptor):
 
     def hook(self, stack: ExitStack) -> None:
         super().hook(stack)
+        self.hook_scripts(stack)
         if torch.get_default_dtype() in HALVES:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self._dtype)
@@ -111,8 +130,15 @@ class _Widening(Interceptor):
 
 
 class AllInFloat32(_Widening):
+    """`leak` is the first operator that computed in half precision all the same, where no mode reaches."""
+
     def __init__(self) -> None:
         super().__init__(torch.float32)
+        self.leak: str | None = None
+
+    def before_op(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]) -> None:
+        if op.kind == "op" and not self.leak and any(tensor.dtype in HALVES for tensor in tensors):
+            self.leak = op.name
 
     def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         with without_autocast():

@@ -84,6 +84,7 @@ class Measurement:
             self.accuracy.parted_at, onward = analysis.parting(tape.path.sites, follower.path.sites)
         else:
             onward = None
+        self.deciders = analysis.deciders(self.accuracy, tape.path.sites, follower.choices)
         exception = self.mixed.exception
         self._facts = analysis.Facts(
             mixed_fault=f"raises {type(exception).__name__}" if exception else None,
@@ -91,13 +92,15 @@ class Measurement:
             onward=onward,
             choice=next(iter(follower.choices.items()), None),
             unrepeated=list(reversed(sweep.unrepeated)),
+            leak=follower.leak,
             scales_own_loss=self.reference.ran_own_backward,
         )
 
     def confirm_doubtful_shares(self) -> None:
         """First-order shares fail where an error is gross. Then measure what pinning the suspects removes."""
         explained = 0.0
-        for suspect in analysis.suspects(self.accuracy)[:_MOST_CONFIRMED] if self._errors else ():
+        is_in_doubt = self._errors and not analysis.is_trusted(self.accuracy)
+        for suspect in analysis.suspects(self.accuracy, self.deciders)[:_MOST_CONFIRMED] if is_in_doubt else ():
             self._report(f"pinning {suspect.site.call} in {self._recording.place(analysis.line_of(suspect.site))}")
             pinned = rerun(self._program, self._recording, Pins(Locator(self._program), [suspect.site]), False)
             if pinned.exception or relative_error(pinned.outputs, self.reference.outputs) == math.inf:

@@ -140,8 +140,8 @@ def is_whole(owner: Owner, sites: Iterable[CallSite], recording: Recording) -> b
         return False
     paths = {call.module for call, _ in recording.stages["eager"].calls()}
     own = next(iter(sites)).module
-    is_alone = own in paths and not any(path != own and path.startswith(own and f"{own}.") for path in paths)
-    return is_alone or next(module.children(), None) is None
+    has_called = any(path != own and path.startswith(own and f"{own}.") for path in paths)
+    return not has_called or next(module.children(), None) is None
 
 
 class Survey(Pins):

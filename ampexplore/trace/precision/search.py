@@ -105,8 +105,8 @@ class Search:
             result.ending = "out of runs"
         if self._found:
             result.ending, result.after = "repaired", self._found.errors
-            order = {CallSite.of(call): None for call, _ in self._recording.stages["eager"].calls()}
-            result.sites = [site for site in order | dict.fromkeys(self._found.sites) if site in self._found.sites]
+            result.sites = self._found.sites
+            result.followers = len(set(result.sites) - set(self._found.chosen)) if not result.before.raised else 0
         else:
             tried = (verdict.errors for verdict in self._verdicts.values())
             result.best = min(tried, key=lambda errors: errors.excess(self._bounds), default=None)
@@ -120,7 +120,7 @@ class Search:
             self._spend("measuring each call", runs=2)
             measured = Measurement(self._program, self._recording, verdict.sites, lambda _: None)
             self._loss_scales = self._loss_scales or measured.accuracy.loss_scales
-            ranked = plan.ranking(measured.accuracy, measured.pin_for, self._bounds)
+            ranked = plan.ranking(measured.accuracy, measured.pin_for, measured.deciders, self._bounds)
             ranked, chosen = [site for site in ranked if site not in verdict.sites], verdict.chosen
             sizes = plan.sizes(measured.accuracy, self._bounds, len(ranked))
             del measured
@@ -151,7 +151,8 @@ class Search:
             if not errors.raised or len(trial.sites) == len(sites):
                 break
             sites = list(trial.sites)  # A checkpoint may have noticed that a call was made again.
-        verdict = self._verdicts[frozenset(chosen)] = _Verdict(chosen, list(trial.sites), errors, trial.reached)
+        verdict = _Verdict(chosen, list(trial.used | trial.sites), errors, trial.reached)
+        self._verdicts[frozenset(chosen)] = verdict
         return verdict
 
     def _confirm_code(self, found: _Verdict, result: Result, write_code: Callable[[list[Patch]], str]) -> None:

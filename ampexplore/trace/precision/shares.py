@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from ...model.accuracy import CallSite
+from ..compat import C
 from .distance import Distance, at_least_float32, distance, is_finite, plain, squares, without_masks
 from .draws import Draws
 from .tape import Entry, Held, Tape, results_of
@@ -70,7 +71,7 @@ class Sweep:
 
     def run(self, outputs: dict[str, torch.Tensor], errors: dict[str, torch.Tensor]) -> None:
         """Uses the tape up. Without `errors`, there are only local errors."""
-        with torch.inference_mode(False), torch.enable_grad(), without_autocast():
+        with torch.inference_mode(False), torch.enable_grad(), without_autocast(), C.DisableTorchFunction():
             norm = math.sqrt(sum(squares(error) for error in errors.values()))
             for name, error in errors.items():
                 output = outputs[name]
@@ -119,8 +120,9 @@ class Sweep:
 
         kwargs = {name: item for name, item in entry.kwargs.items() if name != "out"}
         func, args, kwargs = widened(entry.func, *map_arguments(operand, entry.args, kwargs))
-        with self._draws.again(*entry.generator) if entry.generator else nullcontext():
-            return results_of(func, args, kwargs, func(*args, **kwargs))
+        with self._draws.again(*entry.generator) if entry.generator else nullcontext(), C._EnableTorchFunction():
+            result = func(*args, **kwargs)
+        return results_of(func, args, kwargs, result)
 
     def _measure(self, entry: Entry, exact: list[torch.Tensor], gradients: dict[int, torch.Tensor]) -> None:
         if "empty" in entry.site.call:

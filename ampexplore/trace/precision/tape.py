@@ -130,6 +130,7 @@ class Tape(Pins):
 
     def hook(self, stack: ExitStack) -> None:
         super().hook(stack)
+        self.hook_scripts(stack)
         self.path.hook(stack)
         stack.callback(self._before_undo)
 

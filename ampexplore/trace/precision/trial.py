@@ -31,6 +31,7 @@ class Trial(Pins):
         super().__init__(locator, sites)
         self.rescued: list[CallSite] = []
         self.reached: Reached = defaultdict(dict)
+        self.used: dict[CallSite, None] = {}  # The pins in the order of their first calls.
         self._owners, self._rescues = owners, rescues
 
     def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -63,6 +64,7 @@ class Trial(Pins):
         return site
 
     def _note(self, site: CallSite, func: Any) -> None:
+        self.used[site] = None
         if owner := self._owners.here():
             self.reached[owner][site] = getattr(func, "__name__", "")
 
