@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import resource
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import ampexplore as ax
+
+from .memory import peak_bytes
 
 
 def llama_70b(layers: int = 80) -> LlamaForCausalLM:
@@ -35,28 +33,19 @@ def capture_llama_70b(layers: int = 80) -> ax.Capture:
     return ax.capture(llama_70b(layers), ids, {"labels": ids}, dtype="bf16", rules="cuda", fake=True)
 
 
-def _measure() -> str:
-    start = time.process_time()
+def report_on_llama_70b(path: Path) -> None:
     run = capture_llama_70b()
-    seconds = time.process_time() - start
     if run.exception:
         raise run.exception
-    with tempfile.TemporaryDirectory() as folder:
-        page = run.to_html(Path(folder, "llama.html")).stat().st_size
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return (
-        f"Llama 70B, 2,048 tokens, {len(run.table()):,} ops in {seconds:.0f} s: "
-        f"the process peaks at {peak / 1e9:.2f} GB, with a report of {page / 1e6:.1f} MB"
-    )
+    run.to_html(path)
 
 
 def fake_70b() -> str:
-    """Peak memory is the process's, so this takes a process of its own."""
-    command = [sys.executable, "-m", __name__]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+    with tempfile.TemporaryDirectory() as folder:
+        peak = peak_bytes(report_on_llama_70b, page := Path(folder, "llama.html"))
+        return (
+            f"Llama 70B, 2,048 tokens: {peak / 1e9:.2f} GB at the peak, a report of {page.stat().st_size / 1e6:.1f} MB"
+        )
 
 
 BENCHMARKS = {"fake_70b": fake_70b}
-
-if __name__ == "__main__":
-    print(_measure())

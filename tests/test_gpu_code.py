@@ -262,11 +262,16 @@ def test_branches_on_the_device_are_reported_by_line():
     [
         (lambda x: torch.cuda.CUDAGraph(), "needs a real CUDA device"),
         (lambda x: torch.fft.rfft(x @ x), "a kernel that the CPU lacks"),
+        (lambda x: torch.fft.rfft(x @ x), "may not do so on the real device. CUDA has float16 FFTs"),
     ],
 )
 def test_an_error_of_the_imitation_is_called_so(fn, note):
     run = ax.capture(fn, torch.ones(4, 4), rules="cuda")
     assert run.exception and note in said(run)
+
+
+def test_gpu_code_under_the_cpus_rules_is_told_of_the_imitation():
+    assert "asks for a GPU. With rules='cuda'" in said(ax.capture(moves, torch.ones(4, 4)))
 
 
 def test_the_transformer_fast_path_stays_open_without_autocast():

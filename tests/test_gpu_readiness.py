@@ -50,7 +50,10 @@ def test_backward_on_a_thread_of_the_engines_finds_its_forward(deep_recursion):
         descend(depth, [loss])
 
     def backward_of_model(depth):
-        table = ax.capture(step, (depth,), autocast=False).table().set_index("id")
+        run = ax.capture(step, (depth,), autocast=False)
+        if isinstance(run.exception, RecursionError):
+            pytest.skip("this Python has a fixed limit on recursion through C")
+        table = run.table().set_index("id")
         linked = table[table.forward_id.notna() & table.call.str.contains("Tanh|Addmm|ToCopy|Sin")]
         columns = ["op", "phase", "module", "line", "out_dtypes", "reason", "max_abs"]
         return linked[columns].values.tolist(), linked.forward_id.map(table.op).tolist()

@@ -27,6 +27,9 @@ def mark(stage: Stage, recording: Recording) -> None:
     for node in stage.nodes:
         if node.kind not in ("placeholder", "view") and (sentence := _difference(node, recording)):
             node.may_differ = sentence.format(device=settings.rules.upper())
+    culprit = recording.by_id.get(stage.failure.node_id or "") if stage.failure else None
+    if culprit and culprit.may_differ:
+        stage.notes.append(f"The op that raised may not do so on the real device. {culprit.may_differ}")
     if settings.rules == "cuda":
         _keep_as_cuda_does(stage, recording)
 
@@ -51,7 +54,7 @@ def _difference(node: Node, recording: Recording) -> str | None:
         return "{device} has its own conditions and kernels for this fast path."
     if takes_half and any(f"{kind}_norm" in op for kind in ("batch", "layer", "group", "instance", "rms")):
         return "{device} may keep the statistics in another dtype, and may refuse weights of another dtype."
-    if op in ("bernoulli_", "native_dropout", "dropout") and whole in ("dropout", "native_dropout"):
+    if is_cuda and op in ("bernoulli_", "native_dropout", "dropout") and whole in ("dropout", "native_dropout"):
         return "{device} drops other elements, in one fused op that saves a bool mask."
     if takes_half and op.rstrip("_") in _SCATTERS:
         return "{device} may add in another order, which changes half-precision sums from run to run."

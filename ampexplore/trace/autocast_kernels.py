@@ -94,6 +94,8 @@ class AutocastKernels:
                 stack.callback(library._destroy)
             for name, policy in policies.items():
                 library, op = libraries[_namespace(name)], find_op(name)
+                if self._imitation and op.py_kernels.get(C._dispatch_key_parse(key)):
+                    stack.enter_context(_without_python_rule(op, C._dispatch_key_parse(key)))
                 if policy is None:
                     library.impl(op, torch.library.fallthrough_kernel, key)
                 else:
@@ -138,6 +140,18 @@ class AutocastKernels:
                 return Listed(name, policy.name, None, [])  # The user's own dtype stands.
         uncast = [t for t in operands if is_eligible(t, self.device) and t.dtype is not target]
         return Listed(name, policy.name, target, uncast)
+
+
+@contextmanager
+def _without_python_rule(op: Any, key: Any) -> Iterator[None]:
+    """Torch 2.11 files a rule for CUDA under the CPU's key too, where tracing would prefer it to ours."""
+    rule = op.py_kernels.pop(key)
+    try:
+        op._dispatch_cache.clear()
+        yield
+    finally:
+        op.py_kernels[key] = rule
+        op._dispatch_cache.clear()
 
 
 def _namespace(name: str) -> str:

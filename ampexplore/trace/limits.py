@@ -62,6 +62,8 @@ class LimitsWitness(Witness):
             return f"The error{_at(failure)} comes from a kernel that the CPU lacks. {device} may have it."
         if settings.imitated and _NEEDS_THE_DEVICE.search(error):
             return f"The code{_at(failure)} needs a real {device} device, which imitating its rules does not give."
+        if settings.rules == "cpu" and _NEEDS_THE_DEVICE.search(error):
+            return f"The code{_at(failure)} asks for a GPU. With rules='cuda' it runs on the CPU in its place."
         return None
 
 
