@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import re
 
 import models
 import pytest
@@ -12,7 +11,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 import ampexplore as ax
-from benchmarks import huge
+from benchmarks import huge, memory
 
 HOMES = {"meta": lambda: torch.device("meta"), "fake mode": FakeTensorMode, "real": contextlib.nullcontext}
 SAME = ["op", "inputs", "phase", "module", "line", "in_dtypes", "out_dtypes", "out_shapes", "reason", "name"]
@@ -154,5 +153,9 @@ def test_library_models_on_the_meta_device(name):
 
 
 @pytest.mark.slow
-def test_a_70b_llama_fits_in_two_gigabytes():
-    assert float(re.search(r"peaks at ([\d.]+) GB", huge.fake_70b()).group(1)) < 2
+def test_a_70b_llama_fits_in_two_gigabytes_and_its_report_opens(browser, tmp_path):
+    import pages
+
+    assert memory.peak_bytes(huge.report_on_llama_70b, report := tmp_path / "llama.html") < 2e9
+    with pages.visit(browser, report.as_uri()) as page:
+        pages.expect(pages.viewer_of(page)).to_contain_text("q_proj")

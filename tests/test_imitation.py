@@ -98,6 +98,17 @@ def test_what_fails_on_cuda_fails_here_and_its_fix_runs(name, message):
     assert ax.capture(*case.build_fixed(), **case.SETTINGS).exception is None
 
 
+def test_a_plain_compile_afterwards_gives_stock_dtypes():
+    def fn(x):
+        return (x @ x).softmax(-1)
+
+    x = torch.randn(4, 4, requires_grad=True)
+    assert one(capture(fn, x, dtype=BF16).table("aot_forward"), op="aten._softmax.default").out_dtypes == ("float32",)
+    with torch.autocast("cpu"):
+        assert torch.compile(fn, backend="aot_eager")(x).dtype is BF16
+
+
+@pytest.mark.slow  # Only inductor uses the caches on disk.
 def test_a_plain_compile_afterwards_gives_stock_dtypes_here_and_in_the_next_process(tmp_path):
     script = tmp_path / "compile.py"
     script.write_text(
@@ -122,6 +133,12 @@ def test_a_plain_compile_afterwards_gives_stock_dtypes_here_and_in_the_next_proc
 
     assert printed("capture") == ["torch.float32", "torch.bfloat16"]
     assert printed() == ["torch.bfloat16"]
+
+
+def test_decompose_follows_the_rules():
+    x = torch.ones(2, 4, dtype=F16)
+    cuda, cpu = (ax.decompose(torch.exp, x, dtype=F16, rules=rules).table() for rules in ("cuda", "cpu"))
+    assert (cuda.out_dtypes[0], cpu.out_dtypes[0]) == (("float32",), ("float16",))
 
 
 def test_matmuls_and_convolutions_accumulate_in_float32():

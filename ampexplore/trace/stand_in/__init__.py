@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from torch._functorch import config as aot_config
+
 from ..dynamo_tables import fill_before_patching
 from . import regions, runtime, scalers, tensors
 from .remarks import Remarks
@@ -26,6 +28,8 @@ def standing_in(device: str) -> Iterator[Remarks]:
     with ExitStack() as stack:
         remarks = _standing_in_for[device] = Remarks(device)
         stack.callback(_standing_in_for.pop, device)
+        # Its key knows nothing of us, so a graph that the code compiles now would be served to a real run.
+        stack.enter_context(aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False))
         for part in (regions, scalers, runtime, tensors):
             part.install(stack, device, remarks)
         yield remarks
