@@ -156,6 +156,7 @@ def test_library_models_on_the_meta_device(name):
 def test_a_70b_llama_fits_in_two_gigabytes_and_its_report_opens(browser, tmp_path):
     import pages
 
-    assert memory.peak_bytes(huge.report_on_llama_70b, report := tmp_path / "llama.html") < 2e9
+    report = tmp_path / "llama.html"
+    assert memory.peak_bytes(huge.report_on_llama_70b, report) < 2e9
     with pages.visit(browser, report.as_uri()) as page:
         pages.expect(pages.viewer_of(page)).to_contain_text("q_proj")

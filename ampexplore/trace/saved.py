@@ -13,7 +13,6 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
 
 from ..model.graph import Kept, Node, Role, Stage, Value
 from .compat import C, storage_of
@@ -42,7 +41,7 @@ class SavedWitness(Witness):
         if C._current_graph_task_id() != -1:  # A reentrant checkpoint: what it saves was recomputed just now.
             return
         forward_of = self.recorder.sequence.forward_of
-        savers = [(step, node) for step in steps if _slots(type(step)) and (node := forward_of(step)) and node.id]
+        savers = [(step, node) for step in steps if _slots(step.__class__) and (node := forward_of(step)) and node.id]
         found: dict[int, _Found] = {}
         for step, node in sorted(savers, key=lambda pair: int(pair[1].id[1:])):
             for tensor in _held_by(step):
@@ -80,16 +79,16 @@ def _is_python_number(value: Value) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _slots(kind: type) -> tuple[str, ...]:
+def _slots(kind: Any) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
 def _held_by(step: Any) -> Iterator[torch.Tensor]:
-    for name in _slots(type(step)):
+    for name in _slots(step.__class__):
         with suppress(RuntimeError):  # An earlier backward has freed it; the engine will say so.
             yield from _within(getattr(step, name))
     # Torch's own Functions stash only random state, which stays on the host.
-    if isinstance(step, BackwardCFunction) and not step._forward_cls.__module__.startswith("torch."):
+    if (function := getattr(step, "_forward_cls", None)) and not function.__module__.startswith("torch."):
         yield from tensors_among(vars(step).values())
 
 
