@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from ._capture import Capture
 from .analysis import headroom
-from .trace import ranks, request, sentry
+from .trace import frames, ranks, request, sentry
 from .trace.moment import BufferCopies, Moment
 from .trace.names import Names
 from .trace.ops import Args, Kwargs
@@ -80,6 +81,7 @@ class Guard:
         self._steps = 0
         self._device, self._is_sharded = "cpu", False
         self._modules: list[nn.Module] = []
+        self._unnamed: list[nn.Module] = []  # Those that the code reaches through a dict or another object.
         self._leaves: list[torch.Tensor] | None = None
         self._marks: set[tuple[int, ...]] = set()
         self._buffers = BufferCopies()
@@ -138,7 +140,9 @@ class Guard:
         if sentry.is_capturing():
             return None
         names = Names(self._plain, args, kwargs)
-        self._modules = list(dict.fromkeys(part for root in names.modules() for part in root.modules()))
+        self._modules = list(
+            dict.fromkeys(part for root in (*names.modules(), *self._unnamed) for part in root.modules())
+        )
         if self._leaves is None:
             self._device = request._device(names, fake=False)
             self._is_sharded = ranks.is_sharded(names.modules(), self._weights())
@@ -158,6 +162,11 @@ class Guard:
                     "keep them. Watch only the part that computes the loss."
                 )
             self._leaves = sentry.leaves_behind(loss)
+            known = {id(weight) for module in self._modules for weight in module._parameters.values()}
+            self._unnamed = sentry.owners_of(
+                [] if self._is_sharded else [w for w in self._leaves if id(w) not in known]
+            )
+            self._is_sharded |= ranks.is_sharded(self._unnamed, ())
 
         def check_gradients(seed: torch.Tensor) -> None:
             if self._step is None and not sentry.all_finite(w.grad for w in self._weights() if w.grad is not None):
@@ -231,8 +240,9 @@ class Guard:
     def _replay(self, moment: Moment, step: int, loss_scale: float, loss: Any = sentry.loss_in) -> Capture:
         if self._is_sharded:
             raise ranks.sharded_refusal()
-        run = Capture._of(moment.program(loss, loss_scale), f"{request.title_of(self._plain)} at step {step:,}")
-        run._recording.uses_compile |= self._plain is not self._fn
+        program = moment.program(loss, loss_scale)
+        program.was_compiled = self._plain is not self._fn
+        run = Capture._of(program, f"{request.title_of(self._plain)} at step {step:,}")
         if isinstance(run.exception, ranks.NeedsOtherRanks):
             raise run.exception
         return run
@@ -250,7 +260,7 @@ class Guard:
             causes = [finding for finding in verdict.findings[:1] if finding.severity != "note"]
             lines += [*(line for cause in causes for line in finding_lines(verdict._recording, cause)), *notes]
             lines.append("The guard's `capture` holds that step: call its diagnose(), repair() or save().")
-        warnings.warn("\n".join([lines[0], *(textwrap.indent(line, "  ") for line in lines[1:])]), RuntimeWarning, 2)
+        _warn("\n".join([lines[0], *(textwrap.indent(line, "  ") for line in lines[1:])]))
 
     def _doubts(self, suspect: _Suspect, run: Capture) -> list[str]:
         if not _went_bad(run):
@@ -265,13 +275,19 @@ class Guard:
 
     def _sample(self, moment: Moment) -> None:
         """Forward runs once more, on the side. Hooks would miss what happens within a module, and upset dynamo."""
+        if any(isinstance(part, LazyModuleMixin) and part.has_uninitialized_params() for part in self._modules):
+            return  # It would draw their weights, and the step itself would not.
         try:
             run = self._replay(moment, self._steps - 1, 1.0, loss=lambda _: torch.empty(()))  # It needs no gradient.
         except ranks.NeedsOtherRanks as refusal:
             self._headroom_every = 0
-            warnings.warn(f"ampexplore: headroom is not sampled. {refusal}", RuntimeWarning, 2)
+            _warn(f"ampexplore: headroom is not sampled. {refusal}")
         else:
             self._samples += headroom.sample(run._recording.stages["eager"], self._steps - 1)
+
+
+def _warn(message: str) -> None:
+    warnings.warn_explicit(message, RuntimeWarning, *(frames.caller_site() or (__file__, 1)))
 
 
 def _settling(guard: weakref.ref[Guard]) -> Callable[..., None]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import ast
-import html
 import keyword
 import re
 import sys
@@ -22,6 +21,7 @@ from .model.dtypes import parse_autocast_dtype
 from .model.recording import MODES, RULES
 from .trace.expression import split_expression
 from .trace.frames import outward
+from .view.notebook import show_static
 
 _WORD = re.compile(r"""\s*((?:"[^"]*"|'[^']*'|[^\s"'])+)""")
 _FOR_CELLS = ("--rules", "--out", "--html", "--static")
@@ -189,7 +189,7 @@ class AmpMagics(Magics):
         if flags.html:
             print(f"Wrote {run.to_html(flags.html)}")
         if flags.static:
-            display({"text/html": _static_html(run), "text/plain": repr(run)}, raw=True)
+            show_static(run)
         else:
             display(run)
 
@@ -199,12 +199,3 @@ def _cell_number(shell: Any) -> int:
     numbers = getattr(shell.compile, "_filename_map", {})
     files = (frame.f_code.co_filename for frame in outward(sys._getframe()))
     return next((numbers[file] for file in files if file in numbers), shell.execution_count)
-
-
-def _static_html(run: Capture) -> str:
-    """A frame survives when a trusted notebook is opened again, and the summary even when it is not."""
-    frame = 'sandbox="allow-scripts" title="ampexplore" style="width:100%;height:720px;border:1px solid #dcdfe4"'
-    return (
-        f'<div><iframe {frame} srcdoc="{html.escape(run._page(None))}"></iframe>'
-        f"<details><summary>Summary</summary><pre>{html.escape(repr(run))}</pre></details></div>"
-    )

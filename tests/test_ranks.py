@@ -64,6 +64,7 @@ def test_the_merged_report_names_the_rank_and_the_op(job, capsys, tmp_path):
 def test_a_rank_that_only_received_is_not_blamed_without_the_other(job, capsys):
     status, text = shown(capsys, job[1][0])
     assert status == 1 and "arose on rank" not in text and "There is no file for rank 1" in text
+    assert [f.check for f in ax.load(job[1][0]).findings if f.severity != "note"] == ["nonfinite-from-other-rank"]
 
 
 def test_files_that_do_not_belong_together(job, capsys, tmp_path):

@@ -1,4 +1,5 @@
 import copy
+import gc
 import math
 import warnings
 import xml.etree.ElementTree as ET
@@ -11,6 +12,7 @@ from torch import nn
 
 import ampexplore as ax
 from ampexplore.demo_model import TinyTransformer
+from ampexplore.trace.moment import Moment
 
 pytestmark = pytest.mark.filterwarnings("ignore:ampexplore")
 
@@ -153,21 +155,24 @@ def test_the_weights_are_kept_with_no_optimizer_to_tell_us():
     assert x is None
 
 
-def test_the_replay_has_the_random_numbers_and_the_state_of_that_step():
+@pytest.mark.parametrize("hidden", [False, True], ids=["the module", "a module in a dict"])
+def test_the_replay_has_the_random_numbers_and_the_state_of_that_step(hidden):
     class Stateful(nn.Module):
         def __init__(self):
             super().__init__()
             self.weight, self.calls = nn.Parameter(torch.ones(50)), 0
+            self.generator = torch.Generator()
             self.register_buffer("total", torch.zeros(()))
 
         def forward(self, batch):
             self.calls += 1
             self.total += 1
             seen = F.dropout(self.weight * batch.pop("x")).sum() * self.calls + self.total
+            seen = seen + torch.randn((), generator=self.generator)
             return seen.detach(), seen / (3 - self.calls)
 
-    model = Stateful()
-    guard = ax.watch(model)
+    parts = {"model": (model := Stateful())}
+    guard = ax.watch((lambda batch: parts["model"](batch)) if hidden else model)
     outputs = [guard({"x": torch.randn(50)}) for _ in range(5)]
     assert guard.step == 2 and (model.calls, model.total.item()) == (5, 5)
     assert all_same_bits(guard.capture.output, outputs[2])
@@ -227,6 +232,15 @@ def test_a_replay_that_finds_no_memory_waits_for_backward():
     guard = ax.watch(loss)
     guard(torch.ones(1, 4)).backward()
     assert guard.capture.exception is None and guard.capture.output.isinf()
+
+
+def test_a_loop_that_keeps_its_losses_keeps_no_batches():
+    guard, losses = ax.watch(Distance()), []
+    for _ in range(5):
+        losses.append(guard(torch.ones(1, 4)))
+        losses[-1].backward()
+    gc.collect()
+    assert not any(type(thing) is Moment and thing._fn is guard._fn for thing in gc.get_objects())
 
 
 def test_evaluation_is_no_step():

@@ -58,15 +58,13 @@ def merge(recordings: list[Recording]) -> Merged:
     own: list[tuple[int, Finding]] = []
     echoes: list[tuple[int, Finding]] = []
     for rank, recording in by_rank.items():
-        arrivals = _arrivals(recording)
-        if arrivals:
+        if arrivals := _arrivals(recording):
             merged.received[rank] = recording.by_id[arrivals[0]]
         origins = []
         for finding in checks.findings(recording):
-            node = _nonfinite_cause(finding, recording)
-            is_echo = node is not None and _is_received(node, arrivals, recording)
+            is_echo = finding.check == "nonfinite-from-other-rank"
             (echoes if is_echo else own).append((rank, finding))
-            if node and not is_echo and finding.severity == "error":
+            if finding.severity == "error" and not is_echo and (node := _nonfinite_cause(finding, recording)):
                 origins.append(_origin(rank, node, finding, recording))
         merged.origins += sorted(origins, key=_time)[:1]
     merged.origins.sort(key=_time)
@@ -90,18 +88,9 @@ def _arrivals(recording: Recording) -> list[str]:
 
 
 def _nonfinite_cause(finding: Finding, recording: Recording) -> Node | None:
-    node = recording.by_id.get(finding.nodes[0]) if finding.nodes else None
-    if node and (is_collective(node.op) or any(value.nonfinite for value in (*node.inputs, *node.outputs))):
-        return node
-    # The cause may be finite, as a zero is, and the inf or NaN its consequence.
-    spoilt = (recording.by_id[node_id] for node_id in finding.nodes if node_id in recording.by_id)
-    return node if any(value.nonfinite for other in spoilt for value in other.outputs) else None
-
-
-def _is_received(node: Node, arrivals: list[str], recording: Recording) -> bool:
-    if is_collective(node.op) or ".wait_tensor." in node.op:
-        return True
-    return any(value.nonfinite and recording.origin(value).producer in arrivals for value in node.inputs)
+    """The first of a finding's nodes to hold inf or NaN. Its cause may be finite, as a zero is."""
+    nodes = (recording.by_id[node_id] for node_id in finding.nodes if node_id in recording.by_id)
+    return next((node for node in nodes if any(value.nonfinite for value in node.outputs)), None)
 
 
 def _origin(rank: int, node: Node, finding: Finding, recording: Recording) -> Origin:

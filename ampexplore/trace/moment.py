@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from . import request
 from .ambient import Ambient
-from .compat import is_dense, unobserved
+from .compat import C, is_dense, unobserved
 from .ops import Args, Kwargs
 from .program import Program, Run
 from .stand_in import _standing_in_for
@@ -59,6 +59,13 @@ class Moment:
         tables = [getattr(owner, "__dict__", None) for owner in owners] + [module._buffers for module in modules]
         self._attributes = [(table, table.copy()) for table in tables if isinstance(table, dict)]
         self._variables = _variables(fn)
+        near = [
+            args,
+            kwargs.values(),
+            [thing for _, thing in self._variables],
+            *(t.values() for _, t in self._attributes),
+        ]
+        self._generators = [(one, one.get_state()) for group in near for one in group if type(one) is C.Generator]
 
     def keep_weights(self, weights: Iterable[torch.Tensor]) -> None:
         """The copies are on the host: an accelerator has no room to spare."""
@@ -92,6 +99,9 @@ class Moment:
             for cell, thing in self._variables:
                 _set_for_now(stack, cell, thing)
             with unobserved():
+                for generator, state in self._generators:
+                    stack.callback(generator.set_state, generator.get_state())
+                    generator.set_state(state)
                 for tensor, then in self._contents:
                     if tensor.is_leaf:
                         stack.callback(setattr, tensor, "grad", tensor.grad)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .compat import unobserved
+from .compat import C, unobserved
 from .program import _ONE_AT_A_TIME, _leaves, _steps_behind
 from .ranks import local
 
@@ -33,6 +34,13 @@ def leaves_behind(loss: torch.Tensor) -> list[torch.Tensor]:
     return [leaf for leaf in _leaves([], _steps_behind([loss])) if isinstance(leaf, torch.nn.Parameter)]
 
 
+def owners_of(parameters: list[torch.Tensor]) -> list[torch.nn.Module]:
+    """The modules that hold any of these parameters, at any depth. It searches the whole heap."""
+    wanted = set(map(id, parameters))
+    modules = (thing for thing in gc.get_objects() if issubclass(type(thing), torch.nn.Module)) if wanted else ()
+    return [m for m in modules if "_modules" in vars(m) and not wanted.isdisjoint(map(id, m.parameters()))]
+
+
 def is_capturing() -> bool:
     return _ONE_AT_A_TIME.locked()
 
@@ -53,8 +61,10 @@ def after_backward(loss: torch.Tensor, then: Callable[[torch.Tensor], None]) -> 
 
     def on_gradient(seed: torch.Tensor) -> None:
         queue(lambda: queue(lambda: then(seed)))  # Twice, to come after those of DDP and FSDP.
+        if not C._autograd._get_current_graph_task_keep_graph():
+            queue(hook.remove)  # A loop that keeps its losses must not keep every batch with them.
 
-    loss.register_hook(on_gradient)
+    hook = loss.register_hook(on_gradient)
 
 
 def _total_is_finite(tensors: list[torch.Tensor]) -> bool:

@@ -68,7 +68,7 @@ for bad_value in (1e4, 0.0):  # A loss that overflows, and a finite loss with Na
     assert rank == 0 or guard.capture.diagnose()[0].severity == "error"
 
 guard, said = train(sharded, True, 1e4)
-assert guard.capture is None and guard.step == 1 and "sharded" in said
+assert guard.capture is None and (rank == 0 or (guard.step == 1 and "sharded" in said))
 
 split = parallelize_module(copy.deepcopy(plain), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
 with ax.record() as run, torch.autocast("cpu"):
