@@ -178,7 +178,7 @@ def nearest_code(fixed):
 
 @case("ruinous-rounding", "bfloat16")
 def sampling_grid(fixed):
-    conv = nn.Conv2d(1, 1, 1)
+    conv = nn.Conv2d(1, 1, 1, bias=False)
     def run(image):
         h = conv(image)
         xs = torch.linspace(-1, 1, 1500, dtype=torch.float32 if fixed else h.dtype)  # culprit
