@@ -22,7 +22,7 @@ from .formats import listing
 CHECKS = tuple(
     """
     overflow loss-scale-overflow constant-out-of-range eps-lost rounded-to-singularity cancellation underflow
-    nonfinite nonfinite-input
+    nonfinite nonfinite-input nonfinite-from-other-rank
     """.split()
 )
 
@@ -202,7 +202,11 @@ class _Spread:
         facts, node = self.facts, origin.node
         if not origin.reached:
             return self._absorbed(origin) if origin.kind == "overflow" else None
-        if origin.kind == "overflow":
+        if collective := origins.bringer(facts, node):
+            if any(value.nonfinite for value in collective.inputs):
+                return None  # This rank sent one too, and that has its own origin.
+            lead = origins.received(facts, collective, spoils_weights="the weights" in origin.reached)
+        elif origin.kind == "overflow":
             lead = origins.overflow(facts, node)
         elif origin.kind == "constant":
             lead = origins.constant(facts, node, origin.spoiled)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ...model.graph import Node, Value
+from ...model.graph import Node, Value, is_collective
 from ..casts import label
 from . import errors, singular
 from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, in_float32, is_half
@@ -170,6 +170,30 @@ def bad_input(facts: Facts, node: Node) -> Lead:
         f"it.{hint}",
         "Look where it was made. For weights, ax.watch finds the step that spoiled them.",
         [node],
+    )
+
+
+def bringer(facts: Facts, node: Node) -> Node | None:
+    """The collective that a node's inf or NaN came through. Its own result may have been measured too early."""
+
+    def only_passes_on(other: Node) -> bool:
+        return other.kind == "view" or ".wait_tensor." in other.op
+
+    if is_collective(node.op):
+        return node
+    values = node.inputs if only_passes_on(node) else [value for value in node.inputs if value.nonfinite]
+    return next((other for other in facts.upstream(values, only_passes_on) if is_collective(other.op)), None)
+
+
+def received(facts: Facts, collective: Node, spoils_weights: bool) -> Lead:
+    is_skipped = bool(facts.recording.scaler_steps) and collective.call.phase != "forward" and not spoils_weights
+    return Lead(
+        "nonfinite-from-other-rank",
+        "note" if is_skipped else "error",
+        f"This rank gives {collective.short_op} finite values and gets inf or NaN back. Another rank has sent it, "
+        "or the reduction has overflowed.",
+        "Record the same step on every rank, and give all their files to `ampexplore show`.",
+        [collective],
     )
 
 
