@@ -51,10 +51,10 @@ def test_flan_t5_overflows_in_block_6_and_would_in_block_7(pretrained, rules):
     wo = "encoder.block.{}.layer.1.DenseReluDense.wo"
     peaks = {}
     for block in range(8):
-        model.get_submodule(wo.format(block)).register_forward_hook(
-            lambda _, __, y, block=block: peaks.setdefault(block, y.abs().max().item()) and None
-        )
-    model(**batch)
+        with model.get_submodule(wo.format(block)).register_forward_hook(
+            lambda _, __, y, block=block: peaks.update({block: y.abs().max().item()})
+        ):
+            model.encoder(batch["input_ids"])
     assert [block for block, peak in peaks.items() if peak > 65504] == [6, 7]
 
     run = ax.capture(model, (), batch, dtype="float16", rules=rules, mode="no_grad" if rules == "cpu" else "train")

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from programs import alarms, further, samples
 
 import ampexplore as ax
 from ampexplore.analysis.checks import CHECKS
-from programs import alarms, further, samples
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

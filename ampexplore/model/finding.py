@@ -48,13 +48,15 @@ class Trial:
     """How one more run of the code ended.
 
     The errors are relative L2 distances from the run that it is compared with, where both are finite.
-    `output` names the worst output. `dtypes` are those of the outputs, by name.
+    `output` names the worst output, and `bulk_error` is its error without its few worst rows.
+    `dtypes` are those of the outputs, by name.
     """
 
     failure: Failure | None = None
     finite_outputs: bool = True
     finite_gradients: bool = True
     output_error: float | None = None
+    bulk_error: float | None = None
     grad_error: float | None = None
     output: str = ""
     dtypes: dict[str, str] = field(default_factory=dict)

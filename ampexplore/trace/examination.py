@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from ..analysis import checks
-from ..analysis.checks import bisection, compiler
+from ..analysis.checks import bisection, compiler, errors
 from ..analysis.checks.facts import Facts, Remedy
 from ..model.accuracy import CallSite
 from ..model.dtypes import name_of
@@ -21,12 +21,13 @@ from ..model.recording import Recording
 from . import decorators, frames, stages
 from .assembly import Assembly, stages_of
 from .compiled import compile_and_run
-from .precision.distance import distance, is_finite, relative_error
+from .precision.distance import distance, is_finite, plain, relative_error, without_masks
 from .precision.measure import with_fair_scale
 from .program import Outcome, Program
 from .rerun import Rerun, in_float32, outputs_in, rerun, with_pins
 
 _MOST_TRIALS = 3
+_NEGLIGIBLE = 0.01
 
 
 class Examination:
@@ -59,7 +60,7 @@ class Examination:
     def find_culprit(self) -> None:
         """Where the results are finite and far off, and no fix so far has helped, search the lines."""
         mixed, float32, dtype = self.diagnosis.mixed, self.diagnosis.float32, self._recording.settings.dtype
-        if not (mixed and float32 and float32.sound):
+        if not (mixed and float32 and float32.sound) or (mixed.failure and errors.is_of_dtypes(mixed.failure)):
             return
         if any(checks.cures(mixed, trial, dtype) for trial in self.diagnosis.trials.values()):
             return
@@ -150,8 +151,10 @@ def _judged(run: Rerun, reference: Rerun, floors: dict[str, float]) -> Trial:
     )
     shared = [name for name in reference.outputs if name in run.outputs]
     if shared and trial.finite_outputs:
-        errors = {name: _error(run.outputs[name], reference.outputs[name], floors.get(name, 0.0)) for name in shared}
-        trial.output, trial.output_error = max(errors.items(), key=lambda item: item[1])
+        found = {name: _error(run.outputs[name], reference.outputs[name], floors.get(name, 0.0)) for name in shared}
+        trial.output, trial.output_error = max(found.items(), key=lambda item: item[1])
+        if _NEGLIGIBLE < trial.output_error < math.inf:
+            trial.bulk_error = _bulk_error(run.outputs[trial.output], reference.outputs[trial.output])
     if reference.gradients and trial.finite_gradients and not reference.exception:
         trial.grad_error = relative_error(run.gradients, reference.gradients)
     return trial
@@ -164,6 +167,16 @@ def _error(value: torch.Tensor, reference: torch.Tensor, floor: float) -> float:
     found = distance(value, reference)
     found.reference = max(found.reference, floor**2)
     return found.relative
+
+
+def _bulk_error(value: torch.Tensor, reference: torch.Tensor) -> float | None:
+    if not reference.is_floating_point() or reference.dim() == 0:
+        return None
+    difference, wanted = without_masks(plain(value), plain(reference))
+    width = wanted.shape[-1] if wanted.dim() > 1 else 1
+    rows = difference.reshape(-1, width).square().sum(1).sort().values
+    kept = len(rows) - 1 - math.ceil(len(rows) / 20)
+    return math.sqrt(rows[:kept].sum() / wanted.square().sum()) if 2 * kept > len(rows) else None
 
 
 def _sites(nodes: Iterable[Node]) -> list[CallSite]:

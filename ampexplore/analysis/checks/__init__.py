@@ -122,7 +122,9 @@ def _merged(facts: Facts, found: Iterable[Lead]) -> list[Lead]:
     same: dict[object, list[Lead]] = {}
     for lead in found:
         place = None if lead.check == "loss-scale-overflow" else _site(lead)
-        same.setdefault((lead.check, lead.severity, place), []).append(lead)
+        same.setdefault((lead.check, lead.severity == "note", place), []).append(lead)
+    for group in same.values():
+        group.sort(key=lambda lead: _SEVERITIES.index(lead.severity))
     for first, *rest in same.values():
         modules = [lead.nodes[0].call.module for lead in rest if lead.nodes]
         if (

@@ -9,7 +9,7 @@ from functools import cache
 
 from ...model.finding import Harm, Trial
 from ...model.graph import Node
-from .facts import MATRIX_OPS, Facts, base, floats, is_half
+from .facts import MATRIX_OPS, Facts, base, floats, is_half, makes_choice
 from .formats import HALVES
 
 # Errors that say that something broke, and not which rounding broke it.
@@ -26,11 +26,15 @@ def harm(facts: Facts, run: Trial) -> Harm | None:
     if not run.sound:
         scaled = facts.settings.loss_scale > 1 or facts.recording.scaler_steps
         return None if scaled and run.finite_outputs and not run.failure else "breakage"
-    products = sum(node.call.phase == "forward" and is_half(node) and base(node) in MATRIX_OPS for node in facts.nodes)
-    depth = min(3.0, max(1.0, math.sqrt(products / 8)))
-    if (run.output_error or 0) > depth * _RUINOUS[facts.settings.dtype]:
+    halves = [node for node in facts.nodes if node.call.phase == "forward" and node.kind == "op" and is_half(node)]
+    products = {(node.call.module, node.call.site) for node in halves if base(node) in MATRIX_OPS}
+    allowed = min(2.0, max(1.0, math.sqrt(len(products) / 8)))
+    # Between two close scores any rounding may choose the other. That changes a few rows wholly, and is healthy.
+    chooses = any(node.call.phase == "forward" and makes_choice(node) for node in facts.nodes)
+    error = run.bulk_error if chooses and run.bulk_error is not None else run.output_error
+    if (error or 0) > allowed * _RUINOUS[facts.settings.dtype]:
         return "outputs"
-    return "gradients" if depth * _RUINOUS_IN_GRADIENTS < (run.grad_error or 0) < _NOISE else None
+    return "gradients" if allowed * (1 + chooses) * _RUINOUS_IN_GRADIENTS < (run.grad_error or 0) < _NOISE else None
 
 
 def noise_floors(facts: Facts) -> dict[str, float]:

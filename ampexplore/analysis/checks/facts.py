@@ -90,6 +90,11 @@ def is_half(node: Node) -> bool:
     return bool(node.outputs) and node.outputs[0].dtype in HALVES
 
 
+def makes_choice(node: Node) -> bool:
+    gives_indices = any(value.dtype == "int64" for value in node.outputs)
+    return gives_indices and base(node) in ("topk", "argmax", "argmin", "sort", "max", "min", "multinomial")
+
+
 def floats(values: Iterable[Value]) -> list[Value]:
     return [value for value in values if is_float(value.dtype)]
 
@@ -159,6 +164,15 @@ class Facts:
 
     def at(self, node: Node) -> str:
         return self.name(node) + (f" at {self.place(node.call.site)}" if node.call.site else "")
+
+    def same_call(self, node: Node) -> list[Node]:
+        """A node, and its neighbours that the same call ran."""
+        start = end = position(node)
+        while start and self.nodes[start - 1].call is node.call:
+            start -= 1
+        while end < len(self.nodes) and self.nodes[end].call is node.call:
+            end += 1
+        return self.nodes[start:end]
 
     def upstream(self, values: Iterable[Value], through: Callable[[Node], bool], most: int = 40) -> Iterator[Node]:
         """The nodes behind some values, nearest first. The walk goes on only `through` some of them."""

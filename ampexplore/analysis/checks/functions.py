@@ -184,9 +184,19 @@ def _cast_inputs(facts: Facts, use: _Use) -> Lead | None:
             covers={node.id for node in use.nodes},
         )
     failed, failure = facts.failed, facts.failure
-    if wanted or not (call.autocast and halves and failed and failure and errors.is_of_dtypes(failure)):
+    if not (call.autocast and failed and failure and errors.is_of_dtypes(failure)) or failed not in use.nodes:
         return None
-    if failed not in use.nodes or any(value.dtype == "float64" for value in failed.inputs):
+    if wanted and len({value.dtype for value in floats(failed.inputs)} - {"float64"}) > 1:
+        return Lead(
+            "function-cast-inputs-idle",
+            "error",
+            f"{failed.call.name} got {errors.operands(facts, failed)}. cast_inputs turns autocast off inside "
+            f"{call.name}, and converts only tensors that are its arguments, alone or in lists, tuples and dicts.",
+            f"Pass the other tensor as an argument, or convert it:\nx.to(torch.{wanted})",
+            [failed, *use.nodes],
+            covers={failed.id},
+        )
+    if wanted or not halves or any(value.dtype == "float64" for value in failed.inputs):
         return None
     return Lead(
         "function-needs-cast-inputs",

@@ -57,6 +57,8 @@ class Origin:
 def check(facts: Facts) -> Iterator[Lead]:
     if any(value.nonfinite for node in facts.nodes for value in (*node.inputs, *node.outputs)):
         yield from _Spread(facts).leads()
+    else:
+        yield from singular.idle_guards(facts)
 
 
 class _Spread:
@@ -201,7 +203,7 @@ class _Spread:
     def _lead(self, origin: Origin) -> Lead | None:
         facts, node = self.facts, origin.node
         if not origin.reached:
-            return self._absorbed(origin) if origin.kind == "overflow" else None
+            return self._absorbed(origin) if origin.kind in ("overflow", "constant") else None
         if collective := origins.bringer(facts, node):
             if any(value.nonfinite for value in collective.inputs):
                 return None  # This rank sent one too, and that has its own origin.
@@ -235,8 +237,13 @@ class _Spread:
         if not numeric or origin.node.outputs[0].dtype != "float16":
             return None
         divider = next((node for node in numeric if base(node) in _DIVIDERS), None)
-        lead = origins.overflow(self.facts, origin.node)
-        if lead.severity == "note":
+        is_constant = origin.kind == "constant"
+        lead = (
+            origins.constant(self.facts, origin.node, None)
+            if is_constant
+            else origins.overflow(self.facts, origin.node)
+        )
+        if lead.severity == "note" or (is_constant and not divider):
             return None
         absorber = divider or next((node for node in numeric if is_float(node.outputs[0].dtype)), numeric[0])
         # 1 / (1 + exp(x)) saturates as it should.

@@ -9,6 +9,7 @@ from ..casts import label
 from . import errors, singular
 from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, in_float32, is_half
 from .formats import FLOAT16_MAX, figure, largest, listing
+from .rounding import was_upcast
 
 _FILLERS = frozenset("full full_like new_full fill scalar_tensor masked_fill where mul add sub rsub".split())
 _MOVERS = frozenset("where masked_fill triu tril cat stack clone repeat index add mul div".split())
@@ -21,8 +22,9 @@ def is_mask(value: Value) -> bool:
 
 def constant_of(facts: Facts, node: Node) -> tuple[Node, float] | None:
     """The constant, and the node that was given it, if that is what a node's result cannot hold."""
-    dtype = node.outputs[0].dtype
-    limit = largest(dtype) * 0.99
+    if node.call.phase == "backward":
+        return None
+    limit = largest(node.outputs[0].dtype) * 0.99
     operands = [value for value in floats(node.inputs) if (value.max_abs or 0) >= limit]
 
     def carries(other: Node) -> bool:
@@ -39,7 +41,8 @@ def constant_of(facts: Facts, node: Node) -> tuple[Node, float] | None:
         origin = facts.recording.origin(value)
         maker = facts.maker(origin)
         from_outside = maker is None or base(maker) == "lift_fresh"
-        if from_outside and origin.low is not None and origin.low < -limit and (origin.high == 0 or origin.numel == 1):
+        masks = origin.low is not None and origin.low < -limit and origin.high == 0
+        if from_outside and origin.low is not None and (masks or (origin.shape == () and not origin.name)):
             return node, origin.low
     return None
 
@@ -109,7 +112,10 @@ def overflow(facts: Facts, node: Node) -> Lead:
         f"{subject} {size}, and float16 ends at {figure(limit)}: {share} {'becomes' if share == 'it' else 'become'} "
         "inf."
     )
-    return Lead("overflow", "error", message, fix, [node], remedy=in_float32([node]))
+    if node.listed and was_upcast(facts, node):
+        message += f" Its operands were converted to float32, but autocast runs {name} in float16 all the same."
+    covers = {other.id for other in facts.same_call(node)}
+    return Lead("overflow", "error", message, fix, [node], covers=covers, remedy=in_float32([node]))
 
 
 def add_hidden(facts: Facts, lead: Lead, later: list[Node]) -> None:

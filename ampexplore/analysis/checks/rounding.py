@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ...model.finding import Culprit
 from ...model.graph import Node, principal
 from . import errors
-from .facts import MATRIX_OPS, Facts, Lead, base, floats, in_place, is_half
+from .facts import MATRIX_OPS, Facts, Lead, base, floats, in_float32, in_place, is_half, makes_choice
 from .formats import HALVES, figure, listing, percent
 
 CHECKS = ("ruinous-rounding", "upcast-undone")
@@ -21,7 +21,7 @@ def check(facts: Facts) -> Iterator[Lead]:
 
 def was_upcast(facts: Facts, node: Node) -> bool:
     """Whether the code asked for float32 for an operand of this call. On float32, `.float()` leaves no op."""
-    if re.search(r"\.float\(\)|float32", facts.recording.code(node.call.site)):
+    if re.search(r"[\w\]]\.float\(\)|\w\.to\((dtype=)?torch\.float32", facts.recording.code(node.call.site)):
         return True
     behind = facts.upstream(node.inputs, lambda other: other.kind == "view" or other.call is node.call)
     return any(other.reason == "explicit" and other.outputs[0].dtype == "float32" for other in behind)
@@ -45,6 +45,9 @@ def _undone_upcasts(facts: Facts) -> Iterator[Lead]:
                 f"{cast.outputs[0].dtype} for {cast.call.name}.",
                 errors.island(facts, "y = a.float() @ b.float()"),
                 [cast, node],
+                covers={other.id for other in facts.same_call(cast)},
+                remedy=in_float32([cast]),
+                if_harmed="error",
                 weight=node.outputs[0].nbytes or 0,
             )
 
@@ -107,10 +110,7 @@ def _why_it_matters(facts: Facts, first: Node, nodes: list[Node]) -> str:
             return (
                 f" {facts.at(node)} takes the difference of values near {figure(size)}, so their leading digits cancel."
             )
-        if (
-            base(node) in ("topk", "argmax", "argmin", "sort", "max", "min")
-            and len(node.outputs) + (result.dtype == "int64") > 1
-        ):
+        if makes_choice(node):
             return f" {facts.at(node)} chooses among values that are too close to tell apart."
         if base(node) in ("_softmax", "_log_softmax", "exp") and (operands[0].max_abs or 0) > 30:
             return (

@@ -72,6 +72,21 @@ def unexplained(facts: Facts, node: Node) -> Lead:
     )
 
 
+def idle_guards(facts: Facts) -> Iterator[Lead]:
+    """An eps that is zero, where this batch happens not to need it."""
+    for node_id, scalars in facts.evidence.scalars.items():
+        node = facts.by_id[node_id]
+        eps = next((value for value in scalars.values() if 0 < value <= FLOAT16_TINY / 2), None)
+        if eps and base(node) in ("add", "clamp", "clamp_min") and node.outputs and node.outputs[0].dtype == "float16":
+            readers = facts.downstream(node, lambda other: other.kind != "op")
+            if guarded := next((other for other in readers if base(other) in _AT_ZERO), None):
+                message = (
+                    f"The eps of {figure(eps)} in {node.call.name} is 0 in float16. No zero reached "
+                    f"{guarded.call.name} this time."
+                )
+                yield Lead("eps-lost", "note", message, _eps_fix(node), [node, guarded])
+
+
 def _operands(node: Node) -> list[Value]:
     numbers = floats(node.inputs)
     if base(node) in ("div", "addcdiv", "xlogy", "remainder", "fmod", "logit_backward"):

@@ -87,7 +87,7 @@ def _backward_inside(facts: Facts) -> Iterator[Lead]:
         )
         yield Lead("backward-inside-autocast", "note", message, fix, inside[:1], site)
         return
-    forward = facts.by_id[first.forward_id or ""]
+    forward, calls_demoted = facts.by_id[first.forward_id or ""], {node.call for node in demoted}
     yield Lead(
         "backward-inside-autocast",
         "warning",
@@ -96,7 +96,7 @@ def _backward_inside(facts: Facts) -> Iterator[Lead]:
         fix,
         demoted,
         site,
-        covers={node.id for node in demoted} | {r.id for node in demoted for r in facts.readers.get(node.id, ())},
+        covers={node.id for node in inside if node.call in calls_demoted},
     )
 
 
@@ -174,7 +174,7 @@ def _recomputation(facts: Facts) -> Iterator[Lead]:
                 fix,
                 [node, twin],
                 method and method.around(node.call.site),
-                covers={facts.failure_id} if crashed else set(),
+                covers={other.id for other in (*again, *twins)} | ({facts.failure_id} if crashed else set()),
             )
             return
 

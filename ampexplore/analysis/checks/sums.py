@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ...model.graph import Node, Value
-from ..casts import label
 from .facts import Facts, Lead, base, in_float32, in_place, is_half
 from .formats import figure, listing, spacing
 
@@ -17,8 +16,9 @@ _LEAST_TERMS = 8
 
 
 def check(facts: Facts) -> Iterator[Lead]:
-    yield from _stalled_sums(facts)
-    yield from _stalled_updates(facts)
+    updates = list(_stalled_updates(facts))
+    yield from updates
+    yield from (lead for lead in _stalled_sums(facts) if not any(lead.nodes[0].id in other.covers for other in updates))
 
 
 def _terms(facts: Facts, node: Node) -> Iterator[tuple[Value, float]]:
@@ -34,7 +34,9 @@ def _terms(facts: Facts, node: Node) -> Iterator[tuple[Value, float]]:
                 * abs(scalars.get("alpha", 1)),
             )
         elif name == "lerp" and "weight" in scalars:
-            yield total, max(sizes[0], total.typical or 0) * scalars["weight"]
+            both_positive = min(total.low or 0, others[0].low or 0) > 0
+            gap = abs(sizes[0] - (total.typical or 0)) if both_positive else max(sizes[0], total.typical or 0)
+            yield total, gap * scalars["weight"]
         elif len(sizes) == 2 and sizes[1] and name != "lerp" and (scalars or count == 1):
             yield (
                 total,
@@ -89,12 +91,7 @@ def _stalled_updates(facts: Facts) -> Iterator[Lead]:
     """Weights and running averages that are stored in half precision, and changed by less than it can show."""
     by_line: dict[object, list[tuple[Node, Value, float]]] = defaultdict(list)
     for node in _adders(facts):
-        stored = facts.states.get(node.id)
-        if stored is None and node.call.phase != "backward":
-            copies = (
-                r for r in facts.readers.get(node.id, ()) if r.short_op == "copy_" and r.inputs[1].producer == node.id
-            )
-            stored = next((facts.states.get(copy.id) for copy in copies), None)
+        stored = _updated_state(facts, node)
         if (
             stored
             and node.call.name != "AccumulateGrad"
@@ -111,7 +108,7 @@ def _stalled_updates(facts: Facts) -> Iterator[Lead]:
         ]
         if 2 * sum(total.numel or 0 for _, total, _ in stalled) > sum(total.numel or 0 for _, total, _ in updates):
             node, total, term = max(stalled, key=lambda update: update[1].numel or 0)
-            names = [label(facts.states.get(n.id, value), facts.recording) for n, value, _ in stalled]
+            names = [(_updated_state(facts, n) or value).name or "a stored tensor" for n, value, _ in stalled]
             yield Lead(
                 "update-rounds-away",
                 "warning",
@@ -124,6 +121,20 @@ def _stalled_updates(facts: Facts) -> Iterator[Lead]:
                 covers={i for other, _, _ in updates for i in (other.id, *other.reads)},
                 if_harmed="error",
             )
+
+
+def _updated_state(facts: Facts, node: Node) -> Value | None:
+    """The tensor from outside that an addition updates: in place, by a copy, or as a moving average."""
+    if node.id in facts.states or node.call.phase == "backward":
+        return facts.states.get(node.id)
+    for reader in facts.readers.get(node.id, ()):
+        if reader.short_op == "copy_" and reader.id in facts.states:
+            return facts.states[reader.id]
+    decay = facts.maker(node.inputs[0])
+    if decay and base(decay) == "mul" and 0.9 < facts.scalars(decay).get("other", 0) < 1:
+        old = decay.inputs[0]
+        return facts.states.get(old.producer) if old.producer else old
+    return None
 
 
 def _is_weight(node: Node, stored: Value) -> bool:

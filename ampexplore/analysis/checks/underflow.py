@@ -63,7 +63,7 @@ def _starved(facts: Facts, backward: list[Node]) -> tuple[dict[str, Node], set[s
     starved: dict[str, Node] = {}
     noise: set[str] = set()
     for node in backward:
-        gradients, peak = _gradients(facts, node), max(value.max_abs or 0 for value in floats(node.outputs))
+        gradients, peak = _gradients(facts, node), floats(node.outputs)[0].max_abs or 0
         incoming = max((value.max_abs or 0 for value in gradients), default=0.0)
         is_flushed = node.outputs[0].dtype == "float16" and node.kind != "view" and peak <= _STARVED
         cancels = base(node) in ("add", "sub", "sum") or "softmax" in base(node) or "norm" in base(node)

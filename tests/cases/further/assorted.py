@@ -261,7 +261,7 @@ def class_ids_beside_the_boxes(fixed):
         return torch.cat([score, label.to(score.dtype)], -1)  # culprit
     return run, (torch.randn(12, 4),)
 
-@case("upcast-undone", "float16")
+@case("overflow", "float16")
 def float_before_the_product(fixed):
     fc = nn.Linear(16, 16)
     def run(x):
@@ -271,7 +271,7 @@ def float_before_the_product(fixed):
         return (scores / 1e4).softmax(-1)
     return run, (torch.randn(6, 16) * 200,)
 
-@case("dtype-mismatch", "bfloat16", "train")
+@case("half-outside-autocast", "bfloat16", "train")
 def sparse_adjacency(fixed):
     fc, adjacency = nn.Linear(4, 4), torch.eye(5).to_sparse()
     def run(x):
@@ -289,7 +289,7 @@ def attention_with_a_float32_cache(fixed):
         return F.scaled_dot_product_attention(q.float() if fixed else q, cache, cache)  # culprit
     return run, (torch.randn(1, 2, 3, 8), torch.randn(1, 2, 5, 8))
 
-@case("dtype-mismatch", "bfloat16", "train")
+@case("precision-exception", "bfloat16", "train")
 def hook_returns_float32(fixed):
     fc = nn.Linear(4, 4)
     def run(x):
@@ -330,7 +330,7 @@ def table_cached_under_autocast(fixed):
             return x @ self.table  # culprit
     return Cached(), (torch.randn(3, 4), torch.randn(4, 4))
 
-@case("precision-exception", "bfloat16")
+@case("ruinous-rounding", "bfloat16")
 def gram_matrix_is_not_positive(fixed):
     def run(x):
         with torch.autocast("cpu", enabled=not fixed):
@@ -338,7 +338,7 @@ def gram_matrix_is_not_positive(fixed):
         return torch.linalg.cholesky(gram + 1e-2 * torch.eye(12)).diagonal().log().sum()  # culprit
     return run, (torch.randn(40, 3) @ torch.randn(3, 12),)
 
-@case("precision-exception", "bfloat16")
+@case("ruinous-rounding", "bfloat16")
 def probabilities_miss_the_simplex(fixed):
     fc = nn.Linear(4, 7)
     def run(x):
