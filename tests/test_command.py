@@ -248,7 +248,7 @@ def test_show_needs_no_torch():
 @pytest.mark.parametrize(
     ("name", "forwards", "module"), [("trainer.py", 2, "transformer.h.0.mlp.c_fc"), ("lightning_fit.py", 1, "net.3")]
 )
-@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("step", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_unchanged_trainer_and_lightning_scripts(name, forwards, module, step, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())  # Both libraries set variables.
     assert cli.main(["run", str(SCRIPTS / name), "--step", str(step), "--save", "run.ampx"]) == 0

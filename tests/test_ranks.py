@@ -35,7 +35,7 @@ def torchrun(folder, *words):
     return output
 
 
-@pytest.fixture(scope="module", params=["ddp", "fsdp"])
+@pytest.fixture(scope="module", params=[pytest.param("ddp", marks=pytest.mark.slow), "fsdp"])
 def job(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     output = torchrun(folder, "-m", "ampexplore", "run", TWO_RANKS, "--step", 2, "--", request.param)

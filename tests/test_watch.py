@@ -78,7 +78,7 @@ class Training:
         return [self.model.state_dict(), self.optimizer.state_dict()["state"], self.scaler.get_scale(), torch.rand(3)]
 
 
-@pytest.mark.parametrize("scaler", [None, {}], ids=["no scaler", "scaler"])
+@pytest.mark.parametrize("scaler", [pytest.param(None, marks=pytest.mark.slow), {}], ids=["no scaler", "scaler"])
 def test_an_overflow_after_hundreds_of_steps_is_caught_and_blamed(scaler):
     plain = Training(Classifier, clusters, watched=False, scaler=scaler).run(450)
     expected = plain.state()
