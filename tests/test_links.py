@@ -181,3 +181,10 @@ def test_aot_recomputation():
     again = rows(run.table("aot_backward"), op="aten.sin.default")
     first = rows(run.table("aot_forward"), op="aten.sin.default")
     assert [(row.phase, row.forward_id) for row in again] == [("recompute", row.id) for row in reversed(first)]
+
+
+def test_code_from_exec_has_its_lines():
+    names = {}
+    exec("def fn(x):\n    y = x.sin()\n    return y.cos()", names)
+    table = ax.capture(names["fn"], torch.ones(2), mode="no_grad").table("aot_inference")
+    assert [(row.file, row.line) for row in rows(table, kind="op")] == [("<string>", 2), ("<string>", 3)]

@@ -94,6 +94,9 @@ def test_backward_that_the_code_calls_itself_and_one_that_crashes():
         assert run.table("compiled_autograd").attrs["status"] == "failed"
     assert not ax.diff(run, (run, "compiled_autograd"))
 
+    run = ax.capture(lambda x: x.half().masked_fill(x > 0, -1e9), torch.ones(2, requires_grad=True))
+    assert not ax.diff(run, (run, "compiled_autograd"))  # Its forward is the eager one.
+
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_links_lead_to_the_same_line_and_module(stage):

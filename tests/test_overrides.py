@@ -317,3 +317,51 @@ def test_around_capture_they_hold_for_stages_that_are_captured_later():
     assert not rows(run.table(), op=WHOLE)
     assert not rows(ax.capture(model, x).table("aot_forward"), op=WHOLE)
     assert dispatcher() == before
+
+
+@pytest.mark.slow
+def test_every_composite_of_opinfo_is_kept_with_eagers_gradients_or_refused():
+    from torch._functorch.aot_autograd import aot_function
+    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.utils._pytree import tree_leaves
+
+    def outcome(fn, sample):
+        x = sample.input
+        results = [t for t in tree_leaves(fn(x, *sample.args)) if isinstance(t, torch.Tensor) and t.requires_grad]
+        return results, gradients(torch.cat([t.flatten() for t in results]).real, [x])
+
+    kept, errors, ops = [], {}, []
+
+    def noting(graph, _):
+        ops.append({getattr(node.target, "overloadpacket", None) for node in graph.graph.nodes})
+        return make_boxed_func(graph.forward)
+
+    for info in op_db:
+        op = getattr(aten, info.aten_name or info.name.rpartition(".")[2], None)
+        if op is None or not info.supports_autograd or torch.float32 not in info.supported_backward_dtypes("cpu"):
+            continue
+        overloads = [getattr(op, name) for name in op.overloads()]
+        if not any(torch._C._dispatch_has_kernel(o.name()) and o._can_decompose() for o in overloads):
+            continue
+        samples = info.sample_inputs("cpu", torch.float32, requires_grad=True)
+        sample = next((s for s in samples if isinstance(s.input, torch.Tensor) and s.input.numel() > 1), None)
+
+        def fn(x, *args, info=info, sample=sample):
+            return info.op(x, *args, **sample.kwargs)
+
+        try:
+            context, expected = ax.preserve(op), outcome(fn, sample)
+            torch.testing.assert_close(outcome(aot_function(fn, noting), sample), expected)
+        except Exception:  # A view, or an op that stock AOTAutograd cannot trace like this.
+            continue
+        ops.clear()
+        try:
+            with context:
+                found = outcome(aot_function(fn, noting), sample)
+            torch.testing.assert_close(found, expected, equal_nan=True)
+            kept += [info.name] * (op in ops[0])
+        except Exception as error:
+            errors[info.name] = str(error)
+    print(f"{len(kept)} kept; refused: {list(errors)}")
+    assert {name: said[:300] for name, said in errors.items() if "cannot be preserved" not in said} == {}
+    assert len(kept) > 60

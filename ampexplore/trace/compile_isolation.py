@@ -18,7 +18,7 @@ from torch._functorch import config as aot_config
 from .compat import C, patched
 from .frames import owner
 
-_NOISY_LOGGERS = ("torch._dynamo", "torch._subclasses", "torch._functorch", "torch._logging", "torch.fx")
+_NOISY_LOGGERS = ("torch._", "torch.fx")
 
 
 @contextmanager

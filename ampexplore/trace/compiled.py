@@ -114,7 +114,7 @@ def compiling(program: Program, progress: Callable[[str], None], with_inductor: 
     with compiling_apart(), overrides.applied(program.compile_options.rules_to_apply()), program.isolated() as run:
         backend = Backend(run, progress, with_inductor)
         run.kernels.watch = backend.marking
-        with backend.noting_breaks():
+        with backend.noting_breaks(), provenance.lines_of_exec():
             yield backend
 
 

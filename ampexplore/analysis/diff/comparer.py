@@ -90,7 +90,9 @@ class _Comparer:
             return None
         if a.precisions and b.precisions and a.precisions.isdisjoint(b.precisions):
             return "dtype"
-        return "cast" if not a.forward and a.autocasts != b.autocasts and ours.takes != theirs.takes else None
+        if a.forward or any(side.name == "inductor" for side in self._sides):  # Its passes move casts about.
+            return None
+        return "cast" if a.autocasts != b.autocasts and ours.takes != theirs.takes else None
 
     def _lone_kind(self, work: Work, in_b: bool) -> DifferenceKind | None:
         own, other, only = self._sides[in_b], self._sides[not in_b], work.behaviour

@@ -48,9 +48,12 @@ class Side:
 
     def works(self) -> Works:
         nodes = [node for stage in self.stages for node in stage.nodes]
+        failure = self.failure
         if self.name == "compiled_autograd":  # Its forward runs eagerly.
-            nodes[:0] = [node for node in self.recording.stages["eager"].nodes if node.call.phase == "forward"]
-        return Works(self.recording, nodes, self.failure.node_id if self.failure else None)
+            eager = self.recording.stages["eager"]
+            nodes[:0] = [node for node in eager.nodes if node.call.phase == "forward"]
+            failure = eager.failure if failure and failure.phase == "forward" else failure
+        return Works(self.recording, nodes, failure.node_id if failure else None)
 
 
 def labels(a: Side, b: Side) -> tuple[str, str]:
