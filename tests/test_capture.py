@@ -252,3 +252,9 @@ Where precision changes in forward:
 
 These are the CPU's cast lists, which differ from a GPU's. rules='cuda' imitates CUDA's.""",
     )
+
+
+def test_without_a_region_of_ours_the_dtype_is_that_of_the_codes_own():
+    step = torch.autocast("cpu", torch.float16)(torch.mm)
+    run = ax.capture(step, (X, X), autocast=False)
+    assert run._recording.settings.dtype == run._program.settings.dtype == "float16"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -120,12 +119,9 @@ def _as_it_ran(recording: Recording, stage: Stage) -> Settings:
     settings = recording.settings
     if settings.device != "cpu" and not any((node.device or "").startswith(settings.device) for node in stage.nodes):
         settings = replace(settings, device="cpu", rules="cpu")
-    regions = Counter(node.autocast for node in stage.nodes if node.autocast)
-    halves = (v.dtype for node in stage.nodes for v in node.outputs if v.dtype in ("float16", "bfloat16"))
     backward = [node for node in stage.nodes if node.call.phase == "backward"]
     return replace(
         settings,
-        dtype=next((dtype for dtype, _ in (regions or Counter(halves)).most_common()), settings.dtype),
         mode="train" if backward else "no_grad",
         backward_in_autocast=bool(backward) and all(node.autocast for node in backward),
         loss_scale=recording.scaler_steps[0].scale if recording.scaler_steps else 1.0,

@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 import inspect
 import traceback
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 from torch._dynamo import eval_frame
-from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction
 from torch.optim import optimizer as optimizers
 
+from ..model.dtypes import AUTOCAST_DTYPES
 from ..model.graph import Failure, Scope, Site, Stage
 from ..model.recording import Recording
 from . import dynamo_tables, frames
@@ -25,6 +28,7 @@ from .decomposition.notes import ArgumentWitness
 from .distributed import DistributedWitness
 from .evidence import EvidenceWitness
 from .function_mode import CallMode
+from .functions import functions_intercepted
 from .limits import LimitsWitness
 from .ops import Args, Kwargs
 from .paths import path_notes
@@ -126,9 +130,7 @@ class EagerObserver:
     def _hook_functions(self, stack: ExitStack) -> None:
         recorder = self._recorder
 
-        # `Function.apply` is often bound long before a capture; it always goes on to this class.
-        def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-            run = functools.partial(vars(C._FunctionBase)["apply"].__get__(None, cls), *args, **kwargs)
+        def around(cls: Any, args: Args, kwargs: Kwargs, run: Callable[[], Any], has_node: bool) -> Any:
             if cls.__name__.startswith(_GENERATED_FOR_OP) or not recorder.is_active_here():
                 return run()
             off = C._dispatch_tls_local_exclude_set()
@@ -139,7 +141,7 @@ class EagerObserver:
                         recorder.undo.keep_exposed(tensor)
                 for witness in recorder.witnesses:
                     witness.on_function(node, cls, args)
-            recorder.sequence.claim(node, ahead=1)
+            recorder.sequence.claim(node, ahead=0 if has_node else 1)
             return recorder.through(node, run, visible=True)
 
         def hooked_backward(stock: Any) -> Any:
@@ -161,7 +163,7 @@ class EagerObserver:
 
             return backward
 
-        stack.enter_context(patched(_SingleLevelFunction, "apply", classmethod(apply)))
+        stack.enter_context(functions_intercepted(around))
         for name in ("apply", "apply_boxed"):
             if stock := vars(BackwardCFunction).get(name):
                 stack.enter_context(patched(BackwardCFunction, name, hooked_backward(stock)))
@@ -259,7 +261,10 @@ class EagerObserver:
             recorder.values.ranges.fetch()
         recorder.mark_engine_casts()
         self._name_everything(stage)
-        settings = self._run.program.settings
+        program = self._run.program
+        if not program.settings.autocast and (dtype := _half_in_use(stage)):
+            self._recording.settings = program.settings = replace(program.settings, dtype=dtype)
+        settings = program.settings
         for device, site in self._idle_regions.items():
             place = f" at {frames.label(site.file)}:{site.line}" if site else ""
             hint = f" rules={device!r} imitates that device." if settings.device == "cpu" else ""
@@ -315,6 +320,13 @@ class EagerObserver:
 
         for scope in {node.call.scope for node in stage.nodes}:
             place(scope)
+
+
+def _half_in_use(stage: Stage) -> str | None:
+    """The dtype of the code's own regions or, failing those, of its half-precision results."""
+    regions = Counter(node.autocast for node in stage.nodes if node.autocast in AUTOCAST_DTYPES)
+    results = (value.dtype for node in stage.nodes for value in node.outputs if value.dtype in AUTOCAST_DTYPES)
+    return next((dtype for dtype, _ in (regions or Counter(results)).most_common()), None)
 
 
 def _defined_at(function: Any) -> Site | None:
