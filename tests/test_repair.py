@@ -237,6 +237,32 @@ def test_many_small_errors_need_a_tighter_tolerance():
     assert [site.module for site in fix.sites] == ["lm_head"] and fix.rel_error < healthy.rel_error / 2
 
 
+def test_a_deep_relu_network_is_sensitive_and_not_broken():
+    model = nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU())))
+    x, target = torch.randn(64, 32), torch.randn(64, 32)
+
+    def repair(dtype, factor=1.0, **options):
+        return ax.capture(model, x, dtype=dtype, loss=lambda y: F.mse_loss(y, target) * factor).repair(**options)
+
+    fix = repair("bf16")
+    assert fix.ok and fix.sites == [] and fix.grad_error > 0.3 and "rounding its weights alone" in " ".join(fix.notes)
+    assert not repair("bf16", grad_tolerance=0.3, max_runs=6).ok
+    assert not repair("fp16", factor=1e-9, max_runs=6).ok
+
+
+def test_one_sensitive_site_is_pinned_all_the_same():
+    class Sharp(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.phases, self.head = nn.Linear(16, 16), nn.Linear(16, 16)
+
+        def forward(self, x):
+            return self.head(self.phases(x * 400).sin()).float().square().mean() + 10
+
+    fix = ax.capture(Sharp(), torch.randn(32, 16), dtype="bf16").repair()
+    assert [site.module for site in fix.sites] == ["phases"]
+
+
 @pytest.mark.parametrize("name", ["no_loss_scaling", "large_loss_backward_overflow"])
 def test_simpler_cures_are_measured(name):
     case = load_case(name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple
 
 from ..model.accuracy import FLOAT16_MAX, Accuracy, CallSite, SiteError
 from ..model.repair import Errors
@@ -12,10 +13,17 @@ from .accuracy import is_trusted, suspects, weight
 _ORDINARY_ROUNDING = {"float16": 2**-10, "bfloat16": 2**-7}
 
 
-def ranking(
-    accuracy: Accuracy, pin_for: Mapping[CallSite, CallSite], deciders: Collection[CallSite], bounds: Errors
-) -> list[CallSite]:
-    """The pins likeliest to help come first. `pin_for` leads from a site to the pin that puts it in float32."""
+class Leads(NamedTuple):
+    """`pin_for` leads from a site to the pin that puts it in float32. `deciders` feed choices that flipped."""
+
+    accuracy: Accuracy
+    pin_for: Mapping[CallSite, CallSite]
+    deciders: Collection[CallSite]
+
+
+def ranking(leads: Leads, bounds: Errors) -> list[CallSite]:
+    """The pins likeliest to help come first."""
+    accuracy, pin_for, deciders = leads
     sites = [found for found in accuracy.sites if found.site in pin_for]
     # Where a run goes non-finite or raises, what it did just before is to blame.
     broken = next((index for index, found in enumerate(sites) if found.rel_error == math.inf), len(sites))
@@ -43,6 +51,12 @@ def _is_out_of_range(found: SiteError) -> bool:
 
 def _is_unusual(found: SiteError) -> bool:
     return (found.local_error or 0) > 4 * _ORDINARY_ROUNDING.get(found.dtype, 0.0)
+
+
+def few_suspects(leads: Leads) -> list[CallSite]:
+    """The pins for the likeliest causes: one site in twenty, and at least three."""
+    sites = [found.site for found in suspects(leads.accuracy, leads.deciders) if found.site in leads.pin_for]
+    return list(dict.fromkeys(leads.pin_for[site] for site in sites[: max(3, len(sites) // 20)]))
 
 
 def sizes(accuracy: Accuracy, bounds: Errors, count: int) -> Iterator[int]:

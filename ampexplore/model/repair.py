@@ -15,11 +15,13 @@ class Errors(NamedTuple):
     """Relative L2 distances from float32, of all outputs and of all gradients; or bounds on them.
 
     `grad_error` is None where there are no gradients. `raised` names what ended the run.
+    `vanished`: the gradients have lost most of their norm.
     """
 
     rel_error: float
     grad_error: float | None = None
     raised: str | None = None
+    vanished: bool = False
 
     def excess(self, bounds: Errors) -> float:
         """The worse of the two errors, as a multiple of its bound."""
@@ -31,7 +33,7 @@ class Errors(NamedTuple):
         return self.excess(bounds) <= 1
 
 
-# Several times what healthy pretrained models have; docs/accuracy.md lists theirs.
+# Several times what healthy transformers have; docs/accuracy.md lists theirs.
 DEFAULT_BOUNDS = {"float16": Errors(0.01, 0.1), "bfloat16": Errors(0.05, 0.3)}
 
 
@@ -68,6 +70,7 @@ class Result:
     - `minimal`: each of `sites` was left out in turn, and was needed.
     - `followers`: how many of them are there only since they would raise on the results of the others.
     - `code_errors`: of a run with the pasted code, unless the runs were used up.
+    - `sensitivity`: the errors that merely rounding the weights makes, if `bounds` were widened for them.
     - `fault`: what is wrong with the float32 run.
     """
 
@@ -84,5 +87,6 @@ class Result:
     code: str = ""
     code_errors: Errors | None = None
     alternatives: list[Alternative] = field(default_factory=list)
+    sensitivity: Errors | None = None
     fault: str | None = None
     compared_nothing: bool = False

@@ -36,12 +36,17 @@ def headline(result: Result) -> str:
 def notes(result: Result, recording: Recording) -> Iterator[str]:
     if result.ending == "float32 is bad":
         return
-    gradients = "" if result.before.grad_error is None else f" and {result.bounds.grad_error:g} for gradients"
+    gradients = "" if result.before.grad_error is None else f" and {result.bounds.grad_error:.2g} for gradients"
     made_up = ", whose loss is made up" if gradients and recording.made_up_loss else ""
     yield (
-        f"Errors are relative L2 distances from a float32 run. The tolerance is {result.bounds.rel_error:g} for "
+        f"Errors are relative L2 distances from a float32 run. The tolerance is {result.bounds.rel_error:.2g} for "
         f"outputs{gradients}{made_up}. The code ran {'once' if result.runs == 1 else f'{result.runs} times'}."
     )
+    if result.sensitivity:
+        yield (
+            "That is above the default, since this model is sensitive: rounding its weights alone leaves "
+            f"{_state(result.sensitivity)}. Pass tolerance= or grad_tolerance= to ask for less."
+        )
     if result.compared_nothing:
         yield "The code returns no tensor and makes no gradient, so only whether it raises was checked."
     if result.sites:

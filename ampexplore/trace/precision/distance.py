@@ -108,6 +108,10 @@ def relative_error(values: Mapping[str, torch.Tensor], reference: Mapping[str, t
     return total.relative
 
 
+def total_norm(tensors: Mapping[str, torch.Tensor]) -> float:
+    return math.sqrt(sum(squares(at_least_float32(plain(tensor))) for tensor in tensors.values()))
+
+
 def is_finite(tensor: torch.Tensor) -> bool:
     elements = plain(tensor)
     if not elements.is_floating_point() or not elements.numel():

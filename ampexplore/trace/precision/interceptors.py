@@ -19,7 +19,7 @@ from ..calls import call_name
 from ..compat import C, patched, unobserved
 from ..ops import Args, Kwargs, Op, tensors_among
 from .sites import Locator
-from .widen import HALVES, targets, widened, without_autocast
+from .widen import HALVES, map_arguments, targets, widened, without_autocast
 
 _ATTENTION = "multi_head_attention_forward"  # The eager stage names the calls within it.
 
@@ -111,6 +111,9 @@ class _Widening(Interceptor):
     def original(self, leaf: torch.Tensor) -> torch.Tensor:
         return self._originals.get(id(leaf), leaf)
 
+    def _values(self, leaf: torch.Tensor) -> torch.Tensor:
+        return leaf.detach().to(self._dtype)
+
     def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         if (known := self._stand_ins.get(tensor)) is not None:
             return known
@@ -119,7 +122,7 @@ class _Widening(Interceptor):
                 wide = tensor.to(self._dtype)
             else:
                 with unobserved():
-                    wide = tensor.detach().to(self._dtype)
+                    wide = self._values(tensor)
                     if isinstance(tensor, nn.Parameter):
                         wide = nn.Parameter(wide, requires_grad=False)
                     wide.requires_grad_(tensor.requires_grad)
@@ -148,6 +151,41 @@ class AllInFloat32(_Widening):
     def in_backward(self) -> Iterator[None]:
         with super().in_backward(), without_autocast():
             yield
+
+
+class NoisyWeights(AllInFloat32):
+    """All in float32, with each weight matrix disturbed as much as rounding to `dtype` would.
+
+    Real rounding would do nothing to weights that are half precision already.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._noise = 0.36 * torch.finfo(dtype).eps  # The mean relative half-step between its numbers.
+        self._generator = torch.Generator().manual_seed(0)
+        self._disturbed: set[int] = set()
+
+    def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        with C.DisableTorchFunction():
+            args, kwargs = map_arguments(lambda x: self._stand_in(x) if self._is_weight(x) else x, args, kwargs)
+        return super().call(func, args, kwargs)
+
+    def _is_weight(self, item: Any) -> bool:
+        is_plain = type(item) is nn.Parameter and id(item) not in self._disturbed
+        return is_plain and item.dim() > 1 and item.dtype is torch.float32
+
+    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._disturbed.add(id(stand_in := super()._stand_in(tensor)))
+        return stand_in
+
+    def _values(self, leaf: torch.Tensor) -> torch.Tensor:
+        if not isinstance(leaf, nn.Parameter) or leaf.dim() < 2:
+            return super()._values(leaf)
+        factors = torch.empty(leaf.shape, dtype=torch.float32, device="cpu")
+        return (
+            factors.uniform_(1 - self._noise, 1 + self._noise, generator=self._generator).to(leaf.device)
+            * leaf.detach()
+        )
 
 
 class AllInBfloat16(_Widening):

@@ -18,13 +18,14 @@ from ...model.recording import Recording
 from ...model.repair import DEFAULT_BOUNDS, Alternative, Errors, Patch, Result
 from ..program import Program
 from ..rerun import Rerun, in_float32, outputs_in, rerun
-from .distance import relative_error
-from .interceptors import AllInBfloat16, Pins, StandingPins
+from .distance import relative_error, total_norm
+from .interceptors import AllInBfloat16, NoisyWeights, Pins, StandingPins
 from .measure import Measurement, fault_of, with_fair_scale
 from .owners import Owners, Reached, Survey, is_whole, patch_of
 from .sites import Locator
 from .trial import Trial
 
+_SENSITIVITY_FACTOR = 3
 _KEPT_FOR_CONFIRMING = 4  # Runs: two for the pasted code, two for simpler cures.
 
 
@@ -54,10 +55,15 @@ class Search:
         self._program, self._recording = with_fair_scale(program, recording), recording
         self._tolerances, self._max_runs, self._report = tolerances, max_runs, report
         halves = half_dtypes(recording) or {recording.settings.dtype}
-        self._bounds = self._bounds_for("bfloat16" if "bfloat16" in halves else "float16")
+        self._dtype = "bfloat16" if "bfloat16" in halves else "float16"
+        self._bounds = self._bounds_for(self._dtype)
+        self._sensitivity: Errors | None = None
+        values = (value for node in recording.stages["eager"].nodes for value in node.inputs)
+        self._has_weights = any(value.role == "parameter" for value in values)
         self._locator, self._owners = Locator(program), Owners(program)
         self._runs, self._limit = 0, max_runs - min(_KEPT_FOR_CONFIRMING, max_runs // 4)
         self._verdicts: dict[frozenset[CallSite], _Verdict] = {}
+        self._measured: tuple[list[CallSite], plan.Leads] | None = None
         self._found: _Verdict | None = None
         self._loss_scales: ScaleRange | None = None
 
@@ -76,11 +82,14 @@ class Search:
         result.compared_nothing = not (fault or self._reference.outputs or self._reference.gradients)
         if not fault and not before.meets(self._bounds):
             self._search(result)
+        if result.ending not in ("healthy", "float32 is bad"):
             self._limit = self._max_runs
             with suppress(_OutOfRuns):
                 if self._found:
                     self._confirm_code(self._found, result, write_code)
                 self._try_alternatives(result)
+        if self._bounds != result.bounds:
+            result.bounds, result.sensitivity = self._bounds, self._sensitivity
         result.runs = self._runs
         return result
 
@@ -94,8 +103,10 @@ class Search:
         return partial(_pinned_by_line, Pins(self._locator, result.sites))
 
     def _search(self, result: Result) -> None:
-        result.ending, result.minimal = "nothing helps", False
         try:
+            if self._meets(result.before, []):
+                return
+            result.ending, result.minimal = "nothing helps", False
             is_lean = self._grow()
             if self._found:
                 chosen = self._found.chosen
@@ -117,13 +128,11 @@ class Search:
         if self._suffices(verdict.chosen):
             return True
         while True:
-            self._spend("measuring each call", runs=2)
-            measured = Measurement(self._program, self._recording, verdict.sites, lambda _: None)
+            measured = self._measure(verdict.sites)
             self._loss_scales = self._loss_scales or measured.accuracy.loss_scales
-            ranked = plan.ranking(measured.accuracy, measured.pin_for, measured.deciders, self._bounds)
+            ranked = plan.ranking(measured, self._bounds)
             ranked, chosen = [site for site in ranked if site not in verdict.sites], verdict.chosen
             sizes = plan.sizes(measured.accuracy, self._bounds, len(ranked))
-            del measured
             if not ranked:
                 return False
             for size in sizes:
@@ -134,9 +143,41 @@ class Search:
     def _suffices(self, chosen: list[CallSite]) -> bool:
         """Whether these are a repair, and a smaller one than any so far."""
         verdict = self._trial(chosen)
-        if verdict.errors.meets(self._bounds) and (not self._found or len(verdict.sites) <= len(self._found.sites)):
+        if self._meets(verdict.errors, verdict.chosen) and (
+            not self._found or len(verdict.sites) <= len(self._found.sites)
+        ):
             self._found = verdict
         return self._found is verdict
+
+    def _meets(self, errors: Errors, chosen: list[CallSite]) -> bool:
+        if errors.vanished:
+            return errors.meets(self._bounds_for(self._dtype))
+        if self._sensitivity is None and 1 < errors.excess(self._bounds) < math.inf:
+            self._allow_for_sensitivity(errors, chosen)
+        return errors.meets(self._bounds)
+
+    def _allow_for_sensitivity(self, errors: Errors, chosen: list[CallSite]) -> None:
+        """Deep ReLU networks train well with gradients far from float32's, since any rounding flips units.
+
+        So the default bounds give way, if rounding the weights alone does as much and no few sites are to blame.
+        """
+        if not self._has_weights or not errors.meets(self._bounds_for(self._dtype, Errors(math.inf, math.inf))):
+            return
+        self._spend("float32 with rounded weights")
+        noisy = NoisyWeights(getattr(torch, self._dtype))
+        self._sensitivity = self._errors(rerun(self._program, self._recording, noisy))
+        wider = self._bounds_for(self._dtype, self._sensitivity)
+        if self._sensitivity.excess(self._bounds) < math.inf and errors.meets(wider):
+            few = self._trial(chosen + plan.few_suspects(self._measure(chosen))).errors
+            if few.excess(self._bounds) > errors.excess(self._bounds) / _SENSITIVITY_FACTOR:
+                self._bounds = wider
+
+    def _measure(self, sites: list[CallSite]) -> plan.Leads:
+        if not self._measured or self._measured[0] != sites:
+            self._spend("measuring each call", runs=2)
+            measured = Measurement(self._program, self._recording, sites, lambda _: None)
+            self._measured = sites, plan.Leads(measured.accuracy, measured.pin_for, measured.deciders)
+        return self._measured[1]
 
     def _trial(self, chosen: list[CallSite], rescues: bool = False) -> _Verdict:
         if known := self._verdicts.get(frozenset(chosen)):
@@ -182,8 +223,9 @@ class Search:
             swap = AllInBfloat16(devices) if "dtype" in settings else None
             errors = self._errors(rerun(self._program.variant(**settings), self._recording, swap))
             if not errors.raised:
-                bounds = self._bounds_for("bfloat16") if swap else self._bounds
-                result.alternatives.append(Alternative(change, errors.meets(bounds), *errors[:2]))
+                ok = errors.meets(self._bounds_for("bfloat16" if swap else self._dtype))
+                ok = ok or (errors.meets(self._bounds) and not errors.vanished)
+                result.alternatives.append(Alternative(change, ok, *errors[:2]))
 
     def _simpler_cures(self, before: Errors) -> Iterator[tuple[str, dict[str, Any]]]:
         settings, is_float16 = self._program.settings, "float16" in half_dtypes(self._recording)
@@ -205,11 +247,17 @@ class Search:
         if run.exception:
             outputs = relative_error(run.outputs, reference.outputs) if run.outputs else math.inf
             return Errors(outputs, gradients and math.inf, type(run.exception).__name__)
-        return Errors(relative_error(run.outputs, reference.outputs), gradients)
+        vanished = (gradients or 0) > 0.5 and total_norm(run.gradients) < total_norm(reference.gradients) / 2
+        return Errors(relative_error(run.outputs, reference.outputs), gradients, vanished=vanished)
 
-    def _bounds_for(self, dtype: str) -> Errors:
-        default, (outputs, gradients) = DEFAULT_BOUNDS[dtype], self._tolerances
-        return Errors(outputs or default.rel_error, gradients or default.grad_error)
+    def _bounds_for(self, dtype: str, sensitivity: Errors | None = None) -> Errors:
+        """The user's tolerances, or else the defaults, widened for a model's sensitivity."""
+        floors = sensitivity[:2] if sensitivity else (0.0, 0.0)
+        outputs, gradients = (
+            given or max(default or 0.0, _SENSITIVITY_FACTOR * (floor or 0.0))
+            for given, default, floor in zip(self._tolerances, DEFAULT_BOUNDS[dtype][:2], floors, strict=True)
+        )
+        return Errors(outputs, gradients)
 
     def _spend(self, doing: str, runs: int = 1) -> None:
         if self._runs + runs > self._limit:
