@@ -70,13 +70,13 @@ def _wait_for(url, folder):
 
 
 @contextmanager
-def running_notebook(browser, folder, *cells):
+def running_notebook(browser, folder, *cells, **options):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
     nbformat.write(notebook, folder / "test.ipynb")
     with (
         jupyterlab(folder) as (origin, token),
-        visit(browser, f"{origin}/lab/tree/test.ipynb?token={token}", origin) as page,
+        visit(browser, f"{origin}/lab/tree/test.ipynb?token={token}", origin, **options) as page,
     ):
         # Cells appear before the kernel exists.
         page.wait_for_function(KERNEL_IS_READY, timeout=120_000)

@@ -10,8 +10,8 @@ expect.set_options(timeout=30_000)  # The machine may be busy.
 
 
 @contextmanager
-def visit(browser, url, origin=None, width=1400, **options):
-    """Fails on an error in the page, and on a request for anything but the page or its own server."""
+def visit(browser, url, origin=None, width=1400, expected="", **options):
+    """Fails on an error in the page other than the `expected`, and on a request to anywhere but its own origin."""
     page = browser.new_page(viewport={"width": width, "height": 1000}, **options)
     trouble = []
 
@@ -24,11 +24,11 @@ def visit(browser, url, origin=None, width=1400, **options):
 
     page.route("**/*", gate)
     page.on("pageerror", lambda error: trouble.append(error.stack))
-    page.on("console", lambda message: message.type == "error" and trouble.append((message.text, message.location)))
+    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
     try:
         page.goto(url)
         yield page
-        assert trouble == [], trouble
+        assert [text for text in trouble if not (expected and expected in text)] == [], trouble
     finally:
         page.close()
 

@@ -143,7 +143,9 @@ def test_widgets_compose_stay_apart_and_can_be_stopped(browser, tmp_path):
 def test_what_outlives_the_kernel(browser, tmp_path):
     setup = f"%load_ext ampexplore\n{OVERFLOW}\nmodel, (x,) = build()"
     line = "%ampgraph --dtype fp16 --mode no_grad"
-    with running_notebook(browser, tmp_path, setup, f"{line} model(x)", f"{line} --static model(x)") as page:
+    cells = setup, f"{line} model(x)", f"{line} --static model(x)"
+    # JupyterLab says this of every widget whose kernel has gone.
+    with running_notebook(browser, tmp_path, *cells, expected="widget model not found") as page:
         static = page.frame_locator("iframe[title=ampexplore]")
         static.locator("[data-ready]").wait_for(state="attached", timeout=120_000)
         reopen_with_a_new_kernel(page)

@@ -7,7 +7,8 @@ export function badge(head, finding, isCause = true) {
 }
 
 export function badges(stage, thing) {
-  return [...(stage.marks.get(thing) ?? [])].slice(0, 3).map(([finding, isCause]) => badge(stage.head, finding, isCause));
+  const marks = [...(stage.marks.get(thing) ?? [])].filter(([finding, isCause]) => isCause || finding.severity !== "note");
+  return marks.slice(0, 3).map(([finding, isCause]) => badge(stage.head, finding, isCause));
 }
 
 /** Text with its `code` set apart. */

@@ -44,8 +44,9 @@ export function zoomPicture(stage, app, calls, { left, right, width }) {
   const dots = calls.map((call, at) => {
     const [cx, cy] = points[at];
     const reason = reasonOf(call);
-    // Neighbours' reasons take turns above and below, so they do not overlap.
-    isAbove = reason && calls[at - 1] && reasonOf(calls[at - 1]) ? !isAbove : true;
+    // A reason stands away from the line, but neighbours in one lane take turns, so they do not overlap.
+    const isCrowded = at > 0 && reasonOf(calls[at - 1]) && points[at - 1][1] === cy;
+    isAbove = isCrowded ? !isAbove : (points[at - 1] ?? points[1] ?? points[0])[1] >= cy;
     const name = `${call.mayDiffer ? "≈ " : ""}${clipped(call.label.replace(/ backward$/, isRoomy ? "$&" : " bwd"), isRoomy ? 18 : call.mayDiffer ? 14 : 16)}`;
     return s("g", {
       class: classes("dot", tone(stage, laneOf(call)), app.node?.row === call && "selected", (call.failed || isBlamed(stage, call)) && "failed"),
