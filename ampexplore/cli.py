@@ -14,7 +14,7 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from . import __version__
+from . import __version__, progress
 from ._capture import Capture
 from ._load import load
 from .analysis import ranks
@@ -148,15 +148,20 @@ def _run(options: argparse.Namespace) -> int:
     with _refusing():
         report = _destination(options.html, "report.html", but_not=[script])
         saved = options.save and _destination(options.save, "capture.ampx", but_not=[script, report])
-    for_ranks, written = saved or Path("ampexplore.ampx").absolute(), []
+    for_ranks = saved or Path("ampexplore.ampx").absolute()
+    written: list[Path] = []
 
     from ._script import ScriptRun
 
     def write(run: Capture) -> None:
+        file, page = saved, report
         if run._recording.world_size > 1:
-            written[:] = [run.save(_of_rank(for_ranks, run)), run.to_html(_of_rank(report, run))]
-        else:
-            written[:] = [*([run.save(saved)] if saved else []), run.to_html(report)]
+            file, page = _of_rank(for_ranks, run), _of_rank(report, run)
+        written[:] = [run.save(file)] if file else []  # First, as the page can take a while.
+        with progress.sent_to(lambda _: None):  # The script's own output is in the terminal.
+            written.append(run.to_html(page))
+        if file:
+            run.save(file)  # With the decompositions that the page worked out.
         _say(f"wrote {' and '.join(map(str, written))}.")
 
     job = ScriptRun(script, options.step, options.rules, options.stop, write)

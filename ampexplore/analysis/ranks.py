@@ -105,9 +105,10 @@ def _time(origin: Origin) -> tuple[int, ...]:
 
 
 def _grouped(found: list[tuple[int, Finding]], origins: list[Origin]) -> list[tuple[Finding, list[int]]]:
-    def order(pair: tuple[int, Finding]) -> tuple[int, int]:
+    def order(pair: tuple[int, Finding]) -> tuple[int, ...]:
         place = next((index for index, origin in enumerate(origins) if origin.finding is pair[1]), len(origins))
-        return place, _SEVERITIES.index(pair[1].severity)
+        # When one rank crashes, the others fail for want of it.
+        return place, _SEVERITIES.index(pair[1].severity), pair[1].check == "unrelated-exception"
 
     groups: dict[object, tuple[Finding, list[int]]] = {}
     for rank, finding in sorted(found, key=order):

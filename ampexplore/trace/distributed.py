@@ -92,6 +92,9 @@ class DistributedWitness(Witness):
         for node in self._collectives:
             for value in node.outputs:
                 _set_range(value, None)
+            for value in node.inputs:
+                if value.nonfinite is None:
+                    value.nonfinite = _nonfinite_in_parts(value, by_id) or None
         collectives = {node.id: node for node in self._collectives}
         for node in stage.nodes:
             if ".wait_tensor." in node.op and node.outputs:
@@ -135,6 +138,18 @@ class DistributedWitness(Witness):
 def _set_range(value: Value, source: Value | None) -> None:
     for field in ("low", "high", "nonfinite", "typical"):
         setattr(value, field, source and getattr(source, field))
+
+
+def _nonfinite_in_parts(buffer: Value, by_id: dict[str, Node]) -> int:
+    """A new bucket is filled part by part, and is never measured whole before it is sent."""
+    count, queue, seen = 0, [buffer.producer], set()
+    for node_id in queue:
+        if node_id and node_id not in seen and not is_collective((writer := by_id[node_id]).op):
+            seen.add(node_id)
+            count += sum(part.nonfinite or 0 for part in writer.outputs)
+            is_measured = any(part.nonfinite is not None for part in writer.outputs)
+            queue += [value.producer for value in writer.inputs if value.nonfinite is None or not is_measured]
+    return count
 
 
 def _called_by_fsdp() -> bool:

@@ -26,12 +26,6 @@ def summary(merged: Merged) -> str:
             head, *rest = findings.finding_lines(merged.recordings[ranks[0]], finding)
             lines += ["", f"{ranks_named(ranks)}: {head}", *rest]
     lines += ["", f"{findings.verdict(finding for finding, _ in merged.findings)}."]
-    for rank, recording in merged.recordings.items():
-        stage = recording.stages["eager"]
-        if stage.failure:
-            lines.append(
-                f"Rank {rank} stopped with {stage.failure.kind}: {stage.failure.message.partition(chr(10))[0]}"
-            )
     exchanges = Counter(_collective(node) for node in first.stages["eager"].nodes if is_collective(node.op))
     if exchanges:
         lines += [

@@ -67,6 +67,19 @@ for bad_value in (1e4, 0.0):  # A loss that overflows, and a finite loss with Na
     assert guard.step == (1 if rank == 1 else None)
     assert rank == 0 or guard.capture.diagnose()[0].severity == "error"
 
+model, scaler = ddp(), torch.amp.GradScaler("cpu")
+optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+for _ in range(2):  # The scale is too high for rank 1 alone. DDP makes new buckets in the second step.
+    with ax.record() as run:
+        with torch.autocast("cpu", torch.float16):
+            loss = model(x).float().mean() * (100 if rank else 1e-3)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    found = {finding.check: finding.severity for finding in run.findings}
+    assert set(found.values()) == {"note"} and ("nonfinite-from-other-rank" in found) == (rank == 0), run.findings
+
 guard, said = train(sharded, True, 1e4)
 assert guard.capture is None and (rank == 0 or (guard.step == 1 and "sharded" in said))
 
