@@ -1,6 +1,8 @@
 import copy
+import gc
 import inspect
 import math
+import weakref
 
 import pytest
 import torch
@@ -171,6 +173,12 @@ def test_half_weights_are_widened_for_the_reference_and_left_alone():
     assert all(p.grad is None for p in model.parameters())
 
 
+def test_a_custom_function_gets_widened_weights():
+    weight = torch.randn(64).bfloat16().requires_grad_()
+    run = ax.capture(lambda w: (Doubled.apply(w).float() * 1.001).sum(), weight, autocast=False)
+    assert run.gradient_errors().rel_error[0] == pytest.approx(0.001 / 1.001, rel=1e-3)
+
+
 def test_a_gradient_that_is_truly_zero_is_no_alarm():
     class Attention(nn.Module):
         def __init__(self):
@@ -339,6 +347,22 @@ def test_measuring_changes_nothing():
     assert all(p.grad is None and not p._backward_hooks for p in model.parameters())
 
 
+def test_no_activation_or_gradient_is_kept():
+    model, x = mlp()
+    seen = []
+
+    def watched(x):
+        output = model(x) * 1e5
+        seen.append(weakref.ref(output.untyped_storage()))
+        output.register_hook(lambda gradient: seen.append(weakref.ref(gradient.untyped_storage())))
+        return output.sum()
+
+    run = ax.capture(watched, x, dtype="fp16")
+    results = run.accuracy(), run.repair()
+    gc.collect()
+    assert results[1].ok and len(seen) > 10 and not any(ref() for ref in seen)
+
+
 def test_is_saved_and_needs_fresh_values(tmp_path):
     model, x = mlp()
     run = ax.capture(model, x, dtype="fp16", loss=torch.sum)
@@ -356,6 +380,19 @@ def test_notes_stay_text():
     model = nn.Sequential()
     model.add_module("<b>", nn.Linear(4, 4))
     assert "<b>" not in ax.capture(model, torch.randn(4, 4)).accuracy()._repr_html_()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_on_a_gpu_with_dropout():
+    model = nn.Sequential(nn.Linear(64, 256), nn.Dropout(0.3), nn.GELU(), nn.Linear(256, 64)).cuda()
+    x = torch.randn(128, 64, device="cuda")
+    table = ax.capture(model, x, dtype="bf16").accuracy()
+    assert table.attrs["rel_error"] < 0.02 and table.attrs["grad_error"] < 0.05
+    assert table.attrs["share_sum"] == pytest.approx(1, abs=0.02)
+    model[3].weight.data *= 3e5
+    fix = ax.capture(model, x, dtype="fp16", mode="no_grad").repair()
+    assert fix.ok and [site.module for site in fix.sites] == ["3"]
 
 
 @pytest.mark.slow

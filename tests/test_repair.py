@@ -166,6 +166,21 @@ def test_a_pin_holds_when_a_checkpoint_recomputes(how):
     assert apart(gradient(True), exact) < 0.01
 
 
+def test_says_when_pasted_code_cannot_reach_a_recomputation():
+    def normed(h):
+        return h * (h * h).mean(-1, keepdim=True).rsqrt()
+
+    def step(x, w):
+        return checkpoint(normed, x @ w, use_reentrant=False).float()[:, 0].sum()
+
+    x, w = torch.randn(6, 8) * 300, torch.randn(8, 8, requires_grad=True)
+    fix = ax.capture(step, (x, w), dtype="fp16", loss_scale=64).repair()
+    assert fix.ok and "`code` does not reach these calls" in " ".join(fix.notes)
+    with fix.apply():
+        (gradient,) = torch.autograd.grad(in_half(step, x, w), w)
+    assert apart(gradient, torch.autograd.grad(step(x, w), w)[0]) < 0.01
+
+
 def test_a_custom_backward_that_raises():
     case = load_case("undecorated_function")
     fn, args = case.build()

@@ -120,6 +120,10 @@ def power_of_two(scale: float) -> str:
     return f"2**{round(math.log2(scale))}"
 
 
+def about_leak(op: str) -> str:
+    return f"The float32 run is not all float32, so errors are understated: {op} stayed in half precision."
+
+
 def notes(accuracy: Accuracy, recording: Recording, facts: Facts) -> list[str]:
     return [
         *_about_outputs(accuracy, recording, facts),
@@ -132,7 +136,7 @@ def _about_outputs(accuracy: Accuracy, recording: Recording, facts: Facts) -> It
     if facts.reference_fault:
         yield f"The float32 run is bad too: it {facts.reference_fault}"[:400].rstrip(".") + "."
     if facts.leak:
-        yield f"The float32 run is not all float32, so errors are understated: {facts.leak} stayed in half precision."
+        yield about_leak(facts.leak)
     if facts.mixed_fault:
         yield f"The mixed run {facts.mixed_fault}. Only what ran before that is measured."
     if accuracy.rel_error is None:

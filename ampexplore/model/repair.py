@@ -71,7 +71,7 @@ class Result:
     - `followers`: how many of them are there only since they would raise on the results of the others.
     - `code_errors`: of a run with the pasted code, unless the runs were used up.
     - `sensitivity`: the errors that merely rounding the weights makes, if `bounds` were widened for them.
-    - `fault`: what is wrong with the float32 run.
+    - `fault`: what is wrong with the float32 run. `leak`: an operator that stayed in half precision there.
     """
 
     ending: Ending
@@ -89,4 +89,5 @@ class Result:
     alternatives: list[Alternative] = field(default_factory=list)
     sensitivity: Errors | None = None
     fault: str | None = None
+    leak: str | None = None
     compared_nothing: bool = False

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator
 from html import escape
 
-from ..analysis.accuracy import line_of
+from ..analysis.accuracy import about_leak, line_of
 from ..model.recording import Recording
 from ..model.repair import Errors, Result
 
@@ -45,8 +45,10 @@ def notes(result: Result, recording: Recording) -> Iterator[str]:
     if result.sensitivity:
         yield (
             "That is above the default, since this model is sensitive: rounding its weights alone leaves "
-            f"{_state(result.sensitivity)}. Pass tolerance= or grad_tolerance= to ask for less."
+            f"{_state(result.sensitivity)}. Pass tolerance= or grad_tolerance= to be stricter."
         )
+    if result.leak:
+        yield about_leak(result.leak)
     if result.compared_nothing:
         yield "The code returns no tensor and makes no gradient, so only whether it raises was checked."
     if result.sites:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import Function, _SingleLevelFunction
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -17,6 +17,7 @@ from ...model.accuracy import CallSite
 from .. import quiet_mode
 from ..calls import call_name
 from ..compat import C, patched, unobserved
+from ..functions import APPLY_IS_NATIVE
 from ..ops import Args, Kwargs, Op, tensors_among
 from .sites import Locator
 from .widen import HALVES, map_arguments, targets, widened, without_autocast
@@ -106,7 +107,7 @@ class _Widening(Interceptor):
                 _, args, kwargs = widened(None, args, kwargs, self._stand_in, self._dtype)
             return vars(C._FunctionBase)["apply"].__get__(None, cls)(*args, **kwargs)
 
-        stack.enter_context(patched(_SingleLevelFunction, "apply", classmethod(apply)))
+        stack.enter_context(patched(Function if APPLY_IS_NATIVE else _SingleLevelFunction, "apply", classmethod(apply)))
 
     def original(self, leaf: torch.Tensor) -> torch.Tensor:
         return self._originals.get(id(leaf), leaf)

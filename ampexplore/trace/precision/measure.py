@@ -151,7 +151,7 @@ class Measurement:
             accuracy.gradients, accuracy.grad_error = gradient_errors(
                 mixed.gradients, reference.gradients, in_half, scale
             )
-        mixed.gradients = {}
+        mixed.gradients.clear()
         if not self._recording.made_up_loss:
             ranges = list(follower.gradients.values())
             for name in in_half.intersection(reference.gradients) - {g.name for g in accuracy.gradients if g.near_zero}:

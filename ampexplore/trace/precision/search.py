@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +16,12 @@ from ...model.accuracy import CallSite, ScaleRange
 from ...model.recording import Recording
 from ...model.repair import DEFAULT_BOUNDS, Alternative, Errors, Patch, Result
 from ..program import Program
-from ..rerun import Rerun, in_float32, outputs_in, rerun
+from ..rerun import Rerun, outputs_in, rerun
 from .distance import relative_error, total_norm
-from .interceptors import AllInBfloat16, NoisyWeights, Pins, StandingPins
+from .handover import Handover
+from .interceptors import AllInBfloat16, AllInFloat32, NoisyWeights
 from .measure import Measurement, fault_of, with_fair_scale
-from .owners import Owners, Reached, Survey, is_whole, patch_of
+from .owners import Owners, Reached
 from .sites import Locator
 from .trial import Trial
 
@@ -60,17 +60,19 @@ class Search:
         self._sensitivity: Errors | None = None
         values = (value for node in recording.stages["eager"].nodes for value in node.inputs)
         self._has_weights = any(value.role == "parameter" for value in values)
-        self._locator, self._owners = Locator(program), Owners(program)
+        self._locator, self._owners = Locator(program), Owners(self._program)
         self._runs, self._limit = 0, max_runs - min(_KEPT_FOR_CONFIRMING, max_runs // 4)
         self._verdicts: dict[frozenset[CallSite], _Verdict] = {}
         self._measured: tuple[list[CallSite], plan.Leads] | None = None
         self._found: _Verdict | None = None
         self._loss_scales: ScaleRange | None = None
 
-    def run(self, output: Any, exception: Exception | None, write_code: Callable[[list[Patch]], str]) -> Result:
+    def run(
+        self, output: Any, exception: Exception | None, write_code: Callable[[list[Patch]], str]
+    ) -> tuple[Result, Handover]:
         """The capture's own `output` and `exception` spare a run where there are no gradients."""
         self._spend("float32")
-        self._reference = in_float32(self._program, self._recording)
+        self._reference = rerun(self._program, self._recording, widening := AllInFloat32())
         self._reference.output = None
         fault = fault_of(self._reference)
         if self._reference.gradients and not fault:
@@ -78,29 +80,22 @@ class Search:
             before = self._errors(rerun(self._program, self._recording))
         else:
             before = self._errors(Rerun(outputs=outputs_in(output), exception=exception))
-        result = Result("float32 is bad" if fault else "healthy", self._bounds, before, before, fault=fault)
+        result = Result("float32 is bad" if fault else "healthy", self._bounds, before, before)
+        result.fault, result.leak = fault, widening.leak
         result.compared_nothing = not (fault or self._reference.outputs or self._reference.gradients)
         if not fault and not before.meets(self._bounds):
             self._search(result)
+        handover = Handover(result, self._found.reached if self._found else {}, self._owners, self._locator)
         if result.ending not in ("healthy", "float32 is bad"):
             self._limit = self._max_runs
             with suppress(_OutOfRuns):
                 if self._found:
-                    self._confirm_code(self._found, result, write_code)
+                    result.code_errors = self._errors(handover.write_and_run(self._recording, write_code, self._spend))
                 self._try_alternatives(result)
         if self._bounds != result.bounds:
             result.bounds, result.sensitivity = self._bounds, self._sensitivity
         result.runs = self._runs
-        return result
-
-    def applier(self, result: Result) -> Callable[[], AbstractContextManager[Any]]:
-        """What puts the repair in force. It keeps no tensor of the search alive."""
-        owners = list(self._found.reached) if self._found else []
-        is_confirmed = result.code_errors is not None and result.code_errors.meets(result.bounds)
-        is_counted = any(numbers is not None for patch in result.patches for _, numbers in patch.calls)
-        if not result.sites or (is_confirmed and not is_counted and all(o.holder is not None for o in owners)):
-            return partial(self._owners.changed, owners, partial(_paste, result.code))
-        return partial(_pinned_by_line, Pins(self._locator, result.sites))
+        return result, handover
 
     def _search(self, result: Result) -> None:
         try:
@@ -184,7 +179,7 @@ class Search:
             return known
         sites = chosen
         while True:
-            self._spend("looking for overflows" if rescues else f"{len(sites)} sites in float32")
+            self._spend("looking for overflows" if rescues else f"sites in float32: {len(sites)}")
             trial = Trial(self._locator, sites, self._owners, rescues)
             errors = self._errors(rerun(self._owners.tracking(self._program), self._recording, trial))
             if trial.rescued:  # Those calls ran twice, so this run proves nothing.
@@ -195,26 +190,6 @@ class Search:
         verdict = _Verdict(chosen, list(trial.used | trial.sites), errors, trial.reached)
         self._verdicts[frozenset(chosen)] = verdict
         return verdict
-
-    def _confirm_code(self, found: _Verdict, result: Result, write_code: Callable[[list[Patch]], str]) -> None:
-        counted = [owner for owner, sites in found.reached.items() if not is_whole(owner, sites, self._recording)]
-        survey = Survey(self._locator, found.sites, self._owners)
-        try:
-            if counted:
-                self._spend("numbering the calls")
-                with self._owners.changed(counted, partial(survey.wrap, counted)) as program:
-                    rerun(self._as_searched(self._owners.tracking(program)), self._recording, survey)
-        finally:
-            result.patches = [
-                patch_of(o, sites, survey if o in counted else None) for o, sites in found.reached.items()
-            ]
-            result.code = write_code(result.patches)
-        self._spend("the code to paste")
-        with self._owners.changed(found.reached, partial(_paste, result.code)) as program:
-            result.code_errors = self._errors(rerun(self._as_searched(program), self._recording))
-
-    def _as_searched(self, program: Program) -> Program:
-        return program.variant(loss_scale=self._program.settings.loss_scale)
 
     def _try_alternatives(self, result: Result) -> None:
         devices = self._program.settings.device, self._program.settings.rules
@@ -264,14 +239,3 @@ class Search:
             raise _OutOfRuns
         self._runs += runs
         self._report(f"run {self._runs} of at most {self._max_runs}, {doing}")
-
-
-def _paste(code: str, variables: dict[str, Any]) -> None:
-    exec(compile(code, "<repair>", "exec"), variables)
-
-
-@contextmanager
-def _pinned_by_line(pins: Pins) -> Iterator[None]:
-    """Compiled code has no lines, so it runs uncompiled meanwhile."""
-    with torch.compiler.set_stance("force_eager"), StandingPins(pins).installed():
-        yield
