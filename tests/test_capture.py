@@ -11,7 +11,7 @@ from collections import UserDict
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from helpers import CASES, line_of, load_case, one, rows, same_bits
+from helpers import CASES, COMPILED, line_of, load_case, one, rows, same_bits
 from torch import nn
 
 import ampexplore as ax
@@ -215,15 +215,17 @@ def test_an_error_of_plain_python_has_a_line_and_blames_no_op():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", sorted(path.stem for path in CASES.glob("*.py")))
-def test_every_case_is_captured_in_every_stage(name, tmp_path):
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_every_case_is_captured_in_every_stage(name, compiled, tmp_path):
     case = load_case(name)
     run = ax.capture(*case.build(), **case.SETTINGS)
     if not getattr(case, "DEPENDS_ON_CPU", False):
         assert (run.exception is not None) == ((case.TRUTH or {}).get("symptom") == "exception")
-    for stage in run.stages:
+    stages = [stage for stage in run.stages if stage == "eager" or (compiled and stage in COMPILED)]
+    for stage in stages:
         status = run.table(stage).attrs["status"]
         assert status == "ok" or run.exception or getattr(case, "DEPENDS_ON_CPU", False), run.notes(stage)
-    run.to_html(tmp_path / "report.html")
+    run.to_html(tmp_path / "report.html", stages)
     if failure := run._recording.stages["eager"].failure:
         assert run._recording.code(failure.site).endswith("# culprit")
     if case.TRUTH:

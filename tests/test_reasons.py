@@ -60,7 +60,7 @@ def test_no_change_no_reason():
         return F.embedding(ids, table).float().masked_fill(mask, 0).max(-1).values * 2
 
     run = ax.capture(unchanged, (full(4, 2), torch.tensor([1, 3]), torch.tensor([True, False])), mode="no_grad")
-    for stage in run.stages:
+    for stage in ("eager", *COMPILED):
         assert set(run.table(stage).reason) == {None}
 
 
