@@ -23,8 +23,6 @@ _CAST_ORIGINS = {
 def of_call(whole: Whole, steps: list[Step], replay: Replay, registry: Registry) -> Why:
     head = whole.head
     name = head.call.name
-    if head.kind == "placeholder":
-        return Why(f"{head.name or name} is an input of the graph: nothing is computed here.")
     if whole.boundary:
         if op := op_of(head):
             return registry.why(op)
@@ -113,7 +111,7 @@ def of_differences(ops: list[Op], replay: Replay, registry: Registry) -> Iterato
 
 
 def remarks(whole: Whole, replay: Replay) -> Iterator[str]:
-    if not _is_eager(whole) and whole.head.kind != "placeholder":
+    if not _is_eager(whole):
         yield "No eager call is linked to this node, so the tree is that of the node alone."
     ran = _work(whole.forward)
     eager = [route for route in replay.routes if route.tracer == "eager" and not route.error]

@@ -107,8 +107,8 @@ class Replayer:
             args, kwargs = request.called.arguments(lambda _: next(supply))
             return request.called.func(*args, **kwargs)
 
-        def take(graph: fx.GraphModule, _: Any) -> None:
-            raise _Traced(graph)
+        def take(gm: fx.GraphModule, example_inputs: Any) -> None:
+            raise _Traced(gm)
 
         with self._under(request, mode) as arguments:
             tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]

@@ -67,6 +67,8 @@ class _Grower:
 
     def tree(self, whole: Whole, replay: Replay) -> Tree:
         takes, returns = self._dtypes(whole, replay)
+        if whole.head.kind == "placeholder":
+            return Tree("graph input", (), returns, Why("Nothing is computed here: the graph is given this value."))
         branches = self._branches(whole, replay, takes, returns)
         ran = list(filter(None, map(op_of, whole.forward)))
         working = [op for op in ran if op.kind == "op" and not op.allocates]
@@ -137,9 +139,7 @@ class _Grower:
 
     def _is_step(self, node: Node) -> bool:
         """The boundary of a Function or a composite op adds nothing to the ops within it."""
-        if node.kind == "group":
-            return (op := op_of(node)) is not None and not self._registry.splits(op)
-        return node.kind != "placeholder"
+        return node.kind != "group" or ((op := op_of(node)) is not None and not self._registry.splits(op))
 
     def _step(self, node: Node, whole: Whole, via: tuple[str, ...], takes: Dtypes, returns: Dtypes) -> Step:
         operands, results = (tuple(value.dtype for value in values) for values in (node.inputs, node.outputs))

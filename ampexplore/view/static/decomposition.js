@@ -108,7 +108,7 @@ function dcCells(tree, branch, views) {
   if (!branch.levels.length) return [op, h("td", { colspan: 3 }, dcMuted("no table applies"))];
   const outlines = branch.levels.map((level) => dcShown(level.steps, views).map((step) => `${step.name} ${step.dtype} ${step.mark}`).join());
   return [op, ...branch.levels.map((level, index) => h("td", { class: "dc-next", title: dcCited(tree, level.why) },
-    outlines[index] && outlines[index] === outlines[index - 1] ? dcMuted("the same") : dcLevel(tree, level, views)))];
+    outlines[index] && outlines[index] === outlines[index - 1] ? dcMuted(`as ${DC_LEVELS[index - 1]}`) : dcLevel(tree, level, views)))];
 }
 
 function dcLevel(tree, level, views) {
