@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import PlainLog, dtypes_in, line_of, one, rows
+from lab import reopen_with_a_new_kernel, running_notebook
 from pages import visit
 from torch import nn
 from torch._decomp import core_aten_decompositions
@@ -429,3 +430,14 @@ def test_the_notebook_output_draws_the_tree_and_keeps_names_as_text(browser, tmp
         before = page.locator(".dc-op").count()
         page.get_by_label("Show views").check()
         assert page.locator(".dc-op").count() > before
+
+
+@pytest.mark.slow
+def test_jupyterlab_draws_the_tree_and_keeps_it_when_the_kernel_is_gone(browser, tmp_path):
+    cell = "import torch, ampexplore as ax\nax.decompose(torch.nn.functional.instance_norm, torch.randn(2, 4, 8))"
+    with running_notebook(browser, tmp_path, cell) as page:
+        box = page.locator(".dc-op", has_text="native_batch_norm")
+        box.wait_for(timeout=180_000)
+        reopen_with_a_new_kernel(page)
+        box.wait_for()
+        assert "CompositeImplicitAutograd kernel" in page.locator(".dc-view").inner_text()
