@@ -90,6 +90,13 @@ LOOPS = {
         "for step in (1, 2, 3):\n forward(step).backward()\n optimizer.step()",
         [2],
     ),
+    "loader with workers that call a module": (
+        "def collate(sizes):\n model(torch.ones(4))\n return sizes[0]\n"
+        "options = dict(num_workers=1, collate_fn=collate, multiprocessing_context='fork')\n"
+        "for epoch in (1, 2):\n for step in torch.utils.data.DataLoader([epoch], **options):\n"
+        "  forward(step).backward()\n  optimizer.step()",
+        [2],
+    ),
     "compiled": (
         "def train(step):\n forward(step).backward()\n optimizer.step()\n"
         "train = torch.compile(train, backend='eager')\nfor step in (1, 2, 3): train(step)",

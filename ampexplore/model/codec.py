@@ -7,7 +7,7 @@ import math
 import types
 import typing
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple, Union
 
 from .graph import Call, Scope, Value
@@ -66,7 +66,7 @@ def decode(data: Any) -> Recording:
     decoder = _Decoder()
     _expect(data, dict, "an object")
     for kind, name in TABLES.items():
-        _at(name, lambda rows, kind=kind: decoder.fill_table(kind, rows), data.get(name, []))
+        _at(name, partial(decoder.fill_table, kind), data.get(name, []))
     recording: Recording = _at("recording", decoder.converter(Recording), data.get("recording"))
     for stage in list(recording.stages.values()):
         recording.add(stage)

@@ -128,7 +128,7 @@ class DistributedWitness(Witness):
         names = {
             storage._cdata: name
             for tensor, name in self.run.program.names.named()
-            if ranks.is_dtensor(tensor) and (storage := storage_of(tensor._local_tensor)) is not None
+            if ranks.is_dtensor(tensor) and (storage := storage_of(ranks.local(tensor))) is not None
         }
         for ref, value in self.recorder.values.outside if names else ():
             if not value.name and (tensor := ref()) is not None and (storage := storage_of(tensor)) is not None:

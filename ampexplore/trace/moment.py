@@ -102,12 +102,12 @@ class Moment:
                 for generator, state in self._generators:
                     stack.callback(generator.set_state, generator.get_state())
                     generator.set_state(state)
-                for tensor, then in self._contents:
+                for tensor, contents in self._contents:
                     if tensor.is_leaf:
                         stack.callback(setattr, tensor, "grad", tensor.grad)
                         tensor.grad = None
                     stack.callback(setattr, tensor, "data", tensor.data)
-                    tensor.data = then.to(tensor.device)
+                    tensor.data = contents.to(tensor.device)
             yield
 
 
@@ -161,8 +161,9 @@ def _variables(fn: Any) -> list[tuple[Any, Any]]:
     """A function may take its batch, or the number of the step, from the loop's variables."""
     if not isinstance(fn, types.FunctionType):
         return []
+    cells: list[Any] = [*(fn.__closure__ or ()), *(_Entry(fn.__globals__, name) for name in fn.__code__.co_names)]
     found = []
-    for cell in (*(fn.__closure__ or ()), *(_Entry(fn.__globals__, name) for name in fn.__code__.co_names)):
+    for cell in cells:
         with suppress(ValueError):  # Empty.
             found.append((cell, cell.cell_contents))
     return found
