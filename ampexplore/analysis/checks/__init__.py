@@ -60,7 +60,7 @@ def unchecked(recording: Recording) -> list[str]:
     """Sentences on what the findings do not cover."""
     settings, stage, said = recording.settings, recording.stages["eager"], []
     if settings.fake:
-        said.append("Overflow, underflow and lost digits: this capture has no values (fake=True).")
+        said.append("Overflow, underflow, lost digits and missing kernels: nothing was computed (fake=True).")
     if stage.failure:
         said.append("Whatever would have run after the exception.")
     elif not any(node.call.phase == "backward" for node in stage.nodes):

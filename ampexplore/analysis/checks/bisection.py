@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 from ...model.finding import Harm, Trial
@@ -23,6 +24,8 @@ _MOST_LINES = 4
 
 def harm(facts: Facts, run: Trial) -> Harm | None:
     """What is wrong with a run. Healthy errors grow with the root of the depth."""
+    if facts.recording.made_up_loss and facts.settings.dtype == "float16":
+        run = replace(run, finite_gradients=True, grad_error=None)
     if not run.sound:
         scaled = facts.settings.loss_scale > 1 or facts.recording.scaler_steps
         return None if scaled and run.finite_outputs and not run.failure else "breakage"

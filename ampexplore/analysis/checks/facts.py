@@ -10,7 +10,7 @@ from typing import Literal
 
 from ...model.dtypes import is_float
 from ...model.finding import Diagnosis, Severity
-from ...model.graph import Node, Phase, Site, Value
+from ...model.graph import Failure, Node, Phase, Site, Value
 from ...model.recording import Recording
 from .formats import HALVES, figure, listing
 
@@ -109,6 +109,15 @@ def read_values(node: Node) -> list[Value]:
     return node.inputs[1:] if name in ("copy", "fill") else node.inputs
 
 
+def _foreseen_failure(nodes: list[Node]) -> Failure | None:
+    """Fake kernels let operands of two dtypes through where real ones do not."""
+    for node in nodes:
+        if base(node) in MATRIX_OPS and len({value.dtype for value in floats(node.inputs)}) > 1:
+            message = f"with real tensors, {base(node)} refuses operands of two dtypes"
+            return Failure("RuntimeError", message, node.call.phase, node.call.site, node.id)
+    return None
+
+
 class Facts:
     """One recording, with the indexes that the checks share."""
 
@@ -117,6 +126,8 @@ class Facts:
         self.by_id, self.place = recording.by_id, recording.place
         self.stage = recording.stages["eager"]
         self.nodes, self.failure = self.stage.nodes, self.stage.failure
+        if self.settings.fake and self.failure is None:
+            self.failure = _foreseen_failure(self.nodes)
         self.failed = self.by_id.get(self.failure.node_id or "") if self.failure else None
         self.failure_id = self.failed.id if self.failed else "exception"  # What a lead covers, if it explains it.
         self.diagnosis = recording.diagnosis or Diagnosis()

@@ -52,10 +52,11 @@ def _gradients(facts: Facts, node: Node) -> list[Value]:
 
 
 def _carries_gradient(facts: Facts, node: Node) -> bool:
-    """Backward also transposes and unpacks what forward saved."""
+    """Backward also transposes and unpacks what forward saved, and makes zeros to fill in."""
     while node.kind == "view" and node.inputs and (earlier := facts.maker(node.inputs[0])):
         node = earlier
-    return node.call.phase == "backward" and node.kind != "view"
+    is_filler = not read_values(node) and not any(value.max_abs for value in node.outputs)
+    return node.call.phase == "backward" and node.kind != "view" and not is_filler
 
 
 def _starved(facts: Facts, backward: list[Node]) -> tuple[dict[str, Node], set[str]]:
@@ -67,11 +68,10 @@ def _starved(facts: Facts, backward: list[Node]) -> tuple[dict[str, Node], set[s
         incoming = max((value.max_abs or 0 for value in gradients), default=0.0)
         is_flushed = node.outputs[0].dtype == "float16" and node.kind != "view" and peak <= _STARVED
         cancels = base(node) in ("add", "sub", "sum") or "softmax" in base(node) or "norm" in base(node)
-        if gradients and all(value.producer in starved for value in gradients):
-            starved[node.id] = starved[gradients[0].producer or ""]
-        elif (gradients and all(value.producer in noise for value in gradients)) or (
-            cancels and peak < 1e-4 * incoming
-        ):
+        signals = [value.producer or "" for value in gradients if value.producer not in noise]
+        if signals and all(signal in starved for signal in signals):
+            starved[node.id] = starved[signals[0]]
+        elif (gradients and not signals) or (cancels and peak < 1e-4 * incoming):
             noise.add(node.id)
         elif is_flushed and 0 < _expected(facts, node, incoming) < 1e-4:
             starved[node.id] = node

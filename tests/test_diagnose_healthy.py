@@ -1,0 +1,79 @@
+"""Networks put together at random from stock layers have no fault, and must draw no alarm."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import alarms, total
+from torch import nn
+
+import ampexplore as ax
+
+WIDTH = 16
+
+
+class Apply(nn.Module):
+    def __init__(self, fn, *layers):
+        super().__init__()
+        self.fn, self.layers = fn, nn.ModuleList(layers)
+
+    def forward(self, x):
+        return self.fn(x, *self.layers)
+
+
+def linear():
+    return nn.Linear(WIDTH, WIDTH)
+
+
+def attend(x, layer):
+    future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+    return x + (layer(x) @ x.mT / 4).masked_fill(future, -torch.inf).softmax(-1) @ x
+
+
+def route(x, gate, expert):
+    weight, choice = gate(x).softmax(-1).max(-1, keepdim=True)
+    return x + weight * torch.where(choice % 2 == 0, expert(x), -expert(x))
+
+
+LAYERS = [
+    lambda: nn.Sequential(linear(), nn.ReLU()),
+    lambda: nn.Sequential(linear(), nn.GELU(), nn.Dropout(0.1)),
+    lambda: nn.Sequential(linear(), nn.Tanh()),
+    lambda: nn.LayerNorm(WIDTH),
+    lambda: nn.RMSNorm(WIDTH, eps=1e-6),
+    lambda: nn.TransformerEncoderLayer(WIDTH, 2, 32, batch_first=True),
+    lambda: Apply(attend, linear()),
+    lambda: Apply(route, linear(), linear()),
+    lambda: Apply(lambda x, a, b: x + a(x) * F.silu(b(x)), linear(), linear()),
+    lambda: Apply(
+        lambda x, conv, norm: norm(conv(x.mT)).mT, nn.Conv1d(WIDTH, WIDTH, 3, padding=1), nn.BatchNorm1d(WIDTH)
+    ),
+    lambda: Apply(lambda x, rnn: rnn(x.float())[0], nn.GRU(WIDTH, WIDTH, batch_first=True)),
+]
+ENDS = [
+    lambda y, x: y,
+    lambda y, x: y.softmax(-1),
+    lambda y, x: F.normalize(y, dim=-1),
+    lambda y, x: (y.mean(), y.argmax(-1)),
+    lambda y, x: F.mse_loss(y, x),
+    lambda y, x: F.cross_entropy(y.flatten(0, 1), x.argmax(-1).flatten()),
+    lambda y, x: y[:, -1, 0],
+]
+
+
+def false_alarms(seed):
+    choose = random.Random(seed)
+    torch.manual_seed(seed)
+    net = nn.Sequential(linear(), *(choose.choice(LAYERS)() for _ in range(choose.randint(1, 4))))
+    end, x = choose.choice(ENDS), torch.randn(choose.choice([2, 4]), choose.choice([3, 8]), WIDTH)
+    dtype, rules = choose.choice(["float16", "bfloat16"]), choose.choice(["cpu", "cuda"])
+    run = ax.capture(Apply(lambda x, net: end(net(x), x), net), (x,), dtype=dtype, rules=rules, loss=total)
+    assert run.exception is None
+    return alarms(run.diagnose())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 200))])
+def test_a_random_network_draws_no_alarm(seed):
+    assert false_alarms(seed) == []
