@@ -1,7 +1,9 @@
 """The verdict itself: its numbers, its grouping, its texts, and captures that cannot run again."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from programs import alarms, further, samples
 from torch import nn
 
 import ampexplore as ax
-from ampexplore.analysis.checks import formats, import_hint
+from ampexplore.analysis.checks import CHECKS, formats, import_hint
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -98,6 +100,24 @@ def test_the_users_text_stays_text():
     assert found[0].check == "unrelated-exception"
     assert "nothing to do with precision" in found[0].message
     assert "<script>" not in found._repr_html_() and "&lt;script&gt;" in found._repr_html_()
+
+
+def test_a_failure_that_only_observing_causes_is_no_fault():
+    def step(x):
+        assert len(torch.overrides._get_current_function_mode_stack()) == 0
+        return x + 1
+
+    assert [(f.check, f.severity) for f in ax.capture(step, (torch.ones(1),)).diagnose()] == [("observed-only", "note")]
+
+
+def test_an_eps_of_zero_that_is_not_needed_yet_is_a_note():
+    found = ax.capture(lambda h: h / (h.abs() + 1e-8), (torch.ones(3).half(),), dtype="float16").diagnose()
+    assert [(finding.check, finding.severity) for finding in found] == [("eps-lost", "note")]
+
+
+def test_the_docs_have_a_row_for_each_check():
+    page = (Path(__file__).parents[1] / "docs" / "checks.md").read_text()
+    assert sorted(re.findall(r"^\| `([a-z0-9-]+)` \| (?:error|warning|note)", page, re.M)) == sorted(CHECKS)
 
 
 def test_a_missing_decorator_gets_its_import():

@@ -52,7 +52,10 @@ class Examination:
         if mixed is None or checks.is_healthy(mixed, self._recording.settings.dtype):
             return
         leads = checks.leads(replace(self._recording, diagnosis=self.diagnosis))
-        open_leads = [lead for lead in leads if lead.nodes and (lead.severity != "note" or lead.if_harmed)]
+        in_doubt = not any(map(bisection.explains, leads))
+        open_leads = [
+            lead for lead in leads if lead.nodes and (lead.severity != "note" or (in_doubt and lead.if_harmed))
+        ]
         for node, remedy in [(lead.nodes[0], lead.remedy) for lead in open_leads if lead.remedy][:_MOST_TRIALS]:
             self._report(f"trying {remedy.described(self._facts)}")
             self.diagnosis.trials[node.id] = self._judged(self._with(remedy), self._reference)
@@ -65,7 +68,7 @@ class Examination:
         if any(checks.cures(mixed, trial, dtype) for trial in self.diagnosis.trials.values()):
             return
         leads = checks.leads(replace(self._recording, diagnosis=self.diagnosis))
-        if any(lead.severity == "error" and lead.check not in bisection.UNEXPLAINED for lead in leads):
+        if any(map(bisection.explains, leads)):
             return
         program, reference = self._program, self._reference
         harm = bisection.harm(self._facts, mixed)
@@ -162,8 +165,9 @@ def _judged(run: Rerun, reference: Rerun, floors: dict[str, float]) -> Trial:
 
 def _error(value: torch.Tensor, reference: torch.Tensor, floor: float) -> float:
     if not (reference.is_floating_point() or reference.is_complex()):
-        # Close choices flip in healthy code, so a few of them count for little.
-        return max(0.0, relative_error({"": value}, {"": reference}) - 2 / max(reference.numel(), 1)) / 2
+        # In healthy code close choices flip, and rounded numbers are off by one.
+        flipped = relative_error({"": value}, {"": reference}) - 2 / max(reference.numel(), 1)
+        return max(0.0, min(flipped / 2, distance(value, reference).relative))
     found = distance(value, reference)
     found.reference = max(found.reference, floor**2)
     return found.relative

@@ -10,7 +10,7 @@ from functools import cache
 
 from ...model.finding import Harm, Trial
 from ...model.graph import Node
-from .facts import MATRIX_OPS, Facts, base, floats, is_half, makes_choice
+from .facts import MATRIX_OPS, Facts, Lead, base, floats, is_half, makes_choice
 from .formats import HALVES
 
 # Errors that say that something broke, and not which rounding broke it.
@@ -20,6 +20,10 @@ _RUINOUS = {"float16": 0.02, "bfloat16": 0.05}
 _RUINOUS_IN_GRADIENTS = 0.3
 _NOISE = 30.0  # A gradient that is this far off was zero but for rounding.
 _MOST_LINES = 4
+
+
+def explains(lead: Lead) -> bool:
+    return lead.severity == "error" and lead.check not in UNEXPLAINED
 
 
 def harm(facts: Facts, run: Trial) -> Harm | None:

@@ -168,7 +168,11 @@ def _mismatch(facts: Facts, node: Node, dtypes: list[str], nodes: list[Node]) ->
             f"Call the plain form and assign its result:\nout[...] = torch.{base(node)}(...)",
             nodes,
         )
-    why = f"Autocast does not cover {base(node)}, and it does not promote" if node.autocast else "Autocast is off here"
+    why = (
+        f"Autocast does not cover {base(node)}, and it does not promote"
+        if node.autocast
+        else "Backward runs with autocast off"
+    )
     if node.listed:
         why = f"Autocast does not cast all the operands of {listed_name(node)}"
     writes = in_place(node) or base(node).startswith(("index_", "scatter", "masked_scatter", "put"))

@@ -10,7 +10,7 @@ from typing import Literal
 
 from ...model.dtypes import is_float
 from ...model.finding import Diagnosis, Severity
-from ...model.graph import Failure, Node, Phase, Site, Value
+from ...model.graph import GRADIENT_SUM, Failure, Node, Phase, Site, Value
 from ...model.recording import Recording
 from .formats import HALVES, figure, listing
 
@@ -21,6 +21,7 @@ MATRIX_OPS = frozenset(
 HARMLESS_ERROR = {"float16": 0.004, "bfloat16": 0.02}
 # Names of calls that would read as plain words.
 _SPELLED = {name: f".{name}()" for name in "to type float half bfloat16 double long int".split()} | {
+    GRADIENT_SUM: "a sum of gradients",
     "setitem": "the assignment",
     "getitem": "the indexing",
 }
@@ -169,8 +170,8 @@ class Facts:
     def name(self, node: Node) -> str:
         """A node by the call that the user wrote: "linear", "the backward of linear"."""
         forward = self.by_id.get(node.forward_id or "")
-        if node.call.phase == "backward" and forward and not node.call.group:
-            return f"the backward of {forward.call.name}"
+        if node.call.phase == "backward" and forward and not node.call.group and "Backward" in node.call.name:
+            return f"the backward of {_SPELLED.get(forward.call.name, forward.call.name)}"
         return _SPELLED.get(node.call.name, node.call.name)
 
     def at(self, node: Node) -> str:

@@ -92,7 +92,8 @@ class _Spread:
         return [node for node in nodes if node.call not in born and node.kind == "op" and node.id in self.blame]
 
     def _follow(self, node: Node) -> None:
-        tainted = [value for value in read_values(node) if value.nonfinite]
+        # A buffer that was filled piece by piece has no range.
+        tainted = [v for v in read_values(node) if v.nonfinite or (v.nonfinite is None and v.producer in self.blame)]
         sources = [i for i in (*(value.producer for value in tainted), *node.after) if i in self.blame and i]
         inherited = min((self.blame[i] for i in sources), key=_gravity, default=None)
         self.earlier[node.id] = sources
@@ -186,6 +187,8 @@ class _Spread:
                 continue
             if node.call.name == "AccumulateGrad":
                 yield node.id, "the gradients", True
+            elif base(node).startswith("_fused") and not node.outputs[0].nonfinite:
+                continue  # Its results include the gradients that made it skip the step.
             elif in_place(node) and (state := facts.states.get(node.id)) and not state.nonfinite:
                 yield node.id, "the weights" if node.call.phase == "optimizer" else state.name or "stored state", False
             elif node.call.phase == "forward" and not self._is_read(node):
@@ -207,7 +210,7 @@ class _Spread:
         if collective := origins.bringer(facts, node):
             if any(value.nonfinite for value in collective.inputs):
                 return None  # This rank sent one too, and that has its own origin.
-            lead = origins.received(facts, collective, spoils_weights="the weights" in origin.reached)
+            lead = origins.received(facts, collective)
         elif origin.kind == "overflow":
             lead = origins.overflow(facts, node)
         elif origin.kind == "constant":

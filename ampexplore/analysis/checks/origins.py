@@ -191,8 +191,9 @@ def bringer(facts: Facts, node: Node) -> Node | None:
     return next((other for other in facts.upstream(values, only_passes_on) if is_collective(other.op)), None)
 
 
-def received(facts: Facts, collective: Node, spoils_weights: bool) -> Lead:
-    is_skipped = bool(facts.recording.scaler_steps) and collective.call.phase != "forward" and not spoils_weights
+def received(facts: Facts, collective: Node) -> Lead:
+    rounds = [step for step in facts.recording.scaler_steps if step.first_node <= int(collective.id[1:])]
+    is_skipped = bool(rounds) and rounds[-1].skipped is not False and collective.call.phase != "forward"
     return Lead(
         "nonfinite-from-other-rank",
         "note" if is_skipped else "error",

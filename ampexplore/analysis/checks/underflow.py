@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...model.graph import Node, Value
+from ...model.graph import Node
 from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, read_values
 from .formats import FLOAT16_TINY, figure, listing
 
@@ -41,30 +41,36 @@ def check(facts: Facts) -> Iterator[Lead]:
             lead.nodes += lost
             yield lead
     faint = (n for n in halves if n.kind != "view" and n.id not in noise and 0 < (n.outputs[0].typical or 0) < _FAINT)
-    if not victims and not facts.recording.made_up_loss and (first := next(faint, None)):
+    mixed = facts.diagnosis.mixed
+    is_cleared = mixed is not None and mixed.grad_error is not None and mixed.grad_error < 0.01
+    if not (victims or is_cleared or facts.recording.made_up_loss) and (first := next(faint, None)):
         lead = _lead(facts, first, halves, "Smaller elements lose their digits or become zero.")
         lead.if_harmed = "warning"
         yield lead
 
 
-def _gradients(facts: Facts, node: Node) -> list[Value]:
-    return [v for v in floats(read_values(node)) if (maker := facts.maker(v)) and _carries_gradient(facts, maker)]
-
-
-def _carries_gradient(facts: Facts, node: Node) -> bool:
-    """Backward also transposes and unpacks what forward saved, and makes zeros to fill in."""
-    while node.kind == "view" and node.inputs and (earlier := facts.maker(node.inputs[0])):
-        node = earlier
-    is_filler = not read_values(node) and not any(value.max_abs for value in node.outputs)
-    return node.call.phase == "backward" and node.kind != "view" and not is_filler
+def _carriers(backward: list[Node]) -> set[str]:
+    """The nodes whose results are gradients. Backward also computes with what forward saved, and makes zeros."""
+    found: set[str] = set()
+    for node in backward:
+        values = floats(read_values(node))
+        is_seed = base(node) == "ones_like" or any(not (value.producer or value.name) for value in values)
+        if is_seed or found.intersection(node.after) or any(value.producer in found for value in values):
+            found.add(node.id)
+    return found
 
 
 def _starved(facts: Facts, backward: list[Node]) -> tuple[dict[str, Node], set[str]]:
-    """For each node that has only flushed gradients, where they were flushed; and those that truly are zero."""
+    """For each node that has only flushed gradients, where they were flushed; and those that carry no signal."""
     starved: dict[str, Node] = {}
     noise: set[str] = set()
+    carriers = _carriers(backward)
     for node in backward:
-        gradients, peak = _gradients(facts, node), floats(node.outputs)[0].max_abs or 0
+        if node.id not in carriers:
+            noise.add(node.id)
+            continue
+        gradients = [value for value in floats(read_values(node)) if value.producer in carriers]
+        peak = floats(node.outputs)[0].max_abs or 0
         incoming = max((value.max_abs or 0 for value in gradients), default=0.0)
         is_flushed = node.outputs[0].dtype == "float16" and node.kind != "view" and peak <= _STARVED
         cancels = base(node) in ("add", "sub", "sum") or "softmax" in base(node) or "norm" in base(node)

@@ -7,7 +7,7 @@ from torch.amp import custom_bwd, custom_fwd
 from torch.utils.checkpoint import checkpoint
 from programs import case
 
-@case("function-backward-autocast", "bfloat16", "train", autocast=False)
+@case("dtype-mismatch", "bfloat16", "train", autocast=False)
 def region_inside_forward(fixed):
     class Product(torch.autograd.Function):
         @staticmethod
@@ -54,7 +54,7 @@ def decorators_for_another_accelerator(fixed):
     return lambda x: Exp.apply(fc(x)), (torch.randn(3, 4) * 900,)
 
 @case("precision-exception", "bfloat16", "train")
-def in_place_on_a_cached_weight(fixed):
+def check_that_compares_dtypes(fixed):
     fc = nn.Linear(4, 4)
     def run(x):
         y = fc(x)
@@ -62,7 +62,7 @@ def in_place_on_a_cached_weight(fixed):
         return y
     return run, (torch.randn(3, 4),)
 
-@case("half-outside-autocast", "bfloat16", "train")
+@case("dtype-mismatch", "bfloat16", "train")
 def hook_runs_in_backward(fixed):
     fc, projection = nn.Linear(4, 4), torch.randn(4, 4)
     def run(x):
@@ -247,6 +247,13 @@ def attention_fast_path(fixed):
         y = encoder(x)  # culprit
         return (y.float() if fixed else y).mean(1)
     return run, (torch.randn(2, 5, 8),)
+
+@case("compile-result-differs", "float16", backend="aot_eager")
+def other_order_while_compiling(fixed):
+    def run(q):
+        late = torch.compiler.is_compiling() and not fixed
+        return (q @ q.T) / 64 if late else (q / 64) @ q.T  # culprit
+    return run, (torch.randn(4, 8) * 200,)
 
 @case("promotion", "bfloat16")
 def float64_table(fixed):
