@@ -150,6 +150,35 @@ def test_trying_the_decorators_leaves_the_function_as_it_was():
     assert "hides the fault" in run.diagnose(compiled=True)[0].message
 
 
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("compiled_backward_overflow", "With that setting, backward has eager's dtypes."),
+        ("functions.overflow_in_a_handwritten_backward", "With these decorators on Log, all outputs and gradients"),
+        ("no_loss_scaling", "the error of the gradients falls from 100%"),
+        ("running_loss_total", "in float32, the error of the output falls from 25%"),
+    ],
+)
+def test_each_kind_of_fix_is_run(name, said):
+    assert said in PROGRAMS[name].capture(False).diagnose()[0].confirmed
+
+
+def test_a_scaler_does_not_excuse_an_overflow_of_what_was_saved():
+    class Shrink(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0] ** 2
+
+    x = torch.full((2,), 300.0).half().requires_grad_()
+    run = ax.capture(Shrink, (x,), dtype="float16", loss=lambda y: y.float().sum() * 1e-5, loss_scale=1024)
+    assert [(finding.check, finding.severity) for finding in run.findings] == [("overflow", "error")]
+
+
 def test_diagnosing_changes_nothing():
     model, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), Squares()), torch.randn(4, 8)
     model[1].weight.data.fill_(400)

@@ -88,6 +88,7 @@ class Diagnosis:
     - `trials`: runs with a finding's fix, against `float32`, by the id of the finding's first node.
     - `peaks`: by node id, the magnitudes beyond float16's range that the float32 run has there.
     - `differences`: the calls whose dtypes the compiler changes.
+    - `backward_setting_helps`: `backward_pass_autocast = "off"` keeps a float32 backward in float32.
     - `unchecked`: sentences on what could not be run.
     """
 
@@ -98,4 +99,5 @@ class Diagnosis:
     trials: dict[str, Trial] = field(default_factory=dict)
     peaks: dict[str, float] = field(default_factory=dict)
     differences: list[Difference] = field(default_factory=list)
+    backward_setting_helps: bool = False
     unchecked: list[str] = field(default_factory=list)

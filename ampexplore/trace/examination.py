@@ -9,11 +9,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
+from torch._functorch import config as aot_config
 
 from ..analysis import checks
 from ..analysis.checks import bisection, compiler, errors
 from ..analysis.checks.facts import Facts, Remedy
 from ..model.accuracy import CallSite
+from ..model.diff import Difference
 from ..model.dtypes import name_of
 from ..model.finding import Culprit, Diagnosis, Trial
 from ..model.graph import Failure, Node
@@ -95,6 +97,8 @@ class Examination:
             return with_pins(program, recording, _sites(recording.by_id[node_id] for node_id in remedy.nodes))
         if remedy.kind == "loss_scale":
             return rerun(program.variant(loss_scale=remedy.scale), recording)
+        if remedy.kind == "backward_outside":
+            return rerun(program.variant(backward_in_autocast=False), recording)
         with ExitStack() as stack:
             for call in {
                 call.forward: call for call in recording.evidence.functions if call.name == remedy.function
@@ -110,12 +114,28 @@ def compare_compiled(
     program: Program, recording: Recording, eager: Rerun | None, diagnosis: Diagnosis, report: Callable[[str], None]
 ) -> None:
     """Compile what the user compiles, since AOT's backward depends on where that begins; else the whole."""
-    fn, result = program.fn, Rerun()
+    fn = program.fn
     program = copy.copy(with_fair_scale(program, recording))
     if recording.uses_compile and not program.was_compiled:
         # torch.compile unwraps what it is given, so the barrier must lie one call deeper.
         uncompiled = torch.compiler.disable(lambda *args, **kwargs: fn(*args, **kwargs))
         program.fn = lambda *args, **kwargs: uncompiled(*args, **kwargs)
+    diagnosis.compiled, diagnosis.differences = _compiled(program, recording, eager, report)
+    if any(map(compiler.is_demoted, diagnosis.differences)) and hasattr(aot_config, "backward_pass_autocast"):
+        with aot_config.patch(backward_pass_autocast="off"):
+            trial, differences = _compiled(program, recording, eager, report)
+        diagnosis.backward_setting_helps = trial.sound and not any(map(compiler.is_demoted, differences))
+    if eager and compiler.draws_numbers(recording):
+        diagnosis.compiled.output_error = diagnosis.compiled.grad_error = None
+        diagnosis.unchecked.append("The compiled values: the code draws random numbers.")
+    diagnosis.unchecked.append("Your compiler backend: AOTAutograd's graphs were run as they are.")
+
+
+def _compiled(
+    program: Program, recording: Recording, eager: Rerun | None, report: Callable[[str], None]
+) -> tuple[Trial, list[Difference]]:
+    result, mode = Rerun(), program.settings.mode
+    wanted = eager.gradients if eager and not eager.ran_own_backward else {}
 
     def collect(outcome: Outcome) -> None:
         result.outputs = outputs_in(outcome.output)
@@ -124,24 +144,17 @@ def compare_compiled(
             if leaf.is_leaf and leaf.grad is not None and (name := program.names.of(leaf)[0]) in wanted:
                 result.gradients[name] = leaf.grad.detach() / program.settings.loss_scale
 
-    wanted = eager.gradients if eager and not eager.ran_own_backward else {}
-    mode = program.settings.mode
     compilation = compile_and_run(program, mode, report, collect if eager else lambda _: None)
-    trial = Trial()
+    trial = Trial(compilation.failure)
     if eager and not compilation.failure:
         trial = _judged(result, replace(eager, gradients={name: wanted[name] for name in result.gradients}), {})
-        if compiler.draws_numbers(recording):
-            trial.output_error = trial.grad_error = None
-            diagnosis.unchecked.append("The compiled values: the code draws random numbers.")
-    diagnosis.compiled = replace(trial, failure=compilation.failure)
-    diagnosis.unchecked.append("Your compiler backend: AOTAutograd's graphs were run as they are.")
     # These stages may be of a part of the code, so they are kept apart from the capture's own.
     apart = replace(recording, stages={}, by_id={})
     apart.add(recording.stages["eager"])
     for stage in Assembly(compilation, stages_of(mode), apart, program.names.paths_by_id()).stages:
         stages._add(stage, apart)
-    differences = compiler.dtype_differences(apart)
-    diagnosis.differences = [replace(found, b=found.b and replace(found.b, node_id=None)) for found in differences]
+    found = compiler.dtype_differences(apart)
+    return trial, [replace(one, b=one.b and replace(one.b, node_id=None)) for one in found]
 
 
 def _judged(run: Rerun, reference: Rerun, floors: dict[str, float]) -> Trial:

@@ -102,6 +102,7 @@ def _weighed(facts: Facts) -> list[Lead]:
     kept: list[Lead] = []
     cause_of: dict[str, Lead] = {}
     found = _merged(facts, (lead for family in _FAMILIES for lead in family.check(facts)))
+    functions.prefer_cast_inputs(facts, found)
     # These say that something broke and not why, so any other lead may be their cause.
     for lead in sorted(found, key=lambda lead: lead.check in bisection.UNEXPLAINED or lead.check in errors.CHECKS):
         _judge(facts, lead)
@@ -179,7 +180,11 @@ def _absorb(facts: Facts, cause: Lead, consequence: Lead, is_exception: bool) ->
         ):
             cause.message += f" The run then stops{place and ' at '}{place} with {said}."
     elif not cause.absorbed and consequence.check not in rounding.CHECKS:
-        cause.message += f" As a result: {consequence.message}"
+        cause.message += (
+            f" So {consequence.message[0].lower()}{consequence.message[1:]}"
+            if consequence.message.startswith("The ")
+            else f" {consequence.message}"
+        )
     cause.absorbed = True
     cause.nodes = list(dict.fromkeys([*cause.nodes, *consequence.nodes]))
 
@@ -214,7 +219,7 @@ def _finding(facts: Facts, lead: Lead) -> Finding:
         nodes=tuple(node.id for node in lead.nodes),
         user_file=user_site.file if user_site else None,
         user_line=user_site.line if user_site else None,
-        confirmed=_confirmation(facts, lead),
+        confirmed=lead.confirmed or _confirmation(facts, lead),
     )
 
 

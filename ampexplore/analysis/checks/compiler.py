@@ -36,7 +36,7 @@ def check(facts: Facts) -> Iterator[Lead]:
         yield Lead("compile-fails", "error", message, fix, nodes, failure.site, failure.phase)
         return
     harm, is_broken = _harm(facts, mixed, compiled), mixed.sound and not compiled.sound
-    demoted = list(filter(_is_demoted, causes))
+    demoted = list(filter(is_demoted, causes))
     changed = [name for name, dtype in mixed.dtypes.items() if compiled.dtypes.get(name, dtype) != dtype]
     for cause in demoted:
         assert cause.a and cause.b
@@ -49,8 +49,9 @@ def check(facts: Facts) -> Iterator[Lead]:
             'torch._functorch.config.backward_pass_autocast = "off"',
             _nodes(facts, cause),
             cause.site,
+            confirmed="With that setting, backward has eager's dtypes." * diagnosis.backward_setting_helps,
         )
-    others = [cause for cause in causes if not _is_demoted(cause)]
+    others = [cause for cause in causes if not is_demoted(cause)]
     if not (changed or (harm and not demoted) or others):
         return
     name = changed[0] if changed else compiled.output
@@ -85,7 +86,7 @@ def draws_numbers(recording: Recording) -> bool:
     return any(_RANDOM.search(node.op) or scalars.get(node.id, {}).get("dropout_p") for node in nodes)
 
 
-def _is_demoted(cause: Difference) -> bool:
+def is_demoted(cause: Difference) -> bool:
     a, b = cause.a, cause.b
     return bool(cause.phase == "backward" and a and b and a.dtype not in HALVES and b.dtype in HALVES)
 

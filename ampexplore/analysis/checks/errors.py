@@ -17,6 +17,7 @@ CHECKS = tuple(
     """.split()
 )
 
+_UNKNOWN = "a tensor made before this run"
 _FORMATS = r"\bHalf|BFloat16|\bFloat|\bDouble|float(16|32|64)|\b(fp|bf)(16|32)\b|\b(half|low)[ -]precision"
 _OF_DTYPES = re.compile(rf"dtype|scalar ?type|same type|input type|parameter type|data ?type|{_FORMATS}", re.I)
 _OF_INTEGERS = re.compile(r"\b(long|int|int32|int64|integer|integral|bool|boolean|byte)(tensor)?\b", re.I)
@@ -81,7 +82,10 @@ def operands(facts: Facts, node: Node) -> str:
     for value in floats(node.inputs):
         if (value.numel or 0) > (largest_of.setdefault(value.dtype, value).numel or 0):
             largest_of[value.dtype] = value
-    return listing([f"{dtype} ({dtype_source(facts, value)})" for dtype, value in largest_of.items()])
+    sources = {dtype: dtype_source(facts, value) for dtype, value in largest_of.items()}
+    if node.call.phase == "backward":
+        sources = {dtype: text.replace(_UNKNOWN, "the incoming gradient") for dtype, text in sources.items()}
+    return listing([f"{dtype} ({text})" for dtype, text in sources.items()])
 
 
 def _via(made: Node | None, facts: Facts) -> str:
@@ -92,7 +96,7 @@ def _named(value: Value, facts: Facts) -> str:
     if value.name:
         return f"{value.role} {value.name}".strip()
     maker = facts.maker(value)
-    return f"the result of {facts.at(maker)}" if maker else "a tensor made before this run"
+    return f"the result of {facts.at(maker)}" if maker else _UNKNOWN
 
 
 def _refused(facts: Facts, failure: Failure, node: Node) -> Lead | None:

@@ -29,9 +29,9 @@ _SPELLED = {name: f".{name}()" for name in "to type float half bfloat16 double l
 
 @dataclass(slots=True)
 class Remedy:
-    """A fix that `diagnose` can try: some nodes in float32, a loss scale, or decorators on a Function."""
+    """A fix that `diagnose` can try: nodes in float32, a loss scale, a Function's decorators, a later backward."""
 
-    kind: Literal["float32", "loss_scale", "decorators", "cast_inputs"]
+    kind: Literal["float32", "loss_scale", "decorators", "cast_inputs", "backward_outside"]
     nodes: tuple[str, ...] = ()
     scale: float = 1.0
     function: str = ""
@@ -42,7 +42,9 @@ class Remedy:
             return f"{listing([facts.place(call.site) for call in calls])} in float32"
         if self.kind == "loss_scale":
             return f"a loss scale of {figure(self.scale)}"
-        return f"these decorators on {self.function}"
+        return (
+            "backward outside the region" if self.kind == "backward_outside" else f"these decorators on {self.function}"
+        )
 
 
 @dataclass(slots=True)
@@ -68,6 +70,7 @@ class Lead:
     if_unharmed: Severity | None = None
     weight: float = 0.0
     absorbed: bool = False
+    confirmed: str = ""
 
 
 def in_float32(nodes: Iterable[Node]) -> Remedy:
@@ -156,6 +159,18 @@ class Facts:
                 target = node.inputs[0]
                 if state := found.get(target.producer) if target.producer else target:
                     found[node.id] = state
+        return found
+
+    @cached_property
+    def gradients(self) -> set[str]:
+        """The nodes whose results are gradients. Backward also computes with what forward saved, and makes zeros."""
+        found: set[str] = set()
+        for node in self.nodes:
+            if node.call.phase == "backward":
+                values = floats(read_values(node))
+                is_seed = base(node) == "ones_like" or any(not (value.producer or value.name) for value in values)
+                if is_seed or found.intersection(node.after) or any(value.producer in found for value in values):
+                    found.add(node.id)
         return found
 
     @cached_property

@@ -53,6 +53,17 @@ def check(facts: Facts) -> Iterator[Lead]:
         yield from _advice(facts, use)
 
 
+def prefer_cast_inputs(facts: Facts, leads: list[Lead]) -> None:
+    """Where a Function's own arithmetic needs float32, one argument mends its forward and its backward."""
+    wanting = {lead.nodes[0]: lead for lead in leads if lead.remedy and lead.remedy.kind == "float32" and lead.nodes}
+    for use in _uses(facts) if any(node.call.group for node in wanting) else ():
+        is_cast = use.on_forward and use.on_forward.cast_inputs
+        if use.call.autocast and use.call.has_ctx and not is_cast and set(HALVES) & set(use.call.dtypes):
+            for lead in (wanting[node] for node in use.nodes if node in wanting):
+                lead.fix = f"Have {use.call.name} run in float32:\n{_decorators(facts, use, 'float32')}"
+                lead.remedy = Remedy("cast_inputs", function=use.call.name)
+
+
 def _uses(facts: Facts) -> Iterator[_Use]:
     calls = {(call.name, call.first_node): call for call in facts.evidence.functions}
     inside: dict[Scope, list[Node]] = defaultdict(list)

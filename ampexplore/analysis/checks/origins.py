@@ -22,7 +22,7 @@ def is_mask(value: Value) -> bool:
 
 def constant_of(facts: Facts, node: Node) -> tuple[Node, float] | None:
     """The constant, and the node that was given it, if that is what a node's result cannot hold."""
-    if node.call.phase == "backward":
+    if node.id in facts.gradients:
         return None
     limit = largest(node.outputs[0].dtype) * 0.99
     operands = [value for value in floats(node.inputs) if (value.max_abs or 0) >= limit]
@@ -90,7 +90,7 @@ def overflow(facts: Facts, node: Node) -> Lead:
         return Lead("nonfinite", "error", message, "Bound its operands, or work with logarithms.", [node])
     size = f"reaches {figure(peak)}" if peak and peak > limit else "overflows"
     share = f"{result.nonfinite:,} of {result.numel:,} values" if (result.numel or 1) > 1 else "it"
-    if node.call.phase == "backward":
+    if node.id in facts.gradients:
         return _gradient_overflow(facts, node, peak, f"The gradient {size} in {name}", share)
     subject = f"The result of {name}"
     if node.kind == "cast":

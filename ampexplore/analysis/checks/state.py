@@ -9,7 +9,7 @@ from ...model.evidence import Region
 from ...model.graph import Node, Scope
 from ..casts import label
 from . import errors
-from .facts import MATRIX_OPS, Facts, Lead, base, is_half, position
+from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, is_half, position
 from .formats import listing, percent
 
 CHECKS = (
@@ -97,6 +97,7 @@ def _backward_inside(facts: Facts) -> Iterator[Lead]:
         demoted,
         site,
         covers={node.id for node in inside if node.call in calls_demoted},
+        remedy=Remedy("backward_outside") if facts.settings.backward_in_autocast and not site else None,
     )
 
 

@@ -49,27 +49,15 @@ def check(facts: Facts) -> Iterator[Lead]:
         yield lead
 
 
-def _carriers(backward: list[Node]) -> set[str]:
-    """The nodes whose results are gradients. Backward also computes with what forward saved, and makes zeros."""
-    found: set[str] = set()
-    for node in backward:
-        values = floats(read_values(node))
-        is_seed = base(node) == "ones_like" or any(not (value.producer or value.name) for value in values)
-        if is_seed or found.intersection(node.after) or any(value.producer in found for value in values):
-            found.add(node.id)
-    return found
-
-
 def _starved(facts: Facts, backward: list[Node]) -> tuple[dict[str, Node], set[str]]:
     """For each node that has only flushed gradients, where they were flushed; and those that carry no signal."""
     starved: dict[str, Node] = {}
     noise: set[str] = set()
-    carriers = _carriers(backward)
     for node in backward:
-        if node.id not in carriers:
+        if node.id not in facts.gradients:
             noise.add(node.id)
             continue
-        gradients = [value for value in floats(read_values(node)) if value.producer in carriers]
+        gradients = [value for value in floats(read_values(node)) if value.producer in facts.gradients]
         peak = floats(node.outputs)[0].max_abs or 0
         incoming = max((value.max_abs or 0 for value in gradients), default=0.0)
         is_flushed = node.outputs[0].dtype == "float16" and node.kind != "view" and peak <= _STARVED
