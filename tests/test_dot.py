@@ -10,7 +10,7 @@ from torch import nn
 
 import ampexplore as ax
 
-NASTY = '</script><b>"q" \\N \\ &amp; 日本'
+NASTY = '=1+1</script><b>"q" \\N \\ &amp; 日本'
 
 
 def drawn_text(graph):
@@ -50,6 +50,13 @@ def test_users_text_stays_text(dot):
     model = nn.Sequential()
     model.add_module(NASTY, nn.Linear(2, 2))
     assert NASTY in drawn_text(ax.capture(model, torch.ones(2)).to_graphviz())
+
+
+def test_imitated_rules_are_named_and_their_doubtful_ops_marked(dot):
+    run = ax.capture(nn.Dropout(), torch.ones(4), rules="cuda")
+    assert "CUDA rules (imitated)" in drawn_text(run.to_graphviz())
+    assert "may differ on CUDA" in drawn_text(run.to_graphviz())
+    assert "may differ" not in drawn_text(ax.capture(nn.Dropout(), torch.ones(4)).to_graphviz())
 
 
 def test_an_empty_stage_says_so(dot):

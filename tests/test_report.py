@@ -112,6 +112,7 @@ def test_from_a_backward_node_to_its_forward_its_aot_nodes_and_its_decomposition
         assert twin.get_attribute("data-twin") in products
         expect(viewer.locator("[data-twins=aot_forward]")).to_contain_text("addmm")
         pages.from_a_backward_node_to_its_forward(viewer, "blocks.1.attn.qkv")
+        expect(viewer.locator("[data-twins=aot_backward]")).to_contain_text("mm")
         pages.from_a_node_to_its_decomposition(viewer, "gelu", "erf")
 
 

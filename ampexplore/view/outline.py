@@ -274,6 +274,8 @@ def _finish(group: Row) -> list[Row]:
     if group.kind == "module" and len(loud) == 1 and loud[0].nodes:
         loud[0].detail = " · ".join(filter(None, (group.label, loud[0].detail)))
         return children
+    if len(children) == 1 and (children[0].kind, children[0].label) == (group.kind, group.label):
+        return children  # A wrapper of the same name says nothing more.
     if group.kind == "function" and len(children) == 1 and children[0].opaque:
         children[0].label = group.label
         return children

@@ -131,7 +131,6 @@ class _StageWriter:
         recording, stage = self._recording, self._stage
         data = {
             "name": stage.name,
-            "status": stage.status,
             "notes": stage.notes,
             "failure": self._failure(),
             "breaks": [{"reason": item.reason, "site": self._site(item.site)} for item in stage.breaks],
@@ -158,7 +157,6 @@ class _StageWriter:
         return _lean(
             headline=wording.failure_headline(self._recording, self._stage),
             message=failure.message,
-            code=self._recording.code(failure.site),
             operands=node and wording.failing_operands(self._recording, node),
             node=failure.node_id,
         )

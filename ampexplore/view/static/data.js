@@ -46,6 +46,10 @@ function indexed(stage) {
     for (const value of node.ins) (value.readers ??= []).push(node);
     stage.byId.set(node.id, node);
   });
+  for (const { id, forward, phase } of stage.nodes) {
+    const origin = phase === "backward" && stage.byId.get(forward);
+    if (origin) (origin.backward ??= []).push(id);
+  }
   stage.rows = [];
   for (const pass of stage.passes) {
     pass.inputs = pass.inputs.map(([at, reader]) => ({ value: stage.values[at], reader }));

@@ -27,8 +27,9 @@ export function detailsPanel(stage, app) {
 function story(stage, node, app) {
   const call = node.row?.nodes ?? [node];
   const ownWords = node.error ?? node.why;
-  // One sentence for each other reason in the call. Autocast casts the input last, after the weights.
-  const others = new Map(call.filter((other) => other.why && !(node.why && other.reason === node.reason)).map((other) => [other.reason, other.why]));
+  // One sentence for each other reason in the call. The last one stays, so weights come first.
+  const reasoned = call.filter((other) => other.why && !(node.why && other.reason === node.reason));
+  const others = new Map(reasoned.sort((a, b) => !a.ins[0]?.name - !b.ins[0]?.name).map((other) => [other.reason, other.why]));
   const where = [node.group, node.module].filter(Boolean).join(", ");
   const go = (text, view) => !app.head.alone && app.get("view") !== view && h("button", { class: "link", onclick: () => app.set({ view }) }, `${text} →`);
   const jump = (text, id) => id && app.stageOf(id) && h("button", { class: "link", onclick: () => app.select(id) }, `${text} →`);

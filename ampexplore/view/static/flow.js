@@ -54,7 +54,7 @@ export function flowView(stage, app) {
     const size = Math.min(calls.length, Math.floor((right - LEFT) / ZOOM_PITCH));
     const strip = moduleStrip(calls, Math.max(calls.length / 6, 12), x, 20, true);
     const room = height - strip.bottom - lanes.length * LANE - FUNNEL - zoomHeight(Math.min(lanes.length, 2)) - CALLOUT - 8;
-    const chart = stage.format && rangeChart(stage, calls, x, strip.bottom + 4, clamp(room, 140, 340));
+    const chart = stage.format && rangeChart(stage, calls, x, strip.bottom + 4, clamp(room, 130, 340));
     const lanesTop = (chart?.bottom ?? strip.bottom) + CALLOUT;
     const bottom = lanesTop + lanes.length * LANE;
     const phases = runs(calls, (call) => call.pass).slice(0, 200).map(({ key, from, to }) => [

@@ -3,20 +3,19 @@
 /** The nodes of `stage` that stand for the same call as a node of another stage, the closest first. */
 export function counterparts(node, stage) {
   const call = node.row?.nodes ?? [node];
-  const gather = (...fields) => new Set(call.flatMap((one) => fields.map((field) => one[field])).filter(Boolean));
+  const gather = (...fields) => new Set(call.flatMap((one) => fields.flatMap((field) => one[field])).filter(Boolean));
   const among = (ids) => stage.nodes.filter((other) => ids.has(other.id) || ids.has(other.eager) || ids.has(other.source));
   const related = among(gather("id", "eager", "source"));
   const alike = related.filter((other) => other.phase === node.phase);
-  const found = [alike, related].find((some) => some.length) ?? among(gather("forward"));
+  const found = [alike, related].find((some) => some.length) ?? among(gather("forward", "backward"));
   const closeness = (other) =>
     4 * [other.id, other.eager].includes(node.eager ?? node.id) + 2 * (other.op === node.op) + (other === other.row?.main);
   return found.filter((other) => other.row).sort((a, b) => closeness(b) - closeness(a));
 }
 
 export function derivativeOf(stage, node) {
-  const ids = new Set((node.row?.nodes ?? [node]).map((one) => one.id));
-  const backward = stage.nodes.filter((other) => ids.has(other.forward) && other.phase === "backward");
-  return backward.find((other) => other.forward === node.id && other.kind !== "view") ?? backward[0];
+  const backward = [node, ...(node.row?.nodes ?? [])].flatMap((one) => one.backward ?? []).map((id) => stage.byId.get(id));
+  return backward[0]?.row?.main;
 }
 
 /** Whether the node gave its result a dtype that not all of its operands had. */

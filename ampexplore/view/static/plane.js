@@ -33,7 +33,7 @@ export function planePicture(stage, app, scene) {
       shown = { page, layout };
       if (!surface.isConnected) holder.replaceChildren(surface);
       world.replaceChildren(drawing());
-      if (isNew) fit(0.8);
+      if (isNew) fit(0.7);
       bringIn(layout.boxes[page.boxes.indexOf(target?.number)]);
     } catch (error) {
       if (error.constructor !== Error) throw error;

@@ -80,7 +80,7 @@ export function rangeChart(stage, calls, x, top, height) {
       side(Math.min(normal + 6, zero - 24), "loses digits", `below ${number(Number(limits.normal.toPrecision(2)))}`),
       side(zero + 8, "becomes 0", `below ${number(Number(limits.vanishing.toPrecision(1)))}`),
     ]
-    : [side(ceiling + 10, `${limits.short} holds`, `up to ${number(Number(limits.largest.toPrecision(2)))}`), side(bottom - 18, "loses digits", `below ${number(Number(limits.normal.toPrecision(2)))}`)];
+    : [side(ceiling + 10, `↑ ${limits.short} limit`, `is ${number(Number(limits.largest.toPrecision(2)))}`), side(bottom - 18, "↓ loses digits", `below ${number(Number(limits.normal.toPrecision(2)))}`)];
   const others = widestFirst(stage, calls.flatMap((call) => Object.keys(call.spans ?? {}))).filter((dtype) => dtype !== stage.format);
   const series = [...others, stage.format].map((dtype) =>
     s("path", { class: classes("tip", tone(stage, dtype), dtype !== stage.format && "faded"), "data-ranges": dtype, d: bars((call) => call.spans?.[dtype]) }));

@@ -55,7 +55,7 @@ export function searchControls(stage, app, onchange) {
   const dtypes = widestFirst(stage, Object.keys(stage.dtypes)).map((dtype) => [dtype, `Only ${stage.dtypes[dtype].short}`]);
   return [
     h("input", {
-      type: "search", value: wishes.query, placeholder: "Search op, module or line", "aria-label": "Search",
+      type: "search", value: wishes.query, placeholder: "Find op, module, line", "aria-label": "Search",
       oninput: (event) => change("query", event.target.value), onkeydown: step,
     }),
     menu("Filter", wishes.filter, [["", "All calls"], ["changes", "Only changes"], ["casts", "Only casts"], ["findings", "Only findings"], ...dtypes], (value) => change("filter", value)),

@@ -29,7 +29,7 @@ export function sourceView(stage, app) {
     const dtypes = (some) => widestFirst(stage, some.map((call) => call.dtype)).map((dtype) => pill(stage, dtype));
     // A line that only calls into a library made what the library's last call returned.
     const forward = calls.length ? loud(calls.filter(isForward)) : through.filter(isForward).slice(-1);
-    const reasons = [...new Set(calls.filter(isForward).map((call) => (call.failed ? "raised" : call.change?.reason)))].filter(Boolean);
+    const reasons = [...new Set(calls.map((call) => (call.failed ? "raised" : isForward(call) && call.change?.reason)))].filter(Boolean);
     const findings = app.head.findings.filter((finding) => finding.sites.some(([path, at]) => path === file.path && at === line));
     return h("div", { class: classes("row", isAfterGap && "gap", !calls.length && !through.length && "idle"), "data-line": line },
       h("span", { class: "number muted code" }, String(line)),
@@ -54,7 +54,7 @@ export function sourceView(stage, app) {
   const changing = lines.filter((item) => item.calls.some((call) => call.change?.before)).length;
   const files = items.flatMap((item, at) => (item.line ? [] : [[String(at), item.file.label]]));
   const bar = heading(`Precision changes on ${changing.toLocaleString("en")} of ${plural(lines.length, "line")}`, "The dtypes that each line made · click a line again for its next call",
-    files.length > 1 && menu("File", "0", files, (at) => list.scrollTo(Number(at))));
+    files.length > 1 && menu("File", "", [["", "Go to file…"], ...files], (at) => at && list.scrollTo(Number(at))));
   const refresh = () => {
     const site = stage.sites[app.node?.site];
     list.show(items, site ? items.findIndex((item) => item.file === site.file && item.line === site.line) : -1);
