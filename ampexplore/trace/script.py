@@ -167,18 +167,19 @@ class StepFinder:
 
     def _hook_optimizers(self) -> None:
         """Torch's step hooks will not do: a recording adds its own, and they cannot change while they run."""
-        stock, scaler, kinds, busy = torch.optim.Optimizer.__init__, torch.amp.GradScaler, set(), []
+        stock, scaler = torch.optim.Optimizer.__init__, torch.amp.GradScaler
+        kinds: set[type] = set()
+        busy: list[None] = []  # One entry for each `step` that is running: they can nest.
 
         @torch._disable_dynamo
-        def entered(thing: Any, args: tuple[Any, ...]) -> None:
-            busy.append(thing)
-            for wrapper in (thing, *args[:1]):  # A scaler that skips the step has dealt with its optimizer too.
-                if isinstance(wrapper, torch.optim.Optimizer):
-                    self._stepped.add(wrapper)
+        def entered() -> None:
+            busy.append(None)
 
         @torch._disable_dynamo
-        def left(ends_step: bool) -> None:
+        def left(involved: tuple[Any, ...], ends_step: bool) -> None:
             busy.pop()
+            # A scaler that skips the step has dealt with its optimizer too.
+            self._stepped.update(thing for thing in involved if isinstance(thing, torch.optim.Optimizer))
             if ends_step and not busy and self._is_ours():
                 self._end_step(is_whole=all(optimizer in self._stepped for optimizer in self._optimizers))
 
@@ -187,13 +188,13 @@ class StepFinder:
 
             @functools.wraps(method)
             def hooked(thing: Any, *args: Any, **kwargs: Any) -> Any:
-                entered(thing, args)
+                entered()
                 try:
                     result = method(thing, *args, **kwargs)
                 except BaseException:
-                    left(False)
+                    left((), False)
                     raise
-                left(ends_step(thing))
+                left((thing, *args[:1]), ends_step(thing))
                 return result
 
             self._lasting.enter_context(patched(owner, name, hooked))
