@@ -43,7 +43,9 @@ def run_node_by_node(model, args, kwargs, stage):
     return graphs
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [name if name in ("vit", "conv_net") else pytest.param(name, marks=pytest.mark.slow) for name in MODELS]
+)
 def test_dtypes_equal_those_of_running_each_graph_node_by_node(name):
     model, args, kwargs = build(name)
     run = ax.capture(model, args, kwargs, dtype="bf16")

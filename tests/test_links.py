@@ -18,7 +18,10 @@ def plain(name):
     return re.sub(r"Backward\d*$|_", "", name).lower()
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(
+    scope="module",
+    params=[name if name in ("gpt2", "conv_net") else pytest.param(name, marks=pytest.mark.slow) for name in MODELS],
+)
 def run(request):
     return ax.capture(*build(request.param), dtype="bf16")
 

@@ -126,7 +126,8 @@ def _capture_order(roots: Any) -> list[Any]:
         return first if step is None else [node for node, _ in step.next_functions if node is not None]
 
     awaited = Counter(node for step in (None, *_steps_behind(roots)) for node in earlier(step))
-    order, ready = [], [None]
+    order: list[Any] = []
+    ready: list[Any] = [None]
     while ready:
         order.append(ready.pop())
         for node in earlier(order[-1]):

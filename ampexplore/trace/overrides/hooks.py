@@ -49,8 +49,8 @@ def applied(rules: Iterable[Rule]) -> Iterator[None]:
     with ExitStack() as stack:
         if rules := list(rules):
             stack.enter_context(_disk_caches_off())
-            stack.callback(_change, lambda: [_rules.remove(rule) for rule in rules])
-            _change(lambda: _rules.extend(rules))
+            stack.callback(_change, [], rules)
+            _change(rules, [])
         yield
 
 
@@ -74,11 +74,11 @@ def _disk_caches_off() -> Iterator[None]:
             _running.settings.close()
 
 
-def _change(edit: Callable[[], object]) -> None:
+def _change(added: list[Rule], removed: list[Rule]) -> None:
     """Start from torch's own tables each time, so that blocks may end in any order."""
     with _lock:
         _installed.close()
-        edit()
+        _rules[:] = [rule for rule in (*_rules, *added) if rule not in removed]
         if ops := {op for rule in _rules for op in rule.ops}:
             _hook_tracing(ops)
             for op in ops:
