@@ -59,9 +59,9 @@ def _examined(run: Capture, program: Program, report: progress.Report) -> tuple[
     examination.find_culprit()
     if (culprit := diagnosis.culprit) and culprit.harm == "outputs" and culprit.after is None:
         # A write into a half-precision tensor from outside cannot be tried in float32.
-        site = max(measured(run, "diagnose()").sites, key=lambda site: abs(site.share or 0), default=None)
-        if site and abs(site.share or 0) > 0.5:
-            culprit.nodes, culprit.share = site.nodes, min(abs(site.share or 0), 1.0)
+        sites = measured(run, "diagnose()").sites
+        if (top := max(sites, key=lambda site: abs(site.share or 0), default=None)) and abs(top.share or 0) > 0.5:
+            culprit.nodes, culprit.share = top.nodes, min(abs(top.share or 0), 1.0)
     return diagnosis, examination.mixed
 
 
@@ -103,7 +103,7 @@ def _parsed(rule: str) -> tuple[str | None, str | None, int | None]:
 
 def _is_ignored(run: Capture, finding: Finding, rules: list[tuple[str | None, str | None, int | None]]) -> bool:
     recording = run._recording
-    for site in finding.sites or [None]:
+    for site in finding.sites or (None,):
         comment = re.search(r"#\s*ampexplore:\s*ignore(?:\[(.*?)\])?", recording.code(site))
         if comment and (comment[1] is None or finding.check in map(str.strip, comment[1].split(","))):
             return True

@@ -102,12 +102,21 @@ def test_the_users_text_stays_text():
     assert "<script>" not in found._repr_html_() and "&lt;script&gt;" in found._repr_html_()
 
 
-def test_a_failure_that_only_observing_causes_is_no_fault():
+def test_a_failure_that_only_observing_causes_is_told_apart():
     def step(x):
         assert len(torch.overrides._get_current_function_mode_stack()) == 0
         return x + 1
 
-    assert [(f.check, f.severity) for f in ax.capture(step, (torch.ones(1),)).diagnose()] == [("observed-only", "note")]
+    assert [(f.check, f.severity) for f in ax.capture(step, (torch.ones(1),)).diagnose()] == [
+        ("observed-only", "warning")
+    ]
+
+
+def test_code_that_cannot_run_twice_is_not_blamed_for_it():
+    batches, model = iter([torch.randn(2, 4)]), nn.Linear(4, 4)
+    found = ax.capture(lambda: model(next(batches))).diagnose(compiled=True)
+    assert alarms(found) == []
+    assert any("raises StopIteration" in sentence for sentence in found.unchecked)
 
 
 def test_an_eps_of_zero_that_is_not_needed_yet_is_a_note():

@@ -24,6 +24,7 @@ from . import decorators, frames
 from .compat import patched, storage_of, unobserved
 from .ops import Args, Kwargs, Op, tensors_among, tensors_at
 from .program import Run
+from .ranges import has_plain_values
 from .structures import all_tensors, map_tensors
 from .witness import Listener, Witness
 
@@ -114,7 +115,12 @@ class EvidenceWitness(Witness):
             Output(name, v.producer, v.numel or 0, v.nonfinite or 0) for name, v in returned if v.producer
         ]
         methods = [method for pair in self._methods.values() for method in pair if method]
-        places = (*evidence.regions, *evidence.events, *methods, *(m.decorator for m in methods if m.decorator))
+        places: tuple[Any, ...] = (
+            *evidence.regions,
+            *evidence.events,
+            *methods,
+            *(m.decorator for m in methods if m.decorator),
+        )
         frames.add_sources({place.site for place in places}, self.recording.sources)
 
     def _event(self, kind: EventKind) -> None:
@@ -188,11 +194,14 @@ class EvidenceWitness(Witness):
     def _measure_nonfinite(self, op: Op, node: Node, args: Args, kwargs: Kwargs, result: Any) -> None:
         results = tensors_among([result]) or tensors_at(op.writes, args, kwargs)
         tensor, value = next(pair for pair in zip(results, node.outputs, strict=True) if pair[1].nonfinite)
-        if not value.dtype.startswith(("float1", "float3", "float6", "bfloat")):
+        if not (value.dtype.startswith(("float1", "float3", "float6", "bfloat")) and has_plain_values(tensor)):
             return
         top = float(tensor.amax())
         self._evidence.specials[node.id] = "nan" if math.isnan(top) else "+inf" if top == math.inf else "-inf"
-        repeatable = not (op.writes or op.quiet_writes or op.random or "dropout" in op.base)
+        # A collective that one rank repeats would hang the others.
+        repeatable = op.name.startswith("aten.") and not (
+            op.writes or op.quiet_writes or op.random or "dropout" in op.base
+        )
         is_origin = value.dtype == "float16" and not any(operand.nonfinite for operand in node.inputs)
         if is_origin and repeatable and len(self._evidence.peaks) < _MOST_PEAKS:
             with suppress(RuntimeError, NotImplementedError), torch.random.fork_rng([]):
@@ -206,7 +215,7 @@ class EvidenceWitness(Witness):
 
     def _on_cast(self, node: Node, source: torch.Tensor, result: torch.Tensor) -> None:
         before, after = node.inputs[0], node.outputs[0]
-        if after.dtype not in AUTOCAST_DTYPES or before.nonfinite is None:
+        if after.dtype not in AUTOCAST_DTYPES or not has_plain_values(source):
             return
         if node.reason == "autocast" and source.requires_grad and source.is_leaf:
             memory = _memory(source)

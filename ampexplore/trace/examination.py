@@ -43,7 +43,10 @@ class Examination:
         self._reference = in_float32(self._program, recording)
         mixed, float32 = (self._judged(run, self._reference) for run in (self.mixed, self._reference))
         self.diagnosis = Diagnosis(mixed, float32)
-        if float32.failure and not mixed.failure:
+        if mixed.failure and not self._facts.failure:
+            reason = f"Accuracy: run a second time, the code raises {mixed.failure.kind}. It may keep state in Python."
+            self.diagnosis = Diagnosis(unchecked=[reason])
+        elif float32.failure and not mixed.failure:
             self.diagnosis.unchecked.append(f"Accuracy: in float32 the code raises {float32.failure.kind}.")
         elif not (mixed.failure or self._reference.outputs or self._reference.gradients):
             self.diagnosis.unchecked.append("Accuracy: the code returns no tensor or number to compare.")
@@ -120,6 +123,9 @@ def compare_compiled(
         # torch.compile unwraps what it is given, so the barrier must lie one call deeper.
         uncompiled = torch.compiler.disable(lambda *args, **kwargs: fn(*args, **kwargs))
         program.fn = lambda *args, **kwargs: uncompiled(*args, **kwargs)
+    if eager and eager.exception and not recording.stages["eager"].failure:
+        diagnosis.unchecked.append("The compiled code, for the same reason.")
+        return
     diagnosis.compiled, diagnosis.differences = _compiled(program, recording, eager, report)
     if any(map(compiler.is_demoted, diagnosis.differences)) and hasattr(aot_config, "backward_pass_autocast"):
         with aot_config.patch(backward_pass_autocast="off"):

@@ -98,7 +98,7 @@ def _site(file: str | None, line: int | None) -> Site | None:
 
 def _where(recording: Recording, finding: Finding) -> str:
     parts = [recording.place(_site(finding.file, finding.line)), finding.module and f"in {finding.module}"]
-    return " ".join(filter(None, [*parts, finding.phase != "forward" and f"({finding.phase})"]))
+    return " ".join(filter(None, [*parts, f"({finding.phase})" * (finding.phase != "forward")]))
 
 
 def _wrapped(text: str, first: str = "  ", rest: str = "  ") -> str:

@@ -217,13 +217,16 @@ def _unexplained(facts: Facts, failure: Failure, node: Node | None) -> Lead:
     got = f" {node.call.name} got {operands(facts, node)}." if node and floats(node.inputs) else ""
     if hint := import_hint(failure.message):
         return Lead("missing-import", "error", f"{quoted(failure)}.", f"Import it:\n{hint}", nodes)
-    if facts.diagnosis.mixed and facts.diagnosis.mixed.failure is None:
-        message = f"{quoted(failure)}. The code raises this only while it is observed: run plainly, it passes."
-        return Lead(
-            "observed-only", "note", message, "The capture ends here. Capture the parts around this line.", nodes
-        )
     passes_in_float32 = float32 is not None and float32.failure is None
     names_format = re.search(_FORMATS, failure.message, re.I) and not _OF_INTEGERS.search(failure.message)
+    if not names_format and facts.diagnosis.mixed and facts.diagnosis.mixed.failure is None:
+        message = (
+            f"{quoted(failure)}. Run again unobserved, the code passes: it depends on a torch mode, or on its own "
+            "state."
+        )
+        return Lead(
+            "observed-only", "warning", message, "The capture ends here. Capture the parts around this line.", nodes
+        )
     if passes_in_float32 or names_format:
         if not got and (
             last := next((n for n in reversed(facts.nodes) if floats(n.outputs) and n.kind != "view"), None)

@@ -38,7 +38,7 @@ class _Use:
 
     @property
     def on_backward(self) -> Decorator | None:
-        return self.call.backward and self.call.backward.decorator
+        return self.call.backward.decorator if self.call.backward else None
 
 
 def check(facts: Facts) -> Iterator[Lead]:
@@ -79,7 +79,7 @@ def _uses(facts: Facts) -> Iterator[_Use]:
 
 def _decorators(facts: Facts, use: _Use, cast_inputs: str | None = None) -> str:
     device = f'device_type="{facts.settings.rules}"'
-    cast_inputs = cast_inputs or (use.on_forward and use.on_forward.cast_inputs)
+    cast_inputs = cast_inputs or (use.on_forward.cast_inputs if use.on_forward else None)
     cast = f", cast_inputs=torch.{cast_inputs}" if cast_inputs else ""
     return (
         f"@staticmethod\n@torch.amp.custom_fwd({device}{cast})\ndef forward(ctx, ...):\n\n"
@@ -247,5 +247,5 @@ def _advice(facts: Facts, use: _Use) -> Iterator[Lead]:
                 "That is harmless: the engine casts each gradient to its input's dtype.",
                 "",
                 [boundary, cast],
-                use.call.backward and use.call.backward.site,
+                use.call.backward.site if use.call.backward else None,
             )

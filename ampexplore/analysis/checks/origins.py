@@ -79,6 +79,10 @@ def overflow(facts: Facts, node: Node) -> Lead:
     if peak is None and node.kind == "cast":
         peak = node.inputs[-1].max_abs
     limit, name = largest(result.dtype), facts.name(node)
+    if result.dtype.startswith("float8"):
+        size = f" of up to {figure(peak)}" if peak else ""
+        message = f"{name} puts values{size} in {result.dtype}, which cannot hold them."
+        return Lead("overflow", "error", message, "Scale them into the format's range first.", [node])
     if not is_half(node) or result.dtype == "bfloat16":
         message = f"{name} makes inf or NaN of finite operands, in {result.dtype}."
         if node.kind == "opaque":

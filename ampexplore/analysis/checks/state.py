@@ -174,7 +174,7 @@ def _recomputation(facts: Facts) -> Iterator[Lead]:
                 f"recomputed, {after}. The gradients are not those of the function that ran.",
                 fix,
                 [node, twin],
-                method and method.around(node.call.site),
+                method.around(node.call.site) if method else None,
                 covers={other.id for other in (*again, *twins)} | ({facts.failure_id} if crashed else set()),
             )
             return

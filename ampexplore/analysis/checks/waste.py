@@ -50,7 +50,7 @@ def _promotions(facts: Facts, forward: list[Node]) -> Iterator[Lead]:
             for v in operands
             if bits(v.dtype) < bits(result.dtype) and (v.dtype in HALVES or result.dtype == "float64")
         ]
-        if promotes and narrow and not is_half(node):
+        if promotes and narrow and not (is_half(node) or node.may_differ):
             first = node
         elif earlier and node.policy in (None, "promote") and node.reason is None:
             first = earlier
@@ -59,12 +59,10 @@ def _promotions(facts: Facts, forward: list[Node]) -> Iterator[Lead]:
                 widened[earlier.call.site].append(node)
             continue
         source[node.id] = first
-        if node.kind != "view" and not node.may_differ:
+        if node is first or (node.kind != "view" and not node.may_differ):
             widened[first.call.site].append(node)
     for nodes in widened.values():
-        first = next((node for node in nodes if source.get(node.id) is node), None)
-        if first is None:
-            continue
+        first = next(node for node in nodes if source.get(node.id) is node)
         wide = first.outputs[0].dtype
         narrow_dtype = next(v.dtype for v in floats(first.inputs) if bits(v.dtype) < bits(wide))
         decider = next((value for value in first.inputs if value.dtype == wide), None)

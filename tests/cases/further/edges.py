@@ -159,6 +159,13 @@ def gradient_norm_by_hand(fixed):
         return weight.grad.clone()
     return run, (torch.randn(64).half() * 100,)
 
+@case("overflow", "bfloat16")
+def float8_without_a_scale(fixed):
+    def run(x):
+        scale = x.abs().max() / 1e4 if fixed else 1.0
+        return (x / scale).to(torch.float8_e5m2).float() * scale  # culprit
+    return run, (torch.randn(8) * 1e5,)
+
 @case("eps-lost", "bfloat16", "train")
 def probability_plus_eps_is_one(fixed):
     fc = nn.Linear(8, 1)
