@@ -17,6 +17,8 @@ from ampexplore.model.accuracy import CallSite
 from ampexplore.trace import rerun
 from ampexplore.trace.precision.distance import relative_error
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+
 
 def apart(value, reference):
     return ((value.double() - reference.double()).norm() / reference.double().norm()).item()
@@ -292,6 +294,7 @@ def test_a_flipped_choice_is_traced_to_the_scores():
     assert [site.module for site in fix.sites] == ["router"] and fix.runs <= 6
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_is_one_call():
     model, x = mlp()
@@ -301,6 +304,7 @@ def test_torchscript_is_one_call():
     assert list(table.share) == pytest.approx([1], abs=1e-3) and table.iloc[0].nodes
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_says_when_the_reference_is_not_all_float32():
     model, x = mlp()
