@@ -168,9 +168,10 @@ import sys
 sys.modules["torch"] = None
 import ampexplore as ax
 run = ax.load({str(FORMAT_1)!r})
+run.save("again.ampx")
 for stage in run.stages:
     run.table(stage), run.to_graphviz(stage).source, run.graph(stage), run.flow(stage)
-run.explore(), run.saved_tensors(), run.accuracy(), run.to_html("report.html"), run.save("again.ampx")
+run.explore(), run.saved_tensors(), run.accuracy(), run.to_html("report.html")
 print(run, run.findings)
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)

@@ -36,8 +36,7 @@ def test_a_call_with_flags(shell, tmp_path):
     assert (run.output.dtype, run.stages[:3]) == (torch.float16, ("eager", "dynamo", "aot_inference"))
     assert (tmp_path / "my report.html").read_text().startswith("<!doctype html>")
     (output,) = shown.outputs
-    assert "application/vnd.jupyter.widget-view+json" in output.data
-    assert output.data["text/plain"] == str(run)
+    assert output.data == {"text/plain": str(run)}  # This shell has no kernel, and so no widgets.
 
 
 @pytest.mark.parametrize(
