@@ -50,6 +50,7 @@ class FunctionCall:
     first_node: int
     autocast: str | None
     dtypes: tuple[str, ...]
+    site: Site | None = None
 
 
 @dataclass(slots=True)

@@ -98,7 +98,9 @@ class EvidenceWitness(Witness):
             has_ctx = function.setup_context is torch.autograd.Function.setup_context
             dtypes = tuple(value.dtype for value in node.inputs)
             position = len(self.recorder.nodes)
-            call = FunctionCall(function.__name__, forward, backward, has_ctx, position, node.autocast, dtypes)
+            call = FunctionCall(
+                function.__name__, forward, backward, has_ctx, position, node.autocast, dtypes, node.call.site
+            )
             self._evidence.functions.append(call)
 
     def on_backward(self, steps: list[Any]) -> None:

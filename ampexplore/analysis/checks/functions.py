@@ -191,7 +191,7 @@ def _cast_inputs(facts: Facts, use: _Use) -> Lead | None:
             f"is on, and it is off where {call.name} is applied.",
             f"Convert the inputs yourself:\n{call.name}.apply(x.to(torch.{wanted}))",
             use.nodes,
-            decorator.site,
+            call.site or decorator.site,
             covers={node.id for node in use.nodes},
         )
     failed, failure = facts.failed, facts.failure
