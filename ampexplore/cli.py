@@ -114,7 +114,7 @@ def _demo(options: argparse.Namespace) -> int:
     from ._capture import capture
 
     run = capture(*demo_model.build(), dtype=dtype, rules=options.rules)
-    run.to_html(destination, run.stages)
+    run.to_html(destination, ["eager", "dynamo", "aot_forward", "aot_backward", "aot_inference"])
     print(f"{run}\n\nOpen {destination} in a browser.")
     return CLEAN
 

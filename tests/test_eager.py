@@ -235,6 +235,7 @@ def test_a_lazy_module_keeps_its_new_weights_and_the_capture_says_so():
     assert model.weight.grad is None
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_torchscript_module():
     table = ax.capture(torch.jit.script(nn.Sequential(nn.Linear(2, 2))), torch.ones(2, 2)).table()

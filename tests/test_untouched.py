@@ -70,7 +70,7 @@ def test_outputs_gradients_buffers_and_rng_are_bit_equal(name, dtype):
     assert all_same_bits(observed.output, step())
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "conv_net")) for n in MODELS])
 def test_a_model_is_as_before_after_every_stage(name):
     model, args, kwargs = build(name)
     kept = next(model.parameters())
@@ -276,7 +276,7 @@ def test_release_drops_the_weights_after_compiling_too():
     run.release()
     gc.collect()
     assert weight() is None
-    assert run.stages == ("eager", *COMPILED)
+    assert run.stages == ("eager", *COMPILED, "compiled_autograd", "inductor")
 
 
 @pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacrev, torch.func.jacfwd, torch.func.hessian])
