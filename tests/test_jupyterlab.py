@@ -39,6 +39,7 @@ def see_five_stages(browser, folder, model):
         check_every_stage(viewer, SLOW_STAGE)
 
 
+@pytest.mark.slow
 def test_five_stages_of_a_narrow_gpt2(browser, tmp_path):
     see_five_stages(browser, tmp_path, NARROW)
 

@@ -190,6 +190,9 @@ def test_compiled_stages_have_lanes_and_no_ranges(browser, demo):
         viewer = viewer_of(page)
         pick_view(viewer, "flow")
         expect(viewer.locator(".ranges")).to_contain_text("above 65,504")
+        picture = downloaded(viewer, "SVG")
+        assert "CUDA rules (imitated)" in svg_text(picture)
+        assert {text.get("stroke") for text in ET.parse(picture).findall(".//{*}text")} == {"none"}
         pick_stage(viewer, "aot_forward")
         expect(viewer.locator("[data-lane=float16]")).to_be_visible()
         expect(viewer.locator(".ranges")).to_have_count(0)
@@ -421,6 +424,7 @@ def test_a_bad_destination_fails_before_any_stage_is_captured(tmp_path):
     assert (calls, list(tmp_path.iterdir())) == ([1], [])
 
 
+@pytest.mark.slow
 def test_the_demo_command(tmp_path):
     done = subprocess.run([sys.executable, "-m", "ampexplore", "demo"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -162,11 +162,14 @@ class Explorer(anywidget.AnyWidget):
         if name == "accuracy":
             self.result = self.capture.accuracy()
             self._result = {"title": "Accuracy"}  # The viewer lists the sites itself, so that they can be picked.
-        else:
+        elif name == "compare" and self._previous:
             from .._diff import diff
 
-            self.result = diff(self._previous, self.capture) if name == "compare" else self.capture.repair()
-            self._result = {"title": "Comparison" if name == "compare" else "Repair", "html": self.result._repr_html_()}
+            self.result = diff(self._previous, self.capture)
+            self._result = {"title": "Comparison", "html": self.result._repr_html_()}
+        else:
+            self.result = self.capture.repair()
+            self._result = {"title": "Repair", "html": self.result._repr_html_()}
         self.view = "result"
 
     @contextmanager

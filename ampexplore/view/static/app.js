@@ -54,6 +54,10 @@ export function render({ model, el }) {
       app.wishes.listing = false;
       app.set({ selected: id, stage: app.stageOf(id) ?? model.get("stage") });
     },
+    listFindings() {
+      app.select("");
+      app.wish({ listing: true });
+    },
     wish(wishes) {
       Object.assign(app.wishes, wishes);
       fit();

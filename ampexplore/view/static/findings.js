@@ -33,11 +33,7 @@ export function findingCard(finding, app) {
 export function verdict(stage, app) {
   const { findings, unchecked } = app.head;
   const [first] = findings;
-  const list = () => {
-    app.select("");
-    app.wish({ listing: true });
-  };
-  const all = first && h("button", { class: "link", onclick: list }, `${plural(findings.length, "finding")} →`);
+  const all = first && h("button", { class: "link", onclick: app.listFindings }, `${plural(findings.length, "finding")} →`);
   const show = (id) => id && h("button", { class: "link", onclick: () => app.select(id) }, "Show the op →");
   if (stage.failure) {
     const { headline, message, operands, node } = stage.failure;
@@ -51,7 +47,7 @@ export function verdict(stage, app) {
       h("div", { class: "says" }, h("b", {}, prose(first.title)), " ", h("span", { class: "muted" }, first.place)),
       h("div", { class: "ways" }, show(first.nodes[0]), all));
   }
-  const limits = unchecked.length > 0 && h("button", { class: "reference muted", onclick: list }, "What was not checked");
+  const limits = unchecked.length > 0 && h("button", { class: "reference muted", onclick: app.listFindings }, "What was not checked");
   return h("div", { class: "verdict clean" },
     h("div", { class: "says" }, h("b", {}, "✓ No errors or warnings"), limits && " · ", limits), h("div", { class: "ways" }, all));
 }

@@ -114,6 +114,6 @@ export function flowView(stage, app) {
   const legend = stage.format ? [counted, `bars: median to largest |value|, pale if not ${stage.dtypes[stage.format].short}`] : ["No values here, so no ranges", "● call", "◇ with a cast", "◎ shares the selected dtype"];
   const isMadeUp = stage.format && app.head.madeUpLoss && stage.passes.some((pass) => pass.name === "backward");
   const bar = heading(stage.rangeLine || counted, [...legend, isMadeUp && "made-up loss"].filter(Boolean).join(" · "),
-    h("button", { class: "action", title: "Save this picture", onclick: () => frame && saveSvg(holder, whole(), `${stage.name}-flow`) }, "SVG"));
+    h("button", { class: "action", title: "Save this picture", onclick: () => frame && saveSvg(holder, whole(), `${stage.name}-flow`, app.head) }, "SVG"));
   return { element: h("div", { class: "view flow" }, bar, holder), refresh: () => draw(true), resize: () => draw(true) };
 }

@@ -53,7 +53,7 @@ export function graphView(stage, app) {
       menu("Colour", paint.name, paintOptions(stage), (name) => rechoose({ paint: name })),
       segments("Layout", wishes.plane, [[false, "Rows"], [true, "Graphviz"]], (plane) => rechoose({ plane })),
       !wishes.plane && h("label", {}, h("input", { type: "checkbox", checked: wishes.everyOp && "", onchange: () => rechoose({ everyOp: !wishes.everyOp }) }), "Every op"),
-      h("button", { class: "action", title: "Save this picture", onclick: () => saveSvg(holder, picture.whole(), `${stage.name}-${stage.pass.name}`) }, "SVG"));
+      h("button", { class: "action", title: "Save this picture", onclick: () => saveSvg(holder, picture.whole(), `${stage.name}-${stage.pass.name}`, app.head) }, "SVG"));
   }
 
   choose({});

@@ -16,7 +16,11 @@ export function headerOf(app) {
   }, title);
   const views = Object.entries({ ...VIEW_TITLES, result: app.get("_result")?.title }).filter(([, title]) => title);
   const choice = ([name, value, options]) => menu(titled(name), value, options, (picked) => app.send({ work: "change", settings: { [name]: picked } }));
-  const button = (work) => h("button", { class: "action", title: WORKS[work], onclick: () => app.send({ work }) }, titled(work));
+  const start = (work) => {
+    if (work === "diagnose") app.listFindings();
+    app.send({ work });
+  };
+  const button = (work) => h("button", { class: "action", title: WORKS[work], onclick: () => start(work) }, titled(work));
   const controls = (items, draw) => items?.length > 0 && h("fieldset", { class: "controls", disabled: Boolean(app.get("_progress")) && "" }, items.map(draw));
   return [
     h("div", { class: "line" },

@@ -38,9 +38,12 @@ export function svgBox(stage, thing, paint, [x, y, width, height], attributes = 
 }
 
 /** The style sheet's variables mean nothing to a drawing program, so each element gets its computed look. */
-export function saveSvg(parent, svg, name) {
+export function saveSvg(parent, svg, name, head) {
   if (!svg) return;
-  const [width, height] = ["width", "height"].map((side) => svg.getAttribute(side));
+  const caption = `${head.title} · ${name} · ${head.settings}`;
+  const width = Math.max(svg.getAttribute("width"), caption.length * LETTER + 16);
+  const height = Number(svg.getAttribute("height")) + 24;
+  svg.append(s("text", { x: 8, y: height - 8 }, caption));
   svg.prepend(s("rect", { class: "paper", width, height }));
   svg.style.display = "none";
   parent.append(svg);
@@ -50,8 +53,10 @@ export function saveSvg(parent, svg, name) {
   });
   svg.remove();
   for (const [element, values] of looks) LOOKS.forEach((look, at) => element.setAttribute(look, values[at]));
-  svg.setAttribute("style", "font-family:system-ui,sans-serif");
-  svg.setAttribute("viewBox", `0 0 ${width} ${height}`);
+  // Not every program can paint a halo behind its letters.
+  for (const text of svg.querySelectorAll("text")) text.setAttribute("stroke", "none");
+  const frame = { width, height, viewBox: `0 0 ${width} ${height}`, style: "font-family:system-ui,sans-serif" };
+  for (const [attribute, value] of Object.entries(frame)) svg.setAttribute(attribute, value);
   // XML has no way to write control characters.
   download(`${name}.svg`, "image/svg+xml", new XMLSerializer().serializeToString(svg).replace(/[\0-\x08\v\f\x0e-\x1f]/g, " "));
 }
