@@ -360,7 +360,7 @@ def test_users_text_stays_text(browser, tmp_path, dot):
             expect(viewer.locator("aside")).to_contain_text("# </script><img src=x>")
             viewer.get_by_role("button", name="Graphviz").click()
             expect(viewer.locator(".node", has_text="sin")).to_be_visible()
-            assert (NASTY in svg_text(downloaded(viewer, "SVG"))) == (fn is model)
+            assert NASTY in svg_text(downloaded(viewer, "SVG"))
             for view in ("flow", "decomposition", "source", "table"):
                 pick_view(viewer, view)
                 assert page.locator("img").count() == 0

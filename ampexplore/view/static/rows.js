@@ -12,13 +12,14 @@ const MARGIN = 400; // Only what lies this near the window is drawn.
 export function rowsPicture(stage, app, scene) {
   const canvas = h("div", { class: "canvas" });
   const scroller = h("div", { class: "scroller", tabindex: 0, "aria-label": "Calls", onscroll: paint, onkeydown: move }, canvas);
-  let layout;
+  // The last layout of all rows is kept, since a long pass takes a while.
+  let layout = !scene.found && stage.arranged?.pass === stage.pass && stage.arranged.everyOp === app.wishes.everyOp ? stage.arranged.layout : null;
   let painted = null;
   let cursor = null; // A closed group that the arrow keys have come to.
 
   function arrange() {
     layout = layOut(stage, stage.pass, app.wishes.everyOp, scene.found);
-    canvas.style.height = `${layout.height}px`;
+    stage.arranged = scene.found ? null : { layout, pass: stage.pass, everyOp: app.wishes.everyOp };
     repaint();
   }
 
@@ -51,6 +52,7 @@ export function rowsPicture(stage, app, scene) {
   }
 
   function scrollTo(box) {
+    canvas.style.height = `${layout.height}px`;
     const { scrollTop, clientHeight } = scroller;
     if (box && (box.y < scrollTop || box.y + BOX_HEIGHT > scrollTop + clientHeight)) scroller.scrollTop = box.y - clientHeight / 2;
     repaint();
@@ -91,8 +93,10 @@ export function rowsPicture(stage, app, scene) {
   }
 
   function paint() {
+    if (!layout) return;
+    canvas.style.height = `${layout.height}px`;
     const { scrollTop, clientHeight, clientWidth } = scroller;
-    if (!layout || (painted !== null && Math.abs(painted - scrollTop) < MARGIN / 2)) return;
+    if (painted !== null && Math.abs(painted - scrollTop) < MARGIN / 2) return;
     painted = scrollTop;
     const near = (top, bottom) => bottom > scrollTop - MARGIN && top < scrollTop + clientHeight + MARGIN;
     const geometry = measure(clientWidth);
