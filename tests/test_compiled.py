@@ -135,7 +135,7 @@ def test_layers_around_an_lstm():
             return self.head(self.rnn(self.stem(x))[0])
 
     notes = " ".join(ax.capture(Tagger(), torch.ones(3, 2), autocast=False).notes("dynamo"))
-    assert "skipped" in notes
+    assert "skipped" in notes or "ran outside these graphs" in notes  # Newer versions compile around it.
     assert "LSTM" in notes
 
 
@@ -160,6 +160,15 @@ def test_a_graph_that_raises_when_run_marks_its_node():
     for stage in ("dynamo", "aot_inference"):
         with pytest.warns(UserWarning, match=f":{line_of(fn, 'masked_fill')}: value cannot be converted"):
             assert run.table(stage).dropna(subset="error").call.tolist() == ["masked_fill"]
+
+
+def test_backward_twice_through_one_graph():
+    def step(x):
+        loss = (x @ x).sin().sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    assert ax.capture(step, torch.ones(2, 2, requires_grad=True)).table("aot_backward").attrs["status"] == "ok"
 
 
 def test_twenty_captures_of_one_function():

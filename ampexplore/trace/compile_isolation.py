@@ -41,6 +41,7 @@ def compiling_apart() -> Iterator[None]:
                 enable_autograd_cache=False,
                 enable_remote_autograd_cache=False,
                 force_non_lazy_backward_lowering=True,
+                donated_buffer=False,  # Lowered so early, backward would refuse `retain_graph`.
             )
         )
         counts = {name: counter.copy() for name, counter in utils.counters.items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..model.graph import Failure
 from .compat import C, patched
 from .compiled import Backend, Compilation, Origin, compiling
+from .control_flow import compiling_for_torch
 from .program import Program, _steps_behind
 from .steps import outline
 
@@ -36,6 +37,7 @@ def compile_backward(program: Program, progress: Callable[[str], None]) -> Compi
         stack.enter_context(patched(compiled_autograd, "COMPILE_COUNTER", _copy_of(compiled_autograd.COMPILE_COUNTER)))
         stack.enter_context(patched(torch.autograd, "_engine_run_backward", engine.run))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(compiling_for_torch(nullcontext))
         backend.note(backend.run.step(program.fn, "train", backend))
     return backend.result
 

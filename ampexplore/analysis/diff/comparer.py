@@ -81,6 +81,8 @@ class _Comparer:
         ours, theirs = a.behaviour, b.behaviour
         if ours.error or theirs.error:
             return None if ours.error and theirs.error else "error"
+        if a.call.phase == "recompute" and any(side.name != "eager" for side in self._sides):
+            return None  # A compiler repeats only the part of a call that backward needs.
         if None not in (ours.nonfinite, theirs.nonfinite) and bool(ours.nonfinite) != bool(theirs.nonfinite):
             return "nonfinite"
         # A gradient always gets the dtype of its tensor, so in a derivative only the work itself can differ.
