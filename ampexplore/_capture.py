@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import torch
 
     from ._decomposition import Decomposition
+    from ._diff import Diff
     from ._repair import Repair
     from .model.finding import Finding
     from .trace.program import Program
@@ -258,6 +259,7 @@ class Capture:
             display({"text/plain": repr(self)}, raw=True)
 
     def _page(self, names: Iterable[str] | str | None, source: bool = True) -> str:
+        from ._decomposition import decompose_all
         from .view.report import page
 
         if names is None:
@@ -269,7 +271,14 @@ class Capture:
         wanted = [self._checked(name) for name in ([names] if isinstance(names, str) else names)]
         if not wanted:
             raise ValueError(f"stages= is empty. Choose among {_listing(self.stages)}.")
-        return page(self, [self._stage(name) for name in self.stages if name in wanted], source)
+        shown = [self._stage(name) for name in self.stages if name in wanted]
+        decompose_all(self)
+        return page(self, shown, source)
+
+    def _diff_from(self, earlier: Capture) -> Diff:
+        from ._diff import diff
+
+        return diff(earlier, self)
 
     def _widget(self, stage: str, view: str, alone: bool = False) -> Explorer:
         from .view.widget import Explorer

@@ -1,5 +1,6 @@
 """Small models with random weights. Each builder gives `fn, args, kwargs`."""
 
+import pytest
 import torch
 import transformers as tf
 from torch import nn
@@ -66,6 +67,11 @@ def conv_net():
 
 
 MODELS = {"gpt2": gpt2, "llama": llama, "t5": t5, "vit": vit, "conv_net": conv_net}
+
+
+def slow_but(*quick):
+    """The models' names as parameters of a test that CI runs on only some."""
+    return [pytest.param(name, marks=[] if name in quick else [pytest.mark.slow]) for name in MODELS]
 
 
 def build(name):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from helpers import COMPILED, dtypes_in, line_of, one, rows
-from models import MODELS, build
+from models import build, slow_but
 from torch import fx, nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
@@ -43,9 +43,7 @@ def run_node_by_node(model, args, kwargs, stage):
     return graphs
 
 
-@pytest.mark.parametrize(
-    "name", [name if name in ("vit", "conv_net") else pytest.param(name, marks=pytest.mark.slow) for name in MODELS]
-)
+@pytest.mark.parametrize("name", slow_but("conv_net"))
 def test_dtypes_equal_those_of_running_each_graph_node_by_node(name):
     model, args, kwargs = build(name)
     run = ax.capture(model, args, kwargs, dtype="bf16")

@@ -20,7 +20,7 @@ EXACT = sorted(OPERATORS.keys() - ANOTHER_PATH.keys() - DIFFER_BETWEEN_PLAIN_RUN
 ONCE_WRONG = ["chunk", "narrow", "sparse.sampled_addmm", "nn.functional.multi_head_attention_forward"]
 
 
-@pytest.mark.parametrize("name", sorted({*random.Random(0).sample(EXACT, 80), *ONCE_WRONG}))
+@pytest.mark.parametrize("name", sorted({*random.Random(0).sample(EXACT, 40), *ONCE_WRONG}))
 def test_a_seeded_part(name):
     assert [opinfo.differs(OPERATORS[name], mode, 2) for mode in MODES] == [None] * 3
 

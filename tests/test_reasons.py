@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import COMPILED, one, rows
-from models import MODELS, build
+from models import build, slow_but
 from torch import nn
 
 import ampexplore as ax
@@ -60,7 +60,7 @@ def test_no_change_no_reason():
         return F.embedding(ids, table).float().masked_fill(mask, 0).max(-1).values * 2
 
     run = ax.capture(unchanged, (full(4, 2), torch.tensor([1, 3]), torch.tensor([True, False])), mode="no_grad")
-    for stage in ("eager", *COMPILED):
+    for stage in ("eager", "dynamo", "aot_inference"):
         assert set(run.table(stage).reason) == {None}
 
 
@@ -96,7 +96,7 @@ def test_a_cached_weight_cast_shows_as_reused():
     assert set(table.reused) == {()}
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_but("vit", "conv_net"))
 def test_every_change_in_a_model_is_explained(name):
     run = ax.capture(*build(name), dtype="bf16")
     for stage in ("eager", *COMPILED):

@@ -424,7 +424,6 @@ def test_a_bad_destination_fails_before_any_stage_is_captured(tmp_path):
     assert (calls, list(tmp_path.iterdir())) == ([1], [])
 
 
-@pytest.mark.slow
 def test_the_demo_command(tmp_path):
     done = subprocess.run([sys.executable, "-m", "ampexplore", "demo"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import COMPILED, all_same_bits, load_case, one, same_bits
-from models import MODELS, build
+from models import MODELS, build, slow_but
 from torch import nn
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -70,7 +70,7 @@ def test_outputs_gradients_buffers_and_rng_are_bit_equal(name, dtype):
     assert all_same_bits(observed.output, step())
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "conv_net")) for n in MODELS])
+@pytest.mark.parametrize("name", slow_but("conv_net"))
 def test_a_model_is_as_before_after_every_stage(name):
     model, args, kwargs = build(name)
     kept = next(model.parameters())

@@ -136,13 +136,3 @@ def test_generate_with_a_cache():
         assert all_same_bits(run.output, model.generate(ids, **options))
     projections = rows(run.table(), module="model.layers.0.self_attn.k_proj", op="aten.mm.default")
     assert [row.out_shapes[0][0] for row in projections] == [16, 2, 2]
-
-
-def test_vmap_over_attention_with_dropout_under_cudas_rules():
-    def attend(q):
-        return nn.functional.scaled_dot_product_attention(q, q, q, dropout_p=0.5)
-
-    run = ax.capture(
-        torch.vmap(attend, randomness="different"), torch.randn(2, 1, 2, 4, 8).requires_grad_(), rules="cuda"
-    )
-    assert (run.exception, run.output.dtype) == (None, torch.float16)

@@ -31,7 +31,6 @@ def attend(
     """`scaled_dot_product_attention`, once autocast has cast its operands."""
     mask_learns = attn_mask is not None and attn_mask.requires_grad
     cpu_is_unfused = dropout_p > 0 or mask_learns or query.shape[-1:] != value.shape[-1:]
-    cpu_is_unfused &= not torch._C._are_functorch_transforms_active()  # The seed below cannot be batched.
     if not (cpu_is_unfused and _cuda_is_fused(query, key, value, attn_mask, is_causal, options.get("enable_gqa"))):
         return SDPA(query, key, value, attn_mask, dropout_p, is_causal, **options)
     _register_kernels()

@@ -17,6 +17,9 @@ from .compat import C, storage_of, unobserved
 from .names import named_own_tensors
 from .ops import Args, Kwargs, Op, tensors_among, tensors_at
 
+# Compiling a module leaves these on it: the first is torch's, the second Lightning's.
+_COMPILE_MARKS = ("_is_torch_compile", "_compile_kwargs")
+
 
 class Undo:
     """A journal of the first state of everything that one run touches.
@@ -219,8 +222,10 @@ def _module_restorer(module: nn.Module) -> tuple[Callable[[], None], list[torch.
     is_lazy = any(map(nn.parameter.is_lazy, tensors))
 
     def restore() -> None:
-        if "_is_torch_compile" not in before[0]:
-            vars(module).pop("_is_torch_compile", None)
+        for mark in _COMPILE_MARKS:
+            vars(module).pop(mark, None)
+            if mark in before[0]:
+                vars(module)[mark] = before[0][mark]
         # A cached tensor often has plain attributes that describe it, so they go back together.
         if not is_lazy and {k: id(t) for k, t in named_own_tensors(module)} != {k: id(t) for k, t in held}:
             for table, old in zip(tables, before, strict=True):

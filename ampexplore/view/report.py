@@ -43,9 +43,6 @@ _PAGE = """<!doctype html>
 
 
 def page(run: Capture, stages: list[Stage], source: bool) -> str:
-    from .._decomposition import decompose_all
-
-    decompose_all(run)
     recording, findings = run._recording, run.findings
     if not source:
         recording, findings = redacted(recording, findings)

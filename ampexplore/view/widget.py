@@ -163,9 +163,7 @@ class Explorer(anywidget.AnyWidget):
             self.result = self.capture.accuracy()
             self._result = {"title": "Accuracy"}  # The viewer lists the sites itself, so that they can be picked.
         elif name == "compare" and self._previous:
-            from .._diff import diff
-
-            self.result = diff(self._previous, self.capture)
+            self.result = self.capture._diff_from(self._previous)
             self._result = {"title": "Comparison", "html": self.result._repr_html_()}
         else:
             self.result = self.capture.repair()
