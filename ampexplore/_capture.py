@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .errors import TorchTooDifferent, resting_on_torch
 from .model.graph import Stage
 from .model.recording import STAGE_TITLES, Recording
 from .view import findings, text, wording
@@ -63,7 +65,8 @@ def capture(
         decompositions: a table, or "core", for the AOT stages.
         dynamic: trace the compiled stages with symbolic shapes.
     """
-    from .trace import compile_options, request
+    from .trace import request
+    from .trace.compiled import compile_options
 
     program = request.prepare(
         fn,
@@ -169,19 +172,22 @@ class Capture:
         """`findings`, after the checks that run the code again: unobserved, in float32, and compiled."""
         from ._diagnose import diagnose
 
-        return diagnose(self, compiled)
+        with resting_on_torch("diagnose()"):
+            return diagnose(self, compiled)
 
     def accuracy(self) -> pd.DataFrame:
         """One row per call site, with its error against a float32 run and its share of the final error."""
         from ._accuracy import accuracy
 
-        return accuracy(self)
+        with resting_on_torch("accuracy()"):
+            return accuracy(self)
 
     def gradient_errors(self) -> pd.DataFrame:
         """One row per parameter, with its gradient's error against a float32 run and the share that float16 flushes."""
         from ._accuracy import gradient_errors
 
-        return gradient_errors(self)
+        with resting_on_torch("gradient_errors()"):
+            return gradient_errors(self)
 
     def repair(
         self, tolerance: float | None = None, grad_tolerance: float | None = None, *, max_runs: int | None = None
@@ -189,13 +195,15 @@ class Capture:
         """Find the fewest call sites to run in float32, and confirm them by running the code."""
         from ._repair import repair
 
-        return repair(self, tolerance, grad_tolerance, max_runs)
+        with resting_on_torch("repair()"):
+            return repair(self, tolerance, grad_tolerance, max_runs)
 
     def decompose(self, id: str) -> Decomposition:
         """What the call of one node is made of, down to prims."""
         from ._decomposition import decompose_node
 
-        return decompose_node(self, id)
+        with resting_on_torch("decompose()"):
+            return decompose_node(self, id)
 
     def explore(self) -> Explorer:
         """The explorer, as an ipywidgets widget."""
@@ -272,7 +280,8 @@ class Capture:
         if not wanted:
             raise ValueError(f"stages= is empty. Choose among {_listing(self.stages)}.")
         shown = [self._stage(name) for name in self.stages if name in wanted]
-        decompose_all(self)
+        with suppress(TorchTooDifferent), resting_on_torch("decompose()"):
+            decompose_all(self)
         return page(self, shown, source)
 
     def _diff_from(self, earlier: Capture) -> Diff:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pandas as pd
 
 from .model.dtypes import name_of
-from .trace import cast_lists as lists
+from .trace.autocast import cast_lists as lists
 from .trace.compat import find_op
 from .trace.request import checked_rules
 from .view.table import frame

@@ -9,7 +9,7 @@ import torch
 
 from ._capture import Capture
 from .model.recording import Recording
-from .trace import block
+from .trace.eager import block
 from .view import wording
 
 

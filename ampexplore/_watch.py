@@ -77,7 +77,7 @@ class Guard:
 
     def __init__(self, fn: Any, optimizer: Any, scaler: Any, headroom_every: int | None) -> None:
         self._fn, self._optimizer, self._scaler, self._headroom_every = fn, optimizer, scaler, headroom_every
-        self._plain = request._callable(fn)
+        self._plain = request.plain_callable(fn)
         self._steps = 0
         self._device, self._is_sharded = "cpu", False
         self._modules: list[nn.Module] = []
@@ -144,7 +144,7 @@ class Guard:
             dict.fromkeys(part for root in (*names.modules(), *self._unnamed) for part in root.modules())
         )
         if self._leaves is None:
-            self._device = request._device(names, fake=False)
+            self._device = request.device_of(names, fake=False)
             self._is_sharded = ranks.is_sharded(names.modules(), self._weights())
             self._marks = self._gradient_marks()
         moment = Moment(self._plain, args, kwargs, self._modules, self._device, self._buffers)

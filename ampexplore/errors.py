@@ -1,5 +1,32 @@
-"""The exceptions that users may catch."""
+"""Our own exceptions."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class StaleCapture(RuntimeError):
     """The weights or inputs have changed since the capture, so running the code again would mislead."""
+
+
+class TorchTooDifferent(RuntimeError):
+    """A feature rests on a private part of torch that the installed version lacks."""
+
+
+@contextmanager
+def resting_on_torch(feature: str) -> Iterator[None]:
+    """Around our own work. What the user's code raises is a result, and never comes this far."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        owner = getattr(error, "obj", None)
+        homes = (str(error), str(getattr(owner, "__module__", "")), type(owner).__module__)
+        if not any("torch" in home for home in homes):
+            raise
+        version = getattr(sys.modules.get("torch"), "__version__", "")
+        raise TorchTooDifferent(
+            f"{feature} is not available with torch {version}, which lacks a private API that it needs ({error}). "
+            "Other features may still work."
+        ) from error

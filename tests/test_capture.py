@@ -260,3 +260,18 @@ def test_without_a_region_of_ours_the_dtype_is_that_of_the_codes_own():
     step = torch.autocast("cpu", torch.float16)(torch.mm)
     run = ax.capture(step, (X, X), autocast=False)
     assert run._recording.settings.dtype == run._program.settings.dtype == "float16"
+
+
+def test_the_gradient_that_starts_backward_is_no_saved_tensor():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            ctx.save_for_backward(b)
+            return a @ b
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient @ ctx.saved_tensors[0], None
+
+    run = ax.capture(Product, (X.clone().requires_grad_(), X), dtype="fp16")
+    assert "mm got float16 (gradient) and float32 (saved tensor b)" in str(run)

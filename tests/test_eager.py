@@ -13,7 +13,7 @@ from torch import nn
 
 import ampexplore as ax
 from ampexplore.model.graph import Value
-from ampexplore.trace.ranges import Ranges
+from ampexplore.trace.eager.ranges import Ranges
 
 
 class Net(nn.Module):

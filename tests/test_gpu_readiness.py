@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ampexplore as ax
-from ampexplore.trace import ranges
+from ampexplore.trace.eager import ranges
 
 BEYOND_THE_ENGINES_DEPTH = 62
 

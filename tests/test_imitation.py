@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_leaves
 
 import ampexplore as ax
 from ampexplore.model.recording import Settings
-from ampexplore.trace import imitation
-from ampexplore.trace.autocast_kernels import AutocastKernels
+from ampexplore.trace.autocast import imitation
+from ampexplore.trace.autocast.kernels import AutocastKernels
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 ONLY_IN_CUDNN = ["cudnn_convolution", "cudnn_convolution_transpose"]

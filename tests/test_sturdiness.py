@@ -9,7 +9,7 @@ from helpers import all_same_bits
 from torch import nn
 
 import ampexplore as ax
-from ampexplore.trace import recorder, values
+from ampexplore.trace.eager import recorder, values
 
 
 def small_step():
@@ -122,3 +122,19 @@ def test_a_runaway_loop_stops_being_recorded_and_is_still_undone(monkeypatch):
         return most
 
     assert peak(1000) < 2 * peak(50)
+
+
+def test_a_missing_private_api_turns_off_one_feature_and_says_so(monkeypatch):
+    run = ax.capture(*small_step())
+    with monkeypatch.context() as patch:
+        patch.delattr(torch._dynamo.compiled_autograd, "_enable")
+        with pytest.warns(UserWarning, match="not available with torch .* lacks a private API .*_enable"):
+            assert run.table("compiled_autograd").attrs["status"] == "failed"
+    assert run.table("aot_backward").attrs["status"] == "ok"
+
+    monkeypatch.delattr(torch._dynamo.output_graph.SubgraphTracer, "create_node")
+    before = state_of_torch(nn.Identity())
+    with pytest.raises(RuntimeError, match=r"rules='cuda' is not available with torch .*create_node"):
+        ax.capture(torch.sin, torch.ones(2), rules="cuda")
+    assert state_of_torch(nn.Identity()) == before
+    assert ax.capture(torch.sin, torch.ones(2)).exception is None

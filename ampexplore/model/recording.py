@@ -26,6 +26,11 @@ STAGE_TITLES = {
 ID_PREFIXES = dict(zip(STAGE_TITLES, "edfbicn", strict=True))
 
 
+def stages_of(mode: str) -> tuple[str, ...]:
+    """The compiled stages that one compilation in this mode gives."""
+    return ("dynamo", "aot_forward", "aot_backward") if mode == "train" else ("dynamo", "aot_inference")
+
+
 @dataclass(slots=True, frozen=True)
 class Settings:
     """How the code was run. `device` is where the tensors are, `rules` whose cast lists applied.

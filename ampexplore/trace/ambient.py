@@ -32,12 +32,12 @@ class Ambient:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Run a block from this state, and return to the present one whatever the block did."""
-        present, nesting = Ambient(self._device), _autocast_nesting()
+        present, nesting = Ambient(self._device), autocast_nesting()
         try:
             self._set()
             yield
         finally:
-            for _ in range(_autocast_nesting() - nesting):
+            for _ in range(autocast_nesting() - nesting):
                 torch.autocast_decrement_nesting()
             present._set()
 
@@ -56,6 +56,6 @@ class Ambient:
             sys.modules["numpy.random"].set_state(self._numpy_rng)
 
 
-def _autocast_nesting() -> int:
+def autocast_nesting() -> int:
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from .compat import patched
-from .compile_isolation import compiling_apart
 from .frames import in_torch_file
 
 
@@ -27,6 +26,8 @@ def compiling_for_torch(absent: Callable[[], AbstractContextManager[Any]]) -> Ab
             return compiled
 
         def run(*args: Any, **kwargs: Any) -> Any:
+            from .compiled.isolation import compiling_apart
+
             with absent(), compiling_apart(), torch.compiler.set_stance("default"):
                 return compiled(*args, **kwargs)
 

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from ..model.recording import Settings
 from . import ranks
-from .autocast_kernels import AutocastKernels
+from .autocast.imitation import run_like_tensor_cores
+from .autocast.kernels import AutocastKernels
 from .compat import AUTOCAST_KEYS, AUTOGRAD_KEYS, C, autocast_key, has_kernel, is_dense, key_set, never_compile
-from .imitation import run_like_tensor_cores
 from .ops import Args, Kwargs, Op, describe, tensors_among
 from .undo import Undo
 

@@ -19,10 +19,10 @@ from ..model.diff import Difference
 from ..model.dtypes import name_of
 from ..model.finding import Culprit, Diagnosis, Trial
 from ..model.graph import Failure, Node
-from ..model.recording import Recording
+from ..model.recording import Recording, stages_of
 from . import decorators, frames, stages
-from .assembly import Assembly, stages_of
-from .compiled import compile_and_run
+from .compiled.assembly import Assembly
+from .compiled.backend import compile_and_run
 from .precision.distance import distance, is_finite, plain, relative_error, without_masks
 from .precision.measure import with_fair_scale
 from .program import Outcome, Program
@@ -158,7 +158,7 @@ def _compiled(
     apart = replace(recording, stages={}, by_id={})
     apart.add(recording.stages["eager"])
     for stage in Assembly(compilation, stages_of(mode), apart, program.names.paths_by_id()).stages:
-        stages._add(stage, apart)
+        stages.add(stage, apart)
     found = compiler.dtype_differences(apart)
     return trial, [replace(one, b=one.b and replace(one.b, node_id=None)) for one in found]
 

@@ -16,7 +16,7 @@ from .ambient import Ambient
 from .compat import C, is_dense, unobserved
 from .ops import Args, Kwargs
 from .program import Program, Run
-from .stand_in import _standing_in_for
+from .stand_in import standing_in_for
 from .structures import map_tensors
 
 _PLAIN = (bool, int, float, str, types.NoneType, torch.Tensor)
@@ -48,7 +48,7 @@ class Moment:
     def __init__(
         self, fn: Any, args: Args, kwargs: Kwargs, modules: list[nn.Module], device: str, buffers: BufferCopies
     ) -> None:
-        self._fn, self._rules = fn, next(iter(_standing_in_for), None)  # As under `ampexplore run --rules`.
+        self._fn, self._rules = fn, next(iter(standing_in_for), None)  # As under `ampexplore run --rules`.
         self._dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         with torch.autocast(device, enabled=False) if self._dtype else nullcontext():  # A replay opens its own region.
             self._ambient = Ambient(device)

@@ -17,28 +17,28 @@ from ..model.recording import Settings
 from . import loss as losses
 from . import ranks
 from .ambient import Ambient
-from .autocast_kernels import AutocastKernels
+from .autocast.kernels import AutocastKernels
 from .compat import C, patched, rare_garbage_collection
-from .compile_options import CompileOptions
+from .compiled.compile_options import CompileOptions
 from .fingerprint import Fingerprint
 from .names import Names
 from .ops import Args, Kwargs
 from .structures import map_tensors
 from .undo import Undo
 
-_ONE_AT_A_TIME = threading.Lock()
+ONE_AT_A_TIME = threading.Lock()
 
 
 @contextmanager
 def only_capture() -> Iterator[None]:
     """A capture patches torch for the whole process."""
-    if not _ONE_AT_A_TIME.acquire(blocking=False):
+    if not ONE_AT_A_TIME.acquire(blocking=False):
         raise RuntimeError("Another capture is running in this process. Captures cannot nest or overlap.")
     try:
         with rare_garbage_collection():
             yield
     finally:
-        _ONE_AT_A_TIME.release()
+        ONE_AT_A_TIME.release()
 
 
 class Observer(Protocol):
@@ -182,11 +182,11 @@ class Run:
         return start if start.roots else None
 
     def _backward(self, start: losses.Start, observer: Observer) -> None:
-        steps = _steps_behind(start.roots)
+        steps = steps_behind(start.roots)
         if any(step._sequence_nr() in self._spent for step in steps):
             self.outcome.notes[:] = ["The code takes its own gradients and frees its graph, so no backward was added."]
             return
-        for leaf in _leaves(start.roots, steps):
+        for leaf in leaves_of(start.roots, steps):
             self.undo.keep(leaf)
             leaf.grad = None  # What an earlier step left there is no part of this one.
         # A tensor made before the capture has a graph that the user may still need.
@@ -203,10 +203,10 @@ class Run:
             if not observer.is_active_here():  # Another thread's training, or AOTAutograd's tracing.
                 return run_engine(roots, *args, **kwargs)
             with C.DisableTorchFunction():
-                steps = _steps_behind(roots)
+                steps = steps_behind(roots)
                 if kwargs.get("accumulate_grad"):
                     self.outcome.backward_ran = True
-                    for leaf in _leaves(roots, steps):
+                    for leaf in leaves_of(roots, steps):
                         self.undo.keep(leaf)
                 elif not args[1]:
                     inner = (step for step in steps if not isinstance(step, C._functions.AccumulateGrad))
@@ -251,7 +251,7 @@ class _Cut(torch.autograd.Function):
         return None
 
 
-def _steps_behind(roots: Any) -> list[Any]:
+def steps_behind(roots: Any) -> list[Any]:
     """Every node of the autograd graph that leads to these tensors or gradient edges."""
     first = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
     steps = [step for step in dict.fromkeys(first) if step is not None]
@@ -264,7 +264,7 @@ def _steps_behind(roots: Any) -> list[Any]:
     return steps
 
 
-def _leaves(roots: Any, steps: list[Any]) -> list[torch.Tensor]:
+def leaves_of(roots: Any, steps: list[Any]) -> list[torch.Tensor]:
     """The tensors whose `grad` backward will write."""
     bare = [root for root in roots if isinstance(root, torch.Tensor) and root.is_leaf]
     return bare + [step.variable for step in steps if isinstance(step, C._functions.AccumulateGrad)]

@@ -39,7 +39,7 @@ def prepare(
     backward_in_autocast: bool,
     fake: bool,
 ) -> Program:
-    fn, args, kwargs = _callable(fn), _positional(args), _keywords(kwargs)
+    fn, args, kwargs = plain_callable(fn), _positional(args), _keywords(kwargs)
     _choose("mode", mode, MODES)
     if loss is not None and not callable(loss):
         raise TypeError(f"loss= must be a function from the output to a scalar, not {type(loss).__name__}.")
@@ -47,7 +47,7 @@ def prepare(
         if not isinstance(flag, bool):
             raise TypeError(f"{name}= must be True or False, not {flag!r}.")
     names = Names(fn, args, kwargs)
-    device = _device(names, fake)
+    device = device_of(names, fake)
     rules = device if rules is None else checked_rules(rules)
     if fake and (rules != device or not torch.get_device_module(device).is_available()):
         device = "cpu"
@@ -90,13 +90,13 @@ def _choose(name: str, given: Any, choices: tuple[str, ...]) -> str:
     return str(given)
 
 
-def _callable(fn: Any) -> Callable[..., Any]:
+def plain_callable(fn: Any) -> Callable[..., Any]:
     if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
         return fn.apply
     if isinstance(fn, type) and issubclass(fn, nn.Module):
         raise TypeError(f"fn is the class {fn.__name__}. Pass an instance of it.")
     if isinstance(fn, OptimizedModule):
-        return _callable(fn._orig_mod)
+        return plain_callable(fn._orig_mod)
     if not callable(fn):
         raise TypeError(
             f"fn must be a module, a function or an operator, not {type(fn).__name__}. "
@@ -104,7 +104,7 @@ def _callable(fn: Any) -> Callable[..., Any]:
         )
     # A decorator copies the attributes of what it wraps, so only the code tells a compiled function.
     if getattr(getattr(fn, "__code__", None), "co_name", "") == "compile_wrapper":
-        return _callable(fn._torchdynamo_orig_callable)
+        return plain_callable(fn._torchdynamo_orig_callable)
     return fn
 
 
@@ -137,7 +137,7 @@ def _scale(loss_scale: Any, imitated: str | None) -> float:
     return float(scale)
 
 
-def _device(names: Names, fake: bool) -> str:
+def device_of(names: Names, fake: bool) -> str:
     """The accelerator, if any input or weight is on one. What a function merely refers to comes last."""
     given = [tensor for _, tensor in names.tensors(names.arguments.items())]
     weights = [p for module in names.modules() for p in (*module.parameters(), *module.buffers())]

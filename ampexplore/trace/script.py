@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .autocast_kernels import AutocastKernels
-from .block import settings_for
+from .autocast.kernels import AutocastKernels
 from .compat import C, patched
+from .eager.block import settings_for
 from .stand_in import standing_in
 
 MOST_MODULE_CALLS = 20_000

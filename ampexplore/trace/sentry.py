@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .compat import C, unobserved
-from .program import _ONE_AT_A_TIME, _leaves, _steps_behind
+from .program import ONE_AT_A_TIME, leaves_of, steps_behind
 from .ranks import local
 
 
@@ -31,7 +31,7 @@ def loss_in(output: Any) -> torch.Tensor:
 
 def leaves_behind(loss: torch.Tensor) -> list[torch.Tensor]:
     """The parameters that a loss depends on, including those that no name leads to."""
-    return [leaf for leaf in _leaves([], _steps_behind([loss])) if isinstance(leaf, torch.nn.Parameter)]
+    return [leaf for leaf in leaves_of([], steps_behind([loss])) if isinstance(leaf, torch.nn.Parameter)]
 
 
 def owners_of(parameters: list[torch.Tensor]) -> list[torch.nn.Module]:
@@ -42,7 +42,7 @@ def owners_of(parameters: list[torch.Tensor]) -> list[torch.nn.Module]:
 
 
 def is_capturing() -> bool:
-    return _ONE_AT_A_TIME.locked()
+    return ONE_AT_A_TIME.locked()
 
 
 def all_finite(tensors: Iterable[torch.Tensor]) -> bool:

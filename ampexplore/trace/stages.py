@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from torch import fx
 
 from .. import progress
 from ..analysis import casts, imitated, links
-from ..model.graph import Stage
-from ..model.recording import Recording
-from . import frames, inductor
-from .assembly import Assembly, BackwardAssembly, stages_of
-from .compiled import compile_and_run
-from .compiled_autograd import compile_backward
-from .eager import trace_eager
+from ..errors import TorchTooDifferent, resting_on_torch
+from ..model.graph import Failure, Stage
+from ..model.recording import Recording, stages_of
+from . import frames
+from .eager.observer import trace_eager
 from .program import Outcome, Program
 
-Graphs = dict[str, list[fx.GraphModule]]
+if TYPE_CHECKING:
+    from .compiled.assembly import Assembly
 
-_NOTES = {
-    "compiled_autograd": "Forward ran eagerly. Compiled autograd captured its backward, shown here as ATen ops.",
-    "inductor": inductor.NOTE,
-}
+Graphs = dict[str, list[fx.GraphModule]]
 
 
 def offered(program: Program) -> set[str]:
@@ -40,7 +37,7 @@ def add_eager(program: Program, recording: Recording) -> Outcome:
     recording.site = program.site
     stage, outcome = trace_eager(program, recording)
     links.link_recomputation(stage)
-    _add(stage, recording)
+    add(stage, recording)
     if outcome.exception:
         frames.tidy_traceback(outcome.exception)
     program.note_form()
@@ -52,33 +49,49 @@ def add_compiled(name: str, program: Program, recording: Recording) -> Graphs:
     graphs: Graphs = {}
     if name not in (*stages_of(program.settings.mode), "compiled_autograd") and "dynamo" not in recording.stages:
         graphs = add_compiled("dynamo", program, recording)  # Its nodes link to that stage.
-    with progress.shown(f"Capturing {name}") as report:
-        assembly = _assemble(name, program, recording, report)
+    try:
+        with progress.shown(f"Capturing {name}") as report, resting_on_torch("This stage"):
+            assembly = _assemble(name, program, recording, report)
+    except TorchTooDifferent as refusal:
+        add(Stage(name, status="failed", failure=Failure(type(refusal).__name__, str(refusal))), recording)
+        return graphs | {name: []}
     new = assembly.stages if name in stages_of(program.settings.mode) else assembly.stages[1:]
     for stage in new:
         if stage.name != "dynamo":
             stage.notes += program.compile_options.notes(uses_table=name != "inductor")
-        stage.notes += [_NOTES[name]] if name in _NOTES and stage.nodes else []
         if program.form_has_changed():
             stage.notes.append(
                 "The dtypes, shapes or train/eval state of the model or inputs have changed since the "
                 "eager stage ran. This stage shows them as they are now."
             )
-        _add(stage, recording)
+        add(stage, recording)
     return graphs | {stage.name: assembly.modules[stage.name] for stage in new}
 
 
 def _assemble(name: str, program: Program, recording: Recording, report: Callable[[str], None]) -> Assembly:
+    """These modules reach deep into torch. They are imported here, so that the eager stage does not rest on them."""
+    from .compiled.assembly import Assembly, BackwardAssembly
+    from .compiled.backend import compile_and_run
+
     mode, paths = program.settings.mode, program.names.paths_by_id()
+    assembly: Assembly
     if name == "compiled_autograd":
-        return BackwardAssembly(compile_backward(program, report), ("dynamo", name), recording, paths)
-    if name == "inductor":
-        return Assembly(compile_and_run(program, mode, report, with_inductor=True), ("dynamo", name), recording, paths)
-    mode = mode if name in stages_of(mode) else "no_grad"
-    return Assembly(compile_and_run(program, mode, report), stages_of(mode), recording, paths)
+        from .compiled.compiled_autograd import NOTE, compile_backward
+
+        assembly = BackwardAssembly(compile_backward(program, report), ("dynamo", name), recording, paths)
+    elif name == "inductor":
+        from .compiled.inductor import NOTE
+
+        compilation = compile_and_run(program, mode, report, with_inductor=True)
+        assembly = Assembly(compilation, ("dynamo", name), recording, paths)
+    else:
+        mode = mode if name in stages_of(mode) else "no_grad"
+        return Assembly(compile_and_run(program, mode, report), stages_of(mode), recording, paths)
+    assembly.stages[1].notes += [NOTE] * bool(assembly.stages[1].nodes)
+    return assembly
 
 
-def _add(stage: Stage, recording: Recording) -> None:
+def add(stage: Stage, recording: Recording) -> None:
     recording.add(stage)
     frames.collect_sources(stage, recording.sources)
     imitated.mark(stage, recording)

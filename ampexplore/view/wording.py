@@ -71,6 +71,9 @@ def operand_name(recording: Recording, node: Node, value: Value) -> str:
     maker = recording.by_id.get(origin.producer or "")
     if origin.role == "gradient" or (maker and maker.call.phase == "backward" and origin.role != "saved"):
         return "gradient"
+    forward = (other for other in recording.by_id.values() if other.call.phase == "forward")
+    if not (maker or origin.name or any(origin in other.inputs for other in forward)):
+        return "gradient"  # The one that backward was started with.
     return f"saved tensor {origin.name}".strip()
 
 

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ampexplore as ax
 from ampexplore import progress
-from ampexplore.trace import cast_lists
+from ampexplore.trace.autocast import cast_lists
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 GPU = "cuda"

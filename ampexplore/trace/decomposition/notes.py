@@ -13,14 +13,14 @@ from ...model.decomposition import Decompositions
 from ...model.graph import Call, Node
 from ...model.recording import Recording
 from ..compat import find_op
+from ..eager.witness import Listener, Witness
 from ..ops import Args, Kwargs, Op
-from ..witness import Listener, Witness
 from .specs import Invocation, TensorSpec, invocation
 
 if TYPE_CHECKING:
-    from ..calls import Pending
+    from ..eager.calls import Pending
+    from ..eager.recorder import Recorder
     from ..program import Run
-    from ..recorder import Recorder
 
 _STRIDED = torch.strided
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)

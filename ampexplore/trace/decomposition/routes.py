@@ -18,7 +18,7 @@ from ...model.dtypes import name_of
 from ...model.recording import MODES, Settings
 from .. import overrides
 from ..ambient import Ambient
-from ..autocast_kernels import AutocastKernels
+from ..autocast.kernels import AutocastKernels
 from ..dispatch import FaithfulMode
 from ..ops import Args, Kwargs, Op, describe
 from ..undo import Undo

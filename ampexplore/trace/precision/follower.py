@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from ...model.accuracy import CallSite
-from ..calls import call_name
 from ..compat import C, unobserved
+from ..eager.calls import call_name
 from ..ops import Args, Kwargs
 from .distance import Distance, distance, max_abs, mismatches
 from .gradients import GradientRange

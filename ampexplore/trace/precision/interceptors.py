@@ -15,9 +15,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...model.accuracy import CallSite
 from .. import quiet_mode
-from ..calls import call_name
 from ..compat import C, patched, unobserved
-from ..functions import APPLY_IS_NATIVE
+from ..eager.calls import call_name
+from ..eager.functions import APPLY_IS_NATIVE
 from ..ops import Args, Kwargs, Op, tensors_among
 from .sites import Locator
 from .widen import HALVES, map_arguments, targets, widened, without_autocast

@@ -21,7 +21,7 @@ from ...model.accuracy import CallSite
 from ...model.recording import Recording
 from ...model.repair import Patch
 from .. import frames
-from ..calls import call_name
+from ..eager.calls import call_name
 from ..ops import Args, Kwargs
 from ..program import Program
 from .interceptors import Pins, in_float32, writes_half

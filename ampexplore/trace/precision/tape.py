@@ -12,8 +12,8 @@ import torch
 from torch.optim import optimizer as optimizers
 
 from ...model.accuracy import CallSite
-from ..calls import call_name
 from ..compat import C, storage_of, unobserved
+from ..eager.calls import call_name
 from ..ops import Args, Kwargs, Op, tensors_among, tensors_at
 from .draws import Source, generator_of, is_random, state_of
 from .interceptors import Pins

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from ...model.accuracy import FLOAT16_MAX, CallSite
-from ..calls import call_name
 from ..compat import C, unobserved
+from ..eager.calls import call_name
 from ..ops import Args, Kwargs, tensors_among
 from .distance import is_finite, plain
 from .interceptors import Pins, in_float32, writes_half

@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager
 
 from torch._functorch import config as aot_config
 
+from ...errors import resting_on_torch
 from ..dynamo_tables import fill_before_patching
-from . import regions, runtime, scalers, tensors
 from .remarks import Remarks
 
-_standing_in_for: dict[str, Remarks] = {}
+standing_in_for: dict[str, Remarks] = {}
 
 
 @contextmanager
@@ -20,16 +20,19 @@ def standing_in(device: str) -> Iterator[Remarks]:
 
     It changes no cast list. It may be nested, and gives what could not be honoured meanwhile.
     """
-    if outer := _standing_in_for.get(device):
+    if outer := standing_in_for.get(device):
         with outer.from_now_on() as remarks:
             yield remarks
         return
     fill_before_patching()
     with ExitStack() as stack:
-        remarks = _standing_in_for[device] = Remarks(device)
-        stack.callback(_standing_in_for.pop, device)
+        remarks = standing_in_for[device] = Remarks(device)
+        stack.callback(standing_in_for.pop, device)
         # Its key knows nothing of us, so a graph that the code compiles now would be served to a real run.
         stack.enter_context(aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False))
-        for part in (regions, scalers, runtime, tensors):
-            part.install(stack, device, remarks)
+        with resting_on_torch(f"rules={device!r}"):
+            from . import regions, runtime, scalers, tensors
+
+            for part in (regions, scalers, runtime, tensors):
+                part.install(stack, device, remarks)
         yield remarks

@@ -1,0 +1,1 @@
+"""Watches autocast at work, and imitates that of other devices."""

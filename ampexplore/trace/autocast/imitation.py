@@ -1,0 +1,163 @@
+"""Another device's autocast, applied to CPU tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from ..compat import C, autocast_key, key_set, patched
+from ..ops import Args, Kwargs, Op, tensors_among
+from ..stand_in import standing_in
+from ..stand_in.remarks import Remarks
+from . import attention
+from . import cast_lists as lists
+
+_AUTOCAST_CPU = key_set("AutocastCPU")
+_HALVES = (torch.float16, torch.bfloat16)
+_MATRIX_KERNELS = frozenset(
+    "mm addmm bmm baddbmm addbmm mv addmv dot convolution _convolution convolution_backward".split()
+)
+# CUDA has half-precision kernels for these and the CPU has none.
+_MISSING_KERNELS = frozenset(
+    """avg_pool3d avg_pool3d_backward _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward round polygamma
+    multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward multilabel_margin_loss_backward
+    trace""".split()
+)
+_WIDENED_KERNELS = _MATRIX_KERNELS | _MISSING_KERNELS
+
+
+def is_eligible(tensor: torch.Tensor, device: str) -> bool:
+    """Whether autocast may cast a tensor."""
+    return tensor.is_floating_point() and tensor.dtype is not torch.float64 and tensor.device.type == device
+
+
+def cast_target(op: Any, policy: lists.Policy, device: str, args: Args) -> torch.dtype | None:
+    """The dtype that autocast runs an op in."""
+    low = torch.get_autocast_dtype(device)
+    if policy.name == lists.LOWER:
+        return low
+    if policy.name == lists.PROMOTE:
+        full = any(tensor.dtype is torch.float32 for tensor in _promoted_operands(op, device, args))
+        return torch.float32 if full else low
+    if policy.name == lists.OWN_RULE:
+        return policy.detail
+    return None if policy.name == lists.BANNED else torch.float32
+
+
+def _promoted_operands(op: Any, device: str, args: Args) -> list[torch.Tensor]:
+    """Optional tensors, such as a bias, are cast but have no say in the dtype."""
+    pairs = zip(op._schema.arguments, args, strict=False)
+    required = tensors_among(arg for slot, arg in pairs if "Optional" not in str(slot.type))
+    return [tensor for tensor in required if is_eligible(tensor, device)]
+
+
+class Imitation:
+    """Does what the C++ autocast kernels of `rules` would, for code that may name that device."""
+
+    def __init__(self, rules: str) -> None:
+        self._rules = rules
+        self.remarks = Remarks(rules)
+        self._keys = key_set("AutocastCPU", autocast_key(rules))
+        self._weights: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def run(self, op: Any, policy: lists.Policy, target: Any, args: Args, kwargs: Kwargs) -> Any:
+        if policy.name == lists.BANNED:
+            raise RuntimeError(policy.detail)
+        if policy.name == lists.PROMOTE:
+            _refuse_the_other_half(_promoted_operands(op, "cpu", args))
+        with C._ExcludeDispatchKeyGuard(self._keys):
+            if policy.name in (lists.SET_DTYPE, lists.APPEND_DTYPE):
+                if target and is_eligible(args[0], "cpu"):
+                    return _run_in_float32(op, policy, args, kwargs)
+            elif target:
+                # GCC evaluates the C++ kernel's arguments from right to left.
+                cached = policy.name != lists.OWN_RULE
+                kwargs = {name: self._cast(kwargs[name], target, cached) for name in reversed(kwargs)}
+                args = tuple(reversed([self._cast(arg, target, cached) for arg in reversed(args)]))
+            if op is attention.SDPA and self._rules == "cuda":
+                return attention.attend(*args, **kwargs)
+            if policy.name == lists.OWN_RULE and op.namespace == "aten":
+                with _without_onednn():
+                    return op(*args, **kwargs)
+            return op(*args, **kwargs)
+
+    def _cast(self, value: Any, dtype: torch.dtype, cached: bool) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [self._cast(item, dtype, cached) for item in value]
+        if not isinstance(value, torch.Tensor) or not is_eligible(value, "cpu") or value.dtype is dtype:
+            return value
+        is_weight = value.dtype is torch.float32 and value.requires_grad and value.is_leaf
+        may_cache = cached and torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
+        if not (is_weight and may_cache) or value._is_view():
+            return value.to(dtype)
+        if id(value) not in self._weights:
+            with torch.enable_grad():
+                self._weights[id(value)] = value, value.to(dtype)
+        return self._weights[id(value)][1]
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        stock_clear = torch.clear_autocast_cache
+
+        def clear_cache() -> None:
+            self._weights.clear()
+            stock_clear()
+
+        with ExitStack() as stack:
+            stack.callback(self._weights.clear)
+            self.remarks = stack.enter_context(standing_in(self._rules))
+            stack.enter_context(patched(torch, "clear_autocast_cache", clear_cache))
+            yield
+
+
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    """Its RNN kernels exist in half precision on some processors only."""
+    before = C._get_mkldnn_enabled()
+    try:
+        C._set_mkldnn_enabled(False)
+        yield
+    finally:
+        C._set_mkldnn_enabled(before)
+
+
+def _refuse_the_other_half(operands: list[torch.Tensor]) -> None:
+    for tensor in operands:
+        if tensor.dtype is torch.float32:
+            return
+        if tensor.dtype is not torch.get_autocast_dtype("cpu"):
+            raise RuntimeError("Unexpected floating ScalarType in at::autocast::prioritize")
+
+
+def _run_in_float32(op: Any, policy: lists.Policy, args: Args, kwargs: Kwargs) -> Any:
+    """Ask an op that takes a `dtype` for float32, instead of casting its operand."""
+    slots = op._schema.arguments
+    given = {slot.name: slot.default_value for slot in slots if slot.has_default_value()}
+    given |= {slot.name: arg for slot, arg in zip(slots, args, strict=False)} | kwargs
+    given["dtype"] = torch.float32
+    op = policy.detail or op
+    slots = op._schema.arguments
+    return op(
+        *(given[slot.name] for slot in slots if not slot.kwarg_only),
+        **{slot.name: given[slot.name] for slot in slots if slot.kwarg_only},
+    )
+
+
+def run_like_tensor_cores(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Run an op; a half-precision matmul or convolution is computed in float32 and rounded once."""
+    if op.base not in _WIDENED_KERNELS:
+        return op.overload(*args, **kwargs)
+    tensors = tensors_among(args)
+    dtypes = {tensor.dtype for tensor in tensors if op.base in _MATRIX_KERNELS or tensor.is_floating_point()}
+    is_half = len(dtypes) == 1 and (half := dtypes.pop()) in _HALVES
+    if not is_half or op.writes or "dtype" in op.name or isinstance(tensors[0], FakeTensor):
+        return op.overload(*args, **kwargs)
+    with C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU):
+        result = op.overload(*(a.float() if getattr(a, "dtype", None) is half else a for a in args), **kwargs)
+    if isinstance(result, torch.Tensor):
+        return result.to(half)
+    return tuple(None if part is None else part.to(half) for part in result)

@@ -1,0 +1,180 @@
+"""Python kernels on autocast's dispatch key, for as long as the user's code runs.
+
+No mode sees autocast at work: one sees the call before it, another the ops after it. A kernel in
+its place knows exactly which listed op is running and which operands it must cast. It hands the op
+on to torch's own autocast kernel, or to an imitation of another device's.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from ...model.recording import Settings
+from ..compat import C, autocast_key, find_op, has_python_kernel
+from ..ops import Args, Kwargs, tensors_among
+from . import cast_lists as lists
+from .imitation import Imitation, cast_target, is_eligible
+
+
+@dataclass(slots=True)
+class Listed:
+    """A run of an op on one of autocast's lists. `uncast` are the operands that still await `target`."""
+
+    op: str
+    policy: str
+    target: torch.dtype | None
+    uncast: list[torch.Tensor]
+
+    def claims_cast(self, source: torch.Tensor, dtype: torch.dtype | None) -> bool:
+        """Whether this cast is autocast's own, rather than one inside the op."""
+        for index, operand in enumerate(self.uncast):
+            if operand is source and self.target in (dtype, None):
+                del self.uncast[index]
+                return True
+        return False
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.listed: Listed | None = None
+
+
+class AutocastKernels:
+    """`current` is the listed op that this thread is inside; `watch` is entered around each.
+
+    `unhonoured` are the ops whose rule on the imitated device could not be put in force.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.device = settings.device
+        self.watch: Callable[[Listed], AbstractContextManager[Any]] = nullcontext
+        self._rules = settings.rules
+        self._imitation = Imitation(settings.rules) if settings.imitated else None
+        self._running = _Running()
+        self.unhonoured: set[str] = set()
+
+    @property
+    def current(self) -> Listed | None:
+        return self._running.listed
+
+    @property
+    def remarks(self) -> list[str]:
+        """What the code asked of the imitated device and did not get."""
+        return self._imitation.remarks.sentences() if self._imitation else []
+
+    @contextmanager
+    def inside(self, listed: Listed | None) -> Iterator[None]:
+        before, self._running.listed = self._running.listed, listed
+        try:
+            yield
+        finally:
+            self._running.listed = before
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        _spend_override_warning()
+        key = autocast_key(self.device)
+        policies = self._policies()
+        with ExitStack() as stack:
+            # Torch holds on to the kernels, and through a watcher they would hold the model.
+            stack.callback(setattr, self, "watch", nullcontext)
+            if self._imitation:
+                stack.enter_context(self._imitation.installed())
+            libraries = {space: torch.library.Library(space, "IMPL") for space in {_namespace(n) for n in policies}}
+            for library in libraries.values():
+                stack.callback(library._destroy)
+            for name, policy in policies.items():
+                library, op = libraries[_namespace(name)], find_op(name)
+                if self._imitation and op.py_kernels.get(C._dispatch_key_parse(key)):
+                    stack.enter_context(_without_python_rule(op, C._dispatch_key_parse(key)))
+                if policy is None:
+                    library.impl(op, torch.library.fallthrough_kernel, key)
+                else:
+                    library.impl(op, self._kernel(op, policy, key), key, with_keyset=True)
+            yield
+
+    def _policies(self) -> dict[str, lists.Policy | None]:
+        """The ops that get a kernel of ours. None takes an op off the CPU's lists."""
+        own: dict[str, lists.Policy | None] = {**lists.cast_lists(self.device)}
+        wanted = own
+        if self._imitation:
+            custom = lists.custom_rules(self._rules)
+            own |= lists.custom_rules(self.device)
+            wanted = dict.fromkeys(own) | lists.cast_lists(self._rules) | lists.unlisted_rules(self._rules) | custom
+            self.unhonoured = {name for name, rule in custom.items() if rule == lists.Policy(lists.OWN_RULE)}
+        # Torch keeps one Python kernel per op and key, so the user's could not be put back.
+        theirs = {name for name in wanted if has_python_kernel(name, autocast_key(self.device))}
+        self.unhonoured |= {name for name in theirs if wanted[name] != own.get(name)}
+        left_alone = theirs | self.unhonoured
+        return {name: policy for name, policy in wanted.items() if name not in left_alone}
+
+    def _kernel(self, op: Any, policy: lists.Policy, key: str) -> Callable[..., Any]:
+        name, imitation = str(op), self._imitation
+        stock: Any = None if imitation else torch.library.get_kernel(op, key)
+
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            with C.DisableTorchFunction():
+                listed = self._listed(name, op, policy, args, kwargs)
+                with self.inside(listed), self.watch(listed):
+                    if imitation:
+                        return imitation.run(op, policy, listed.target, args, kwargs)
+                    return stock.call_boxed(keys, *args, **kwargs)
+
+        return partial(_call_uncompiled, kernel)
+
+    def _listed(self, name: str, op: Any, policy: lists.Policy, args: Args, kwargs: Kwargs) -> Listed:
+        target = cast_target(op, policy, self.device, args)
+        operands = tensors_among(args, kwargs.values())
+        if policy.name in (lists.SET_DTYPE, lists.APPEND_DTYPE):
+            operands = operands[:1]
+            if any(isinstance(a, torch.dtype) for a in (*args, *kwargs.values())):
+                return Listed(name, policy.name, None, [])  # The user's own dtype stands.
+        uncast = [t for t in operands if is_eligible(t, self.device) and t.dtype is not target]
+        return Listed(name, policy.name, target, uncast)
+
+
+@contextmanager
+def _without_python_rule(op: Any, key: Any) -> Iterator[None]:
+    """Torch 2.11 files a rule for CUDA under the CPU's key too, where tracing would prefer it to ours."""
+    rule = op.py_kernels.pop(key)
+    try:
+        op._dispatch_cache.clear()
+        yield
+    finally:
+        op.py_kernels[key] = rule
+        op._dispatch_cache.clear()
+
+
+def _namespace(name: str) -> str:
+    return name.partition("::")[0]
+
+
+@torch._disable_dynamo
+def _call_uncompiled(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return kernel(*args, **kwargs)
+
+
+@cache
+def _spend_override_warning() -> None:
+    """Torch warns once per process that a kernel was overridden. It is about us, so keep it quiet."""
+    library = torch.library.Library("aten", "IMPL")
+    stderr, silence = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(silence, 2)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            library.impl("mm", torch.library.fallthrough_kernel, "AutocastMTIA")
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        os.close(silence)
+        library._destroy()

@@ -1,0 +1,1 @@
+"""Captures the stages of torch.compile."""

@@ -1,0 +1,140 @@
+"""Runs forward eagerly and backward under compiled autograd, and notes which autograd node each line is."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import compiled_autograd
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ...model.graph import Failure
+from ..compat import C, patched
+from ..control_flow import compiling_for_torch
+from ..eager.steps import outline
+from ..program import Program, steps_behind
+from .backend import Backend, Compilation, Origin, compiling
+
+NOTE = "Forward ran eagerly. Compiled autograd captured its backward, shown here as ATen ops."
+
+_NODE_CALL = re.compile(r"(\S+) \(NodeCall (\d+)\)")
+
+
+def compile_backward(program: Program, progress: Callable[[str], None]) -> Compilation:
+    if program.settings.fake:
+        why = "Compiled autograd needs real tensors, and this capture was made with fake=True."
+        return Compilation(failure=Failure("NotImplementedError", why, "backward"))
+    cache = C._dynamo.compiled_autograd
+    with compiling(program, progress) as backend, ExitStack() as stack:
+        # Its cache can only be cleared whole, so where the user has entries, ours stay, out of their reach.
+        if cache.is_cache_empty():
+            stack.callback(cache.clear_cache)
+        engine = _Engine(backend, torch.autograd._engine_run_backward)
+        stack.callback(engine.lent.clear)
+        stack.enter_context(patched(compiled_autograd, "COMPILE_COUNTER", _copy_of(compiled_autograd.COMPILE_COUNTER)))
+        stack.enter_context(patched(torch.autograd, "_engine_run_backward", engine.run))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(compiling_for_torch(nullcontext))
+        backend.note(backend.run.step(program.fn, "train", backend))
+    return backend.result
+
+
+def _copy_of(counter: Any) -> Any:
+    return type(counter)(int(re.sub(r"\D", "", repr(counter))))
+
+
+class _Engine:
+    """Stands in for autograd's engine."""
+
+    def __init__(self, backend: Backend, stock: Callable[..., Any]) -> None:
+        self._backend, self._stock = backend, stock
+        self._times: Counter[tuple[str, ...]] = Counter()
+        self._is_running = False
+        self.lent: list[Callable[..., Any]] = []
+
+    def run(self, roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_running or not self._backend.is_active_here():
+            return self._stock(roots, *args, **kwargs)
+        forward_ids = self._forward_ids(steps_behind(roots))
+        self._is_running = True
+        with ExitStack() as stack:
+            stack.callback(setattr, self, "_is_running", False)
+            stack.enter_context(_disable_current_modes())  # The engine refuses to capture under a mode.
+            roots = _behind_a_new_function(roots)
+            order = _capture_order(roots)
+            stack.enter_context(self._backend.in_charge())
+            compiler = self._lent(lambda module: self._compile(module, order, forward_ids))
+            stack.enter_context(compiled_autograd._enable(compiler, dynamic=False))
+            return self._stock(roots, *args, **kwargs)
+
+    def _forward_ids(self, steps: list[Any]) -> dict[Any, str | None]:
+        """The eager stage has met the same autograd graph, unless the code took another path."""
+        names = outline(steps)
+        runs = self._backend.run.program.forward_ids.get(names, [])[self._times[names] :]
+        self._times[names] += 1
+        return dict(zip(steps, runs[0], strict=True)) if runs else {}
+
+    def _compile(self, module: fx.GraphModule, order: list[Any], ids: dict[Any, str | None]) -> Callable[..., Any]:
+        # Without a stack trace of their own, dynamo gives nodes their line in the generated code.
+        found = {node.name: _NODE_CALL.search(node.meta.pop("stack_trace", "")) for node in module.graph.nodes}
+        calls = {name: (match[1], int(match[2])) for name, match in found.items() if match}
+        names = [step and step.name() for step in order]
+        fits = all(index < len(names) and names[index] in (None, name) for name, index in calls.values())
+        file = module.forward.__code__.co_filename
+        for number, line in enumerate(module.code.splitlines(), 1):
+            if call := calls.get(line.strip().partition(" ")[0]):
+                name, index = call
+                forward_id = ids.get(order[index]) if fits else None
+                self._backend.result.origins[file, number] = Origin(file, index, name.rpartition("::")[2], forward_id)
+        compiled = self._backend.compiled(module)
+
+        def watched(*args: Any) -> Any:
+            with self._backend:
+                return compiled(*args)
+
+        return self._lent(watched)
+
+    def _lent(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A stand-in for torch's cache to hold, through which it cannot keep the model alive."""
+        functions, index = self.lent, len(self.lent)
+        functions.append(function)
+        return lambda *args: functions[index](*args)
+
+
+def _behind_a_new_function(roots: Any) -> tuple[Any, ...]:
+    """The cache is keyed by the autograd graph alone. With this node in it, no other backward has our key."""
+
+    class Start(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, root: torch.Tensor) -> torch.Tensor:
+            return root.detach()
+
+        @staticmethod
+        def backward(ctx: Any, gradient: Any) -> Any:
+            return gradient
+
+    with torch.enable_grad():
+        return tuple(Start.apply(root) if isinstance(root, torch.Tensor) else root for root in roots)
+
+
+def _capture_order(roots: Any) -> list[Any]:
+    """The autograd nodes as compiled autograd numbers them: depth first, after None for the engine's own root."""
+    first = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+
+    def earlier(step: Any) -> list[Any]:
+        return first if step is None else [node for node, _ in step.next_functions if node is not None]
+
+    awaited = Counter(node for step in (None, *steps_behind(roots)) for node in earlier(step))
+    order: list[Any] = []
+    ready: list[Any] = [None]
+    while ready:
+        order.append(ready.pop())
+        for node in earlier(order[-1]):
+            awaited[node] -= 1
+            ready += [node] * (awaited[node] == 0)
+    return order

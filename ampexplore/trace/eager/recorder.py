@@ -1,0 +1,295 @@
+"""The dispatch mode that turns each op into a Node."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...model.dtypes import name_of
+from ...model.graph import Node, Scope, Site, Value
+from ..autocast.cast_lists import LOWER
+from ..autocast.kernels import Listed
+from ..compat import C, has_python_kernel, is_dense, key_set, unobserved
+from ..dispatch import FaithfulMode
+from ..ops import Args, Kwargs, Op, tensors_among, tensors_at
+from ..program import Run
+from ..ranks import local
+from ..structures import named_tensors
+from .calls import Calls, Pending, Step
+from .sequence import Sequence
+from .values import Values
+from .witness import Listener, Witness
+
+MOST_OPS = 500_000  # A training step of a 70B Llama has 21,000.
+
+_NONE: list[torch.Tensor] = []
+
+
+class Recorder(FaithfulMode):
+    """`unrecorded` counts ops past the limit."""
+
+    def __init__(self, run: Run, with_function_mode: Callable[[], Any]) -> None:
+        super().__init__(run.program.settings, run.kernels, run.undo)
+        self.nodes: list[Node] = []
+        self.values = Values()
+        self.sequence = Sequence(self.nodes)
+        self.calls = Calls(self.sequence, run.program.site)
+        self._raised: dict[int, Node] = {}
+        self.gradients: list[tuple[weakref.ref[torch.Tensor], Value]] = []
+        self.exposures: list[Site | None] = []
+        self.witnesses: list[Witness] = []
+        self._listeners: dict[Op, list[Listener]] = {}
+        self._device = run.program.settings.device
+        self._with_function_mode = with_function_mode
+        self._unseen_work = self.unrecorded = 0
+        self._step_casts: list[Node] = []
+        self._regions_on: dict[int, str] = {}
+        self.undo.is_fresh, self.undo.follows_ops = self.values.is_fresh, False
+
+    def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], off: Any) -> Any:
+        if len(self.nodes) >= MOST_OPS:
+            self.unrecorded, self.undo.follows_ops = self.unrecorded + 1, True
+            return super().observe(op, args, kwargs, tensors, off)
+        if op.foreign:
+            return self._observe_foreign(op, args, kwargs, tensors, off)
+        written = tensors_at(op.writes, args, kwargs) if op.writes else _NONE
+        step, pending, listed = self.calls.step(), self.calls.thread.pending, self.kernels.current
+        node = self._begin(op, tensors, written, off, step, pending, listed)
+        try:
+            result = FaithfulMode.observe(self, op, args, kwargs, tensors, off)
+        except Exception as error:
+            self.note_raised(error, node)
+            for witness in self.witnesses:
+                witness.on_raise(node, args, kwargs)
+            raise
+        finally:
+            self.append(node)
+        if type(result) is torch.Tensor and not written:
+            node.outputs.append(self.values.made(op, node, result))
+        else:
+            for tensor in tensors_among([result]) or written:
+                node.outputs.append(self.values.made(op, node, tensor, any(tensor is other for other in written)))
+        if op.base == "_to_copy":
+            self._attribute_cast(node, tensors[0], result, step, pending, listed)
+        elif listed and listed.uncast and listed.policy == LOWER:
+            self._find_reused_casts(node)
+        if step and step.leaf is not None and node.call is step.call and node.inputs:
+            self._place_accumulation(node, step.leaf)
+        if (listeners := self._listeners.get(op)) is None:
+            listeners = self._listeners[op] = list(filter(None, (w.listener(op) for w in self.witnesses)))
+        for listener in listeners:
+            listener(node, args, kwargs, result)
+        return result
+
+    def forget_witnesses(self) -> None:
+        self.witnesses.clear()
+        self._listeners.clear()
+
+    def open_composite(self, op: Op, args: Args, kwargs: Kwargs, off: Any) -> Any:
+        if op.foreign:
+            return self._observe_foreign(op, args, kwargs, tensors_among(args, kwargs.values()), off)
+        thread = self.calls.thread
+        with self.calls.inside(thread.scope, thread.pending or Pending(op.overload, args, kwargs)):
+            return super().open_composite(op, args, kwargs, off)
+
+    def higher_order(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        off = C._dispatch_tls_local_exclude_set()
+        with unobserved():
+            node = self.boundary(f"higher_order.{func.name()}", func.name(), (args, kwargs), off)
+        self.sequence.claim(node)
+        return self.through(node, lambda: func(*args, **kwargs), visible=False)
+
+    def boundary(self, op: str, name: str, operands: Any, off: Any) -> Node:
+        """The node of a custom Function or op, with a scope for the ops inside it."""
+        step = self.calls.step()
+        call = self.calls.written(name, step)
+        call.scope = Scope("function", name, call.scope)
+        inputs = [self.values.read(local(tensor)) for _, tensor in named_tensors(operands)]
+        node = Node(op, call, inputs, kind="group", autocast=self.autocast_dtype(off))
+        if step and step.forward:
+            node.forward_id = step.forward.id
+        return node
+
+    def through(self, node: Node, run: Callable[[], Any], visible: bool, written: Any = ()) -> Any:
+        """Run what lies within a boundary, then record the boundary itself."""
+        if len(self.nodes) >= MOST_OPS:
+            return run()
+        first, unseen_before = len(self.nodes), self._unseen_work
+        try:
+            with self.calls.inside(node.call.scope):
+                result = run()
+        except Exception as error:
+            self.note_raised(error, node)
+            raise
+        self.append(node)
+        visible = visible and self._unseen_work == unseen_before
+        with unobserved():
+            results = [local(tensor) for _, tensor in named_tensors(result)] or written
+            makers = [self.values.maker(tensor) for tensor in results]
+            node.after = tuple(maker for maker in makers if maker and int(maker[1:]) >= first)
+            for tensor in results:
+                value, explained = self.values.crossed(tensor, node)
+                node.outputs.append(value)
+                visible = visible and explained
+        if not visible:
+            node.kind = "opaque"
+        self._unseen_work = unseen_before
+        self.sequence.claim(node)
+        return result
+
+    def expose(self, tensor: torch.Tensor, may_be_written: bool) -> None:
+        """A tensor's address is being handed to code that no mode can follow."""
+        with unobserved():
+            self.values.expose(tensor)
+            if may_be_written:
+                self.undo.keep_exposed(tensor)
+        self.exposures.append(self.calls.written("", self.calls.step()).site)
+        self._unseen_work += 1
+
+    def mark_engine_casts(self) -> None:
+        """A cast that ends a step of backward is the engine's: it gives each gradient the dtype of its input."""
+        for cast in self._step_casts:
+            at, is_read = int(cast.id[1:]) + 1, False
+            while not is_read and at < len(self.nodes) and self.nodes[at].call is cast.call:
+                at, is_read = at + 1, cast.outputs[0] in self.nodes[at].inputs
+            if not is_read:
+                cast.reason = "autograd"
+        self._step_casts.clear()
+
+    def note_raised(self, error: Exception, node: Node) -> None:
+        if self.raiser_of(error) is None:
+            node.error, self._raised[id(error)] = _message(error), node
+
+    def raiser_of(self, error: BaseException) -> Node | None:
+        """The node that raised an exception first. Holding exceptions would hold activations, and ids are reused."""
+        node = self._raised.get(id(error))
+        return node if node and node.error == _message(error) else None
+
+    def append(self, node: Node) -> None:
+        node.id = f"e{len(self.nodes)}"
+        self.nodes.append(node)
+
+    def autocast_dtype(self, off: Any) -> str | None:
+        if (device := self._regions_on.get(keys := off.raw_repr())) is None:
+            on_cpu = self._device != "cpu" and not off.has(C.DispatchKey.AutocastCPU)
+            device = self._regions_on[keys] = self._device if self.autocast_is_on(off) else "cpu" * on_cpu
+        if not device and self.kernels.current:
+            device = self._device
+        return name_of(torch.get_autocast_dtype(device)) if device else None
+
+    def _begin(
+        self,
+        op: Op,
+        tensors: list[torch.Tensor],
+        written: list[torch.Tensor],
+        off: Any,
+        step: Step | None,
+        pending: Pending | None,
+        listed: Listed | None,
+    ) -> Node:
+        values = self.values
+        if self.exposures:
+            self._record_unseen_writes(tensors, step)
+        call = self.calls.current(op.base, step)
+        node = Node(op.name, call, values.read_all(tensors), [], "", "", op.kind, (), self.autocast_dtype(off))
+        node.promotes = op.promotes
+        self.sequence.claim(node)
+        if step and step.forward and not step.done:
+            node.forward_id = step.forward.id
+        if written or values.has_blanks_or_rewritten_views:
+            if call.phase != "backward" and (view := values.rewritten_view(tensors, written)):
+                self.sequence.view_used_by[node] = view
+            if op.reads_contents:
+                read = (tensor for tensor in tensors if not any(tensor is other for other in written))
+                self._unseen_work += any(map(values.is_blank, read))
+        if listed:
+            node.listed, node.policy = listed.op, listed.policy
+        if pending:
+            if pending.last is None:
+                for witness in self.witnesses:
+                    witness.on_call(node, pending)
+            pending.last = node
+        return node
+
+    def _attribute_cast(
+        self,
+        node: Node,
+        source: torch.Tensor,
+        result: torch.Tensor,
+        step: Step | None,
+        pending: Pending | None,
+        listed: Listed | None,
+    ) -> None:
+        """Say who asked for a cast, where only the moment tells."""
+        if result.dtype is torch.float16 and source.dtype is not torch.float16:
+            self.values.ranges.count_flushed(source, result, node.outputs[0])
+        if listed and listed.uncast:
+            if listed.claims_cast(source, result.dtype):
+                node.reason = "autocast"
+        elif pending and pending.by_custom_fwd:
+            node.reason = "custom_fwd"
+        if step and node.call is step.call and node.reason is None:
+            self._step_casts.append(node)
+
+    def _find_reused_casts(self, node: Node) -> None:
+        """An operand that autocast has not cast by now, it has taken from its cache."""
+        for value in node.inputs:
+            cast = self.nodes[int(value.producer[1:])] if value.producer else None
+            if cast and cast.reason == "autocast" and cast.call is not node.call:
+                node.reused += (cast.id,)
+
+    def _place_accumulation(self, node: Node, leaf: torch.Tensor) -> None:
+        """Storing a gradient has no forward op, so it goes with the op that made the gradient."""
+        self.gradients += [(weakref.ref(leaf), value) for value in node.outputs]
+        if node.call.site is None and (maker := node.inputs[-1].producer):
+            source = self.nodes[int(maker[1:])].call
+            node.call.scope, node.call.site, node.call.user_site = source.scope, source.site, source.user_site
+            if source.scope and source.scope.kind == "function":
+                node.call.scope = source.scope.parent
+
+    def _record_unseen_writes(self, tensors: list[torch.Tensor], step: Step | None) -> None:
+        scope = self.calls.thread.scope
+        if scope and scope.kind == "function":
+            return  # Its boundary stands for them.
+        for tensor in tensors:
+            if self.values.written_unseen(tensor):
+                call = self.calls.written("unseen write", step)
+                call.site = self.exposures[-1]
+                node = Node("unseen write", call, [self.values.read(tensor)], kind="opaque")
+                self.append(node)
+                node.outputs.append(self.values.crossed(tensor, node)[0])
+
+    def _observe_foreign(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], off: Any) -> Any:
+        """A `torch.library` op is a group of the ops in its kernel, if that is written in Python."""
+        node = self.boundary(op.name, op.base, tensors, off)
+        if listed := self.kernels.current:
+            node.listed, node.policy = listed.op, listed.policy
+        for witness in self.witnesses:
+            witness.on_operator(node, op, args, kwargs)
+        if not op.composite:
+            self.sequence.claim(node)
+        key = _python_kernel_key(op, tensors)
+
+        def run() -> Any:
+            if key is None:
+                return FaithfulMode.observe(self, op, args, kwargs, tensors, off)
+            with self.looking_inside(op, off), self.kernels.inside(None), self._with_function_mode():
+                kernel: Any = torch.library.get_kernel(op.overload, key)
+                return kernel.call_boxed(key_set(key), *args, **kwargs)
+
+        return self.through(node, run, key is not None, tensors_at(op.writes, args, kwargs))
+
+
+def _message(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _python_kernel_key(op: Op, tensors: list[torch.Tensor]) -> str | None:
+    if not all(is_dense(tensor) for tensor in tensors):
+        return None
+    backend = C._dispatch_key_for_device(next((t.device.type for t in tensors if not t.is_cpu), "cpu"))
+    keys = (backend, "CompositeExplicitAutograd", "CompositeImplicitAutograd")
+    return backend if any(has_python_kernel(op.qualified, key) for key in keys) else None

@@ -1,0 +1,115 @@
+"""Finds the memory that eager autograd keeps for backward.
+
+Saved-tensor hooks would change what autograd does, so the graph is read just before the engine runs.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from ...model.graph import Kept, Node, Role, Stage, Value
+from ..compat import C, storage_of
+from ..ops import tensors_among
+from .values import describe_tensor
+from .witness import Witness
+
+_SavedTensor = C._autograd.SavedTensor
+
+
+@dataclass(slots=True)
+class _Found:
+    saver: Node
+    value: Value
+    nbytes: int
+    tensor: weakref.ref[torch.Tensor]
+
+
+class SavedWitness(Witness):
+    """Of several backward passes, the one that starts with the most memory counts."""
+
+    def hook(self, stack: ExitStack) -> None:
+        self._largest: list[_Found] = []
+
+    def on_backward(self, steps: list[Any]) -> None:
+        if C._current_graph_task_id() != -1:  # A reentrant checkpoint: what it saves was recomputed just now.
+            return
+        forward_of = self.recorder.sequence.forward_of
+        savers = [(step, node) for step in steps if _slots(step.__class__) and (node := forward_of(step)) and node.id]
+        found: dict[int, _Found] = {}
+        for step, node in sorted(savers, key=lambda pair: int(pair[1].id[1:])):
+            for tensor in _held_by(step):
+                storage = storage_of(tensor)
+                key = tensor._cdata if storage is None else storage._cdata
+                if key not in found:
+                    value = describe_tensor(tensor, self.recorder.values.maker(tensor))
+                    nbytes = value.nbytes or 0 if storage is None else storage.nbytes()
+                    if nbytes and not _is_python_number(value):
+                        found[key] = _Found(node, value, nbytes, weakref.ref(tensor))
+        self._largest = max(self._largest, list(found.values()), key=lambda all_: sum(one.nbytes for one in all_))
+
+    def finish(self, stage: Stage) -> None:
+        nodes = {node.id: node for node in stage.nodes}
+        stage.kept = [
+            Kept(one.saver.id, one.value.dtype, one.value.shape, one.nbytes, *self._name(one, nodes))
+            for one in self._largest
+        ]
+
+    def _name(self, found: _Found, nodes: dict[str, Node]) -> tuple[str, Role]:
+        """A cast of a named tensor has its name but not its role, since it is memory of its own."""
+        value, is_copy = found.value, False
+        if value.producer is None:
+            tensor = found.tensor()
+            return ("", "") if tensor is None else self.run.program.names.of(tensor)
+        while not value.name and (node := nodes.get(value.producer or "")):
+            if node.kind not in ("view", "cast") or len(node.inputs) != 1:
+                break
+            value, is_copy = node.inputs[0], is_copy or node.kind == "cast"
+        return value.name, "" if is_copy else value.role
+
+
+def _is_python_number(value: Value) -> bool:
+    return value.producer is None and value.shape == () and value.dtype in ("float64", "int64")
+
+
+@lru_cache(maxsize=1024)
+def _slots(kind: Any) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def _held_by(step: Any) -> Iterator[torch.Tensor]:
+    for name in _slots(step.__class__):
+        with suppress(RuntimeError):  # An earlier backward has freed it; the engine will say so.
+            yield from _within(getattr(step, name))
+    # Torch's own Functions stash only random state, which stays on the host.
+    if (function := getattr(step, "_forward_cls", None)) and not function.__module__.startswith("torch."):
+        yield from tensors_among(vars(step).values())
+
+
+def _within(saved: Any) -> Iterator[torch.Tensor]:
+    """Reads what is there without unpacking it, which would run the user's hooks or a recomputation."""
+    if isinstance(saved, torch.Tensor):
+        yield saved
+    elif isinstance(saved, (list, tuple)):
+        for part in saved:
+            yield from _within(part)
+    elif isinstance(saved, _SavedTensor):
+        yield from _within(getattr(saved, "data", None))
+        if frame := _checkpoint_behind(getattr(saved, "unpack_hook", None)):
+            yield from _within(getattr(frame, "saved_args", None))
+            if keeper := getattr(getattr(frame, "input_saver", None), "grad_fn", None):  # Torch 2.11
+                yield from _held_by(keeper)
+
+
+def _checkpoint_behind(unpack: Any) -> Any:
+    """A checkpoint keeps its inputs outside the graph, in a frame that its hook closes over."""
+    if getattr(unpack, "__module__", None) != "torch.utils.checkpoint" or not unpack.__closure__:
+        return None
+    cell = dict(zip(unpack.__code__.co_freevars, unpack.__closure__, strict=True)).get("frame")
+    return cell and cell.cell_contents

@@ -1,0 +1,59 @@
+"""The base of all that takes notes beside the recorder, while the eager stage runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+
+from ...model.graph import Node, Stage
+from ...model.recording import Recording
+from ..ops import Args, Kwargs, Op
+
+if TYPE_CHECKING:
+    from ..program import Run
+    from .calls import Pending
+    from .recorder import Recorder
+
+ScalerMethod = Literal["scale", "unscale_", "step", "update"]
+Listener = Callable[[Node, Args, Kwargs, Any], None]
+
+
+class Witness:
+    """Subclasses are listed in `observer.WITNESSES`. They must keep no tensor alive."""
+
+    def __init__(self, run: Run, recorder: Recorder, recording: Recording) -> None:
+        self.run, self.recorder, self.recording = run, recorder, recording
+
+    def hook(self, stack: ExitStack) -> None:
+        """Install patches. They are process-wide, so they must ask `recorder.is_active_here()`."""
+
+    def listener(self, op: Op) -> Listener | None:
+        """What to call with the node, arguments and result each time that this op has run. Asked once an op."""
+        return None
+
+    def on_call(self, node: Node, pending: Pending) -> None:
+        """The first op of a call of a torch function is about to run."""
+
+    def on_operator(self, node: Node, op: Op, args: Args, kwargs: Kwargs) -> None:
+        """A `torch.library` op is about to run. Its node gets an id when it ends."""
+
+    def on_raise(self, node: Node, args: Args, kwargs: Kwargs) -> None:
+        """An op or a call has raised."""
+
+    def on_function(self, node: Node, function: type[torch.autograd.Function], args: Args) -> None:
+        """A custom Function's forward or backward is about to run. Its node gets an id when it ends."""
+
+    def before_scaler(self, method: ScalerMethod, scaler: torch.amp.GradScaler) -> None:
+        """A method of a GradScaler is about to run."""
+
+    def after_scaler(self, method: ScalerMethod, scaler: torch.amp.GradScaler) -> None:
+        """It has returned."""
+
+    def on_backward(self, steps: list[Any]) -> None:
+        """The engine is about to run these autograd nodes."""
+
+    def finish(self, stage: Stage) -> None:
+        """The run is over and not yet undone; ranges, names and module paths are filled in."""
