@@ -65,7 +65,7 @@ def named_own_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
     attributes = vars(module)
     plain = [(name, attributes[name]) for name in sorted(attributes.keys() - _MODULE_PLUMBING)]
     parts = (*module._parameters.items(), *module._buffers.items(), *plain)
-    return [part for part in parts if isinstance(part[1], torch.Tensor)]
+    return [(name, part) for name, part in parts if isinstance(part, torch.Tensor)]
 
 
 class _ByIdentity:

@@ -25,6 +25,7 @@ _OPENED = torch.nn.functional.multi_head_attention_forward
 _EXPOSERS = frozenset([_T.numpy, _T.__array__, _T.__dlpack__, _T.data_ptr])
 _SETTERS = frozenset([_T.grad.__set__, _T.data.__set__, _T.requires_grad.__set__, _T.requires_grad_])
 _OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_UNINITIALISED: type = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
 
 
 class CallMode(TorchFunctionMode):
@@ -34,7 +35,7 @@ class CallMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         recorder = self.recorder
-        if args and isinstance(args[0], torch.nn.parameter.UninitializedTensorMixin):
+        if args and isinstance(args[0], _UNINITIALISED):
             self.initialised_lazy_module = True
             with unobserved():
                 return func(*args, **kwargs)

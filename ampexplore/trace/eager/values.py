@@ -240,7 +240,7 @@ class Values:
             memory = self._memories[id(storage)] = _Memory(weakref.ref(storage), value)
         seen = self._seen(tensor)
         writes = memory.writes if memory else 0
-        view, fresh = view or (seen and seen.view), bool(seen and seen.fresh)
+        view, fresh = (view or seen.view, seen.fresh) if seen else (view, False)
         self._tensors[id(tensor)] = _Seen(weakref.ref(tensor), value, memory, writes, view, fresh)
         return memory
 
