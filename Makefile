@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+IN_PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 
 # Python and torch: the oldest that are supported, and the newest.
 MATRIX ?= 3.10-2.11 3.12-2.16
@@ -11,11 +12,11 @@ demo: setup
 	$(BIN)/ampexplore demo
 
 test: setup
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest $(IN_PARALLEL)
 
 # Pretrained models and all of torch's OpInfo.
 sweep: setup
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 # Needs only torch and pytest in $(PYTHON), and no network.
 gpu:
@@ -25,7 +26,7 @@ gpu:
 matrix: $(MATRIX:%=matrix-%)
 
 matrix-%: $(MATRIX_DIR)/%/.installed
-	$(MATRIX_DIR)/$*/bin/python -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
+	$(MATRIX_DIR)/$*/bin/python -m pytest $(IN_PARALLEL) $(PYTEST_FLAGS)
 
 .PRECIOUS: $(MATRIX_DIR)/%/.installed
 $(MATRIX_DIR)/%/.installed: pyproject.toml | setup
@@ -48,5 +49,5 @@ setup: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) -c constraints.txt -e ".[dev]"
 	touch $@

@@ -15,18 +15,25 @@ class TorchTooDifferent(RuntimeError):
     """A feature rests on a private part of torch that the installed version lacks."""
 
 
+def missing_api(feature: str, error: BaseException) -> TorchTooDifferent | None:
+    """What to say, if an error of our own code comes from a part of torch that is not there."""
+    owner = getattr(error, "obj", None)
+    homes = (str(error), str(getattr(owner, "__module__", "")), type(owner).__module__)
+    if not (isinstance(error, (ImportError, AttributeError)) and any("torch" in home for home in homes)):
+        return None
+    version = getattr(sys.modules.get("torch"), "__version__", "")
+    return TorchTooDifferent(
+        f"{feature} is not available with torch {version}, which lacks a private API that it needs ({error}). "
+        "Other features may still work."
+    )
+
+
 @contextmanager
 def resting_on_torch(feature: str) -> Iterator[None]:
     """Around our own work. What the user's code raises is a result, and never comes this far."""
     try:
         yield
     except (ImportError, AttributeError) as error:
-        owner = getattr(error, "obj", None)
-        homes = (str(error), str(getattr(owner, "__module__", "")), type(owner).__module__)
-        if not any("torch" in home for home in homes):
-            raise
-        version = getattr(sys.modules.get("torch"), "__version__", "")
-        raise TorchTooDifferent(
-            f"{feature} is not available with torch {version}, which lacks a private API that it needs ({error}). "
-            "Other features may still work."
-        ) from error
+        if refusal := missing_api(feature, error):
+            raise refusal from error
+        raise

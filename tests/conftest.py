@@ -9,6 +9,13 @@ from ampexplore._capture import Capture
 # Test processes run side by side on few cores.
 torch.set_num_threads(1)
 
+# These start first, so that no process is left alone with one at the end.
+LONG_FILES = ("test_notebooks.py", "test_jupyterlab.py", "test_report.py", "test_command.py", "test_ranks.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONG_FILES)
+
 
 def require(found, what):
     """Skip where something is missing, except in CI."""

@@ -141,6 +141,7 @@ def test_widgets_compose_stay_apart_and_can_be_stopped(browser, tmp_path):
         assert evaluate(page, "explorer.result, torch.is_autocast_enabled('cpu')") == "(None, False)"
 
 
+@pytest.mark.slow
 def test_what_outlives_the_kernel(browser, tmp_path):
     setup = f"%load_ext ampexplore\n{OVERFLOW}\nmodel, (x,) = build()"
     line = "%ampgraph --dtype fp16 --mode no_grad"

@@ -7,14 +7,11 @@ import pytest
 NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
 
 
-def _case(path):
-    is_slow = nbformat.read(path, as_version=4).metadata.get("ampexplore", {}).get("slow")
-    return pytest.param(path, id=path.name, marks=[pytest.mark.slow] if is_slow else [])
-
-
-@pytest.mark.parametrize("path", map(_case, sorted(NOTEBOOKS.glob("*.ipynb"))))
-def test_a_notebook_runs(path, tmp_path, dot):
+@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.name)
+def test_a_notebook_runs(path, tmp_path, dot, pretrained):
     notebook = nbformat.read(path, as_version=4)
+    for name in notebook.metadata.get("ampexplore", {}).get("downloads", []):
+        pretrained(name)
     assert not any(cell.get("outputs") for cell in notebook.cells)
     nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -73,6 +73,11 @@ def raised_at(error: BaseException) -> Site | None:
     return pick_sites(reversed(frames))[0]
 
 
+def raised_within(error: BaseException, folder: str) -> bool:
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool(files) and files[-1].startswith(folder + os.sep)
+
+
 def tidy_traceback(error: BaseException) -> None:
     """Drop our own frames, and the locals of the rest, which would keep activations alive."""
     for link in causes(error):

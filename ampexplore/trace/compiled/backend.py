@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import weakref
@@ -20,6 +21,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
+from ...errors import missing_api
 from ...model.dtypes import name_of
 from ...model.graph import Failure, GraphBreak, Phase, Role, Site
 from .. import dynamo_tables, frames, overrides
@@ -306,6 +308,9 @@ def _break_reason(message: str) -> str:
 
 
 def _failure(error: Exception, phase: Phase) -> Failure:
+    inner = getattr(error, "inner_exception", error)  # Dynamo wraps what a backend raises.
+    if frames.raised_within(inner, os.path.dirname(__file__)) and (refusal := missing_api("This stage", inner)):
+        return Failure(type(refusal).__name__, str(refusal), phase)
     message = re.split(r"\n\s*(?:from user code:|While executing|Hint:)", str(error))[0]
     if found := re.search(r"Dynamo failed to run FX node with fake tensors: .*?: got (.*)", message, re.DOTALL):
         message = f"Dynamo could not trace a call: {found.group(1)}"

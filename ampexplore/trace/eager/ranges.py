@@ -203,8 +203,9 @@ def _summary(tensor: torch.Tensor, elements: int) -> torch.Tensor:
         low, high = torch.aminmax(tensor)
         return torch.stack([low, high, torch.zeros_like(low)]).to(wide)
     inf = math.inf
-    low, high = tensor.nan_to_num(inf, inf, inf).amin(), tensor.nan_to_num(-inf, -inf, -inf).amax()
-    count = (tensor.numel() - tensor.isfinite().count_nonzero()) * (elements // tensor.numel())
+    filled = tensor.nan_to_num(inf, inf, inf)
+    low, count = filled.amin(), (filled == inf).count_nonzero() * (elements // tensor.numel())
+    high = filled.nan_to_num_(posinf=-inf).amax()
     return torch.stack([low.to(wide), high.to(wide), count.to(wide)])
 
 
