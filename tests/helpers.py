@@ -53,7 +53,8 @@ def same_bits(a, b):
         return type(a) is type(b) and (a == b or (a != a and b != b))
     if (a.dtype, a.shape, a.layout) != (b.dtype, b.shape, b.layout):
         return False
-    a, b = (t.detach().to_dense().resolve_conj().resolve_neg().flatten().clone() for t in (a, b))
+    with torch.inference_mode():  # `to_dense` writes in place, which an inference tensor refuses elsewhere.
+        a, b = (t.detach().to_dense().resolve_conj().resolve_neg().flatten().clone() for t in (a, b))
     a, b = (torch.empty(t.shape, dtype=t.dtype).copy_(t).view(torch.uint8) for t in (a, b))
     return torch.equal(a, b)
 
