@@ -266,3 +266,19 @@ def test_only_ops_whose_kernels_may_differ_are_marked_and_only_when_imitated():
     assert "imitated" in repr(run) and "imitated" in " ".join(run.table("aot_forward").attrs["notes"])
     own = capture(model, *args, rules=None)
     assert own.table().may_differ.isna().all() and "rules='cuda'" in repr(own)
+
+
+@pytest.mark.parametrize("mode", ["train", "inference"])
+def test_a_product_with_a_large_matrix_is_rounded_once(mode):
+    """Sums of small whole numbers are exact in float32, in any order. Backward splits the other two dimensions."""
+    x, weight = (torch.randint(-8, 9, shape).float().requires_grad_() for shape in ((3, 128), (70_001, 128)))
+    seed = torch.randint(-8, 9, (3, 70_001)).bfloat16()
+
+    def step():
+        y = torch.nn.functional.linear(x, weight)
+        return (y, *torch.autograd.grad(y, (x, weight), seed)) if mode == "train" else (y,)
+
+    run = ax.capture(step, dtype="bf16", rules="cuda", mode=mode)
+    exact = (x @ weight.T, seed.float() @ weight, seed.float().T @ x)
+    for found, wanted in zip(run.output, exact[: 3 if mode == "train" else 1], strict=True):
+        assert torch.equal(found.float(), wanted.bfloat16().float())

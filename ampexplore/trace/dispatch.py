@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from ..model.recording import Settings
 from . import ranks
-from .autocast.imitation import run_like_tensor_cores
 from .autocast.kernels import AutocastKernels
+from .autocast.tensor_cores import run_like_tensor_cores
 from .compat import AUTOCAST_KEYS, AUTOGRAD_KEYS, C, autocast_key, has_kernel, is_dense, key_set, never_compile
 from .ops import Args, Kwargs, Op, describe, tensors_among
 from .undo import Undo

@@ -7,27 +7,13 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from ..compat import C, autocast_key, key_set, patched
-from ..ops import Args, Kwargs, Op, tensors_among
+from ..ops import Args, Kwargs, tensors_among
 from ..stand_in import standing_in
 from ..stand_in.remarks import Remarks
 from . import attention
 from . import cast_lists as lists
-
-_AUTOCAST_CPU = key_set("AutocastCPU")
-_HALVES = (torch.float16, torch.bfloat16)
-_MATRIX_KERNELS = frozenset(
-    "mm addmm bmm baddbmm addbmm mv addmv dot convolution _convolution convolution_backward".split()
-)
-# CUDA has half-precision kernels for these and the CPU has none.
-_MISSING_KERNELS = frozenset(
-    """avg_pool3d avg_pool3d_backward _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward round polygamma
-    multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward multilabel_margin_loss_backward
-    trace""".split()
-)
-_WIDENED_KERNELS = _MATRIX_KERNELS | _MISSING_KERNELS
 
 
 def is_eligible(tensor: torch.Tensor, device: str) -> bool:
@@ -145,19 +131,3 @@ def _run_in_float32(op: Any, policy: lists.Policy, args: Args, kwargs: Kwargs) -
         *(given[slot.name] for slot in slots if not slot.kwarg_only),
         **{slot.name: given[slot.name] for slot in slots if slot.kwarg_only},
     )
-
-
-def run_like_tensor_cores(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    """Run an op; a half-precision matmul or convolution is computed in float32 and rounded once."""
-    if op.base not in _WIDENED_KERNELS:
-        return op.overload(*args, **kwargs)
-    tensors = tensors_among(args)
-    dtypes = {tensor.dtype for tensor in tensors if op.base in _MATRIX_KERNELS or tensor.is_floating_point()}
-    is_half = len(dtypes) == 1 and (half := dtypes.pop()) in _HALVES
-    if not is_half or op.writes or "dtype" in op.name or isinstance(tensors[0], FakeTensor):
-        return op.overload(*args, **kwargs)
-    with C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU):
-        result = op.overload(*(a.float() if getattr(a, "dtype", None) is half else a for a in args), **kwargs)
-    if isinstance(result, torch.Tensor):
-        return result.to(half)
-    return tuple(None if part is None else part.to(half) for part in result)
