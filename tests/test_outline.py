@@ -77,3 +77,14 @@ def test_a_block_that_differs_is_not_folded_away():
     top = [line for line in picture(ax.capture(model, torch.ones(2), dtype="fp16")).splitlines() if line[0] != " "]
     assert any(line.startswith("[4] Sequential") for line in top)
     assert any("…" in line for line in top)
+
+
+def test_the_gradient_that_starts_backward_is_not_shown_as_saved():
+    x = torch.ones(4, requires_grad=True)
+    run = ax.capture(lambda x: x.half() * torch.ones(4), x)
+    (first, *_) = outline(run._recording, run._stage("eager"))[1].rows
+    assert first.label == "mul backward"
+    assert first.sides == [("saved", "float32", "float32")]
+
+    run = ax.capture(lambda x: (x * 2).half(), x)
+    assert [row.sides for row in outline(run._recording, run._stage("eager"))[1].rows] == [[], []]

@@ -91,9 +91,10 @@ def outline(recording: Recording, stage: Stage) -> list[Pass]:
         if value.producer and home.get(value.producer) != index
     }
     many_graphs = len({node.call.graph for node in stage.nodes}) > 1
+    seeds = wording.seeds(stage.nodes)
     result = []
     for name, calls in passes.items():
-        rows = _nest([_call_row(recording, nodes, escaping) for nodes in calls], many_graphs)
+        rows = _nest([_call_row(recording, nodes, escaping, seeds) for nodes in calls], many_graphs)
         _open_some(rows)
         result.append(Pass(name, rows, _inputs(recording, calls, name)))
     return result
@@ -132,7 +133,7 @@ def _inputs(recording: Recording, calls: list[list[Node]], name: str) -> dict[Va
     return found
 
 
-def _call_row(recording: Recording, nodes: list[Node], escaping: set[Value]) -> Row:
+def _call_row(recording: Recording, nodes: list[Node], escaping: set[Value], seeds: set[Value]) -> Row:
     main = principal(nodes)
     forward = _forward_call(recording, nodes[0])
     row = Row("call", f"{forward.name} backward" if forward else main.call.name, nodes=nodes)
@@ -149,7 +150,7 @@ def _call_row(recording: Recording, nodes: list[Node], escaping: set[Value]) -> 
     row.opaque, row.failed = main.kind == "opaque", main.error is not None
     row.quiet = not row.failed and all(node.kind == "view" and not node.reason for node in nodes)
 
-    sides = _side_operands(recording, nodes)
+    sides = _side_operands(recording, nodes, seeds)
     feeding = {value.producer for value in passed_on}  # The rest of a derivative is for the weights.
     for node in reversed(nodes):
         feeding.update(node.reads if node.id in feeding else ())
@@ -178,13 +179,12 @@ def _call_row(recording: Recording, nodes: list[Node], escaping: set[Value]) -> 
     return row
 
 
-def _side_operands(recording: Recording, nodes: list[Node]) -> dict[Value, tuple[str, str, str]]:
+def _side_operands(recording: Recording, nodes: list[Node], seeds: set[Value]) -> dict[Value, tuple[str, str, str]]:
     own, sides = {node.id for node in nodes}, {}
     for node in nodes:
         for value in node.inputs:
-            if value.producer in own or not is_float(value.dtype):
+            if value.producer in own or not is_float(value.dtype) or (origin := recording.origin(value)) in seeds:
                 continue
-            origin = recording.origin(value)
             maker = recording.by_id.get(origin.producer or "")
             from_forward = maker.call.phase != "backward" if maker else origin.role != "gradient"
             if node.call.phase == "backward" and (origin.role == "saved" or from_forward):

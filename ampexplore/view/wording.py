@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 
 from ..analysis.casts import label, operands
 from ..model.dtypes import is_float
@@ -71,10 +72,13 @@ def operand_name(recording: Recording, node: Node, value: Value) -> str:
     maker = recording.by_id.get(origin.producer or "")
     if origin.role == "gradient" or (maker and maker.call.phase == "backward" and origin.role != "saved"):
         return "gradient"
-    forward = (other for other in recording.by_id.values() if other.call.phase == "forward")
-    if not (maker or origin.name or any(origin in other.inputs for other in forward)):
-        return "gradient"  # The one that backward was started with.
-    return f"saved tensor {origin.name}".strip()
+    return "gradient" if origin in seeds(recording.by_id.values()) else f"saved tensor {origin.name}".strip()
+
+
+def seeds(nodes: Collection[Node]) -> set[Value]:
+    """The gradients that backward was started with: nameless, made by no op, and unknown to forward."""
+    nameless = {value for node in nodes for value in node.inputs if not (value.producer or value.name)}
+    return nameless.difference(value for node in nodes if node.call.phase == "forward" for value in node.inputs)
 
 
 def failing_operands(recording: Recording, node: Node) -> str:
