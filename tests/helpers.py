@@ -3,6 +3,7 @@ import inspect
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -16,6 +17,14 @@ def load_case(name):
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def skip_if_torch_cures(name):
+    """Some programs go wrong only where `clamp` passes a gradient at its bound. Torch 2.16 passes none."""
+    at_bound = torch.ones(1, requires_grad=True)
+    at_bound.clamp(max=1).backward()
+    if name in ("clamp_below_one", "ranges.angular_margin") and not at_bound.grad:
+        pytest.skip("this torch gives these programs finite gradients")
 
 
 def line_of(thing, text):

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import skip_if_torch_cures
 from programs import alarms, further, samples
 
 import ampexplore as ax
@@ -23,6 +24,7 @@ def each(programs):
 
 @each([program for program in BROKEN if program.name != "lstm_no_kernel"])
 def test_the_first_finding_is_on_the_right_line(program, tmp_path):
+    skip_if_torch_cures(program.name)
     run = program.capture(fixed=False)
     found = run.diagnose()
     assert program.miss(found) is None, found

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import all_same_bits, line_of, load_case
+from helpers import all_same_bits, line_of, load_case, skip_if_torch_cures
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import build
@@ -93,6 +93,7 @@ def test_pasted_code_compiles_whole_and_survives_a_deep_copy():
     ],
 )
 def test_functional_calls_are_pinned_by_apply_and_by_pasted_code(name, call):
+    skip_if_torch_cures(name)
     case = load_case(name)
     (fn, args), dtype = case.build(), getattr(torch, case.SETTINGS["dtype"])
     fix, exact = ax.capture(fn, args, **case.SETTINGS).repair(), fn(*args)

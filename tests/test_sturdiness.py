@@ -132,9 +132,9 @@ def test_a_missing_private_api_turns_off_one_feature_and_says_so(monkeypatch):
             assert run.table("compiled_autograd").attrs["status"] == "failed"
     assert run.table("aot_backward").attrs["status"] == "ok"
 
-    monkeypatch.delattr(torch._dynamo.output_graph.SubgraphTracer, "create_node")
+    monkeypatch.delattr(torch.serialization, "default_restore_location")
     before = state_of_torch(nn.Identity())
-    with pytest.raises(RuntimeError, match=r"rules='cuda' is not available with torch .*create_node"):
+    with pytest.raises(RuntimeError, match=r"rules='cuda' is not available with torch .*default_restore_location"):
         ax.capture(torch.sin, torch.ones(2), rules="cuda")
     assert state_of_torch(nn.Identity()) == before
     assert ax.capture(torch.sin, torch.ones(2)).exception is None

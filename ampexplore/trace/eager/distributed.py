@@ -16,9 +16,7 @@ from ..compat import storage_of
 from ..ops import Args, Kwargs, Op, tensors_among, tensors_at
 from .witness import Listener, Witness
 
-_COPIES = frozenset(
-    "_to_copy copy_ _foreach_copy_ chunk_cat _chunk_cat all_gather_copy_in split_with_sizes_copy".split()
-)
+_COPIES = frozenset("_to_copy copy_ _foreach_copy_ _chunk_cat split_with_sizes_copy".split())
 
 
 class DistributedWitness(Witness):
@@ -30,7 +28,7 @@ class DistributedWitness(Witness):
     def listener(self, op: Op) -> Listener | None:
         if op.collective:
             return lambda node, args, kwargs, result: self._communicated(op, node, args, kwargs, result)
-        if op.base in _COPIES and ranks.in_job():
+        if (op.base in _COPIES or op.name.startswith("fsdp.")) and ranks.in_job():
             return lambda node, args, kwargs, result: self._copied(op, node, args, kwargs)
         return None
 
