@@ -4,7 +4,7 @@ import linecache
 
 import torch
 from helpers import all_same_bits, dtypes_in
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import ampexplore as ax
@@ -50,7 +50,10 @@ def inputs(low):
 def plainly(program, args, low):
     try:
         with torch.autocast("cpu", low):
-            return program(*args), None
+            results = program(*args)
+        if sums := [result.float().sum() for result in results if result.requires_grad]:
+            torch.autograd.grad(sums, args, allow_unused=True)
+        return results, None
     except RuntimeError as error:
         return None, error
 
@@ -62,6 +65,7 @@ def dtype_by_line(table, numbers):
 
 @settings(max_examples=80, deadline=None, derandomize=True, database=None)
 @given(PROGRAMS, DTYPES, st.sampled_from(["train", "no_grad", "inference"]))
+@example([("F.mse_loss({a}, {b}, reduction='none')", 0, 2, True)], torch.float16, "train")  # Fails in backward.
 def test_eager_dtypes_and_values_are_those_of_plain_torch(lines, low, mode):
     program, numbers = written(lines, low)
     args = inputs(low)

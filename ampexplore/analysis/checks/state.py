@@ -126,9 +126,13 @@ def _checkpoint_cache(facts: Facts) -> list[Lead]:
     if not failure or failure.phase == "forward" or "checkpoint" not in (failure.kind + failure.message).lower():
         return []
     hits = [node for node in facts.nodes if node.reused and node.call.phase == "forward"]
-    if not hits or not any(sign in failure.message for sign in ("_to_copy", "different number")):
+    here = [hit for hit in hits if hit.call.site == failure.site]
+    # Torch 2.11 words a cast that it has not stored as a second backward.
+    is_first_backward = sum(event.kind == "backward" for event in facts.evidence.events) == 1
+    signs = ("_to_copy", "different number", *["an extra time"] * bool(here and is_first_backward))
+    if not hits or not any(sign in failure.message for sign in signs):
         return []
-    node = next((hit for hit in hits if hit.call.site == failure.site), hits[-1])
+    node = here[0] if here else hits[-1]
     weight = label(facts.by_id[node.reused[0]].inputs[0], facts.recording)
     lead = Lead(
         "checkpoint-weight-cache",
