@@ -6,8 +6,9 @@ import torch
 
 from ampexplore._capture import Capture
 
-# Test processes run side by side on few cores.
+# Test processes, and the kernels and scripts that they start, run side by side on few cores.
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 # These start first, so that no process is left alone with one at the end.
 LONG_FILES = ("test_notebooks.py", "test_jupyterlab.py", "test_report.py", "test_command.py", "test_ranks.py")

@@ -111,6 +111,7 @@ ipywidgets.link((graph, "selected"), (flow, "selected"));
 """
 
 
+@pytest.mark.slow
 def test_widgets_compose_stay_apart_and_can_be_stopped(browser, tmp_path):
     with running_notebook(
         browser, tmp_path, SEVERAL, "ipywidgets.VBox([explorer, ipywidgets.HBox([graph, flow])])"
