@@ -21,9 +21,11 @@ def load_case(name):
 
 def skip_if_torch_cures(name):
     """Some programs go wrong only where `clamp` passes a gradient at its bound. Torch 2.16 passes none."""
+    if name not in ("clamp_below_one", "ranges.angular_margin"):
+        return
     at_bound = torch.ones(1, requires_grad=True)
     at_bound.clamp(max=1).backward()
-    if name in ("clamp_below_one", "ranges.angular_margin") and not at_bound.grad:
+    if not at_bound.grad:
         pytest.skip("this torch gives these programs finite gradients")
 
 

@@ -72,7 +72,8 @@ def operand_name(recording: Recording, node: Node, value: Value) -> str:
     maker = recording.by_id.get(origin.producer or "")
     if origin.role == "gradient" or (maker and maker.call.phase == "backward" and origin.role != "saved"):
         return "gradient"
-    return "gradient" if origin in seeds(recording.by_id.values()) else f"saved tensor {origin.name}".strip()
+    is_seed = not (maker or origin.name) and origin in seeds(recording.by_id.values())
+    return "gradient" if is_seed else f"saved tensor {origin.name}".strip()
 
 
 def seeds(nodes: Collection[Node]) -> set[Value]:
