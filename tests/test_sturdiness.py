@@ -9,7 +9,7 @@ from helpers import all_same_bits
 from torch import nn
 
 import ampexplore as ax
-from ampexplore.trace.eager import recorder, values
+from ampexplore.trace.eager import recorder
 
 
 def small_step():
@@ -63,16 +63,16 @@ def test_a_hundred_captures_leak_nothing(rules, monkeypatch):
 def test_an_interrupt_or_an_exception_at_any_op_leaves_torch_as_it_was(error, rules, monkeypatch):
     model, x = small_step()
     whole = ax.capture(model, x, rules=rules)
-    before, made, countdown = state_of_torch(model), values.Values.made, [0]
+    before, end, countdown = state_of_torch(model), recorder.Recorder._end, [0]
 
-    def made_or_raise(*args):
+    def end_or_raise(*args):
         countdown[0] -= 1
         if countdown[0] == 0:
             raise error
-        return made(*args)
+        return end(*args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(values.Values, "made", made_or_raise)
+        patch.setattr(recorder.Recorder, "_end", end_or_raise)
         for position in range(1, len(whole.table()) + 1):
             countdown[0] = position
             try:

@@ -141,8 +141,6 @@ def link_recomputation(eager: Stage) -> None:
 
     On entry a recomputed node's `forward_id` is the op whose backward asked for it.
     """
-    forward = [node for node in eager.nodes if node.call.phase == "forward" and node.kind != "view"]
-    position = {node.id: index for index, node in enumerate(eager.nodes)}
     runs = defaultdict(list)
     for node in eager.nodes:
         if node.call.phase == "recompute" and node.forward_id:
@@ -150,8 +148,9 @@ def link_recomputation(eager: Stage) -> None:
             node.forward_id = None
     if not runs:
         return
+    position = {node.id: index for index, node in enumerate(eager.nodes)}
     # The weight cache may spare a cast in one pass and not in the other.
-    forward = [node for node in forward if node.reason != "autocast"]
+    forward = [n for n in eager.nodes if n.call.phase == "forward" and n.kind != "view" and n.reason != "autocast"]
     keys = [_repeat_key(node) for node in forward]
     by_call = _nodes_by_call(eager.nodes)
     twins: dict[Call, Call] = {}

@@ -17,6 +17,7 @@ Role = Literal["", "input", "parameter", "buffer", "gradient", "saved"]
 Status = Literal["ok", "empty", "skipped", "failed"]
 
 GRADIENT_SUM = "sum of gradients"  # The call of the engine's additions, which have no forward op.
+GRADIENT_STORE = "AccumulateGrad"  # The call that puts a gradient in `grad`.
 
 
 class Site(NamedTuple):
@@ -240,6 +241,20 @@ def is_collective(op: str) -> bool:
     namespace, _, name = op.partition(".")
     is_local = name.startswith(("wait_tensor", "_wrap_tensor", "check_for_nan", "mesh_"))
     return ("c10d" in namespace or namespace == "_dtensor") and not is_local
+
+
+def position(node: Node) -> int:
+    """Its index in its stage."""
+    return int(node.id[1:])
+
+
+def engine_call(name: str, forward: Node | None, graph: int = 0) -> Call:
+    """A step of the autograd engine is placed where its forward op was, and outside a custom Function."""
+    if forward is None:
+        return Call(name, "backward", graph=graph)
+    call = forward.call
+    scope = call.scope.parent if call.scope and forward.kind in ("group", "opaque") else call.scope
+    return Call(name, "backward", scope, call.site, call.user_site, graph)
 
 
 def principal(nodes: list[Node]) -> Node:

@@ -104,7 +104,7 @@ class Recording:
 
     def add(self, stage: Stage) -> None:
         self.stages[stage.name] = stage
-        self.by_id.update((node.id, node) for node in stage.nodes)
+        self.by_id |= {node.id: node for node in stage.nodes}
 
     def place(self, site: Site | None) -> str:
         """A site as "model.py:15"."""

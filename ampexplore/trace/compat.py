@@ -20,6 +20,10 @@ C: Any = torch._C
 redispatch_function: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
 HAS_ISOLATE_RECOMPILES = "isolate_recompiles" in inspect.signature(torch.compile).parameters
 
+BACKWARD_CALLS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+GENERATED_FOR_OP = "GeneratedBackwardFor_"  # Begins the name of the Function behind `register_autograd`.
+HALVES = (torch.float16, torch.bfloat16)
+
 _ABSENT = object()
 
 
@@ -118,6 +122,12 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
         return tensor.untyped_storage()
     except (RuntimeError, NotImplementedError):  # functorch's wrappers
         return None
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, for as long as they live."""
+    storage = storage_of(tensor)
+    return tensor._cdata if storage is None else storage._cdata
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

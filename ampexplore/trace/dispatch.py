@@ -15,13 +15,13 @@ from . import ranks
 from .autocast.kernels import AutocastKernels
 from .autocast.tensor_cores import run_like_tensor_cores
 from .compat import AUTOCAST_KEYS, AUTOGRAD_KEYS, C, autocast_key, has_kernel, is_dense, key_set, never_compile
+from .keys import LAZY_VIEW_KEYS, Caller, Callers
 from .ops import Args, Kwargs, Op, describe, tensors_among
 from .undo import Undo
 
-# Torch turns off every dispatch key above Python inside a mode. Kernels rely on these.
-_LAZY_VIEW_KEYS = key_set("Conjugate", "Negative", "ZeroTensor")
 _SNAPSHOT_KEY = key_set("PythonTLSSnapshot")
 _VIEW_TRACKING_KEY = key_set("ADInplaceOrView")
+_count_modes = C._len_torch_dispatch_stack
 
 
 class FaithfulMode(TorchDispatchMode):
@@ -36,11 +36,10 @@ class FaithfulMode(TorchDispatchMode):
         super().__init__()
         self.kernels, self.undo = kernels, undo
         self._ops: dict[int, Op] = {}
-        self._still_off: dict[tuple[int, int, bool], Any] = {}
+        self.callers = Callers(settings.device)
         self._imitated = settings.imitated
         self._in_job = ranks.in_job()
-        self._autocast_key_name = autocast_key(settings.device)
-        self._autocast_key = C._dispatch_key_parse(self._autocast_key_name)
+        self._autocast_key = autocast_key(settings.device)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -56,33 +55,48 @@ class FaithfulMode(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         with C.DisableTorchFunction():
             if (op := self._ops.get(id(func))) is None:
                 if not isinstance(func, torch._ops.OpOverload):
-                    return self.higher_order(func, args, kwargs)
+                    return self.higher_order(func, args, kwargs or {})
                 op = self._ops[id(func)] = describe(func)
-            if self._in_job and ranks.unwraps_itself(types):
-                return NotImplemented  # Its local ops and collectives come through here next.
-            if op.bookkeeping or (self._in_job and ranks.is_planning(types)):
-                return func(*args, **kwargs)
-            with C._RestorePythonTLSSnapshot():
-                off = C._dispatch_tls_local_exclude_set()
-            tensors = tensors_among(args, kwargs.values()) if kwargs else tensors_among(args)
-            if op.composite and _runs_composite_kernel(op, tensors):
-                return self.open_composite(op, args, kwargs, off)
-            if op.kind == "view":
-                return self.observe(op, args, kwargs, tensors, off)
-            self.undo.before_op(op, args, kwargs)
-            result = self.observe(op, args, kwargs, tensors, off)
-            self.undo.after_op(op, tensors, result)
-            return result
+            if types or _count_modes():
+                if self._in_job and ranks.unwraps_itself(types):
+                    return NotImplemented  # Its local ops and collectives come through here next.
+                if self._in_job and ranks.is_planning(types):
+                    return func(*args, **(kwargs or {}))
+                return self.route(op, args, kwargs or {}, self.callers.unusual())
+            if op.rearranges:
+                return self.rearrange(op, args)
+            return self.route(op, args, kwargs or {}, self.callers.plain())
 
-    def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], off: Any) -> Any:
-        """Run one op. `off` are the dispatch keys that were off where the user's code called it."""
+    def route(self, op: Op, args: Args, kwargs: Kwargs, caller: Caller) -> Any:
+        if op.bookkeeping:
+            return op.overload(*args, **kwargs)
+        is_one = op.is_unary and isinstance(args[0], torch.Tensor)
+        tensors = [args[0]] if is_one else tensors_among(args, kwargs.values())
+        if op.composite and _runs_composite_kernel(op, tensors):
+            return self.open_composite(op, args, kwargs, caller)
+        if op.has_effects:
+            self.undo.before_op(op, args, kwargs)
+        result = self.observe(op, args, kwargs, tensors, caller)
+        if self.undo.follows_ops:
+            self.undo.after_op(op, tensors, result)
+        return result
+
+    def rearrange(self, op: Op, args: Args) -> Any:
+        """Run a view such as `t` for a plain caller. Nearly half of a model's ops are these, and they need little."""
+        return op.run(*args)
+
+    def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], caller: Caller) -> Any:
+        """Run one op."""
         if op.kind == "view":
             return op.run(*args, **kwargs)
-        with self._kernel_keys_back_on(op, off):
+        if op.foreign:
+            guard = caller.keys_back_on(self._kernel_keys(op))
+        else:
+            guard = caller.in_kernel(self.kernels.running.listed is None)
+        with guard:
             if self._imitated:
                 return run_like_tensor_cores(op, args, kwargs)
             return op.run(*args, **kwargs)
@@ -91,45 +105,29 @@ class FaithfulMode(TorchDispatchMode):
         """These are dispatched in Python, which turns no key off."""
         return func(*args, **kwargs)
 
-    def open_composite(self, op: Op, args: Args, kwargs: Kwargs, off: Any) -> Any:
+    def open_composite(self, op: Op, args: Args, kwargs: Kwargs, caller: Caller) -> Any:
         """Where autograd is off, a composite op arrives whole. Go on to the ops that it is made of."""
-        with self.looking_inside(op, off):
+        with self.looking_inside(op, caller):
             return op.overload._op_dk(C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
     @contextmanager
-    def looking_inside(self, op: Op, off: Any) -> Iterator[None]:
+    def looking_inside(self, op: Op, caller: Caller) -> Iterator[None]:
         """Have the ops that a kernel calls come through this mode too."""
-        keys = _LAZY_VIEW_KEYS | _SNAPSHOT_KEY | self._autocast_keys_inside(op)
+        keys = self._kernel_keys(op) | _SNAPSHOT_KEY
         if not has_kernel(op.qualified, "ADInplaceOrView"):
             keys |= _VIEW_TRACKING_KEY
         if not op.composite and not any(has_kernel(op.qualified, k) for k in ("Autograd", "AutogradCPU")):
             keys |= AUTOGRAD_KEYS  # Autograd's fallback leaves itself on.
-        guard = self._keys_back_on(keys, off)
+        guard = caller.keys_back_on(keys)
         # Restoring the snapshot also clears it, so each op inside takes a new one.
         with C._RestorePythonTLSSnapshot(), guard, self:
             yield
 
-    def autocast_is_on(self, off: Any) -> bool:
-        return not off.has(self._autocast_key)
-
-    def _autocast_keys_inside(self, op: Op) -> Any:
+    def _kernel_keys(self, op: Op) -> Any:
         """Autocast is off within a listed op, and stays on within any other."""
-        if self.kernels.current or (op.foreign and has_kernel(op.qualified, self._autocast_key_name)):
-            return _LAZY_VIEW_KEYS
-        return AUTOCAST_KEYS
-
-    def _kernel_keys_back_on(self, op: Op, off: Any) -> Any:
-        """`_keys_back_on` for a kernel, remembered: arithmetic on key sets is slow from Python."""
-        inside, now = self._autocast_keys_inside(op), C._dispatch_tls_local_exclude_set()
-        case = off.raw_repr(), now.raw_repr(), inside is AUTOCAST_KEYS
-        if (still_off := self._still_off.get(case)) is None:
-            still_off = self._still_off[case] = now - ((_LAZY_VIEW_KEYS | inside) - off)
-        return C._ForceDispatchKeyGuard(C._dispatch_tls_local_include_set(), still_off)
-
-    @staticmethod
-    def _keys_back_on(keys: Any, off: Any) -> Any:
-        still_off = C._dispatch_tls_local_exclude_set() - (keys - off)
-        return C._ForceDispatchKeyGuard(C._dispatch_tls_local_include_set(), still_off)
+        if self.kernels.running.listed or (op.foreign and has_kernel(op.qualified, self._autocast_key)):
+            return LAZY_VIEW_KEYS
+        return LAZY_VIEW_KEYS | AUTOCAST_KEYS
 
 
 if not never_compile(FaithfulMode.__torch_dispatch__):

@@ -107,7 +107,7 @@ def causes(error: BaseException) -> list[BaseException]:
 
 def collect_sources(stage: Stage, sources: dict[str, Source]) -> None:
     """Add the lines around a stage's sites, while the files and notebook cells are still as they ran."""
-    sites = {site for call, _ in stage.calls() for site in (call.site, call.user_site)}
+    sites = {node.call.site for node in stage.nodes} | {node.call.user_site for node in stage.nodes}
     sites.update(place.site for place in (*stage.breaks, stage.failure) if place)
     add_sources(sites, sources)
 

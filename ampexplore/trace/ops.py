@@ -29,7 +29,7 @@ _OVERWRITERS = frozenset(
     "log_normal_".split()
 )
 _REARRANGERS = frozenset(
-    "view _unsafe_view _reshape_alias t transpose permute squeeze unsqueeze detach alias lift_fresh clone".split()
+    "view _unsafe_view _reshape_alias t transpose permute squeeze unsqueeze detach alias lift_fresh".split()
 )
 _PROMOTERS = frozenset("cat stack where mse_loss smooth_l1_loss huber_loss floor_divide rsub".split())
 _SCALARS = frozenset([int, float, bool, type(None), torch.dtype, torch.device, torch.layout])
@@ -44,8 +44,10 @@ class Op:
     - `writes`: position and name of the arguments that it writes. `quiet_writes`: those that it
       writes without saying so in its schema.
     - `allocates`: its result holds whatever was in memory. `overwrites`: it fills all that it writes.
-    - `reads_contents`: it needs its operands' values. `rearranges`: its result holds the same elements.
-    - `foreign`: it is not one of torch's own.
+    - `reads_contents`: it needs its operands' values. `rearranges`: it is a view of all the same elements.
+    - `copies`: its result is a new tensor of the same elements, perhaps rounded.
+    - `foreign`: it is not one of torch's own. `has_effects`: it writes, draws or communicates.
+    - `is_unary`: its first argument is a tensor, and no other can hold one.
     """
 
     overload: Any
@@ -60,11 +62,14 @@ class Op:
     overwrites: bool
     reads_contents: bool
     rearranges: bool
+    copies: bool
     promotes: bool
     random: bool
     composite: bool
     foreign: bool
     collective: bool
+    has_effects: bool
+    is_unary: bool
     bookkeeping: bool
 
 
@@ -84,7 +89,10 @@ def describe(overload: Any) -> Op:
     elif overload.is_view or (own and base in _UNDECLARED_VIEWS):
         kind = "view"
     keeps_statistics = own and "norm" in base and "backward" not in base
+    quiet_writes = tuple((i, a.name) for i, a in slots if keeps_statistics and a.name in _RUNNING_STATISTICS)
+    random, collective = any("Generator" in str(a.type) for _, a in slots), is_collective(str(overload))
     bookkeeping = namespace in ("prim", "profiler") or base.startswith("sym_")
+    composite = not bookkeeping and has_kernel(qualified, "CompositeImplicitAutograd")
     return Op(
         overload=overload,
         run=overload._op if type(overload) is torch._ops.OpOverload else overload,
@@ -93,16 +101,19 @@ def describe(overload: Any) -> Op:
         base=base if own else f"{namespace}.{base}",
         kind=kind,
         writes=writes,
-        quiet_writes=tuple((i, a.name) for i, a in slots if keeps_statistics and a.name in _RUNNING_STATISTICS),
+        quiet_writes=quiet_writes,
         allocates=own and base in _ALLOCATORS,
         overwrites=not own or base in _OVERWRITERS or any(a.is_out for _, a in slots),
         reads_contents=kind != "view" and not (own and base in _ALLOCATORS) and not base.endswith("_like"),
-        rearranges=own and base in _REARRANGERS,
+        rearranges=own and base in _REARRANGERS and schema.overload_name != "dtype" and not composite,
+        copies=own and base in ("clone", "_to_copy"),
         promotes=own and (torch.Tag.pointwise in overload.tags or base in _PROMOTERS),
-        random=any("Generator" in str(a.type) for _, a in slots),
-        composite=not bookkeeping and has_kernel(qualified, "CompositeImplicitAutograd"),
+        random=random,
+        composite=composite,
         foreign=not own,
-        collective=is_collective(str(overload)),
+        collective=collective,
+        has_effects=bool(writes or quiet_writes or random or collective),
+        is_unary=own and [(i, str(a.type)) for i, a in slots if "Tensor" in str(a.type)] == [(0, "Tensor")],
         bookkeeping=bookkeeping,
     )
 

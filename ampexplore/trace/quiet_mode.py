@@ -11,11 +11,9 @@ import torch
 from torch._dynamo.variables import torch_function as dynamo_modes
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from .compat import C, never_compile, patched
+from .compat import BACKWARD_CALLS, C, never_compile, patched
 from .dynamo_tables import fill_before_patching
 from .ops import Args, Kwargs
-
-_BACKWARD_CALLS = frozenset([torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad])
 
 
 class QuietMode(TorchFunctionMode):
@@ -28,7 +26,7 @@ class QuietMode(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
         func, args, kwargs = self.rewritten(func, args, kwargs or {})
-        if func in _BACKWARD_CALLS:
+        if func in BACKWARD_CALLS:
             with self._back_on_in_the_engine():
                 return func(*args, **kwargs)
         return func(*args, **kwargs)

@@ -17,6 +17,7 @@ from . import frames
 from .compat import C, unobserved
 from .control_flow import compiling_for_torch
 from .dispatch import FaithfulMode
+from .keys import Caller
 from .ops import Args, Kwargs, Op
 from .precision.distance import at_least_float32
 from .precision.draws import Draws, is_random
@@ -107,13 +108,13 @@ class _Observer(FaithfulMode):
         self._set_aside: dict[int, tuple[torch.Tensor, torch.Tensor | None]] | None = None
         self._is_our_backward = self.saw_own_backward = False
 
-    def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], off: Any) -> Any:
+    def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], caller: Caller) -> Any:
         observe = super().observe
         if self._interceptor and op.kind != "view":
             self._interceptor.before_op(op, args, kwargs, tensors)
         if is_random(op.overload):
-            return self._draws.run(op, args, kwargs, lambda args, kwargs: observe(op, args, kwargs, tensors, off))
-        return observe(op, args, kwargs, tensors, off)
+            return self._draws.run(op, args, kwargs, lambda args, kwargs: observe(op, args, kwargs, tensors, caller))
+        return observe(op, args, kwargs, tensors, caller)
 
     @contextmanager
     def watching(self) -> Iterator[None]:

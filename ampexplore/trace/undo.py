@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from . import ranks
-from .compat import C, storage_of, unobserved
+from .compat import C, address_of, storage_of, unobserved
 from .names import named_own_tensors
 from .ops import Args, Kwargs, Op, tensors_among, tensors_at
 
@@ -38,6 +38,7 @@ class Undo:
         self._exposed: list[torch.Tensor] = []
 
     def before_op(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        """For an op that `has_effects`."""
         if op.collective:
             ranks.refuse_collective(op)
         if op.writes or op.quiet_writes:
@@ -49,9 +50,9 @@ class Undo:
                     self.keep(arg)
 
     def after_op(self, op: Op, operands: list[torch.Tensor], result: Any) -> None:
-        if self.follows_ops and op.kind != "view" and not op.writes and not op.foreign:
-            shared = {_address(tensor) for tensor in operands}
-            self._made.update({_address(tensor) for tensor in tensors_among([result])} - shared)
+        if op.kind != "view" and not op.writes and not op.foreign:
+            shared = {address_of(tensor) for tensor in operands}
+            self._made.update({address_of(tensor) for tensor in tensors_among([result])} - shared)
 
     def keep(self, thing: Any) -> None:
         """Remember a tensor's gradient and identity, or the state of an object that holds tensors."""
@@ -87,7 +88,7 @@ class Undo:
             self._keep_contents(tensor)
 
     def will_restore(self, tensor: torch.Tensor) -> bool:
-        return _address(tensor) in self._copies
+        return address_of(tensor) in self._copies
 
     def rehearsal(self) -> Callable[[Undo], None]:
         """Prepares a later run, which cannot be watched as closely, for what this one touched."""
@@ -117,10 +118,10 @@ class Undo:
     def _is_new(self, tensor: torch.Tensor) -> bool:
         if C._functorch.is_functorch_wrapped_tensor(tensor):  # Ops write what it wraps.
             return True
-        return bool(self.is_fresh and self.is_fresh(tensor)) or _address(tensor) in self._made
+        return bool(self.is_fresh and self.is_fresh(tensor)) or address_of(tensor) in self._made
 
     def _keep_contents(self, tensor: torch.Tensor) -> None:
-        address = _address(tensor)
+        address = address_of(tensor)
         if address in self._copies or self._is_new(tensor):
             return
         self.keep(tensor)
@@ -165,11 +166,6 @@ class NoUndo(Undo):
         pass
 
 
-def _address(tensor: torch.Tensor) -> int:
-    storage = storage_of(tensor)
-    return tensor._cdata if storage is None else storage._cdata
-
-
 def _refill(memory: Any, before: Any) -> None:
     if isinstance(memory, torch.UntypedStorage) and memory.nbytes() != before.nbytes():
         memory.resize_(before.nbytes())
@@ -208,7 +204,7 @@ def _tensor_restorer(tensor: torch.Tensor) -> Callable[[], None]:
 
 
 def _placement(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return _address(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+    return address_of(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _module_restorer(module: nn.Module) -> tuple[Callable[[], None], list[torch.Tensor]]:

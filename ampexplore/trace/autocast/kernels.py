@@ -20,7 +20,7 @@ import torch
 
 from ...model.recording import Settings
 from ..compat import C, autocast_key, find_op, has_python_kernel
-from ..ops import Args, Kwargs, tensors_among
+from ..ops import Args, Kwargs, describe, tensors_among
 from . import cast_lists as lists
 from .imitation import Imitation, cast_target, is_eligible
 
@@ -49,7 +49,7 @@ class _Running(threading.local):
 
 
 class AutocastKernels:
-    """`current` is the listed op that this thread is inside; `watch` is entered around each.
+    """`running.listed` is the listed op that this thread is inside; `watch` is entered around each.
 
     `unhonoured` are the ops whose rule on the imitated device could not be put in force.
     """
@@ -59,12 +59,8 @@ class AutocastKernels:
         self.watch: Callable[[Listed], AbstractContextManager[Any]] = nullcontext
         self._rules = settings.rules
         self._imitation = Imitation(settings.rules) if settings.imitated else None
-        self._running = _Running()
+        self.running = _Running()
         self.unhonoured: set[str] = set()
-
-    @property
-    def current(self) -> Listed | None:
-        return self._running.listed
 
     @property
     def remarks(self) -> list[str]:
@@ -73,17 +69,17 @@ class AutocastKernels:
 
     @contextmanager
     def inside(self, listed: Listed | None) -> Iterator[None]:
-        before, self._running.listed = self._running.listed, listed
+        before, self.running.listed = self.running.listed, listed
         try:
             yield
         finally:
-            self._running.listed = before
+            self.running.listed = before
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         _spend_override_warning()
         key = autocast_key(self.device)
-        policies = self._policies()
+        parsed, policies = C._dispatch_key_parse(key), self._policies()
         with ExitStack() as stack:
             # Torch holds on to the kernels, and through a watcher they would hold the model.
             stack.callback(setattr, self, "watch", nullcontext)
@@ -94,12 +90,12 @@ class AutocastKernels:
                 stack.callback(library._destroy)
             for name, policy in policies.items():
                 library, op = libraries[_namespace(name)], find_op(name)
-                if self._imitation and op.py_kernels.get(C._dispatch_key_parse(key)):
-                    stack.enter_context(_without_python_rule(op, C._dispatch_key_parse(key)))
+                if self._imitation and op.py_kernels.get(parsed):
+                    stack.enter_context(_without_python_rule(op, parsed))
                 if policy is None:
                     library.impl(op, torch.library.fallthrough_kernel, key)
                 else:
-                    library.impl(op, self._kernel(op, policy, key), key, with_keyset=True)
+                    library.impl(op, self._kernel(op, policy, parsed), key, with_keyset=True)
             yield
 
     def _policies(self) -> dict[str, lists.Policy | None]:
@@ -117,22 +113,26 @@ class AutocastKernels:
         left_alone = theirs | self.unhonoured
         return {name: policy for name, policy in wanted.items() if name not in left_alone}
 
-    def _kernel(self, op: Any, policy: lists.Policy, key: str) -> Callable[..., Any]:
-        name, imitation = str(op), self._imitation
+    def _kernel(self, op: Any, policy: lists.Policy, key: Any) -> Callable[..., Any]:
+        imitation, running = self._imitation, self.running
         stock: Any = None if imitation else torch.library.get_kernel(op, key)
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             with C.DisableTorchFunction():
-                listed = self._listed(name, op, policy, args, kwargs)
-                with self.inside(listed), self.watch(listed):
-                    if imitation:
-                        return imitation.run(op, policy, listed.target, args, kwargs)
-                    return stock.call_boxed(keys, *args, **kwargs)
+                outer, listed = running.listed, self._listed(op, policy, args, kwargs)
+                try:
+                    running.listed = listed
+                    with self.watch(listed):
+                        if imitation:
+                            return imitation.run(op, policy, listed.target, args, kwargs)
+                        return stock.call_boxed(keys, *args, **kwargs)
+                finally:
+                    running.listed = outer
 
         return partial(_call_uncompiled, kernel)
 
-    def _listed(self, name: str, op: Any, policy: lists.Policy, args: Args, kwargs: Kwargs) -> Listed:
-        target = cast_target(op, policy, self.device, args)
+    def _listed(self, op: Any, policy: lists.Policy, args: Args, kwargs: Kwargs) -> Listed:
+        name, target = describe(op).name, cast_target(op, policy, self.device, args)
         operands = tensors_among(args, kwargs.values())
         if policy.name in (lists.SET_DTYPE, lists.APPEND_DTYPE):
             operands = operands[:1]

@@ -28,6 +28,7 @@ from .. import dynamo_tables, frames, overrides
 from ..autocast.kernels import Listed
 from ..compat import HAS_ISOLATE_RECOMPILES, C, patched
 from ..dispatch import FaithfulMode
+from ..keys import Caller
 from ..ops import Args, Kwargs, Op, describe, tensors_among
 from ..program import Outcome, Program, Run
 from . import fx_nodes, inductor, provenance
@@ -184,11 +185,11 @@ class Backend(FaithfulMode):
         self._progress("running backward")
         return nullcontext()
 
-    def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], off: Any) -> Any:
+    def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], caller: Caller) -> Any:
         is_engine = C._current_graph_task_id() != -1 and not compiled_autograd.in_compiled_autograd_region
         if not self._in_graph and op.kind != "view" and not is_engine:
             self.result.loose_ops += _in_compiled_region()
-        return super().observe(op, args, kwargs, tensors, off)
+        return super().observe(op, args, kwargs, tensors, caller)
 
     def compile(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         self._progress(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...model.graph import GRADIENT_SUM, Call, Node, Phase, Scope, Stage
+from ...model.graph import GRADIENT_SUM, Call, Node, Phase, Stage, engine_call
 from ...model.recording import Recording
 from . import fx_nodes
 from .aot_reader import ForwardReader
@@ -42,12 +42,12 @@ class StepReader(DynamoReader):
             call = Call(fx_nodes.written_name(node), "backward", scope, site, user_site, self.index)
             call.names_dtype = fx_nodes.names_dtype(node)
         elif node.target is torch.add:
-            return self._engine_call(GRADIENT_SUM, forward, scope)
+            return engine_call(GRADIENT_SUM, forward, self.index)
         elif origin and origin.name == "AccumulateGrad" and origin not in self._step_calls:
             call = self._step_calls[origin] = self._storing_call(node)
         else:
             name = origin.name if origin else fx_nodes.written_name(node)
-            call = self._step_calls.setdefault(origin, self._engine_call(name, forward, scope))
+            call = self._step_calls.setdefault(origin, engine_call(name, forward, self.index))
         self.forward_ids[call] = forward.id if forward else None
         return call
 
@@ -56,13 +56,6 @@ class StepReader(DynamoReader):
         makers = (self.nodes[operand].call for operand in node.all_input_nodes if operand in self.nodes)
         maker = next((call for call in makers if call.site), Call(""))
         return Call("AccumulateGrad", "backward", maker.scope, maker.site, maker.user_site, self.index)
-
-    def _engine_call(self, name: str, forward: Node | None, scope: Scope | None) -> Call:
-        if forward is None:
-            return Call(name, "backward", graph=self.index)
-        if forward.kind in ("group", "opaque") and scope:
-            scope = scope.parent
-        return Call(name, "backward", scope, forward.call.site, forward.call.user_site, self.index)
 
 
 class CompiledAutogradReader(ForwardReader):

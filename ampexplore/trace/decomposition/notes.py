@@ -38,7 +38,7 @@ class Notes:
 
     calls: dict[Call, Invocation | None] = field(default_factory=dict)
     ops: dict[Node, Invocation | None] = field(default_factory=dict)
-    outlined: dict[Node, tuple[Op, list[Any], Kwargs]] = field(default_factory=dict)
+    outlined: dict[Node, tuple[Op, Args, Kwargs]] = field(default_factory=dict)
     operands: dict[Node, str] = field(default_factory=dict)
 
     def of(self, node: Node) -> Invocation | None:
@@ -69,6 +69,7 @@ class ArgumentWitness(Witness):
         super().__init__(run, recorder, recording)
         self._notes = _NOTES[recording.decompositions] = Notes()
         recording.decompositions.noted = True
+        recorder.call_listeners.append(self._note_call)
 
     def listener(self, op: Op) -> Listener:
         notes, outlined, calls = self._notes, self._notes.outlined, self.recorder.calls
@@ -84,16 +85,24 @@ class ArgumentWitness(Witness):
                 elif not isinstance(item, _NUMBERS):
                     notes.ops[node] = invocation(op.overload, args, kwargs)
                     return
-            outlined[node] = op, outline, kwargs
+            outlined[node] = op, tuple(outline), kwargs
+
+        def note_unary(node: Node, args: Args, kwargs: Kwargs, result: Any) -> None:
+            if node.inputs and node.inputs[0].nonfinite is not None:  # Only dense tensors are measured.
+                outlined[node] = op, (args[0].stride(), *args[1:]), kwargs
+            else:
+                note(node, args, kwargs, result)
+
+        note_op = note_unary if op.is_unary and holders == (0,) else note
 
         def note_cast(node: Node, args: Args, kwargs: Kwargs, result: Any) -> None:
-            note(node, args, kwargs, result)
+            note_op(node, args, kwargs, result)
             if node.reason == "autocast" and (pending := calls.thread.pending):
                 notes.operands[node] = _operand_name(node, args[0], pending.args, pending.kwargs)
 
-        return note_cast if op.kind == "cast" else note
+        return note_cast if op.kind == "cast" else note_op
 
-    def on_call(self, node: Node, pending: Pending) -> None:
+    def _note_call(self, node: Node, pending: Pending) -> None:
         self._notes.calls[node.call] = invocation(pending.func, pending.args, pending.kwargs)
 
     def on_operator(self, node: Node, op: Op, args: Args, kwargs: Kwargs) -> None:

@@ -20,6 +20,7 @@ from .. import overrides
 from ..ambient import Ambient
 from ..autocast.kernels import AutocastKernels
 from ..dispatch import FaithfulMode
+from ..keys import Caller
 from ..ops import Args, Kwargs, Op, describe
 from ..undo import Undo
 from .reference import step_of
@@ -151,20 +152,20 @@ class _Log(FaithfulMode):
         self._registry, self._seen = registry, seen
         self._open: tuple[Op, ...] = ()
 
-    def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], off: Any) -> Any:
+    def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], caller: Caller) -> Any:
         if self._registry.splits(op):
-            return self.open_composite(op, args, kwargs, off)
+            return self.open_composite(op, args, kwargs, caller)
         result = op.overload(*args, **kwargs)
         self._seen.update((outer.name, outer) for outer in self._open)
         self.steps.append(replace(step_of(op, tensors, result), via=tuple(outer.base for outer in self._open)))
         return result
 
-    def open_composite(self, op: Op, args: Args, kwargs: Kwargs, off: Any) -> Any:
-        listed = self.kernels.current
+    def open_composite(self, op: Op, args: Args, kwargs: Kwargs, caller: Caller) -> Any:
+        listed = self.kernels.running.listed
         is_autocasts = op.base == "to" and listed is not None and listed.claims_cast(args[0], listed.target)
         outer = self._open
         self._open = outer if is_autocasts else (*outer, op)
-        result = super().open_composite(op, args, kwargs, off)
+        result = super().open_composite(op, args, kwargs, caller)
         self._open = outer
         return result
 

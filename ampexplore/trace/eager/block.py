@@ -74,7 +74,7 @@ def _kernels_installed(run: Run) -> Iterator[None]:
         stack.enter_context(run.kernels.installed())
         if settings.device != "cpu":  # The block may leave the accelerator idle.
             on_cpu = AutocastKernels(replace(settings, device="cpu", rules="cpu"))
-            on_cpu._running = run.kernels._running
+            on_cpu.running = run.kernels.running
             stack.enter_context(on_cpu.installed())
         yield
 

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
 
-from ...model.graph import GRADIENT_SUM, Call, Node, Phase, Scope, Site
+from ...model.graph import GRADIENT_STORE, GRADIENT_SUM, Call, Node, Phase, Scope, Site, engine_call
 from .. import frames
-from ..compat import C
+from ..compat import BACKWARD_CALLS, C
 from ..ops import Args, Kwargs, describe
 from ..program import Run
 from .sequence import Sequence
 
 _OPTIMIZER_FILES = ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py")
 _SCALER_FORWARD = ("scale", "_lazy_init_scale_growth_tracker", "apply_scale")
-_BACKWARD_CALLS = frozenset(map(id, (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)))
 _ROLES: dict[str, str] = {}
+_current_autograd_node = C._current_autograd_node
 
 
 @dataclass(slots=True)
@@ -43,20 +43,27 @@ class Pending:
 class Step:
     """A node of the autograd graph. Once it is `done`, the engine is adding up its gradients."""
 
-    name: str
     forward: Node | None
+    call: Call
     keeps_graph: bool
     leaf: torch.Tensor | None = None
-    call: Call | None = None
     done: bool = False
 
 
+Steps = dict[Any, Step]  # By autograd's own node.
+_Lines = tuple[tuple[str, int], ...]
+
+
 class _Thread(threading.local):
-    """Backward may run on another thread, so nothing that it needs from forward is kept here."""
+    """Backward may run on another thread, so nothing that it needs from forward is kept here.
+
+    `entry` is the frame of the innermost module call, and the lines beyond it that can be sites.
+    """
 
     def __init__(self) -> None:
         self.pending: Pending | None = None
         self.scope: Scope | None = None
+        self.entry: tuple[FrameType | None, _Lines] = None, ()
         self.optimizing = False
 
 
@@ -64,19 +71,15 @@ class Calls:
     def __init__(self, sequence: Sequence, fallback: Site | None) -> None:
         self.thread = _Thread()
         self._sequence, self._fallback = sequence, fallback
-        self._steps: dict[Any, Step] = {}
+        self._steps: Steps = {}
+        self._sites: dict[_Lines, tuple[Site | None, Site | None]] = {}
         self._keeps_graph, self._starter = False, threading.get_ident()
 
     def step(self) -> Step | None:
         """The autograd node that this thread is executing."""
-        running = C._current_autograd_node()
-        if running is None:
+        if (running := _current_autograd_node()) is None:
             return None
-        if (step := self._steps.get(running)) is None:
-            leaf = running.variable if isinstance(running, C._functions.AccumulateGrad) else None
-            forward = None if leaf is not None else self._sequence.forward_of(running, self._starter)
-            step = self._steps[running] = Step(running.name(), forward, self._keeps_graph, leaf)
-        return step
+        return self._steps.get(running) or self._steps.setdefault(running, self._new_step(running))
 
     def current(self, op_name: str, step: Step | None) -> Call:
         """The call that the next op belongs to."""
@@ -85,53 +88,34 @@ class Calls:
             if pending.call is None:
                 pending.call = self.written(call_name(pending.func), step, pending)
             return pending.call
-        if step is None or self.thread.scope is not None:
-            return self.written(op_name, step)
-        if step.call is None:
-            step.call = _engine_call(step)
-        return step.call
+        return step.call if step and self.thread.scope is None else self.written(op_name, step)
 
     def written(self, name: str, step: Step | None, pending: Pending | None = None) -> Call:
         """A call made from Python, placed by the frames that are on the stack now."""
-        call = Call(name, scope=self.scope(step))
-        stack: list[tuple[str, int]] = []
-        is_checkpoint = is_optimizer = False
-        frame: Any = sys._getframe(1)
-        while frame is not None:
-            file = frame.f_code.co_filename
-            role = _ROLES.get(file) or _role_of(file)
-            if role == "library":
-                if not stack:
-                    stack.append((file, frame.f_lineno))
-            elif role == "plain":
-                pass
-            elif role == "user":
-                stack.append((file, frame.f_lineno))
-                if step is None:
-                    break
-            elif role == "runner":
-                if frame.f_code.co_name in ("attempt", "run_backward"):
-                    break
-            elif role == "checkpoint":
-                is_checkpoint = True
-            elif role == "optimizer" and not stack:
-                is_optimizer |= is_optimizer_code(frame.f_code)
-            elif role == "amp" and pending and not stack and frame.f_code.co_name == "_cast":
-                pending.by_custom_fwd = True
-            frame = frame.f_back
-        call.site, call.user_site = frames.pick_sites(stack)
-        if call.site is None:
-            call.site = step.forward.call.site if step and step.forward else self._fallback
+        lines, roles = self._look_outward(sys._getframe(2), to_the_end=step is not None)
+        site, user_site = self._sites.get(lines) or self._sites.setdefault(lines, frames.pick_sites(lines))
+        if site is None:
+            site = step.forward.call.site if step and step.forward else self._fallback
+        call = Call(name, self._phase(step, pending, roles), self.scope(step), site, user_site)
         if pending:
-            arguments = (*pending.args, *pending.kwargs.values())
-            call.names_dtype = torch.dtype in map(type, arguments)
-        call.phase = self._phase(step, pending, is_checkpoint, is_optimizer)
+            pending.by_custom_fwd = "custom_fwd" in roles
+            call.names_dtype = torch.dtype in map(type, (*pending.args, *pending.kwargs.values()))
         return call
 
     def scope(self, step: Step | None) -> Scope | None:
-        if self.thread.scope is None and step and step.forward:
-            return step.forward.call.scope
-        return self.thread.scope
+        scope = self.thread.scope
+        return step.forward.call.scope if scope is None and step and step.forward else scope
+
+    def in_module(self, scope: Scope, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        """Run a module. The frames around it stay as they are meanwhile, so they are read only once."""
+        thread = self.thread
+        before = thread.scope, thread.pending, thread.entry
+        try:
+            thread.entry = sys._getframe(), self._look_outward(sys._getframe(2))[0]
+            thread.scope, thread.pending = scope, None
+            return run(*args, **kwargs)
+        finally:
+            thread.scope, thread.pending, thread.entry = before
 
     @contextmanager
     def inside(self, scope: Scope | None, pending: Pending | None = None) -> Iterator[None]:
@@ -144,38 +128,78 @@ class Calls:
             thread.scope, thread.pending = before
 
     @contextmanager
-    def in_backward(self, graph: list[Any], keeps_graph: bool) -> Iterator[None]:
+    def in_backward(self, graph: list[Any], keeps_graph: bool) -> Iterator[Steps]:
         """Only a hook tells where a node's own ops end and the engine's additions begin."""
 
         def finish(*_: Any) -> None:
             if step := self.step():
-                step.done, step.call = True, None
+                step.done, step.call = True, engine_call(GRADIENT_SUM, step.forward)
 
-        edges = [[edge for edge in node.next_functions if edge[0] is not None] for node in graph]
-        arrivals = Counter(edge for leaving in edges for edge in leaving)
-        joins = {edge for edge, count in arrivals.items() if count > 1}
         outer = self._steps, self._keeps_graph, self._starter
         with ExitStack() as stack:
-            for node, leaving in zip(graph, edges, strict=True):
-                if not joins.isdisjoint(leaving):
-                    stack.callback(node.register_hook(finish).remove)
+            for node in _before_joins(graph):
+                stack.callback(node.register_hook(finish).remove)
             try:
-                self._steps, self._keeps_graph, self._starter = {}, keeps_graph, threading.get_ident()
+                self._keeps_graph, self._starter = keeps_graph, threading.get_ident()
+                self._steps = {node: self._new_step(node) for node in graph}
                 with self.inside(None):
-                    yield
+                    yield self._steps
             finally:
                 self._steps, self._keeps_graph, self._starter = outer
 
-    def _phase(self, step: Step | None, pending: Pending | None, checkpoint: bool, optimizer: bool) -> Phase:
-        if optimizer or self.thread.optimizing:
+    def _new_step(self, node: Any) -> Step:
+        if type(node) is C._functions.AccumulateGrad:
+            return Step(None, Call(GRADIENT_STORE, "backward"), self._keeps_graph, node.variable)
+        forward = self._sequence.forward_of(node, self._starter)
+        return Step(forward, engine_call(node.name().rpartition("::")[2], forward), self._keeps_graph)
+
+    def _look_outward(self, frame: FrameType | None, to_the_end: bool = False) -> tuple[_Lines, tuple[str, ...]]:
+        """The lines that can be sites, and the roles of torch's frames on the way to them."""
+        lines: _Lines = ()
+        roles: tuple[str, ...] = ()
+        entry, beyond = (None, ()) if to_the_end else self.thread.entry
+        while frame is not None:
+            if frame is entry:
+                return lines + beyond[-1:] if lines else beyond, roles
+            file = frame.f_code.co_filename
+            if (role := _ROLES.get(file) or _role_of(file)) == "plain":
+                pass
+            elif role == "user" or (role == "library" and not lines):
+                lines += ((file, frame.f_lineno),)
+                if role == "user" and not to_the_end:
+                    break
+            elif role == "runner" and frame.f_code.co_name in ("attempt", "run_backward"):
+                break
+            elif role == "checkpoint" or (role == "optimizer" and not lines and is_optimizer_code(frame.f_code)):
+                roles += (role,)
+            elif role == "amp" and not lines and frame.f_code.co_name == "_cast":
+                roles += ("custom_fwd",)
+            frame = frame.f_back
+        return lines, roles
+
+    def _phase(self, step: Step | None, pending: Pending | None, roles: tuple[str, ...]) -> Phase:
+        if "optimizer" in roles or self.thread.optimizing:
             return "optimizer"
-        if pending and id(pending.func) in _BACKWARD_CALLS:
+        if pending and pending.func in BACKWARD_CALLS:
             return "backward"
         if step is None:  # DDP and FSDP reduce gradients in the engine's last callbacks.
             return "forward" if C._current_graph_task_id() == -1 else "backward"
         # Grad mode is off in backward, unless someone runs forward again to differentiate it.
         grad_enabled = pending.grad_enabled if pending else torch.is_grad_enabled()
-        return "recompute" if checkpoint or (grad_enabled and not step.keeps_graph) else "backward"
+        return "recompute" if "checkpoint" in roles or (grad_enabled and not step.keeps_graph) else "backward"
+
+
+def _before_joins(graph: list[Any]) -> set[Any]:
+    """The autograd nodes that give a gradient which is added to another."""
+    first: dict[Any, Any] = {}
+    found = set()
+    for node in graph:
+        for edge in node.next_functions:
+            if edge in first:
+                found |= {node, first[edge]}
+            elif edge[0] is not None:
+                first[edge] = node
+    return found
 
 
 def _role_of(file: str) -> str:
@@ -193,17 +217,6 @@ def _role_of(file: str) -> str:
         role = "plain"
     _ROLES[file] = role
     return role
-
-
-def _engine_call(step: Step) -> Call:
-    name = GRADIENT_SUM if step.done else step.name.rpartition("::")[2]
-    if step.forward is None:
-        return Call(name, "backward")
-    forward = step.forward.call
-    scope = forward.scope
-    if step.forward.kind in ("group", "opaque") and scope:
-        scope = scope.parent
-    return Call(name, "backward", scope, forward.site, forward.user_site)
 
 
 def is_optimizer_code(code: Any) -> bool:

@@ -66,7 +66,7 @@ class DistributedWitness(Witness):
 
     def _claim_for_autocast(self, node: Node, args: Args) -> None:
         """Autocast knows the DTensor that it casts, and the recorder sees the local tensor."""
-        listed = self.recorder.kernels.current
+        listed = self.recorder.kernels.running.listed
         if listed and node.reason is None and node.short_op == "_to_copy":
             whole = next((tensor for tensor in listed.uncast if ranks.local(tensor) is args[0]), None)
             if whole is not None and listed.claims_cast(whole, getattr(torch, node.outputs[0].dtype)):

@@ -21,10 +21,11 @@ from ...model.dtypes import AUTOCAST_DTYPES
 from ...model.evidence import Event, EventKind, FunctionCall, Method, Output, Region, StaleCast
 from ...model.graph import Node, Site, Stage
 from .. import decorators, frames
-from ..compat import patched, storage_of, unobserved
+from ..compat import address_of, patched, unobserved
 from ..ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ..program import Run
 from ..structures import all_tensors, map_tensors
+from .calls import Steps
 from .ranges import has_plain_values
 from .witness import Listener, ScalerMethod, Witness
 
@@ -54,29 +55,21 @@ class EvidenceWitness(Witness):
         stack.callback(optimizers.register_optimizer_step_pre_hook(lambda *_: self._event("optimizer")).remove)
 
     def listener(self, op: Op) -> Listener | None:
-        evidence, is_cast = self._evidence, op.base == "_to_copy"
-        if op.kind == "view":
-            return self._on_view if op.base in ("t", "transpose", "permute", "view", "expand") else None
+        if op.base == "_to_copy":
+            return self._on_cast
+        scalars = self._evidence.scalars
         slots = [(i, a.name) for i, a in enumerate(op.overload._schema.arguments) if str(a.type) in _NUMERIC]
 
         def listen(node: Node, args: Args, kwargs: Kwargs, result: Any) -> None:
             for index, name in slots:
                 given = args[index] if index < len(args) else kwargs.get(name)
                 if type(given) is float or type(given) is int:
-                    evidence.scalars.setdefault(node.id, {})[name] = float(given)
-            for value in node.outputs:
-                if value.nonfinite:
-                    self._measure_nonfinite(op, node, args, kwargs, result)
-                    break
-            if is_cast:
-                self._on_cast(node, args[0], result)
-            elif op.writes and self._writes:
+                    scalars.setdefault(node.id, {})[name] = float(given)
+            if op.writes and self._writes:
                 for tensor in tensors_at(op.writes, args, kwargs):
-                    self._writes.get(_memory(tensor), []).append(node.id)
-            if node.reused:
-                self._check_cache(node, args, kwargs)
+                    self._writes.get(address_of(tensor), []).append(node.id)
 
-        return listen
+        return listen if op.kind != "view" and (op.writes or (slots and slots[-1][0] > 0) or not op.is_unary) else None
 
     def on_raise(self, node: Node, args: Args, kwargs: Kwargs) -> None:
         numbers = [given for given in (*args, *kwargs.values()) if type(given) in (int, float)]
@@ -106,7 +99,7 @@ class EvidenceWitness(Witness):
         if scaler.is_enabled() and not any(f.f_code is _STEP for f in islice(frames.outward(sys._getframe()), 8)):
             self._event(method)
 
-    def on_backward(self, steps: list[Any]) -> None:
+    def on_backward(self, steps: Steps) -> None:
         if self.recorder.calls.step() is None:
             self._evidence.events.append(Event("backward", len(self.recorder.nodes), self._site()))
 
@@ -180,11 +173,7 @@ class EvidenceWitness(Witness):
                 return None
         return None
 
-    def _on_view(self, node: Node, args: Args, kwargs: Kwargs, result: Any) -> None:
-        if node.reused:
-            self._check_cache(node, args, kwargs)
-
-    def _measure_nonfinite(self, op: Op, node: Node, args: Args, kwargs: Kwargs, result: Any) -> None:
+    def on_nonfinite(self, node: Node, op: Op, args: Args, kwargs: Kwargs, result: Any) -> None:
         results = tensors_among([result]) or tensors_at(op.writes, args, kwargs)
         tensor, value = next(pair for pair in zip(results, node.outputs, strict=True) if pair[1].nonfinite)
         if not (value.dtype.startswith(("float1", "float3", "float6", "bfloat")) and has_plain_values(tensor)):
@@ -206,12 +195,14 @@ class EvidenceWitness(Witness):
                 if math.isfinite(peak):
                     self._evidence.peaks[node.id] = peak
 
-    def _on_cast(self, node: Node, source: torch.Tensor, result: torch.Tensor) -> None:
-        before, after = node.inputs[0], node.outputs[0]
-        if after.dtype not in AUTOCAST_DTYPES or not has_plain_values(source):
+    def _on_cast(self, node: Node, args: Args, kwargs: Kwargs, result: torch.Tensor) -> None:
+        if (after := node.outputs[0]).dtype not in AUTOCAST_DTYPES or not node.inputs:
+            return
+        source, before = args[0], node.inputs[0]
+        if not self.recorder.values.ranges.has(before):  # It is fake, sparse or the like.
             return
         if node.reason == "autocast" and source.requires_grad and source.is_leaf:
-            memory = _memory(source)
+            memory = address_of(source)
             self._cached[node.id] = _CachedWeight(weakref.ref(source), memory, len(self._writes.setdefault(memory, [])))
         elif _EXACT_WHOLE_NUMBERS[after.dtype] < (before.max_abs or 0) < 2**24 and not after.nonfinite:
             ends_are_whole = all(end is not None and end % 1 == 0 for end in (before.low, before.high))
@@ -219,24 +210,19 @@ class EvidenceWitness(Witness):
             if is_whole and (moved := float((result.float() - source.float()).abs().amax())):
                 self._evidence.whole[node.id] = moved
 
-    def _check_cache(self, node: Node, args: Args, kwargs: Kwargs) -> None:
+    def on_reuse(self, node: Node, operands: list[torch.Tensor]) -> None:
         """A write through `.data` moves no version counter, and a later one may restore the weight."""
-        for tensor, value in zip(tensors_among(args, kwargs.values()), node.inputs, strict=False):
+        for tensor, value in zip(operands, node.inputs, strict=False):
             cached = self._cached.get(value.producer or "")
             if cached is None or (weight := cached.weight()) is None or weight.shape != tensor.shape:
                 continue
             writes = self._writes[cached.memory][cached.writes :]
-            if value.producer and (writes or _memory(weight) != cached.memory):
+            if value.producer and (writes or address_of(weight) != cached.memory):
                 fresh = weight.to(tensor.dtype).float()
                 if gap := float((fresh - tensor.float()).norm()):
                     distance = gap / max(float(fresh.norm()), gap)
                     stale = StaleCast(node.id, value.producer, writes[-1] if writes else None, distance)
                     self._evidence.stale_casts.append(stale)
-
-
-def _memory(tensor: torch.Tensor) -> int:
-    storage = storage_of(tensor)
-    return id(tensor) if storage is None else storage._cdata
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

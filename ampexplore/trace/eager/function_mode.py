@@ -103,11 +103,7 @@ class CallMode(TorchFunctionMode):
             inputs = [recorder.values.read(t) for t in operands if not torch.nn.parameter.is_lazy(t)]
         step = recorder.calls.step()
         node = Node(name, recorder.calls.current(name, step), inputs)
-        node.autocast = recorder.autocast_dtype(C._dispatch_tls_local_exclude_set())
+        node.autocast = recorder.autocast_dtype(recorder.caller())
         if step and step.forward:
             node.forward_id = step.forward.id
-        recorder.note_raised(error, node)
-        if node.error:
-            with unobserved():
-                for witness in recorder.witnesses:
-                    witness.on_raise(node, pending.args, pending.kwargs)
+        recorder.note_refusal(error, node, pending.args, pending.kwargs)

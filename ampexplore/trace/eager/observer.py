@@ -22,7 +22,7 @@ from ...model.dtypes import AUTOCAST_DTYPES
 from ...model.graph import Failure, Scope, Site, Stage
 from ...model.recording import Recording
 from .. import dynamo_tables, frames
-from ..compat import C, patched, unobserved
+from ..compat import patched, unobserved
 from ..control_flow import compiling_for_torch
 from ..decomposition.notes import ArgumentWitness
 from ..ops import Args, Kwargs
@@ -84,14 +84,12 @@ class EagerObserver:
 
     @contextmanager
     def in_backward(self, steps: list[Any], keeps_graph: bool) -> Iterator[None]:
-        with unobserved():
-            for witness in self._witnesses:
-                witness.on_backward(steps)
-        with (
-            self._recorder.calls.in_backward(steps, keeps_graph),
-            self._mode.present(),
-        ):
-            yield
+        with self._recorder.calls.in_backward(steps, keeps_graph) as known:
+            with unobserved():
+                for witness in self._witnesses:
+                    witness.on_backward(known)
+            with self._mode.present():
+                yield
 
     @contextmanager
     def hooks(self) -> Iterator[None]:
@@ -117,16 +115,11 @@ class EagerObserver:
             if torch.compiler.is_dynamo_compiling() or not recorder.is_active_here():
                 return call_module(module, *args, **kwargs)
             recorder.undo.keep(module)
-            calls, thread = recorder.calls, recorder.calls.thread
-            before = thread.scope, thread.pending
+            calls = recorder.calls
             scope = Scope("module", type(module).__name__, calls.scope(calls.step()))
             if not recorder.unrecorded:
                 self._modules[scope] = module
-            try:
-                thread.scope, thread.pending = scope, None
-                return call_module(module, *args, **kwargs)
-            finally:
-                thread.scope, thread.pending = before
+            return calls.in_module(scope, call_module, (module, *args), kwargs)
 
         stack.enter_context(patched(nn.Module, "__call__", call))
 
@@ -136,9 +129,9 @@ class EagerObserver:
         def around(cls: Any, args: Args, kwargs: Kwargs, run: Callable[[], Any], has_node: bool) -> Any:
             if cls.__name__.startswith(_GENERATED_FOR_OP) or not recorder.is_active_here():
                 return run()
-            off = C._dispatch_tls_local_exclude_set()
+            caller = recorder.caller()
             with unobserved():
-                node = recorder.boundary(f"{cls.__name__}.forward", cls.__name__, (args, kwargs), off)
+                node = recorder.boundary(f"{cls.__name__}.forward", cls.__name__, (args, kwargs), caller)
                 for _, tensor in named_tensors(args):
                     if not tensor.requires_grad:  # A C++ extension could write it unseen.
                         recorder.undo.keep_exposed(tensor)
@@ -153,9 +146,9 @@ class EagerObserver:
                 if step is None or not recorder.is_active_here():
                     return stock(ctx, *gradients)
                 name = step.forward.call.name if step.forward else ctx._forward_cls.__name__
-                off = C._dispatch_tls_local_exclude_set()
+                caller = recorder.caller()
                 with unobserved():
-                    node = recorder.boundary(f"{name}.backward", name, gradients, off)
+                    node = recorder.boundary(f"{name}.backward", name, gradients, caller)
                 if step.forward and step.forward.kind in ("group", "opaque"):
                     node.call.scope = step.forward.call.scope
                 node.call.site = _defined_at(ctx._forward_cls.backward) or node.call.site

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ...model.graph import Stage
+from ...model.op_names import FUSED_LAYERS
 
-_FUSED_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
 # Under any mode torch assumes that a gradient may be wanted, and avoids branching on values.
 _FACTORISATIONS = {"_linalg_svd": "svd", "_linalg_eigh": "eigh", "linalg_eig": "eig"}
 _DERIVATIVES = ("ProdBackward", "CumprodBackward", "LinalgEigBackward")
@@ -12,13 +12,14 @@ _DERIVATIVES = ("ProdBackward", "CumprodBackward", "LinalgEigBackward")
 
 def path_notes(stage: Stage) -> list[str]:
     notes = []
+    ran = {(node.op, node.call.name): node for node in stage.nodes}.values()
     rerouted: dict[str, None] = {}
-    if any(node.short_op in _FUSED_LAYERS for node in stage.nodes):
+    if any(node.short_op in FUSED_LAYERS for node in ran):
         notes.append(
             "A transformer layer took its fused fast path, as it does unobserved: one op whose inside "
             "cannot be seen. Compiled stages do not take that path, so their dtypes may differ."
         )
-    for node in stage.nodes:
+    for node in ran:
         name, asked_for = node.call.name, _FACTORISATIONS.get(node.short_op)
         if name.startswith(_DERIVATIVES) or (asked_for and not name.endswith(asked_for)):
             rerouted[name] = None

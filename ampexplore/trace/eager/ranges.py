@@ -15,9 +15,10 @@ from ...model.graph import Value
 from ..compat import C, is_dense
 
 _FLOATS = frozenset([torch.float64, torch.float32, torch.bfloat16, torch.float16])
-_REDUCIBLE = _FLOATS | {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
+_REDUCIBLE = _FLOATS | {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
+_WIDENINGS = frozenset([("float16", "float32"), ("bfloat16", "float32"), ("float32", "float64")])
 _SAMPLE = 31
-_BATCH = 4096  # Samples that may wait before they are reduced to a number each.
+_BATCH = 1024  # Samples that may wait before they are reduced to a number each.
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -44,7 +45,6 @@ class Ranges:
         self._waiting: dict[Value, torch.Tensor] = {}
         self._sampled: list[Value] = []
         self._samples: list[torch.Tensor] = []
-        self._medians: list[tuple[list[Value], torch.Tensor]] = []
         self._flushed: dict[Value, torch.Tensor] = {}
         self._alike: list[tuple[Value, Value]] = []
 
@@ -58,7 +58,7 @@ class Ranges:
         if not (count := tensor.numel()):
             value.nonfinite = 0
             return
-        if tensor.dtype not in _REDUCIBLE and (tensor := _widened(tensor)) is None:  # type: ignore[assignment]
+        if tensor.dtype not in _REDUCIBLE and (tensor := _reducible(tensor)) is None:  # type: ignore[assignment]
             return
         if not tensor.is_contiguous():
             tensor = _in_memory_order(tensor)
@@ -97,8 +97,15 @@ class Ranges:
         value.low, value.high, value.nonfinite = source.low, source.high, source.nonfinite
         self._alike.append((source, value))
 
-    def follow_cast(self, source: Value, value: Value) -> bool:
-        """Rounding keeps order, so a cast's range follows from its operand's, unless it overflows or underflows."""
+    def has(self, value: Value) -> bool:
+        return value.nonfinite is not None or value in self._waiting
+
+    def follow_copy(self, source: Value, value: Value) -> bool:
+        """Rounding keeps order, so a copy's range follows from its operand's, unless it overflows or underflows."""
+        if source.dtype == value.dtype or (source.dtype, value.dtype) in _WIDENINGS:
+            if is_known := self.has(source):
+                self.share(source, value)
+            return is_known
         rounding = _ROUNDINGS.get(value.dtype) if source.dtype == "float32" and source.nonfinite == 0 else None
         if rounding is None or source.low is None or source.high is None:
             return False
@@ -114,16 +121,13 @@ class Ranges:
             for device in {numbers.device for numbers in self._waiting.values() if not numbers.is_cpu}:
                 torch.accelerator.synchronize(device)  # They may have been measured on other streams.
             self._reduce_samples()
-            for values, medians in self._medians:
-                for value, median in zip(values, medians.tolist(), strict=True):
-                    value.typical = None if math.isnan(median) else median
             for value, row in _fetched(self._waiting):
                 _fill(value, *row)
             for value, count in _fetched(self._flushed):
                 value.flushed = count
         for source, value in self._alike:
             value.typical = source.typical
-        for pile in (self._waiting, self._medians, self._flushed, self._alike):
+        for pile in (self._waiting, self._flushed, self._alike):
             pile.clear()
 
     def _reduce_samples(self) -> None:
@@ -133,12 +137,11 @@ class Ranges:
             values.append(value)
             samples.append(sample)
         for values, samples in groups.values():
-            sizes = torch.stack(samples).abs()
+            sizes = torch.stack(samples).cpu().abs()
             sizes = sizes.to(torch.promote_types(sizes.dtype, torch.float32))
-            # Sorting puts NaN last. `nanmedian` would do, but is refused where determinism is demanded.
-            ordered = sizes.masked_fill((sizes == 0) | sizes.isinf(), math.nan).sort(dim=1).values
-            middle = (ordered.isfinite().sum(1, keepdim=True) - 1).clamp(min=0) // 2
-            self._medians.append((values, ordered.gather(1, middle).flatten()))
+            medians = sizes.masked_fill((sizes == 0) | sizes.isinf(), math.nan).nanmedian(dim=1).values
+            for value, median in zip(values, medians.tolist(), strict=True):
+                value.typical = None if math.isnan(median) else median
         self._sampled, self._samples = [], []
 
 
@@ -183,7 +186,9 @@ def _fetched(waiting: dict[Value, torch.Tensor]) -> Iterator[tuple[Value, Any]]:
         yield from zip(values, torch.stack([waiting[value] for value in values]).tolist(), strict=True)
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor | None:
+def _reducible(tensor: torch.Tensor) -> torch.Tensor | None:
+    if tensor.dtype is torch.bool:
+        return tensor.view(torch.uint8)  # Reducing bytes is fifty times as fast.
     try:
         return tensor.to(torch.complex128).abs() if tensor.is_complex() else tensor.float()
     except (RuntimeError, NotImplementedError):  # Packed formats, such as float4.

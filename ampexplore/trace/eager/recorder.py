@@ -9,16 +9,16 @@ from typing import Any
 import torch
 
 from ...model.dtypes import name_of
-from ...model.graph import Node, Scope, Site, Value
+from ...model.graph import GRADIENT_STORE, Node, Scope, Site, Value
 from ..autocast.cast_lists import LOWER
-from ..autocast.kernels import Listed
 from ..compat import C, has_python_kernel, is_dense, key_set, unobserved
 from ..dispatch import FaithfulMode
+from ..keys import Caller
 from ..ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ..program import Run
 from ..ranks import local
 from ..structures import named_tensors
-from .calls import Calls, Pending, Step
+from .calls import Calls, Pending
 from .sequence import Sequence
 from .values import Values
 from .witness import Listener, Witness
@@ -41,74 +41,90 @@ class Recorder(FaithfulMode):
         self.gradients: list[tuple[weakref.ref[torch.Tensor], Value]] = []
         self.exposures: list[Site | None] = []
         self.witnesses: list[Witness] = []
+        self.call_listeners: list[Callable[[Node, Pending], None]] = []  # Before each call's first op.
         self._listeners: dict[Op, list[Listener]] = {}
         self._device = run.program.settings.device
         self._with_function_mode = with_function_mode
         self._unseen_work = self.unrecorded = 0
         self._step_casts: list[Node] = []
-        self._regions_on: dict[int, str] = {}
         self.undo.is_fresh, self.undo.follows_ops = self.values.is_fresh, False
 
-    def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], off: Any) -> Any:
+    def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], caller: Caller) -> Any:
         if len(self.nodes) >= MOST_OPS:
             self.unrecorded, self.undo.follows_ops = self.unrecorded + 1, True
-            return super().observe(op, args, kwargs, tensors, off)
+            return super().observe(op, args, kwargs, tensors, caller)
         if op.foreign:
-            return self._observe_foreign(op, args, kwargs, tensors, off)
-        written = tensors_at(op.writes, args, kwargs) if op.writes else _NONE
-        step, pending, listed = self.calls.step(), self.calls.thread.pending, self.kernels.current
-        node = self._begin(op, tensors, written, off, step, pending, listed)
+            return self._observe_foreign(op, args, kwargs, tensors, caller)
+        if self.exposures:
+            self._record_unseen_writes(tensors)
+        values, written = self.values, tensors_at(op.writes, args, kwargs) if op.writes else _NONE
+        node = self._begin(op, values.read_all(tensors), caller)
+        if written or values.has_blanks_or_rewritten_views:
+            self._note_odd_operands(op, node, tensors, written)
         try:
-            result = FaithfulMode.observe(self, op, args, kwargs, tensors, off)
+            result = FaithfulMode.observe(self, op, args, kwargs, tensors, caller)
         except Exception as error:
-            self.note_raised(error, node)
-            for witness in self.witnesses:
-                witness.on_raise(node, args, kwargs)
+            self.note_refusal(error, node, args, kwargs)
             raise
-        finally:
-            self.append(node)
-        if type(result) is torch.Tensor and not written:
-            node.outputs.append(self.values.made(op, node, result))
+        if caller.is_plain and type(result) is torch.Tensor and not written:
+            node.outputs = [values.made_plainly(op, node, result)]
         else:
             for tensor in tensors_among([result]) or written:
-                node.outputs.append(self.values.made(op, node, tensor, any(tensor is other for other in written)))
+                node.outputs.append(values.made(op, node, tensor, any(tensor is other for other in written)))
         if op.base == "_to_copy":
-            self._attribute_cast(node, tensors[0], result, step, pending, listed)
-        elif listed and listed.uncast and listed.policy == LOWER:
-            self._find_reused_casts(node)
-        if step and step.leaf is not None and node.call is step.call and node.inputs:
-            self._place_accumulation(node, step.leaf)
-        if (listeners := self._listeners.get(op)) is None:
-            listeners = self._listeners[op] = list(filter(None, (w.listener(op) for w in self.witnesses)))
-        for listener in listeners:
-            listener(node, args, kwargs, result)
+            self._attribute_cast(node, tensors[0], result)
+        elif node.policy == LOWER:
+            self._find_reused_casts(node, tensors)
+        for value in node.outputs:
+            if value.nonfinite and op.kind != "view":
+                for witness in self.witnesses:
+                    witness.on_nonfinite(node, op, args, kwargs, result)
+                break
+        self._end(op, node, args, kwargs, result)
+        return result
+
+    def rearrange(self, op: Op, args: Args) -> Any:
+        source, caller = self.values.undisturbed(args[0]), self.callers.plain()
+        if source is None or len(self.nodes) >= MOST_OPS:
+            return self.route(op, args, {}, caller)
+        node = self._begin(op, [source.value], caller)
+        try:
+            result = op.run(*args)
+        except Exception as error:
+            self.note_refusal(error, node, args, {})
+            raise
+        node.outputs = [self.values.viewed(source, node, result)]
+        if node.policy == LOWER:
+            self._find_reused_casts(node, [args[0]])
+        self._end(op, node, args, {}, result)
         return result
 
     def forget_witnesses(self) -> None:
         self.witnesses.clear()
         self._listeners.clear()
+        self.call_listeners.clear()
 
-    def open_composite(self, op: Op, args: Args, kwargs: Kwargs, off: Any) -> Any:
+    def open_composite(self, op: Op, args: Args, kwargs: Kwargs, caller: Caller) -> Any:
         if op.foreign:
-            return self._observe_foreign(op, args, kwargs, tensors_among(args, kwargs.values()), off)
+            return self._observe_foreign(op, args, kwargs, tensors_among(args, kwargs.values()), caller)
         thread = self.calls.thread
         with self.calls.inside(thread.scope, thread.pending or Pending(op.overload, args, kwargs)):
-            return super().open_composite(op, args, kwargs, off)
+            return super().open_composite(op, args, kwargs, caller)
 
     def higher_order(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        off = C._dispatch_tls_local_exclude_set()
+        caller = self.caller()
         with unobserved():
-            node = self.boundary(f"higher_order.{func.name()}", func.name(), (args, kwargs), off)
+            node = self.boundary(f"higher_order.{func.name()}", func.name(), (args, kwargs), caller)
         self.sequence.claim(node)
         return self.through(node, lambda: func(*args, **kwargs), visible=False)
 
-    def boundary(self, op: str, name: str, operands: Any, off: Any) -> Node:
+    def boundary(self, op: str, name: str, operands: Any, caller: Caller) -> Node:
         """The node of a custom Function or op, with a scope for the ops inside it."""
         step = self.calls.step()
         call = self.calls.written(name, step)
         call.scope = Scope("function", name, call.scope)
         inputs = [self.values.read(local(tensor)) for _, tensor in named_tensors(operands)]
-        node = Node(op, call, inputs, kind="group", autocast=self.autocast_dtype(off))
+        node = Node(op, call, inputs, kind="group", autocast=self.autocast_dtype(caller))
         if step and step.forward:
             node.forward_id = step.forward.id
         return node
@@ -163,6 +179,13 @@ class Recorder(FaithfulMode):
         if self.raiser_of(error) is None:
             node.error, self._raised[id(error)] = _message(error), node
 
+    def note_refusal(self, error: Exception, node: Node, args: Args, kwargs: Kwargs) -> None:
+        """An op or a call has raised on these arguments."""
+        self.note_raised(error, node)
+        with unobserved():
+            for witness in self.witnesses if node.error else ():
+                witness.on_raise(node, args, kwargs)
+
     def raiser_of(self, error: BaseException) -> Node | None:
         """The node that raised an exception first. Holding exceptions would hold activations, and ids are reused."""
         node = self._raised.get(id(error))
@@ -172,58 +195,53 @@ class Recorder(FaithfulMode):
         node.id = f"e{len(self.nodes)}"
         self.nodes.append(node)
 
-    def autocast_dtype(self, off: Any) -> str | None:
-        if (device := self._regions_on.get(keys := off.raw_repr())) is None:
-            on_cpu = self._device != "cpu" and not off.has(C.DispatchKey.AutocastCPU)
-            device = self._regions_on[keys] = self._device if self.autocast_is_on(off) else "cpu" * on_cpu
-        if not device and self.kernels.current:
-            device = self._device
+    def caller(self) -> Caller:
+        """The state of the code that is running now, outside any op."""
+        return Caller.here(self._device)
+
+    def autocast_dtype(self, caller: Caller) -> str | None:
+        device = caller.autocast or (self._device if self.kernels.running.listed else "")
         return name_of(torch.get_autocast_dtype(device)) if device else None
 
-    def _begin(
-        self,
-        op: Op,
-        tensors: list[torch.Tensor],
-        written: list[torch.Tensor],
-        off: Any,
-        step: Step | None,
-        pending: Pending | None,
-        listed: Listed | None,
-    ) -> Node:
-        values = self.values
-        if self.exposures:
-            self._record_unseen_writes(tensors, step)
-        call = self.calls.current(op.base, step)
-        node = Node(op.name, call, values.read_all(tensors), [], "", "", op.kind, (), self.autocast_dtype(off))
+    def _begin(self, op: Op, inputs: list[Value], caller: Caller) -> Node:
+        nodes, pending, listed = self.nodes, self.calls.thread.pending, self.kernels.running.listed
+        step = self.calls.step()
+        call = (pending and pending.call) or self.calls.current(op.base, step)
+        node = Node(op.name, call, inputs, [], f"e{len(nodes)}", "", op.kind)
+        nodes.append(node)
         node.promotes = op.promotes
         self.sequence.claim(node)
-        if step and step.forward and not step.done:
-            node.forward_id = step.forward.id
-        if written or values.has_blanks_or_rewritten_views:
-            if call.phase != "backward" and (view := values.rewritten_view(tensors, written)):
-                self.sequence.view_used_by[node] = view
-            if op.reads_contents:
-                read = (tensor for tensor in tensors if not any(tensor is other for other in written))
-                self._unseen_work += any(map(values.is_blank, read))
         if listed:
             node.listed, node.policy = listed.op, listed.policy
+        if listed or caller.autocast:
+            node.autocast = self.autocast_dtype(caller)
+        if step and step.forward and not step.done:
+            node.forward_id = step.forward.id
         if pending:
             if pending.last is None:
-                for witness in self.witnesses:
-                    witness.on_call(node, pending)
+                for note_call in self.call_listeners:
+                    note_call(node, pending)
             pending.last = node
         return node
 
-    def _attribute_cast(
-        self,
-        node: Node,
-        source: torch.Tensor,
-        result: torch.Tensor,
-        step: Step | None,
-        pending: Pending | None,
-        listed: Listed | None,
-    ) -> None:
+    def _end(self, op: Op, node: Node, args: Args, kwargs: Kwargs, result: Any) -> None:
+        if (listeners := self._listeners.get(op)) is None:
+            listeners = self._listeners[op] = list(filter(None, (w.listener(op) for w in self.witnesses)))
+        for listener in listeners:
+            listener(node, args, kwargs, result)
+        if node.call.name == GRADIENT_STORE:
+            self._place_accumulation(node)
+
+    def _note_odd_operands(self, op: Op, node: Node, tensors: list[torch.Tensor], written: list[torch.Tensor]) -> None:
+        if node.call.phase != "backward" and (view := self.values.rewritten_view(tensors, written)):
+            self.sequence.view_used_by[node] = view
+        if op.reads_contents:
+            read = (tensor for tensor in tensors if not any(tensor is other for other in written))
+            self._unseen_work += any(map(self.values.is_blank, read))
+
+    def _attribute_cast(self, node: Node, source: torch.Tensor, result: torch.Tensor) -> None:
         """Say who asked for a cast, where only the moment tells."""
+        pending, listed = self.calls.thread.pending, self.kernels.running.listed
         if result.dtype is torch.float16 and source.dtype is not torch.float16:
             self.values.ranges.count_flushed(source, result, node.outputs[0])
         if listed and listed.uncast:
@@ -231,41 +249,47 @@ class Recorder(FaithfulMode):
                 node.reason = "autocast"
         elif pending and pending.by_custom_fwd:
             node.reason = "custom_fwd"
-        if step and node.call is step.call and node.reason is None:
+        if node.reason is None and (step := self.calls.step()) and node.call is step.call:
             self._step_casts.append(node)
 
-    def _find_reused_casts(self, node: Node) -> None:
+    def _find_reused_casts(self, node: Node, operands: list[torch.Tensor]) -> None:
         """An operand that autocast has not cast by now, it has taken from its cache."""
+        if not ((listed := self.kernels.running.listed) and listed.uncast):
+            return
         for value in node.inputs:
             cast = self.nodes[int(value.producer[1:])] if value.producer else None
             if cast and cast.reason == "autocast" and cast.call is not node.call:
                 node.reused += (cast.id,)
+        for witness in self.witnesses if node.reused else ():
+            witness.on_reuse(node, operands)
 
-    def _place_accumulation(self, node: Node, leaf: torch.Tensor) -> None:
+    def _place_accumulation(self, node: Node) -> None:
         """Storing a gradient has no forward op, so it goes with the op that made the gradient."""
-        self.gradients += [(weakref.ref(leaf), value) for value in node.outputs]
+        if not ((step := self.calls.step()) and step.leaf is not None and node.inputs):
+            return
+        self.gradients += [(weakref.ref(step.leaf), value) for value in node.outputs]
         if node.call.site is None and (maker := node.inputs[-1].producer):
             source = self.nodes[int(maker[1:])].call
             node.call.scope, node.call.site, node.call.user_site = source.scope, source.site, source.user_site
             if source.scope and source.scope.kind == "function":
                 node.call.scope = source.scope.parent
 
-    def _record_unseen_writes(self, tensors: list[torch.Tensor], step: Step | None) -> None:
+    def _record_unseen_writes(self, tensors: list[torch.Tensor]) -> None:
         scope = self.calls.thread.scope
         if scope and scope.kind == "function":
             return  # Its boundary stands for them.
         for tensor in tensors:
             if self.values.written_unseen(tensor):
-                call = self.calls.written("unseen write", step)
+                call = self.calls.written("unseen write", self.calls.step())
                 call.site = self.exposures[-1]
                 node = Node("unseen write", call, [self.values.read(tensor)], kind="opaque")
                 self.append(node)
                 node.outputs.append(self.values.crossed(tensor, node)[0])
 
-    def _observe_foreign(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], off: Any) -> Any:
+    def _observe_foreign(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], caller: Caller) -> Any:
         """A `torch.library` op is a group of the ops in its kernel, if that is written in Python."""
-        node = self.boundary(op.name, op.base, tensors, off)
-        if listed := self.kernels.current:
+        node = self.boundary(op.name, op.base, tensors, caller)
+        if listed := self.kernels.running.listed:
             node.listed, node.policy = listed.op, listed.policy
         for witness in self.witnesses:
             witness.on_operator(node, op, args, kwargs)
@@ -275,8 +299,8 @@ class Recorder(FaithfulMode):
 
         def run() -> Any:
             if key is None:
-                return FaithfulMode.observe(self, op, args, kwargs, tensors, off)
-            with self.looking_inside(op, off), self.kernels.inside(None), self._with_function_mode():
+                return FaithfulMode.observe(self, op, args, kwargs, tensors, caller)
+            with self.looking_inside(op, caller), self.kernels.inside(None), self._with_function_mode():
                 kernel: Any = torch.library.get_kernel(op.overload, key)
                 return kernel.call_boxed(key_set(key), *args, **kwargs)
 

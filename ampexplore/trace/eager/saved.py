@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import torch
 
-from ...model.graph import Kept, Node, Role, Stage, Value
+from ...model.graph import Kept, Node, Role, Stage, Value, position
 from ..compat import C, storage_of
 from ..ops import tensors_among
+from .calls import Steps
 from .values import describe_tensor
 from .witness import Witness
 
@@ -37,13 +38,12 @@ class SavedWitness(Witness):
     def hook(self, stack: ExitStack) -> None:
         self._largest: list[_Found] = []
 
-    def on_backward(self, steps: list[Any]) -> None:
+    def on_backward(self, steps: Steps) -> None:
         if C._current_graph_task_id() != -1:  # A reentrant checkpoint: what it saves was recomputed just now.
             return
-        forward_of = self.recorder.sequence.forward_of
-        savers = [(step, node) for step in steps if _slots(step.__class__) and (node := forward_of(step)) and node.id]
+        savers = [(step, node) for step, known in steps.items() if _slots(step.__class__) and (node := known.forward)]
         found: dict[int, _Found] = {}
-        for step, node in sorted(savers, key=lambda pair: int(pair[1].id[1:])):
+        for step, node in sorted((pair for pair in savers if pair[1].id), key=lambda pair: position(pair[1])):
             for tensor in _held_by(step):
                 storage = storage_of(tensor)
                 key = tensor._cdata if storage is None else storage._cdata
@@ -55,19 +55,19 @@ class SavedWitness(Witness):
         self._largest = max(self._largest, list(found.values()), key=lambda all_: sum(one.nbytes for one in all_))
 
     def finish(self, stage: Stage) -> None:
-        nodes = {node.id: node for node in stage.nodes}
         stage.kept = [
-            Kept(one.saver.id, one.value.dtype, one.value.shape, one.nbytes, *self._name(one, nodes))
+            Kept(one.saver.id, one.value.dtype, one.value.shape, one.nbytes, *self._name(one, stage.nodes))
             for one in self._largest
         ]
 
-    def _name(self, found: _Found, nodes: dict[str, Node]) -> tuple[str, Role]:
+    def _name(self, found: _Found, nodes: list[Node]) -> tuple[str, Role]:
         """A cast of a named tensor has its name but not its role, since it is memory of its own."""
         value, is_copy = found.value, False
         if value.producer is None:
             tensor = found.tensor()
             return ("", "") if tensor is None else self.run.program.names.of(tensor)
-        while not value.name and (node := nodes.get(value.producer or "")):
+        while not value.name and value.producer:
+            node = nodes[int(value.producer[1:])]
             if node.kind not in ("view", "cast") or len(node.inputs) != 1:
                 break
             value, is_copy = node.inputs[0], is_copy or node.kind == "cast"
@@ -85,8 +85,11 @@ def _slots(kind: Any) -> tuple[str, ...]:
 
 def _held_by(step: Any) -> Iterator[torch.Tensor]:
     for name in _slots(step.__class__):
-        with suppress(RuntimeError):  # An earlier backward has freed it; the engine will say so.
-            yield from _within(getattr(step, name))
+        try:
+            saved = getattr(step, name)
+        except RuntimeError:  # An earlier backward has freed it; the engine will say so.
+            continue
+        yield from _within(saved)
     # Torch's own Functions stash only random state, which stays on the host.
     if (function := getattr(step, "_forward_cls", None)) and not function.__module__.startswith("torch."):
         yield from tensors_among(vars(step).values())
@@ -101,7 +104,7 @@ def _within(saved: Any) -> Iterator[torch.Tensor]:
             yield from _within(part)
     elif isinstance(saved, _SavedTensor):
         yield from _within(getattr(saved, "data", None))
-        if frame := _checkpoint_behind(getattr(saved, "unpack_hook", None)):
+        if (unpack := getattr(saved, "unpack_hook", None)) and (frame := _checkpoint_behind(unpack)):
             yield from _within(getattr(frame, "saved_args", None))
             if keeper := getattr(getattr(frame, "input_saver", None), "grad_fn", None):  # Torch 2.11
                 yield from _held_by(keeper)

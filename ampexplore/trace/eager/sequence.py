@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import threading
-from collections import defaultdict
 from functools import cache
 from typing import Any
 
@@ -18,8 +17,9 @@ _NEIGHBOURS = (1, 2, 3, 4, -1, -2)
 class _Counter(threading.local):
     """Each thread numbers its own autograd nodes."""
 
-    def __init__(self) -> None:
-        self.claimed: int | None = None
+    def __init__(self, all_threads: dict[int, dict[int, Node]]) -> None:
+        self.claimed = -1
+        self.owners = all_threads.setdefault(threading.get_ident(), {})
 
 
 class Sequence:
@@ -27,34 +27,29 @@ class Sequence:
 
     def __init__(self, nodes: list[Node]) -> None:
         self._nodes = nodes
-        self._counter = _Counter()
+        self._owners: dict[int, dict[int, Node]] = {}  # By thread and number.
+        self._counter = _Counter(self._owners)
         self.view_used_by: dict[Node, Node] = {}
-        self._owners: dict[int, dict[int, Node]] = defaultdict(dict)
 
     def skip(self) -> None:
         self._counter.claimed = _next_number()
 
     def claim(self, node: Node, ahead: int = 0) -> None:
         """Autograd makes an op's node before the op reaches a mode, and a Function's just after its call."""
-        now = _next_number()
-        if now == self._counter.claimed and not ahead:
-            return
-        start = max(now - 1, 0) if self._counter.claimed is None else self._counter.claimed
-        for number in range(start, now + ahead):
-            self._owners[number][threading.get_ident()] = node
-        self._counter.claimed = max(start, now + ahead)
+        counter, end = self._counter, _next_number() + ahead
+        if (start := counter.claimed) < end:
+            counter.claimed = end
+            for number in range(start if start >= 0 else end - ahead - 1, end):
+                counter.owners[number] = node
 
-    def forward_of(self, step: Any, starter: int | None = None) -> Node | None:
+    def forward_of(self, step: Any, starter: int) -> Node | None:
         """`starter` is the thread that started backward, which has usually built the graph too."""
-        owners = self._owners.get(step._sequence_nr())
-        if not owners:
-            return None
-        name = _plain(step.name())
-        owner, *others = owners.values()
-        if others:
-            candidates = sorted(
-                owners.values(), key=lambda node: node is not owners.get(starter or threading.get_ident())
-            )
+        number, name = step._sequence_nr(), _plain(step.name())
+        owner = self._owners.get(starter, {}).get(number)
+        if len(self._owners) > 1 or owner is None:
+            candidates = list(filter(None, [owner, *(owners.get(number) for owners in list(self._owners.values()))]))
+            if not candidates:
+                return None
             owner = next((node for node in candidates if _plain(node.short_op) == name), candidates[0])
         if owner.kind in ("group", "opaque") or _plain(owner.short_op) == name or not owner.id:
             return owner

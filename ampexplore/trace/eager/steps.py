@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from ...model.graph import Node, Stage
@@ -11,10 +12,11 @@ from .witness import Witness
 
 if TYPE_CHECKING:
     from ..program import Run
+    from .calls import Steps
     from .recorder import Recorder
 
 
-def outline(steps: list[Any]) -> tuple[str, ...]:
+def outline(steps: Iterable[Any]) -> tuple[str, ...]:
     """What identifies an autograd graph from one run to the next."""
     return tuple(step.name() for step in steps)
 
@@ -26,8 +28,8 @@ class StepWitness(Witness):
         super().__init__(run, recorder, recording)
         self._runs: dict[tuple[str, ...], list[list[Node | None]]] = defaultdict(list)
 
-    def on_backward(self, steps: list[Any]) -> None:
-        self._runs[outline(steps)].append([self.recorder.sequence.forward_of(step) for step in steps])
+    def on_backward(self, steps: Steps) -> None:
+        self._runs[outline(steps)].append([step.forward for step in steps.values()])
 
     def finish(self, stage: Stage) -> None:
         self.run.program.forward_ids = {

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -15,8 +13,7 @@ from ..ops import Op
 from .ranges import Ranges, is_of_plain_kind
 
 
-@dataclass(slots=True)
-class _Memory:
+class _Memory(weakref.ref[torch.UntypedStorage]):
     """A storage, which views share.
 
     - `writes` counts the writes to it, and `latest` is the value that the last one left.
@@ -25,32 +22,27 @@ class _Memory:
     - `exposed`: NumPy or a kernel has its address.
     """
 
-    ref: weakref.ref[Any]
     latest: Value
-    fresh: bool = False
-    writes: int = 0
-    blank: bool = False
-    exposed: bool = False
+    fresh = blank = exposed = False
+    writes = 0
 
 
-@dataclass(slots=True)
-class _Seen:
-    ref: weakref.ref[torch.Tensor]
+class _Seen(weakref.ref[torch.Tensor]):
+    """A tensor, which had `value` after so many `writes` to its memory. `view` is the op that made it as one."""
+
     value: Value
     memory: _Memory | None
-    writes: int
-    view: Node | None  # The op that made this tensor as a view of another.
-    fresh: bool = False  # For a tensor that has no storage of its own.
+    writes = 0
+    view: Node | None = None
+    fresh = False  # For a tensor that has no storage of its own.
 
 
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
-_WIDENINGS = frozenset([("float16", "float32"), ("bfloat16", "float32"), ("float32", "float64")])
 _plain_key_sets: dict[int, bool] = {}
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     """A dense tensor with real values and no subclass. Its dispatch keys tell that faster than its attributes."""
-    if type(tensor) not in _ORDINARY:
+    if type(tensor) is not torch.Tensor:
         return False
     keys = C._dispatch_keys(tensor).raw_repr()
     if (answer := _plain_key_sets.get(keys)) is None:
@@ -81,7 +73,7 @@ class Values:
         values, unusual = [], False
         for tensor in tensors:
             seen = self._tensors.get(id(tensor))
-            if seen and (memory := seen.memory) and seen.writes == memory.writes and seen.ref() is tensor:
+            if seen and (memory := seen.memory) and seen.writes == memory.writes and seen() is tensor:
                 values.append(seen.value)
                 unusual = unusual or memory.blank or (memory.writes > 0 and seen.view is not None)
             else:
@@ -101,43 +93,15 @@ class Values:
             value.producer = memory.latest.producer
         if value.producer is None or (seen and seen.value.producer is None):
             self.outside.append((weakref.ref(tensor), value))
-        if not (memory and memory.blank):
+        if memory and _is_all_of(memory, tensor, value) and self.ranges.has(memory.latest):
+            self.ranges.share(memory.latest, value)
+        elif not (memory and memory.blank):
             self.ranges.measure(tensor, value)
         self._remember(tensor, value, memory)
         return value
 
     def made(self, op: Op, node: Node, tensor: torch.Tensor, is_written: bool = False) -> Value:
-        """The value of one result of an op. The usual kinds are dealt with here, the rest in `_made_otherwise`."""
-        if is_written or op.allocates or not _is_plain(tensor):
-            return self._made_otherwise(op, node, tensor, is_written)
-        storage = tensor.untyped_storage()
-        memory = self._memories.get(id(storage))
-        if memory is not None and memory.ref() is not storage:
-            memory = None
-        if memory is not None and (memory.blank or op.kind != "view" or not storage.nbytes()):
-            return self._made_otherwise(op, node, tensor, is_written)
-        device = "cpu" if tensor.is_cpu else name_of(tensor.device)
-        value = Value(name_of(tensor.dtype), tuple(tensor.shape), device, node.id)
-        view = None if memory is None else node
-        if memory is None:
-            if op.kind == "view":
-                return self._made_otherwise(op, node, tensor, is_written)
-            memory = self._memories[id(storage)] = _Memory(weakref.ref(storage), value, True)
-        source = node.inputs[0] if node.inputs else None
-        if source and _same_elements(op, source, value) and (source.nonfinite is not None or device != "cpu"):
-            self.ranges.share(source, value)
-        elif not (source and op.base == "_to_copy" and self.ranges.follow_cast(source, value)):
-            self.ranges.measure(tensor, value, not C._len_torch_dispatch_stack())
-        self._tensors[id(tensor)] = _Seen(weakref.ref(tensor), value, memory, memory.writes, view)
-        return value
-
-    def is_fresh(self, tensor: torch.Tensor) -> bool:
-        """Whether a recorded op allocated a tensor's memory."""
-        if storage_of(tensor) is None:
-            return bool((seen := self._seen(tensor)) and seen.fresh)
-        return bool((memory := self._memory(tensor)) and memory.fresh)
-
-    def _made_otherwise(self, op: Op, node: Node, tensor: torch.Tensor, is_written: bool) -> Value:
+        """The value of one result of an op."""
         value = describe_tensor(tensor, node.id)
         was_known = self._seen(tensor) is not None
         memory = self._memory(tensor)
@@ -154,7 +118,7 @@ class Values:
             blank = memory.blank and (op.allocates or not op.overwrites)
         else:
             blank = memory.blank
-        if op.kind == "view" and node.inputs and _same_elements(op, node.inputs[0], value):
+        if op.kind == "view" and op.rearranges and node.inputs:
             self.ranges.share(node.inputs[0], value)
         elif not blank:
             self.ranges.measure(tensor, value)
@@ -164,6 +128,45 @@ class Values:
             memory.fresh |= is_new
             memory.blank |= blank
         return value
+
+    def made_plainly(self, op: Op, node: Node, tensor: torch.Tensor) -> Value:
+        """A quicker `made` for the one result of a plain caller's op that writes nothing."""
+        if op.kind == "view" or op.allocates or not _is_plain(tensor):
+            return self.made(op, node, tensor)
+        storage = tensor.untyped_storage()
+        if (memory := self._memories.get(id(storage))) is not None and memory() is storage:
+            return self.made(op, node, tensor)
+        device = "cpu" if tensor.is_cpu else name_of(tensor.device)
+        value = Value(name_of(tensor.dtype), tuple(tensor.shape), device, node.id)
+        memory = self._memories[id(storage)] = _Memory(storage)
+        memory.latest, memory.fresh = value, True
+        seen = self._tensors[id(tensor)] = _Seen(tensor)
+        seen.value, seen.memory = value, memory
+        if not (op.copies and node.inputs and self.ranges.follow_copy(node.inputs[0], value)):
+            self.ranges.measure(tensor, value, True)
+        return value
+
+    def undisturbed(self, tensor: torch.Tensor) -> _Seen | None:
+        """What is known of a measured tensor, if only the op that made it has touched its memory."""
+        seen = self._tensors.get(id(tensor))
+        if seen and (memory := seen.memory) and not (memory.writes or memory.exposed) and seen() is tensor:
+            return seen if self.ranges.has(seen.value) else None
+        return None
+
+    def viewed(self, source: _Seen, node: Node, tensor: torch.Tensor) -> Value:
+        """A quicker `made` for a view of all the elements of an `undisturbed` tensor."""
+        whole = source.value
+        seen = self._tensors[id(tensor)] = _Seen(tensor)
+        seen.value = value = Value(whole.dtype, tuple(tensor.shape), whole.device, node.id)
+        seen.memory, seen.view = source.memory, node
+        self.ranges.share(whole, value)
+        return value
+
+    def is_fresh(self, tensor: torch.Tensor) -> bool:
+        """Whether a recorded op allocated a tensor's memory."""
+        if storage_of(tensor) is None:
+            return bool((seen := self._seen(tensor)) and seen.fresh)
+        return bool((memory := self._memory(tensor)) and memory.fresh)
 
     def crossed(self, tensor: torch.Tensor, node: Node) -> tuple[Value, bool]:
         """The value of a result at a custom op's boundary, and whether the recorded ops account for it."""
@@ -226,29 +229,33 @@ class Values:
 
     def _seen(self, tensor: torch.Tensor) -> _Seen | None:
         seen = self._tensors.get(id(tensor))
-        return seen if seen and seen.ref() is tensor else None
+        return seen if seen and seen() is tensor else None
 
     def _memory(self, tensor: torch.Tensor) -> _Memory | None:
         storage = storage_of(tensor)
         memory = self._memories.get(id(storage))
-        return memory if memory and memory.ref() is storage else None
+        return memory if memory and memory() is storage else None
 
     def _remember(
         self, tensor: torch.Tensor, value: Value, memory: _Memory | None, view: Node | None = None
     ) -> _Memory | None:
         if memory is None and (storage := storage_of(tensor)) is not None:
-            memory = self._memories[id(storage)] = _Memory(weakref.ref(storage), value)
-        seen = self._seen(tensor)
-        writes = memory.writes if memory else 0
-        view, fresh = (view or seen.view, seen.fresh) if seen else (view, False)
-        self._tensors[id(tensor)] = _Seen(weakref.ref(tensor), value, memory, writes, view, fresh)
+            memory = self._memories[id(storage)] = _Memory(storage)
+            memory.latest = value
+        if (seen := self._seen(tensor)) is None:
+            seen = self._tensors[id(tensor)] = _Seen(tensor)
+        seen.value, seen.memory, seen.writes = value, memory, memory.writes if memory else 0
+        seen.view = view or seen.view
         return memory
 
 
-def _same_elements(op: Op, source: Value, result: Value) -> bool:
-    if op.rearranges:
-        return source.dtype == result.dtype
-    return op.base == "_to_copy" and (source.dtype, result.dtype) in _WIDENINGS and source.device == result.device
+def _is_all_of(memory: _Memory, tensor: torch.Tensor, value: Value) -> bool:
+    """Whether a tensor is just what the op that allocated its memory returned."""
+    if not memory.fresh or memory.writes or memory.exposed or not _is_plain(tensor):
+        return False
+    first = memory.latest
+    is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+    return is_whole and (first.dtype, first.numel) == (value.dtype, value.numel)
 
 
 def _differ(a: Value, b: Value) -> bool:

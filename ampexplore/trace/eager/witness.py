@@ -14,7 +14,7 @@ from ..ops import Args, Kwargs, Op
 
 if TYPE_CHECKING:
     from ..program import Run
-    from .calls import Pending
+    from .calls import Steps
     from .recorder import Recorder
 
 ScalerMethod = Literal["scale", "unscale_", "step", "update"]
@@ -34,11 +34,14 @@ class Witness:
         """What to call with the node, arguments and result each time that this op has run. Asked once an op."""
         return None
 
-    def on_call(self, node: Node, pending: Pending) -> None:
-        """The first op of a call of a torch function is about to run."""
-
     def on_operator(self, node: Node, op: Op, args: Args, kwargs: Kwargs) -> None:
         """A `torch.library` op is about to run. Its node gets an id when it ends."""
+
+    def on_nonfinite(self, node: Node, op: Op, args: Args, kwargs: Kwargs, result: Any) -> None:
+        """An op that is no view has given inf or NaN. On an accelerator that is known too late, and not told."""
+
+    def on_reuse(self, node: Node, operands: list[torch.Tensor]) -> None:
+        """An op has read a cast from autocast's cache."""
 
     def on_raise(self, node: Node, args: Args, kwargs: Kwargs) -> None:
         """An op or a call has raised."""
@@ -52,7 +55,7 @@ class Witness:
     def after_scaler(self, method: ScalerMethod, scaler: torch.amp.GradScaler) -> None:
         """It has returned."""
 
-    def on_backward(self, steps: list[Any]) -> None:
+    def on_backward(self, steps: Steps) -> None:
         """The engine is about to run these autograd nodes."""
 
     def finish(self, stage: Stage) -> None:
