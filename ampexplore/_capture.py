@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .errors import TorchTooDifferent, resting_on_torch
+from .model.destination import check_destination
 from .model.graph import Stage
 from .model.recording import STAGE_TITLES, Recording
 from .view import findings, text, wording
@@ -65,25 +66,26 @@ def capture(
         decompositions: a table, or "core", for the AOT stages.
         dynamic: trace the compiled stages with symbolic shapes.
     """
-    from .trace import request
-    from .trace.compiled import compile_options
+    with resting_on_torch("capture()"):
+        from .trace import request
+        from .trace.compiled import compile_options
 
-    program = request.prepare(
-        fn,
-        args,
-        kwargs,
-        dtype=dtype,
-        mode=mode,
-        rules=rules,
-        loss=loss,
-        loss_scale=loss_scale,
-        autocast=autocast,
-        backward_in_autocast=backward_in_autocast,
-        fake=fake,
-    )
-    program.compile_options = compile_options.from_request(decompositions, dynamic)
-    program.was_compiled = program.fn is not fn and not isinstance(fn, type)
-    return Capture._of(program, request.title_of(program.fn))
+        program = request.prepare(
+            fn,
+            args,
+            kwargs,
+            dtype=dtype,
+            mode=mode,
+            rules=rules,
+            loss=loss,
+            loss_scale=loss_scale,
+            autocast=autocast,
+            backward_in_autocast=backward_in_autocast,
+            fake=fake,
+        )
+        program.compile_options = compile_options.from_request(decompositions, dynamic)
+        program.was_compiled = program.fn is not fn and not isinstance(fn, type)
+        return Capture._of(program, request.title_of(program.fn))
 
 
 class Capture:
@@ -231,7 +233,7 @@ class Capture:
         By default it holds the stages captured so far, dynamo, and the AOT stages of the mode.
         `source=False` leaves source lines and paths out, for sharing.
         """
-        from .view.report import check_destination, write_page
+        from .view.report import write_page
 
         destination = check_destination(path)
         return write_page(destination, self._page(stages, source))

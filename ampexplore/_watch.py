@@ -16,6 +16,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from ._capture import Capture
 from .analysis import headroom
+from .model.graph import GRADIENT_STORE
 from .trace import frames, ranks, request, sentry
 from .trace.moment import BufferCopies, Moment
 from .trace.names import Names
@@ -303,7 +304,7 @@ def _went_bad(run: Capture) -> bool:
     if run.exception:
         return True
     nodes = run._recording.stages["eager"].nodes
-    stored = (value for node in nodes if node.call.name == "AccumulateGrad" for value in node.outputs)
+    stored = (value for node in nodes if node.call.name == GRADIENT_STORE for value in node.outputs)
     return any(value.nonfinite for value in stored) or not sentry.all_finite([sentry.loss_in(run.output)])
 
 

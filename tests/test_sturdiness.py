@@ -9,7 +9,7 @@ from helpers import all_same_bits
 from torch import nn
 
 import ampexplore as ax
-from ampexplore.trace.eager import recorder
+from ampexplore.trace.eager import recorder, values
 
 
 def small_step():
@@ -138,3 +138,56 @@ def test_a_missing_private_api_turns_off_one_feature_and_says_so(monkeypatch):
         ax.capture(torch.sin, torch.ones(2), rules="cuda")
     assert state_of_torch(nn.Identity()) == before
     assert ax.capture(torch.sin, torch.ones(2)).exception is None
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+class Lacking:
+    """A module of torch's as ampexplore would find it in a version without one name. Torch itself keeps the name."""
+
+    def __init__(self, module, name):
+        self.module, self.name = module, name
+
+    def __getattr__(self, name):
+        return getattr(torch._C if name == self.name else self.module, f"{name}_gone" if name == self.name else name)
+
+
+def test_the_eager_stage_goes_on_without_a_part_that_it_can_spare(monkeypatch):
+    def step(x):
+        return Double.apply(x @ x).sum()
+
+    x = torch.ones(2, 2, requires_grad=True)
+    monkeypatch.setattr(torch._C, "_autograd", Lacking(torch._C._autograd, "SavedTensor"))
+    monkeypatch.delitem(sys.modules, "ampexplore.trace.eager.functions", raising=False)
+    monkeypatch.setitem(sys.modules, "torch.autograd.function", Lacking(torch.autograd.function, "FunctionMeta"))
+    run = ax.capture(step, x, dtype="bf16")
+    table, notes = run.table(), " ".join(run.notes())
+    assert run.output == 16 and run.saved_tensors().empty and "group" not in set(table.kind)
+    assert set(table[table.op == "aten.mm.default"].out_dtypes) == {("bfloat16",)}
+    assert "Showing custom Functions as groups is not available" in notes and "FunctionMeta" in notes
+    assert "Listing the tensors saved for backward is not available" in notes and "SavedTensor" in notes
+
+
+def test_the_code_is_not_blamed_when_recording_itself_lacks_a_private_api(monkeypatch):
+    model, x = small_step()
+    ax.capture(model, x)
+    monkeypatch.setattr(values, "C", Lacking(torch._C, "_dispatch_keys"))
+    before = state_of_torch(model)
+    with pytest.raises(RuntimeError, match=r"capture\(\) is not available with torch .*_dispatch_keys"):
+        ax.capture(model, x)
+    assert state_of_torch(model) == before
+    with pytest.raises(RuntimeError, match=r"record\(\) is not available with torch"), ax.record():
+        x.sin()
+
+
+def test_the_codes_own_reach_for_a_missing_name_is_its_own_fault():
+    run = ax.capture(lambda x: torch._no_such_function(x.sin()), torch.ones(2))
+    assert type(run.exception) is AttributeError

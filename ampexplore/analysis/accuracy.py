@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from ..model.accuracy import Accuracy, CallSite, ScaleRange, SiteError
-from ..model.dtypes import AUTOCAST_DTYPES
+from ..model.dtypes import HALVES
 from ..model.graph import Site
 from ..model.recording import Recording
 
@@ -69,12 +69,12 @@ def optimizer_sites(recording: Recording) -> set[CallSite]:
 def names_in_half(recording: Recording) -> set[str]:
     """The parameters and inputs that are half precision, or that are cast to it."""
     values = (value for node in recording.stages["eager"].nodes for value in node.inputs)
-    return {recording.origin(value).name for value in values if value.dtype in AUTOCAST_DTYPES}
+    return {recording.origin(value).name for value in values if value.dtype in HALVES}
 
 
 def half_dtypes(recording: Recording) -> set[str]:
     nodes = recording.stages["eager"].nodes
-    return {value.dtype for node in nodes for value in (*node.inputs, *node.outputs)} & set(AUTOCAST_DTYPES)
+    return {value.dtype for node in nodes for value in (*node.inputs, *node.outputs)} & set(HALVES)
 
 
 def parting(mixed: list[CallSite], reference: list[CallSite]) -> tuple[CallSite | None, Onward | None]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from ..model.dtypes import HALVES
+from ..model.formats import largest
 from ..model.graph import Node, Stage, Value
 
-_LARGEST = {"float16": 65504.0, "bfloat16": 3.3895313892515355e38}
 _FILLS = frozenset("masked_fill masked_fill_ where full full_like new_full fill fill_ scalar_tensor".split())
 _MASK_BELOW = -1e3
 _MASK_TOLERANCE = 0.05
@@ -34,8 +35,8 @@ def sample(stage: Stage, step: int) -> list[Sample]:
             if _is_masked(node, value, masks):
                 masks[node.id] = value.low or 0.0
             size = max(value.high or 0.0, 0.0) if node.id in masks else value.max_abs
-            if size and value.dtype in _LARGEST and node.kind != "view":
-                call, headroom = node.call, math.log2(_LARGEST[value.dtype] / size)
+            if size and value.dtype in HALVES and node.kind != "view":
+                call, headroom = node.call, math.log2(largest(value.dtype) / size)
                 if call.module not in tightest or headroom < tightest[call.module].headroom:
                     file, line = call.site or (None, None)
                     tightest[call.module] = Sample(

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from ..model.dtypes import HALVES
 from ..model.graph import Kept, Node, Stage
+from ..model.op_names import FUSED_LAYERS
 from ..model.recording import Recording
 
-_HALVES = ("float16", "bfloat16")
 _ATTENTION = "scaled_dot_product_attention"
 _RNNS = frozenset("lstm gru rnn_tanh rnn_relu mkldnn_rnn_layer".split())
 _CELLS = frozenset(["lstm_cell", "gru_cell"])
@@ -16,7 +17,6 @@ _SCATTERS = frozenset(
     "index_add scatter_add scatter_reduce index_reduce embedding_dense_backward _embedding_bag_dense_backward".split()
 )
 _ONLY_ON_CPU = frozenset("igamma igammac angle histc".split())
-_FUSED_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
 
 
 def mark(stage: Stage, recording: Recording) -> None:
@@ -37,7 +37,7 @@ def mark(stage: Stage, recording: Recording) -> None:
 def _difference(node: Node, recording: Recording) -> str | None:
     op, forward = node.short_op, _forward(node, recording)
     whole, is_cuda = _whole_op(forward), recording.settings.rules == "cuda"
-    takes_half = bool(node.inputs) and node.inputs[0].dtype in _HALVES
+    takes_half = bool(node.inputs) and node.inputs[0].dtype in HALVES
     if node.kind == "cast" and node.reason == "autocast" and whole not in _RNNS:
         if is_cuda and whole in ("softmax", "log_softmax") and node.inputs[0].dtype == "float16":
             return "{device}'s kernel reads float16 and writes float32 itself, with no separate cast."
@@ -50,7 +50,7 @@ def _difference(node: Node, recording: Recording) -> str | None:
         return "cuDNN runs a whole RNN as one kernel, which autocast gives float16 even in a bfloat16 region."
     if whole in _RNNS | _CELLS:
         return "{device} has fused kernels for RNNs, which round less often."
-    if op in _FUSED_LAYERS:
+    if op in FUSED_LAYERS:
         return "{device} has its own conditions and kernels for this fast path."
     if takes_half and any(f"{kind}_norm" in op for kind in ("batch", "layer", "group", "instance", "rms")):
         return "{device} may keep the statistics in another dtype, and may refuse weights of another dtype."

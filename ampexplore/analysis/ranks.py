@@ -6,12 +6,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..model.finding import Finding
-from ..model.graph import Node, is_collective
+from ..model.finding import SEVERITIES, Finding
+from ..model.graph import Node, is_collective, position
 from ..model.recording import Recording
 from . import checks
-
-_SEVERITIES = ("error", "warning", "note")
 
 
 class Origin(NamedTuple):
@@ -101,14 +99,14 @@ def _origin(rank: int, node: Node, finding: Finding, recording: Recording) -> Or
 
 
 def _time(origin: Origin) -> tuple[int, ...]:
-    return origin.inherited, origin.exchanges, int(origin.node.id[1:]), origin.rank
+    return origin.inherited, origin.exchanges, position(origin.node), origin.rank
 
 
 def _grouped(found: list[tuple[int, Finding]], origins: list[Origin]) -> list[tuple[Finding, list[int]]]:
     def order(pair: tuple[int, Finding]) -> tuple[int, ...]:
         place = next((index for index, origin in enumerate(origins) if origin.finding is pair[1]), len(origins))
         # When one rank crashes, the others fail for want of it.
-        return place, _SEVERITIES.index(pair[1].severity), pair[1].check == "unrelated-exception"
+        return place, SEVERITIES.index(pair[1].severity), pair[1].check == "unrelated-exception"
 
     groups: dict[object, tuple[Finding, list[int]]] = {}
     for rank, finding in sorted(found, key=order):

@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from .graph import Call
 
-FLOAT16_MAX = 65504.0
-
 
 class CallSite(NamedTuple):
     """All calls of one torch function on one line, within one module."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from functools import cache
 
-AUTOCAST_DTYPES = ("float16", "bfloat16")
+HALVES = ("float16", "bfloat16")
 
 _SHORT = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _ALIASES = {"half": "float16"} | {brief: name for name, brief in _SHORT.items()}
@@ -21,7 +21,7 @@ def parse_autocast_dtype(dtype: object) -> str:
     """The name of an autocast dtype, however the user spelled it."""
     spelled = str(dtype).strip().lower().removeprefix("torch.")
     name = _ALIASES.get(spelled, spelled)
-    if name not in AUTOCAST_DTYPES:
+    if name not in HALVES:
         hint = " To run without autocast, pass autocast=False." if name in ("float32", "float") else ""
         raise ValueError(
             f"dtype={dtype!r} is not an autocast dtype. Choose 'float16' (fp16, half) or 'bfloat16' (bf16).{hint}"

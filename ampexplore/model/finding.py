@@ -9,6 +9,7 @@ from .diff import Difference
 from .graph import Failure, Phase, Site
 
 Severity = Literal["error", "warning", "note"]
+SEVERITIES = ("error", "warning", "note")  # The gravest first.
 Harm = Literal["outputs", "gradients", "breakage"]
 
 

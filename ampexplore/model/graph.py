@@ -164,7 +164,7 @@ class Node:
     @property
     def short_op(self) -> str:
         """ "aten.addmm.default" as "addmm"."""
-        return _shortened(self.op)
+        return short_op(self.op)
 
     @property
     def device(self) -> str | None:
@@ -173,7 +173,7 @@ class Node:
 
 
 @lru_cache(maxsize=4096)
-def _shortened(op: str) -> str:
+def short_op(op: str) -> str:
     parts = op.removesuffix(".default").split(".")
     if parts[0] in ("torch", "Tensor", "operator", "builtins"):
         return parts[-1]

@@ -22,7 +22,7 @@ HAS_ISOLATE_RECOMPILES = "isolate_recompiles" in inspect.signature(torch.compile
 
 BACKWARD_CALLS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 GENERATED_FOR_OP = "GeneratedBackwardFor_"  # Begins the name of the Function behind `register_autograd`.
-HALVES = (torch.float16, torch.bfloat16)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 _ABSENT = object()
 
@@ -69,6 +69,13 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, before)
+
+
+def refill(table: Any, before: Any) -> Any:
+    """Put back the contents of a dict or a set that others refer to."""
+    table.clear()
+    table.update(before)
+    return table
 
 
 class unobserved:

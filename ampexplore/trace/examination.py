@@ -25,8 +25,9 @@ from .compiled.assembly import Assembly
 from .compiled.backend import compile_and_run
 from .precision.distance import distance, is_finite, plain, relative_error, without_masks
 from .precision.measure import with_fair_scale
-from .program import Outcome, Program
+from .program import Program
 from .rerun import Rerun, in_float32, outputs_in, rerun, with_pins
+from .run import Outcome
 
 _MOST_TRIALS = 3
 _NEGLIGIBLE = 0.01

@@ -18,8 +18,9 @@ from ..model.recording import Settings
 from .compat import is_dense, patched, unobserved
 from .names import Names
 from .ops import Args, Kwargs, tensors_among
-from .program import Program, Run
+from .program import Program
 from .quiet_mode import QuietMode
+from .run import Run
 from .structures import map_tensors
 
 _RNN_LISTS = ("_flat_weights", "_flat_weight_refs")
@@ -38,12 +39,13 @@ class FakeProgram(Program):
         loss: Callable[[Any], Any] | None,
         site: Site | None,
     ) -> None:
-        self._twins = _Twins(settings.device)
-        self._modules_met: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        args, kwargs = map_tensors(self._twins.of, (args, kwargs))
-        super().__init__(fn, args, kwargs, Names(fn, args, kwargs), settings, loss, site)
-        reachable = self.names.reachable
-        reachable[:] = [(name, self._twins.of(x) if isinstance(x, torch.Tensor) else x) for name, x in reachable]
+        with unset_fake_temporarily():
+            self._twins = _Twins(settings.device)
+            self._modules_met: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+            args, kwargs = map_tensors(self._twins.of, (args, kwargs))
+            super().__init__(fn, args, kwargs, Names(fn, args, kwargs), settings, loss, site)
+            reachable = self.names.reachable
+            reachable[:] = [(name, self._twins.of(x) if isinstance(x, torch.Tensor) else x) for name, x in reachable]
 
     @contextmanager
     def isolated(self) -> Iterator[Run]:

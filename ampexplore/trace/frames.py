@@ -15,6 +15,7 @@ from typing import Literal
 
 import torch
 
+from ..errors import TorchTooDifferent, missing_api
 from ..model.graph import Site, Stage
 from ..model.recording import Source
 
@@ -73,9 +74,12 @@ def raised_at(error: BaseException) -> Site | None:
     return pick_sites(reversed(frames))[0]
 
 
-def raised_within(error: BaseException, folder: str) -> bool:
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return bool(files) and files[-1].startswith(folder + os.sep)
+def lacking_in_torch(feature: str, error: BaseException) -> TorchTooDifferent | None:
+    """A refusal, if what ended a run of the user's code was our own reach for a part of torch that is not there."""
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    innermost = next((code for code in reversed(codes) if code.co_name != "__getattr__"), None)
+    is_lookup = isinstance(error, ImportError) or getattr(error, "name", None)
+    return missing_api(feature, error) if is_lookup and innermost and owner(innermost.co_filename) == "ours" else None
 
 
 def tidy_traceback(error: BaseException) -> None:

@@ -15,7 +15,8 @@ from . import request
 from .ambient import Ambient
 from .compat import C, is_dense, unobserved
 from .ops import Args, Kwargs
-from .program import Program, Run
+from .program import Program
+from .run import Run
 from .stand_in import standing_in_for
 from .structures import map_tensors
 

@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch._dynamo.variables import torch_function as dynamo_modes
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from .compat import BACKWARD_CALLS, C, never_compile, patched
@@ -36,7 +35,7 @@ class QuietMode(TorchFunctionMode):
         fill_before_patching()
         with ExitStack() as stack:
             stack.enter_context(patched(torch.overrides, "has_torch_function", has_other_overrides))
-            state = getattr(dynamo_modes, "SymbolicTorchFunctionState", None)
+            state = getattr(torch._dynamo.variables.torch_function, "SymbolicTorchFunctionState", None)
             if hasattr(state, "in_torch_function_mode"):
                 stack.enter_context(patched(state, "in_torch_function_mode", _traces_another_mode))
             stack.enter_context(self)

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -105,7 +104,7 @@ def _bypass_ddp(modules: list[nn.Module], stack: ExitStack) -> None:
             stack.enter_context(_parameters_unhooked([wrapper]))
         if wrapper.device_ids:
             device = torch.device(wrapper.device_type, wrapper.device_ids[0])
-            (args,), (kwargs,) = _to_kwargs(args, kwargs, device, False)
+            (args,), (kwargs,) = dist.utils._to_kwargs(args, kwargs, device, False)
         return wrapper.module(*args, **kwargs)
 
     stack.enter_context(patched(DistributedDataParallel, "forward", forward))

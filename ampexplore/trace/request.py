@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor
 
+from ..errors import resting_on_torch
 from ..model.dtypes import name_of, parse_autocast_dtype
 from ..model.recording import MODES, RULES, Settings
-from .fake import FakeProgram
 from .frames import caller_site
 from .names import Names
 from .ops import Args, Kwargs
@@ -64,7 +64,9 @@ def prepare(
         fake=fake,
     )
     if fake:
-        with unset_fake_temporarily():
+        with resting_on_torch("fake=True"):
+            from .fake import FakeProgram
+
             return FakeProgram(fn, args, kwargs, settings, loss, caller_site())
     return Program(fn, args, kwargs, names, settings, loss, caller_site())
 

@@ -23,7 +23,8 @@ from .precision.distance import at_least_float32
 from .precision.draws import Draws, is_random
 from .precision.interceptors import AllInFloat32, Interceptor, Pins
 from .precision.sites import Locator
-from .program import Program, Run
+from .program import Program
+from .run import Run
 from .structures import all_tensors, named_tensors
 
 

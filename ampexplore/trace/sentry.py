@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from .compat import C, unobserved
-from .program import ONE_AT_A_TIME, leaves_of, steps_behind
+from .program import ONE_AT_A_TIME
 from .ranks import local
+from .run import leaves_of, steps_behind
 
 
 def loss_in(output: Any) -> torch.Tensor:

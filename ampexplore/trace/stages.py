@@ -14,7 +14,8 @@ from ..model.graph import Failure, Stage
 from ..model.recording import Recording, stages_of
 from . import frames
 from .eager.observer import trace_eager
-from .program import Outcome, Program
+from .program import Program
+from .run import Outcome
 
 if TYPE_CHECKING:
     from .compiled.assembly import Assembly

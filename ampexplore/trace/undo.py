@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from . import ranks
-from .compat import C, address_of, storage_of, unobserved
+from .compat import C, address_of, refill, storage_of, unobserved
 from .names import named_own_tensors
 from .ops import Args, Kwargs, Op, tensors_among, tensors_at
 
@@ -108,7 +108,7 @@ class Undo:
             for restorer in self._restorers:
                 stack.callback(restorer)
             for storage, before in self._copies.values():
-                stack.callback(_refill, storage, before)
+                stack.callback(_copy_back, storage, before)
         self._restorers.clear()
         self._kept.clear()
         self._copies.clear()
@@ -143,9 +143,9 @@ class Undo:
         def restore() -> None:
             optimizer.state.clear()
             for param, entry, before in state:
-                optimizer.state[param] = _refilled(entry, before)
+                optimizer.state[param] = refill(entry, before)
             for group, before in groups:
-                _refilled(group, before)
+                refill(group, before)
 
         self._restorers += [_attribute_restorer(optimizer), restore]
 
@@ -166,17 +166,11 @@ class NoUndo(Undo):
         pass
 
 
-def _refill(memory: Any, before: Any) -> None:
+def _copy_back(memory: Any, before: Any) -> None:
     if isinstance(memory, torch.UntypedStorage) and memory.nbytes() != before.nbytes():
         memory.resize_(before.nbytes())
     with torch.inference_mode():  # Any tensor may be written here, whichever mode made it.
         memory.copy_(before)
-
-
-def _refilled(mapping: dict[Any, Any], before: dict[Any, Any]) -> dict[Any, Any]:
-    mapping.clear()
-    mapping.update(before)
-    return mapping
 
 
 def _tensor_restorer(tensor: torch.Tensor) -> Callable[[], None]:
@@ -225,7 +219,7 @@ def _module_restorer(module: nn.Module) -> tuple[Callable[[], None], list[torch.
         # A cached tensor often has plain attributes that describe it, so they go back together.
         if not is_lazy and {k: id(t) for k, t in named_own_tensors(module)} != {k: id(t) for k, t in held}:
             for table, old in zip(tables, before, strict=True):
-                _refilled(table, old)
+                refill(table, old)
 
     return restore, tensors
 
@@ -236,4 +230,4 @@ def _attribute_restorer(thing: Any) -> Callable[[], object]:
     if "_per_optimizer_states" in before:
         states = before["_per_optimizer_states"] = copy.copy(before["_per_optimizer_states"])
         states.update({key: dict(state) for key, state in states.items()})
-    return lambda: _refilled(vars(thing), before)
+    return lambda: refill(vars(thing), before)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import html
 import math
-import textwrap
 from typing import Any
 
 import pandas as pd
 
 from ..model.accuracy import Accuracy, SiteError
+from .wording import NO_MATH, wrapped
 
 _FIGURES = ("local_error", "rel_error", "share", "headroom", "max_abs", "grad_max_abs", "grad_flushed")
 
@@ -18,11 +18,12 @@ class NotedTable(pd.DataFrame):
     """A DataFrame that shows `attrs["notes"]` above itself. What is derived from it is a plain one."""
 
     def __repr__(self) -> str:
-        return "\n".join([*(textwrap.fill(note, 110) for note in self.attrs.get("notes", ())), super().__repr__()])
+        return "\n".join([*(wrapped(note) for note in self.attrs.get("notes", ())), super().__repr__()])
 
     def _repr_html_(self) -> str | None:
         table = super()._repr_html_()  # type: ignore[misc]
-        return table and "".join(f"<p>{html.escape(note)}</p>" for note in self.attrs.get("notes", ())) + table
+        notes = "".join(f'<p class="{NO_MATH}">{html.escape(note)}</p>' for note in self.attrs.get("notes", ()))
+        return table and notes + table
 
 
 def site_table(accuracy: Accuracy) -> pd.DataFrame:

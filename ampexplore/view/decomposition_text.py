@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 
+from ..analysis.words import count
 from ..model.decomposition import LEVEL_TITLES, Branch, Expansion, Step, Tree, Why, short_name
 from ..model.dtypes import short
 from .decomposition import Placed, essential, headline, is_autocasts, is_quiet, main_dtype, route_groups, source_dtype
-from .wording import count
+from .wording import wrapped
 
-_WIDTH = 110
 _MOST_CALLS, _MOST_OPS, _MOST_STEPS = 12, 24, 40
 
 
@@ -21,16 +20,16 @@ def text(calls: list[Placed], settings: str, notes: list[str]) -> str:
     if len(distinct) > _MOST_CALLS:
         blocks.append(f"… and {count(len(distinct) - _MOST_CALLS, 'more call')}: see table().")
     ending = f"{settings}. Core ATen, inductor and prims are reference decompositions: real kernels may differ."
-    return "\n\n".join([*blocks, "\n".join(_wrapped(note, "") for note in (*notes, ending))])
+    return "\n\n".join([*blocks, "\n".join(wrapped(note) for note in (*notes, ending))])
 
 
 def _tree(call: Placed) -> Iterator[str]:
     tree = call.tree
     yield headline(tree) + (f" (in {call.module})" if call.module else "")
-    yield _wrapped(_cited(tree.why), "  ")
+    yield wrapped(_cited(tree.why), "  ")
     casts = [f"{branch.operand} {_change(branch.step)}".strip() for branch in tree.branches if is_autocasts(branch)]
     if tree.autocast:
-        yield _wrapped(tree.autocast + (f" Casts: {', '.join(casts)}." if casts else ""), "  ")
+        yield wrapped(tree.autocast + (f" Casts: {', '.join(casts)}." if casts else ""), "  ")
     for backward, title in ((False, "forward"), (True, "backward")):
         branches = [b for b in tree.branches if b.backward == backward and not is_autocasts(b)]
         shown = [branch for branch in branches if not is_quiet(branch.step)] or branches
@@ -43,7 +42,7 @@ def _tree(call: Placed) -> Iterator[str]:
             yield f"  … and {count(len(runs) - _MOST_OPS, 'more op')}"
     yield from _routes(tree)
     yield from _registrations(tree)
-    yield from (_wrapped(note, "") for note in tree.notes)
+    yield from (wrapped(note) for note in tree.notes)
 
 
 def _branch(branch: Branch, times: int, said: Why) -> Iterator[str]:
@@ -55,12 +54,12 @@ def _branch(branch: Branch, times: int, said: Why) -> Iterator[str]:
     if step.kind == "cast":
         return
     if step.why != said:
-        yield _wrapped(_cited(step.why).replace(f"{name} stays", "It stays"), "    ")
+        yield wrapped(_cited(step.why).replace(f"{name} stays", "It stays"), "    ")
     before = ""
     for expansion in branch.expansions:
         is_last, words = expansion is branch.expansions[-1], _expansion(expansion, step).removeprefix(f"{name} ")
         label = f"    {'└' if is_last else '├'} {LEVEL_TITLES[expansion.level]:<10} "
-        yield _wrapped("the same" if words == before else words, label, ("" if is_last else "    │").ljust(len(label)))
+        yield wrapped("the same" if words == before else words, label, ("" if is_last else "    │").ljust(len(label)))
         before = words
 
 
@@ -93,9 +92,9 @@ def _routes(tree: Tree) -> Iterator[str]:
         yield "what a backend gets"
     for label, route in route_groups(tree):
         ops = f"not traced: {route.error}" if route.error else _chain(essential(route)) or "no op"
-        yield _wrapped(f"{label}: {ops}", "  ", "    ")
+        yield wrapped(f"{label}: {ops}", "  ", "    ")
     for why in tree.differences:
-        yield _wrapped(_cited(why), "  - ", "    ")
+        yield wrapped(_cited(why), "  - ", "    ")
 
 
 def _registrations(tree: Tree) -> Iterator[str]:
@@ -103,7 +102,7 @@ def _registrations(tree: Tree) -> Iterator[str]:
         yield "dispatcher registrations" + " (* only while tracing)" * any(e.tracing_only for e in tree.registrations)
     for op, entries in islice(groupby(tree.registrations, lambda entry: entry.op), _MOST_OPS):
         keys = ", ".join(entry.key + "*" * entry.tracing_only for entry in entries)
-        yield _wrapped(f"{op.removesuffix('.default')}: {keys}", "  ", "    ")
+        yield wrapped(f"{op.removesuffix('.default')}: {keys}", "  ", "    ")
 
 
 def _change(step: Step) -> str:
@@ -112,8 +111,3 @@ def _change(step: Step) -> str:
 
 def _cited(why: Why) -> str:
     return f"{why.text} ({why.source})" if why.source else why.text
-
-
-def _wrapped(words: str, first: str, rest: str | None = None) -> str:
-    wrapper = textwrap.TextWrapper(_WIDTH, first, rest or first, break_long_words=False, break_on_hyphens=False)
-    return wrapper.fill(words)

@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import TYPE_CHECKING, Any
 
+from ..analysis.words import count
 from ..model.diff import Behaviour, Comparison, Difference
 from ..model.dtypes import family, short
 from ..model.recording import Recording
 from .assets import palette
-from .wording import count
+from .wording import NO_MATH, wrapped
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Recordings = tuple[Recording, Recording]
 
-_WIDTH = 100
 _MOST_CAUSES_IN_TEXT, _MOST_CAUSES_IN_HTML = 8, 40
 _MOST_CONSEQUENCES_IN_TEXT, _MOST_CONSEQUENCES_IN_HTML = 3, 25
 
@@ -100,9 +100,6 @@ def _outcome(side: Behaviour) -> str:
 
 
 def as_text(comparison: Comparison, recordings: Recordings) -> str:
-    def wrapped(text: str, indent: str = "   ", hanging: int = 0) -> str:
-        return textwrap.fill(text, _WIDTH, initial_indent=indent, subsequent_indent=indent + " " * hanging)
-
     lines, causes = [_headline(comparison)], _causes(comparison)
     width = max(map(len, comparison.labels)) + 2
     for number, entry in enumerate(causes[:_MOST_CAUSES_IN_TEXT], 1):
@@ -111,17 +108,17 @@ def as_text(comparison: Comparison, recordings: Recordings) -> str:
         lines += ["", f"{number}. {place}  {_title(entry)}", *[f"   > {code}"] * bool(code)]
         for label, side in zip(comparison.labels, (item.a, item.b), strict=True):
             said = "; ".join(filter(None, [_flow(side, short, "->"), _outcome(side)])) if side else _absent(item)
-            lines.append(wrapped(f"{label + ':':<{width}}{said}", hanging=width))
-        lines.append(wrapped(item.why))
+            lines.append(wrapped(f"{label + ':':<{width}}{said}", "   ", " " * (3 + width)))
+        lines.append(wrapped(item.why, "   "))
         following = _folded(entry.consequences)
         for later in following[:_MOST_CONSEQUENCES_IN_TEXT]:
             place = _where(later.difference, recordings)[0]
-            lines.append(wrapped(f"then {place}: {later.difference.why}", hanging=5))
+            lines.append(wrapped(f"then {place}: {later.difference.why}", "   ", " " * 8))
         if rest := len(entry.consequences) - len(following[:_MOST_CONSEQUENCES_IN_TEXT]):
             lines.append(f"   and {rest:,} more: see table()")
     if len(causes) > _MOST_CAUSES_IN_TEXT:
         lines += ["", f"{len(causes) - _MOST_CAUSES_IN_TEXT:,} more lines with a cause: see table()"]
-    return "\n".join([*lines, *[""] * bool(comparison.notes), *(wrapped(note, "") for note in comparison.notes)])
+    return "\n".join([*lines, *[""] * bool(comparison.notes), *(wrapped(note) for note in comparison.notes)])
 
 
 def as_html(comparison: Comparison, recordings: Recordings) -> str:
@@ -142,7 +139,8 @@ def as_html(comparison: Comparison, recordings: Recordings) -> str:
                 f'<div style="background:rgba(128,128,128,.09)">{_grid(rows)}{rest}</div></details>'
             )
     parts += map(_remark, [_more(len(causes) - _MOST_CAUSES_IN_HTML), *comparison.notes])
-    return f'<div style="font:13px/1.45 system-ui,sans-serif;max-width:1000px;width:100%">{"".join(parts)}</div>'
+    style = "font:13px/1.45 system-ui,sans-serif;max-width:1000px;width:100%"
+    return f'<div class="{NO_MATH}" style="{style}">{"".join(parts)}</div>'
 
 
 def _more(number: int) -> str:

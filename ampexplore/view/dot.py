@@ -14,7 +14,8 @@ from ..model.graph import Stage, Value
 from ..model.recording import Recording
 from . import assets, wording
 from .levels import connections
-from .outline import Row, outline
+from .outline import outline
+from .rows import Row
 
 _MOST_INPUTS = 8
 _RED = "#c5221f"

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections import Counter
 from collections.abc import Iterable
 from html import escape
 from typing import Any
 
-from ..analysis import checks
+from ..analysis import checks, words
 from ..model.finding import Finding
 from ..model.graph import Site
 from ..model.recording import Recording
 from . import wording
 
-_WIDTH = 100
 _MOST_IN_SUMMARY = 3
 _COLOURS = {"error": "#d1242f", "warning": "#bf8700", "note": "#8d949e"}
 _CODE_STYLE = "margin:4px 0;padding:6px 8px;background:rgba(127,127,127,.12);border-radius:4px;white-space:pre-wrap"
@@ -33,7 +31,7 @@ class Findings(list[Finding]):
         for finding in self:
             lines += ["", *finding_lines(self._recording, finding)]
         if self.unchecked:
-            lines += ["", "Not checked:", *(_wrapped(sentence, "  - ", "    ") for sentence in self.unchecked)]
+            lines += ["", "Not checked:", *(wording.wrapped(sentence, "  - ", "    ") for sentence in self.unchecked)]
         return "\n".join(lines)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
@@ -44,14 +42,12 @@ class Findings(list[Finding]):
         notes = [_html(self._recording, finding) for finding in self if finding.severity == "note"]
         parts = [f"<p><b>{escape(verdict(self))}</b></p>", *alarms]
         if notes:
-            title = wording.count(len(notes), "note")
+            title = words.count(len(notes), "note")
             parts.append(f"<details{'' if alarms else ' open'}><summary>{title}</summary>{''.join(notes)}</details>")
         if self.unchecked:
             items = "".join(f"<li>{escape(sentence)}</li>" for sentence in self.unchecked)
             parts.append(f'<div style="opacity:.75;margin-top:8px">Not checked:<ul style="margin:0">{items}</ul></div>')
-        return (
-            f'<div class="tex2jax_ignore mathjax_ignore" style="max-width:60em;line-height:1.45">{"".join(parts)}</div>'
-        )
+        return f'<div class="{wording.NO_MATH}" style="max-width:60em;line-height:1.45">{"".join(parts)}</div>'
 
 
 def shown(recording: Recording) -> Findings:
@@ -61,7 +57,7 @@ def shown(recording: Recording) -> Findings:
 def verdict(found: Iterable[Finding]) -> str:
     """As "1 error, 2 notes"."""
     counts = Counter(finding.severity for finding in found)
-    parts = [wording.count(number, severity) for severity, number in counts.items()]
+    parts = [words.count(number, severity) for severity, number in counts.items()]
     if not (counts["error"] or counts["warning"]):
         parts.insert(0, "No errors or warnings")
     return ", ".join(parts)
@@ -83,12 +79,12 @@ def finding_lines(recording: Recording, finding: Finding) -> list[str]:
         lines.append(f"  > {code}")
     if caller := _site(finding.user_file, finding.user_line):
         lines.append(f"  called from {recording.place(caller)}: {recording.code(caller)}".rstrip(": "))
-    lines.append(_wrapped(finding.message))
+    lines.append(wording.wrapped(finding.message, "  "))
     advice, _, code = finding.fix.partition("\n")
     if advice:
-        lines += [_wrapped(f"Fix: {advice}"), *(f"      {line}".rstrip() for line in code.splitlines())]
+        lines += [wording.wrapped(f"Fix: {advice}", "  "), *(f"      {line}".rstrip() for line in code.splitlines())]
     if finding.confirmed:
-        lines.append(_wrapped(f"Confirmed: {finding.confirmed}"))
+        lines.append(wording.wrapped(f"Confirmed: {finding.confirmed}", "  "))
     return lines
 
 
@@ -99,12 +95,6 @@ def _site(file: str | None, line: int | None) -> Site | None:
 def _where(recording: Recording, finding: Finding) -> str:
     parts = [recording.place(_site(finding.file, finding.line)), finding.module and f"in {finding.module}"]
     return " ".join(filter(None, [*parts, f"({finding.phase})" * (finding.phase != "forward")]))
-
-
-def _wrapped(text: str, first: str = "  ", rest: str = "  ") -> str:
-    return textwrap.fill(
-        text, _WIDTH, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
-    )
 
 
 def _html(recording: Recording, finding: Finding) -> str:

@@ -14,7 +14,8 @@ from typing import Any
 
 from ..model.graph import Stage, Value
 from ..model.recording import Recording
-from .outline import Pass, Row, outline
+from .outline import Pass, outline
+from .rows import Row
 
 NO_DOT = (
     "This layout needs Graphviz's dot on PATH: apt install graphviz, brew install graphviz, "

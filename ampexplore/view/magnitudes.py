@@ -3,35 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import NamedTuple
 
+from ..analysis import words
 from ..model.dtypes import bits, is_float, short
+from ..model.formats import LIMITS
 from ..model.graph import Node, Stage, Value
 from ..model.recording import Recording
-from . import wording
-
-
-class Limits(NamedTuple):
-    """The largest value, the least normal one, and the magnitude below which values round to zero."""
-
-    largest: float
-    normal: float
-    vanishing: float
-
-
-def _ieee(exponent_bits: int, fraction_bits: int) -> Limits:
-    top = 2 ** (exponent_bits - 1) - 1
-    return Limits((2 - 2.0**-fraction_bits) * 2.0**top, 2.0 ** (1 - top), 2.0 ** (-top - fraction_bits))
-
-
-LIMITS = {
-    "float64": _ieee(11, 52),
-    "float32": _ieee(8, 23),
-    "bfloat16": _ieee(8, 7),
-    "float16": _ieee(5, 10),
-    "float8_e5m2": _ieee(5, 2),
-    "float8_e4m3fn": _ieee(4, 3)._replace(largest=448.0),
-}
 
 
 def _results(recording: Recording, nodes: list[Node]) -> list[Value]:
@@ -85,7 +62,7 @@ def headline(recording: Recording, stage: Stage) -> str:
     if sunk > len(gradients) / 4 and not recording.made_up_loss:
         return f"{sunk:,} of {len(gradients):,} gradients lie mostly below {short(dtype)}'s normal range"
     peak = max(value.max_abs or 0.0 for value in results)
-    return f"Finite {short(dtype)} values reach {wording.number(peak)}; the limit is {wording.number(limits.largest)}"
+    return f"Finite {short(dtype)} values reach {words.figure(peak)}; the limit is {words.figure(limits.largest)}"
 
 
 def _spoiling_node(recording: Recording, stage: Stage) -> Node | None:

@@ -10,13 +10,15 @@ import re
 from collections import Counter
 from typing import Any
 
-from ..analysis import checks
+from ..analysis import checks, words
 from ..model import dtypes
 from ..model.finding import Finding
+from ..model.formats import LIMITS
 from ..model.graph import Node, Site, Stage, Value
 from ..model.recording import ID_PREFIXES, STAGE_TITLES, Recording
 from . import decomposition, levels, magnitudes, table, wording
-from .outline import Pass, Row, outline
+from .outline import Pass, outline
+from .rows import Row
 
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 
@@ -93,14 +95,14 @@ def _lean(**fields: Any) -> dict[str, Any]:
 
 def _headline(one: Pass) -> str:
     tally = one.tally
-    changed, calls = tally.total() - tally[""], wording.count(tally.total(), "call")
+    changed, calls = tally.total() - tally[""], words.count(tally.total(), "call")
     if failed := [leaf for row in one.rows if row.failed for leaf in row.leaves() if leaf.failed]:
         return f"{failed[-1].label} raised in {one.name}"
     return f"Precision changes at {changed:,} of {calls}" if changed else f"No change of precision in {calls}"
 
 
 def _dtype_data(name: str) -> dict[str, Any]:
-    limits = magnitudes.LIMITS[name]._asdict() if name in magnitudes.LIMITS else {}
+    limits = LIMITS[name]._asdict() if name in LIMITS else {}
     return {"short": dtypes.short(name), "family": dtypes.family(name), "bits": dtypes.bits(name), **limits}
 
 
@@ -167,7 +169,7 @@ class _StageWriter:
         return {
             "node": self._index[node.id],
             "name": name,
-            "size": "" if nbytes is None else wording.size(nbytes),
+            "size": "" if nbytes is None else words.size(nbytes),
         }
 
     def _pass(self, one: Pass) -> dict[str, Any]:

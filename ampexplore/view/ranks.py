@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import groupby
@@ -18,9 +17,7 @@ def summary(merged: Merged) -> str:
         f"{first.title}, {ranks_named(merged.recordings)} of {first.world_size}: {wording.settings_line(first)}",
         "",
     ]
-    lines += [
-        textwrap.fill(sentence, 100, break_long_words=False, break_on_hyphens=False) for sentence in verdict(merged)
-    ]
+    lines += map(wording.wrapped, verdict(merged))
     for finding, ranks in merged.findings:
         if finding.severity != "note":
             head, *rest = findings.finding_lines(merged.recordings[ranks[0]], finding)

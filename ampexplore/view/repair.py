@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import textwrap
 from collections.abc import Iterator
 from html import escape
 
 from ..analysis.accuracy import about_leak, line_of
 from ..model.recording import Recording
 from ..model.repair import Errors, Result
+from .wording import NO_MATH, wrapped
 
 Row = tuple[str, str, str, str]
 
@@ -98,7 +98,7 @@ def text(title: str, sites: list[Row], remarks: list[str]) -> str:
     table = ["  " + "  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True) if w).rstrip() for row in sites]
     if sites:
         remarks = [*remarks, "Run it repaired under `apply()`, or paste `code`."]
-    return "\n".join([textwrap.fill(title, 110), *table, *(textwrap.fill(remark, 110) for remark in remarks)])
+    return "\n".join([wrapped(title), *table, *map(wrapped, remarks)])
 
 
 def html(title: str, sites: list[Row], remarks: list[str], code: str) -> str:
@@ -113,7 +113,7 @@ def html(title: str, sites: list[Row], remarks: list[str], code: str) -> str:
         parts.append(
             f"<details><summary>Code to paste, which needs only torch</summary><pre>{escape(code)}</pre></details>"
         )
-    return f"<div>{''.join(parts)}</div>"
+    return f'<div class="{NO_MATH}">{"".join(parts)}</div>'
 
 
 def _with_code(remark: str) -> str:

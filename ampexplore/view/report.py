@@ -9,7 +9,6 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..model.destination import check_destination as check_destination
 from ..model.destination import write_whole
 from ..model.finding import Finding
 from ..model.graph import Stage
@@ -72,8 +71,7 @@ def verdict(recording: Recording, findings: list[Finding]) -> str:
     lines = [f"{recording.title}: {wording.settings_line(recording)}. Changes of precision: {changes}."]
     if eager.failure:
         lines.append(f"{wording.failure_headline(recording, eager)}: {eager.failure.message}")
-    # Without these classes, Jupyter would typeset what lies between two dollar signs.
-    said = "".join(f'<p class="tex2jax_ignore mathjax_ignore">{html.escape(line)}</p>' for line in lines)
+    said = "".join(f'<p class="{wording.NO_MATH}">{html.escape(line)}</p>' for line in lines)
     return said + Findings(findings, recording)._repr_html_()
 
 

@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..analysis import words
 from ..model.graph import Node, Stage
 from ..model.recording import Recording
 from . import wording
@@ -65,7 +66,7 @@ def saved_by_module(recording: Recording, stage: Stage) -> list[str]:
 
 
 def _by_dtype(sizes: Counter[str]) -> str:
-    return ", ".join(f"{wording.size(nbytes)} of {dtype}" for dtype, nbytes in sizes.most_common())
+    return ", ".join(f"{words.size(nbytes)} of {dtype}" for dtype, nbytes in sizes.most_common())
 
 
 def _kept(recording: Recording, stage: Stage) -> list[_Saved]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections import Counter, defaultdict
 
+from ..analysis import words
 from ..analysis.casts import operands
 from ..model.dtypes import short
 from ..model.graph import Stage
@@ -12,7 +12,6 @@ from ..model.recording import Recording
 from . import findings, wording
 from .saved import saved_by_module
 
-_WIDTH = 100
 _MOST_SITES = 8
 _MOST_BREAKS = 5
 
@@ -39,8 +38,7 @@ def summary(recording: Recording, offered: tuple[str, ...]) -> str:
 
 
 def _wrapped(text: str, indent: str) -> str:
-    wrapper = textwrap.TextWrapper(_WIDTH, indent, indent, break_long_words=False, break_on_hyphens=False)
-    return "\n".join(map(wrapper.fill, text.splitlines()))
+    return "\n".join(wording.wrapped(line, indent) for line in text.splitlines())
 
 
 def _failure(recording: Recording, stage: Stage) -> list[str]:
@@ -57,7 +55,7 @@ def _stage(recording: Recording, stage: Stage, said: set[str]) -> list[str]:
     ops = [node for node in stage.nodes if node.kind != "placeholder"]
     phases = Counter(node.call.phase for node in ops)
     graphs = len({node.call.graph for node in ops})
-    head = wording.count(len(ops), "op") + (f" in {graphs} graphs" if graphs > 1 else "")
+    head = words.count(len(ops), "op") + (f" in {graphs} graphs" if graphs > 1 else "")
     if len(phases) > 1:
         head += f" ({', '.join(f'{number:,} {phase}' for phase, number in phases.items())})"
     if stage.status in ("failed", "skipped"):
@@ -76,7 +74,7 @@ def _stage(recording: Recording, stage: Stage, said: set[str]) -> list[str]:
         remarks.append(f"{len(stage.breaks) - _MOST_BREAKS} more graph breaks: see graph_breaks().")
     fresh = [remark for remark in remarks if remark not in said]
     if remarks and not fresh and not ops:
-        fresh = [remarks[0] if len(remarks[0]) < _WIDTH else "For the reason above."]
+        fresh = [remarks[0] if len(remarks[0]) < wording.WIDTH else "For the reason above."]
     said.update(remarks)
     return [f"{stage.name}: {head}", *(_wrapped(str(fact), "  ") for fact in (*facts, *fresh) if fact)]
 

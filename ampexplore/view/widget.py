@@ -15,7 +15,7 @@ from IPython.core.getipython import get_ipython
 from IPython.display import DisplayHandle, display
 
 from .. import progress
-from ..model.dtypes import AUTOCAST_DTYPES
+from ..model.dtypes import HALVES
 from ..model.recording import MODES, RULES, Settings
 from . import assets, notebook, payload
 
@@ -197,7 +197,7 @@ def _choices(settings: Settings) -> list[Any]:
     """Each setting with its value, and the names and titles of those that it could have."""
     possible = RULES if settings.device == "cpu" else (settings.rules,)
     rules = [(name, f"{name.upper()} rules{'' if name == settings.device else ' (imitated)'}") for name in possible]
-    dtypes = [(name, name) for name in AUTOCAST_DTYPES] if settings.autocast else [(settings.dtype, "own autocast")]
+    dtypes = [(name, name) for name in HALVES] if settings.autocast else [(settings.dtype, "own autocast")]
     return [
         ("dtype", settings.dtype, dtypes),
         ("mode", settings.mode, [(name, name) for name in MODES]),

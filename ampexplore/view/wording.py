@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter
 from collections.abc import Collection
 
 from ..analysis.casts import label, operands
+from ..analysis.words import count, size
 from ..model.dtypes import is_float
 from ..model.graph import Node, Stage, Value, principal
 from ..model.recording import Recording, Settings
 
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
+WIDTH = 100
+# Without these classes, Jupyter would typeset what lies between two dollar signs.
+NO_MATH = "tex2jax_ignore mathjax_ignore"
 
 
-def size(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if nbytes < 1024 or unit == "GiB":
-            break
-        nbytes /= 1024
-    return f"{nbytes:,.0f} {unit}" if unit == "B" else f"{nbytes:,.1f} {unit}"
+def wrapped(text: str, first: str = "", rest: str | None = None) -> str:
+    """For a terminal. Paths and names of ops are never split."""
+    later = first if rest is None else rest
+    return textwrap.fill(
+        text, WIDTH, initial_indent=first, subsequent_indent=later, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def settings_line(recording: Recording) -> str:

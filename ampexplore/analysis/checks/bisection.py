@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
+from ...model.dtypes import HALVES
 from ...model.finding import Harm, Trial
 from ...model.graph import Node
 from .facts import MATRIX_OPS, Facts, Lead, base, floats, is_half, makes_choice
-from .formats import HALVES
 
 # Errors that say that something broke, and not which rounding broke it.
 UNEXPLAINED = ("nonfinite", "precision-exception")

@@ -6,13 +6,14 @@ import re
 from collections.abc import Iterator
 
 from ...model.diff import Difference
+from ...model.dtypes import HALVES
 from ...model.finding import Trial
 from ...model.graph import Node
 from ...model.recording import Recording
 from ..diff import BOTH_AOT_STAGES, Side, compare, stages_needed
+from ..words import percent
 from . import errors
 from .facts import HARMLESS_ERROR, Facts, Lead
-from .formats import HALVES, percent
 
 CHECKS = ("compile-fails", "compile-backward-autocast", "compile-dtype-differs", "compile-result-differs")
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from ...model.dtypes import HALVES
+from ...model.formats import largest
 from ...model.graph import Failure, Node, Value
 from ..casts import listed_name
+from ..words import figure, listing
 from .facts import MATRIX_OPS, Facts, Lead, base, floats, in_float32, in_place
-from .formats import HALVES, figure, largest, listing
 
 CHECKS = tuple(
     """

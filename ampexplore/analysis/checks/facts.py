@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
-from ...model.dtypes import is_float
+from ...model.dtypes import HALVES, is_float
 from ...model.finding import Diagnosis, Severity
-from ...model.graph import GRADIENT_SUM, Failure, Node, Phase, Site, Value
+from ...model.graph import GRADIENT_SUM, Failure, Node, Phase, Site, Value, position, short_op
+from ...model.op_names import MATRIX_KERNELS
 from ...model.recording import Recording
-from .formats import HALVES, figure, listing
+from ..words import figure, listing
 
-MATRIX_OPS = frozenset(
-    "mm addmm bmm baddbmm addbmm mv addmv addr dot convolution convolution_backward matmul linear".split()
-)
+MATRIX_OPS = MATRIX_KERNELS | {"addr", "matmul", "linear"}
 # Up to here the distance from float32 is what healthy code shows.
 HARMLESS_ERROR = {"float16": 0.004, "bfloat16": 0.02}
 # Names of calls that would read as plain words.
@@ -79,11 +77,12 @@ def in_float32(nodes: Iterable[Node]) -> Remedy:
 
 def base(node: Node) -> str:
     """ "add" for `add.Tensor`, `add_.Tensor` and `_foreach_add_.List`."""
-    return node.short_op.removeprefix("_foreach_").rstrip("_")
+    return _base_of(node.op)
 
 
-def position(node: Node) -> int:
-    return int(node.id[1:])
+@lru_cache(maxsize=4096)
+def _base_of(op: str) -> str:
+    return short_op(op).removeprefix("_foreach_").rstrip("_")
 
 
 def in_place(node: Node) -> bool:
@@ -142,12 +141,19 @@ class Facts:
     def scalars(self, node: Node) -> dict[str, float]:
         return self.evidence.scalars.get(node.id, {})
 
+    def readers(self, node: Node) -> Sequence[Node]:
+        """The nodes whose results depend on the elements of this one's."""
+        return self._readers[position(node)] or ()
+
     @cached_property
-    def readers(self) -> dict[str, list[Node]]:
-        found: dict[str, list[Node]] = defaultdict(list)
+    def _readers(self) -> list[list[Node] | None]:
+        found: list[list[Node] | None] = [None] * len(self.nodes)
         for node in self.nodes:
             for read in {*(value.producer for value in read_values(node) if value.producer), *node.after}:
-                found[read].append(node)
+                if (others := found[at := int(read[1:])]) is None:
+                    found[at] = [node]
+                else:
+                    others.append(node)
         return found
 
     @cached_property
@@ -216,7 +222,7 @@ class Facts:
         """The same for the nodes that read one, within its phase."""
         queue, seen = [start], {start}
         for node in queue:
-            for reader in self.readers.get(node.id, ())[:most]:
+            for reader in self.readers(node)[:most]:
                 if reader not in seen and reader.call.phase == start.call.phase:
                     seen.add(reader)
                     yield reader

@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ...model.dtypes import HALVES
 from ...model.evidence import Decorator, FunctionCall
-from ...model.graph import Node, Scope
+from ...model.graph import Node, Scope, position
+from ..words import listing
 from . import errors
-from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, is_half, position
-from .formats import HALVES, listing
+from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, is_half
 
 CHECKS = tuple(
     """
@@ -238,7 +239,7 @@ def _advice(facts: Facts, use: _Use) -> Iterator[Lead]:
         fix = f"Decorate both:\n{_decorators(facts, use)}"
         yield Lead("function-backward-autocast", "note", message, fix, use.nodes, use.call.backward.site)
     boundary = next((node for node in use.backward if node.op == f"{name}.backward"), None)
-    for cast in facts.readers.get(boundary.id, ()) if boundary else ():
+    for cast in facts.readers(boundary) if boundary else ():
         if boundary and cast.reason == "autograd":
             yield Lead(
                 "function-gradient-dtype",

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ...model.dtypes import is_float
-from ...model.graph import Node, Value
+from ...model.graph import GRADIENT_STORE, Node, Value, position
+from ..words import listing
 from . import origins, singular
-from .facts import Facts, Lead, base, in_place, position, read_values
-from .formats import listing
+from .facts import Facts, Lead, base, in_place, read_values
 
 CHECKS = tuple(
     """
@@ -185,7 +185,7 @@ class _Spread:
                 yield from ((source, "a number that the code reads", True) for source in self.earlier[node.id])
             if node.id not in self.blame or not any(value.nonfinite for value in node.outputs):
                 continue
-            if node.call.name == "AccumulateGrad":
+            if node.call.name == GRADIENT_STORE:
                 yield node.id, "the gradients", True
             elif base(node).startswith("_fused") and not node.outputs[0].nonfinite:
                 continue  # Its results include the gradients that made it skip the step.
@@ -200,7 +200,7 @@ class _Spread:
     def _is_read(self, node: Node) -> bool:
         if in_place(node) or base(node) == "detach":
             return True  # Autograd saves a result by detaching it.
-        readers = self.facts.readers.get(node.id, ())
+        readers = self.facts.readers(node)
         return any(reader.call.phase == "forward" and base(reader) != "detach" for reader in readers)
 
     def _lead(self, origin: Origin) -> Lead | None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
-from ...model.graph import Node, Value, is_collective
+from ...model.formats import FLOAT16_MAX, largest
+from ...model.graph import Node, Value, is_collective, position
 from ..casts import label
+from ..words import figure, listing
 from . import errors, singular
 from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, in_float32, is_half
-from .formats import FLOAT16_MAX, figure, largest, listing
 from .rounding import was_upcast
 
 _FILLERS = frozenset("full full_like new_full fill scalar_tensor masked_fill where mul add sub rsub".split())
@@ -196,7 +197,7 @@ def bringer(facts: Facts, node: Node) -> Node | None:
 
 
 def received(facts: Facts, collective: Node) -> Lead:
-    rounds = [step for step in facts.recording.scaler_steps if step.first_node <= int(collective.id[1:])]
+    rounds = [step for step in facts.recording.scaler_steps if step.first_node <= position(collective)]
     is_skipped = bool(rounds) and rounds[-1].skipped is not False and collective.call.phase != "forward"
     return Lead(
         "nonfinite-from-other-rank",

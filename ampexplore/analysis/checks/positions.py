@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...model.graph import Node, Value
+from ...model.dtypes import HALVES
+from ...model.formats import spacing
+from ...model.graph import Node, Value, position
+from ..words import figure
 from . import errors
-from .facts import Facts, Lead, base, floats, in_float32, is_half, position, read_values
-from .formats import HALVES, figure, spacing
+from .facts import Facts, Lead, base, floats, in_float32, is_half, read_values
 from .rounding import was_upcast
 
 CHECKS = ("positions-in-half",)

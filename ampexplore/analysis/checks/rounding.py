@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from ...model.dtypes import HALVES
 from ...model.finding import Culprit
 from ...model.graph import Node, principal
+from ..words import figure, listing, percent
 from . import errors
 from .facts import MATRIX_OPS, Facts, Lead, base, floats, in_float32, in_place, is_half, makes_choice
-from .formats import HALVES, figure, listing, percent
 
 CHECKS = ("ruinous-rounding", "upcast-undone")
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...model.dtypes import HALVES
+from ...model.formats import FLOAT16_TINY, rounded, spacing
 from ...model.graph import Node, Value
+from ..words import figure
 from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, in_float32, is_half
-from .formats import FLOAT16_TINY, HALVES, figure, rounded, spacing
 
 _AT_ZERO = frozenset("div reciprocal rsqrt sqrt log log2 log10 pow addcdiv xlogy remainder fmod".split())
 _AT_ONE = frozenset("log1p acos asin atanh acosh logit logit_backward erfinv".split())

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ...model.evidence import Region
-from ...model.graph import Node, Scope
+from ...model.graph import Node, Scope, position
 from ..casts import label
+from ..words import listing, percent
 from . import errors
-from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, is_half, position
-from .formats import listing, percent
+from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, is_half
 
 CHECKS = (
     "autocast-wrong-device",

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from ...model.dtypes import HALVES
 from ...model.evidence import Event
-from ...model.graph import Node
+from ...model.graph import GRADIENT_STORE, Node
+from ..words import figure, listing
 from . import errors
 from .facts import Facts, Lead, base, in_place
-from .formats import HALVES, figure, listing
 
 CHECKS = ("scaler-half-parameters", "clip-before-unscale", "step-without-unscale", "scaler-order")
 
@@ -52,7 +53,7 @@ def _gradients(facts: Facts, start: int, end: int) -> set[str]:
     found = set()
     for node in facts.nodes[start:end]:
         aliases = (node.kind == "view" or in_place(node)) and node.inputs and node.inputs[0].producer in found
-        if aliases or node.call.name == "AccumulateGrad":
+        if aliases or node.call.name == GRADIENT_STORE:
             found.add(node.id)
     return found
 
@@ -64,7 +65,7 @@ def _refusal(facts: Facts) -> Iterator[Lead]:
     covers = {facts.failure_id}
     if "unscale FP16" in failure.message or (facts.failed and "unscale" in facts.failed.op):
         stores = [
-            n for n in facts.nodes if n.call.name == "AccumulateGrad" and n.outputs and n.outputs[0].dtype in HALVES
+            n for n in facts.nodes if n.call.name == GRADIENT_STORE and n.outputs and n.outputs[0].dtype in HALVES
         ]
         names = listing([n.outputs[0].name.removesuffix(".grad") or "a parameter" for n in stores] or ["a parameter"])
         dtype = stores[0].outputs[0].dtype if stores else "float16"
@@ -163,7 +164,7 @@ def _accumulated_after_unscale(facts: Facts, backward: Event, end: int) -> Itera
     for node in facts.nodes[backward.position : end]:
         if node.call.phase == "optimizer":
             return
-        if node.call.name == "AccumulateGrad" and in_place(node):
+        if node.call.name == GRADIENT_STORE and in_place(node):
             maker = facts.maker(node.inputs[0])
             if maker and maker.call.phase != "backward" and base(maker) != "zero":
                 unscales = [

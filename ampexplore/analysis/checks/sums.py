@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...model.graph import Node, Value
+from ...model.formats import spacing
+from ...model.graph import GRADIENT_STORE, Node, Value
+from ..words import figure, listing
 from .facts import Facts, Lead, base, in_float32, in_place, is_half
-from .formats import figure, listing, spacing
 
 CHECKS = ("accumulation-stalls", "update-rounds-away")
 
@@ -92,11 +93,7 @@ def _stalled_updates(facts: Facts) -> Iterator[Lead]:
     by_line: dict[object, list[tuple[Node, Value, float]]] = defaultdict(list)
     for node in _adders(facts):
         stored = _updated_state(facts, node)
-        if (
-            stored
-            and node.call.name != "AccumulateGrad"
-            and (node.call.phase != "optimizer" or _is_weight(node, stored))
-        ):
+        if stored and node.call.name != GRADIENT_STORE and (node.call.phase != "optimizer" or _is_weight(node, stored)):
             for total, term in _terms(facts, node):
                 if term and total.typical:
                     by_line[node.call.site].append((node, total, term))
@@ -127,7 +124,7 @@ def _updated_state(facts: Facts, node: Node) -> Value | None:
     """The tensor from outside that an addition updates: in place, by a copy, or as a moving average."""
     if node.id in facts.states or node.call.phase == "backward":
         return facts.states.get(node.id)
-    for reader in facts.readers.get(node.id, ()):
+    for reader in facts.readers(node):
         if reader.short_op == "copy_" and reader.id in facts.states:
             return facts.states[reader.id]
     decay = facts.maker(node.inputs[0])

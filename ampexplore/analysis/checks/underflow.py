@@ -6,9 +6,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...model.graph import Node
+from ...model.formats import FLOAT16_TINY
+from ...model.graph import GRADIENT_STORE, Node
+from ..words import figure, listing
 from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, read_values
-from .formats import FLOAT16_TINY, figure, listing
 
 CHECKS = ("gradient-underflow",)
 
@@ -23,7 +24,7 @@ def check(facts: Facts) -> Iterator[Lead]:
     if not halves or any(value.nonfinite for node in halves for value in node.outputs):
         return
     starved, noise = _starved(facts, backward)
-    stores = [node for node in backward if node.call.name == "AccumulateGrad"]
+    stores = [node for node in backward if node.call.name == GRADIENT_STORE]
     victims: dict[Node, list[Node]] = defaultdict(list)
     for store in stores:
         if store.id in starved:

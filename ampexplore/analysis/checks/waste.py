@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...model.dtypes import bits
+from ...model.dtypes import HALVES, bits
 from ...model.graph import Node, Site
 from ..casts import label
+from ..words import size
 from .facts import Facts, Lead, floats, is_half
-from .formats import HALVES
 
 CHECKS = ("promotion", "repeated-cast")
 
@@ -28,11 +28,6 @@ def check(facts: Facts) -> Iterator[Lead]:
 
 def _bytes(node: Node) -> int:
     return node.outputs[0].nbytes or 0
-
-
-def _size(nbytes: float) -> str:
-    power = min(3, int(max(nbytes, 1)).bit_length() // 11)
-    return f"{nbytes / 1024**power:,.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
 def _promotions(facts: Facts, forward: list[Node]) -> Iterator[Lead]:
@@ -72,7 +67,7 @@ def _promotions(facts: Facts, forward: list[Node]) -> Iterator[Lead]:
             "promotion",
             "note",
             f"{first.call.name} widens {narrow_dtype} to {wide} because {cause}. With what follows from it, "
-            f"forward writes {_size(extra)} more.",
+            f"forward writes {size(extra)} more.",
             "If the extra digits are not wanted, as they often are in a residual stream, convert the wide operand:\n"
             "x + y.to(x.dtype)",
             [first, *(node for node in nodes if node is not first)],
@@ -104,7 +99,7 @@ def _repeated_casts(facts: Facts, forward: list[Node]) -> Iterator[Lead]:
             "repeated-cast",
             "note",
             f"{label(cast.inputs[0], facts.recording)} is cast to {dtype} {len(largest):,} times; the repeats on this "
-            f"line write {_size(extra)}.{why * (cast.reason == 'autocast')}",
+            f"line write {size(extra)}.{why * (cast.reason == 'autocast')}",
             fix,
             [cast, *(node for nodes in groups for node in nodes if node is not cast)],
             weight=extra,

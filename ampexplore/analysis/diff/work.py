@@ -8,10 +8,10 @@ from functools import cached_property
 
 from ...model.diff import Behaviour
 from ...model.dtypes import bits, is_float
-from ...model.graph import GRADIENT_SUM, Call, Node, Value, principal
+from ...model.graph import GRADIENT_STORE, GRADIENT_SUM, Call, Node, Value, principal
 from ...model.recording import Recording
 
-_BOOKKEEPING = (GRADIENT_SUM, "AccumulateGrad")
+_BOOKKEEPING = (GRADIENT_SUM, GRADIENT_STORE)
 _ASKED_BY_AUTOCAST = ("autocast", "custom_fwd")
 
 

@@ -7,21 +7,18 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from ..compat import C, is_dense, key_set
+from ...model.op_names import MATRIX_KERNELS
+from ..compat import HALF_DTYPES, C, is_dense, key_set
 from ..ops import Args, Kwargs, Op, tensors_among
 
 _AUTOCAST_CPU = key_set("AutocastCPU")
-_HALVES = (torch.float16, torch.bfloat16)
-_MATRIX_KERNELS = frozenset(
-    "mm addmm bmm baddbmm addbmm mv addmv dot convolution _convolution convolution_backward".split()
-)
 # CUDA has half-precision kernels for these and the CPU has none.
 _MISSING_KERNELS = frozenset(
     """avg_pool3d avg_pool3d_backward _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward round polygamma
     multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward multilabel_margin_loss_backward
     trace""".split()
 )
-_WIDENED_KERNELS = _MATRIX_KERNELS | _MISSING_KERNELS
+_WIDENED_KERNELS = MATRIX_KERNELS | _MISSING_KERNELS
 _LARGE = 2**23  # Elements. From here on, a float32 copy costs fresh pages from the system each time.
 _BLOCK = 2**21
 
@@ -31,8 +28,8 @@ def run_like_tensor_cores(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if op.base not in _WIDENED_KERNELS:
         return op.overload(*args, **kwargs)
     tensors = tensors_among(args)
-    dtypes = {tensor.dtype for tensor in tensors if op.base in _MATRIX_KERNELS or tensor.is_floating_point()}
-    is_half = len(dtypes) == 1 and (half := dtypes.pop()) in _HALVES
+    dtypes = {tensor.dtype for tensor in tensors if op.base in MATRIX_KERNELS or tensor.is_floating_point()}
+    is_half = len(dtypes) == 1 and (half := dtypes.pop()) in HALF_DTYPES
     if not is_half or op.writes or "dtype" in op.name or isinstance(tensors[0], FakeTensor):
         return op.overload(*args, **kwargs)
     with C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU):

@@ -10,7 +10,7 @@ from ...analysis import links
 from ...model.graph import Node, Stage
 from ...model.recording import Recording
 from .aot_reader import BackwardReader, ForwardReader
-from .backend import Compilation
+from .compilation import Compilation
 from .compiled_autograd_reader import CompiledAutogradReader, StepReader
 from .dynamo_reader import DynamoReader
 from .fx_reader import GraphReader

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -21,73 +18,20 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
-from ...errors import missing_api
 from ...model.dtypes import name_of
-from ...model.graph import Failure, GraphBreak, Phase, Role, Site
+from ...model.graph import GraphBreak
 from .. import dynamo_tables, frames, overrides
 from ..autocast.kernels import Listed
 from ..compat import HAS_ISOLATE_RECOMPILES, C, patched
 from ..dispatch import FaithfulMode
 from ..keys import Caller
 from ..ops import Args, Kwargs, Op, describe, tensors_among
-from ..program import Outcome, Program, Run
+from ..program import Program
+from ..run import Outcome, Run
 from . import fx_nodes, inductor, provenance
+from .compilation import MARK, AutocastMark, Compilation, CompiledGraph
+from .failures import break_reason, failure_of, traced_site
 from .isolation import compiling_apart
-
-MARK = "ampexplore_autocast"
-
-
-@dataclass(slots=True, frozen=True)
-class AutocastMark:
-    """Left on an FX node that was traced inside a listed op. `casts`: autocast changed a dtype here."""
-
-    op: str
-    policy: str
-    dtype: str
-    casts: bool
-
-
-class Origin(NamedTuple):
-    """The autograd node that a line of compiled autograd's code belongs to, and its eager forward op."""
-
-    file: str
-    position: int
-    name: str
-    forward_id: str | None
-
-
-@dataclass(slots=True)
-class CompiledGraph:
-    """One graph of dynamo's and what AOTAutograd made of it.
-
-    `modules` (id and class), `stack` and `site` are what was running in Python around it; `inputs` names its
-    placeholders where the capture knows them.
-    """
-
-    dynamo: fx.GraphModule
-    inputs: list[tuple[str, Role]]
-    modules: list[tuple[int, str]]
-    stack: list[tuple[str, int]]
-    site: Site | None
-    autocast: str | None
-    forward: fx.GraphModule | None = None
-    backward: fx.GraphModule | None = None
-    aot_failure: Failure | None = None
-    runs: int = 0
-
-
-@dataclass(slots=True)
-class Compilation:
-    """`loose_ops` counts the ops of the compiled code that ran outside every graph."""
-
-    graphs: list[CompiledGraph] = field(default_factory=list)
-    breaks: list[GraphBreak] = field(default_factory=list)
-    failure: Failure | None = None
-    raised: dict[int, fx.Node] = field(default_factory=dict)  # By the id of the exception.
-    failed_node: fx.Node | None = None
-    real_dtypes: dict[fx.Node, list[str]] = field(default_factory=dict)  # Where tracing had others.
-    origins: dict[tuple[str, int], Origin] = field(default_factory=dict)  # By file and line.
-    loose_ops: int = 0
 
 
 def compile_and_run(
@@ -102,7 +46,7 @@ def compile_and_run(
         try:
             compiled = backend.compiled(program.fn)
         except Exception as refusal:
-            return Compilation(failure=_failure(refusal, "forward"))
+            return Compilation(failure=failure_of(refusal, "forward"))
         with backend.in_charge():
             progress("tracing with dynamo")
             outcome = backend.run.step(compiled, mode, backend)
@@ -175,7 +119,7 @@ class Backend(FaithfulMode):
 
     def note(self, outcome: Outcome) -> None:
         if outcome.exception:
-            self.result.failure = _failure(outcome.exception, outcome.phase)
+            self.result.failure = failure_of(outcome.exception, outcome.phase)
             self.result.failed_node = self.result.raised.get(id(outcome.exception))
 
     def watching(self) -> Any:
@@ -207,7 +151,7 @@ class Backend(FaithfulMode):
         except (exc.RestartAnalysis, *exceptions_allowed_to_be_fallback):
             raise  # Dynamo's own control flow.
         except Exception as error:
-            graph.aot_failure, runnable = _failure(error, "forward"), _Stepper(module, self.result).run
+            graph.aot_failure, runnable = failure_of(error, "forward"), _Stepper(module, self.result).run
         self.result.graphs.append(graph)
         self._progress("running forward")
 
@@ -283,7 +227,7 @@ class Backend(FaithfulMode):
 
         def log_graph_break(*args: Any, **kwargs: Any) -> Any:
             if (error := kwargs.get("exc")) is not None:
-                found = GraphBreak(_break_reason(str(error)), _traced_site(error) or self._program.site)
+                found = GraphBreak(break_reason(str(error)), traced_site(error) or self._program.site)
                 if found not in self.result.breaks:
                     self.result.breaks.append(found)
             return log(*args, **kwargs)
@@ -294,27 +238,3 @@ class Backend(FaithfulMode):
 def _in_compiled_region() -> bool:
     """The loss that the capture adds is outside torch.compile, as it would be for the user."""
     return any(frame.f_code.co_name == "compile_wrapper" for frame in frames.outward(sys._getframe()))
-
-
-def _traced_site(error: BaseException) -> Site | None:
-    stack = getattr(error, "real_stack", None) or ()
-    return frames.pick_sites((frame.filename, frame.lineno) for frame in reversed(stack))[0]
-
-
-def _break_reason(message: str) -> str:
-    """Dynamo's heading and explanation, without its hints and links."""
-    heading, _, rest = message.strip().partition("\n")
-    explanation = re.search(r"Explanation: (.*)", rest)
-    return f"{heading.rstrip('.')}: {explanation.group(1).strip()}" if explanation else heading
-
-
-def _failure(error: Exception, phase: Phase) -> Failure:
-    inner = getattr(error, "inner_exception", error)  # Dynamo wraps what a backend raises.
-    if frames.raised_within(inner, os.path.dirname(__file__)) and (refusal := missing_api("This stage", inner)):
-        return Failure(type(refusal).__name__, str(refusal), phase)
-    message = re.split(r"\n\s*(?:from user code:|While executing|Hint:)", str(error))[0]
-    if found := re.search(r"Dynamo failed to run FX node with fake tensors: .*?: got (.*)", message, re.DOTALL):
-        message = f"Dynamo could not trace a call: {found.group(1)}"
-    traced = re.findall(r'File "(.*)", line (\d+)', str(error).partition("Original traceback:")[2])
-    site = _traced_site(error) or frames.pick_sites((file, int(line)) for file, line in reversed(traced))[0]
-    return Failure(type(error).__name__, message.strip(), phase, site or frames.raised_at(error))

@@ -17,8 +17,10 @@ from ...model.graph import Failure
 from ..compat import C, patched
 from ..control_flow import compiling_for_torch
 from ..eager.steps import outline
-from ..program import Program, steps_behind
-from .backend import Backend, Compilation, Origin, compiling
+from ..program import Program
+from ..run import steps_behind
+from .backend import Backend, compiling
+from .compilation import Compilation, Origin
 
 NOTE = "Forward ran eagerly. Compiled autograd captured its backward, shown here as ATen ops."
 

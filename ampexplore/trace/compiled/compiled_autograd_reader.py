@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...model.graph import GRADIENT_SUM, Call, Node, Phase, Stage, engine_call
+from ...model.graph import GRADIENT_STORE, GRADIENT_SUM, Call, Node, Phase, Stage, engine_call
 from ...model.recording import Recording
 from . import fx_nodes
 from .aot_reader import ForwardReader
-from .backend import CompiledGraph, Origin
+from .compilation import CompiledGraph, Origin
 from .dynamo_reader import DynamoReader
 
 
@@ -43,7 +43,7 @@ class StepReader(DynamoReader):
             call.names_dtype = fx_nodes.names_dtype(node)
         elif node.target is torch.add:
             return engine_call(GRADIENT_SUM, forward, self.index)
-        elif origin and origin.name == "AccumulateGrad" and origin not in self._step_calls:
+        elif origin and origin.name == GRADIENT_STORE and origin not in self._step_calls:
             call = self._step_calls[origin] = self._storing_call(node)
         else:
             name = origin.name if origin else fx_nodes.written_name(node)
@@ -55,7 +55,7 @@ class StepReader(DynamoReader):
         """Storing a gradient has no forward op, so it goes with the op that made the gradient."""
         makers = (self.nodes[operand].call for operand in node.all_input_nodes if operand in self.nodes)
         maker = next((call for call in makers if call.site), Call(""))
-        return Call("AccumulateGrad", "backward", maker.scope, maker.site, maker.user_site, self.index)
+        return Call(GRADIENT_STORE, "backward", maker.scope, maker.site, maker.user_site, self.index)
 
 
 class CompiledAutogradReader(ForwardReader):

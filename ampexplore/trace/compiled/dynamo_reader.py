@@ -12,7 +12,7 @@ from ...model.dtypes import name_of
 from ...model.graph import Call, Node, Phase, Scope, Stage
 from ...model.recording import Settings
 from . import fx_nodes
-from .backend import CompiledGraph
+from .compilation import CompiledGraph
 from .fx_reader import GraphReader
 
 

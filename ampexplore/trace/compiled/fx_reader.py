@@ -8,7 +8,7 @@ from ...model.graph import Call, Node, Phase, Stage, Value
 from ...model.recording import ID_PREFIXES
 from ..eager.values import describe_tensor
 from . import fx_nodes
-from .backend import MARK, CompiledGraph
+from .compilation import MARK, CompiledGraph
 
 
 class GraphReader:

@@ -15,7 +15,7 @@ import torch
 from torch._dynamo import convert_frame, eval_frame, pgo, utils
 from torch._functorch import config as aot_config
 
-from ..compat import C, patched
+from ..compat import C, patched, refill
 from ..frames import owner
 
 _NOISY_LOGGERS = ("torch._", "torch.fx")
@@ -45,19 +45,14 @@ def compiling_apart() -> Iterator[None]:
             )
         )
         counts = {name: counter.copy() for name, counter in utils.counters.items()}
-        stack.callback(_put_back, utils.counters, counts)
+        stack.callback(refill, utils.counters, counts)
         for table in (eval_frame.cached_backends, utils.warn_once_cache, utils.guard_failures):
-            stack.callback(_put_back, table, table.copy())
+            stack.callback(refill, table, table.copy())
         stack.callback(utils.graph_break_reasons.__setitem__, slice(None), list(utils.graph_break_reasons))
         # The first compile of a process turns this off for good.
         distribution = torch.distributions.Distribution
         stack.enter_context(patched(distribution, "_validate_args", distribution._validate_args))
         yield
-
-
-def _put_back(table: Any, before: Any) -> None:
-    table.clear()
-    table.update(before)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from .specs import Invocation, TensorSpec, invocation
 if TYPE_CHECKING:
     from ..eager.calls import Pending
     from ..eager.recorder import Recorder
-    from ..program import Run
+    from ..run import Run
 
 _STRIDED = torch.strided
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...analysis.upcasts import marked
 from ...model.decomposition import LEVEL_TITLES, Expansion, Level, Step, Why
+from ...model.op_names import MATRIX_KERNELS
 from ..compat import unobserved
 from ..ops import Args, Kwargs, Op, describe, tensors_at
 from .registry import COMPOSITE, Registry, defined_at, qualified_name, tracing_kernel
@@ -25,10 +26,6 @@ Table = Mapping[Any, Callable[..., Any]]
 
 _TABLE_NAMES = {"core": "the core ATen table", "inductor": "inductor's table", "prims": "torch's reference table"}
 _LOWERING = "torch._inductor.lowering"  # It takes a second to import, and a few rules assume that it was.
-# Some of their references widen to float32 and some do not, which says nothing of the kernels.
-_MATRIX_KERNELS = frozenset(
-    "mm addmm bmm baddbmm addbmm mv addmv dot vdot _addmm_activation convolution convolution_backward".split()
-)
 
 
 @cache
@@ -76,7 +73,7 @@ class References:
         self, level: Level, op: Op, called: Invocation | None, ran: Step, traced: tuple[str, ...]
     ) -> Expansion:
         name = qualified_name(op)
-        if level == "prims" and op.base in _MATRIX_KERNELS:
+        if level == "prims" and op.base in MATRIX_KERNELS:  # Whether its reference widens says nothing of it.
             return Expansion(level, "matrix", _whole(level, op, {}), traced)
         try:
             table = _table(level)
@@ -147,7 +144,7 @@ class _Expander(TorchDispatchMode):
         op = describe(func)
         if op.bookkeeping or (op.base == "copy_" and not self._open):  # Functionalization's write-back.
             return func(*args, **kwargs)
-        rule = None if self._level == "prims" and op.base in _MATRIX_KERNELS else self._table.get(func)
+        rule = None if self._level == "prims" and op.base in MATRIX_KERNELS else self._table.get(func)
         result = self._follow(op, rule, defined_at(rule), args, kwargs) if rule else NotImplemented
         if result is NotImplemented and self._registry.splits(op):
             result = self._follow(op, func.decompose, COMPOSITE, args, kwargs)
@@ -195,7 +192,7 @@ def _compared(expansion: Expansion, ran: Step) -> Expansion:
 
 def _whole(level: Level, op: Op, table: Table) -> Why:
     name, title = qualified_name(op), _TABLE_NAMES[level]
-    if level == "prims" and op.base in _MATRIX_KERNELS:
+    if level == "prims" and op.base in MATRIX_KERNELS:
         return Why(f"{name} is a matrix kernel: the dtype that it accumulates in is up to the backend.")
     if op.name.startswith("prims."):
         return Why(f"{name} is a primitive.")

@@ -19,15 +19,16 @@ from .. import frames, stages
 from ..ambient import autocast_nesting
 from ..autocast.kernels import AutocastKernels
 from ..names import Names
-from ..program import Program, Run, only_capture
+from ..program import Program, only_capture
+from ..request import checked_rules
+from ..run import Run
 from ..undo import NoUndo
 from .observer import EagerObserver
 
 
 def settings_for(rules: Any) -> Settings:
     """A first guess: only the ops will tell the dtype, the mode and whether an accelerator is used."""
-    if rules is not None and (rules := str(rules).lower()) not in RULES:
-        raise ValueError(f"rules={rules!r} is not known. Choose {', '.join(map(repr, RULES))}.")
+    rules = None if rules is None else checked_rules(rules)
     present = torch.accelerator.current_accelerator(check_available=True)
     device = present.type if present and present.type in RULES and rules in (None, present.type) else "cpu"
     rules = rules or device
@@ -49,6 +50,8 @@ def observed(recording: Recording) -> Iterator[None]:
                 yield
         except Exception as error:
             run.outcome.exception = error
+            if refusal := frames.lacking_in_torch("record()", error):
+                raise refusal from error
             raise
         except BaseException as stop:
             run.outcome.notes.append(f"The block was cut short by {type(stop).__name__}.")

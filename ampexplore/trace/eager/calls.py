@@ -16,7 +16,7 @@ from ...model.graph import GRADIENT_STORE, GRADIENT_SUM, Call, Node, Phase, Scop
 from .. import frames
 from ..compat import BACKWARD_CALLS, C
 from ..ops import Args, Kwargs, describe
-from ..program import Run
+from ..run import Run
 from .sequence import Sequence
 
 _OPTIMIZER_FILES = ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py")

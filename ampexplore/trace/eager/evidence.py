@@ -17,13 +17,13 @@ from typing import Any
 import torch
 from torch.optim import optimizer as optimizers
 
-from ...model.dtypes import AUTOCAST_DTYPES
+from ...model.dtypes import HALVES
 from ...model.evidence import Event, EventKind, FunctionCall, Method, Output, Region, StaleCast
 from ...model.graph import Node, Site, Stage
 from .. import decorators, frames
 from ..compat import address_of, patched, unobserved
 from ..ops import Args, Kwargs, Op, tensors_among, tensors_at
-from ..program import Run
+from ..run import Run
 from ..structures import all_tensors, map_tensors
 from .calls import Steps
 from .ranges import has_plain_values
@@ -196,7 +196,7 @@ class EvidenceWitness(Witness):
                     self._evidence.peaks[node.id] = peak
 
     def _on_cast(self, node: Node, args: Args, kwargs: Kwargs, result: torch.Tensor) -> None:
-        if (after := node.outputs[0]).dtype not in AUTOCAST_DTYPES or not node.inputs:
+        if (after := node.outputs[0]).dtype not in HALVES or not node.inputs:
             return
         source, before = args[0], node.inputs[0]
         if not self.recorder.values.ranges.has(before):  # It is fake, sparse or the like.

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ...model.formats import FLOAT16_MAX
 from ...model.graph import Value
 from ..compat import C, is_dense
 
@@ -31,7 +32,7 @@ def _as_bfloat16(number: float) -> float:
     return struct.unpack("f", struct.pack("I", (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000))[0]
 
 
-_ROUNDINGS = {"float16": (_as_float16, 1e-2, 65504.0), "bfloat16": (_as_bfloat16, 1e-30, 1e38)}
+_ROUNDINGS = {"float16": (_as_float16, 1e-2, FLOAT16_MAX), "bfloat16": (_as_bfloat16, 1e-30, 1e38)}
 
 
 class Ranges:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from ...errors import TorchTooDifferent, resting_on_torch
 from ...model.dtypes import name_of
-from ...model.graph import GRADIENT_STORE, Node, Scope, Site, Value
+from ...model.graph import GRADIENT_STORE, Node, Scope, Site, Value, position
 from ..autocast.cast_lists import LOWER
 from ..compat import C, has_python_kernel, is_dense, key_set, unobserved
 from ..dispatch import FaithfulMode
 from ..keys import Caller
 from ..ops import Args, Kwargs, Op, tensors_among, tensors_at
-from ..program import Run
 from ..ranks import local
+from ..run import Run
 from ..structures import named_tensors
 from .calls import Calls, Pending
 from .sequence import Sequence
@@ -29,7 +31,7 @@ _NONE: list[torch.Tensor] = []
 
 
 class Recorder(FaithfulMode):
-    """`unrecorded` counts ops past the limit."""
+    """`unrecorded` counts ops past the limit. `turned_off` says which features this torch lacks a part for."""
 
     def __init__(self, run: Run, with_function_mode: Callable[[], Any]) -> None:
         super().__init__(run.program.settings, run.kernels, run.undo)
@@ -46,6 +48,7 @@ class Recorder(FaithfulMode):
         self._device = run.program.settings.device
         self._with_function_mode = with_function_mode
         self._unseen_work = self.unrecorded = 0
+        self.turned_off: dict[str, None] = {}
         self._step_casts: list[Node] = []
         self.undo.is_fresh, self.undo.follows_ops = self.values.is_fresh, False
 
@@ -98,6 +101,15 @@ class Recorder(FaithfulMode):
             self._find_reused_casts(node, [args[0]])
         self._end(op, node, args, {}, result)
         return result
+
+    @contextmanager
+    def optional(self, feature: str) -> Iterator[None]:
+        """Around work that the stage can do without."""
+        try:
+            with resting_on_torch(feature):
+                yield
+        except TorchTooDifferent as refusal:
+            self.turned_off[str(refusal)] = None
 
     def forget_witnesses(self) -> None:
         self.witnesses.clear()
@@ -168,7 +180,7 @@ class Recorder(FaithfulMode):
     def mark_engine_casts(self) -> None:
         """A cast that ends a step of backward is the engine's: it gives each gradient the dtype of its input."""
         for cast in self._step_casts:
-            at, is_read = int(cast.id[1:]) + 1, False
+            at, is_read = position(cast) + 1, False
             while not is_read and at < len(self.nodes) and self.nodes[at].call is cast.call:
                 at, is_read = at + 1, cast.outputs[0] in self.nodes[at].inputs
             if not is_read:

@@ -21,8 +21,6 @@ from .calls import Steps
 from .values import describe_tensor
 from .witness import Witness
 
-_SavedTensor = C._autograd.SavedTensor
-
 
 @dataclass(slots=True)
 class _Found:
@@ -41,6 +39,10 @@ class SavedWitness(Witness):
     def on_backward(self, steps: Steps) -> None:
         if C._current_graph_task_id() != -1:  # A reentrant checkpoint: what it saves was recomputed just now.
             return
+        with self.recorder.optional("Listing the tensors saved for backward"):
+            self._largest = max(self._largest, self._saved_by(steps), key=lambda all_: sum(one.nbytes for one in all_))
+
+    def _saved_by(self, steps: Steps) -> list[_Found]:
         savers = [(step, node) for step, known in steps.items() if _slots(step.__class__) and (node := known.forward)]
         found: dict[int, _Found] = {}
         for step, node in sorted((pair for pair in savers if pair[1].id), key=lambda pair: position(pair[1])):
@@ -52,7 +54,7 @@ class SavedWitness(Witness):
                     nbytes = value.nbytes or 0 if storage is None else storage.nbytes()
                     if nbytes and not _is_python_number(value):
                         found[key] = _Found(node, value, nbytes, weakref.ref(tensor))
-        self._largest = max(self._largest, list(found.values()), key=lambda all_: sum(one.nbytes for one in all_))
+        return list(found.values())
 
     def finish(self, stage: Stage) -> None:
         stage.kept = [
@@ -102,7 +104,7 @@ def _within(saved: Any) -> Iterator[torch.Tensor]:
     elif isinstance(saved, (list, tuple)):
         for part in saved:
             yield from _within(part)
-    elif isinstance(saved, _SavedTensor):
+    elif isinstance(saved, C._autograd.SavedTensor):
         yield from _within(getattr(saved, "data", None))
         if (unpack := getattr(saved, "unpack_hook", None)) and (frame := _checkpoint_behind(unpack)):
             yield from _within(getattr(frame, "saved_args", None))

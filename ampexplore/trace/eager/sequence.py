@@ -7,7 +7,7 @@ import threading
 from functools import cache
 from typing import Any
 
-from ...model.graph import Node
+from ...model.graph import Node, position
 from ..compat import C
 
 _next_number = C._autograd._get_sequence_nr
@@ -58,7 +58,7 @@ class Sequence:
             return self.view_used_by.get(owner)
         # An op that saves a copy of its operand lets the copy claim its number, and an
         # in-place write to a view makes its CopySlices after it has run.
-        index = int(owner.id[1:])
+        index = position(owner)
         nearby = [self._nodes[index + i] for i in (0, *_NEIGHBOURS) if 0 <= index + i < len(self._nodes)]
         for node in nearby:
             fits = node.short_op.endswith("_") if name == "copyslices" else _plain(node.short_op) == name

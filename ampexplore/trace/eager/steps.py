@@ -11,7 +11,7 @@ from ...model.recording import Recording
 from .witness import Witness
 
 if TYPE_CHECKING:
-    from ..program import Run
+    from ..run import Run
     from .calls import Steps
     from .recorder import Recorder
 

@@ -13,7 +13,7 @@ from ...model.recording import Recording
 from ..ops import Args, Kwargs, Op
 
 if TYPE_CHECKING:
-    from ..program import Run
+    from ..run import Run
     from .calls import Steps
     from .recorder import Recorder
 

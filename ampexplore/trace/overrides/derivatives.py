@@ -9,13 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..compat import C
+from ..compat import GENERATED_FOR_OP, C
 from ..ops import Args, Kwargs, describe, tensors_among
-
-_GENERATED_FOR_OP = "GeneratedBackwardFor_"
 
 
 def is_needed(args: Args, kwargs: Kwargs) -> bool:
@@ -67,8 +64,8 @@ def _check(subject: str, results: list[torch.Tensor], steps: list[Any], custom_o
     falls_back = is_cut or any("NotImplemented" in name for name in names)
     missing = []
     for custom in custom_ops:
-        generated = _GENERATED_FOR_OP + str(custom).replace(".", "_")
-        if definition := OPDEFS.get(custom._schema.name):
+        generated = GENERATED_FOR_OP + str(custom).replace(".", "_")
+        if definition := torch._library.custom_ops.OPDEFS.get(custom._schema.name):
             lacks = definition._backward_fn is None and any(name.startswith(generated) for name in names)
         else:
             lacks = falls_back and not custom.has_kernel_for_dispatch_key(C.DispatchKey.Autograd)

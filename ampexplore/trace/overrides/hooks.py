@@ -13,9 +13,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch._subclasses import functional_tensor
 from torch.fx.experimental import proxy_tensor
 
+from ...errors import resting_on_torch
 from ..compat import C, patched
 from ..ops import Args, Kwargs
 from . import replaced, whole
@@ -48,9 +49,10 @@ def applied(rules: Iterable[Rule]) -> Iterator[None]:
     """Within the block these rules hold too, and win over those around it."""
     with ExitStack() as stack:
         if rules := list(rules):
-            stack.enter_context(_disk_caches_off())
-            stack.callback(_change, [], rules)
-            _change(rules, [])
+            with resting_on_torch("preserve() or override()"):
+                stack.enter_context(_disk_caches_off())
+                stack.callback(_change, [], rules)
+                _change(rules, [])
         yield
 
 
@@ -119,14 +121,15 @@ def _hook_operator(op: Any) -> None:
             kernels[key] = partial(at_autograd, op.py_kernels.get(resolved) or partial(op._op_dk, resolved))
     _installed.callback(op._dispatch_cache.clear)
     _installed.enter_context(_with_entries(op.py_kernels, kernels))
-    if FunctionalTensorMode not in op.python_key_table:
-        _installed.enter_context(_with_entries(op.python_key_table, {FunctionalTensorMode: at_functionalization}))
+    if (mode := functional_tensor.FunctionalTensorMode) not in op.python_key_table:
+        _installed.enter_context(_with_entries(op.python_key_table, {mode: at_functionalization}))
     _installed.enter_context(patched(op, "decompose", decompose))
     op._dispatch_cache.clear()
 
 
 def _hook_tracing(ops: set[Any]) -> None:
-    functionalize, look_up = FunctionalTensorMode.__torch_dispatch__, proxy_tensor.maybe_handle_decomp
+    functional_mode = functional_tensor.FunctionalTensorMode
+    functionalize, look_up = functional_mode.__torch_dispatch__, proxy_tensor.maybe_handle_decomp
 
     # The ops of a composite that functionalization splits do not pass the Python dispatcher.
     def dispatch(mode: Any, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
@@ -144,7 +147,7 @@ def _hook_tracing(ops: set[Any]) -> None:
         is_kept = op in ops and any(op in rule.ops and not rule.impl for rule in _rules)
         return NotImplemented if is_kept else look_up(mode, op, *args, **kwargs)
 
-    _installed.enter_context(patched(FunctionalTensorMode, "__torch_dispatch__", dispatch))
+    _installed.enter_context(patched(functional_mode, "__torch_dispatch__", dispatch))
     _installed.enter_context(patched(proxy_tensor, "maybe_handle_decomp", look_up_decomposition))
 
 

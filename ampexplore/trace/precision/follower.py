@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...model.accuracy import CallSite
-from ..compat import C, unobserved
+from ..compat import HALF_DTYPES, C, unobserved
 from ..eager.calls import call_name
 from ..ops import Args, Kwargs
 from .distance import Distance, distance, max_abs, mismatches
@@ -18,7 +18,6 @@ from .gradients import GradientRange
 from .interceptors import AllInFloat32
 from .sites import in_backward
 from .tape import Entry, Path, Tape, results_of
-from .widen import HALVES
 
 
 class Follower(AllInFloat32):
@@ -36,7 +35,10 @@ class Follower(AllInFloat32):
         self.choices: dict[CallSite, int] = defaultdict(int)
         self._tape = tape
         self._half_sites = {
-            entry.site for entry in tape.entries.values() for h in entry.results.values() if h.tensor.dtype in HALVES
+            entry.site
+            for entry in tape.entries.values()
+            for h in entry.results.values()
+            if h.tensor.dtype in HALF_DTYPES
         }
         self._hooks = ExitStack()
 

@@ -15,12 +15,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...model.accuracy import CallSite
 from .. import quiet_mode
-from ..compat import C, patched, unobserved
+from ..compat import HALF_DTYPES, C, patched, unobserved
 from ..eager.calls import call_name
 from ..eager.functions import APPLY_IS_NATIVE
 from ..ops import Args, Kwargs, Op, tensors_among
 from .sites import Locator
-from .widen import HALVES, map_arguments, targets, widened, without_autocast
+from .widen import map_arguments, targets, widened, without_autocast
 
 _ATTENTION = "multi_head_attention_forward"  # The eager stage names the calls within it.
 
@@ -97,7 +97,7 @@ class _Widening(Interceptor):
     def hook(self, stack: ExitStack) -> None:
         super().hook(stack)
         self.hook_scripts(stack)
-        if torch.get_default_dtype() in HALVES:
+        if torch.get_default_dtype() in HALF_DTYPES:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self._dtype)
 
@@ -141,7 +141,7 @@ class AllInFloat32(_Widening):
         self.leak: str | None = None
 
     def before_op(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]) -> None:
-        if op.kind == "op" and not self.leak and any(tensor.dtype in HALVES for tensor in tensors):
+        if op.kind == "op" and not self.leak and any(tensor.dtype in HALF_DTYPES for tensor in tensors):
             self.leak = op.name
 
     def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -254,7 +254,7 @@ class StandingPins(quiet_mode.QuietMode):
 
 def writes_half(func: Any, args: Args, kwargs: Kwargs) -> bool:
     with C.DisableTorchFunction():
-        return any(target.dtype in HALVES for target in targets(func, args, kwargs))
+        return any(target.dtype in HALF_DTYPES for target in targets(func, args, kwargs))
 
 
 def in_float32(func: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -21,12 +21,12 @@ from ...model.accuracy import CallSite
 from ...model.recording import Recording
 from ...model.repair import Patch
 from .. import frames
+from ..compat import HALF_DTYPES
 from ..eager.calls import call_name
 from ..ops import Args, Kwargs
 from ..program import Program
 from .interceptors import Pins, in_float32, writes_half
 from .sites import Locator, in_backward, is_outside_torch, users_frames
-from .widen import HALVES
 
 _TAKEN = frozenset("functools torch HALF widen in_float32 Float32Calls run_with with_float32_calls path layer".split())
 
@@ -136,7 +136,7 @@ def is_whole(owner: Owner, sites: Iterable[CallSite], recording: Recording) -> b
         return False
     if frames.owner(getattr(getattr(type(module).forward, "__code__", None), "co_filename", "")) != "torch":
         return False
-    if any(tensor.dtype in HALVES for tensor in (*module.parameters(), *module.buffers())):
+    if any(tensor.dtype in HALF_DTYPES for tensor in (*module.parameters(), *module.buffers())):
         return False
     paths = {call.module for call, _ in recording.stages["eager"].calls()}
     own = next(iter(sites)).module

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 
 from ...model.accuracy import CallSite
-from ..compat import C
+from ..compat import HALF_DTYPES, C
 from .distance import Distance, at_least_float32, distance, is_finite, plain, squares, without_masks
 from .draws import Draws
 from .tape import Entry, Held, Tape, results_of
-from .widen import HALVES, map_arguments, widened, without_autocast
+from .widen import map_arguments, widened, without_autocast
 
 
 class _Gradients:
@@ -154,7 +154,7 @@ def _effect(gradient: torch.Tensor, rounded: torch.Tensor, exact: torch.Tensor) 
 
 
 def _in_float32(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.dtype in HALVES:
+    if tensor.dtype in HALF_DTYPES:
         return tensor.float()
     return tensor.clone() if tensor.is_inference() else tensor.detach()
 

@@ -13,7 +13,8 @@ from torch import nn
 from ...model.accuracy import CallSite
 from .. import frames
 from ..compat import C
-from ..program import Program, Run
+from ..program import Program
+from ..run import Run
 
 MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 _OUTERMOST = (Run.attempt.__code__, torch.autograd.graph._engine_run_backward.__code__)

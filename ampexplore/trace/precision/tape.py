@@ -12,13 +12,13 @@ import torch
 from torch.optim import optimizer as optimizers
 
 from ...model.accuracy import CallSite
-from ..compat import C, storage_of, unobserved
+from ..compat import HALF_DTYPES, C, storage_of, unobserved
 from ..eager.calls import call_name
 from ..ops import Args, Kwargs, Op, tensors_among, tensors_at
 from .draws import Source, generator_of, is_random, state_of
 from .interceptors import Pins
 from .sites import Locator, in_backward
-from .widen import HALVES, map_arguments, targets
+from .widen import map_arguments, targets
 
 _BACKWARD_CALLS = ("backward", "grad")
 _CASTS = frozenset("to float half bfloat16 type type_as contiguous".split())
@@ -157,7 +157,7 @@ class Tape(Pins):
         if (entry := self._entry) is not None:
             if entry.operands is None:
                 self._begin(entry)
-            entry.in_half = entry.in_half or any(tensor.dtype in HALVES for tensor in tensors)
+            entry.in_half = entry.in_half or any(tensor.dtype in HALF_DTYPES for tensor in tensors)
             entry.is_repeatable &= "c10d" not in op.name
             if entry.generator is None and is_random(op.overload):
                 source = generator_of(args, kwargs)
@@ -200,7 +200,7 @@ class Tape(Pins):
         operands = entry.operands or []
         given = {held.address for held in operands}
         entry.written &= given
-        entry.in_half = entry.in_half or any(tensor.dtype in HALVES for tensor in results)
+        entry.in_half = entry.in_half or any(tensor.dtype in HALF_DTYPES for tensor in results)
         is_affected = entry.in_half or any(held.affected for held in operands)
         for position, tensor in enumerate(results):
             address = _address(tensor)
@@ -211,7 +211,7 @@ class Tape(Pins):
                 if address not in given:
                     self._makers[address] = entry.site
                 if entry.in_half and tensor.is_floating_point():
-                    maker = self._makers.get(address) if tensor.dtype in HALVES else entry.site
+                    maker = self._makers.get(address) if tensor.dtype in HALF_DTYPES else entry.site
                     self.pin_for.setdefault(entry.site, maker or entry.site)
 
     def _hold(self, tensor: torch.Tensor) -> Held:

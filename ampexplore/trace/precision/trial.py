@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from ...model.accuracy import FLOAT16_MAX, CallSite
-from ..compat import C, unobserved
+from ...model.accuracy import CallSite
+from ...model.formats import FLOAT16_MAX
+from ..compat import HALF_DTYPES, C, unobserved
 from ..eager.calls import call_name
 from ..ops import Args, Kwargs, tensors_among
 from .distance import is_finite, plain
 from .interceptors import Pins, in_float32, writes_half
 from .owners import Owners, Reached
 from .sites import Locator, in_backward
-from .widen import HALVES
 
 
 class Trial(Pins):
@@ -73,7 +73,7 @@ class Trial(Pins):
         if in_backward() or C._functorch.peek_interpreter_stack() is not None or "empty" in call_name(func):
             return False
         with unobserved():
-            bad = [plain(t) for t in tensors_among([result]) if t.dtype in HALVES and not is_finite(t)]
+            bad = [plain(t) for t in tensors_among([result]) if t.dtype in HALF_DTYPES and not is_finite(t)]
             if not bad or writes_half(func, args, kwargs):
                 return False
             if any(tensor.isnan().any() or (tensor == math.inf).any() for tensor in bad):

@@ -7,10 +7,8 @@ from typing import Any
 
 import torch
 
-from ..compat import AUTOCAST_KEYS, C
+from ..compat import AUTOCAST_KEYS, HALF_DTYPES, C
 from ..ops import Args, Kwargs, tensors_among
-
-HALVES = (torch.float16, torch.bfloat16)
 
 _T: Any = torch.Tensor
 _HALF_TYPES = (torch.HalfTensor, torch.BFloat16Tensor, "torch.HalfTensor", "torch.BFloat16Tensor")
@@ -39,9 +37,9 @@ def widened(
 
     def wide(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
-            return widen(item) if item.dtype in HALVES and item.dtype is not dtype else item
+            return widen(item) if item.dtype in HALF_DTYPES and item.dtype is not dtype else item
         if isinstance(item, torch.dtype):
-            return dtype if item in HALVES else item
+            return dtype if item in HALF_DTYPES else item
         return dtype if func is _T.type and item in _HALF_TYPES else item
 
     if func in (_T.half, _T.bfloat16):

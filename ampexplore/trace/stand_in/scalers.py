@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..compat import patched
+from ..compat import patched, refill
 from . import origins
 from .remarks import Remarks, asking_frame, site_of
 
@@ -34,7 +34,7 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
         enabled = _asked[self].get("enabled", origins.UNKNOWN)
         if not enabled:
             return
-        stack.callback(_put_back, self, dict(vars(self)))
+        stack.callback(refill, vars(self), dict(vars(self)))
         given = {name: _asked[self].get(name, origins.UNKNOWN) for name in _NUMBERS}
         known = {name: value for name, value in given.items() if value is not origins.UNKNOWN}
         init(self, "cpu", **known)
@@ -58,8 +58,3 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
     if device == "cuda" and torch.cuda.amp.common.amp_definitely_not_available():
         for name in _ENTRIES:
             stack.enter_context(patched(scaler, name, turning_on(getattr(scaler, name))))
-
-
-def _put_back(thing: Any, attributes: dict[str, Any]) -> None:
-    vars(thing).clear()
-    vars(thing).update(attributes)

@@ -1,0 +1,33 @@
+"""Gives the recorded tensors and scopes the names that the user knows them by."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from ...model.graph import Scope
+from ..names import Names
+from .recorder import Recorder
+
+
+def name_everything(recorder: Recorder, names: Names, modules: dict[Scope, nn.Module]) -> None:
+    """Only once the run is over is it known which modules it used, and so which is the main one."""
+    outside = [(tensor, value) for ref, value in recorder.values.outside if (tensor := ref()) is not None]
+    # A weightless module that is made on the fly, such as a loss, counts as a part of its caller.
+    called = [m for scope, m in modules.items() if scope.parent is None or any(True for _ in m.parameters())]
+    names.settle(called, {id(tensor) for tensor, _ in outside})
+    for tensor, value in outside:
+        value.name, value.role = names.of(tensor)
+    for ref, value in recorder.gradients:
+        if (leaf := ref()) is not None and (name := names.of(leaf)[0]):
+            value.name, value.role = f"{name}.grad", "gradient"
+    placed: set[Scope] = set()
+
+    def place(scope: Scope | None) -> str:
+        if scope is not None and scope not in placed:
+            placed.add(scope)
+            path, outer = names.path(modules[scope]) if scope in modules else None, place(scope.parent)
+            scope.module = outer if path is None else path
+        return scope.module if scope else ""
+
+    for scope in {node.call.scope for node in recorder.nodes}:
+        place(scope)
