@@ -16,7 +16,8 @@ from programs import alarms, further, samples
 from torch import nn
 
 import ampexplore as ax
-from ampexplore.analysis.checks import CHECKS, formats, import_hint
+from ampexplore.analysis.checks import CHECKS, import_hint
+from ampexplore.model import formats
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -34,7 +35,7 @@ def overflowing():
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
-@given(st.floats(-65000, 65000, width=32), st.sampled_from(formats.HALVES))
+@given(st.floats(-65000, 65000, width=32), st.sampled_from(["float16", "bfloat16"]))
 def test_rounding_agrees_with_torch(value, dtype):
     stored = torch.tensor(value).to(getattr(torch, dtype))
     assert formats.rounded(value, dtype) == stored.item()
