@@ -104,7 +104,7 @@ class Ranges:
     def follow_copy(self, source: Value, value: Value) -> bool:
         """Rounding keeps order, so a copy's range follows from its operand's, unless it overflows or underflows."""
         if source.dtype == value.dtype or (source.dtype, value.dtype) in _WIDENINGS:
-            if is_known := self.has(source):
+            if is_known := source.device == value.device and self.has(source):
                 self.share(source, value)
             return is_known
         rounding = _ROUNDINGS.get(value.dtype) if source.dtype == "float32" and source.nonfinite == 0 else None
