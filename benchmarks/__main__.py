@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from ampexplore import progress
+
 found = {}
 for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
     if module.name != "__main__":
@@ -15,4 +17,5 @@ if unknown := [name for name in sys.argv[1:] if name not in found]:
 
 print(f"torch {torch.__version__}, Python {platform.python_version()}, {torch.get_num_threads()} threads")
 for name in sys.argv[1:] or found:
-    print(f"{name}: {found[name]()}", flush=True)
+    with progress.sent_to(lambda _: None):
+        print(f"{name}: {found[name]()}", flush=True)

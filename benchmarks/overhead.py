@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._debug_mode import DebugMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import ampexplore as ax
@@ -26,6 +30,28 @@ def train_step(model: torch.nn.Module, ids: torch.Tensor, autocast: bool = True)
     model.zero_grad()
 
 
+class BareCalls(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+class BareOps(TorchDispatchMode):
+    """With `BareCalls`, the least that any recorder of calls, ops and ranges must do. It keeps nothing."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            result = func(*args, **(kwargs or {}))
+            if type(result) is torch.Tensor and not func.is_view and result.numel():
+                for end in result.aminmax():
+                    end.item()
+            return result
+
+
+def bare_step(model: torch.nn.Module, ids: torch.Tensor, autocast: bool = True) -> None:
+    with BareCalls(), BareOps():
+        train_step(model, ids, autocast)
+
+
 def per_op(device: str = "cpu") -> str:
     model, ids = gpt2(64, device, **NARROW)
 
@@ -37,23 +63,30 @@ def per_op(device: str = "cpu") -> str:
             train_step(model, ids)
 
     ops = len(capture().table())
-    seconds = in_turns(7, plain=lambda: train_step(model, ids), ours=capture, debug=debug_mode)
-    ours, debug = ((seconds[name] - seconds["plain"]) / ops * 1e6 for name in ("ours", "debug"))
-    return f"narrow GPT-2, {ops:,} ops: adds {ours:.0f} us an op, DebugMode {debug:.0f} us: {ours / debug:.2f} times"
+    seconds = in_turns(
+        21, plain=lambda: train_step(model, ids), ours=capture, debug=debug_mode, bare=lambda: bare_step(model, ids)
+    )
+    ours, debug, bare = ((seconds[name] - seconds["plain"]) / ops * 1e6 for name in ("ours", "debug", "bare"))
+    return (
+        f"narrow GPT-2, {ops:,} ops: adds {ours:.0f} us an op, DebugMode {debug:.0f} us: {ours / debug:.2f} times; "
+        f"a bare pair of modes with ranges adds {bare:.0f} us"
+    )
 
 
 def full_size() -> str:
     model, ids = gpt2(256)
     seconds = in_turns(
-        3,
+        11,
         plain=lambda: train_step(model, ids, autocast=False),
+        bare=lambda: bare_step(model, ids, autocast=False),
         full=lambda: ax.capture(model, ids, {"labels": ids}, autocast=False),
         cuda=lambda: ax.capture(model, ids, {"labels": ids}, dtype="bf16", rules="cuda"),
     )
     plain = seconds["plain"]
     return (
         f"GPT-2 124M, 256 tokens, against its plain float32 step ({plain:.2f} s): float32 capture "
-        f"{seconds['full'] / plain:.2f} times, bfloat16 under CUDA's rules {seconds['cuda'] / plain:.2f} times"
+        f"{seconds['full'] / plain:.2f} times, bfloat16 under CUDA's rules {seconds['cuda'] / plain:.2f} times; "
+        f"a bare pair of modes with ranges {seconds['bare'] / plain:.2f} times"
     )
 
 

@@ -46,7 +46,7 @@ def _python_bytes(work: Callable[[], object]) -> float:
 def scaling() -> str:
     _each_part(1, _seconds)
     growth = {}
-    for name, measure, rounds in (("time", _seconds, 3), ("memory", _python_bytes, 1)):
+    for name, measure, rounds in (("time", _seconds, 5), ("memory", _python_bytes, 1)):
         trials = [[_each_part(layers, measure) for layers in (12, 122)] for _ in range(rounds)]
         small, large = ([min(trial[size][1][part] for trial in trials) for part in range(3)] for size in (0, 1))
         growth[name] = ", ".join(f"{part} {b / a:.1f}" for part, a, b in zip(PARTS, small, large, strict=True))

@@ -95,6 +95,24 @@ def test_a_users_tasks_and_the_controls(browser, tmp_path):
         expect(viewer.locator(".app")).to_have_css("background-color", "rgb(21, 23, 28)")
 
 
+PRICED = """
+import torch, ampexplore as ax
+def cost(x):
+    return x @ x  # between $5 and $6
+x = torch.full((4, 4), 200.0)
+run, other = (ax.capture(cost, x, dtype=dtype, mode="no_grad") for dtype in ("fp16", "bf16"))
+ax.diff(run, other)
+"""
+
+
+def test_other_outputs_keep_their_dollars_and_a_later_cell_reaches_the_explorer(browser, tmp_path):
+    with running_notebook(browser, tmp_path, PRICED, "run", "found = run.diagnose()") as page:
+        viewer = viewer_of(page)
+        viewer.locator(".box[data-node]").last.click()
+        expect(viewer.locator("aside")).to_contain_text("Confirmed", timeout=60_000)
+        expect(page.locator(".jp-RenderedHTML", has_text="against")).to_contain_text("between $5 and $6")
+
+
 SEVERAL = """
 import threading, time, torch, ipywidgets, ampexplore as ax
 threads, pause = set(), 0

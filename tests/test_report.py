@@ -116,6 +116,24 @@ def test_from_a_backward_node_to_its_forward_its_aot_nodes_and_its_decomposition
         pages.from_a_node_to_its_decomposition(viewer, "gelu", "erf")
 
 
+def test_the_decomposition_of_a_custom_backward_begins_with_the_forward_call(browser, tmp_path):
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x**3
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient.cos()
+
+    run = ax.capture(lambda x: Cube.apply(x).sum(), torch.ones(2, requires_grad=True))
+    with visit(browser, run.to_html(tmp_path / "report.html", "eager").as_uri()) as page:
+        viewer = viewer_of(page)
+        search(viewer, "cos")
+        viewer.get_by_text("Decompose →").click()
+        expect(viewer.locator(".dc-line").first).to_contain_text("Cube.apply(x)")
+
+
 def test_from_a_finding_to_its_node_its_line_and_its_spike(browser, tmp_path):
     with visit(browser, report(capture_case("attention_scores_overflow"), tmp_path)) as page:
         pages.from_a_finding_to_its_node_line_and_spike(viewer_of(page), "matmul", "", "# culprit")

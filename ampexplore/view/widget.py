@@ -54,6 +54,13 @@ class Explorer(anywidget.AnyWidget):
         self._verdicts: list[DisplayHandle] = []
         super().__init__(_head=self._make_head(), _packs=self._first_pack(stage), stage=stage, view=view)
         self.on_msg(self._receive)
+        if shell := get_ipython():
+            shell.events.register("post_run_cell", self._catch_up)
+
+    def close(self) -> None:
+        if (shell := get_ipython()) and self._catch_up in shell.events.callbacks["post_run_cell"]:
+            shell.events.unregister("post_run_cell", self._catch_up)
+        super().close()
 
     def _ipython_display_(self) -> None:
         """A widget is dead in a notebook that is opened again, so the verdict is an output of its own."""
@@ -83,7 +90,7 @@ class Explorer(anywidget.AnyWidget):
 
     def _make_head(self) -> dict[str, Any]:
         run = self.capture
-        settings = run._recording.settings
+        settings, self._shown = run._recording.settings, _measurements(run)
         can_rerun = run._program is not None and not self._alone
         works = ["diagnose", "accuracy", "repair"] if can_rerun and not settings.fake else []
         return payload.head(run._recording, run.findings, run.stages) | {
@@ -145,11 +152,19 @@ class Explorer(anywidget.AnyWidget):
                     self.capture.diagnose()
                 else:
                     self._keep_result(name)
-                self._head = self._make_head()
-            for handle in self._verdicts:
-                handle.update(notebook.verdict_output(self.capture, self._verdict_name), raw=True)
+            self._renew()
         except (Exception, KeyboardInterrupt) as error:
             self._trouble = _described(error)
+
+    def _catch_up(self, _: Any = None) -> None:
+        """A cell may have called `diagnose` or `accuracy`."""
+        if any(then is not now for then, now in zip(self._shown, _measurements(self.capture), strict=True)):
+            self._renew()
+
+    def _renew(self) -> None:
+        self._head = self._make_head()
+        for handle in self._verdicts:
+            handle.update(notebook.verdict_output(self.capture, self._verdict_name), raw=True)
 
     def _show(self, run: Capture) -> None:
         packs = {"stage/eager": payload.pack(run._recording, "stage/eager")}
@@ -191,6 +206,10 @@ class Explorer(anywidget.AnyWidget):
             if handler is not None:
                 signal.signal(signal.SIGINT, handler)
             self._progress = ""
+
+
+def _measurements(run: Capture) -> tuple[object, ...]:
+    return run._recording.diagnosis, run._recording.accuracy
 
 
 def _choices(settings: Settings) -> list[Any]:

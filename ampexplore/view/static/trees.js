@@ -16,7 +16,9 @@ export function treesView(stage, app) {
   async function entry(call) {
     const { id } = call.main;
     const { trees, treeOf } = await app.load(app.send ? `trees/${id}` : "trees").catch(() => ({ trees: [], treeOf: {} }));
-    const code = stage.sites[call.main.site]?.code;
+    // A tree begins with the forward call, and a custom backward has other lines.
+    const written = call.main.phase === "backward" ? stage.byId.get(call.main.forward) : call.main;
+    const code = stage.sites[written?.site]?.code;
     return { tree: trees[treeOf[id]], module: call.module, code, selected: call === app.node?.row, onselect: () => app.select(id) };
   }
 
