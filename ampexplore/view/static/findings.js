@@ -16,6 +16,11 @@ function prose(text) {
   return text.split(/`([^`]+)`/).map((piece, at) => (at % 2 ? h("code", {}, piece) : piece));
 }
 
+/** A long line of code breaks after a bracket, and not within a name. */
+function breakable(code) {
+  return code.split(/(?<=\()/).flatMap((piece) => [piece, h("wbr", {})]);
+}
+
 export function findingCard(finding, app) {
   const [cause] = finding.nodes;
   const where = [finding.severity, finding.check, finding.place, finding.module].filter(Boolean).join(" · ");
@@ -26,7 +31,7 @@ export function findingCard(finding, app) {
       h("p", { class: "muted" }, where),
       finding.rest && h("p", {}, prose(finding.rest)),
       finding.fix && h("p", {}, h("b", {}, "Fix: "), prose(finding.fix)),
-      finding.code && h("pre", { class: "code" }, finding.code),
+      finding.code && h("pre", { class: "code" }, breakable(finding.code)),
       finding.confirmed && h("p", {}, h("b", {}, "Confirmed: "), finding.confirmed)));
 }
 
