@@ -23,7 +23,8 @@ from torch import nn
 
 import ampexplore as ax
 from ampexplore import demo_model
-from ampexplore.view import levels, magnitudes
+from ampexplore.model.formats import LIMITS
+from ampexplore.view import levels
 
 NASTY = "=1+1</script><img src=x onerror=\"alert(1)\"> \\N '日本', <!--"
 
@@ -195,7 +196,7 @@ def test_every_colour_has_its_figure_beside_it(browser, tmp_path):
 
 
 def test_the_limits_are_those_of_torch():
-    for name, limits in magnitudes.LIMITS.items():
+    for name, limits in LIMITS.items():
         dtype = getattr(torch, name)
         assert limits[:2] == (torch.finfo(dtype).max, torch.finfo(dtype).smallest_normal)
         if name != "float64":

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from ..model.graph import Call, Node, Stage, principal
+from ..model.graph import Call, Node, Stage, position, position_of, principal
 
 # The reflected forms of Python's operators, and other spellings of one call.
 _SPELLINGS = {
@@ -148,7 +148,6 @@ def link_recomputation(eager: Stage) -> None:
             node.forward_id = None
     if not runs:
         return
-    position = {node.id: index for index, node in enumerate(eager.nodes)}
     # The weight cache may spare a cast in one pass and not in the other.
     forward = [n for n in eager.nodes if n.call.phase == "forward" and n.kind != "view" and n.reason != "autocast"]
     keys = [_repeat_key(node) for node in forward]
@@ -160,11 +159,11 @@ def link_recomputation(eager: Stage) -> None:
         starts = [
             i for i, key in enumerate(keys) if wanted and key == wanted[0] and keys[i : i + len(wanted)] == wanted
         ]
-        starts = [i for i in starts if position[forward[i].id] <= position[asker]]
+        starts = [i for i in starts if position(forward[i]) <= position_of(asker)]
         if starts:
-            end = min(starts, key=lambda i: abs(position[forward[i + len(wanted) - 1].id] - position[asker]))
+            end = min(starts, key=lambda i: abs(position(forward[i + len(wanted) - 1]) - position_of(asker)))
             twins.update({a.call: b.call for a, b in zip(working, forward[end:], strict=False)})
-            _extend_to_views(nodes, twins, eager, position)
+            _extend_to_views(nodes, twins, eager)
     for call, twin in twins.items():
         call.scope, unused = twin.scope, list(by_call[twin])
         for node in by_call[call]:
@@ -179,10 +178,10 @@ def link_recomputation(eager: Stage) -> None:
                 node.forward_id, node.call.scope = repeat.forward_id, repeat.call.scope
 
 
-def _extend_to_views(nodes: list[Node], twins: dict[Call, Call], eager: Stage, position: dict[str, int]) -> None:
+def _extend_to_views(nodes: list[Node], twins: dict[Call, Call], eager: Stage) -> None:
     """Calls that only make views lie between the others, in the same order in both passes."""
     matched = {twins[node.call] for node in nodes if node.call in twins}
-    span = [position[node.id] for node in eager.nodes if node.call in matched]
+    span = [position(node) for node in eager.nodes if node.call in matched]
     margin = sum(node.call not in twins for node in nodes)
     nearby = eager.nodes[max(0, min(span) - margin) : max(span) + margin + 1]
     unused = list(dict.fromkeys(n.call for n in nearby if n.call not in matched and n.call.phase == "forward"))

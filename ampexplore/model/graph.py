@@ -245,7 +245,11 @@ def is_collective(op: str) -> bool:
 
 def position(node: Node) -> int:
     """Its index in its stage."""
-    return int(node.id[1:])
+    return position_of(node.id)
+
+
+def position_of(node_id: str) -> int:
+    return int(node_id[1:])
 
 
 def engine_call(name: str, forward: Node | None, graph: int = 0) -> Call:

@@ -15,10 +15,13 @@ from . import ranks
 from .autocast.kernels import AutocastKernels
 from .autocast.tensor_cores import run_like_tensor_cores
 from .compat import AUTOCAST_KEYS, AUTOGRAD_KEYS, C, autocast_key, has_kernel, is_dense, key_set, never_compile
-from .keys import LAZY_VIEW_KEYS, Caller, Callers
+from .keys import Caller, Callers
 from .ops import Args, Kwargs, Op, describe, tensors_among
 from .undo import Undo
 
+# Torch turns off every dispatch key above Python inside a mode. Kernels rely on these.
+_LAZY_VIEW_KEYS = key_set("Conjugate", "Negative", "ZeroTensor")
+_WITH_AUTOCAST = _LAZY_VIEW_KEYS | AUTOCAST_KEYS
 _SNAPSHOT_KEY = key_set("PythonTLSSnapshot")
 _VIEW_TRACKING_KEY = key_set("ADInplaceOrView")
 _count_modes = C._len_torch_dispatch_stack
@@ -55,30 +58,28 @@ class FaithfulMode(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         with C.DisableTorchFunction():
             if (op := self._ops.get(id(func))) is None:
                 if not isinstance(func, torch._ops.OpOverload):
-                    return self.higher_order(func, args, kwargs or {})
+                    return self.higher_order(func, args, kwargs)
                 op = self._ops[id(func)] = describe(func)
+            if self._in_job and ranks.unwraps_itself(types):
+                return NotImplemented  # Its local ops and collectives come through here next.
+            if op.bookkeeping or (self._in_job and ranks.is_planning(types)):
+                return func(*args, **kwargs)
             if types or _count_modes():
-                if self._in_job and ranks.unwraps_itself(types):
-                    return NotImplemented  # Its local ops and collectives come through here next.
-                if self._in_job and ranks.is_planning(types):
-                    return func(*args, **(kwargs or {}))
-                return self.route(op, args, kwargs or {}, self.callers.unusual())
+                return self.route(op, args, kwargs, self.callers.unusual())
             if op.rearranges:
                 return self.rearrange(op, args)
-            return self.route(op, args, kwargs or {}, self.callers.plain())
+            return self.route(op, args, kwargs, self.callers.plain())
 
     def route(self, op: Op, args: Args, kwargs: Kwargs, caller: Caller) -> Any:
-        if op.bookkeeping:
-            return op.overload(*args, **kwargs)
         is_one = op.is_unary and isinstance(args[0], torch.Tensor)
         tensors = [args[0]] if is_one else tensors_among(args, kwargs.values())
         if op.composite and _runs_composite_kernel(op, tensors):
             return self.open_composite(op, args, kwargs, caller)
-        if op.has_effects:
-            self.undo.before_op(op, args, kwargs)
+        self.undo.before_op(op, args, kwargs)
         result = self.observe(op, args, kwargs, tensors, caller)
         if self.undo.follows_ops:
             self.undo.after_op(op, tensors, result)
@@ -92,11 +93,8 @@ class FaithfulMode(TorchDispatchMode):
         """Run one op."""
         if op.kind == "view":
             return op.run(*args, **kwargs)
-        if op.foreign:
-            guard = caller.keys_back_on(self._kernel_keys(op))
-        else:
-            guard = caller.in_kernel(self.kernels.running.listed is None)
-        with guard:
+        keys = self._kernel_keys(op)
+        with caller.keys_back_on(keys) if op.foreign else caller.in_kernel(keys):
             if self._imitated:
                 return run_like_tensor_cores(op, args, kwargs)
             return op.run(*args, **kwargs)
@@ -126,8 +124,8 @@ class FaithfulMode(TorchDispatchMode):
     def _kernel_keys(self, op: Op) -> Any:
         """Autocast is off within a listed op, and stays on within any other."""
         if self.kernels.running.listed or (op.foreign and has_kernel(op.qualified, self._autocast_key)):
-            return LAZY_VIEW_KEYS
-        return LAZY_VIEW_KEYS | AUTOCAST_KEYS
+            return _LAZY_VIEW_KEYS
+        return _WITH_AUTOCAST
 
 
 if not never_compile(FaithfulMode.__torch_dispatch__):

@@ -5,10 +5,8 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from .compat import AUTOCAST_KEYS, C, autocast_key, key_set
+from .compat import C, autocast_key, key_set
 
-# Torch turns off every dispatch key above Python inside a mode. Kernels rely on these.
-LAZY_VIEW_KEYS = key_set("Conjugate", "Negative", "ZeroTensor")
 _ABOVE_PYTHON = C._dispatch_keyset_full() - C._dispatch_keyset_full_after(C.DispatchKey.Python) - key_set("Python")
 _keys_off = C._dispatch_tls_local_exclude_set
 
@@ -26,7 +24,7 @@ class Caller:
     def __init__(self, off: Any, device: str, is_plain: bool = False) -> None:
         self.off, self.is_plain = off, is_plain
         self.autocast = next((d for d in (device, "cpu") if not off.has(C._dispatch_key_parse(autocast_key(d)))), "")
-        self._guards: dict[bool, Any] = {}
+        self._guards: dict[int, Any] = {}
 
     @classmethod
     def here(cls, device: str) -> Caller:
@@ -37,15 +35,14 @@ class Caller:
         """A guard under which those of `keys` are on that the caller had on."""
         return C._ForceDispatchKeyGuard(C._dispatch_tls_local_include_set(), self._still_off(keys))
 
-    def in_kernel(self, with_autocast: bool) -> Any:
-        """The guard for one of torch's own kernels."""
-        if (guard := self._guards.get(with_autocast)) is None:
-            keys = LAZY_VIEW_KEYS | AUTOCAST_KEYS if with_autocast else LAZY_VIEW_KEYS
-            if not self.is_plain:
-                return self.keys_back_on(keys)
+    def in_kernel(self, keys: Any) -> Any:
+        """The same for one of torch's own kernels. `keys` must be a constant, since key sets have no hash."""
+        if not self.is_plain:
+            return self.keys_back_on(keys)
+        if (guard := self._guards.get(id(keys))) is None:
             # It is used again, so it must not hold the keys of a transform around this op.
             included = C._dispatch_tls_local_include_set() - _ABOVE_PYTHON
-            guard = self._guards[with_autocast] = C._ForceDispatchKeyGuard(included, self._still_off(keys))
+            guard = self._guards[id(keys)] = C._ForceDispatchKeyGuard(included, self._still_off(keys))
         return guard
 
     def _still_off(self, keys: Any) -> Any:

@@ -46,7 +46,7 @@ class Op:
     - `allocates`: its result holds whatever was in memory. `overwrites`: it fills all that it writes.
     - `reads_contents`: it needs its operands' values. `rearranges`: it is a view of all the same elements.
     - `copies`: its result is a new tensor of the same elements, perhaps rounded.
-    - `foreign`: it is not one of torch's own. `has_effects`: it writes, draws or communicates.
+    - `foreign`: it is not one of torch's own.
     - `is_unary`: its first argument is a tensor, and no other can hold one.
     """
 
@@ -68,7 +68,6 @@ class Op:
     composite: bool
     foreign: bool
     collective: bool
-    has_effects: bool
     is_unary: bool
     bookkeeping: bool
 
@@ -89,8 +88,6 @@ def describe(overload: Any) -> Op:
     elif overload.is_view or (own and base in _UNDECLARED_VIEWS):
         kind = "view"
     keeps_statistics = own and "norm" in base and "backward" not in base
-    quiet_writes = tuple((i, a.name) for i, a in slots if keeps_statistics and a.name in _RUNNING_STATISTICS)
-    random, collective = any("Generator" in str(a.type) for _, a in slots), is_collective(str(overload))
     bookkeeping = namespace in ("prim", "profiler") or base.startswith("sym_")
     composite = not bookkeeping and has_kernel(qualified, "CompositeImplicitAutograd")
     return Op(
@@ -101,18 +98,17 @@ def describe(overload: Any) -> Op:
         base=base if own else f"{namespace}.{base}",
         kind=kind,
         writes=writes,
-        quiet_writes=quiet_writes,
+        quiet_writes=tuple((i, a.name) for i, a in slots if keeps_statistics and a.name in _RUNNING_STATISTICS),
         allocates=own and base in _ALLOCATORS,
         overwrites=not own or base in _OVERWRITERS or any(a.is_out for _, a in slots),
         reads_contents=kind != "view" and not (own and base in _ALLOCATORS) and not base.endswith("_like"),
         rearranges=own and base in _REARRANGERS and schema.overload_name != "dtype" and not composite,
         copies=own and base in ("clone", "_to_copy"),
         promotes=own and (torch.Tag.pointwise in overload.tags or base in _PROMOTERS),
-        random=random,
+        random=any("Generator" in str(a.type) for _, a in slots),
         composite=composite,
         foreign=not own,
-        collective=collective,
-        has_effects=bool(writes or quiet_writes or random or collective),
+        collective=is_collective(str(overload)),
         is_unary=own and [(i, str(a.type)) for i, a in slots if "Tensor" in str(a.type)] == [(0, "Tensor")],
         bookkeeping=bookkeeping,
     )

@@ -142,8 +142,7 @@ def _scale(loss_scale: Any, imitated: str | None) -> float:
 def device_of(names: Names, fake: bool) -> str:
     """The accelerator, if any input or weight is on one. What a function merely refers to comes last."""
     given = [tensor for _, tensor in names.tensors(names.arguments.items())]
-    parts = (part for module in names.modules() for part in module.modules())
-    weights = [t for part in parts for t in (*part._parameters.values(), *part._buffers.values()) if t is not None]
+    weights = [p for module in names.modules() for p in (*module.parameters(), *module.buffers())]
     tensors = given + weights or [tensor for _, tensor in names.tensors()]
     if not fake and (hollow := next((t for t in tensors if t.is_meta or isinstance(t, FakeTensor)), None)) is not None:
         raise ValueError(

@@ -38,7 +38,6 @@ class Undo:
         self._exposed: list[torch.Tensor] = []
 
     def before_op(self, op: Op, args: Args, kwargs: Kwargs) -> None:
-        """For an op that `has_effects`."""
         if op.collective:
             ranks.refuse_collective(op)
         if op.writes or op.quiet_writes:

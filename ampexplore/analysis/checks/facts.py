@@ -9,7 +9,7 @@ from typing import Literal
 
 from ...model.dtypes import HALVES, is_float
 from ...model.finding import Diagnosis, Severity
-from ...model.graph import GRADIENT_SUM, Failure, Node, Phase, Site, Value, position, short_op
+from ...model.graph import GRADIENT_SUM, Failure, Node, Phase, Site, Value, position, position_of, short_op
 from ...model.op_names import MATRIX_KERNELS
 from ...model.recording import Recording
 from ..words import figure, listing
@@ -150,7 +150,7 @@ class Facts:
         found: list[list[Node] | None] = [None] * len(self.nodes)
         for node in self.nodes:
             for read in {*(value.producer for value in read_values(node) if value.producer), *node.after}:
-                if (others := found[at := int(read[1:])]) is None:
+                if (others := found[at := position_of(read)]) is None:
                     found[at] = [node]
                 else:
                     others.append(node)

@@ -20,7 +20,7 @@ import torch
 
 from ...model.recording import Settings
 from ..compat import C, autocast_key, find_op, has_python_kernel
-from ..ops import Args, Kwargs, describe, tensors_among
+from ..ops import Args, Kwargs, tensors_among
 from . import cast_lists as lists
 from .imitation import Imitation, cast_target, is_eligible
 
@@ -114,25 +114,21 @@ class AutocastKernels:
         return {name: policy for name, policy in wanted.items() if name not in left_alone}
 
     def _kernel(self, op: Any, policy: lists.Policy, key: Any) -> Callable[..., Any]:
-        imitation, running = self._imitation, self.running
+        name, imitation = str(op), self._imitation
         stock: Any = None if imitation else torch.library.get_kernel(op, key)
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             with C.DisableTorchFunction():
-                outer, listed = running.listed, self._listed(op, policy, args, kwargs)
-                try:
-                    running.listed = listed
-                    with self.watch(listed):
-                        if imitation:
-                            return imitation.run(op, policy, listed.target, args, kwargs)
-                        return stock.call_boxed(keys, *args, **kwargs)
-                finally:
-                    running.listed = outer
+                listed = self._listed(name, op, policy, args, kwargs)
+                with self.inside(listed), self.watch(listed):
+                    if imitation:
+                        return imitation.run(op, policy, listed.target, args, kwargs)
+                    return stock.call_boxed(keys, *args, **kwargs)
 
         return partial(_call_uncompiled, kernel)
 
-    def _listed(self, op: Any, policy: lists.Policy, args: Args, kwargs: Kwargs) -> Listed:
-        name, target = describe(op).name, cast_target(op, policy, self.device, args)
+    def _listed(self, name: str, op: Any, policy: lists.Policy, args: Args, kwargs: Kwargs) -> Listed:
+        target = cast_target(op, policy, self.device, args)
         operands = tensors_among(args, kwargs.values())
         if policy.name in (lists.SET_DTYPE, lists.APPEND_DTYPE):
             operands = operands[:1]

@@ -69,7 +69,6 @@ class ArgumentWitness(Witness):
         super().__init__(run, recorder, recording)
         self._notes = _NOTES[recording.decompositions] = Notes()
         recording.decompositions.noted = True
-        recorder.call_listeners.append(self._note_call)
 
     def listener(self, op: Op) -> Listener:
         notes, outlined, calls = self._notes, self._notes.outlined, self.recorder.calls
@@ -102,7 +101,7 @@ class ArgumentWitness(Witness):
 
         return note_cast if op.kind == "cast" else note_op
 
-    def _note_call(self, node: Node, pending: Pending) -> None:
+    def on_call(self, node: Node, pending: Pending) -> None:
         self._notes.calls[node.call] = invocation(pending.func, pending.args, pending.kwargs)
 
     def on_operator(self, node: Node, op: Op, args: Args, kwargs: Kwargs) -> None:

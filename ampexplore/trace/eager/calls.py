@@ -111,7 +111,7 @@ class Calls:
         thread = self.thread
         before = thread.scope, thread.pending, thread.entry
         try:
-            thread.entry = sys._getframe(), self._look_outward(sys._getframe(2))[0]
+            thread.entry = sys._getframe(), self._look_outward(sys._getframe(1))[0]
             thread.scope, thread.pending = scope, None
             return run(*args, **kwargs)
         finally:

@@ -59,6 +59,9 @@ class EvidenceWitness(Witness):
             return self._on_cast
         scalars = self._evidence.scalars
         slots = [(i, a.name) for i, a in enumerate(op.overload._schema.arguments) if str(a.type) in _NUMERIC]
+        takes_numbers = not op.is_unary or len(slots) > 1
+        if op.kind == "view" or not (takes_numbers or op.writes):
+            return None
 
         def listen(node: Node, args: Args, kwargs: Kwargs, result: Any) -> None:
             for index, name in slots:
@@ -69,7 +72,7 @@ class EvidenceWitness(Witness):
                 for tensor in tensors_at(op.writes, args, kwargs):
                     self._writes.get(address_of(tensor), []).append(node.id)
 
-        return listen if op.kind != "view" and (op.writes or (slots and slots[-1][0] > 0) or not op.is_unary) else None
+        return listen
 
     def on_raise(self, node: Node, args: Args, kwargs: Kwargs) -> None:
         numbers = [given for given in (*args, *kwargs.values()) if type(given) in (int, float)]
@@ -196,7 +199,7 @@ class EvidenceWitness(Witness):
                     self._evidence.peaks[node.id] = peak
 
     def _on_cast(self, node: Node, args: Args, kwargs: Kwargs, result: torch.Tensor) -> None:
-        if (after := node.outputs[0]).dtype not in HALVES or not node.inputs:
+        if (after := node.outputs[0]).dtype not in HALVES:
             return
         source, before = args[0], node.inputs[0]
         if not self.recorder.values.ranges.has(before):  # It is fake, sparse or the like.

@@ -14,7 +14,7 @@ from torch.optim import optimizer as optimizers
 from torch.optim.lr_scheduler import LRScheduler
 
 from ...model.graph import Scope, Site
-from ...model.recording import Settings
+from ...model.recording import Recording
 from .. import frames
 from ..compat import GENERATED_FOR_OP, patched, unobserved
 from ..ops import Args, Kwargs
@@ -30,11 +30,10 @@ class Hooks:
     - `idle_regions`: by device, the first autocast region that could not apply to these tensors.
     """
 
-    def __init__(self, recorder: Recorder, settings: Settings) -> None:
-        self._recorder, self._settings = recorder, settings
+    def __init__(self, recorder: Recorder, recording: Recording) -> None:
+        self._recorder, self._recording = recorder, recording
         self.modules: dict[Scope, nn.Module] = {}
         self.idle_regions: dict[str, Site | None] = {}
-        self.met_compiled_code = False
 
     def install(self, stack: ExitStack) -> None:
         for hook in (self._modules, self._regions, self._compiled, self._optimizers, self._scalers):
@@ -105,7 +104,7 @@ class Hooks:
                 stack.enter_context(patched(BackwardCFunction, name, hooked_backward(stock)))
 
     def _regions(self, stack: ExitStack) -> None:
-        settings, enter = self._settings, torch.autocast.__enter__
+        settings, enter = self._recording.settings, torch.autocast.__enter__
 
         def enter_region(region: Any) -> Any:
             if (
@@ -127,7 +126,7 @@ class Hooks:
         def callback_from_stance(callback: Any) -> Any:
             chosen = stock(callback)
             if callback and chosen is None and self._recorder.is_active_here():
-                self.met_compiled_code = True
+                self._recording.uses_compile = True
             return chosen
 
         stack.enter_context(patched(eval_frame, "_callback_from_stance", callback_from_stance))

@@ -62,7 +62,7 @@ class EagerObserver:
         self._mode = CallMode()
         self._recorder = self._mode.recorder = Recorder(run, self._mode.present)
         self._witnesses = self._recorder.witnesses = [kind(run, self._recorder, recording) for kind in WITNESSES]
-        self._hooks = Hooks(self._recorder, run.program.settings)
+        self._hooks = Hooks(self._recorder, recording)
 
     def is_active_here(self) -> bool:
         return self._recorder.is_active_here()
@@ -109,7 +109,6 @@ class EagerObserver:
         recorder.mark_engine_casts()
         program = self._run.program
         name_everything(recorder, program.names, self._hooks.modules)
-        self._recording.uses_compile |= self._hooks.met_compiled_code
         if not program.settings.autocast and (dtype := _half_in_use(stage)):
             self._recording.settings = program.settings = replace(program.settings, dtype=dtype)
         settings = program.settings

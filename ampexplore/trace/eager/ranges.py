@@ -189,7 +189,7 @@ def _fetched(waiting: dict[Value, torch.Tensor]) -> Iterator[tuple[Value, Any]]:
 
 def _reducible(tensor: torch.Tensor) -> torch.Tensor | None:
     if tensor.dtype is torch.bool:
-        return tensor.view(torch.uint8)  # Reducing bytes is fifty times as fast.
+        return tensor.view(torch.uint8)  # Bytes are reduced far faster.
     try:
         return tensor.to(torch.complex128).abs() if tensor.is_complex() else tensor.float()
     except (RuntimeError, NotImplementedError):  # Packed formats, such as float4.

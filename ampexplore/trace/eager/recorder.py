@@ -11,7 +11,7 @@ import torch
 
 from ...errors import TorchTooDifferent, resting_on_torch
 from ...model.dtypes import name_of
-from ...model.graph import GRADIENT_STORE, Node, Scope, Site, Value, position
+from ...model.graph import GRADIENT_STORE, Node, Scope, Site, Value, position, position_of
 from ..autocast.cast_lists import LOWER
 from ..compat import C, has_python_kernel, is_dense, key_set, unobserved
 from ..dispatch import FaithfulMode
@@ -43,7 +43,6 @@ class Recorder(FaithfulMode):
         self.gradients: list[tuple[weakref.ref[torch.Tensor], Value]] = []
         self.exposures: list[Site | None] = []
         self.witnesses: list[Witness] = []
-        self.call_listeners: list[Callable[[Node, Pending], None]] = []  # Before each call's first op.
         self._listeners: dict[Op, list[Listener]] = {}
         self._device = run.program.settings.device
         self._with_function_mode = with_function_mode
@@ -114,7 +113,6 @@ class Recorder(FaithfulMode):
     def forget_witnesses(self) -> None:
         self.witnesses.clear()
         self._listeners.clear()
-        self.call_listeners.clear()
 
     def open_composite(self, op: Op, args: Args, kwargs: Kwargs, caller: Caller) -> Any:
         if op.foreign:
@@ -157,7 +155,7 @@ class Recorder(FaithfulMode):
         with unobserved():
             results = [local(tensor) for _, tensor in named_tensors(result)] or written
             makers = [self.values.maker(tensor) for tensor in results]
-            node.after = tuple(maker for maker in makers if maker and int(maker[1:]) >= first)
+            node.after = tuple(maker for maker in makers if maker and position_of(maker) >= first)
             for tensor in results:
                 value, explained = self.values.crossed(tensor, node)
                 node.outputs.append(value)
@@ -216,11 +214,11 @@ class Recorder(FaithfulMode):
         return name_of(torch.get_autocast_dtype(device)) if device else None
 
     def _begin(self, op: Op, inputs: list[Value], caller: Caller) -> Node:
-        nodes, pending, listed = self.nodes, self.calls.thread.pending, self.kernels.running.listed
+        pending, listed = self.calls.thread.pending, self.kernels.running.listed
         step = self.calls.step()
         call = (pending and pending.call) or self.calls.current(op.base, step)
-        node = Node(op.name, call, inputs, [], f"e{len(nodes)}", "", op.kind)
-        nodes.append(node)
+        node = Node(op.name, call, inputs, [], "", "", op.kind)
+        self.append(node)
         node.promotes = op.promotes
         self.sequence.claim(node)
         if listed:
@@ -231,8 +229,8 @@ class Recorder(FaithfulMode):
             node.forward_id = step.forward.id
         if pending:
             if pending.last is None:
-                for note_call in self.call_listeners:
-                    note_call(node, pending)
+                for witness in self.witnesses:
+                    witness.on_call(node, pending)
             pending.last = node
         return node
 
@@ -269,7 +267,7 @@ class Recorder(FaithfulMode):
         if not ((listed := self.kernels.running.listed) and listed.uncast):
             return
         for value in node.inputs:
-            cast = self.nodes[int(value.producer[1:])] if value.producer else None
+            cast = self.nodes[position_of(value.producer)] if value.producer else None
             if cast and cast.reason == "autocast" and cast.call is not node.call:
                 node.reused += (cast.id,)
         for witness in self.witnesses if node.reused else ():
@@ -281,7 +279,7 @@ class Recorder(FaithfulMode):
             return
         self.gradients += [(weakref.ref(step.leaf), value) for value in node.outputs]
         if node.call.site is None and (maker := node.inputs[-1].producer):
-            source = self.nodes[int(maker[1:])].call
+            source = self.nodes[position_of(maker)].call
             node.call.scope, node.call.site, node.call.user_site = source.scope, source.site, source.user_site
             if source.scope and source.scope.kind == "function":
                 node.call.scope = source.scope.parent

@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import torch
 
-from ...model.graph import Kept, Node, Role, Stage, Value, position
-from ..compat import C, storage_of
+from ...model.graph import Kept, Node, Role, Stage, Value, position, position_of
+from ..compat import C, address_of, storage_of
 from ..ops import tensors_among
 from .calls import Steps
 from .values import describe_tensor
@@ -47,9 +47,8 @@ class SavedWitness(Witness):
         found: dict[int, _Found] = {}
         for step, node in sorted((pair for pair in savers if pair[1].id), key=lambda pair: position(pair[1])):
             for tensor in _held_by(step):
-                storage = storage_of(tensor)
-                key = tensor._cdata if storage is None else storage._cdata
-                if key not in found:
+                if (key := address_of(tensor)) not in found:
+                    storage = storage_of(tensor)
                     value = describe_tensor(tensor, self.recorder.values.maker(tensor))
                     nbytes = value.nbytes or 0 if storage is None else storage.nbytes()
                     if nbytes and not _is_python_number(value):
@@ -69,7 +68,7 @@ class SavedWitness(Witness):
             tensor = found.tensor()
             return ("", "") if tensor is None else self.run.program.names.of(tensor)
         while not value.name and value.producer:
-            node = nodes[int(value.producer[1:])]
+            node = nodes[position_of(value.producer)]
             if node.kind not in ("view", "cast") or len(node.inputs) != 1:
                 break
             value, is_copy = node.inputs[0], is_copy or node.kind == "cast"
@@ -87,11 +86,8 @@ def _slots(kind: Any) -> tuple[str, ...]:
 
 def _held_by(step: Any) -> Iterator[torch.Tensor]:
     for name in _slots(step.__class__):
-        try:
-            saved = getattr(step, name)
-        except RuntimeError:  # An earlier backward has freed it; the engine will say so.
-            continue
-        yield from _within(saved)
+        with suppress(RuntimeError):  # An earlier backward has freed it; the engine will say so.
+            yield from _within(getattr(step, name))
     # Torch's own Functions stash only random state, which stays on the host.
     if (function := getattr(step, "_forward_cls", None)) and not function.__module__.startswith("torch."):
         yield from tensors_among(vars(step).values())

@@ -118,7 +118,7 @@ class Values:
             blank = memory.blank and (op.allocates or not op.overwrites)
         else:
             blank = memory.blank
-        if op.kind == "view" and op.rearranges and node.inputs:
+        if op.rearranges and node.inputs:
             self.ranges.share(node.inputs[0], value)
         elif not blank:
             self.ranges.measure(tensor, value)

@@ -14,7 +14,7 @@ from ..ops import Args, Kwargs, Op
 
 if TYPE_CHECKING:
     from ..run import Run
-    from .calls import Steps
+    from .calls import Pending, Steps
     from .recorder import Recorder
 
 ScalerMethod = Literal["scale", "unscale_", "step", "update"]
@@ -33,6 +33,9 @@ class Witness:
     def listener(self, op: Op) -> Listener | None:
         """What to call with the node, arguments and result each time that this op has run. Asked once an op."""
         return None
+
+    def on_call(self, node: Node, pending: Pending) -> None:
+        """The first op of a call of a torch function is about to run."""
 
     def on_operator(self, node: Node, op: Op, args: Args, kwargs: Kwargs) -> None:
         """A `torch.library` op is about to run. Its node gets an id when it ends."""

@@ -1,5 +1,5 @@
 // The decomposition view: one row per call, from autocast's casts down to prims. view/decomposition.py makes its data.
-import { classes, h, plural } from "./dom.js";
+import { breakable, classes, h, plural } from "./dom.js";
 
 const DC_LEVELS = ["Core ATen", "Inductor", "Prims"];
 const DC_MOST_CHIPS = 14;
@@ -210,7 +210,7 @@ function dcPill(tree, dtype) {
 
 /** Long names break after an underscore or a dot. */
 function dcBreakable(name) {
-  return name.split(/(?<=[^_][_.])/).flatMap((part) => [part, h("wbr", {})]);
+  return breakable(name, /(?<=[^_][_.])/);
 }
 
 function dcMuted(text) {

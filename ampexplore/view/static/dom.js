@@ -95,3 +95,8 @@ export function download(name, type, text) {
   h("a", { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
+
+/** Text that may wrap wherever `places` matches, so that it need not break within a word. */
+export function breakable(text, places) {
+  return text.split(places).flatMap((piece) => [piece, h("wbr", {})]);
+}

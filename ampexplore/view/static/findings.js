@@ -1,5 +1,7 @@
 // What is wrong: the verdict above every view, a card for each finding, and the badges that refer to them.
-import { classes, h, plural } from "./dom.js";
+import { breakable, classes, h, plural } from "./dom.js";
+
+const AFTER_BRACKET = /(?<=\()/;
 
 export function badge(head, finding, isCause = true) {
   const title = `${finding.severity}${isCause ? "" : " that involves this"}: ${finding.title}`;
@@ -16,11 +18,6 @@ function prose(text) {
   return text.split(/`([^`]+)`/).map((piece, at) => (at % 2 ? h("code", {}, piece) : piece));
 }
 
-/** A long line of code breaks after a bracket, and not within a name. */
-function breakable(code) {
-  return code.split(/(?<=\()/).flatMap((piece) => [piece, h("wbr", {})]);
-}
-
 export function findingCard(finding, app) {
   const [cause] = finding.nodes;
   const where = [finding.severity, finding.check, finding.place, finding.module].filter(Boolean).join(" · ");
@@ -31,7 +28,7 @@ export function findingCard(finding, app) {
       h("p", { class: "muted" }, where),
       finding.rest && h("p", {}, prose(finding.rest)),
       finding.fix && h("p", {}, h("b", {}, "Fix: "), prose(finding.fix)),
-      finding.code && h("pre", { class: "code" }, breakable(finding.code)),
+      finding.code && h("pre", { class: "code" }, breakable(finding.code, AFTER_BRACKET)),
       finding.confirmed && h("p", {}, h("b", {}, "Confirmed: "), finding.confirmed)));
 }
 
