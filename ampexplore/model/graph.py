@@ -34,6 +34,7 @@ class Value:
     - `shape`: symbolic and ragged sizes are strings.
     - `producer`: the id of the node that made or last wrote it; None if it came from outside.
     - `name`, `role`: what the user calls it, for inputs, parameters, buffers and their gradients.
+      What backward was started with has the role of a gradient too, named or not.
     - `low`, `high`: its least and greatest finite elements; `nonfinite`: how many are inf or NaN.
       All three are None where no real values were seen.
     - `typical`: the median magnitude of its nonzero elements, from a bounded sample.

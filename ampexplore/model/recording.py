@@ -119,7 +119,7 @@ class Recording:
 
     def origin(self, value: Value) -> Value:
         """The value that this one is a mere view or cast of."""
-        while value.producer and not value.name:
+        while value.producer and not value.name and value.role != "gradient":
             node = self.by_id[value.producer]
             if node.kind not in ("view", "cast") or len(node.inputs) != 1:
                 break

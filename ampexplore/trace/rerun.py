@@ -126,7 +126,7 @@ class _Observer(FaithfulMode):
             yield
 
     @contextmanager
-    def in_backward(self, steps: list[Any], keeps_graph: bool) -> Iterator[None]:
+    def in_backward(self, steps: list[Any], seeds: Any, keeps_graph: bool) -> Iterator[None]:
         """What earlier steps left in `grad` is no part of this one's gradients."""
         is_outermost = self._set_aside is None  # Reentrant checkpoints start the engine again.
         aside = self._set_aside = {} if self._set_aside is None else self._set_aside

@@ -26,8 +26,8 @@ class Observer(Protocol):
     def watching(self) -> AbstractContextManager[Any]:
         """Entered around each piece of the user's code, and around backward."""
 
-    def in_backward(self, steps: list[Any], keeps_graph: bool) -> AbstractContextManager[Any]:
-        """Entered around each run of the autograd engine, with the nodes that it may execute."""
+    def in_backward(self, steps: list[Any], seeds: Any, keeps_graph: bool) -> AbstractContextManager[Any]:
+        """Entered around each run of the autograd engine, with the nodes that it may execute and its gradients."""
 
 
 @dataclass(slots=True)
@@ -135,7 +135,7 @@ class Run:
                     inner = (step for step in steps if not isinstance(step, C._functions.AccumulateGrad))
                     self._spent.update(step._sequence_nr() for step in inner)
             before, self.outcome.phase = self.outcome.phase, "backward"
-            with observer.in_backward(steps, keeps_graph=bool(args[2])):
+            with observer.in_backward(steps, args[0], keeps_graph=bool(args[2])):
                 result = run_engine(roots, *args, **kwargs)
             self.outcome.phase = before
             return result

@@ -124,7 +124,7 @@ def _input_name(recording: Recording, value: Value, phase: str) -> str | None:
     origin = recording.origin(value)
     maker = recording.by_id.get(value.producer or "")
     if maker is None or maker.kind == "placeholder":
-        return origin.name or "input" if origin.role == ("input" if phase == "forward" else "gradient") else None
+        return origin.name or origin.role if origin.role == ("input" if phase == "forward" else "gradient") else None
     is_same_pass = (maker.call.phase == "forward") == (phase == "forward")
     return f"from {maker.call.name}" if is_same_pass and origin.role not in ("parameter", "buffer") else None
 

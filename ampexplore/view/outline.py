@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from ..model.graph import GRADIENT_STORE, Node, Stage, Value
 from ..model.recording import Recording
-from . import wording
 from .folding import nest, open_some
 from .rows import Row, call_row, forward_call
 
@@ -40,10 +39,9 @@ def outline(recording: Recording, stage: Stage) -> list[Pass]:
         if value.producer and home.get(value.producer) != index
     }
     many_graphs = len({node.call.graph for node in stage.nodes}) > 1
-    seeds = wording.seeds(stage.nodes)
     result = []
     for name, calls in passes.items():
-        rows = nest([call_row(recording, nodes, escaping, seeds) for nodes in calls], many_graphs)
+        rows = nest([call_row(recording, nodes, escaping) for nodes in calls], many_graphs)
         open_some(rows)
         result.append(Pass(name, rows, _inputs(recording, calls, name)))
     return result

@@ -68,7 +68,7 @@ def forward_call(recording: Recording, node: Node) -> Call | None:
     return None
 
 
-def call_row(recording: Recording, nodes: list[Node], escaping: set[Value], seeds: set[Value]) -> Row:
+def call_row(recording: Recording, nodes: list[Node], escaping: set[Value]) -> Row:
     main = principal(nodes)
     forward = forward_call(recording, nodes[0])
     row = Row("call", f"{forward.name} backward" if forward else main.call.name, nodes=nodes)
@@ -85,7 +85,7 @@ def call_row(recording: Recording, nodes: list[Node], escaping: set[Value], seed
     row.opaque, row.failed = main.kind == "opaque", main.error is not None
     row.quiet = not row.failed and all(node.kind == "view" and not node.reason for node in nodes)
 
-    sides = _side_operands(recording, nodes, seeds)
+    sides = _side_operands(recording, nodes)
     feeding = {value.producer for value in passed_on}  # The rest of a derivative is for the weights.
     for node in reversed(nodes):
         feeding.update(node.reads if node.id in feeding else ())
@@ -114,14 +114,15 @@ def call_row(recording: Recording, nodes: list[Node], escaping: set[Value], seed
     return row
 
 
-def _side_operands(recording: Recording, nodes: list[Node], seeds: set[Value]) -> dict[Value, tuple[str, str, str]]:
+def _side_operands(recording: Recording, nodes: list[Node]) -> dict[Value, tuple[str, str, str]]:
     own, sides = {node.id for node in nodes}, {}
     for node in nodes:
         for value in node.inputs:
-            if value.producer in own or not is_float(value.dtype) or (origin := recording.origin(value)) in seeds:
+            origin = recording.origin(value)
+            if value.producer in own or not is_float(value.dtype) or origin.role == "gradient":
                 continue
             maker = recording.by_id.get(origin.producer or "")
-            from_forward = maker.call.phase != "backward" if maker else origin.role != "gradient"
+            from_forward = maker is None or maker.call.phase != "backward"
             if node.call.phase == "backward" and (origin.role == "saved" or from_forward):
                 sides[origin] = ("saved", value.dtype, value.dtype)
             elif origin.role == "parameter":

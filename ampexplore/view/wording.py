@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import textwrap
 from collections import Counter
-from collections.abc import Collection
 
 from ..analysis.casts import label, operands
 from ..analysis.words import count, size
@@ -70,14 +69,7 @@ def operand_name(recording: Recording, node: Node, value: Value) -> str:
     maker = recording.by_id.get(origin.producer or "")
     if origin.role == "gradient" or (maker and maker.call.phase == "backward" and origin.role != "saved"):
         return "gradient"
-    is_seed = not (maker or origin.name) and origin in seeds(recording.by_id.values())
-    return "gradient" if is_seed else f"saved tensor {origin.name}".strip()
-
-
-def seeds(nodes: Collection[Node]) -> set[Value]:
-    """The gradients that backward was started with: nameless, made by no op, and unknown to forward."""
-    nameless = {value for node in nodes for value in node.inputs if not (value.producer or value.name)}
-    return nameless.difference(value for node in nodes if node.call.phase == "forward" for value in node.inputs)
+    return f"saved tensor {origin.name}".strip()
 
 
 def failing_operands(recording: Recording, node: Node) -> str:

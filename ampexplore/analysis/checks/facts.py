@@ -174,8 +174,8 @@ class Facts:
         for node in self.nodes:
             if node.call.phase == "backward":
                 values = floats(read_values(node))
-                is_seed = base(node) == "ones_like" or any(not (value.producer or value.name) for value in values)
-                if is_seed or found.intersection(node.after) or any(value.producer in found for value in values):
+                is_marked = any(value.role == "gradient" for value in (*values, *node.outputs))
+                if is_marked or found.intersection(node.after) or any(value.producer in found for value in values):
                     found.add(node.id)
         return found
 

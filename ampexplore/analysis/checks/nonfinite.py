@@ -133,10 +133,9 @@ class _Spread:
     def _born(self, node: Node, foreign: Value | None, is_nan: bool) -> Origin:
         facts = self.facts
         if foreign:
-            is_seed = node.call.phase == "backward" and not foreign.name and facts.scale_at(node) > 1
-            origin = Origin(
-                node, "overflow" if is_seed else "input" if is_nan or foreign.role == "gradient" else "mask"
-            )
+            is_gradient = foreign.role == "gradient"
+            is_scaled_seed = is_gradient and not foreign.name and facts.scale_at(node) > 1
+            origin = Origin(node, "overflow" if is_scaled_seed else "input" if is_nan or is_gradient else "mask")
             if is_nan and origins.is_mask(foreign) and node.kind == "op":
                 origin = Origin(node, "mask", spoiled=node)
         elif base(node) == "lift_fresh" or not all(map(math.isfinite, facts.scalars(node).values())):

@@ -125,7 +125,7 @@ class Backend(FaithfulMode):
     def watching(self) -> Any:
         return self
 
-    def in_backward(self, steps: list[Any], keeps_graph: bool) -> Any:
+    def in_backward(self, steps: list[Any], seeds: Any, keeps_graph: bool) -> Any:
         self._progress("running backward")
         return nullcontext()
 

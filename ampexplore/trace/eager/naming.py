@@ -20,6 +20,10 @@ def name_everything(recorder: Recorder, names: Names, modules: dict[Scope, nn.Mo
     for ref, value in recorder.gradients:
         if (leaf := ref()) is not None and (name := names.of(leaf)[0]):
             value.name, value.role = f"{name}.grad", "gradient"
+    # A tensor that forward reads is more than a seed, as `y` is in `y.backward(y)`.
+    in_forward = (value for node in recorder.nodes if node.call.phase == "forward" for value in node.inputs)
+    for value in recorder.seeds.difference(in_forward):
+        value.role = "gradient"
     placed: set[Scope] = set()
 
     def place(scope: Scope | None) -> str:

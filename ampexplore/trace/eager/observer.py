@@ -74,9 +74,10 @@ class EagerObserver:
             yield
 
     @contextmanager
-    def in_backward(self, steps: list[Any], keeps_graph: bool) -> Iterator[None]:
+    def in_backward(self, steps: list[Any], seeds: Any, keeps_graph: bool) -> Iterator[None]:
         with self._recorder.calls.in_backward(steps, keeps_graph) as known:
             with unobserved():
+                self._recorder.note_seeds(seeds)
                 for witness in self._witnesses:
                     witness.on_backward(known)
             with self._mode.present():

@@ -41,6 +41,7 @@ class Recorder(FaithfulMode):
         self.calls = Calls(self.sequence, run.program.site)
         self._raised: dict[int, Node] = {}
         self.gradients: list[tuple[weakref.ref[torch.Tensor], Value]] = []
+        self.seeds: set[Value] = set()
         self.exposures: list[Site | None] = []
         self.witnesses: list[Witness] = []
         self._listeners: dict[Op, list[Listener]] = {}
@@ -174,6 +175,11 @@ class Recorder(FaithfulMode):
                 self.undo.keep_exposed(tensor)
         self.exposures.append(self.calls.written("", self.calls.step()).site)
         self._unseen_work += 1
+
+    def note_seeds(self, gradients: Any) -> None:
+        """Backward is about to start from these. Under `torch.func`, ops see what a wrapper holds."""
+        tensors = (torch.func.debug_unwrap(local(tensor)) for tensor in tensors_among(gradients))
+        self.seeds.update(map(self.values.read, tensors))
 
     def mark_engine_casts(self) -> None:
         """A cast that ends a step of backward is the engine's: it gives each gradient the dtype of its input."""

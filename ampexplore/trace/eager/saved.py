@@ -72,7 +72,7 @@ class SavedWitness(Witness):
             if node.kind not in ("view", "cast") or len(node.inputs) != 1:
                 break
             value, is_copy = node.inputs[0], is_copy or node.kind == "cast"
-        return value.name, "" if is_copy else value.role
+        return value.name, "" if is_copy or not value.name else value.role
 
 
 def _is_python_number(value: Value) -> bool:

@@ -37,8 +37,8 @@ def with_fair_scale(program: Program, recording: Recording) -> Program:
     """A made-up loss is a mean, whose gradients would underflow float16 through no fault of the user's."""
     if not recording.made_up_loss or program.settings.loss_scale != 1:
         return program
-    seeds = (node.inputs for node in recording.stages["eager"].nodes if node.call.phase == "backward")
-    count = next((values[0].numel for values in seeds if values), None) or 1
+    read = (value for node in recording.stages["eager"].nodes for value in node.inputs)
+    count = next((value.numel for value in read if value.role == "gradient"), None) or 1
     return program.variant(loss_scale=2.0 ** int(0.75 * math.log2(count)))
 
 
