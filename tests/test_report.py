@@ -69,6 +69,14 @@ def test_five_stages_of_pretrained_gpt2(browser, tmp_path, pretrained_gpt2):
         check_every_stage(viewer_of(page))
 
 
+def test_backward_is_drawn_from_the_gradient_that_starts_it(browser, tmp_path):
+    run = ax.capture(nn.Linear(8, 4), torch.ones(2, 8), dtype="bf16")
+    assert "<b>gradient</b> bfloat16" in run.to_graphviz().source
+    with visit(browser, report(run, tmp_path)) as page:
+        viewer_of(page).get_by_text("Backward", exact=True).click()
+        expect(viewer_of(page).locator(".box.input")).to_have_text(re.compile(r"^gradient 2×4\s*bf16$"))
+
+
 def test_by_default_it_holds_the_stages_of_the_mode(browser, demo):
     with visit(browser, demo[1]) as page:
         expect(viewer_of(page).locator("[data-stage]")).to_have_text(["Eager", "Dynamo", "AOT forward", "AOT backward"])

@@ -74,7 +74,7 @@ def _draw(cluster: graphviz.Digraph, recording: Recording, prefix: str, rows: li
     names = [f"{prefix}_{index}" for index in range(len(rows))]
     given = {value: f"{prefix}_input_{index}" for index, value in enumerate(inputs)}
     for value, name in given.items():
-        label = f"<<b>{_text(value.name or 'input')}</b> {_text(value.dtype)}>"
+        label = f"<<b>{_text(value.name or value.role)}</b> {_text(value.dtype)}>"
         cluster.node(name, label, color=_colour(value.dtype), fillcolor="white")
     for name, row in zip(names, rows, strict=True):
         colour = _RED if row.failed else _colour(row.dtype)

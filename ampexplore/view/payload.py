@@ -241,10 +241,11 @@ class _StageWriter:
         return self._values.setdefault(value, len(self._values))
 
     def _value_data(self, value: Value) -> dict[str, Any]:
+        origin = self._recording.origin(value)
         return _lean(
             dtype=value.dtype,
             shape="×".join(map(str, value.shape)) or "scalar",
-            name=self._recording.origin(value).name,
+            name=origin.name or ("" if origin.producer else origin.role),
             producer=self._index.get(value.producer or ""),
             low=_rounded(value.low),
             high=_rounded(value.high),
