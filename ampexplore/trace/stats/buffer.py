@@ -1,0 +1,117 @@
+"""Memory on a device that statistics are written to, and its copy on the host.
+
+A slot is a row of 64-bit words, all zero at first. Each field starts at a word, and may hold any dtype.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .sample import SAMPLE, typical_of
+
+# The word at which each field starts. The last word is never written, and shows whether a slot reached the host.
+EXTREMES, NONFINITE, ZEROS, FLUSHED, FRACTION, MOVED, SAMPLES = 0, 4, 5, 6, 7, 8, 9
+WORDS = SAMPLES + SAMPLE + 1
+CHUNK = 1024
+TRICKLE = 32  # Slots that may be filled before they are sent to the host.
+
+
+@dataclass(slots=True)
+class Tally:
+    """What has been read so far of one tensor's slots. `fractional`: some element of the source is not whole."""
+
+    low: float = math.inf
+    high: float = -math.inf
+    nonfinite: int = 0
+    has_nan: bool = False
+    has_posinf: bool = False
+    typical: float | None = None
+    zeros: int = 0
+    flushed: int = 0
+    fractional: bool = False
+    moved: float = 0.0
+
+
+class Chunk:
+    """A block of slots on a device."""
+
+    def __init__(self, device: torch.device, size: int) -> None:
+        with torch.inference_mode(False):
+            self.words = torch.zeros(size, WORDS, dtype=torch.int64, device=device)
+            self.host = torch.full((size, WORDS), -1, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+        self.size, self.used, self.sent = size, 0, 0
+        self._fields: dict[tuple[int, torch.dtype, int], torch.Tensor] = {}
+        self._read: dict[Any, list[Any]] = {}
+
+    def field(self, word: int, dtype: torch.dtype, length: int = 1) -> torch.Tensor:
+        """One field of every slot, on the device."""
+        if (field := self._fields.get(key := (word, dtype, length))) is None:
+            field = self._fields[key] = _field(self.words, *key)
+        return field
+
+    def send(self) -> None:
+        """Start a copy to the host. It runs after the kernels that fill these slots, as they share a stream."""
+        if self.sent < self.used:
+            self.host[self.sent : self.used].copy_(self.words[self.sent : self.used], non_blocking=True)
+            self.sent = self.used
+
+    def receive(self) -> None:
+        """Wait for every stream of the device, and copy all slots to the host."""
+        self._read.clear()
+        if not self.words.is_cpu:
+            torch.accelerator.synchronize(self.words.device)
+        self.host[: self.used].copy_(self.words[: self.used])
+
+    def abandon(self) -> None:
+        """Freeing pinned memory records a CUDA event, which aborts the process once the context has ended."""
+        self._read.clear()
+        if self.words.is_cuda:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.host))
+
+    def read(self, word: int, dtype: torch.dtype, length: int = 1) -> list[Any]:
+        """One field of every slot, from the host's copy."""
+        if (numbers := self._read.get(key := (word, dtype, length))) is None:
+            field = _field(self.host[: self.used], *key)
+            numbers = self._read[key] = typical_of(field) if word == SAMPLES else field.tolist()
+        return numbers
+
+    def has_arrived(self, index: int) -> bool:
+        return self.read(WORDS - 1, torch.int64)[index] == [0]
+
+
+# A slot, and the function that adds its numbers to a tally.
+Part = tuple[Chunk, int, Callable[[Chunk, int, Tally], None]]
+
+
+class StreamBuffer:
+    """The slots of one stream. Nothing in it is used on another stream, so no stream waits for another."""
+
+    def __init__(self, device: torch.device, chunk_size: int) -> None:
+        self.device = device
+        self.chunks = [Chunk(device, chunk_size)]
+        self.sample_offsets: dict[Any, torch.Tensor] = {}
+
+    def new_slot(self) -> tuple[Chunk, int]:
+        """The slot before it must have had all its kernels launched."""
+        chunk = self.chunks[-1]
+        if chunk.used == chunk.size or chunk.used - chunk.sent >= TRICKLE:
+            self.send()
+        if chunk.used == chunk.size:
+            self.chunks.append(chunk := Chunk(self.device, chunk.size))
+        chunk.used += 1
+        return chunk, chunk.used - 1
+
+    def send(self) -> None:
+        if self.device.type in ("cuda", "cpu"):  # Elsewhere there may be no pinned memory, and the copy would wait.
+            self.chunks[-1].send()
+
+
+def _field(words: torch.Tensor, word: int, dtype: torch.dtype, length: int) -> torch.Tensor:
+    field = words.view(dtype)
+    return field.narrow(1, word * 8 // dtype.itemsize, length)
