@@ -17,12 +17,13 @@ from typing import Any
 from . import __version__, progress
 from ._capture import Capture
 from ._load import load
-from .analysis import ranks
+from .analysis import fallback, ranks
 from .model.destination import check_destination
 from .model.dtypes import parse_autocast_dtype
 from .model.finding import Finding
 from .model.recording import RULES
 from .view import ranks as ranks_view
+from .view.wording import wrapped
 
 CLEAN, FINDINGS, OWN_FAILURE, SCRIPT_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -136,7 +137,10 @@ def _show(options: argparse.Namespace) -> int:
         with _refusing(OSError):
             shown.to_html(destination, source=not options.no_source)
         _say(f"wrote {destination}.")
-    print(_json(merged.findings, origin=_origin(merged), missing_ranks=merged.missing) if options.json else text)
+    if options.json:
+        print(_json(shown, merged.findings, origin=_origin(merged), missing_ranks=merged.missing))
+    else:
+        print(_warning(shown) + text)
     return _status([finding for finding, _ in merged.findings])
 
 
@@ -162,6 +166,8 @@ def _run(options: argparse.Namespace) -> int:
             written.append(run.to_html(page))
         if file:
             run.save(file)  # With the decompositions that the page worked out.
+        if note := fallback.of(run._recording):  # Now, as the script may go on for days.
+            _say(note)
         _say(f"wrote {' and '.join(map(str, written))}.")
 
     job = ScriptRun(script, options.step, options.rules, options.stop, write)
@@ -175,9 +181,10 @@ def _run(options: argparse.Namespace) -> int:
     recording, findings = run._recording, run.findings
     if options.json:
         failure = job.failure and f"{type(job.failure).__name__}: {job.failure}"
-        print(_json([(f, [recording.rank]) for f in findings], files=list(map(str, written)), script_failure=failure))
+        ranked = [(finding, [recording.rank]) for finding in findings]
+        print(_json(run, ranked, files=list(map(str, written)), script_failure=failure))
     elif recording.world_size == 1:
-        print(f"\n{run}\n\nOpen {written[-1]} in a browser.")
+        print(f"\n{_warning(run)}{run}\n\nOpen {written[-1]} in a browser.")
     elif recording.rank == 0:
         _say(f"merge the ranks' files with: ampexplore show {for_ranks.with_stem(for_ranks.stem + '.rank*')}")
     if isinstance(job.failure, KeyboardInterrupt):
@@ -204,9 +211,15 @@ def _status(findings: list[Finding]) -> int:
     return FINDINGS if any(finding.severity != "note" for finding in findings) else CLEAN
 
 
-def _json(findings: list[tuple[Finding, list[int]]], **more: Any) -> str:
+def _warning(run: Capture) -> str:
+    note = fallback.of(run._recording)
+    return f"{wrapped(note)}\n\n" if note else ""
+
+
+def _json(run: Capture, findings: list[tuple[Finding, list[int]]], **more: Any) -> str:
     """One line, so that the output of several ranks is JSON Lines."""
-    return json.dumps({"findings": [dataclasses.asdict(one) | {"ranks": where} for one, where in findings], **more})
+    listed = [dataclasses.asdict(one) | {"ranks": where} for one, where in findings]
+    return json.dumps({"fallback": fallback.of(run._recording), "findings": listed, "notes": run.notes(), **more})
 
 
 def _origin(merged: ranks.Merged) -> dict[str, Any] | None:

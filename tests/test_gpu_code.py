@@ -242,6 +242,82 @@ def test_the_common_calls_of_torch_cuda():
     assert matmul_dtypes(compiled, "aot_forward") == ["bfloat16"] and compiled.graph_breaks().empty
 
 
+def test_a_float32_region_casts_up():
+    def fn(h, weight):
+        with torch.autocast("cuda", dtype=F32):
+            promoted = torch.addcmul(h, h, h)
+        with torch.autocast(h.device.type, dtype=F32):
+            return promoted, h @ weight
+
+    run = capture(fn, torch.full((4, 4), 300.0, dtype=F16), torch.full((4, 4), 100.0, requires_grad=True))
+    assert [(y.dtype, y[0, 0].item()) for y in run.output] == [(F32, 300 + 300 * 300), (F32, 4 * 300 * 100)]
+    assert matmul_dtypes(run, "aot_forward") == ["float32"]
+
+
+NO_GPU = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.mark.parametrize(
+    ("place", "dtype"),
+    [
+        (lambda x: x.cpu(), F32),
+        (lambda x: x.to("cpu"), F32),
+        (lambda x: x.to(torch.device("cpu"), F32), F32),
+        (lambda x: torch.ones(4, 4, device="cpu"), F32),
+        (lambda x: torch.cat([x.cpu().t() + 1])[:4].detach(), F32),
+        (lambda x: torch.ones(4, 4, device=x.cpu().device), F32),
+        (lambda x: x.type_as(x.cpu()), F32),
+        (lambda x: nn.Linear(4, 4).cpu().weight, F32),
+        (lambda x: nn.Linear(4, 4).to("cpu").weight, F32),
+        (lambda x: (x.cpu(), x)[1], F16),
+        (lambda x: x.cpu().cuda(), F16),
+        (lambda x: x.cpu().to(x.device), F16),
+        (lambda x: x.cpu().to(x), F16),
+        (lambda x: x.cpu().to(x.device.type), F16),
+        (lambda x: x.to(NO_GPU), F16),
+        (lambda x: torch.ones(4, 4, device=x.device), F16),
+        (lambda x: x.sum().cpu() * x, F16),
+        (lambda x: x[torch.arange(4, device="cpu")], F16),
+        (lambda x: x.clone().copy_(x.cpu()), F16),
+        (lambda x: nn.Linear(4, 4).cpu().to("cuda").weight, F16),
+        (lambda x: nn.utils.rnn.pack_padded_sequence(x[:, None], torch.tensor([4]).cpu()).data, F16),
+    ],
+)
+def test_autocast_leaves_alone_what_the_code_keeps_on_the_cpu(place, dtype):
+    def fn(x):
+        y = place(x)
+        return y @ y
+
+    run = capture(fn)
+    assert run.output.dtype is dtype
+    assert [finding.check for finding in run.findings if finding.severity != "note"] == []
+
+
+def test_a_loss_on_the_cpu_is_not_banned_and_is_reported():
+    def fn(x):
+        return nn.functional.binary_cross_entropy(x.sigmoid().cpu(), torch.ones(4, 4))
+
+    run = capture(fn, x := torch.randn(4, 4, requires_grad=True))
+    assert torch.allclose(run.output, -x.sigmoid().log().mean())
+    assert f"test_gpu_code.py:{line_of(fn, 'return')} computes with a tensor that it keeps on the CPU" in said(run)
+
+
+def test_a_script_that_is_written_for_the_cpu_still_gets_the_rules():
+    def fn(x):
+        with torch.autocast("cpu", BF16):
+            y = x.to("cpu") @ x
+            return y, y.exp()
+
+    assert [y.dtype for y in capture(fn, autocast=False).output] == [BF16, F32]
+
+
+def test_a_model_that_a_capture_moves_to_the_cpu_is_put_back():
+    layer = nn.Linear(4, 4)
+    address = layer.weight.data_ptr()
+    assert capture(lambda x: layer.cpu()(x.cpu())).output.dtype is F32
+    assert layer.weight.data_ptr() == address and capture(layer).output.dtype is F16
+
+
 def test_branches_on_the_device_are_reported_by_line():
     def fn(x):
         x = x * 2 if x.is_cuda else x

@@ -24,7 +24,10 @@ class QuietMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
-        func, args, kwargs = self.rewritten(func, args, kwargs or {})
+        return self.run(func, args, kwargs or {})
+
+    def run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        func, args, kwargs = self.rewritten(func, args, kwargs)
         if func in BACKWARD_CALLS:
             with self._back_on_in_the_engine():
                 return func(*args, **kwargs)

@@ -113,7 +113,7 @@ def _without_onednn() -> Iterator[None]:
 
 def _refuse_the_other_half(operands: list[torch.Tensor]) -> None:
     for tensor in operands:
-        if tensor.dtype is torch.float32:
+        if torch.float32 in (tensor.dtype, torch.get_autocast_dtype("cpu")):
             return
         if tensor.dtype is not torch.get_autocast_dtype("cpu"):
             raise RuntimeError("Unexpected floating ScalarType in at::autocast::prioritize")

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from ...model.graph import Site
 from ...model.recording import Settings
 from ..compat import C, autocast_key, find_op, has_python_kernel
 from ..ops import Args, Kwargs, tensors_among
@@ -66,6 +67,12 @@ class AutocastKernels:
     def remarks(self) -> list[str]:
         """What the code asked of the imitated device and did not get."""
         return self._imitation.remarks.sentences() if self._imitation else []
+
+    @property
+    def chose_cpu(self) -> Site | None:
+        """Where a library put a module on the CPU, if nothing has been sent to the imitated device."""
+        placement = self._imitation.remarks.placement if self._imitation else None
+        return placement.chose_cpu if placement and not placement.reached_device else None
 
     @contextmanager
     def inside(self, listed: Listed | None) -> Iterator[None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from ...analysis import fallback
 from ...model.graph import Failure, Stage
 from .. import frames
 from .witness import Witness
@@ -36,6 +37,10 @@ class LimitsWitness(Witness):
             stage.notes += [*self.run.kernels.remarks, *self._unhonoured_rules(stage)]
         if stage.failure and (cause := self._cause(stage.failure)):
             stage.notes.insert(0, cause)
+        if settings.imitated:
+            site = self.run.kernels.chose_cpu
+            if note := fallback.note(stage, settings, site and f"{frames.label(site.file)}:{site.line}"):
+                stage.notes.insert(0, note)
 
     def _unhonoured_rules(self, stage: Stage) -> list[str]:
         kernels, rules = self.run.kernels, self.run.program.settings.rules

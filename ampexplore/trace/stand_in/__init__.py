@@ -31,8 +31,8 @@ def standing_in(device: str) -> Iterator[Remarks]:
         # Its key knows nothing of us, so a graph that the code compiles now would be served to a real run.
         stack.enter_context(aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False))
         with resting_on_torch(f"rules={device!r}"):
-            from . import regions, runtime, scalers, tensors
+            from . import groups, regions, runtime, scalers, tensors
 
-            for part in (regions, scalers, runtime, tensors):
+            for part in (regions, scalers, runtime, groups, tensors):
                 part.install(stack, device, remarks)
         yield remarks

@@ -33,8 +33,10 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
     def init_anywhere(
         self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
     ) -> None:
-        init(self, device_type, dtype, enabled and device_type != device, cache_enabled)
-        if device_type == device:
+        # Only CUDA takes any dtype, such as float32. Its regions may be named by `x.device.type`.
+        is_ours = device_type == device or (device_type, device) == ("cpu", "cuda")
+        init(self, device_type, dtype, enabled and not is_ours, cache_enabled)
+        if is_ours:
             self._enabled = _meant_on[self] = enabled
 
     def turn_back_on(self: Any) -> None:
@@ -49,6 +51,8 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
                 "on the real device it would do nothing.",
                 site_of(frame),
             )
+            if self._enabled:
+                remarks.placement.cpu_regions.add(id(self))
         if self.device != device or not turns_itself_off:
             return
         if self not in _meant_on:
@@ -76,6 +80,8 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
         return self
 
     def leave_both(self: Any, *exception: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            remarks.placement.cpu_regions.discard(id(self))
         swallowed = leave(self, *exception)
         mirror(self.device)
         return swallowed

@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from types import FrameType
 
 from ...model.graph import Site
@@ -16,11 +17,25 @@ from .. import frames
 _MOST_PLACES = 3
 
 
+@dataclass(slots=True)
+class Placement:
+    """What the code has said about devices.
+
+    - `reached_device`: a tensor has been sent to the imitated device.
+    - `chose_cpu`: where a library last sent a module to the CPU.
+    - `cpu_regions`: the ids of the open, enabled autocast regions that name "cpu".
+    """
+
+    reached_device: bool = False
+    chose_cpu: Site | None = None
+    cpu_regions: set[int] = field(default_factory=set)
+
+
 class Remarks:
     """Sentences with `{where}` in them, each with the lines that it is about."""
 
-    def __init__(self, device: str) -> None:
-        self.title = device.upper()
+    def __init__(self, device: str, placement: Placement | None = None) -> None:
+        self.title, self.placement = device.upper(), placement or Placement()
         self._sites: dict[str, dict[Site, None]] = defaultdict(dict)
         self._inner: list[Remarks] = []
 
@@ -35,7 +50,7 @@ class Remarks:
     @contextmanager
     def from_now_on(self) -> Iterator[Remarks]:
         """Only what is added within the block."""
-        self._inner.append(Remarks(self.title))
+        self._inner.append(Remarks(self.title, self.placement))
         try:
             yield self._inner[-1]
         finally:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from ...model.graph import Site
 from .. import frames
 from ..compat import never_compile, patched
+from .libraries import Libraries
 from .remarks import Remarks
 
 _NAME, _MEMORY = "CPU standing in", 80 * 2**30
@@ -54,13 +56,16 @@ def _always(answer: Any) -> Callable[..., Any]:
     return lambda *_, **__: answer
 
 
-# A library that believes in a GPU goes on to load kernels and start NCCL, so only the user's code is told so.
-_FOR_THE_USER = {"is_available": _always(True), "device_count": _always(1)}
+_PRESENCE: dict[str, Callable[..., Any]] = {
+    "is_available": _always(True),
+    "device_count": lambda: int(os.environ.get("LOCAL_WORLD_SIZE", "1")),  # One for each of torchrun's ranks.
+}
 _HARMLESS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("init", "set_device", "synchronize", "empty_cache", "ipc_collect", "set_stream"), _always(None)),
     **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated"), _always(None)),
     **dict.fromkeys(("stream", "current_stream", "default_stream"), _Stream),
-    "current_device": _always(0),
+    "set_device_index": _always(None),
+    **dict.fromkeys(("current_device", "current_device_index"), _always(0)),
     "is_bf16_supported": _always(True),
     "is_current_stream_capturing": _always(False),
     "get_rng_state": lambda *_, **__: torch.get_rng_state(),
@@ -70,7 +75,8 @@ _HARMLESS: dict[str, Callable[..., Any]] = {
 }
 _MADE_UP: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"), _always(0)),
-    "mem_get_info": _always((_MEMORY, _MEMORY)),
+    **dict.fromkeys(("mem_get_info", "get_memory_info"), _always((_MEMORY, _MEMORY))),
+    "memory_stats": lambda *_, **__: {},
     "memory_summary": _always(_NAME),
     "get_device_name": _always(_NAME),
     "get_device_capability": _always((8, 0)),
@@ -89,17 +95,19 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
         return
     is_installed = [True]  # A module imported meanwhile may keep a stand-in for good.
     stack.callback(is_installed.clear)
+    libraries = Libraries(stack, device)
+    presence = _PRESENCE | {"current_accelerator": _always(torch.device(device))}
 
-    def answering(name: str, stock: Any, answer: Callable[..., Any]) -> Any:
+    def answering(home: str, name: str, stock: Any, answer: Callable[..., Any]) -> Any:
         @torch.compiler.assume_constant_result
         def is_answered() -> bool:
-            site = _caller()
+            site, frame = _caller()
             owner = frames.owner(site.file)
             if not is_installed or owner not in ("user", "library"):
                 return False
             if name in _MADE_UP:
-                remarks.add(f"torch.{device}.{name}() at {{where}} got a made-up answer.", site)
-            return owner == "user" or name not in _FOR_THE_USER
+                remarks.add(f"{home}.{name}() at {{where}} got a made-up answer.", site)
+            return owner == "user" or name not in presence or (frame is not None and libraries.may_believe(frame))
 
         def stand_in(*args: Any, **kwargs: Any) -> Any:
             return (answer if is_answered() else stock)(*args, **kwargs)
@@ -107,9 +115,10 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
         never_compile(stand_in)
         return functools.update_wrapper(stand_in, stock, assigned=("__doc__",))
 
-    for name, answer in (_FOR_THE_USER | _HARMLESS | _MADE_UP).items():
-        if stock := getattr(module, name, None):
-            stack.enter_context(patched(module, name, answering(name, stock, answer)))
+    for home in filter(None, (module, getattr(module, "random", None), torch.accelerator)):
+        for name, answer in (presence | _HARMLESS | _MADE_UP).items():
+            if stock := getattr(home, name, None):
+                stack.enter_context(patched(home, name, answering(home.__name__, name, stock, answer)))
     for name, kind in (("Stream", _Stream), ("Event", _Event), ("device", _Stream)):
         if hasattr(module, name):
             stack.enter_context(patched(module, name, kind))
@@ -119,12 +128,12 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
             stack.enter_context(patched(torch.cuda.nvtx, name, _always(0)))
 
 
-def _caller() -> Site:
-    """The line that calls a stand-in, whether Python or dynamo is running it."""
+def _caller() -> tuple[Site, FrameType | None]:
+    """The line that calls a stand-in, and its frame if Python is running it rather than dynamo."""
     frame = sys._getframe(2)
     if frame.f_code.co_filename == __file__:
         frame = sys._getframe(3)
-        return Site(frame.f_code.co_filename, frame.f_lineno)
+        return Site(frame.f_code.co_filename, frame.f_lineno), frame
     traced: Any = InstructionTranslator.current_tx().output.current_tx
     traced = getattr(traced, "parent", None) or traced
-    return Site(traced.f_code.co_filename, traced.lineno)
+    return Site(traced.f_code.co_filename, traced.lineno), None

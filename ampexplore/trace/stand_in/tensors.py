@@ -13,6 +13,7 @@ from torch.utils._device import DeviceContext
 from ..compat import C, patched
 from ..ops import Args, Kwargs
 from ..quiet_mode import QuietMode
+from .host import Host
 from .remarks import Remarks, asking_frame, line_matches, site_of
 
 _T: Any = torch.Tensor
@@ -52,6 +53,7 @@ class _ToTheCpu(QuietMode):
     def __init__(self, device: str, remarks: Remarks) -> None:
         super().__init__()
         self._device, self._remarks = device, remarks
+        self._host = Host(device, remarks)
         self._stays = {_T.pin_memory, getattr(_T, device, _T.pin_memory)}
         self._is_on_device, self._device_of = getattr(_T, f"is_{device}").__get__, _T.device.__get__
         self._compares_device = re.compile(rf"""\.device\b.*(==|!=|\bin\b).*["']{device}["':]""")
@@ -63,9 +65,13 @@ class _ToTheCpu(QuietMode):
         is_ours = type(wanted) is int or (isinstance(wanted, str) and wanted.partition(":")[0] == self._device)
         return "cpu" if is_ours else wanted
 
+    def run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        return self._host.run(super().run, func, args, kwargs)
+
     def rewritten(self, func: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
         if func in (self._device_of, self._is_on_device):
-            self._note_question(func)
+            if not self._host.holds(args[0]):
+                self._note_question(func)
         elif func is torch.device:
             return func, (self._device, *args) if len(args) == 1 and type(args[0]) is int else args, kwargs
         return self.redirected(func, args, kwargs)
