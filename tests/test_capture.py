@@ -46,6 +46,7 @@ COLUMNS = [
     "reused",
     "error",
     "may_differ",
+    "math_mode",
 ]
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..model.dtypes import HALVES
 from ..model.graph import Kept, Node, Stage
-from ..model.op_names import FUSED_LAYERS
+from ..model.op_names import FUSED_LAYERS, TF32_SETTINGS
 from ..model.recording import Recording
 
 _ATTENTION = "scaled_dot_product_attention"
@@ -22,6 +22,8 @@ _ONLY_ON_CPU = frozenset("igamma igammac angle histc".split())
 def mark(stage: Stage, recording: Recording) -> None:
     """Called once for each stage, before its casts are explained."""
     settings = recording.settings
+    if stage.name != "eager":
+        _copy_math_modes(stage, recording)
     if not settings.imitated:
         return
     for node in stage.nodes:
@@ -34,6 +36,14 @@ def mark(stage: Stage, recording: Recording) -> None:
         _keep_as_cuda_does(stage, recording)
 
 
+def _copy_math_modes(stage: Stage, recording: Recording) -> None:
+    """Only the eager stage sees the settings. A matrix op of another stage has them from its twin."""
+    for node in stage.nodes:
+        if node.short_op in TF32_SETTINGS and (twin := recording.by_id.get(node.eager_id or "")) and twin.math_mode:
+            is_alike = node.inputs and node.inputs[0].dtype == twin.inputs[0].dtype
+            node.math_mode = twin.math_mode if is_alike else None
+
+
 def _difference(node: Node, recording: Recording) -> str | None:
     op, forward = node.short_op, _forward(node, recording)
     whole, is_cuda = _whole_op(forward), recording.settings.rules == "cuda"
@@ -44,6 +54,8 @@ def _difference(node: Node, recording: Recording) -> str | None:
         return None
     if op.startswith("_scaled_dot_product") or op == _ATTENTION:
         return "{device} chooses among its own fused attention kernels. The result has the same dtype."
+    if whole == _ATTENTION and is_cuda and forward.listed:
+        return "No fused kernel that is enabled takes this call on an A100, so it is unfused. Other GPUs may fuse it."
     if whole == _ATTENTION:
         return "This is the CPU's way to attention. {device} usually runs one fused kernel, with none of these steps."
     if whole in _RNNS and is_cuda:
@@ -86,9 +98,10 @@ def _keep_as_cuda_does(stage: Stage, recording: Recording) -> None:
     for one in stage.kept:
         node = recording.by_id[one.node_id]
         whole, is_fused = _whole_op(node), node.short_op.startswith("_scaled_dot_product")
-        if whole == "dropout" and node.short_op == "mul" and (count := _count(one)):
+        may_be_mask = whole == "dropout" or (whole == _ATTENTION and node.listed and one.shape)
+        if may_be_mask and node.short_op == "mul" and (count := _count(one)):
             kept.append(replace(one, dtype="bool", nbytes=count))
-        elif whole == _ATTENTION and not is_fused:
+        elif whole == _ATTENTION and not (is_fused or node.listed):
             left_out = True
         elif not (is_fused and one.shape == ()):  # The imitation's random state.
             kept.append(one)

@@ -14,6 +14,7 @@ Phase = Literal["forward", "backward", "recompute", "optimizer"]
 Reason = Literal["autocast", "explicit", "promotion", "custom_fwd", "autograd", "internal", "fsdp"]
 NodeKind = Literal["op", "view", "cast", "group", "opaque", "placeholder"]
 Role = Literal["", "input", "parameter", "buffer", "gradient", "saved"]
+MathMode = Literal["tf32", "fp16_accumulation"]
 Status = Literal["ok", "empty", "skipped", "failed"]
 
 GRADIENT_SUM = "sum of gradients"  # The call of the engine's additions, which have no forward op.
@@ -133,6 +134,7 @@ class Node:
     - `source_id`: the node of the previous stage that it came from. `eager_id`: its eager twin.
     - `error`: what it raised.
     - `may_differ`: under imitated rules, how the real device's kernel may differ.
+    - `math_mode`: torch's settings let CUDA run this matrix kernel with fewer bits than its dtype suggests.
     """
 
     op: str
@@ -155,6 +157,7 @@ class Node:
     eager_id: str | None = None
     error: str | None = None
     may_differ: str | None = None
+    math_mode: MathMode | None = None
 
     @property
     def reads(self) -> tuple[str, ...]:

@@ -7,5 +7,11 @@ MATRIX_KERNELS = frozenset(
     """mm addmm bmm baddbmm addbmm mv addmv dot vdot _addmm_activation
     convolution _convolution convolution_backward""".split()
 )
+# The ops that may use TF32 on CUDA, with the kind of torch's `fp32_precision` setting that decides it.
+TF32_SETTINGS = {
+    **dict.fromkeys("mm addmm addmm_ bmm baddbmm baddbmm_ addbmm addbmm_ _addmm_activation".split(), "matmul"),
+    **dict.fromkeys(["convolution", "_convolution", "convolution_backward"], "conv"),
+    **dict.fromkeys(["_cudnn_rnn", "_cudnn_rnn_backward"], "rnn"),
+}
 # The fast paths of torch's transformer layers.
 FUSED_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")

@@ -81,6 +81,9 @@ class Recording:
     - `site`: the line that made the capture. Ops with no line of their own have it.
     - `uses_compile`: the code is, or calls, the result of `torch.compile`.
     - `rank`, `world_size`: the process, in a distributed job.
+    - `tf32`: the kinds of op ("matmul", "conv", "rnn") that ran on CUDA, in any dtype, while TF32 was on for them.
+    - `fused_dropout`: the ids of the eager nodes that drew a dropout mask within a fused kernel.
+    - `graph_replays`: how often the code replayed a CUDA graph.
     - `by_id` is an index of the stages' nodes.
     """
 
@@ -100,6 +103,9 @@ class Recording:
     diagnosis: Diagnosis | None = None
     accuracy: Accuracy | None = None
     decompositions: Decompositions = field(default_factory=Decompositions)
+    tf32: tuple[str, ...] = ()
+    fused_dropout: tuple[str, ...] = ()
+    graph_replays: int = 0
     by_id: dict[str, Node] = field(default_factory=dict)
 
     def add(self, stage: Stage) -> None:

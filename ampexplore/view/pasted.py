@@ -6,7 +6,8 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import pairwise
 
-from ..analysis.accuracy import line_of
+from ..analysis.accuracy import line_of, nodes_by_site
+from ..model.op_names import TF32_SETTINGS
 from ..model.recording import Recording
 from ..model.repair import Patch
 
@@ -25,9 +26,26 @@ def widen(x):
     return torch.float32 if isinstance(x, torch.dtype) and x in HALF else x
 
 
-def in_float32(fn, /, *args, **kwargs):
+{before}def in_float32(fn, /, *args, **kwargs):
     with {regions}:
         return fn(*widen(args), **{{key: widen(value) for key, value in kwargs.items()}})
+"""
+
+# It changes a setting through its parent where it can: one that was never set cannot be made so again.
+# The setters in `torch.backends` refuse to work once torch's test utilities have been imported.
+_WITHOUT_TF32 = """\
+@contextlib.contextmanager
+def without_tf32():
+    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    with contextlib.ExitStack() as stack:
+        for setting in [("generic", "all"), *(("cuda", kind) for kind in ("all", "matmul", "conv", "rnn"))]:
+            if read(*setting) != "ieee":
+                stack.callback(write, *setting, read(*setting))
+                write(*setting, "ieee")
+        yield
+
+
+@torch.compiler.disable  # TF32 cannot be switched within a compiled graph.
 """
 
 _CALLS = '''\
@@ -78,13 +96,24 @@ _SPECIAL = {
 
 def source(patches: list[Patch], recording: Recording) -> str:
     devices = dict.fromkeys(["cpu", "cuda", recording.settings.rules])
-    parts = [_START.format(regions=", ".join(f'torch.autocast("{device}", enabled=False)' for device in devices))]
+    regions = ", ".join(f'torch.autocast("{device}", enabled=False)' for device in devices)
+    if _would_use_tf32(patches, recording):
+        parts = ["import contextlib\n" + _START.format(regions=f"{regions}, without_tf32()", before=_WITHOUT_TF32)]
+    else:
+        parts = [_START.format(regions=regions, before="")]
     if names := {name for patch in patches for name, _ in patch.calls}:
         parts.append(_CALLS.format(special="".join(text for key, text in _SPECIAL.items() if names.intersection(key))))
     alike: dict[Patch, list[Patch]] = defaultdict(list)
     for patch in patches:
         alike[replace(patch, path="", sites=())].append(patch)
     return "\n\n".join([*parts, "\n".join(_statement(group, recording) for group in alike.values())])
+
+
+def _would_use_tf32(patches: list[Patch], recording: Recording) -> bool:
+    sites = {site for patch in patches for site in patch.sites}
+    ids = nodes_by_site(recording, sites)
+    nodes = (recording.by_id[node_id] for site in sites for node_id in ids[site])
+    return any(TF32_SETTINGS.get(node.short_op) in recording.tf32 for node in nodes)
 
 
 def _statement(group: list[Patch], recording: Recording) -> str:

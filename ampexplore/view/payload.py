@@ -234,6 +234,8 @@ class _StageWriter:
             error=node.error,
             roles=roles,
             mayDiffer=node.may_differ,
+            mathMode=wording.MATH_MODES.get(node.math_mode or ""),
+            tf32=node.math_mode == "tf32",
             kept=self._kept[node.id] or None,
         )
 

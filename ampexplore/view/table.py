@@ -50,6 +50,7 @@ COLUMNS: dict[str, Callable[[Node], Any]] = {
     "reused": lambda node: node.reused,
     "error": lambda node: node.error,
     "may_differ": lambda node: node.may_differ,
+    "math_mode": lambda node: node.math_mode,
 }
 # Text columns hold None for "nothing" on every version of pandas; floats keep comparisons plain booleans.
 _NUMERIC = {"graph": "int64", "line": "Int64", "bytes": "Int64", "max_abs": "float64", "nonfinite": "float64"}

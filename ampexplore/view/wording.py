@@ -14,6 +14,10 @@ from ..model.recording import Recording, Settings
 WIDTH = 100
 # Without these classes, Jupyter would typeset what lies between two dollar signs.
 NO_MATH = "tex2jax_ignore mathjax_ignore"
+MATH_MODES = {
+    "tf32": "TF32 is on, so this float32 op may round its operands to 10 bits of mantissa, as many as float16 has.",
+    "fp16_accumulation": "allow_fp16_accumulation is on, so this op may keep its sums in float16 instead of float32.",
+}
 
 
 def wrapped(text: str, first: str = "", rest: str | None = None) -> str:

@@ -50,6 +50,10 @@ def unchecked(recording: Recording) -> list[str]:
         said.append("Overflow and underflow of gradients: the loss is made up. Pass loss=.")
     if opaque := [node.call.name for node in stage.nodes if node.kind == "opaque"]:
         said.append(f"The inside of {listing(opaque)}, which cannot be seen.")
+    if recording.graph_replays:
+        said.append("The kernels in CUDA graphs, and the tensors that they write: a replay calls no ops.")
+    if recording.fused_dropout and recording.diagnosis:
+        said.append("Accuracy with dropout in attention and RNNs: it was off in both runs of each comparison.")
     if settings.imitated:
         said.append(f"{settings.rules.upper()}'s own kernels: its cast lists were imitated on the CPU.")
     if recording.diagnosis:

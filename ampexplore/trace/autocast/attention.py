@@ -1,4 +1,4 @@
-"""CUDA's memory-efficient attention, on the CPU.
+"""CUDA's choice among its attention kernels, and its memory-efficient one, on the CPU.
 
 Where the CPU has no fused kernel, above all with dropout, it takes a path of float32 matmuls that
 saves every attention weight. CUDA runs one op and saves little. That op gets a CPU kernel here, so
@@ -8,15 +8,23 @@ that its dtypes, its derivative and what it saves are torch's own in every stage
 from __future__ import annotations
 
 import math
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..compat import HALF_DTYPES, C, key_set
+from ..stand_in import standing_in_for
 
 aten = torch.ops.aten
 SDPA = aten.scaled_dot_product_attention.default
 _STATISTICS_ALIGNMENT = 32
+_CPU_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+_keeps_dropout: list[bool] = []  # One for each `intercepted` block that is open.
 
 
 def attend(
@@ -29,33 +37,95 @@ def attend(
     **options: Any,
 ) -> Tensor:
     """`scaled_dot_product_attention`, once autocast has cast its operands."""
+    is_wellformed = _is_wellformed(query, key, value, attn_mask, is_causal, options.get("enable_gqa"))
+    if not is_wellformed or not _cuda_is_fused(query, key, value, attn_mask, is_causal):
+        if not (torch.backends.cuda.math_sdp_enabled() or query.is_nested):
+            raise RuntimeError(
+                "No available kernel. sdpa_kernel() allows only fused kernels here, and on CUDA none of them takes "
+                "these dtypes, shapes and mask. Allow SDPBackend.MATH too."
+            )
+        with sdpa_kernel([SDPBackend.MATH] if is_wellformed else _CPU_BACKENDS):
+            return SDPA(query, key, value, attn_mask, dropout_p, is_causal, **options)
     mask_learns = attn_mask is not None and attn_mask.requires_grad
-    cpu_is_unfused = dropout_p > 0 or mask_learns or query.shape[-1:] != value.shape[-1:]
-    if not (cpu_is_unfused and _cuda_is_fused(query, key, value, attn_mask, is_causal, options.get("enable_gqa"))):
-        return SDPA(query, key, value, attn_mask, dropout_p, is_causal, **options)
+    if not (dropout_p > 0 or mask_learns or query.size(-1) != value.size(-1)):
+        with sdpa_kernel(_CPU_BACKENDS):
+            return SDPA(query, key, value, attn_mask, dropout_p, is_causal, **options)
     _register_kernels()
     if attn_mask is not None:
         if attn_mask.dtype is torch.bool:
             attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -math.inf)
         attn_mask = attn_mask.expand(*query.shape[:3], key.size(2))
     for_backward = torch.is_grad_enabled() and (mask_learns or any(t.requires_grad for t in (query, key, value)))
+    dropout_p = dropout_p if all(_keeps_dropout) else 0.0
     return aten._scaled_dot_product_efficient_attention(
         query, key, value, attn_mask, for_backward, dropout_p, is_causal, scale=options.get("scale")
     )[0]
 
 
-def _cuda_is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, grouped: Any) -> bool:
-    """Calls that are wrong in any way go to torch, to get its errors."""
-    backends = torch.backends.cuda
-    if not (backends.mem_efficient_sdp_enabled() or (backends.flash_sdp_enabled() and mask is None)):
-        return False
+def _is_wellformed(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, grouped: Any) -> bool:
+    """Other calls go to torch, to get its errors or its broadcasting."""
     if any(t.is_nested or t.dim() != 4 or t.dtype is not query.dtype or not t.numel() for t in (query, key, value)):
         return False
     if mask is not None and (causal or mask.dtype not in (torch.bool, query.dtype)):
         return False
-    heads_fit = query.size(1) == key.size(1) or (grouped and mask is None and query.size(1) % key.size(1) == 0)
-    sizes_fit = key.shape[:3] == value.shape[:3] and query.shape[::3] == key.shape[::3]
-    return bool(heads_fit and sizes_fit) and query.dtype is not torch.float64
+    heads_fit = query.size(1) == key.size(1) or (grouped and query.size(1) % key.size(1) == 0)
+    return bool(heads_fit and key.shape[:3] == value.shape[:3] and query.shape[::3] == key.shape[::3])
+
+
+def _cuda_is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> bool:
+    """Whether an enabled kernel takes the call, by the conditions of torch's `sdp_utils.cpp` for an A100."""
+    backends, is_half, sizes = torch.backends.cuda, query.dtype in HALF_DTYPES, (query.size(-1), value.size(-1))
+    if not (is_half or query.dtype is torch.float32):
+        return False
+    if any(t.stride(-1) != 1 and t.size(-1) != 1 for t in (query, key, value)):
+        return False
+    is_aligned = all(size * query.itemsize % 16 == 0 for size in sizes)
+    if backends.mem_efficient_sdp_enabled() and is_aligned and query.size(1) == key.size(1):
+        return True
+    if not is_half:
+        return False
+    suits_flash = mask is None and sizes[0] == sizes[1] <= 256 and not (causal and query.size(2) != key.size(2))
+    if backends.flash_sdp_enabled() and suits_flash:
+        return True
+    suits_cudnn = is_aligned and max(sizes) <= 128 and not (mask is not None and mask.requires_grad)
+    return bool(backends.cudnn_sdp_enabled() and suits_cudnn and not backends.math_sdp_enabled())  # It comes last.
+
+
+@contextmanager
+def intercepted(keeps_dropout: bool = True) -> Iterator[None]:
+    """Also meet the calls that are outside autocast. Under imitation, these too may name a kernel of CUDA's."""
+    with ExitStack() as stack:
+        if not _keeps_dropout:
+            stack.enter_context(wrapped_composite(SDPA, _intercept))
+        _keeps_dropout.append(keeps_dropout)
+        stack.callback(_keeps_dropout.pop)
+        yield
+
+
+def _intercept(stock: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
+    if "cuda" in standing_in_for and not torch.backends.cuda.math_sdp_enabled():
+        return attend(*args, **options)  # It allows the math kernel before it comes here again.
+    if not all(_keeps_dropout) and len(args) > 4:
+        args = (*args[:4], 0.0, *args[5:])
+    return stock(*args, **options)
+
+
+@contextmanager
+def wrapped_composite(op: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Have `wrapper` called, with torch's own kernel as its first argument, wherever a composite op runs."""
+    from .kernels import _spend_override_warning
+
+    _spend_override_warning()
+    stock: Any = torch.library.get_kernel(op, "CPU")
+
+    @torch._disable_dynamo
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with C.DisableTorchFunction():
+            return wrapper(partial(stock.call_boxed, key_set("CPU")), *args, **kwargs)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(op, kernel, "CompositeImplicitAutograd")
+        yield
 
 
 @cache

@@ -21,6 +21,7 @@ from ..decomposition.notes import ArgumentWitness
 from ..program import Program
 from ..run import Outcome, Run
 from .calls import is_optimizer_code
+from .cuda_kernels import CudaKernelsWitness
 from .distributed import DistributedWitness
 from .evidence import EvidenceWitness
 from .function_mode import CallMode
@@ -35,6 +36,7 @@ from .steps import StepWitness
 
 WITNESSES = (
     ArgumentWitness,
+    CudaKernelsWitness,
     DistributedWitness,
     EvidenceWitness,
     LimitsWitness,

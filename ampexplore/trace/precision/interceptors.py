@@ -20,7 +20,7 @@ from ..eager.calls import call_name
 from ..eager.functions import APPLY_IS_NATIVE
 from ..ops import Args, Kwargs, Op, tensors_among
 from .sites import Locator
-from .widen import map_arguments, targets, widened, without_autocast
+from .widen import full_float32, map_arguments, targets, widened
 
 _ATTENTION = "multi_head_attention_forward"  # The eager stage names the calls within it.
 
@@ -145,12 +145,12 @@ class AllInFloat32(_Widening):
             self.leak = op.name
 
     def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        with without_autocast():
+        with full_float32():
             return super().call(func, args, kwargs)
 
     @contextmanager
     def in_backward(self) -> Iterator[None]:
-        with super().in_backward(), without_autocast():
+        with super().in_backward(), full_float32():
             yield
 
 
@@ -261,7 +261,7 @@ def in_float32(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if writes_half(func, args, kwargs):
         return func(*args, **kwargs)
     wide_func, wide_args, wide_kwargs = widened(func, args, kwargs)
-    with without_autocast():
+    with full_float32():
         result = wide_func(*wide_args, **wide_kwargs)
     if call_name(func) in ("batch_norm", "instance_norm"):
         _keep_statistics(tensors_among(args, kwargs.values()), tensors_among(wide_args, wide_kwargs.values()))

@@ -12,6 +12,8 @@ from ...analysis import accuracy as analysis
 from ...model.accuracy import Accuracy, CallSite, SiteError
 from ...model.dtypes import name_of
 from ...model.recording import Recording
+from .. import fused_dropout
+from ..autocast import attention
 from ..program import Program
 from ..rerun import Rerun, rerun
 from .distance import is_finite, relative_error, squares
@@ -34,7 +36,15 @@ def measure(program: Program, recording: Recording, report: Callable[[str], None
 
 
 def with_fair_scale(program: Program, recording: Recording) -> Program:
-    """A made-up loss is a mean, whose gradients would underflow float16 through no fault of the user's."""
+    """The program as it is compared with its float32 run, without what would count as error and is none.
+
+    A made-up loss is a mean, whose gradients would underflow float16 through no fault of the user's.
+    """
+    settings = program.settings
+    if recording.fused_dropout or (settings.imitated and settings.rules == "cuda"):
+        program = program.variant()
+        region = fused_dropout.switched_off if recording.fused_dropout else attention.intercepted
+        program._ambient = program._ambient.within(region)
     if not recording.made_up_loss or program.settings.loss_scale != 1:
         return program
     read = (value for node in recording.stages["eager"].nodes for value in node.inputs)
@@ -113,6 +123,10 @@ class Measurement:
                 if (explained := explained + suspect.share) > 0.9:
                     break
         self.accuracy.notes = analysis.notes(self.accuracy, self._recording, self._facts)
+        if self._recording.fused_dropout:
+            self.accuracy.notes.append(
+                "Dropout in attention and RNNs was off in both runs, because fused kernels draw other masks in float32."
+            )
 
     def _list_sites(self, tape: Tape) -> None:
         results: dict[CallSite, list[list[torch.Tensor]]] = defaultdict(list)

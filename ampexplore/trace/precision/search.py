@@ -75,7 +75,7 @@ class Search:
         self._reference = rerun(self._program, self._recording, widening := AllInFloat32())
         self._reference.output = None
         fault = fault_of(self._reference)
-        if self._reference.gradients and not fault:
+        if (self._reference.gradients or self._recording.fused_dropout) and not fault:
             self._spend("mixed precision")
             before = self._errors(rerun(self._program, self._recording))
         else:

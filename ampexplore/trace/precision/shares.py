@@ -19,7 +19,7 @@ from ..compat import HALF_DTYPES, C
 from .distance import Distance, at_least_float32, distance, is_finite, plain, squares, without_masks
 from .draws import Draws
 from .tape import Entry, Held, Tape, results_of
-from .widen import map_arguments, widened, without_autocast
+from .widen import full_float32, map_arguments, widened
 
 
 class _Gradients:
@@ -71,7 +71,7 @@ class Sweep:
 
     def run(self, outputs: dict[str, torch.Tensor], errors: dict[str, torch.Tensor]) -> None:
         """Uses the tape up. Without `errors`, there are only local errors."""
-        with torch.inference_mode(False), torch.enable_grad(), without_autocast(), C.DisableTorchFunction():
+        with torch.inference_mode(False), torch.enable_grad(), full_float32(), C.DisableTorchFunction():
             norm = math.sqrt(sum(squares(error) for error in errors.values()))
             for name, error in errors.items():
                 output = outputs[name]

@@ -14,6 +14,7 @@ from torch.optim import optimizer as optimizers
 from ...model.accuracy import CallSite
 from ..compat import HALF_DTYPES, C, storage_of, unobserved
 from ..eager.calls import call_name
+from ..math_modes import math_mode
 from ..ops import Args, Kwargs, Op, tensors_among, tensors_at
 from .draws import Source, generator_of, is_random, state_of
 from .interceptors import Pins
@@ -54,7 +55,7 @@ class Entry:
 
     - `results`: by their position among all that it gave; views of its operands are left out.
     - `written`: the addresses of the operands' memory that it wrote.
-    - `in_half`: one of its operators read or gave half precision.
+    - `in_half`: one of its operators read or gave half precision, or rounded as much in TF32.
     - `generator`: the one that it drew from, and its state before.
     """
 
@@ -158,6 +159,7 @@ class Tape(Pins):
             if entry.operands is None:
                 self._begin(entry)
             entry.in_half = entry.in_half or any(tensor.dtype in HALF_DTYPES for tensor in tensors)
+            entry.in_half = entry.in_half or math_mode(op, args) == "tf32"
             entry.is_repeatable &= "c10d" not in op.name
             if entry.generator is None and is_random(op.overload):
                 source = generator_of(args, kwargs)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from ..compat import AUTOCAST_KEYS, HALF_DTYPES, C
+from ..math_modes import without_tf32
 from ..ops import Args, Kwargs, tensors_among
 
 _T: Any = torch.Tensor
@@ -51,6 +53,18 @@ def widened(
 def without_autocast() -> Any:
     """Stops autocast's casts and leaves its flags, so that code which asks for them takes the same path."""
     return C._ExcludeDispatchKeyGuard(AUTOCAST_KEYS)
+
+
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """No autocast and no TF32. Attention may be unfused, since the kernel that the code names may lack float32."""
+    had_math = C._get_math_sdp_enabled()
+    try:
+        C._set_sdp_use_math(True)
+        with without_autocast(), without_tf32():
+            yield
+    finally:
+        C._set_sdp_use_math(had_math)
 
 
 def targets(func: Any, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:

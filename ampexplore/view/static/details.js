@@ -38,6 +38,7 @@ function story(stage, node, app) {
     h("p", { class: "muted" }, `${node.phase} · ${node.autocast ? `${node.autocast} autocast` : "autocast off"}`),
     ownWords && h("p", { class: node.error && "alarm" }, ownWords),
     [...others.values()].map((why) => h("p", {}, why)),
+    [...new Set(call.map((one) => one.mathMode))].map((sentence) => sentence && h("p", {}, sentence)),
     node.kind === "opaque" && h("p", {}, "The kernel cannot be seen. Dtypes and ranges are measured at its boundary."),
     node.row?.mayDiffer && h("p", {}, h("b", {}, "≈ May differ on the real device. "), node.row.mayDiffer),
     sourceBox(stage.sites[node.site], 1),

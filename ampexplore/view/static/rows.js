@@ -220,6 +220,8 @@ export function rowsPicture(stage, app, scene) {
     }
     const nonfinite = node ? node.outs.some((value) => value.nonfinite) : row.nonfinite;
     if (nonfinite) parts.push(" ", h("span", { class: classes("tag", isHarmed(stage, row) && "alarm") }, "inf or NaN"));
+    const { tf32 } = node ?? row.main ?? {};
+    if (tf32) parts.push(" ", h("span", { class: "tag", title: (node ?? row.main).mathMode }, "TF32"));
     const { mayDiffer } = node ?? row;
     if (mayDiffer) parts.push(" ", h("span", { class: "tag", title: mayDiffer }, "≈ may differ"));
     if (stubs.length) {
