@@ -183,8 +183,9 @@ def test_the_viewer_shows_tf32(browser, tmp_path):
     run = capture(nn.Conv1d(2, 2, 1), torch.ones(1, 2, 4), autocast=False, mode="no_grad")
     with visit(browser, run.to_html(tmp_path / "report.html", "eager").as_uri()) as page:
         viewer = viewer_of(page)
-        pick_view(viewer, "flow")
-        viewer.get_by_text("TF32", exact=True).click()
+        pick_view(viewer, "graph")
+        viewer.get_by_text("TF32", exact=True).wait_for(timeout=5000)
+        viewer.locator("button.box[data-node=e0]").click(timeout=5000)
         expect(viewer).to_contain_text("may round its operands to 10 bits")
 
 
@@ -204,6 +205,17 @@ def test_float32_sites_and_the_pasted_code_turn_tf32_off(autocast):
     exec(fix.code, {"model": model})
     torch.testing.assert_close(capture(model, *inputs, autocast=autocast).output, (inputs[0] * inputs[1]).sin())
     assert MATMUL.allow_tf32 and torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize("autocast", [True, False])
+def test_a_finding_about_lost_digits_says_to_turn_tf32_off(autocast):
+    inputs = torch.arange(4096.0)[:, None], torch.logspace(0, -1, 8)[None]
+    assert all("TF32" not in found.fix for found in capture(Angles(), *inputs, autocast=autocast).diagnose())
+    MATMUL.allow_tf32 = True
+    found = capture(Angles(), *inputs, autocast=autocast).diagnose()[0]
+    assert found.severity == "error" and ("TF32" in found.message) is not autocast
+    exec(found.fix.splitlines()[-1])
+    assert not MATMUL.allow_tf32
 
 
 @pytest.mark.parametrize("before", [None, *TF32_SWITCHES])
