@@ -18,9 +18,10 @@ test: setup
 sweep: setup
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
-# Needs only torch and pytest in $(PYTHON), and no network.
+# Runs in $(PYTHON) as it is: nothing is installed or downloaded. See docs/gpu.md.
+DEVICE ?= cuda
 gpu:
-	$(PYTHON) -m pytest tests/gpu
+	PYTHONPATH="tests$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m gpu --device $(DEVICE) $(GPU_FLAGS)
 
 # `make test` on other versions of torch. Each is a download of several GB.
 matrix: $(MATRIX:%=matrix-%)

@@ -1,6 +1,10 @@
 """Runs torch's OpInfo samples with and without observing."""
 
+import importlib.util
 import itertools
+import sys
+import types
+import unittest
 import warnings
 
 import torch
@@ -14,6 +18,10 @@ UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_
 
 
 def operators():
+    if "expecttest" not in sys.modules and not importlib.util.find_spec("expecttest"):
+        # Torch's test utilities import it for a base class that OpInfo never uses, and a GPU's machine may lack it.
+        sys.modules["expecttest"] = types.ModuleType("expecttest")
+        sys.modules["expecttest"].TestCase = unittest.TestCase
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from torch.testing._internal.common_methods_invocations import op_db
