@@ -20,6 +20,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore"),
 ]
 SCRIPTS = Path(__file__).parent / "scripts"
+CUDA_VERSION = torch.version.cuda
 WARNING = "THIS MAY NOT BE THE RUN THAT YOU MEANT"
 TRAINER = """
 import torch, transformers as tf
@@ -69,7 +70,8 @@ def with_fresh_libraries(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())  # The libraries set variables.
     monkeypatch.setattr(ax.Capture, "to_html", lambda self, path: path)  # It would take most of the time.
     reset()
-    yield
+    with torch.backends.flags(fp32_precision=torch.backends.fp32_precision):  # Trainer sets it.
+        yield
     reset()
 
 
@@ -89,7 +91,7 @@ def assert_ran_as_on_a_gpu(capture, dtype):
     ("source", "arguments", "dtype"),
     [
         (TRAINER, "fp16=True", "float16"),
-        (TRAINER, "bf16=True", "bfloat16"),
+        (TRAINER, "bf16=True, tf32=True", "bfloat16"),
         (ACCELERATE, "mixed_precision='fp16'", "float16"),
         (ACCELERATE, "mixed_precision='bf16'", "bfloat16"),
         (LIGHTNING, "accelerator='auto', precision='16-mixed'", "float16"),
@@ -135,6 +137,20 @@ def test_a_fall_back_is_said_first(source, cause, capsys):
     assert capsys.readouterr().out.startswith(WARNING)
 
 
+@pytest.mark.parametrize("device_map", ["auto", "cuda"])
+def test_weights_are_loaded_onto_the_gpu_and_no_kernels_are(device_map, monkeypatch):
+    import transformers as tf
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    saved = tf.GPT2Model(tf.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=64))
+    saved.save_pretrained("model")
+    with ax.record(rules="cuda"):
+        loaded = tf.GPT2Model.from_pretrained("model", device_map=device_map)
+    assert torch.equal(loaded.wte.weight, saved.wte.weight)
+    assert "USE_HUB_KERNELS" not in os.environ and vars(torch.version)["cuda"] == CUDA_VERSION
+
+
 def test_a_package_that_could_load_kernels_is_told_the_truth(tmp_path, monkeypatch):
     source = "import functools, torch\nat_import = torch.cuda.is_available()\n"
     source += "@functools.cache\ndef later():\n    return torch.cuda.is_available()\n"
@@ -170,6 +186,8 @@ def test_nccl_and_a_sharded_scaler_for_cuda_work_on_the_cpu():
             dist.destroy_process_group()
     assert (scaled, layer.bias.item()) == (32, pytest.approx(bias - 0.5))
     assert "uses Gloo in place of NCCL" in "".join(capture.notes())
+    later = ax.capture(lambda x: x.to(torch.cuda.current_device()).exp(), torch.ones(2), rules="cuda")
+    assert later.table("dynamo").attrs["status"] == later.table().attrs["status"]
 
 
 @pytest.mark.slow
@@ -181,7 +199,8 @@ def test_accelerate_on_two_ranks():
     words = ["--nproc-per-node=2", "-m", "ampexplore", "run", "train.py", "--rules=cuda"]
     done = subprocess.run([*launch, *words], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert_ran_as_on_a_gpu(ax.load("ampexplore.rank1.ampx"), "float16")
+    assert_ran_as_on_a_gpu(other := ax.load("ampexplore.rank1.ampx"), "float16")
+    assert "uses Gloo in place of NCCL" in "".join(other.notes())
 
 
 @pytest.mark.slow
@@ -196,4 +215,5 @@ def test_the_overflow_of_flan_t5_is_named_in_an_unchanged_trainer_script(pretrai
     assert done.returncode == 1, done.stderr
     first = json.loads(done.stdout)["findings"][0]
     assert (first["check"], first["severity"]) == ("overflow", "error")
-    assert first["module"].endswith("encoder.block.6.layer.1.DenseReluDense.wo")
+    # In plain float32, these three reach 100,000 or more. Which is first to do so depends on dropout.
+    assert first["module"] in [f"encoder.block.{block}.layer.1.DenseReluDense.wo" for block in (2, 6, 7)]

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from torch._dynamo import trace_rules
 from torch._functorch import config as aot_config
 
 from ...errors import resting_on_torch
+from ..compat import patched
 from ..dynamo_tables import fill_before_patching
 from .remarks import Remarks
 
@@ -24,8 +26,8 @@ def standing_in(device: str) -> Iterator[Remarks]:
         with outer.from_now_on() as remarks:
             yield remarks
         return
-    fill_before_patching()
     with ExitStack() as stack:
+        _keep_dynamos_tables(stack)
         remarks = standing_in_for[device] = Remarks(device)
         stack.callback(standing_in_for.pop, device)
         # Its key knows nothing of us, so a graph that the code compiles now would be served to a real run.
@@ -36,3 +38,12 @@ def standing_in(device: str) -> Iterator[Remarks]:
             for part in (regions, scalers, runtime, groups, tensors):
                 part.install(stack, device, remarks)
         yield remarks
+
+
+def _keep_dynamos_tables(stack: ExitStack) -> None:
+    """`init_process_group` empties them, and they would be filled again with our stand-ins."""
+    fill_before_patching.cache_clear()
+    fill_before_patching()
+    for name in ("get_torch_obj_rule_map", "get_tensor_method"):
+        if table := getattr(trace_rules, name, None):
+            stack.enter_context(patched(table, "cache_clear", lambda: None))

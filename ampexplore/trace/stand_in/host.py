@@ -148,7 +148,7 @@ def _names_cpu(frame: FrameType) -> bool:
     if hasattr(code, "co_positions"):
         first, last, start, end = next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None))
         try:
-            lines = [text.encode() for text in linecache.getlines(code.co_filename)[first - 1 : last]]
+            lines = [text.encode() for text in linecache.getlines(code.co_filename)[(first or 1) - 1 : last]]
             lines[-1] = lines[-1][:end]
             call: Any = ast.parse(b"(" + b"".join(lines)[start:] + b")", mode="eval").body
             arguments = *call.args, *(keyword.value for keyword in call.keywords)

@@ -16,6 +16,8 @@ from .. import frames
 _BINARIES = ("*.so", "*.pyd", "*.dll", "*.dylib")
 # An answer that was cached before we came is on no stack, so its home has to be named.
 _CACHING_MODULES = ("transformers.utils.import_utils",)
+# Transformers downloads kernels for the device that a `device_map` names, and asks torch nothing first.
+_HUB_KERNELS = "USE_HUB_KERNELS"
 
 
 class Libraries:
@@ -30,10 +32,13 @@ class Libraries:
         }
         self._forget()
         stack.callback(self._forget)
+        if _HUB_KERNELS not in os.environ:
+            os.environ[_HUB_KERNELS] = "NO"
+            stack.callback(os.environ.pop, _HUB_KERNELS, None)
 
-    def may_believe(self, asking: FrameType) -> bool:
+    def may_believe(self, module: str, asking: FrameType | None) -> bool:
         """Kernels are loaded during an import, or by a package that has compiled code."""
-        if _has_binaries(str(asking.f_globals.get("__name__")).partition(".")[0]):
+        if _has_binaries(module.partition(".")[0]):
             return False
         for frame in frames.outward(asking):
             owner, name = frames.owner(frame.f_code.co_filename), frame.f_code.co_name

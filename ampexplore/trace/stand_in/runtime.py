@@ -20,7 +20,7 @@ from ..compat import never_compile, patched
 from .libraries import Libraries
 from .remarks import Remarks
 
-_NAME, _MEMORY = "CPU standing in", 80 * 2**30
+_NAME, _MEMORY, _VERSION = "CPU standing in", 80 * 2**30, "12.8"
 _LEGACY_TYPES = "Float Half BFloat16 Double Long Int Short Char Byte Bool".split()
 
 
@@ -101,13 +101,13 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
     def answering(home: str, name: str, stock: Any, answer: Callable[..., Any]) -> Any:
         @torch.compiler.assume_constant_result
         def is_answered() -> bool:
-            site, frame = _caller()
+            site, asker, frame = _caller()
             owner = frames.owner(site.file)
             if not is_installed or owner not in ("user", "library"):
                 return False
             if name in _MADE_UP:
                 remarks.add(f"{home}.{name}() at {{where}} got a made-up answer.", site)
-            return owner == "user" or name not in presence or (frame is not None and libraries.may_believe(frame))
+            return owner == "user" or name not in presence or libraries.may_believe(asker, frame)
 
         def stand_in(*args: Any, **kwargs: Any) -> Any:
             return (answer if is_answered() else stock)(*args, **kwargs)
@@ -126,14 +126,28 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
     if device == "cuda":
         for name in ("range_push", "range_pop", "mark"):
             stack.enter_context(patched(torch.cuda.nvtx, name, _always(0)))
+        if torch.version.cuda is None:
+            stack.enter_context(patched(torch.version, "__getattr__", _cuda_version))
+            stack.callback(setattr, torch.version, "cuda", vars(torch.version).pop("cuda"))
 
 
-def _caller() -> tuple[Site, FrameType | None]:
-    """The line that calls a stand-in, and its frame if Python is running it rather than dynamo."""
+def _cuda_version(name: str) -> str | None:
+    """Packages pick the kernels to load by this number, so it is given only to a check for TF32."""
+    if name != "cuda":
+        raise AttributeError(f"module 'torch.version' has no attribute {name!r}")
+    code = sys._getframe(1).f_code
+    return _VERSION if "tf32" in code.co_name and frames.owner(code.co_filename) != "torch" else None
+
+
+never_compile(_cuda_version)
+
+
+def _caller() -> tuple[Site, str, FrameType | None]:
+    """The line that calls a stand-in, its module, and its frame if Python is running it rather than dynamo."""
     frame = sys._getframe(2)
     if frame.f_code.co_filename == __file__:
         frame = sys._getframe(3)
-        return Site(frame.f_code.co_filename, frame.f_lineno), frame
+        return Site(frame.f_code.co_filename, frame.f_lineno), frame.f_globals.get("__name__", ""), frame
     traced: Any = InstructionTranslator.current_tx().output.current_tx
     traced = getattr(traced, "parent", None) or traced
-    return Site(traced.f_code.co_filename, traced.lineno), None
+    return Site(traced.f_code.co_filename, traced.lineno), traced.f_globals.get("__name__", ""), None

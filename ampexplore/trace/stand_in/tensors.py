@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
@@ -23,7 +24,7 @@ _CPU = torch.device("cpu")
 def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
     mode = _ToTheCpu(device, remarks)
     make_node, make_context = SubgraphTracer.create_node, DeviceContext.__init__
-    restore = torch.serialization.default_restore_location
+    restore, submit = torch.serialization.default_restore_location, ThreadPoolExecutor.submit
 
     def create_node(
         tracer: Any, kind: str, target: Any, args: Any = None, kwargs: Any = None, *a: Any, **k: Any
@@ -42,6 +43,16 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
     def restore_on_cpu(storage: Any, location: Any) -> Any:
         return restore(storage, mode.placed(location))
 
+    def submit_with_mode(pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A mode holds for one thread, and weights are often loaded by several."""
+
+        def with_mode() -> Any:
+            with mode:
+                return task(*args, **kwargs)
+
+        return submit(pool, with_mode)
+
+    stack.enter_context(patched(ThreadPoolExecutor, "submit", submit_with_mode))
     stack.enter_context(patched(SubgraphTracer, "create_node", create_node))
     stack.enter_context(patched(DeviceContext, "__init__", default_device))
     stack.enter_context(patched(torch.serialization, "default_restore_location", restore_on_cpu))
