@@ -2,11 +2,13 @@
 
 import math
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from ampexplore.trace.stats import aten
+from ampexplore.trace.stats import aten, buffer
 from ampexplore.trace.stats.rows import DeviceRows, Row, row_now
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -106,3 +108,109 @@ def test_one_row_at_once():
 
 def test_packed_formats_are_not_measured():
     assert DeviceRows().measure(torch.zeros(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)) is None
+
+
+class Kernels(TorchDispatchMode):
+    """The names of the ops that would launch a kernel or read a number."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if not func.is_view and "empty" not in func.__name__:
+            self.names.append(func.overloadpacket.__name__)
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("dtype", FLOATS + INTEGERS)
+@pytest.mark.parametrize("part", [..., (slice(None), slice(1, None, 2))], ids=["dense", "strided"])
+def test_aten_takes_five_ops_and_one_for_the_sample(dtype, part):
+    rows, tensor = DeviceRows(), torch.ones(8, 8, dtype=dtype)[part]
+    rows.measure(tensor)
+    with Kernels() as kernels:
+        rows.measure(tensor)
+    floats = ["index_select", "nan_to_num", "nan_to_num", "aminmax", "ne_", "sum"]
+    assert kernels.names == (floats if dtype.is_floating_point else ["aminmax"])
+
+
+def test_measuring_reads_no_number(monkeypatch):
+    """A meta tensor has none to read."""
+    monkeypatch.setattr("ampexplore.trace.stats.rows._stream", lambda device: device)
+    rows = DeviceRows()
+    for tensor, source, count_zeros in random_cases(60, FLOATS + INTEGERS + RARE):
+        assert rows.measure(tensor.to("meta"), source if source is None else source.to("meta"), count_zeros) is not None
+
+
+def test_counts_stay_exact_where_float32_cannot_count():
+    tensor = torch.full((2**24 + 2,), math.inf, dtype=torch.bfloat16)
+    tensor[-1] = 3
+    assert row_now(tensor)[:4] == (3, 3, 2**24 + 1, "+inf")
+
+
+def test_with_deterministic_algorithms():
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_rows_are_right(DeviceRows(), list(random_cases(100, FLOATS + INTEGERS + RARE)))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_from_threads_in_and_out_of_inference_mode():
+    rows, cases = DeviceRows(chunk_size=7), list(random_cases(400, FLOATS, seed=2))
+
+    def measure(index):
+        with torch.inference_mode(index % 3 == 0):
+            return rows.measure(*cases[index])
+
+    with ThreadPoolExecutor(4) as pool:
+        tickets = list(pool.map(measure, range(len(cases))))
+    found = rows.fetch()
+    assert [found[ticket] for ticket in tickets] == [expected_row(*case) for case in cases]
+
+
+def test_streams_share_no_memory(monkeypatch):
+    rows, written = DeviceRows(), {}
+    new_slot = buffer.StreamBuffer.new_slot
+
+    def recording(self):
+        chunk, index = new_slot(self)
+        written.setdefault(stream, set()).add(chunk.words.data_ptr())
+        return chunk, index
+
+    monkeypatch.setattr(buffer.StreamBuffer, "new_slot", recording)
+    monkeypatch.setattr("ampexplore.trace.stats.rows._stream", lambda device: stream)
+    for stream in (1, 2, 1, 2):
+        rows.measure(torch.full((3,), float(stream)))
+    assert len(written[1]) == len(written[2]) == 1 and written[1] != written[2]
+    assert [row.high for row in rows.fetch()] == [1, 2, 1, 2]
+
+
+def end_the_context(monkeypatch):
+    def fail(*args):
+        raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+
+    for name in ("send", "receive", "field"):
+        monkeypatch.setattr(buffer.Chunk, name, fail)
+
+
+@pytest.mark.parametrize(("is_sent", "arrived"), [(False, 50 + buffer.TRICKLE), (True, 90)])
+def test_rows_that_reached_the_host_survive_a_device_side_assert(is_sent, arrived, monkeypatch):
+    rows, cpu = DeviceRows(chunk_size=50), torch.device("cpu")
+    for number in range(90):
+        rows.measure(torch.tensor(float(number)))
+    if is_sent:
+        rows.send(cpu)
+    end_the_context(monkeypatch)
+    assert rows.measure(torch.ones(1)) is None
+    rows.send(cpu)
+    assert [row and row.high for row in rows.fetch()] == [*range(arrived), *[None] * (90 - arrived)]
+    assert rows.lost
+
+
+def test_a_row_is_lost_if_a_piece_of_it_is(monkeypatch):
+    monkeypatch.setattr(aten, "PIECE", 1)
+    rows = DeviceRows()
+    rows.measure(torch.ones(buffer.TRICKLE + 1))
+    end_the_context(monkeypatch)
+    assert rows.fetch() == [None]

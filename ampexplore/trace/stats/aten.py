@@ -107,8 +107,7 @@ def _read(
     if nonfinite < size:
         tally.low, tally.high = min(tally.low, float(low)), max(tally.high, float(high))
     tally.nonfinite += nonfinite * repeats
-    tally.has_nan |= nan_mark == math.inf
-    tally.has_posinf |= posinf_mark == -math.inf
+    tally.worst = max(tally.worst, 2 if nan_mark == math.inf else 1 if posinf_mark == -math.inf else 0)
     tally.zeros += int(chunk.read(ZEROS, torch.float32)[index][0]) * repeats
     if has_sample:
         tally.typical = chunk.read(SAMPLES, dtype, SAMPLE)[index]

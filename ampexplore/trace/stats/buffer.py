@@ -24,18 +24,30 @@ TRICKLE = 32  # Slots that may be filled before they are sent to the host.
 
 @dataclass(slots=True)
 class Tally:
-    """What has been read so far of one tensor's slots. `fractional`: some element of the source is not whole."""
+    """The numbers in one tensor's slots, under the names that `Row` gives them.
+
+    worst: 2 if there is a NaN, or else 1 if there is a +inf.
+    fractional: some element of the source is not a whole number.
+    """
 
     low: float = math.inf
     high: float = -math.inf
     nonfinite: int = 0
-    has_nan: bool = False
-    has_posinf: bool = False
+    worst: int = 0
     typical: float | None = None
     zeros: int = 0
     flushed: int = 0
     fractional: bool = False
     moved: float = 0.0
+
+    @classmethod
+    def of(cls, parts: list[Part]) -> Tally:
+        tally = cls()
+        for chunk, index, read in parts:
+            read(chunk, index, tally)
+        if tally.fractional:
+            tally.moved = 0.0
+        return tally
 
 
 class Chunk:
@@ -52,7 +64,8 @@ class Chunk:
     def field(self, word: int, dtype: torch.dtype, length: int = 1) -> torch.Tensor:
         """One field of every slot, on the device."""
         if (field := self._fields.get(key := (word, dtype, length))) is None:
-            field = self._fields[key] = _field(self.words, *key)
+            with torch.inference_mode(False):
+                field = self._fields[key] = _field(self.words, *key)
         return field
 
     def send(self) -> None:
@@ -113,5 +126,4 @@ class StreamBuffer:
 
 
 def _field(words: torch.Tensor, word: int, dtype: torch.dtype, length: int) -> torch.Tensor:
-    field = words.view(dtype)
-    return field.narrow(1, word * 8 // dtype.itemsize, length)
+    return words.view(dtype).narrow(1, word * 8 // dtype.itemsize, length)

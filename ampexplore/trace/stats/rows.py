@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 
-from . import aten
+from . import aten, fused
 from .buffer import CHUNK, Part, StreamBuffer, Tally
 from .sample import in_memory_order, sample_positions, typical_of
 
 __all__ = ["DeviceRows", "Row", "in_memory_order", "row_now", "sample_positions", "typical_of"]
+
+Special = Literal["-inf", "+inf", "nan"]
+_SPECIALS: tuple[Special, ...] = get_args(Special)
 
 
 class Row(NamedTuple):
@@ -30,7 +33,7 @@ class Row(NamedTuple):
     low: float | None
     high: float | None
     nonfinite: int
-    special: Literal["nan", "+inf", "-inf"] | None
+    special: Special | None
     typical: float | None
     zeros: int | None
     flushed: int | None
@@ -57,7 +60,12 @@ class DeviceRows:
         self._lock = threading.RLock()
 
     def prepare(self, device: torch.device) -> None:
-        """Do before the run whatever has to wait for the device."""
+        """Compile and check the Triton kernel now. Otherwise `measure` waits for that, once for each dtype."""
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        if not _in_cuda_graph(device):
+            for variant in fused.VARIANTS:
+                fused.is_trusted(device, variant)
 
     def measure(
         self, tensor: torch.Tensor, source: torch.Tensor | None = None, count_zeros: bool = False
@@ -72,9 +80,7 @@ class DeviceRows:
             source = None
         with self._lock:
             try:
-                parts = aten.measure(self._buffer(tensor.device), tensor, count_zeros)
-                if source is not None:
-                    parts += aten.measure_cast(self._buffer(source.device), tensor, source)
+                parts = self._launch(tensor, source, count_zeros)
             except (torch.OutOfMemoryError, torch.AcceleratorError):  # If it lasts, the user's next op raises it.
                 return None
             self._tickets.append(_Ticket(parts, count_zeros, source is not None))
@@ -99,6 +105,15 @@ class DeviceRows:
                         chunk.abandon()
             return [_row(ticket) for ticket in self._tickets]
 
+    def _launch(self, tensor: torch.Tensor, source: torch.Tensor | None, count_zeros: bool) -> list[Part]:
+        buffer = self._buffer(tensor.device)
+        if source is None:
+            return fused.measure(buffer, tensor, None) or aten.measure(buffer, tensor, count_zeros)
+        return fused.measure(buffer, tensor, source) or [
+            *self._launch(tensor, None, count_zeros),
+            *aten.measure_cast(self._buffer(source.device), tensor, source),
+        ]
+
     def _buffer(self, device: torch.device) -> StreamBuffer:
         if (buffer := self._buffers.get(stream := _stream(device))) is None:
             buffer = self._buffers[stream] = StreamBuffer(device, self._chunk_size)
@@ -113,21 +128,19 @@ def row_now(tensor: torch.Tensor, source: torch.Tensor | None = None, count_zero
 
 
 def _row(ticket: _Ticket) -> Row | None:
-    tally = Tally()
-    for chunk, index, read in ticket.parts:
-        if not chunk.has_arrived(index):
-            return None
-        read(chunk, index, tally)
+    if not all(chunk.has_arrived(index) for chunk, index, _ in ticket.parts):
+        return None
+    tally = Tally.of(ticket.parts)
     has_finite = tally.low <= tally.high
     return Row(
-        low=tally.low if has_finite else None,
-        high=tally.high if has_finite else None,
+        low=tally.low + 0.0 if has_finite else None,  # Kernels differ in which zero is less, so -0.0 becomes 0.0.
+        high=tally.high + 0.0 if has_finite else None,
         nonfinite=tally.nonfinite,
-        special="nan" if tally.has_nan else "+inf" if tally.has_posinf else "-inf" if tally.nonfinite else None,
+        special=_SPECIALS[tally.worst] if tally.nonfinite else None,
         typical=tally.typical,
         zeros=tally.zeros if ticket.has_zeros else None,
         flushed=tally.flushed if ticket.is_cast else None,
-        moved=(0.0 if tally.fractional else tally.moved) if ticket.is_cast else None,
+        moved=tally.moved if ticket.is_cast else None,
     )
 
 
