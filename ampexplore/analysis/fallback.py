@@ -21,7 +21,7 @@ def note(stage: Stage, settings: Settings, chose_cpu_at: str | None) -> str | No
     is_plain = floats and floats <= {"float32", "float64"} and not any(node.autocast for node in stage.nodes)
     if settings.recorded and is_plain and not stage.failure:
         return (
-            f"{_WARNING}nothing ran in an autocast region or in half precision, so {device}'s rules changed nothing. "
+            f"{_WARNING}nothing ran in an autocast region or in half precision, so {device}'s autocast had no effect. "
             "If the code asks for mixed precision, it has fallen back to float32 on the CPU."
         )
     return None
