@@ -115,6 +115,8 @@ class Capture:
         run._recording.uses_compile = program.was_compiled
         outcome = stages.add_eager(program, run._recording)
         run._program, run.output, run.exception = program, outcome.output, outcome.exception
+        if run._recording.evidence.device_lost:
+            run._program, run._why_no_rerun = None, "its device has stopped answering"
         return run
 
     @property

@@ -75,7 +75,7 @@ def decompose(
     The arguments are those of `capture`. Backward is shown if an argument requires a gradient.
     """
     from ._capture import capture
-    from .trace.decomposition.specs import dtypes_in
+    from .trace.eager.specs import dtypes_in
 
     run = capture(fn, args, kwargs, dtype=dtype, rules=rules, mode=mode)
     recording = run._recording

@@ -44,12 +44,14 @@ def diagnose(run: Capture, compiled: bool | None = None) -> Findings:
 
 def _examined(run: Capture, program: Program, report: progress.Report) -> tuple[Diagnosis, Rerun]:
     from ._accuracy import measured
+    from .trace.eager.peaks import measure_peaks
     from .trace.examination import Examination
 
     recording = run._recording
+    recording.evidence.peaks = recording.evidence.peaks or measure_peaks(program, recording)
     examination = Examination(program, recording, report)
     diagnosis = examination.diagnosis
-    if diagnosis.mixed and not diagnosis.mixed.finite_outputs and recording.evidence.peaks:
+    if diagnosis.mixed and not diagnosis.mixed.finite_outputs and checks.has_overflow(recording):
         # A first overflow hides the later ones. The float32 run shows them all.
         for site in measured(run, "diagnose()").sites:
             if site.nodes and site.max_abs and site.dtype == "float16" and (site.headroom or 1) < 1:

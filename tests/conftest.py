@@ -39,6 +39,12 @@ def every_capture_is_sound(monkeypatch):
     assert [problem for recording in recordings for problem in recording.problems()] == []
 
 
+@pytest.fixture(params=["cpu-path", "accelerator-path"])
+def either_path(request, monkeypatch):
+    """Statistics are taken as on a CPU, and then as on a GPU."""
+    monkeypatch.setenv("AMPEXPLORE_ACCELERATOR_PATH", str(int(request.param == "accelerator-path")))
+
+
 @pytest.fixture(scope="session")
 def dot():
     return require(shutil.which("dot"), "Graphviz's dot on PATH")

@@ -22,11 +22,22 @@ def each(programs):
     return pytest.mark.parametrize("program", programs, ids=lambda program: program.name)
 
 
+def on_both_paths(program, fixed, monkeypatch):
+    """A capture, whose findings before and after `diagnose` must be word for word those on an accelerator's path."""
+    said = []
+    for path in "10":
+        monkeypatch.setenv("AMPEXPLORE_ACCELERATOR_PATH", path)
+        run = program.capture(fixed)
+        said.append((run.findings, run.diagnose()))
+    assert list(said[0][0]) == list(said[1][0])
+    assert list(said[0][1]) == list(said[1][1])
+    return run, *said[1]
+
+
 @each([program for program in BROKEN if program.name != "lstm_no_kernel"])
-def test_the_first_finding_is_on_the_right_line(program, tmp_path):
+def test_the_first_finding_is_on_the_right_line(program, tmp_path, monkeypatch):
     skip_if_torch_cures(program.name)
-    run = program.capture(fixed=False)
-    found = run.diagnose()
+    run, _, found = on_both_paths(program, False, monkeypatch)
     assert program.miss(found) is None, found
     assert all(finding.check in CHECKS and set(finding.nodes) <= run._recording.by_id.keys() for finding in found)
     assert repr(found).isascii()
@@ -34,11 +45,11 @@ def test_the_first_finding_is_on_the_right_line(program, tmp_path):
 
 
 @each(ALL)
-def test_a_sound_program_draws_no_alarm(program):
-    run = program.capture(fixed=True)
+def test_a_sound_program_draws_no_alarm(program, monkeypatch):
+    run, at_once, diagnosed = on_both_paths(program, True, monkeypatch)
     assert run.exception is None
-    assert alarms(run.findings) == [], run.findings
-    assert alarms(run.diagnose()) == [], run.findings
+    assert alarms(at_once) == [], at_once
+    assert alarms(diagnosed) == [], diagnosed
 
 
 def test_an_lstm_on_a_cpu_without_half_kernels():

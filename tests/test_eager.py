@@ -13,7 +13,7 @@ from torch import nn
 
 import ampexplore as ax
 from ampexplore.model.graph import Value
-from ampexplore.trace.eager.ranges import Ranges
+from ampexplore.trace.stats.ranges import Ranges
 
 
 class Net(nn.Module):
@@ -115,7 +115,6 @@ def test_ranges_and_nonfinite_counts():
     assert (product.max_abs, product.nonfinite) == (3000, 3)
 
 
-@pytest.mark.parametrize("defer", [False, True])
 @pytest.mark.parametrize(
     ("tensor", "expected"),
     [
@@ -130,8 +129,8 @@ def test_ranges_and_nonfinite_counts():
         (torch.empty(0, 2), (None, None, 0)),
     ],
 )
-def test_ranges_read_at_once_or_at_the_end_as_on_a_gpu(tensor, expected, defer):
-    ranges, value = Ranges(defer), Value("", (), "cpu")
+def test_ranges_read_at_once_or_at_the_end_as_on_a_gpu(tensor, expected, either_path):
+    ranges, value = Ranges("cpu"), Value("", tuple(tensor.shape), "cpu")
     ranges.measure(tensor, value)
     ranges.fetch()
     assert (value.low, value.high, value.nonfinite) == expected

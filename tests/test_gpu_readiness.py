@@ -1,6 +1,5 @@
 """What a capture on a GPU relies on, as far as it can be shown without one."""
 
-import functools
 import sys
 import threading
 import weakref
@@ -11,7 +10,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ampexplore as ax
-from ampexplore.trace.eager import ranges
 
 BEYOND_THE_ENGINES_DEPTH = 62
 
@@ -81,14 +79,11 @@ def test_ranges_that_wait_on_the_device_are_the_same_and_read_no_number_meanwhil
     x = torch.tensor([[1e-9, -3.0], [torch.nan, 2.0]], requires_grad=True)
     at_once = measured()
     assert reads and any(nonfinite for _, _, nonfinite, _ in at_once)
-    monkeypatch.setattr(ranges.Ranges, "__init__", functools.partialmethod(ranges.Ranges.__init__, defer=True))
+    monkeypatch.setenv("AMPEXPLORE_ACCELERATOR_PATH", "1")
     assert measured() == at_once and not reads
 
 
-@pytest.mark.parametrize("defer", [False, True])
-def test_memory_is_freed_as_the_code_lets_go_of_it(defer, monkeypatch):
-    monkeypatch.setattr(ranges.Ranges, "__init__", functools.partialmethod(ranges.Ranges.__init__, defer=defer))
-
+def test_memory_is_freed_as_the_code_lets_go_of_it(either_path):
     def fn(x):
         hidden = (x @ x).tanh()
         memory, loss = weakref.ref(hidden.untyped_storage()), hidden.sum()

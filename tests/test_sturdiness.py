@@ -63,7 +63,7 @@ def test_a_hundred_captures_leak_nothing(rules, monkeypatch):
 def test_an_interrupt_or_an_exception_at_any_op_leaves_torch_as_it_was(error, rules, monkeypatch):
     model, x = small_step()
     whole = ax.capture(model, x, rules=rules)
-    before, end, countdown = state_of_torch(model), recorder.Recorder._end, [0]
+    before, end, countdown = state_of_torch(model), recorder.Recorder._append, [0]
 
     def end_or_raise(*args):
         countdown[0] -= 1
@@ -72,7 +72,7 @@ def test_an_interrupt_or_an_exception_at_any_op_leaves_torch_as_it_was(error, ru
         return end(*args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(recorder.Recorder, "_end", end_or_raise)
+        patch.setattr(recorder.Recorder, "_append", end_or_raise)
         for position in range(1, len(whole.table()) + 1):
             countdown[0] = position
             try:

@@ -100,15 +100,20 @@ class Evidence:
     - `scalars`: the Python numbers among an op's arguments, by name.
     - `specials`: the worst that a result holds, where it is not all finite.
     - `peaks`: where a float16 op went non-finite and would not have in float32, its greatest magnitude there.
+      Only a second run can tell that, so `diagnose` fills it in.
+    - `zero_divisors`: for a float16 division with a non-finite result, how many zeros its divisor holds.
     - `whole`: for a cast to half precision that moved whole numbers, by how much at most.
+    - `device_lost`: the accelerator stopped answering, as it does for good after a device-side assert.
     """
 
     scalars: dict[str, dict[str, float]] = field(default_factory=dict)
     specials: dict[str, Special] = field(default_factory=dict)
     peaks: dict[str, float] = field(default_factory=dict)
+    zero_divisors: dict[str, int] = field(default_factory=dict)
     whole: dict[str, float] = field(default_factory=dict)
     outputs: list[Output] = field(default_factory=list)
     functions: list[FunctionCall] = field(default_factory=list)
     regions: list[Region] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     stale_casts: list[StaleCast] = field(default_factory=list)
+    device_lost: bool = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -33,6 +34,9 @@ _REARRANGERS = frozenset(
 )
 _PROMOTERS = frozenset("cat stack where mse_loss smooth_l1_loss huber_loss floor_divide rsub".split())
 _SCALARS = frozenset([int, float, bool, type(None), torch.dtype, torch.device, torch.layout])
+_HOLDERS = ("Tensor", "Generator", "Storage", "Any", "__torch__")
+_NUMERIC = ("Tensor", "number", "float", "Optional[number]", "Optional[float]")
+_FUSED_ATTENTION = re.compile(r"_scaled_dot_product_\w+_attention(_for_cpu|_overrideable)?|_\w+_attention_forward")
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
@@ -47,6 +51,10 @@ class Op:
     - `reads_contents`: it needs its operands' values. `rearranges`: it is a view of all the same elements.
     - `copies`: its result is a new tensor of the same elements, perhaps rounded.
     - `foreign`: it is not one of torch's own.
+    - `has_scratch_results`: its results after the first are only for its own backward, as attention's logsumexp
+      is, which CUDA pads with +inf.
+    - `holders`, `number_slots`: position and name of the arguments that may be more than plain values, and of
+      those that may be a Python number.
     - `is_unary`: its first argument is a tensor, and no other can hold one.
     """
 
@@ -68,6 +76,9 @@ class Op:
     composite: bool
     foreign: bool
     collective: bool
+    has_scratch_results: bool
+    holders: tuple[tuple[int, str], ...]
+    number_slots: tuple[tuple[int, str], ...]
     is_unary: bool
     bookkeeping: bool
 
@@ -109,6 +120,9 @@ def describe(overload: Any) -> Op:
         composite=composite,
         foreign=not own,
         collective=is_collective(str(overload)),
+        has_scratch_results=own and bool(_FUSED_ATTENTION.fullmatch(base)),
+        holders=tuple((i, a.name) for i, a in slots if any(word in str(a.type) for word in _HOLDERS)),
+        number_slots=tuple((i, a.name) for i, a in slots if kind == "op" and str(a.type) in _NUMERIC),
         is_unary=own and [(i, str(a.type)) for i, a in slots if "Tensor" in str(a.type)] == [(0, "Tensor")],
         bookkeeping=bookkeeping,
     )

@@ -41,7 +41,8 @@ def add_eager(program: Program, recording: Recording) -> Outcome:
     add(stage, recording)
     if outcome.exception:
         frames.tidy_traceback(outcome.exception)
-    program.note_form()
+    if not recording.evidence.device_lost:
+        program.note_form()
     return outcome
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -168,7 +168,8 @@ class NoUndo(Undo):
 def _copy_back(memory: Any, before: Any) -> None:
     if isinstance(memory, torch.UntypedStorage) and memory.nbytes() != before.nbytes():
         memory.resize_(before.nbytes())
-    with torch.inference_mode():  # Any tensor may be written here, whichever mode made it.
+    # Any tensor may be written in inference mode. After a device-side assert, the device's memory is gone for good.
+    with torch.inference_mode(), suppress(torch.AcceleratorError):
         memory.copy_(before)
 
 

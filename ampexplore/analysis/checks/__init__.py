@@ -12,9 +12,10 @@ from ..words import listing
 from . import tf32
 from .errors import import_hint
 from .facts import Facts, Lead
+from .peaks import peak_of
 from .weighing import FAMILIES, as_finding, cures, is_healthy, weighed
 
-__all__ = ["CHECKS", "cures", "findings", "import_hint", "is_healthy", "leads", "unchecked"]
+__all__ = ["CHECKS", "cures", "findings", "has_overflow", "import_hint", "is_healthy", "leads", "unchecked"]
 
 CHECKS = tuple(name for family in FAMILIES for name in family.CHECKS)
 # Front ends ask again and again. An entry goes when its recording's evidence does.
@@ -36,6 +37,12 @@ def findings(recording: Recording) -> list[Finding]:
 def leads(recording: Recording) -> list[Lead]:
     """The same, with the remedies that `diagnose` can try."""
     return weighed(Facts(recording))
+
+
+def has_overflow(recording: Recording) -> bool:
+    """Whether some result is known to have been too large for float16."""
+    facts = Facts(recording)
+    return any(peak_of(facts, facts.by_id[node_id]) for node_id in recording.evidence.specials)
 
 
 def unchecked(recording: Recording) -> list[str]:

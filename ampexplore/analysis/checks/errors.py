@@ -15,10 +15,16 @@ from .facts import MATRIX_OPS, Facts, Lead, base, floats, in_float32, in_place
 CHECKS = tuple(
     """
     dtype-mismatch in-place-or-out half-outside-autocast float64-operand banned-op no-half-kernel
-    precision-exception unrelated-exception observed-only missing-import
+    precision-exception unrelated-exception observed-only missing-import device-side-assert
     """.split()
 )
 
+_INDEXING = ("embedding", "index", "gather", "scatter", "take", "put", "nll_loss")
+_ASSERTING = frozenset(
+    """embedding _embedding_bag index index_select index_put index_add index_copy index_fill gather scatter scatter_add
+    scatter_reduce take put nll_loss_forward nll_loss2d_forward multinomial binary_cross_entropy
+    _assert_async""".split()
+)
 _UNKNOWN = "a tensor made before this run"
 _FORMATS = r"\bHalf|BFloat16|\bFloat|\bDouble|float(16|32|64)|\b(fp|bf)(16|32)\b|\b(half|low)[ -]precision"
 _OF_DTYPES = re.compile(rf"dtype|scalar ?type|same type|input type|parameter type|data ?type|{_FORMATS}", re.I)
@@ -49,9 +55,58 @@ def check(facts: Facts) -> Iterator[Lead]:
     failure, node = facts.failure, facts.failed
     if failure is None:
         return
+    if is_device_assert(facts):
+        yield _device_assert(facts, failure)
+        return
     lead = (node and _refused(facts, failure, node)) or _unexplained(facts, failure, node)
     lead.site, lead.phase = failure.site, failure.phase
     yield lead
+
+
+def is_device_assert(facts: Facts) -> bool:
+    return facts.evidence.device_lost or bool(facts.failure and "device-side assert" in facts.failure.message)
+
+
+def asserting(facts: Facts) -> list[Node]:
+    """After a device-side assert, the ops whose kernels check their operands. The error may have come ops later."""
+    return [node for node in facts.nodes if base(node) in _ASSERTING] if is_device_assert(facts) else []
+
+
+def _device_assert(facts: Facts, failure: Failure) -> Lead:
+    """The device does not say which kernel it was, but the ranges that reached the host may."""
+    suspects = asserting(facts)
+    fix = 'Restart the process. On CPU tensors with rules="cuda", the same check raises at its own line.'
+    for node in suspects:
+        if fault := _bad_operand(facts, node):
+            message = f"{facts.name(node)} got {fault}, and the device stopped. {quoted(failure)}."
+            return Lead("device-side-assert", "error", message, fix, [node])
+    # An op whose result has reached the host had passed its checks.
+    open_ones = [node for node in suspects if all(value.nonfinite is None for value in node.outputs)] or suspects
+    which = (
+        f" It may have been that of {listing([facts.at(node) for node in reversed(open_ones)])}." if suspects else ""
+    )
+    message = f"{quoted(failure)}. A device reports a failed kernel late, and does not say which it was.{which}"
+    nodes = open_ones[::-1] or list(filter(None, [facts.failed]))
+    return Lead("device-side-assert", "error", message, fix, nodes, None if nodes else failure.site)
+
+
+def _bad_operand(facts: Facts, node: Node) -> str | None:
+    if not base(node).startswith(_INDEXING) or not node.inputs:
+        spoiled = base(node) in ("multinomial", "binary_cross_entropy") and any(v.nonfinite for v in node.inputs)
+        return "inf or NaN" if spoiled else None
+    sizes = [size for size in node.inputs[0].shape if isinstance(size, int)]
+    # The dimension that is indexed is not recorded, so only an index beyond all of them is certain.
+    size = (
+        sizes[0]
+        if base(node) == "embedding"
+        else sizes[-1]
+        if base(node) == "nll_loss_forward"
+        else max(sizes, default=1)
+    )
+    indices = next((value for value in node.inputs[1:] if value.dtype in ("int64", "int32")), None)
+    if indices and indices.high is not None and indices.high >= size:
+        return f"the index {indices.high:,.0f} for a tensor of shape {node.inputs[0].shape}"
+    return None
 
 
 def dtype_source(facts: Facts, value: Value) -> str:

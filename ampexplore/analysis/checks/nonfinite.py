@@ -16,8 +16,9 @@ from typing import Literal
 from ...model.dtypes import is_float
 from ...model.graph import GRADIENT_STORE, Node, Value, position
 from ..words import listing
-from . import origins, singular
+from . import errors, origins, singular
 from .facts import Facts, Lead, base, in_place, read_values
+from .peaks import is_too_large
 
 CHECKS = tuple(
     """
@@ -142,7 +143,7 @@ class _Spread:
             origin = Origin(node, "mask")
         elif origins.constant_of(facts, node):
             origin = Origin(node, "constant", spoiled=node if is_nan else None)
-        elif node.id not in facts.evidence.peaks and singular.is_singular(facts, node):
+        elif singular.is_singular(facts, node) and not is_too_large(facts, node):
             origin = Origin(node, "singular" if is_nan or singular.explain(facts, node) else "pole")
         else:
             origin = Origin(node, "overflow")
@@ -179,6 +180,8 @@ class _Spread:
         for node in tested:
             if _tests(node) or node is facts.failed:
                 yield from ((source, "the exception", True) for source in self.earlier[node.id])
+        for node in errors.asserting(facts):
+            yield from ((source, "the exception", True) for source in self.earlier[node.id])
         for node in facts.nodes:
             if base(node) == "_local_scalar_dense":
                 yield from ((source, "a number that the code reads", True) for source in self.earlier[node.id])

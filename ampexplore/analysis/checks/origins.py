@@ -10,6 +10,7 @@ from ..casts import label
 from ..words import figure, listing
 from . import errors, singular
 from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, in_float32, is_half
+from .peaks import peak_of
 from .rounding import was_upcast
 
 _FILLERS = frozenset("full full_like new_full fill scalar_tensor masked_fill where mul add sub rsub".split())
@@ -76,9 +77,7 @@ def constant(facts: Facts, node: Node, spoiled: Node | None) -> Lead:
 
 def overflow(facts: Facts, node: Node) -> Lead:
     result = next((value for value in node.outputs if value.nonfinite), node.outputs[0])
-    peak = facts.evidence.peaks.get(node.id)
-    if peak is None and node.kind == "cast":
-        peak = node.inputs[-1].max_abs
+    peak = peak_of(facts, node)
     limit, name = largest(result.dtype), facts.name(node)
     if result.dtype.startswith("float8"):
         size = f" of up to {figure(peak)}" if peak else ""
@@ -146,7 +145,7 @@ def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: st
             "note",
             f"{subject} under a loss scale of {figure(scale)}, beyond float16. A GradScaler skips such a step and "
             "lowers its scale, as it does in the first steps of healthy training.",
-            f"If the scale is fixed, lower it to {figure(enough)} or less.",
+            f"If the scale is fixed, lower it{f' to {figure(enough)} or less' if peak else ''}.",
             [node],
         )
     if facts.recording.made_up_loss:
@@ -164,7 +163,7 @@ def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: st
         "error",
         message,
         "Make the gradient smaller: normalise the targets, average the loss instead of summing it, or multiply it by "
-        f"{figure(enough)} or less. Or use bfloat16, which has float32's range.",
+        f"{f'{figure(enough)} or less' if peak else 'a small factor'}. Or use bfloat16, which has float32's range.",
         [node],
         remedy=Remedy("loss_scale", scale=enough / 16),
     )

@@ -28,7 +28,7 @@ def is_singular(facts: Facts, node: Node) -> bool:
     if name == "pow":
         return facts.scalars(node).get("exponent", 0.5) < 1
     if node.short_op == "div_" and len(node.inputs) == 2 and is_half(node) and (low := node.inputs[1].low) is not None:
-        return low <= 0  # What was divided in place cannot be tried again in float32.
+        return low <= 0
     return name in _AT_ZERO or name in _AT_ONE
 
 

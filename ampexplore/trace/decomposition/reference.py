@@ -18,9 +18,9 @@ from ...analysis.upcasts import marked
 from ...model.decomposition import LEVEL_TITLES, Expansion, Level, Step, Why
 from ...model.op_names import MATRIX_KERNELS
 from ..compat import unobserved
+from ..eager.specs import Invocation, blank, dtypes_in, fake_mode, invocation, trouble
 from ..ops import Args, Kwargs, Op, describe, tensors_at
 from .registry import COMPOSITE, Registry, defined_at, qualified_name, tracing_kernel
-from .specs import Invocation, blank, dtypes_in, fake_mode, invocation, trouble
 
 Table = Mapping[Any, Callable[..., Any]]
 

@@ -20,12 +20,12 @@ from .. import overrides
 from ..ambient import Ambient
 from ..autocast.kernels import AutocastKernels
 from ..dispatch import FaithfulMode
+from ..eager.specs import Invocation, TensorSpec, blank, dtypes_in, fake_mode, trouble
 from ..keys import Caller
 from ..ops import Args, Kwargs, Op, describe
 from ..undo import Undo
 from .reference import step_of
 from .registry import Registry
-from .specs import Invocation, TensorSpec, blank, dtypes_in, fake_mode, trouble
 
 
 @dataclass(slots=True)

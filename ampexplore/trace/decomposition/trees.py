@@ -18,13 +18,13 @@ from ...model.dtypes import name_of
 from ...model.graph import Node
 from ...model.recording import ID_PREFIXES, Recording
 from .. import overrides
+from ..eager.arguments import arguments_of
+from ..eager.specs import Invocation, invocation, quiet, trouble
 from ..program import only_capture
 from . import reasons
-from .notes import notes_of
 from .reference import References
 from .registry import Registry, op_of
 from .routes import Replay, Replayer, Request
-from .specs import Invocation, invocation, quiet, trouble
 
 Graphs = Mapping[str, list[fx.GraphModule]]
 Dtypes = tuple[str, ...]
@@ -50,7 +50,7 @@ def grow(wholes: list[Whole], recording: Recording, graphs: Graphs, rules: list[
 
 class _Grower:
     def __init__(self, recording: Recording, graphs: Graphs) -> None:
-        self._recording, self._graphs, self._notes = recording, graphs, notes_of(recording)
+        self._recording, self._graphs, self._arguments = recording, graphs, arguments_of(recording)
         self._registry = Registry(recording.settings.device)
         self._references = References(self._registry)
 
@@ -90,14 +90,14 @@ class _Grower:
     def _request(self, whole: Whole) -> Request | None:
         """A custom Function is not replayed: its Python code, or an extension's, may not survive fake tensors."""
         head, first = whole.head, whole.forward[0]
-        called = self._notes.ops.get(head) if whole.boundary else self._notes.calls.get(head.call)
+        called = self._arguments.operators.get(head) if whole.boundary else self._arguments.calls.get(head.call)
         if called is None or head.call.phase in ("backward", "optimizer"):
             return None
         ops = list(filter(None, map(op_of, whole.forward)))
         if any(op.name.startswith(_COLLECTIVES) for op in ops):
             return None
         if whole.boundary and first.listed == head.op:
-            called = self._notes.calls.get(first.call) or called  # As it was before its own autocast rule.
+            called = self._arguments.calls.get(first.call) or called  # As it was before its own autocast rule.
         return Request(called, first.autocast if first.listed == head.op else head.autocast, tuple(ops))
 
     def _dtypes(self, whole: Whole, replay: Replay) -> tuple[Dtypes, Dtypes]:
@@ -131,7 +131,7 @@ class _Grower:
                 is_inner = (is_backward or whole.boundary) and not is_boundary(node)
                 via = tuple(kernels) or paths.get(node) or ((node.call.name,) if is_inner else ())
                 step = self._step(node, whole, via, *((returns, takes) if is_backward else (takes, returns)))
-                operand = f"{self._notes.operands.get(node, '')}{' (cached)' * (nodes is cached)}".strip()
+                operand = f"{self._arguments.operand_of(node)}{' (cached)' * (nodes is cached)}".strip()
                 op = None if kernels or node.error else op_of(node)
                 expansions = self._references.of(op, self._invocation(node), step) if op else ()
                 branches.append(Branch(step, is_backward, operand, expansions))
@@ -154,7 +154,7 @@ class _Grower:
     def _invocation(self, node: Node) -> Invocation | None:
         """A compiled node's arguments are in its FX graph."""
         if not node.name:
-            return self._notes.of(node)
+            return self._arguments.of(node)
         stage = next(name for name, prefix in ID_PREFIXES.items() if node.id.startswith(prefix))
         read = {(value.dtype, value.shape) for value in node.inputs}
         modules = [inner for module in self._graphs.get(stage, []) for inner in module.modules()]

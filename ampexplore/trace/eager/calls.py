@@ -19,7 +19,7 @@ from ..ops import Args, Kwargs, describe
 from ..run import Run
 from .sequence import Sequence
 
-_OPTIMIZER_FILES = ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py")
+_OPTIMIZER_FILES = ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py", "distributed/fsdp/sharded_grad_scaler.py")
 _SCALER_FORWARD = ("scale", "_lazy_init_scale_growth_tracker", "apply_scale")
 _ROLES: dict[str, str] = {}
 _current_autograd_node = C._current_autograd_node
@@ -27,13 +27,13 @@ _current_autograd_node = C._current_autograd_node
 
 @dataclass(slots=True)
 class Pending:
-    """A torch function that has been entered. It becomes a Call when its first op runs."""
+    """A torch function that has been entered. It becomes a Call when its first op runs. `last`: its latest op."""
 
     func: Any
     args: Args
     kwargs: Kwargs
     call: Call | None = None
-    last: Node | None = None
+    last: int | None = None
     by_custom_fwd: bool = False
     # Autocast turns it on for the casts that it caches, so the first op cannot tell.
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)

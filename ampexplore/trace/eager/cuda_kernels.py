@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...analysis.words import count
-from ...model.graph import Node, Stage
+from ...model.graph import Stage
 from ...model.op_names import TF32_SETTINGS
 from .. import fused_dropout
 from ..autocast import attention
@@ -37,14 +37,15 @@ class CudaKernelsWitness(Witness):
         concerns_it = op.base in TF32_SETTINGS or fused_dropout.is_fused(op)
         return partial(self._note, op) if concerns_it else None
 
-    def _note(self, op: Op, node: Node, args: Args, kwargs: Kwargs, result: Any) -> None:
+    def _note(self, op: Op, at: int, args: Args, kwargs: Kwargs, result: Any) -> None:
         recording = self.recording
         if (kind := TF32_SETTINGS.get(op.base)) and is_on_cuda(args[0]):
-            node.math_mode = math_mode(op, args)
+            if mode := math_mode(op, args):
+                self.recorder.log.nodes()[at].math_mode = mode
             if kind not in recording.tf32 and allows_tf32(kind):
                 recording.tf32 += (kind,)
         if fused_dropout.is_fused(op) and fused_dropout.drops(op, args, kwargs):
-            recording.fused_dropout += (node.id,)
+            recording.fused_dropout += (f"e{at}",)
 
     def finish(self, stage: Stage) -> None:
         recording, is_undone = self.recording, not self.run.program.settings.recorded

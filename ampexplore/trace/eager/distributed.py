@@ -26,10 +26,11 @@ class DistributedWitness(Witness):
         self._note_rank()
 
     def listener(self, op: Op) -> Listener | None:
+        nodes = self.recorder.log.nodes
         if op.collective:
-            return lambda node, args, kwargs, result: self._communicated(op, node, args, kwargs, result)
+            return lambda at, args, kwargs, result: self._communicated(op, nodes()[at], args, kwargs, result)
         if (op.base in _COPIES or op.name.startswith("fsdp.")) and ranks.in_job():
-            return lambda node, args, kwargs, result: self._copied(op, node, args, kwargs)
+            return lambda at, args, kwargs, result: self._copied(op, nodes()[at], args, kwargs)
         return None
 
     def finish(self, stage: Stage) -> None:

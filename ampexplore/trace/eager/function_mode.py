@@ -63,7 +63,7 @@ class CallMode(TorchFunctionMode):
             raise
         finally:
             thread.pending = before
-            if pending.last:
+            if pending.last is not None:
                 recorder.sequence.claim(pending.last)
 
     @contextmanager

@@ -173,24 +173,32 @@ class Hooks:
         stack.enter_context(patched(LRScheduler, "step", advance_undoably))
 
     def _scalers(self, stack: ExitStack) -> None:
+        running: set[tuple[int, str]] = set()  # A subclass may call the method that it overrides.
+
         def witnessed(name: ScalerMethod, method: Any) -> Any:
             @functools.wraps(method)
             def call(scaler: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> Any:
-                if not self._recorder.is_active_here():
+                if (key := (id(scaler), name)) in running or not self._recorder.is_active_here():
                     return method(scaler, *args, **kwargs)
                 self._recorder.undo.keep(scaler)
                 for witness in self._recorder.witnesses:
                     witness.before_scaler(name, scaler)
-                result = method(scaler, *args, **kwargs)
+                running.add(key)
+                try:
+                    result = method(scaler, *args, **kwargs)
+                finally:
+                    running.remove(key)
                 for witness in self._recorder.witnesses:
                     witness.after_scaler(name, scaler)
                 return result
 
             return call
 
-        scaler = torch.amp.GradScaler
-        for name in get_args(ScalerMethod):
-            stack.enter_context(patched(scaler, name, witnessed(name, getattr(scaler, name))))
+        kinds = [torch.amp.GradScaler]
+        for kind in kinds:
+            kinds += kind.__subclasses__()
+            for name in vars(kind).keys() & get_args(ScalerMethod):
+                stack.enter_context(patched(kind, name, witnessed(name, vars(kind)[name])))
 
 
 def _defined_at(function: Any) -> Site | None:

@@ -17,11 +17,12 @@ def name_everything(recorder: Recorder, names: Names, modules: dict[Scope, nn.Mo
     names.settle(called, {id(tensor) for tensor, _ in outside})
     for tensor, value in outside:
         value.name, value.role = names.of(tensor)
-    for ref, value in recorder.gradients:
+    for ref, stored in recorder.gradients:
         if (leaf := ref()) is not None and (name := names.of(leaf)[0]):
-            value.name, value.role = f"{name}.grad", "gradient"
+            for value in stored:
+                value.name, value.role = f"{name}.grad", "gradient"
     # A tensor that forward reads is more than a seed, as `y` is in `y.backward(y)`.
-    in_forward = (value for node in recorder.nodes if node.call.phase == "forward" for value in node.inputs)
+    in_forward = (value for node in recorder.log.nodes() if node.call.phase == "forward" for value in node.inputs)
     for value in recorder.seeds.difference(in_forward):
         value.role = "gradient"
     placed: set[Scope] = set()
@@ -33,5 +34,5 @@ def name_everything(recorder: Recorder, names: Names, modules: dict[Scope, nn.Mo
             scope.module = outer if path is None else path
         return scope.module if scope else ""
 
-    for scope in {node.call.scope for node in recorder.nodes}:
+    for scope in {node.call.scope for node in recorder.log.nodes()}:
         place(scope)

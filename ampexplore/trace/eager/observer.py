@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -17,9 +17,10 @@ from ...model.recording import Recording
 from .. import dynamo_tables, frames
 from ..compat import patched, unobserved
 from ..control_flow import compiling_for_torch
-from ..decomposition.notes import ArgumentWitness
 from ..program import Program
 from ..run import Outcome, Run
+from . import provisional
+from .arguments import keep_beside
 from .calls import is_optimizer_code
 from .cuda_kernels import CudaKernelsWitness
 from .distributed import DistributedWitness
@@ -33,9 +34,9 @@ from .recorder import Recorder
 from .saved import SavedWitness
 from .scaler import ScalerWitness
 from .steps import StepWitness
+from .witness import Witness
 
 WITNESSES = (
-    ArgumentWitness,
     CudaKernelsWitness,
     DistributedWitness,
     EvidenceWitness,
@@ -46,9 +47,9 @@ WITNESSES = (
 )
 
 
-def trace_eager(program: Program, recording: Recording) -> tuple[Stage, Outcome]:
+def trace_eager(program: Program, recording: Recording, *further: Callable[..., Witness]) -> tuple[Stage, Outcome]:
     with program.isolated() as run:
-        observer = EagerObserver(run, recording)
+        observer = EagerObserver(run, recording, *further)
         with observer.hooks():
             outcome = run.step(program.fn, program.settings.mode, observer)
         if outcome.exception and (refusal := frames.lacking_in_torch("capture()", outcome.exception)):
@@ -59,11 +60,13 @@ def trace_eager(program: Program, recording: Recording) -> tuple[Stage, Outcome]
 class EagerObserver:
     """Joins the two modes, the hooks and the witnesses, and makes a stage of what they saw."""
 
-    def __init__(self, run: Run, recording: Recording) -> None:
+    def __init__(self, run: Run, recording: Recording, *further: Callable[..., Witness]) -> None:
         self._run, self._recording = run, recording
         self._mode = CallMode()
         self._recorder = self._mode.recorder = Recorder(run, self._mode.present)
-        self._witnesses = self._recorder.witnesses = [kind(run, self._recorder, recording) for kind in WITNESSES]
+        self._witnesses = self._recorder.witnesses = [
+            kind(run, self._recorder, recording) for kind in (*WITNESSES, *further)
+        ]
         self._hooks = Hooks(self._recorder, recording)
 
     def is_active_here(self) -> bool:
@@ -98,18 +101,24 @@ class EagerObserver:
 
     def stage(self, outcome: Outcome) -> Stage:
         recorder = self._recorder
-        stage = Stage("eager", recorder.nodes, notes=list(outcome.notes))
-        if outcome.exception:
-            stage.status, stage.failure = "failed", self._failure(outcome.exception, outcome)
+        failure = None if outcome.exception is None else self._failure(outcome.exception, outcome)
+        unchanged = recorder.finish(outcome.output)
+        stage = Stage("eager", recorder.log.nodes(), notes=list(outcome.notes))
+        if recorder.values.ranges.lost and failure is None:
+            failure = Failure("AcceleratorError", "the device stopped answering before its last kernels had ended")
+        if failure:
+            stage.status, stage.failure = "failed", failure
         elif not stage.nodes:
             stage.status, stage.notes = "empty", ["No tensor op ran."]
+        self._recording.evidence.device_lost = recorder.values.ranges.lost
+        if recorder.values.ranges.lost:
+            stage.notes.append(
+                "The device stopped answering, so the last ops have no ranges and its tensors were not put back."
+            )
         if recorder.unrecorded:
             stage.notes.append(
                 f"Recording stopped at {len(stage.nodes):,} ops; {recorder.unrecorded:,} more ran unrecorded."
             )
-        with unobserved():
-            recorder.values.ranges.fetch()
-        recorder.mark_engine_casts()
         program = self._run.program
         name_everything(recorder, program.names, self._hooks.modules)
         if not program.settings.autocast and (dtype := _half_in_use(stage)):
@@ -132,6 +141,11 @@ class EagerObserver:
             witness.finish(stage)
         stage.notes += recorder.turned_off
         recorder.forget_witnesses()
+        keep_beside(self._recording, recorder.arguments)
+        if unchanged:
+            ids = provisional.drop(unchanged, stage, self._recording)
+            for nodes in (nodes for runs in program.forward_ids.values() for nodes in runs):
+                nodes[:] = [ids.get(node_id or "") for node_id in nodes]
         return stage
 
     def _failure(self, error: Exception, outcome: Outcome) -> Failure:
@@ -140,7 +154,7 @@ class EagerObserver:
         node = next((node for node in culprits if node), None)
         if node:
             if not node.id:
-                self._recorder.append(node)
+                self._recorder.log.add(node)
             failure.node_id, failure.phase = node.id, node.call.phase
             if node.kind not in ("group", "opaque"):
                 failure.site = node.call.site

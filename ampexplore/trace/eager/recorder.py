@@ -1,4 +1,4 @@
-"""The dispatch mode that turns each op into a Node."""
+"""The dispatch mode that writes each op into the log."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 
 from ...errors import TorchTooDifferent, resting_on_torch
 from ...model.dtypes import name_of
-from ...model.graph import GRADIENT_STORE, Node, Scope, Site, Value, position, position_of
+from ...model.graph import Call, Node, Reason, Scope, Site, Value, position_of
 from ..autocast.cast_lists import LOWER
 from ..compat import C, has_python_kernel, is_dense, key_set, unobserved
 from ..dispatch import FaithfulMode
@@ -19,88 +19,160 @@ from ..keys import Caller
 from ..ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ..ranks import local
 from ..run import Run
-from ..structures import named_tensors
+from ..structures import all_tensors, named_tensors
+from .arguments import Arguments, outline
 from .calls import Calls, Pending
+from .log import Log
 from .sequence import Sequence
+from .specs import invocation
 from .values import Values
 from .witness import Listener, Witness
 
 MOST_OPS = 500_000  # A training step of a 70B Llama has 21,000.
 
 _NONE: list[torch.Tensor] = []
+_Tensor = torch.Tensor
 
 
 class Recorder(FaithfulMode):
-    """`unrecorded` counts ops past the limit. `turned_off` says which features this torch lacks a part for."""
+    """It reads no tensor's numbers: they are known only after `finish`.
+
+    - `unrecorded` counts ops past the limit. `turned_off` says which features this torch lacks a part for.
+    - `gradients`: each leaf, with the values that were stored in its `grad`.
+    - `cached_weights`: by the id of a cast that autocast may cache, its weight and that weight's version.
+    - `exposures`: the lines that handed a tensor's address to other code.
+    """
 
     def __init__(self, run: Run, with_function_mode: Callable[[], Any]) -> None:
         super().__init__(run.program.settings, run.kernels, run.undo)
-        self.nodes: list[Node] = []
-        self.values = Values()
-        self.sequence = Sequence(self.nodes)
+        self.log = Log()
+        self.values = Values(run.program.settings.device)
+        self.sequence = Sequence(self.log)
         self.calls = Calls(self.sequence, run.program.site)
-        self._raised: dict[int, Node] = {}
-        self.gradients: list[tuple[weakref.ref[torch.Tensor], Value]] = []
+        self.arguments = Arguments()
+        self.gradients: list[tuple[weakref.ref[torch.Tensor], list[Value]]] = []
+        self.returned: list[tuple[str, Value]] = []
         self.seeds: set[Value] = set()
         self.exposures: list[Site | None] = []
+        self.cached_weights: dict[str, tuple[weakref.ref[torch.Tensor], object]] = {}
         self.witnesses: list[Witness] = []
+        self.turned_off: dict[str, None] = {}
+        self.unrecorded = self._unseen_work = 0
+        self._entries = self.log.entries
         self._listeners: dict[Op, list[Listener]] = {}
         self._device = run.program.settings.device
         self._with_function_mode = with_function_mode
-        self._unseen_work = self.unrecorded = 0
-        self.turned_off: dict[str, None] = {}
-        self._step_casts: list[Node] = []
+        self._raised: dict[int, Node] = {}
+        self._autocast_casts: dict[str, Call] = {}
+        self._step_casts: list[int] = []
+        self._stores: list[int] = []
+        self._maybe_opaque: list[tuple[Node, Value, Value]] = []
+        self._maybe_written: list[Node] = []
         self.undo.is_fresh, self.undo.follows_ops = self.values.is_fresh, False
 
     def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], caller: Caller) -> Any:
-        if len(self.nodes) >= MOST_OPS:
+        if len(self._entries) >= MOST_OPS:
             self.unrecorded, self.undo.follows_ops = self.unrecorded + 1, True
             return super().observe(op, args, kwargs, tensors, caller)
         if op.foreign:
             return self._observe_foreign(op, args, kwargs, tensors, caller)
         if self.exposures:
             self._record_unseen_writes(tensors)
-        values, written = self.values, tensors_at(op.writes, args, kwargs) if op.writes else _NONE
-        node = self._begin(op, values.read_all(tensors), caller)
-        if written or values.has_blanks_or_rewritten_views:
-            self._note_odd_operands(op, node, tensors, written)
+        values = self.values
+        inputs = values.read_all(tensors)
+        outputs: list[Value] = []
+        written = tensors_at(op.writes, args, kwargs) if op.writes else _NONE
+        view = self._odd_operands(op, tensors, written) if written or values.has_blanks_or_rewritten_views else None
         try:
             result = FaithfulMode.observe(self, op, args, kwargs, tensors, caller)
         except Exception as error:
-            self.note_refusal(error, node, args, kwargs)
+            at = self._append(op, inputs, outputs, caller, None, None)
+            self.note_refusal(error, self.log.nodes()[at], args, kwargs)
             raise
-        if caller.is_plain and type(result) is torch.Tensor and not written:
-            node.outputs = [values.made_plainly(op, node, result)]
+        reason = self._asker_of_cast(tensors[0], result) if op.base == "_to_copy" else None
+        at = self._append(op, inputs, outputs, caller, reason, outline(op, args, kwargs))
+        node_id = f"e{at}"
+        is_simple = (
+            caller.is_plain and type(result) is _Tensor and not (written or (kwargs and kwargs.get("non_blocking")))
+        )
+        if is_simple and (value := values.made_plainly(op, node_id, tensors, inputs, result)):
+            outputs.append(value)
         else:
-            for tensor in tensors_among([result]) or written:
-                node.outputs.append(values.made(op, node, tensor, any(tensor is other for other in written)))
-        if op.base == "_to_copy":
-            self._attribute_cast(node, tensors[0], result)
-        elif node.policy == LOWER:
-            self._find_reused_casts(node, tensors)
-        for value in node.outputs:
-            if value.nonfinite and op.kind != "view":
-                for witness in self.witnesses:
-                    witness.on_nonfinite(node, op, args, kwargs, result)
-                break
-        self._end(op, node, args, kwargs, result)
+            outputs += values.made_all(op, node_id, tensors, inputs, result, written, args, kwargs)
+        if view and self.calls.step() is None:
+            self.sequence.view_used_by[node_id] = view
+        if reason == "autocast":
+            self._note_autocast_cast(at, tensors[0])
+        elif (listed := self.kernels.running.listed) and listed.uncast and listed.policy == LOWER:
+            self._find_reused_casts(at, inputs, tensors)
+        if (listeners := self._listeners.get(op)) is None:
+            listeners = self._listeners[op] = list(filter(None, (w.listener(op) for w in self.witnesses)))
+        for listener in listeners:
+            listener(at, args, kwargs, result)
         return result
 
     def rearrange(self, op: Op, args: Args) -> Any:
-        source, caller = self.values.undisturbed(args[0]), self.callers.plain()
-        if source is None or len(self.nodes) >= MOST_OPS:
+        tensor = args[0]
+        source, caller = self.values.undisturbed(tensor), self.callers.plain()
+        if source is None or len(self._entries) >= MOST_OPS:
             return self.route(op, args, {}, caller)
-        node = self._begin(op, [source.value], caller)
+        inputs = [source.value]
+        outputs: list[Value] = []
         try:
             result = op.run(*args)
         except Exception as error:
-            self.note_refusal(error, node, args, {})
+            at = self._append(op, inputs, outputs, caller, None, None)
+            self.note_refusal(error, self.log.nodes()[at], args, {})
             raise
-        node.outputs = [self.values.viewed(source, node, result)]
-        if node.policy == LOWER:
-            self._find_reused_casts(node, [args[0]])
-        self._end(op, node, args, {}, result)
+        at = self._append(op, inputs, outputs, caller, None, ((tensor.stride(), *args[1:]), None))
+        outputs.append(self.values.viewed(source, f"e{at}", result))
+        if (listed := self.kernels.running.listed) and listed.uncast and listed.policy == LOWER:
+            self._find_reused_casts(at, inputs, [tensor])
         return result
+
+    def _append(
+        self, op: Op, inputs: list[Value], outputs: list[Value], caller: Caller, reason: Reason | None, arguments: Any
+    ) -> int:
+        """Log an op that has run or raised, and give its position."""
+        calls, entries = self.calls, self._entries
+        pending, listed, step = calls.thread.pending, self.kernels.running.listed, calls.step()
+        call = (pending and pending.call) or calls.current(op.base, step)
+        device = caller.autocast or (listed and self._device)
+        autocast = name_of(torch.get_autocast_dtype(device)) if device else None
+        forward_id = step.forward.id if step and step.forward and not step.done else None
+        at = len(entries)
+        entries.append((op, call, inputs, outputs, autocast, listed, forward_id, reason, arguments))
+        self.sequence.claim(at)
+        if pending:
+            if pending.last is None:
+                self.arguments.calls[call] = invocation(pending.func, pending.args, pending.kwargs)
+            pending.last = at
+        if step and call is step.call:
+            if step.leaf is not None and inputs and not step.done:
+                self._stores.append(at)
+                self.gradients.append((weakref.ref(step.leaf), outputs))
+            if op.base == "_to_copy" and reason is None:
+                self._step_casts.append(at)
+        return at
+
+    def finish(self, output: Any) -> list[Node]:
+        """Fetch the numbers, and complete the nodes with what needed them or could wait.
+
+        Gives the provisional nodes of unseen writes that did not happen.
+        """
+        with unobserved():
+            self.returned = [(name, self.values.read(tensor)) for name, tensor in all_tensors(output, "output")]
+            self.values.ranges.fetch()
+        nodes = self.log.nodes()
+        for node, before, after in self._maybe_opaque:
+            if _differ(before, after):
+                node.kind = "opaque"
+        for at in self._stores:
+            _place_store(nodes[at], nodes)
+        for at in self._step_casts:
+            _mark_if_the_engines(at, nodes)
+        self.arguments.take_from(self.log)
+        return [node for node in self._maybe_written if not _differ(node.inputs[0], node.outputs[0])]
 
     @contextmanager
     def optional(self, feature: str) -> Iterator[None]:
@@ -142,25 +214,28 @@ class Recorder(FaithfulMode):
 
     def through(self, node: Node, run: Callable[[], Any], visible: bool, written: Any = ()) -> Any:
         """Run what lies within a boundary, then record the boundary itself."""
-        if len(self.nodes) >= MOST_OPS:
+        if len(self.log) >= MOST_OPS:
             return run()
-        first, unseen_before = len(self.nodes), self._unseen_work
+        first, unseen_before = len(self.log), self._unseen_work
         try:
             with self.calls.inside(node.call.scope):
                 result = run()
         except Exception as error:
             self.note_raised(error, node)
             raise
-        self.append(node)
+        self.log.add(node)
         visible = visible and self._unseen_work == unseen_before
         with unobserved():
             results = [local(tensor) for _, tensor in named_tensors(result)] or written
             makers = [self.values.maker(tensor) for tensor in results]
             node.after = tuple(maker for maker in makers if maker and position_of(maker) >= first)
             for tensor in results:
-                value, explained = self.values.crossed(tensor, node)
+                before = self.values.current(tensor)
+                value, explained = self.values.crossed(tensor, node.id)
                 node.outputs.append(value)
                 visible = visible and explained
+                if before:  # A C++ extension may have written it since its last op.
+                    self._maybe_opaque.append((node, before, value))
         if not visible:
             node.kind = "opaque"
         self._unseen_work = unseen_before
@@ -181,16 +256,6 @@ class Recorder(FaithfulMode):
         tensors = (torch.func.debug_unwrap(local(tensor)) for tensor in tensors_among(gradients))
         self.seeds.update(map(self.values.read, tensors))
 
-    def mark_engine_casts(self) -> None:
-        """A cast that ends a step of backward is the engine's: it gives each gradient the dtype of its input."""
-        for cast in self._step_casts:
-            at, is_read = position(cast) + 1, False
-            while not is_read and at < len(self.nodes) and self.nodes[at].call is cast.call:
-                at, is_read = at + 1, cast.outputs[0] in self.nodes[at].inputs
-            if not is_read:
-                cast.reason = "autograd"
-        self._step_casts.clear()
-
     def note_raised(self, error: Exception, node: Node) -> None:
         if self.raiser_of(error) is None:
             node.error, self._raised[id(error)] = _message(error), node
@@ -207,10 +272,6 @@ class Recorder(FaithfulMode):
         node = self._raised.get(id(error))
         return node if node and node.error == _message(error) else None
 
-    def append(self, node: Node) -> None:
-        node.id = f"e{len(self.nodes)}"
-        self.nodes.append(node)
-
     def caller(self) -> Caller:
         """The state of the code that is running now, outside any op."""
         return Caller.here(self._device)
@@ -219,96 +280,60 @@ class Recorder(FaithfulMode):
         device = caller.autocast or (self._device if self.kernels.running.listed else "")
         return name_of(torch.get_autocast_dtype(device)) if device else None
 
-    def _begin(self, op: Op, inputs: list[Value], caller: Caller) -> Node:
-        pending, listed = self.calls.thread.pending, self.kernels.running.listed
-        step = self.calls.step()
-        call = (pending and pending.call) or self.calls.current(op.base, step)
-        node = Node(op.name, call, inputs, [], "", "", op.kind)
-        self.append(node)
-        node.promotes = op.promotes
-        self.sequence.claim(node)
-        if listed:
-            node.listed, node.policy = listed.op, listed.policy
-        if listed or caller.autocast:
-            node.autocast = self.autocast_dtype(caller)
-        if step and step.forward and not step.done:
-            node.forward_id = step.forward.id
-        if pending:
-            if pending.last is None:
-                for witness in self.witnesses:
-                    witness.on_call(node, pending)
-            pending.last = node
-        return node
-
-    def _end(self, op: Op, node: Node, args: Args, kwargs: Kwargs, result: Any) -> None:
-        if (listeners := self._listeners.get(op)) is None:
-            listeners = self._listeners[op] = list(filter(None, (w.listener(op) for w in self.witnesses)))
-        for listener in listeners:
-            listener(node, args, kwargs, result)
-        if node.call.name == GRADIENT_STORE:
-            self._place_accumulation(node)
-
-    def _note_odd_operands(self, op: Op, node: Node, tensors: list[torch.Tensor], written: list[torch.Tensor]) -> None:
-        if node.call.phase != "backward" and (view := self.values.rewritten_view(tensors, written)):
-            self.sequence.view_used_by[node] = view
+    def _odd_operands(self, op: Op, tensors: list[torch.Tensor], written: list[torch.Tensor]) -> str | None:
+        """Notes a read of memory that no op has filled. Gives the id of a view whose memory has been written."""
         if op.reads_contents:
             read = (tensor for tensor in tensors if not any(tensor is other for other in written))
             self._unseen_work += any(map(self.values.is_blank, read))
+        return self.values.rewritten_view(tensors, written)
 
-    def _attribute_cast(self, node: Node, source: torch.Tensor, result: torch.Tensor) -> None:
-        """Say who asked for a cast, where only the moment tells."""
-        pending, listed = self.calls.thread.pending, self.kernels.running.listed
-        if result.dtype is torch.float16 and source.dtype is not torch.float16:
-            self.values.ranges.count_flushed(source, result, node.outputs[0])
-        if listed and listed.uncast:
-            if listed.claims_cast(source, result.dtype):
-                node.reason = "autocast"
-        elif pending and pending.by_custom_fwd:
-            node.reason = "custom_fwd"
-        if node.reason is None and (step := self.calls.step()) and node.call is step.call:
-            self._step_casts.append(node)
+    def _asker_of_cast(self, source: torch.Tensor, result: torch.Tensor) -> Reason | None:
+        """Who asked for a cast, where only the moment tells."""
+        if (listed := self.kernels.running.listed) and listed.uncast:
+            return "autocast" if listed.claims_cast(source, result.dtype) else None
+        if (pending := self.calls.thread.pending) and pending.func is _Tensor.to:
+            self.calls.current("to", self.calls.step())
+            return "custom_fwd" if pending.by_custom_fwd else None
+        return None
 
-    def _find_reused_casts(self, node: Node, operands: list[torch.Tensor]) -> None:
+    def _note_autocast_cast(self, at: int, source: torch.Tensor) -> None:
+        if pending := self.calls.thread.pending:
+            self.arguments.note_operand(at, source, pending.args, pending.kwargs)
+        self._autocast_casts[f"e{at}"] = self._entries[at][1]  # type: ignore[index]
+        if source.requires_grad and source.is_leaf:
+            self.cached_weights[f"e{at}"] = weakref.ref(source), self.values.version(source)
+
+    def _find_reused_casts(self, at: int, inputs: list[Value], operands: list[torch.Tensor]) -> None:
         """An operand that autocast has not cast by now, it has taken from its cache."""
-        if not ((listed := self.kernels.running.listed) and listed.uncast):
-            return
-        for value in node.inputs:
-            cast = self.nodes[position_of(value.producer)] if value.producer else None
-            if cast and cast.reason == "autocast" and cast.call is not node.call:
-                node.reused += (cast.id,)
-        for witness in self.witnesses if node.reused else ():
-            witness.on_reuse(node, operands)
-
-    def _place_accumulation(self, node: Node) -> None:
-        """Storing a gradient has no forward op, so it goes with the op that made the gradient."""
-        if not ((step := self.calls.step()) and step.leaf is not None and node.inputs):
-            return
-        self.gradients += [(weakref.ref(step.leaf), value) for value in node.outputs]
-        if node.call.site is None and (maker := node.inputs[-1].producer):
-            source = self.nodes[position_of(maker)].call
-            node.call.scope, node.call.site, node.call.user_site = source.scope, source.site, source.user_site
-            if source.scope and source.scope.kind == "function":
-                node.call.scope = source.scope.parent
+        casts = [value.producer for value in inputs if value.producer and value.producer in self._autocast_casts]
+        if casts:
+            node = self.log.nodes()[at]
+            node.reused = tuple(cast for cast in casts if self._autocast_casts[cast] is not node.call)
+            for witness in self.witnesses if node.reused else ():
+                witness.on_reuse(node, operands)
 
     def _record_unseen_writes(self, tensors: list[torch.Tensor]) -> None:
+        """Each read of a tensor whose address got out has a node before it, which stays if the numbers have changed."""
         scope = self.calls.thread.scope
         if scope and scope.kind == "function":
             return  # Its boundary stands for them.
-        for tensor in tensors:
-            if self.values.written_unseen(tensor):
-                call = self.calls.written("unseen write", self.calls.step())
-                call.site = self.exposures[-1]
-                node = Node("unseen write", call, [self.values.read(tensor)], kind="opaque")
-                self.append(node)
-                node.outputs.append(self.values.crossed(tensor, node)[0])
+        for tensor in {id(tensor): tensor for tensor in tensors if self.values.is_exposed(tensor)}.values():
+            call = self.calls.written("unseen write", self.calls.step())
+            call.site = self.exposures[-1]
+            node = Node("unseen write", call, [self.values.read(tensor)], kind="opaque")
+            self.log.add(node)
+            if self.values.is_blank(tensor):
+                node.outputs.append(self.values.crossed(tensor, node.id)[0])
+            else:
+                node.outputs.append(self.values.measured_again(tensor, node.id))
+                self._maybe_written.append(node)
 
     def _observe_foreign(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], caller: Caller) -> Any:
         """A `torch.library` op is a group of the ops in its kernel, if that is written in Python."""
         node = self.boundary(op.name, op.base, tensors, caller)
         if listed := self.kernels.running.listed:
             node.listed, node.policy = listed.op, listed.policy
-        for witness in self.witnesses:
-            witness.on_operator(node, op, args, kwargs)
+        self.arguments.operators[node] = invocation(op.overload, args, kwargs)
         if not op.composite:
             self.sequence.claim(node)
         key = _python_kernel_key(op, tensors)
@@ -321,6 +346,30 @@ class Recorder(FaithfulMode):
                 return kernel.call_boxed(key_set(key), *args, **kwargs)
 
         return self.through(node, run, key is not None, tensors_at(op.writes, args, kwargs))
+
+
+def _differ(a: Value, b: Value) -> bool:
+    measured = a.nonfinite is not None and b.nonfinite is not None
+    return measured and (a.low, a.high, a.nonfinite) != (b.low, b.high, b.nonfinite)
+
+
+def _mark_if_the_engines(at: int, nodes: list[Node]) -> None:
+    """A cast that ends a step of backward is the engine's: it gives each gradient the dtype of its input."""
+    cast = nodes[at]
+    while (at := at + 1) < len(nodes) and nodes[at].call is cast.call:
+        if not cast.outputs or cast.outputs[0] in nodes[at].inputs:
+            return
+    cast.reason = cast.reason or "autograd"
+
+
+def _place_store(store: Node, nodes: list[Node]) -> None:
+    """Storing a gradient has no forward op, so it goes with the op that made the gradient."""
+    call = store.call
+    if call.site is None and (maker := store.inputs[-1].producer):
+        source = nodes[position_of(maker)].call
+        call.scope, call.site, call.user_site = source.scope, source.site, source.user_site
+        if source.scope and source.scope.kind == "function":
+            call.scope = source.scope.parent
 
 
 def _message(error: BaseException) -> str:

@@ -34,7 +34,7 @@ class ScalerWitness(Witness):
         elif getattr(scaler, "_scale", None) is not None:
             with unobserved():
                 if id(scaler) not in self._open:
-                    self._open[id(scaler)] = _Round(scaler._scale.clone(), len(self.recorder.nodes))
+                    self._open[id(scaler)] = _Round(scaler._scale.clone(), len(self.recorder.log))
                     self._rounds.append(self._open[id(scaler)])
                 if method == "step":
                     states = scaler._per_optimizer_states.values()
@@ -42,7 +42,7 @@ class ScalerWitness(Witness):
                     self._open[id(scaler)].found_inf = flags
 
     def finish(self, stage: Stage) -> None:
-        if self.run.program.settings.fake:
+        if self.run.program.settings.fake or self.recording.evidence.device_lost:
             return
         steps = self.recording.scaler_steps = [
             ScalerStep(

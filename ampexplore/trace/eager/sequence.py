@@ -7,8 +7,9 @@ import threading
 from functools import cache
 from typing import Any
 
-from ...model.graph import Node, position
+from ...model.graph import Node, position, position_of
 from ..compat import C
+from .log import Log
 
 _next_number = C._autograd._get_sequence_nr
 _NEIGHBOURS = (1, 2, 3, 4, -1, -2)
@@ -17,7 +18,7 @@ _NEIGHBOURS = (1, 2, 3, 4, -1, -2)
 class _Counter(threading.local):
     """Each thread numbers its own autograd nodes."""
 
-    def __init__(self, all_threads: dict[int, dict[int, Node]]) -> None:
+    def __init__(self, all_threads: dict[int, dict[int, Node | int]]) -> None:
         self.claimed = -1
         self.owners = all_threads.setdefault(threading.get_ident(), {})
 
@@ -25,17 +26,20 @@ class _Counter(threading.local):
 class Sequence:
     """At every event, hands the numbers that are new since the last one to their owner."""
 
-    def __init__(self, nodes: list[Node]) -> None:
-        self._nodes = nodes
-        self._owners: dict[int, dict[int, Node]] = {}  # By thread and number.
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._owners: dict[int, dict[int, Node | int]] = {}  # By thread and number.
         self._counter = _Counter(self._owners)
-        self.view_used_by: dict[Node, Node] = {}
+        self.view_used_by: dict[str, str] = {}
 
     def skip(self) -> None:
         self._counter.claimed = _next_number()
 
-    def claim(self, node: Node, ahead: int = 0) -> None:
-        """Autograd makes an op's node before the op reaches a mode, and a Function's just after its call."""
+    def claim(self, node: Node | int, ahead: int = 0) -> None:
+        """An op is given by its position in the log.
+
+        Autograd makes an op's node before the op reaches a mode, and a Function's just after its call.
+        """
         counter, end = self._counter, _next_number() + ahead
         if (start := counter.claimed) < end:
             counter.claimed = end
@@ -45,9 +49,15 @@ class Sequence:
     def forward_of(self, step: Any, starter: int) -> Node | None:
         """`starter` is the thread that started backward, which has usually built the graph too."""
         number, name = step._sequence_nr(), _plain(step.name())
-        owner = self._owners.get(starter, {}).get(number)
+        nodes = self._log.nodes()
+
+        def owner_in(owners: dict[int, Node | int]) -> Node | None:
+            found = owners.get(number)
+            return nodes[found] if isinstance(found, int) else found
+
+        owner = owner_in(self._owners.get(starter, {}))
         if len(self._owners) > 1 or owner is None:
-            candidates = list(filter(None, [owner, *(owners.get(number) for owners in list(self._owners.values()))]))
+            candidates = list(filter(None, [owner, *map(owner_in, list(self._owners.values()))]))
             if not candidates:
                 return None
             owner = next((node for node in candidates if _plain(node.short_op) == name), candidates[0])
@@ -55,11 +65,12 @@ class Sequence:
             return owner
         if name == "asstrided":
             # A view whose memory was written gets a new autograd node at its next use.
-            return self.view_used_by.get(owner)
+            view = self.view_used_by.get(owner.id)
+            return nodes[position_of(view)] if view else None
         # An op that saves a copy of its operand lets the copy claim its number, and an
         # in-place write to a view makes its CopySlices after it has run.
         index = position(owner)
-        nearby = [self._nodes[index + i] for i in (0, *_NEIGHBOURS) if 0 <= index + i < len(self._nodes)]
+        nearby = [nodes[index + i] for i in (0, *_NEIGHBOURS) if 0 <= index + i < len(nodes)]
         for node in nearby:
             fits = node.short_op.endswith("_") if name == "copyslices" else _plain(node.short_op) == name
             if fits and node.call is owner.call:

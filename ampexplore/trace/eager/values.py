@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import weakref
+from typing import Any
 
 import torch
 
 from ...model.dtypes import name_of
-from ...model.graph import Node, Value
+from ...model.graph import Value
 from ..compat import C, storage_of
-from ..ops import Op
-from .ranges import Ranges, is_of_plain_kind
+from ..ops import Args, Kwargs, Op, tensors_among
+from ..stats.ranges import Ranges, has_plain_values, is_of_plain_kind
 
 
 class _Memory(weakref.ref[torch.UntypedStorage]):
@@ -20,33 +21,35 @@ class _Memory(weakref.ref[torch.UntypedStorage]):
     - `fresh`: a recorded op allocated it.
     - `blank`: no op has filled it since `empty`, so it may hold stale NaNs.
     - `exposed`: NumPy or a kernel has its address.
+    - `scratch`: it is a kernel's own note for its backward, which is never measured.
     """
 
     latest: Value
-    fresh = blank = exposed = False
+    fresh = blank = exposed = scratch = False
     writes = 0
 
 
 class _Seen(weakref.ref[torch.Tensor]):
-    """A tensor, which had `value` after so many `writes` to its memory. `view` is the op that made it as one."""
+    """A tensor, which had `value` after so many `writes` to its memory. `view` is the id of the view op behind it."""
 
     value: Value
     memory: _Memory | None
     writes = 0
-    view: Node | None = None
+    view: str | None = None
     fresh = False  # For a tensor that has no storage of its own.
 
 
-_plain_key_sets: dict[int, bool] = {}
+_plain_key_sets: dict[int, str] = {}
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """A dense tensor with real values and no subclass. Its dispatch keys tell that faster than its attributes."""
+def _plain_device_type(tensor: torch.Tensor) -> str:
+    """ "" unless it is dense, real and of no subclass. Its dispatch keys tell that faster than its attributes."""
     if type(tensor) is not torch.Tensor:
-        return False
+        return ""
     keys = C._dispatch_keys(tensor).raw_repr()
     if (answer := _plain_key_sets.get(keys)) is None:
-        answer = _plain_key_sets[keys] = is_of_plain_kind(tensor) and storage_of(tensor) is not None
+        is_plain = is_of_plain_kind(tensor) and storage_of(tensor) is not None
+        answer = _plain_key_sets[keys] = tensor.device.type if is_plain else ""
     return answer
 
 
@@ -61,8 +64,8 @@ def describe_tensor(tensor: torch.Tensor, producer: str | None = None) -> Value:
 class Values:
     """`outside` lists the tensors that no recorded op made. Holding others would make autograd copy them."""
 
-    def __init__(self) -> None:
-        self.ranges = Ranges()
+    def __init__(self, device: str) -> None:
+        self.ranges = Ranges(device)
         self.outside: list[tuple[weakref.ref[torch.Tensor], Value]] = []
         self.has_blanks_or_rewritten_views = False
         self._tensors: dict[int, _Seen] = {}
@@ -95,56 +98,85 @@ class Values:
             self.outside.append((weakref.ref(tensor), value))
         if memory and _is_all_of(memory, tensor, value) and self.ranges.has(memory.latest):
             self.ranges.share(memory.latest, value)
-        elif not (memory and memory.blank):
+        elif not (memory and (memory.blank or memory.scratch)):
             self.ranges.measure(tensor, value)
         self._remember(tensor, value, memory)
         return value
 
-    def made(self, op: Op, node: Node, tensor: torch.Tensor, is_written: bool = False) -> Value:
-        """The value of one result of an op."""
-        value = describe_tensor(tensor, node.id)
-        was_known = self._seen(tensor) is not None
-        memory = self._memory(tensor)
-        is_new = memory is None and not was_known and op.kind != "view" and not is_written
-        if memory is None:
-            blank = op.allocates
-        elif is_written:
-            memory.writes += 1
-            memory.latest = value
-            if op.allocates:
-                memory.blank = memory.blank or node.inputs[0].numel != value.numel
-            elif op.overwrites and tensor.nbytes >= tensor.untyped_storage().nbytes():
-                memory.blank = False
-            blank = memory.blank and (op.allocates or not op.overwrites)
-        else:
-            blank = memory.blank
-        if op.rearranges and node.inputs:
-            self.ranges.share(node.inputs[0], value)
-        elif not blank:
-            self.ranges.measure(tensor, value)
-        memory = self._remember(tensor, value, memory, node if op.kind == "view" else None)
-        self._tensors[id(tensor)].fresh |= is_new
-        if memory:
-            memory.fresh |= is_new
-            memory.blank |= blank
-        return value
+    def made_all(
+        self,
+        op: Op,
+        node_id: str,
+        operands: list[torch.Tensor],
+        inputs: list[Value],
+        result: Any,
+        written: list[torch.Tensor],
+        args: Args,
+        kwargs: Kwargs,
+    ) -> list[Value]:
+        """The values of an op's results."""
+        values = []
+        for index, tensor in enumerate(tensors_among([result]) or written):
+            value, memory = self._made(op, node_id, inputs, tensor, any(tensor is other for other in written))
+            values.append(value)
+            if op.rearranges and inputs:
+                self.ranges.share(inputs[0], value)
+            elif op.has_scratch_results and index and memory:
+                memory.scratch = True
+            elif memory and (memory.scratch or (memory.blank and (op.allocates or not op.overwrites or not written))):
+                pass
+            elif op.kind == "cast" and _is_in_flight(operands[-1], tensor, args, kwargs):
+                if (inputs[-1].dtype, inputs[-1].numel) == (value.dtype, value.numel):
+                    self.ranges.share(inputs[-1], value)
+            elif op.copies and inputs and has_plain_values(tensor):
+                with C._DisableTorchDispatch():
+                    self.ranges.measure_copy(operands[0], inputs[0], tensor, value)
+            elif not op.allocates:
+                self.ranges.measure(tensor, value)
+        return values
 
-    def made_plainly(self, op: Op, node: Node, tensor: torch.Tensor) -> Value:
-        """A quicker `made` for the one result of a plain caller's op that writes nothing."""
-        if op.kind == "view" or op.allocates or not _is_plain(tensor):
-            return self.made(op, node, tensor)
+    def made_plainly(
+        self, op: Op, node_id: str, operands: list[torch.Tensor], inputs: list[Value], tensor: torch.Tensor
+    ) -> Value | None:
+        """A quicker `made_all` for a plain caller's op that writes nothing, if its one result is new and dense."""
+        if op.kind == "view" or op.allocates or not (kind := _plain_device_type(tensor)):
+            return None
         storage = tensor.untyped_storage()
         if (memory := self._memories.get(id(storage))) is not None and memory() is storage:
-            return self.made(op, node, tensor)
-        device = "cpu" if tensor.is_cpu else name_of(tensor.device)
-        value = Value(name_of(tensor.dtype), tuple(tensor.shape), device, node.id)
+            return None
+        value = Value(
+            name_of(tensor.dtype), tuple(tensor.shape), kind if kind == "cpu" else name_of(tensor.device), node_id
+        )
         memory = self._memories[id(storage)] = _Memory(storage)
         memory.latest, memory.fresh = value, True
         seen = self._tensors[id(tensor)] = _Seen(tensor)
         seen.value, seen.memory = value, memory
-        if not (op.copies and node.inputs and self.ranges.follow_copy(node.inputs[0], value)):
-            self.ranges.measure(tensor, value, True)
+        if op.copies and inputs:
+            self.ranges.measure_copy(operands[0], inputs[0], tensor, value)
+        else:
+            self.ranges.measure_plain(tensor, value)
         return value
+
+    def _made(
+        self, op: Op, node_id: str, inputs: list[Value], tensor: torch.Tensor, is_written: bool
+    ) -> tuple[Value, _Memory | None]:
+        value = describe_tensor(tensor, node_id)
+        memory = self._memory(tensor)
+        is_new = memory is None and self._seen(tensor) is None and op.kind != "view" and not is_written
+        is_blank = memory is None and op.allocates
+        if memory and is_written:
+            memory.writes += 1
+            memory.latest = value
+            if op.allocates:
+                memory.blank = memory.blank or inputs[0].numel != value.numel
+            elif op.overwrites and tensor.nbytes >= tensor.untyped_storage().nbytes():
+                memory.blank = False
+        memory = self._remember(tensor, value, memory, node_id if op.kind == "view" else None)
+        self._tensors[id(tensor)].fresh |= is_new
+        if memory:
+            memory.fresh |= is_new
+            memory.blank |= is_blank
+        return value, memory
 
     def undisturbed(self, tensor: torch.Tensor) -> _Seen | None:
         """What is known of a measured tensor, if only the op that made it has touched its memory."""
@@ -153,12 +185,12 @@ class Values:
             return seen if self.ranges.has(seen.value) else None
         return None
 
-    def viewed(self, source: _Seen, node: Node, tensor: torch.Tensor) -> Value:
-        """A quicker `made` for a view of all the elements of an `undisturbed` tensor."""
+    def viewed(self, source: _Seen, node_id: str, tensor: torch.Tensor) -> Value:
+        """A quicker `made_all` for a view of all the elements of an `undisturbed` tensor."""
         whole = source.value
         seen = self._tensors[id(tensor)] = _Seen(tensor)
-        seen.value = value = Value(whole.dtype, tuple(tensor.shape), whole.device, node.id)
-        seen.memory, seen.view = source.memory, node
+        seen.value = value = Value(whole.dtype, tuple(tensor.shape), whole.device, node_id)
+        seen.memory, seen.view = source.memory, node_id
         self.ranges.share(whole, value)
         return value
 
@@ -168,30 +200,39 @@ class Values:
             return bool((seen := self._seen(tensor)) and seen.fresh)
         return bool((memory := self._memory(tensor)) and memory.fresh)
 
-    def crossed(self, tensor: torch.Tensor, node: Node) -> tuple[Value, bool]:
-        """The value of a result at a custom op's boundary, and whether the recorded ops account for it."""
+    def current(self, tensor: torch.Tensor) -> Value | None:
+        """A tensor's value, if it is known and its memory has not been written since."""
+        seen = self._seen(tensor)
+        return seen.value if seen and (seen.memory is None or seen.writes == seen.memory.writes) else None
+
+    def crossed(self, tensor: torch.Tensor, node_id: str) -> tuple[Value, bool]:
+        """The value of a result at a custom op's boundary, and whether the recorded ops may account for it."""
         seen, memory = self._seen(tensor), self._memory(tensor)
-        value = describe_tensor(tensor, node.id)
-        self.ranges.measure(tensor, value)
         explained = (seen or memory) is not None and not (memory and (memory.blank or memory.exposed))
-        if explained and seen and (memory is None or seen.writes == memory.writes):
-            explained = not _differ(seen.value, value)
         if memory and not explained:
             memory.writes += 1
-            memory.latest, memory.blank, memory.exposed = value, False, False
-        self._remember(tensor, value, memory)
+            memory.blank = memory.exposed = False
+        value = self.measured_again(tensor, node_id)
+        if memory and not explained:
+            memory.latest = value
         return value, explained
+
+    def measured_again(self, tensor: torch.Tensor, node_id: str) -> Value:
+        value, memory = describe_tensor(tensor, node_id), self._memory(tensor)
+        if not (memory and memory.scratch):
+            self.ranges.measure(tensor, value)
+        self._remember(tensor, value, memory)
+        return value
 
     def maker(self, tensor: torch.Tensor) -> str | None:
         """The id of the node that made or last wrote a tensor."""
-        seen = self._seen(tensor)
-        if seen and (seen.memory is None or seen.memory.writes == seen.writes):
-            return seen.value.producer
+        if value := self.current(tensor):
+            return value.producer
         memory = self._memory(tensor)
         return memory.latest.producer if memory else None
 
-    def rewritten_view(self, tensors: list[torch.Tensor], written: list[torch.Tensor]) -> Node | None:
-        """The op behind the one view among these whose memory has been, or is being, written."""
+    def rewritten_view(self, tensors: list[torch.Tensor], written: list[torch.Tensor]) -> str | None:
+        """The id of the op behind the one view among these whose memory has been, or is being, written."""
         views = [
             seen.view
             for tensor in tensors
@@ -209,14 +250,18 @@ class Values:
         if memory := self._memory(tensor):
             memory.exposed = True
 
-    def written_unseen(self, tensor: torch.Tensor) -> bool:
-        """Whether a tensor whose address got out is no longer what the recorded ops left."""
+    def is_exposed(self, tensor: torch.Tensor) -> bool:
         seen = self._seen(tensor)
-        if not (seen and seen.memory and seen.memory.exposed):
-            return False
-        now = describe_tensor(tensor)
-        self.ranges.measure(tensor, now)
-        return seen.memory.blank or _differ(self.read(tensor), now)
+        return bool(seen and seen.memory and seen.memory.exposed)
+
+    def version(self, tensor: torch.Tensor) -> tuple[object, int]:
+        """It changes with any write to a tensor, also through `.data`, which moves no version counter of torch's."""
+        memory = self._memory(tensor)
+        return memory, memory.writes if memory else 0
+
+    def last_writer(self, tensor: torch.Tensor) -> str | None:
+        memory = self._memory(tensor)
+        return memory.latest.producer if memory and memory.writes else None
 
     def written_later(self, tensor: torch.Tensor) -> None:
         """A collective is still filling this tensor, so whoever reads it next measures it again."""
@@ -237,7 +282,7 @@ class Values:
         return memory if memory and memory() is storage else None
 
     def _remember(
-        self, tensor: torch.Tensor, value: Value, memory: _Memory | None, view: Node | None = None
+        self, tensor: torch.Tensor, value: Value, memory: _Memory | None, view: str | None = None
     ) -> _Memory | None:
         if memory is None and (storage := storage_of(tensor)) is not None:
             memory = self._memories[id(storage)] = _Memory(storage)
@@ -251,13 +296,14 @@ class Values:
 
 def _is_all_of(memory: _Memory, tensor: torch.Tensor, value: Value) -> bool:
     """Whether a tensor is just what the op that allocated its memory returned."""
-    if not memory.fresh or memory.writes or memory.exposed or not _is_plain(tensor):
+    if not memory.fresh or memory.writes or memory.exposed or not _plain_device_type(tensor):
         return False
     first = memory.latest
     is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
     return is_whole and (first.dtype, first.numel) == (value.dtype, value.numel)
 
 
-def _differ(a: Value, b: Value) -> bool:
-    measured = a.nonfinite is not None and b.nonfinite is not None
-    return measured and (a.low, a.high, a.nonfinite) != (b.low, b.high, b.nonfinite)
+def _is_in_flight(source: torch.Tensor, result: torch.Tensor, args: Args, kwargs: Kwargs) -> bool:
+    """Whether a copy may not have landed yet: one to the host that was asked not to block."""
+    may_lag = result.is_cpu and (not source.is_cpu or (source.dtype, source.shape) == (result.dtype, result.shape))
+    return may_lag and bool(kwargs.get("non_blocking") or args[-1] is True)

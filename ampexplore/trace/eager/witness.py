@@ -14,15 +14,15 @@ from ..ops import Args, Kwargs, Op
 
 if TYPE_CHECKING:
     from ..run import Run
-    from .calls import Pending, Steps
+    from .calls import Steps
     from .recorder import Recorder
 
 ScalerMethod = Literal["scale", "unscale_", "step", "update"]
-Listener = Callable[[Node, Args, Kwargs, Any], None]
+Listener = Callable[[int, Args, Kwargs, Any], None]
 
 
 class Witness:
-    """Subclasses are listed in `observer.WITNESSES`. They must keep no tensor alive."""
+    """Subclasses are listed in `observer.WITNESSES`. They keep no tensor alive, and read no number before `finish`."""
 
     def __init__(self, run: Run, recorder: Recorder, recording: Recording) -> None:
         self.run, self.recorder, self.recording = run, recorder, recording
@@ -31,17 +31,11 @@ class Witness:
         """Install patches. They are process-wide, so they must ask `recorder.is_active_here()`."""
 
     def listener(self, op: Op) -> Listener | None:
-        """What to call with the node, arguments and result each time that this op has run. Asked once an op."""
+        """What to call with its position in the log, arguments and result each time that this op has run.
+
+        It is asked once an op. Most ops must get no listener, or recording slows down.
+        """
         return None
-
-    def on_call(self, node: Node, pending: Pending) -> None:
-        """The first op of a call of a torch function is about to run."""
-
-    def on_operator(self, node: Node, op: Op, args: Args, kwargs: Kwargs) -> None:
-        """A `torch.library` op is about to run. Its node gets an id when it ends."""
-
-    def on_nonfinite(self, node: Node, op: Op, args: Args, kwargs: Kwargs, result: Any) -> None:
-        """An op that is no view has given inf or NaN. On an accelerator that is known too late, and not told."""
 
     def on_reuse(self, node: Node, operands: list[torch.Tensor]) -> None:
         """An op has read a cast from autocast's cache."""
