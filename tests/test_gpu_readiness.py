@@ -6,10 +6,13 @@ import weakref
 
 import pytest
 import torch
+from helpers import line_of
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import ampexplore as ax
+from ampexplore.trace.stats import buffer
 
 BEYOND_THE_ENGINES_DEPTH = 62
 
@@ -93,3 +96,131 @@ def test_memory_is_freed_as_the_code_lets_go_of_it(either_path):
         return while_saved, memory() is not None
 
     assert ax.capture(fn, torch.ones(4, 4, requires_grad=True), rules="cuda").output == (True, False)
+
+
+def test_no_value_has_a_number_while_the_code_runs():
+    def fn(x):
+        y = (x * 1e5).half().sum()
+        recorder = torch.utils._python_dispatch._get_current_dispatch_mode()
+        return y, [value.nonfinite for node in recorder.log.nodes() for value in node.outputs]
+
+    run = ax.capture(fn, torch.ones(4), dtype="fp16", mode="no_grad")
+    assert run.output[1] == [None] * 3 and list(run.table().nonfinite) == [0, 4, 1]
+
+
+def test_the_size_of_an_overflow_in_a_product_comes_from_a_rerun(either_path):
+    x, weight = torch.rand(4, 8) * 300, torch.rand(8, 8) * 300
+    peak = (x.half().float() @ weight.half().float()).max().item()
+    run = ax.capture(torch.mm, (x, weight), dtype="fp16", rules="cuda", mode="no_grad")
+    with ax.record(rules="cuda") as block, torch.autocast("cuda", torch.float16):
+        torch.mm(x, weight)
+    for unmeasured in (run.findings[0], block.diagnose()[0]):
+        assert unmeasured.check == "overflow" and "The result of mm overflows" in unmeasured.message
+    assert f"The result of mm reaches {peak:,.0f}" in run.diagnose()[0].message
+
+
+@pytest.mark.parametrize(("divisor", "check"), [(1e-3, "overflow"), (0.0, "nonfinite")])
+def test_a_quotient_that_is_too_large_is_told_from_a_division_by_zero_with_no_rerun(divisor, check, either_path):
+    above, below = torch.tensor([100.0, 1.0, 2.0]).half(), torch.tensor([divisor, -1.0, 1.0]).half()
+    with ax.record() as run:
+        (above / below).float().sum().item()
+    assert run.findings[0].check == check
+
+
+def test_only_a_write_that_happened_unseen_has_a_node(either_path):
+    def fn(x):
+        read, written = x * 2, x * 3
+        read.numpy().sum()
+        written.numpy()[0] = float("nan")
+        return (read + 1) * (read + written)
+
+    run = ax.capture(fn, torch.ones(3), mode="no_grad")
+    table = run.table().query("kind != 'view'").set_index("id")
+    assert list(table.call) == ["mul", "mul", "add", "unseen write", "add", "mul"]
+    assert list(table.nonfinite) == [0, 0, 0, 1, 1, 1]
+    assert table.call[list(run.findings[0].nodes)].tolist() == ["unseen write", "add", "mul"]
+
+
+def test_a_copy_that_does_not_block_is_not_measured_before_it_lands(either_path):
+    class Lagging(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            is_copy = func is torch.ops.aten.copy_.default
+            return args[0] if is_copy else func(*args, **(kwargs or {}))
+
+    host, x = torch.full((3,), torch.nan), torch.tensor([1.0, 2.0, -5.0])
+    with Lagging(), ax.record() as run:
+        host.copy_(x, non_blocking=True)
+    assert run.table()[["max_abs", "nonfinite"]].values.tolist() == [[5, 0]]
+
+
+def test_a_subclass_of_the_scaler_is_followed():
+    import torch.distributed as dist
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    model = nn.Linear(8, 8)
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), ShardedGradScaler("cpu", init_scale=1024.0)
+    try:
+        with ax.record() as run:
+            for _ in range(2):
+                with torch.autocast("cpu", torch.float16):
+                    loss = model(torch.randn(4, 8)).float().square().mean()
+                scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+    finally:
+        dist.destroy_process_group()
+    assert [finding for finding in run.findings if finding.severity != "note"] == []
+    assert "A GradScaler multiplied the loss by 1,024." in run.notes()
+
+
+class AssertsLate(TorchDispatchMode):
+    """As on a GPU: a kernel whose check fails returns, and some later op raises."""
+
+    failed = False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if self.failed and func is torch.ops.aten.tanh.default:
+            raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+        try:
+            return func(*args, **(kwargs or {}))
+        except (IndexError, RuntimeError):
+            self.failed = True
+            return torch.zeros(2, 4)
+
+
+def look_up(table, ids):
+    rows = table(ids)  # the bad index
+    return (rows + 1).tanh()
+
+
+def sample(logits, ids):
+    scaled = logits.half().exp()  # the overflow
+    return (torch.multinomial(scaled.softmax(-1), 1) + 1).tanh()
+
+
+@pytest.mark.parametrize(
+    ("fn", "first", "check", "line", "words"),
+    [
+        (look_up, nn.Embedding(5, 4), "device-side-assert", "the bad index", "the index 7"),
+        (sample, torch.full((2, 4), 12.0), "overflow", "the overflow", "device-side assert"),
+    ],
+)
+def test_a_device_side_assert_gives_a_capture_and_a_finding(fn, first, check, line, words, monkeypatch):
+    device, receive, send = AssertsLate(), buffer.Chunk.receive, buffer.Chunk.send
+
+    def receive_unless_dead(chunk):
+        if device.failed:
+            raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+        receive(chunk)
+
+    monkeypatch.setenv("AMPEXPLORE_ACCELERATOR_PATH", "1")
+    monkeypatch.setattr(buffer.Chunk, "receive", receive_unless_dead)
+    monkeypatch.setattr(buffer.Chunk, "send", lambda *args: device.failed or send(*args))
+    with device:
+        run = ax.capture(fn, (first, torch.tensor([1, 7])), dtype="fp16", mode="no_grad")
+    finding = run.diagnose()[0]
+    assert (finding.check, finding.line) == (check, line_of(fn, line)) and words in finding.message
+    assert run.table().call.iloc[-1] == "tanh" and any("stopped answering" in note for note in run.notes())

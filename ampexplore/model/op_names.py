@@ -15,3 +15,9 @@ TF32_SETTINGS = {
 }
 # The fast paths of torch's transformer layers.
 FUSED_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
+# Their kernels check indices or probabilities, with a device-side assert on an accelerator.
+ASSERTING = frozenset(
+    """embedding _embedding_bag index index_select index_put index_add index_copy index_fill gather scatter scatter_add
+    scatter_reduce take put nll_loss_forward nll_loss2d_forward multinomial binary_cross_entropy
+    _assert_async""".split()
+)

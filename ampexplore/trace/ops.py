@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..model.graph import NodeKind, is_collective
+from ..model.op_names import ASSERTING
 from .compat import has_kernel
 
 Args = tuple[Any, ...]
@@ -51,6 +52,7 @@ class Op:
     - `reads_contents`: it needs its operands' values. `rearranges`: it is a view of all the same elements.
     - `copies`: its result is a new tensor of the same elements, perhaps rounded.
     - `foreign`: it is not one of torch's own.
+    - `asserts`: on an accelerator, a bad operand ends the device's context.
     - `has_scratch_results`: its results after the first are only for its own backward, as attention's logsumexp
       is, which CUDA pads with +inf.
     - `holders`, `number_slots`: position and name of the arguments that may be more than plain values, and of
@@ -76,6 +78,7 @@ class Op:
     composite: bool
     foreign: bool
     collective: bool
+    asserts: bool
     has_scratch_results: bool
     holders: tuple[tuple[int, str], ...]
     number_slots: tuple[tuple[int, str], ...]
@@ -120,6 +123,7 @@ def describe(overload: Any) -> Op:
         composite=composite,
         foreign=not own,
         collective=is_collective(str(overload)),
+        asserts=own and base.rstrip("_") in ASSERTING,
         has_scratch_results=own and bool(_FUSED_ATTENTION.fullmatch(base)),
         holders=tuple((i, a.name) for i, a in slots if any(word in str(a.type) for word in _HOLDERS)),
         number_slots=tuple((i, a.name) for i, a in slots if kind == "op" and str(a.type) in _NUMERIC),

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from ...model.dtypes import HALVES
 from ...model.formats import largest
 from ...model.graph import Failure, Node, Value
+from ...model.op_names import ASSERTING
 from ..casts import listed_name
 from ..words import figure, listing
 from .facts import MATRIX_OPS, Facts, Lead, base, floats, in_float32, in_place
@@ -20,11 +21,6 @@ CHECKS = tuple(
 )
 
 _INDEXING = ("embedding", "index", "gather", "scatter", "take", "put", "nll_loss")
-_ASSERTING = frozenset(
-    """embedding _embedding_bag index index_select index_put index_add index_copy index_fill gather scatter scatter_add
-    scatter_reduce take put nll_loss_forward nll_loss2d_forward multinomial binary_cross_entropy
-    _assert_async""".split()
-)
 _UNKNOWN = "a tensor made before this run"
 _FORMATS = r"\bHalf|BFloat16|\bFloat|\bDouble|float(16|32|64)|\b(fp|bf)(16|32)\b|\b(half|low)[ -]precision"
 _OF_DTYPES = re.compile(rf"dtype|scalar ?type|same type|input type|parameter type|data ?type|{_FORMATS}", re.I)
@@ -69,7 +65,7 @@ def is_device_assert(facts: Facts) -> bool:
 
 def asserting(facts: Facts) -> list[Node]:
     """After a device-side assert, the ops whose kernels check their operands. The error may have come ops later."""
-    return [node for node in facts.nodes if base(node) in _ASSERTING] if is_device_assert(facts) else []
+    return [node for node in facts.nodes if base(node) in ASSERTING] if is_device_assert(facts) else []
 
 
 def _device_assert(facts: Facts, failure: Failure) -> Lead:

@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ...model.graph import Call, Node, Reason, Value
-from ..autocast.kernels import Listed
 from ..ops import Op
 
-# The op, its call, inputs and outputs, the dtype of the region, the listed op around it, the id of its
+# The op, its call, inputs and outputs, the dtype of the region, the listed op around it and its list, the id of its
 # forward node, who asked for it if it is a cast, and its arguments (see `arguments.py`).
-Entry = tuple[Op, Call, list[Value], list[Value], str | None, Listed | None, str | None, Reason | None, Any]
+Entry = tuple[Op, Call, list[Value], list[Value], str | None, tuple[str, str] | None, str | None, Reason | None, Any]
 
 
 class Log:
@@ -42,7 +41,7 @@ class Log:
                 node = Node(op.name, call, inputs, outputs, f"e{position}", kind=op.kind)
                 node.autocast, node.promotes, node.forward_id, node.reason = autocast, op.promotes, forward_id, reason
                 if listed:
-                    node.listed, node.policy = listed.op, listed.policy
+                    node.listed, node.policy = listed
             if len(nodes) == position:  # Backward has a thread for each device.
                 nodes.append(node)
         return nodes

@@ -83,6 +83,8 @@ class Recorder(FaithfulMode):
         outputs: list[Value] = []
         written = tensors_at(op.writes, args, kwargs) if op.writes else _NONE
         view = self._odd_operands(op, tensors, written) if written or values.has_blanks_or_rewritten_views else None
+        if op.asserts:
+            values.ranges.send(tensors[0].device)
         try:
             result = FaithfulMode.observe(self, op, args, kwargs, tensors, caller)
         except Exception as error:
@@ -140,8 +142,8 @@ class Recorder(FaithfulMode):
         device = caller.autocast or (listed and self._device)
         autocast = name_of(torch.get_autocast_dtype(device)) if device else None
         forward_id = step.forward.id if step and step.forward and not step.done else None
-        at = len(entries)
-        entries.append((op, call, inputs, outputs, autocast, listed, forward_id, reason, arguments))
+        at, rule = len(entries), listed and (listed.op, listed.policy)
+        entries.append((op, call, inputs, outputs, autocast, rule, forward_id, reason, arguments))
         self.sequence.claim(at)
         if pending:
             if pending.last is None:

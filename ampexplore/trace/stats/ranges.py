@@ -12,17 +12,17 @@ import torch
 from ...model.evidence import Special
 from ...model.formats import FLOAT16_MAX, rounded
 from ...model.graph import Value
-from ..compat import C, is_dense
-from .rows import DeviceRows, Row, in_memory_order, row_now, sample_positions, typical_of
+from ..compat import C, is_dense, unobserved
+from .rows import DeviceRows, Row, row_now
+from .sample import cpu_positions, in_memory_order, typical_of
 
 _FLOATS = frozenset([torch.float64, torch.float32, torch.bfloat16, torch.float16])
-_INTEGERS = frozenset([torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool])
+_REDUCIBLE = _FLOATS | {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
 _WIDENINGS = frozenset([("float16", "float32"), ("bfloat16", "float32"), ("float32", "float64")])
 # Between these magnitudes, a cast from float32 neither overflows nor flushes the tensor as a whole.
 _SAFE_MAGNITUDES = {"float16": (1e-2, FLOAT16_MAX), "bfloat16": (1e-30, 1e38)}
 _EXACT_WHOLE_NUMBERS = {"bfloat16": 256, "float16": 2048}
 _BATCH = 1024  # Samples that may wait before they are reduced to a number each.
-_CPU = torch.device("cpu")
 
 # low, high, nonfinite, typical, special. Values with the same elements share one such list.
 _Numbers = list[Any]
@@ -55,7 +55,8 @@ class Ranges:
         self._flushed: dict[Value, int] = {}
         self._narrowed: list[tuple[Value, Value]] = []
         if device != "cpu" or not self._has_shortcuts:
-            self._rows.prepare(torch.device(device))
+            with unobserved():
+                self._rows.prepare(torch.device(device))
 
     def has(self, value: Value) -> bool:
         return value in self._numbers
@@ -103,6 +104,12 @@ class Ranges:
                 if (ticket := self._rows.measure(tensor, count_zeros=True)) is not None:
                     self._zero_tickets[key] = ticket
 
+    def send(self, device: torch.device) -> None:
+        """Start copying the numbers so far to the host, where they outlast a device-side assert."""
+        if self._tickets:
+            with C._DisableTorchDispatch():
+                self._rows.send(device)
+
     def fetch(self) -> None:
         with C._DisableTorchDispatch():
             rows = self._rows.fetch()
@@ -136,20 +143,22 @@ class Ranges:
     def _measure_now(self, tensor: torch.Tensor, value: Value) -> None:
         """If the extremes are finite, so is all the rest."""
         dtype = tensor.dtype
-        if dtype in _FLOATS or dtype in _INTEGERS:
-            ordered = tensor if tensor.is_contiguous() else in_memory_order(tensor)
-            least, greatest = (ordered.view(torch.uint8) if dtype is torch.bool else ordered).aminmax()
-            low, high = float(least.item()), float(greatest.item())
-            if -math.inf < low <= high < math.inf:
-                numbers = self._numbers[value] = [low, high, 0, None, None]
-                if dtype in _FLOATS:
-                    samples = self._samples[dtype]
-                    samples.append((numbers, ordered.take(sample_positions(ordered.numel(), _CPU))))
-                    if len(samples) >= _BATCH:
-                        _reduce(samples)
-                return
-        if row := row_now(tensor):
-            self._keep(row, value)
+        if dtype not in _REDUCIBLE:
+            if row := row_now(tensor):
+                self._keep(row, value)
+            return
+        ordered = tensor if tensor.is_contiguous() else in_memory_order(tensor)
+        least, greatest = (ordered.view(torch.uint8) if dtype is torch.bool else ordered).aminmax()
+        # `tolist` is quicker than `item`, and the sum makes a float of an integer and 0.0 of -0.0.
+        low, high = least.tolist() + 0.0, greatest.tolist() + 0.0
+        is_finite = -math.inf < low <= high < math.inf
+        numbers = [low, high, 0, None, None] if is_finite else _with_nonfinite(ordered, tensor.numel(), high)
+        self._numbers[value] = numbers
+        if dtype in _FLOATS:
+            samples = self._samples[dtype]
+            samples.append((numbers, ordered.take(cpu_positions(ordered.numel()))))
+            if len(samples) >= _BATCH:
+                _reduce(samples)
 
     def _narrow_now(self, source: torch.Tensor, before: Value, tensor: torch.Tensor, value: Value) -> None:
         """Rounding keeps order, so the extremes of a cast are mostly the rounded extremes of its operand."""
@@ -163,6 +172,16 @@ class Ranges:
             self._measure_now(tensor, value)
         if value.dtype == "float16" and source.dtype in _FLOATS:
             self._flushed[value] = int(source.count_nonzero() - tensor.count_nonzero())
+
+
+def _with_nonfinite(ordered: torch.Tensor, elements: int, top: float) -> _Numbers:
+    """`top` is the greatest element, which is NaN if there is one."""
+    inf = math.inf
+    filled = ordered.nan_to_num(inf, inf, inf)
+    low, count = filled.amin().item(), int((filled == inf).count_nonzero()) * (elements // ordered.numel())
+    high = top if top < inf else filled.nan_to_num_(posinf=-inf).amax().item()
+    ends = [low + 0.0, high + 0.0] if low <= high else [None, None]
+    return [*ends, count, None, "-inf" if top < inf else "+inf" if top == inf else "nan"]
 
 
 def _rounds_safely(known: _Numbers, before: Value, value: Value) -> bool:

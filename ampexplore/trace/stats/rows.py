@@ -10,9 +10,6 @@ import torch
 
 from . import aten, fused
 from .buffer import CHUNK, Part, StreamBuffer, Tally
-from .sample import in_memory_order, sample_positions, typical_of
-
-__all__ = ["DeviceRows", "Row", "in_memory_order", "row_now", "sample_positions", "typical_of"]
 
 Special = Literal["-inf", "+inf", "nan"]
 _SPECIALS: tuple[Special, ...] = get_args(Special)

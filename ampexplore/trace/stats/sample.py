@@ -29,7 +29,7 @@ def sample_step(count: int) -> tuple[int, int]:
 
 def sample_positions(count: int, device: torch.device | None = None) -> torch.Tensor:
     """Only the CPU's are cached here, because a device's belong to the stream that computed them."""
-    return _cpu_positions(count) if device is None or device.type == "cpu" else _positions(count, device)
+    return cpu_positions(count) if device is None or device.type == "cpu" else _positions(count, device)
 
 
 def sample_offsets(tensor: torch.Tensor) -> torch.Tensor:
@@ -57,6 +57,6 @@ def _positions(count: int, device: torch.device) -> torch.Tensor:
 
 
 @lru_cache(maxsize=512)
-def _cpu_positions(count: int) -> torch.Tensor:
+def cpu_positions(count: int) -> torch.Tensor:
     with torch.inference_mode(False):
         return _positions(count, torch.device("cpu"))
