@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 import ampexplore as ax
 
 from . import networks
-from .checks import Group, assert_no_alarm, finished, first_alarm, need_cuda
+from .checks import Group, assert_no_alarm, finished, first_alarm, need, need_cuda
 
 check = Group()
 
@@ -78,6 +78,18 @@ def ranges_are_exact(side, dtype):
             (row,) = rows(ax.capture(torch.neg_, view(x.to(side.device)), mode="no_grad"), "neg_")
             finite = view(x)[view(x).isfinite()]
             assert (row.max_abs, row.nonfinite) == (finite.abs().max().item(), view(x).numel() - len(finite)), row
+
+
+@check()
+def the_statistics_kernel_is_used(side):
+    """Where it fails its own check, ATen takes over in silence, and only the costs would show it."""
+    need_cuda(side)
+    need("triton")
+    from ampexplore.trace.stats import fused
+
+    device = torch.device("cuda", torch.cuda.current_device())
+    refused = [variant for variant in fused.VARIANTS if not fused.is_trusted(device, variant)]
+    assert not refused, refused
 
 
 @check()

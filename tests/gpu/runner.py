@@ -20,7 +20,8 @@ def environment(device, side, folder):
     paths = [ROOT, ROOT / "tests", *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     variables = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths)),
-        "TMPDIR": folder,  # It also gives each worker empty compile caches.
+        # Compile caches start empty, and nothing is left in the user's.
+        **dict.fromkeys(("TMPDIR", "XDG_CACHE_HOME", "TRITON_CACHE_DIR"), folder),
         "OMP_NUM_THREADS": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # For deterministic matmuls.

@@ -1,5 +1,6 @@
 """What people train with: the Trainer, compiled code, Triton, fused optimizers and FSDP2."""
 
+import dataclasses
 import math
 import os
 import subprocess
@@ -19,7 +20,8 @@ check = Group()
 
 
 def checks(device):
-    return check
+    # The CPU's imitation of itself would only run the same slow script again.
+    return check if device == "cuda" else [dataclasses.replace(one, compared=False) for one in check]
 
 
 def mlp(device):
@@ -89,7 +91,7 @@ def compiled_stages(side):
     assert matmul_dtypes(run.table("aot_forward")) == matmul_dtypes(run.table("aot_backward")) == ["float16"]
 
 
-@check()
+@check(spoils=True)
 def triton_kernel(side):
     need("triton")
     if side.device == "cpu":
