@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
 
 from torch._dynamo import trace_rules
 from torch._functorch import config as aot_config
@@ -31,13 +32,22 @@ def standing_in(device: str) -> Iterator[Remarks]:
         remarks = standing_in_for[device] = Remarks(device)
         stack.callback(standing_in_for.pop, device)
         # Its key knows nothing of us, so a graph that the code compiles now would be served to a real run.
-        stack.enter_context(aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False))
+        stack.enter_context(_without_autograd_cache(device))
         with resting_on_torch(f"rules={device!r}"):
             from . import groups, regions, runtime, scalers, tensors
 
             for part in (regions, scalers, runtime, groups, tensors):
                 part.install(stack, device, remarks)
         yield remarks
+
+
+@cache
+def _without_autograd_cache(device: str) -> AbstractContextManager[None]:
+    """Made once for each device, since every patch leaves a context variable behind."""
+    patch: AbstractContextManager[None] = aot_config.patch(
+        enable_autograd_cache=False, enable_remote_autograd_cache=False
+    )
+    return patch
 
 
 def _keep_dynamos_tables(stack: ExitStack) -> None:
