@@ -143,6 +143,21 @@ def test_a_named_kernel_that_refuses_the_call_raises():
         attention_path(SDPBackend.FLASH_ATTENTION, masked=True)
 
 
+def test_the_padding_of_attentions_logsumexp_is_no_overflow():
+    def step(q, factor):
+        attended = F.scaled_dot_product_attention(q, q, q, dropout_p=0.1)
+        paddings.append(attended.grad_fn._saved_log_sumexp)
+        return attended * factor
+
+    q, paddings = torch.randn(1, 2, 10, 8, requires_grad=True), []
+    probing = capture(step, q, 1.0, loss=lambda y: y.float().square().mean(), loss_scale=2.0**30)
+    assert paddings[0].shape == (1, 2, 32) and paddings[0][..., 10:].isposinf().all()
+    assert alarms(probing.findings) == [] and probing.findings
+    overflowing = capture(step, q, 6e4)
+    blamed = [finding.nodes[0] for finding in overflowing.findings if finding.severity != "note"]
+    assert blamed == [one(overflowing.table(), op="aten.mul.Tensor", phase="forward").id]
+
+
 TF32_SWITCHES = {
     "allow_tf32": lambda: setattr(MATMUL, "allow_tf32", True),
     "high": lambda: torch.set_float32_matmul_precision("high"),

@@ -154,7 +154,7 @@ def _forward(
     if dropout_p:
         weights *= _noise(weights, dropout_p, None)
     output = _like_cuda(weights @ _per_query_head(value, query), query)
-    padded = torch.nn.functional.pad(totals, (0, -totals.size(-1) % _STATISTICS_ALIGNMENT))
+    padded = torch.nn.functional.pad(totals, (0, -totals.size(-1) % _STATISTICS_ALIGNMENT), value=math.inf)
     return output, padded if for_backward else padded[..., :0], seed, torch.zeros((), dtype=torch.int64)
 
 
