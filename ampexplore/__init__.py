@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 from . import errors
 
 if TYPE_CHECKING:
-    from ._capture import Capture, capture
-    from ._decomposition import Decomposition, decompose
-    from ._diagnose import assert_clean
-    from ._diff import Diff, diff
-    from ._load import load
-    from ._policy import policy
-    from ._record import record
-    from ._repair import Repair
-    from ._watch import watch
+    from .api.capture import Capture, capture
+    from .api.decomposition import Decomposition, decompose
+    from .api.diagnose import assert_clean
+    from .api.diff import Diff, diff
+    from .api.load import load
+    from .api.policy import policy
+    from .api.record import record
+    from .api.repair import Repair
+    from .api.watch import watch
     from .errors import StaleCapture
     from .model.finding import Finding
     from .trace.overrides import override, preserve
@@ -43,18 +43,18 @@ __all__ = [
 
 # Imported on first use, so that `import ampexplore` loads neither torch nor pandas.
 _HOMES = {
-    "Capture": "._capture",
-    "capture": "._capture",
-    "Decomposition": "._decomposition",
-    "decompose": "._decomposition",
-    "Diff": "._diff",
-    "diff": "._diff",
-    "Repair": "._repair",
-    "assert_clean": "._diagnose",
-    "load": "._load",
-    "policy": "._policy",
-    "record": "._record",
-    "watch": "._watch",
+    "Capture": ".api.capture",
+    "capture": ".api.capture",
+    "Decomposition": ".api.decomposition",
+    "decompose": ".api.decomposition",
+    "Diff": ".api.diff",
+    "diff": ".api.diff",
+    "Repair": ".api.repair",
+    "assert_clean": ".api.diagnose",
+    "load": ".api.load",
+    "policy": ".api.policy",
+    "record": ".api.record",
+    "watch": ".api.watch",
     "StaleCapture": ".errors",
     "Finding": ".model.finding",
     "override": ".trace.overrides",

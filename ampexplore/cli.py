@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from . import __version__, progress
-from ._capture import Capture
-from ._load import load
 from .analysis import fallback, ranks
+from .api.capture import Capture
+from .api.load import load
 from .model.destination import check_destination
 from .model.dtypes import parse_autocast_dtype
 from .model.finding import Finding
@@ -112,7 +112,7 @@ def _demo(options: argparse.Namespace) -> int:
         destination, dtype = check_destination(options.html), parse_autocast_dtype(options.dtype)
 
     from . import demo_model
-    from ._capture import capture
+    from .api.capture import capture
 
     run = capture(*demo_model.build(), dtype=dtype, rules=options.rules)
     run.to_html(destination, ["eager", "dynamo", "aot_forward", "aot_backward", "aot_inference"])
@@ -155,7 +155,7 @@ def _run(options: argparse.Namespace) -> int:
     for_ranks = saved or Path("ampexplore.ampx").absolute()
     written: list[Path] = []
 
-    from ._script import ScriptRun
+    from .api.script import ScriptRun
 
     def write(run: Capture) -> None:
         file, page = saved, report

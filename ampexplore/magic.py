@@ -13,15 +13,15 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
 from IPython.display import display
 
-from ._capture import Capture, capture
-from ._record import record
 from .analysis.checks import import_hint
+from .api.capture import Capture, capture
+from .api.notebook import show_static
+from .api.record import record
 from .model.destination import check_destination
 from .model.dtypes import parse_autocast_dtype
 from .model.recording import MODES, RULES
-from .trace.expression import split_expression
-from .trace.frames import outward
-from .view.notebook import show_static
+from .trace.internals.frames import outward
+from .trace.program.expression import split_expression
 
 _WORD = re.compile(r"""\s*((?:"[^"]*"|'[^']*'|[^\s"'])+)""")
 _FOR_CELLS = ("--rules", "--out", "--html", "--static")

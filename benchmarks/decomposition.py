@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 import ampexplore as ax
-from ampexplore._decomposition import decompose_all
+from ampexplore.api.decomposition import decompose_all
 from ampexplore.view import payload
 
 from .overhead import NARROW, gpt2

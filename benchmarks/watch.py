@@ -8,8 +8,8 @@ import time
 import torch
 
 import ampexplore as ax
-from ampexplore.trace import sentry
-from ampexplore.trace.compat import patched
+from ampexplore.trace.internals.compat import patched
+from ampexplore.trace.training import finite_checks
 
 from .overhead import gpt2
 from .timing import in_turns
@@ -44,7 +44,7 @@ def watched_step(device: str = "cpu") -> str:
 
     # The difference of two steps is near the machine's noise, so the guard's own work is timed too.
     guard._before, guard._after = timed(guard._before), timed(guard._after)
-    after_backward = sentry.after_backward
+    after_backward = finite_checks.after_backward
     with patched(sentry, "after_backward", lambda loss, then: after_backward(loss, timed(then))):
         seconds = in_turns(9, plain=lambda: step(model), watched=watched)
     plain = seconds["plain"]

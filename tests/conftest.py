@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 
-from ampexplore._capture import Capture
+from ampexplore.api.capture import Capture
 
 # Test processes, and the kernels and scripts that they start, run side by side on few cores.
 torch.set_num_threads(1)

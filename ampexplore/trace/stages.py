@@ -12,10 +12,10 @@ from ..analysis import casts, imitated, links
 from ..errors import TorchTooDifferent, resting_on_torch
 from ..model.graph import Failure, Stage
 from ..model.recording import Recording, stages_of
-from . import frames
 from .eager.observer import trace_eager
-from .program import Program
-from .run import Outcome
+from .internals import frames
+from .program.program import Program
+from .program.run import Outcome
 
 if TYPE_CHECKING:
     from .compiled.assembly import Assembly

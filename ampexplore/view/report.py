@@ -18,7 +18,7 @@ from .findings import Findings
 from .redaction import redacted
 
 if TYPE_CHECKING:
-    from .._capture import Capture
+    from ..api.capture import Capture
 
 _PAGE = """<!doctype html>
 <html lang="en">

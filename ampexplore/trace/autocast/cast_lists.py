@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..compat import C, autocast_key, find_op
-from ..ops import Args, Kwargs, tensors_among
+from ..internals.compat import C, autocast_key, find_op
+from ..internals.ops import Args, Kwargs, tensors_among
 
 LOWER, FLOAT32, PROMOTE, BANNED = "lower_precision", "float32", "promote", "banned"
 SET_DTYPE, APPEND_DTYPE, OWN_RULE = "float32_set_dtype", "float32_append_dtype", "own_rule"

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from ..compat import C, autocast_key, key_set, patched
-from ..ops import Args, Kwargs, tensors_among
-from ..stand_in import standing_in
-from ..stand_in.remarks import Remarks
-from . import attention
+from ..emulation import attention, standing_in
+from ..emulation.remarks import Remarks
+from ..internals.compat import C, autocast_key, key_set, patched
+from ..internals.ops import Args, Kwargs, tensors_among
 from . import cast_lists as lists
 
 

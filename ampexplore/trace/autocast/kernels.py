@@ -20,8 +20,8 @@ import torch
 
 from ...model.graph import Site
 from ...model.recording import Settings
-from ..compat import C, autocast_key, find_op, has_python_kernel
-from ..ops import Args, Kwargs, tensors_among
+from ..internals.compat import C, autocast_key, find_op, has_python_kernel
+from ..internals.ops import Args, Kwargs, tensors_among
 from . import cast_lists as lists
 from .imitation import Imitation, cast_target, is_eligible
 

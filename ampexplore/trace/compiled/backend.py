@@ -20,14 +20,15 @@ from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
 from ...model.dtypes import name_of
 from ...model.graph import GraphBreak
-from .. import dynamo_tables, frames, overrides
+from .. import overrides
 from ..autocast.kernels import Listed
-from ..compat import HAS_ISOLATE_RECOMPILES, C, patched
-from ..dispatch import FaithfulMode
-from ..keys import Caller
-from ..ops import Args, Kwargs, Op, describe, tensors_among
-from ..program import Program
-from ..run import Outcome, Run
+from ..internals import dynamo_tables, frames
+from ..internals.compat import HAS_ISOLATE_RECOMPILES, C, patched
+from ..internals.keys import Caller
+from ..internals.ops import Args, Kwargs, Op, describe, tensors_among
+from ..program.dispatch import FaithfulMode
+from ..program.program import Program
+from ..program.run import Outcome, Run
 from . import fx_nodes, inductor, provenance
 from .compilation import MARK, AutocastMark, Compilation, CompiledGraph
 from .failures import break_reason, failure_of, traced_site

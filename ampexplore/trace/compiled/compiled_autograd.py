@@ -14,13 +14,13 @@ from torch._dynamo import compiled_autograd
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ...model.graph import Failure
-from ..compat import C, patched
-from ..control_flow import compiling_for_torch
-from ..eager.steps import outline
-from ..program import Program
-from ..run import steps_behind
+from ..eager.collectors.steps import outline
+from ..internals.compat import C, patched
+from ..program.program import Program
+from ..program.run import steps_behind
 from .backend import Backend, compiling
 from .compilation import Compilation, Origin
+from .control_flow import compiling_for_torch
 
 NOTE = "Forward ran eagerly. Compiled autograd captured its backward, shown here as ATen ops."
 

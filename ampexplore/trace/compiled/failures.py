@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from ...model.graph import Failure, Phase, Site
-from .. import frames
+from ..internals import frames
 
 
 def traced_site(error: BaseException) -> Site | None:

@@ -11,9 +11,9 @@ import torch
 from torch import fx
 
 from ...model.graph import NodeKind, Site
-from .. import frames
 from ..eager.calls import call_name
-from ..ops import describe, tensors_among
+from ..internals import frames
+from ..internals.ops import describe, tensors_among
 
 _CONVERSIONS = frozenset("to type type_as float double half bfloat16 long int bool copy_ setitem".split())
 # Python's operators, under the names by which eager mode knows them.

@@ -15,8 +15,8 @@ import torch
 from torch._dynamo import convert_frame, eval_frame, pgo, utils
 from torch._functorch import config as aot_config
 
-from ..compat import C, patched, refill
-from ..frames import owner
+from ..internals.compat import C, patched, refill
+from ..internals.frames import owner
 
 _NOISY_LOGGERS = ("torch._", "torch.fx")
 

@@ -9,8 +9,8 @@ from ...analysis.wholes import Whole
 from ...model.decomposition import Step, Why, short_name
 from ...model.graph import Node
 from ...model.recording import ID_PREFIXES, Settings
-from ..compat import C
-from ..ops import Op
+from ..internals.compat import C
+from ..internals.ops import Op
 from .registry import COMPOSITE, Registry, defined_at, op_of, qualified_name, tracing_kernel
 from .routes import Replay
 

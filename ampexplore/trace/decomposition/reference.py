@@ -17,9 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ...analysis.upcasts import marked
 from ...model.decomposition import LEVEL_TITLES, Expansion, Level, Step, Why
 from ...model.op_names import MATRIX_KERNELS
-from ..compat import unobserved
 from ..eager.specs import Invocation, blank, dtypes_in, fake_mode, invocation, trouble
-from ..ops import Args, Kwargs, Op, describe, tensors_at
+from ..internals.compat import unobserved
+from ..internals.ops import Args, Kwargs, Op, describe, tensors_at
 from .registry import COMPOSITE, Registry, defined_at, qualified_name, tracing_kernel
 
 Table = Mapping[Any, Callable[..., Any]]

@@ -11,9 +11,9 @@ import torch
 
 from ...model.decomposition import Registration, Why
 from ...model.graph import Node
-from .. import frames
-from ..compat import C, find_op
-from ..ops import Op, describe
+from ..internals import frames
+from ..internals.compat import C, find_op
+from ..internals.ops import Op, describe
 
 COMPOSITE = "CompositeImplicitAutograd"
 _ANY_BACKEND = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")

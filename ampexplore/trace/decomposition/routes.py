@@ -17,13 +17,13 @@ from ...model.decomposition import Route, Step
 from ...model.dtypes import name_of
 from ...model.recording import MODES, Settings
 from .. import overrides
-from ..ambient import Ambient
 from ..autocast.kernels import AutocastKernels
-from ..dispatch import FaithfulMode
 from ..eager.specs import Invocation, TensorSpec, blank, dtypes_in, fake_mode, trouble
-from ..keys import Caller
-from ..ops import Args, Kwargs, Op, describe
-from ..undo import Undo
+from ..internals.keys import Caller
+from ..internals.ops import Args, Kwargs, Op, describe
+from ..program.dispatch import FaithfulMode
+from ..program.global_state import Ambient
+from ..program.undo import Undo
 from .reference import step_of
 from .registry import Registry
 

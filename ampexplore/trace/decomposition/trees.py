@@ -20,7 +20,7 @@ from ...model.recording import ID_PREFIXES, Recording
 from .. import overrides
 from ..eager.arguments import arguments_of
 from ..eager.specs import Invocation, invocation, quiet, trouble
-from ..program import only_capture
+from ..program.program import only_capture
 from . import reasons
 from .reference import References
 from .registry import Registry, op_of

@@ -12,8 +12,8 @@ import torch
 from ...model.decomposition import Decompositions
 from ...model.graph import Call, Node
 from ...model.recording import Recording
-from ..compat import find_op
-from ..ops import Args, Kwargs, Op
+from ..internals.compat import find_op
+from ..internals.ops import Args, Kwargs, Op
 from .log import Log
 from .specs import Invocation, TensorSpec, invocation
 

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from ...model.graph import GRADIENT_STORE, GRADIENT_SUM, Call, Node, Phase, Scope, Site, engine_call
-from .. import frames
-from ..compat import BACKWARD_CALLS, C
-from ..ops import Args, Kwargs, describe
-from ..run import Run
+from ..internals import frames
+from ..internals.compat import BACKWARD_CALLS, C
+from ..internals.ops import Args, Kwargs, describe
+from ..program.run import Run
 from .sequence import Sequence
 
 _OPTIMIZER_FILES = ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py", "distributed/fsdp/sharded_grad_scaler.py")

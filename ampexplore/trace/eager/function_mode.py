@@ -10,12 +10,12 @@ import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from ...model.graph import Node
-from .. import quiet_mode
 from ..autocast.cast_lists import OWN_RULE
 from ..autocast.imitation import is_eligible
 from ..autocast.kernels import Listed
-from ..compat import C, autocast_key, has_kernel, redispatch_function, unobserved
-from ..ops import Args, Kwargs, describe, tensors_among
+from ..internals import function_mode
+from ..internals.compat import C, autocast_key, has_kernel, redispatch_function, unobserved
+from ..internals.ops import Args, Kwargs, describe, tensors_among
 from .calls import Pending, call_name
 from .recorder import Recorder
 
@@ -75,7 +75,7 @@ class CallMode(TorchFunctionMode):
     def has_other_overrides(self, operands: Any) -> bool:
         """`has_torch_function` as it would answer without us. Transformer layers ask before their fast path."""
         with self.absent():
-            return quiet_mode.has_other_overrides(operands)
+            return function_mode.has_other_overrides(operands)
 
     def absent(self) -> AbstractContextManager[Any]:
         is_on_top = _get_current_function_mode_stack()[-1:] == [self]

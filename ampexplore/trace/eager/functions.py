@@ -13,8 +13,8 @@ from typing import Any
 
 from torch.autograd.function import Function, FunctionMeta, _SingleLevelFunction
 
-from ..compat import C, patched
-from ..ops import Args, Kwargs
+from ..internals.compat import C, patched
+from ..internals.ops import Args, Kwargs
 
 # The Function, its arguments, what runs it, and whether its autograd node has been made already.
 Around = Callable[[Any, Args, Kwargs, Callable[[], Any], bool], Any]

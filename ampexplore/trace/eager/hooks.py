@@ -15,12 +15,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ...model.graph import Scope, Site
 from ...model.recording import Recording
-from .. import frames
-from ..compat import GENERATED_FOR_OP, patched, unobserved
-from ..ops import Args, Kwargs
-from ..structures import named_tensors
+from ..internals import frames
+from ..internals.compat import GENERATED_FOR_OP, patched, unobserved
+from ..internals.ops import Args, Kwargs
+from ..internals.structures import named_tensors
+from .collectors.base import ScalerMethod
 from .recorder import Recorder
-from .witness import ScalerMethod
 
 
 class Hooks:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...model.graph import Call, Node, Reason, Value
-from ..ops import Op
+from ..internals.ops import Op
 
 # The op, its call, inputs and outputs, the dtype of the region, the listed op around it and its list, the id of its
 # forward node, who asked for it if it is a cast, and its arguments (see `arguments.py`).

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import nn
 
 from ...model.graph import Scope
-from ..names import Names
+from ..program.names import Names
 from .recorder import Recorder
 
 

@@ -14,27 +14,27 @@ import torch
 from ...model.dtypes import HALVES
 from ...model.graph import Failure, Stage
 from ...model.recording import Recording
-from .. import dynamo_tables, frames
-from ..compat import patched, unobserved
-from ..control_flow import compiling_for_torch
-from ..program import Program
-from ..run import Outcome, Run
+from ..compiled.control_flow import compiling_for_torch
+from ..internals import dynamo_tables, frames
+from ..internals.compat import patched, unobserved
+from ..program.program import Program
+from ..program.run import Outcome, Run
 from . import provisional
 from .arguments import keep_beside
 from .calls import is_optimizer_code
-from .cuda_kernels import CudaKernelsWitness
-from .distributed import DistributedWitness
-from .evidence import EvidenceWitness
+from .collectors.base import Witness
+from .collectors.cuda_kernels import CudaKernelsWitness
+from .collectors.distributed import DistributedWitness
+from .collectors.evidence import EvidenceWitness
+from .collectors.limits import LimitsWitness
+from .collectors.saved import SavedWitness
+from .collectors.scaler import ScalerWitness
+from .collectors.steps import StepWitness
 from .function_mode import CallMode
 from .hooks import Hooks
-from .limits import LimitsWitness
 from .naming import name_everything
 from .paths import path_notes
 from .recorder import Recorder
-from .saved import SavedWitness
-from .scaler import ScalerWitness
-from .steps import StepWitness
-from .witness import Witness
 
 WITNESSES = (
     CudaKernelsWitness,

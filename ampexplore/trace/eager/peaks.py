@@ -13,12 +13,12 @@ import torch
 
 from ...model.graph import Node
 from ...model.recording import Recording
-from ..ops import Args, Kwargs, Op, tensors_among
-from ..program import Program
+from ..internals.ops import Args, Kwargs, Op, tensors_among
+from ..internals.structures import map_tensors
+from ..program.program import Program
 from ..stats.ranges import has_plain_values
-from ..structures import map_tensors
+from .collectors.base import Listener, Witness
 from .observer import trace_eager
-from .witness import Listener, Witness
 
 _MOST_PEAKS = 200
 

@@ -13,20 +13,20 @@ from ...errors import TorchTooDifferent, resting_on_torch
 from ...model.dtypes import name_of
 from ...model.graph import Call, Node, Reason, Scope, Site, Value, position_of
 from ..autocast.cast_lists import LOWER
-from ..compat import C, has_python_kernel, is_dense, key_set, unobserved
-from ..dispatch import FaithfulMode
-from ..keys import Caller
-from ..ops import Args, Kwargs, Op, tensors_among, tensors_at
-from ..ranks import local
-from ..run import Run
-from ..structures import all_tensors, named_tensors
+from ..internals.compat import C, has_python_kernel, is_dense, key_set, unobserved
+from ..internals.keys import Caller
+from ..internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
+from ..internals.ranks import local
+from ..internals.structures import all_tensors, named_tensors
+from ..program.dispatch import FaithfulMode
+from ..program.run import Run
 from .arguments import Arguments, outline
 from .calls import Calls, Pending
+from .collectors.base import Listener, Witness
 from .log import Log
 from .sequence import Sequence
 from .specs import invocation
 from .values import Values
-from .witness import Listener, Witness
 
 MOST_OPS = 500_000  # A training step of a 70B Llama has 21,000.
 

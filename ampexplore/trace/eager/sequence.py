@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from ...model.graph import Node, position, position_of
-from ..compat import C
+from ..internals.compat import C
 from .log import Log
 
 _next_number = C._autograd._get_sequence_nr

@@ -13,8 +13,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from ...model.dtypes import name_of
-from ..compat import patched
-from ..ops import Args, Kwargs
+from ..internals.compat import patched
+from ..internals.ops import Args, Kwargs
 
 _TORCH_CONSTANTS = (torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _PLAIN = frozenset([int, float, bool, complex, str, type(None), type(...), *_TORCH_CONSTANTS])

@@ -9,8 +9,8 @@ import torch
 
 from ...model.dtypes import name_of
 from ...model.graph import Value
-from ..compat import C, storage_of
-from ..ops import Args, Kwargs, Op, tensors_among
+from ..internals.compat import C, storage_of
+from ..internals.ops import Args, Kwargs, Op, tensors_among
 from ..stats.ranges import Ranges, has_plain_values, is_of_plain_kind
 
 

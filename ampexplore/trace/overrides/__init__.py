@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..compat import C
+from ..internals.compat import C
 from .hooks import applied, in_force
 from .rules import Rule
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..compat import GENERATED_FOR_OP, C
-from ..ops import Args, Kwargs, describe, tensors_among
+from ..internals.compat import GENERATED_FOR_OP, C
+from ..internals.ops import Args, Kwargs, describe, tensors_among
 
 
 def is_needed(args: Args, kwargs: Kwargs) -> bool:

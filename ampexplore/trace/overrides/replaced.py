@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..compat import C
-from ..ops import Args, Kwargs
+from ..internals.compat import C
+from ..internals.ops import Args, Kwargs
 from . import derivatives
 from .rules import Rule, by_name
 

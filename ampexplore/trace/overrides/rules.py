@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..ops import Args, Kwargs, tensors_among
+from ..internals.ops import Args, Kwargs, tensors_among
 
 
 @dataclass(slots=True, frozen=True, eq=False)

@@ -13,8 +13,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ..compat import C, has_kernel
-from ..ops import Args, Kwargs, describe, tensors_among
+from ..internals.compat import C, has_kernel
+from ..internals.ops import Args, Kwargs, describe, tensors_among
 from . import derivatives
 from .rules import by_name, device_of
 

@@ -11,7 +11,7 @@ import torch
 
 from ...model.accuracy import GradientError, ScaleRange
 from ...model.formats import FLOAT16_MAX
-from .distance import Distance, at_least_float32, chunks, distance, plain, squares
+from ..stats.distance import Distance, at_least_float32, chunks, distance, plain, squares
 
 _FLUSHED_BELOW = 2.0**-25
 _UNDERFLOW = 0.01  # A gradient underflows when float16's smallest step costs more of its norm than this.

@@ -12,18 +12,18 @@ from ...analysis import accuracy as analysis
 from ...model.accuracy import Accuracy, CallSite, SiteError
 from ...model.dtypes import name_of
 from ...model.recording import Recording
-from .. import fused_dropout
-from ..autocast import attention
-from ..program import Program
-from ..rerun import Rerun, rerun
-from .distance import is_finite, relative_error, squares
-from .follower import Follower
+from ..emulation import attention
+from ..program.program import Program
+from ..replay import fused_dropout
+from ..replay.interceptors import Pins
+from ..replay.rerun import Rerun, rerun
+from ..replay.sites import Locator
+from ..replay.tape import Tape
+from ..replay.upcast import narrowest
+from ..stats.distance import is_finite, relative_error, squares
 from .gradients import GradientRange, gradient_errors, scale_range
-from .interceptors import Pins
+from .reference_run import Follower
 from .shares import Sweep, output_errors
-from .sites import Locator
-from .tape import Tape
-from .widen import narrowest
 
 _MOST_CONFIRMED = 3
 

@@ -15,14 +15,14 @@ from ...analysis.accuracy import half_dtypes, power_of_two
 from ...model.accuracy import CallSite, ScaleRange
 from ...model.recording import Recording
 from ...model.repair import DEFAULT_BOUNDS, Alternative, Errors, Patch, Result
-from ..program import Program
-from ..rerun import Rerun, outputs_in, rerun
-from .distance import relative_error, total_norm
-from .handover import Handover
-from .interceptors import AllInBfloat16, AllInFloat32, NoisyWeights
+from ..program.program import Program
+from ..replay.interceptors import AllInBfloat16, AllInFloat32, NoisyWeights
+from ..replay.rerun import Rerun, outputs_in, rerun
+from ..replay.sites import Locator
+from ..stats.distance import relative_error, total_norm
 from .measure import Measurement, fault_of, with_fair_scale
-from .owners import Owners, Reached
-from .sites import Locator
+from .patch_builder import Handover
+from .patch_targets import Owners, Reached
 from .trial import Trial
 
 _SENSITIVITY_FACTOR = 3

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 
 from ...model.accuracy import CallSite
-from ..compat import HALF_DTYPES, C
-from .distance import Distance, at_least_float32, distance, is_finite, plain, squares, without_masks
-from .draws import Draws
-from .tape import Entry, Held, Tape, results_of
-from .widen import full_float32, map_arguments, widened
+from ..internals.compat import HALF_DTYPES, C
+from ..replay.rng import Draws
+from ..replay.tape import Entry, Held, Tape, results_of
+from ..replay.upcast import full_float32, map_arguments, widened
+from ..stats.distance import Distance, at_least_float32, distance, is_finite, plain, squares, without_masks
 
 
 class _Gradients:

@@ -11,13 +11,13 @@ import torch
 
 from ...model.accuracy import CallSite
 from ...model.formats import FLOAT16_MAX
-from ..compat import HALF_DTYPES, C, unobserved
 from ..eager.calls import call_name
-from ..ops import Args, Kwargs, tensors_among
-from .distance import is_finite, plain
-from .interceptors import Pins, in_float32, writes_half
-from .owners import Owners, Reached
-from .sites import Locator, in_backward
+from ..internals.compat import HALF_DTYPES, C, unobserved
+from ..internals.ops import Args, Kwargs, tensors_among
+from ..replay.interceptors import Pins, in_float32, writes_half
+from ..replay.sites import Locator, in_backward
+from ..stats.distance import is_finite, plain
+from .patch_targets import Owners, Reached
 
 
 class Trial(Pins):

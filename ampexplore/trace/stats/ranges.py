@@ -12,7 +12,7 @@ import torch
 from ...model.evidence import Special
 from ...model.formats import FLOAT16_MAX, rounded
 from ...model.graph import Value
-from ..compat import C, is_dense, unobserved
+from ..internals.compat import C, is_dense, unobserved
 from .rows import DeviceRows, Row, row_now
 from .sample import cpu_positions, in_memory_order, typical_of
 

@@ -1,0 +1,1 @@
+"""What users hold. These files join the layers below."""

@@ -1,0 +1,151 @@
+"""What a call is made of, from autocast's casts down to prims."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ..analysis.wholes import Whole, Wholes
+from ..model.decomposition import Tree, Why
+from ..model.graph import Node
+from ..model.recording import Recording
+from ..view import decomposition as view
+from ..view import wording
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import torch
+
+    from .capture import Capture
+
+
+class Decomposition:
+    """The tree of a call: what ran, and what each decomposition table makes of it.
+
+    Made by `decompose` and `Capture.decompose`. A function that makes several calls has a tree for each.
+    """
+
+    def __init__(self, calls: list[view.Placed], recording: Recording, notes: Iterable[str] = ()) -> None:
+        self._calls, self._settings = calls, wording.settings_line(recording)
+        self._notes = [*notes, *(wording.rules_notes(recording.settings) if recording.settings.imitated else ())]
+
+    def table(self) -> pd.DataFrame:
+        """One row per step: `level`, `op`, `parent` (a row's index), `in_dtypes`, `out_dtypes`, `why`, and more."""
+        from ..view.decomposition_tables import step_table
+
+        return step_table(self._trees)
+
+    def modes(self) -> pd.DataFrame:
+        """The forward ops that reach a backend in train, no_grad and inference, in eager and under AOTAutograd."""
+        from ..view.decomposition_tables import route_table
+
+        return route_table(self._trees)
+
+    def registrations(self) -> pd.DataFrame:
+        """The kernels that the dispatcher holds for the call's operators."""
+        from ..view.decomposition_tables import registration_table
+
+        return registration_table(self._trees)
+
+    @property
+    def _trees(self) -> list[Tree]:
+        return [call.tree for call in self._calls]
+
+    def __repr__(self) -> str:
+        from ..view.decomposition_text import text
+
+        return text(self._calls, self._settings, self._notes)
+
+    def _repr_html_(self) -> str:
+        return view.standalone(self._calls, self._settings, self._notes, repr(self))
+
+
+def decompose(
+    fn: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dtype: torch.dtype | str | None = None,
+    rules: str | None = None,
+    mode: str = "train",
+) -> Decomposition:
+    """Run `fn(*args, **kwargs)` under autocast, and show what it is made of and why.
+
+    The arguments are those of `capture`. Backward is shown if an argument requires a gradient.
+    """
+    from ..trace.eager.specs import dtypes_in
+    from .capture import capture
+
+    run = capture(fn, args, kwargs, dtype=dtype, rules=rules, mode=mode)
+    recording = run._recording
+    failure = recording.stages["eager"].failure
+    if run.exception and failure and failure.phase == "forward" and not _reached_a_kernel(recording):
+        raise run.exception
+    wholes = [w for w in Wholes(recording).all if w.parent is None and w.head.call.phase == "forward"]
+    calls = [_placed(recording, whole, tree) for whole, tree in zip(wholes, _grown(run, wholes), strict=True)]
+    own_line = recording.code(run._runnable("decompose()", values=False).site)
+    calls = [call._replace(code="") if call.code == own_line else call for call in calls]
+    if not calls:
+        why = Why(f"{recording.title} runs no op on these arguments.")
+        calls = [view.Placed(Tree(recording.title, dtypes_in((args, kwargs)), (), why))]
+    if len(calls) == 1 and not (failure and failure.phase == "forward"):
+        calls = [calls[0]._replace(tree=replace(calls[0].tree, out_dtypes=dtypes_in(run.output)))]
+    notes = []
+    if failure and not any(failure.message in note for call in calls for note in call.tree.notes):
+        notes.append(f"{wording.failure_headline(recording, recording.stages['eager'])}: {failure.message}")
+    elif mode == "train" and not failure and not any(n.call.phase == "backward" for n in recording.by_id.values()):
+        notes.append("No backward op ran. Backward is shown where an argument requires a gradient.")
+    return Decomposition(calls, recording, notes)
+
+
+def decompose_node(run: Capture, id: str) -> Decomposition:
+    """The decomposition of the forward call that a node of any stage belongs to."""
+    recording = run._recording
+    if not isinstance(id, str) or id not in recording.by_id:
+        raise ValueError(f"No node has the id {id!r}. See the id column of table().")
+    wholes, node, found = Wholes(recording), recording.by_id[id], recording.decompositions
+    _link(run, wholes, [node])
+    if id not in found.tree_of:
+        raise RuntimeError(
+            f"This capture was saved before the call of {id} was decomposed, and a file does not hold the "
+            "arguments of calls. Call decompose() or to_html() before save()."
+        )
+    call = _placed(recording, wholes.of(node), found.trees[found.tree_of[id]])
+    return Decomposition([call], recording)
+
+
+def decompose_all(run: Capture) -> None:
+    """Give every node captured so far its tree, so that they can be shown with no kernel."""
+    recording = run._recording
+    _link(run, Wholes(recording), recording.by_id.values())
+
+
+def _link(run: Capture, wholes: Wholes, nodes: Iterable[Node]) -> None:
+    found = run._recording.decompositions
+    owners = {node.id: wholes.of(node) for node in nodes if node.id not in found.tree_of}
+    missing = [whole for whole in dict.fromkeys(owners.values()) if whole.head.id not in found.tree_of]
+    if missing and found.noted:
+        indices = {tree: index for index, tree in enumerate(found.trees)}
+        for whole, tree in zip(missing, _grown(run, missing), strict=True):
+            index = found.tree_of[whole.head.id] = indices.setdefault(tree, len(found.trees))
+            if index == len(found.trees):
+                found.trees.append(tree)
+    found.tree_of.update((id, found.tree_of[w.head.id]) for id, w in owners.items() if w.head.id in found.tree_of)
+
+
+def _grown(run: Capture, wholes: list[Whole]) -> list[Tree]:
+    from ..trace.decomposition.trees import grow
+
+    rules = run._program.compile_options.rules_to_apply() if run._program else []
+    return grow(wholes, run._recording, run._graphs, rules)
+
+
+def _placed(recording: Recording, whole: Whole, tree: Tree) -> view.Placed:
+    call = whole.head.call
+    return view.Placed(tree, call.module, recording.code(call.site))
+
+
+def _reached_a_kernel(recording: Recording) -> bool:
+    """A call that is refused before any op runs was most likely given wrong arguments."""
+    return any("." in node.op for node in recording.stages["eager"].nodes)

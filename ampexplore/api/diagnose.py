@@ -1,0 +1,120 @@
+"""`Capture.diagnose` and `assert_clean`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import TYPE_CHECKING
+
+from .. import progress
+from ..analysis import checks
+from ..model.finding import Diagnosis, Finding
+from ..model.graph import principal
+from ..view.findings import Findings, finding_lines, shown, verdict
+
+if TYPE_CHECKING:
+    from ..trace.program.program import Program
+    from ..trace.replay.rerun import Rerun
+    from .capture import Capture
+
+
+def diagnose(run: Capture, compiled: bool | None = None) -> Findings:
+    if compiled is not None and not isinstance(compiled, bool):
+        raise TypeError(f"compiled= must be True, False or None, not {compiled!r}.")
+    recording = run._recording
+    if run._program is None:
+        if recording.diagnosis is None:
+            reason = f"Accuracy against float32, and the compiler: the code cannot run again, as {run._why_no_rerun}."
+            recording.diagnosis = Diagnosis(unchecked=[reason])
+        return shown(recording)
+    program = run._runnable("diagnose()", values=not recording.settings.fake)
+    with progress.shown("Diagnosing") as report:
+        from ..trace.precision.examination import compare_compiled
+
+        diagnosis, mixed = (Diagnosis(), None) if recording.settings.fake else _examined(run, program, report)
+        if recording.uses_compile if compiled is None else compiled:
+            compare_compiled(program, recording, mixed, diagnosis, report)
+        else:
+            diagnosis.unchecked.append("The compiled code: diagnose(compiled=True) compares it with this.")
+    recording.diagnosis = diagnosis
+    return shown(recording)
+
+
+def _examined(run: Capture, program: Program, report: progress.Report) -> tuple[Diagnosis, Rerun]:
+    from ..trace.eager.peaks import measure_peaks
+    from ..trace.precision.examination import Examination
+    from .accuracy import measured
+
+    recording = run._recording
+    recording.evidence.peaks = recording.evidence.peaks or measure_peaks(program, recording)
+    examination = Examination(program, recording, report)
+    diagnosis = examination.diagnosis
+    if diagnosis.mixed and not diagnosis.mixed.finite_outputs and checks.has_overflow(recording):
+        # A first overflow hides the later ones. The float32 run shows them all.
+        for site in measured(run, "diagnose()").sites:
+            if site.nodes and site.max_abs and site.dtype == "float16" and (site.headroom or 1) < 1:
+                main = principal([recording.by_id[node_id] for node_id in site.nodes])
+                diagnosis.peaks[main.id] = site.max_abs
+    examination.try_remedies()
+    examination.find_culprit()
+    if (culprit := diagnosis.culprit) and culprit.harm == "outputs" and culprit.after is None:
+        # A write into a half-precision tensor from outside cannot be tried in float32.
+        sites = measured(run, "diagnose()").sites
+        if (top := max(sites, key=lambda site: abs(site.share or 0), default=None)) and abs(top.share or 0) > 0.5:
+            culprit.nodes, culprit.share = top.nodes, min(abs(top.share or 0), 1.0)
+    return diagnosis, examination.mixed
+
+
+def assert_clean(run: Capture, *, ignore: Iterable[str] | str = ()) -> None:
+    """Raise AssertionError if the capture has any error or warning. For your own tests.
+
+    It runs the code again as `diagnose` does, unless that has been done or cannot be.
+
+    Args:
+        run: a capture.
+        ignore: names of checks ("overflow"), lines ("model.py:15"), or both ("overflow@model.py:15").
+            A comment on the blamed line does the same: `# ampexplore: ignore` or `# ampexplore: ignore[overflow]`.
+    """
+    __tracebackhide__ = True
+    from .capture import Capture
+
+    if not isinstance(run, Capture):
+        raise TypeError(
+            f"assert_clean takes a Capture, not {type(run).__name__}. Write assert_clean(ax.capture(model, (x,)))."
+        )
+    rules = [_parsed(rule) for rule in ([ignore] if isinstance(ignore, str) else ignore)]
+    found = run.findings if run._recording.diagnosis else run.diagnose()
+    alarms = [f for f in found if f.severity != "note" and not _is_ignored(run, f, rules)]
+    if alarms:
+        texts = ("\n".join(finding_lines(run._recording, finding)) for finding in alarms)
+        raise AssertionError("\n\n".join([f"{run._recording.title}: {verdict(alarms)}", *texts]))
+
+
+def _parsed(rule: str) -> tuple[str | None, str | None, int | None]:
+    if not isinstance(rule, str):
+        raise TypeError(f"ignore= takes strings, not {type(rule).__name__}.")
+    place = re.fullmatch(r"(?:([a-z0-9-]+)@)?(.+):(\d+)", rule)
+    check = place[1] if place else rule
+    if check is not None and check not in checks.CHECKS:
+        close = "".join(f" Did you mean {name!r}?" for name in get_close_matches(check, checks.CHECKS, 1))
+        raise ValueError(f"ignore={rule!r} is neither the name of a check nor a line such as 'model.py:15'.{close}")
+    return (check, place[2], int(place[3])) if place else (check, None, None)
+
+
+def _is_ignored(run: Capture, finding: Finding, rules: list[tuple[str | None, str | None, int | None]]) -> bool:
+    recording = run._recording
+    for site in finding.sites or (None,):
+        comment = re.search(r"#\s*ampexplore:\s*ignore(?:\[(.*?)\])?", recording.code(site))
+        if comment and (comment[1] is None or finding.check in map(str.strip, comment[1].split(","))):
+            return True
+        for check, file, line in rules:
+            is_here = (
+                site
+                and line == site.line
+                and (f"{os.sep}{site.file}".endswith(f"{os.sep}{file}") or recording.place(site) == f"{file}:{line}")
+            )
+            if check in (None, finding.check) and (file is None or is_here):
+                return True
+    return False

@@ -1,0 +1,1 @@
+"""Each file collects one kind of fact beside the recorder."""

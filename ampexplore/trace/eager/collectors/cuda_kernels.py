@@ -1,0 +1,63 @@
+"""Notes what CUDA does beyond dtypes: TF32, float16 accumulation, dropout within fused kernels, and graph replays."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from functools import partial, wraps
+from typing import Any
+
+import torch
+
+from ....analysis.words import count
+from ....model.graph import Stage
+from ....model.op_names import TF32_SETTINGS
+from ...emulation import attention
+from ...emulation.math_modes import allows_tf32, is_on_cuda, math_mode
+from ...internals.compat import patched
+from ...internals.ops import Args, Kwargs, Op
+from ...replay import fused_dropout
+from .base import Listener, Witness
+
+
+class CudaKernelsWitness(Witness):
+    def hook(self, stack: ExitStack) -> None:
+        settings, stock = self.run.program.settings, torch.cuda.CUDAGraph.replay
+
+        @wraps(stock)
+        def replay(graph: Any, *args: Any, **kwargs: Any) -> Any:
+            result = stock(graph, *args, **kwargs)
+            self.recording.graph_replays += self.recorder.is_active_here()
+            return result
+
+        stack.enter_context(patched(torch.cuda.CUDAGraph, "replay", replay))
+        if settings.imitated and settings.rules == "cuda":
+            stack.enter_context(attention.intercepted())
+
+    def listener(self, op: Op) -> Listener | None:
+        concerns_it = op.base in TF32_SETTINGS or fused_dropout.is_fused(op)
+        return partial(self._note, op) if concerns_it else None
+
+    def _note(self, op: Op, at: int, args: Args, kwargs: Kwargs, result: Any) -> None:
+        recording = self.recording
+        if (kind := TF32_SETTINGS.get(op.base)) and is_on_cuda(args[0]):
+            if mode := math_mode(op, args):
+                self.recorder.log.nodes()[at].math_mode = mode
+            if kind not in recording.tf32 and allows_tf32(kind):
+                recording.tf32 += (kind,)
+        if fused_dropout.is_fused(op) and fused_dropout.drops(op, args, kwargs):
+            recording.fused_dropout += (f"e{at}",)
+
+    def finish(self, stage: Stage) -> None:
+        recording, is_undone = self.recording, not self.run.program.settings.recorded
+        if replays := recording.graph_replays:
+            stage.notes.append(
+                f"The code replayed a CUDA graph {count(replays, 'time')}. A replay calls no ops, so its kernels are "
+                "missing here, and a tensor that it wrote may show its earlier range."
+                + (" What it wrote was not undone, and each further run writes it again." if is_undone else "")
+            )
+        dropping = set(recording.fused_dropout)
+        if is_undone and any(node.id in dropping and node.short_op == "_cudnn_rnn" for node in stage.nodes):
+            stage.notes.append(
+                "cuDNN keeps a random state of its own for an RNN's dropout, which cannot be put back. "
+                "Later steps draw other masks than they would have without this capture."
+            )

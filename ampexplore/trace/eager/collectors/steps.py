@@ -1,0 +1,38 @@
+"""Remembers the forward op of each autograd node, so that a later run of the same code can look it up."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from ....model.graph import Node, Stage
+from ....model.recording import Recording
+from .base import Witness
+
+if TYPE_CHECKING:
+    from ...program.run import Run
+    from ..calls import Steps
+    from ..recorder import Recorder
+
+
+def outline(steps: Iterable[Any]) -> tuple[str, ...]:
+    """What identifies an autograd graph from one run to the next."""
+    return tuple(step.name() for step in steps)
+
+
+class StepWitness(Witness):
+    """Fills `program.forward_ids`: for each outline, one list of ids for each time that the engine ran it."""
+
+    def __init__(self, run: Run, recorder: Recorder, recording: Recording) -> None:
+        super().__init__(run, recorder, recording)
+        self._runs: dict[tuple[str, ...], list[list[Node | None]]] = defaultdict(list)
+
+    def on_backward(self, steps: Steps) -> None:
+        self._runs[outline(steps)].append([step.forward for step in steps.values()])
+
+    def finish(self, stage: Stage) -> None:
+        self.run.program.forward_ids = {
+            names: [[node.id if node else None for node in nodes] for nodes in runs]
+            for names, runs in self._runs.items()
+        }

@@ -1,0 +1,59 @@
+"""Lets code that was written for an accelerator run as it is on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
+
+from torch._dynamo import trace_rules
+from torch._functorch import config as aot_config
+
+from ...errors import resting_on_torch
+from ..internals.compat import patched
+from ..internals.dynamo_tables import fill_before_patching
+from .remarks import Remarks
+
+standing_in_for: dict[str, Remarks] = {}
+
+
+@contextmanager
+def standing_in(device: str) -> Iterator[Remarks]:
+    """Tensors, autocast regions, scalers and generators that are meant for `device` go to the CPU.
+
+    It changes no cast list. It may be nested, and gives what could not be honoured meanwhile.
+    """
+    if outer := standing_in_for.get(device):
+        with outer.from_now_on() as remarks:
+            yield remarks
+        return
+    with ExitStack() as stack:
+        _keep_dynamos_tables(stack)
+        remarks = standing_in_for[device] = Remarks(device)
+        stack.callback(standing_in_for.pop, device)
+        # Its key knows nothing of us, so a graph that the code compiles now would be served to a real run.
+        stack.enter_context(_without_autograd_cache(device))
+        with resting_on_torch(f"rules={device!r}"):
+            from . import groups, regions, runtime, scalers, tensors
+
+            for part in (regions, scalers, runtime, groups, tensors):
+                part.install(stack, device, remarks)
+        yield remarks
+
+
+@cache
+def _without_autograd_cache(device: str) -> AbstractContextManager[None]:
+    """Made once for each device, since every patch leaves a context variable behind."""
+    patch: AbstractContextManager[None] = aot_config.patch(
+        enable_autograd_cache=False, enable_remote_autograd_cache=False
+    )
+    return patch
+
+
+def _keep_dynamos_tables(stack: ExitStack) -> None:
+    """`init_process_group` empties them, and they would be filled again with our stand-ins."""
+    fill_before_patching.cache_clear()
+    fill_before_patching()
+    for name in ("get_torch_obj_rule_map", "get_tensor_method"):
+        if table := getattr(trace_rules, name, None):
+            stack.enter_context(patched(table, "cache_clear", lambda: None))

@@ -1,0 +1,1 @@
+"""Torch's private API, and the points at which we hook into it."""

@@ -1,0 +1,90 @@
+"""The float32 run, which compares each of its calls with the twin on a mixed run's tape."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...model.accuracy import CallSite
+from ..eager.calls import call_name
+from ..internals.compat import HALF_DTYPES, C, unobserved
+from ..internals.ops import Args, Kwargs
+from ..replay.interceptors import AllInFloat32
+from ..replay.sites import in_backward
+from ..replay.tape import Entry, Path, Tape, results_of
+from ..stats.distance import Distance, distance, max_abs, mismatches
+from .gradients import GradientRange
+
+
+class Follower(AllInFloat32):
+    """By site: the `accumulated` error, the `largest` result, and the range of `gradients` that were half.
+
+    `choices`: the sites that turn floats into other integers or booleans than before, with how many elements do.
+    """
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self.path = Path(tape.locator)
+        self.accumulated: dict[CallSite, Distance] = defaultdict(Distance)
+        self.largest: dict[CallSite, float] = defaultdict(float)
+        self.gradients: dict[CallSite, GradientRange] = defaultdict(GradientRange)
+        self.choices: dict[CallSite, int] = defaultdict(int)
+        self._tape = tape
+        self._half_sites = {
+            entry.site
+            for entry in tape.entries.values()
+            for h in entry.results.values()
+            if h.tensor.dtype in HALF_DTYPES
+        }
+        self._hooks = ExitStack()
+
+    def hook(self, stack: ExitStack) -> None:
+        super().hook(stack)
+        self.path.hook(stack)
+        stack.enter_context(self._hooks)
+
+    def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        result = super().call(func, args, kwargs)
+        if self.path.follows(func):
+            if results := results_of(func, args, kwargs, result):
+                site, count = self.path.step(func)
+                self._watch_gradients(site, results)
+                if twin := self._tape.entries.get((site, count)):
+                    with unobserved():
+                        self._compare(twin, twin.in_own_form(args, results))
+        elif in_backward() and isinstance(result, torch.Tensor) and torch.is_grad_enabled():
+            # A reentrant checkpoint builds its graph only now.
+            self._watch_gradients(self._tape.locator.locate(call_name(func)).site, [result])
+        return result
+
+    def _compare(self, twin: Entry, results: list[torch.Tensor]) -> None:
+        site = twin.site
+        if "empty" in site.call:
+            return
+        is_decision = any(held.affected and held.tensor.is_floating_point() for held in twin.operands or ())
+        for position, held in twin.results.items():
+            if position >= len(results) or not held.is_intact:
+                continue
+            result = results[position]
+            if result.is_floating_point() or result.is_complex():
+                self.largest[site] = max(self.largest[site], max_abs(result))
+                if result.is_nested or result.shape == held.tensor.shape:
+                    self.accumulated[site] += distance(held.tensor, result)
+            elif is_decision and (count := mismatches(held.tensor, result)):
+                self.choices[site] += count
+
+    def _watch_gradients(self, site: CallSite, results: list[torch.Tensor]) -> None:
+        if site in self._half_sites:
+            with C.DisableTorchFunction():
+                for result in results:
+                    if result.requires_grad:
+                        self._hooks.callback(result.register_hook(partial(self._note_gradient, site)).remove)
+
+    def _note_gradient(self, site: CallSite, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            with unobserved():
+                self.gradients[site].add(gradient)

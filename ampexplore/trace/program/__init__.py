@@ -1,0 +1,1 @@
+"""A step of the user's code that can be run and undone."""

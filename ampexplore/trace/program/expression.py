@@ -1,0 +1,135 @@
+"""Turns a magic's expression into a callable and its arguments."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import itertools
+import linecache
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..internals.structures import named_tensors
+
+_numbers = itertools.count(1)
+
+
+@dataclass(slots=True)
+class Expression:
+    fn: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    title: str = ""
+    notes: list[str] = field(default_factory=list)
+
+
+def split_expression(source: str, namespace: dict[str, Any]) -> Expression:
+    """Arguments are evaluated here, once, so that `model(next(batches))` reruns on the same batch.
+
+    An argument that runs a model or a matrix product is a part of what the user wants to see, and stays in.
+    """
+    file = f"<ampgraph {next(_numbers)}>"
+    linecache.cache[file] = (len(source), None, [source + "\n"], file)
+    body = ast.parse(source, file, "eval").body
+    splitter = _Splitter(file, namespace)
+    if isinstance(body, ast.Call) and _is_reference(body.func) and splitter.is_plain_call(body):
+        fn = splitter.evaluate(body.func)
+        gather = ast.copy_location(ast.Call(ast.Name("__gather", ast.Load()), body.args, body.keywords), body)
+        args, kwargs = splitter.evaluate(gather, __gather=lambda *args, **kwargs: (args, kwargs))
+        splitter.note_history("An argument", (args, kwargs), unless=all(map(_is_simple, _arguments(body))))
+        return Expression(fn, args, kwargs, notes=splitter.notes)
+    body = splitter.visit(body)
+    # As parameters, the names keep today's objects when a later stage is captured.
+    names = dict.fromkeys(node.id for node in ast.walk(body) if isinstance(node, ast.Name))
+    known = namespace | splitter.hoisted
+    values = {name: known[name] for name in names if name in known}
+    parameters = ast.arguments([], [ast.arg(name) for name in values], None, [], [], None, [])
+    fn = splitter.evaluate(ast.copy_location(ast.Lambda(parameters, body), body))
+    return Expression(fn, tuple(values.values()), title=source, notes=splitter.notes)
+
+
+def _is_reference(node: ast.AST) -> bool:
+    """`model`, `model.encoder` or `layers[0]`: naming it runs nothing."""
+    if isinstance(node, ast.Attribute):
+        return _is_reference(node.value)
+    if isinstance(node, ast.Subscript):
+        return _is_reference(node.value) and not any(isinstance(part, ast.Call) for part in ast.walk(node.slice))
+    return isinstance(node, ast.Name)
+
+
+def _is_simple(node: ast.AST) -> bool:
+    return not any(isinstance(part, (ast.Call, ast.BinOp)) for part in ast.walk(node))
+
+
+def _arguments(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(keyword.value for keyword in call.keywords)]
+
+
+class _Splitter(ast.NodeTransformer):
+    def __init__(self, file: str, namespace: dict[str, Any]) -> None:
+        self._file, self._namespace = file, namespace
+        self.hoisted: dict[str, Any] = {}
+        self.notes: list[str] = []
+
+    def evaluate(self, node: ast.expr, **extra: Any) -> Any:
+        code = compile(ast.fix_missing_locations(ast.Expression(node)), self._file, "eval")
+        return eval(code, self._namespace | extra)
+
+    def is_plain_call(self, call: ast.Call) -> bool:
+        return not any(map(self._runs_model, _arguments(call)))
+
+    def note_history(self, what: str, value: Any, unless: bool = False) -> None:
+        if not unless and any(tensor.grad_fn is not None for _, tensor in named_tensors(value)):
+            self.notes.append(
+                f"{what} of the call was computed before the capture and outside its autocast region, "
+                "so those ops are not shown. To see them, put them in a function."
+            )
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        node.func = self.visit(node.func)
+        node.args = [self._hoist(argument) for argument in node.args]
+        for keyword in node.keywords:
+            keyword.value = self._hoist(keyword.value)
+        return node
+
+    def _hoist(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.Starred):
+            node.value = self._hoist(node.value)
+            return node
+        if self._runs_model(node) or not any(isinstance(part, ast.Call) for part in ast.walk(node)):
+            return self.visit(node)
+        name = f"argument_{len(self.hoisted) + 1}"
+        self.hoisted[name] = self.evaluate(node)
+        self.note_history(f"The argument {ast.unparse(node)}", self.hoisted[name])
+        return ast.copy_location(ast.Name(name, ast.Load()), node)
+
+    def _leave_alone(self, node: ast.AST) -> ast.AST:
+        """These bind names of their own, or may not run at all."""
+        return node
+
+    visit_Lambda = visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = _leave_alone
+    visit_IfExp = visit_BoolOp = _leave_alone
+
+    def _runs_model(self, node: ast.AST) -> bool:
+        return any(
+            isinstance(part, ast.MatMult) or (isinstance(part, ast.Call) and self._is_model(self._target(part)))
+            for part in ast.walk(node)
+        )
+
+    def _target(self, call: ast.Call) -> Any:
+        root = call.func
+        while isinstance(root, (ast.Attribute, ast.Subscript)):
+            root = root.value
+        is_known = isinstance(root, ast.Name) and (root.id in self._namespace or hasattr(builtins, root.id))
+        return self.evaluate(call.func) if is_known and _is_reference(call.func) else None
+
+    @staticmethod
+    def _is_model(target: Any) -> bool:
+        owner = getattr(target, "__self__", None)
+        if isinstance(owner, type):
+            return issubclass(owner, torch.autograd.Function)
+        return isinstance(target, nn.Module) or isinstance(owner, nn.Module)

@@ -1,0 +1,160 @@
+"""Runs a program on tensors that have shapes and dtypes but no memory."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...model.graph import Site
+from ...model.recording import Settings
+from ..internals.compat import is_dense, patched, unobserved
+from ..internals.function_mode import QuietMode
+from ..internals.ops import Args, Kwargs, tensors_among
+from ..internals.structures import map_tensors
+from .names import Names
+from .program import Program
+from .run import Run
+
+_RNN_LISTS = ("_flat_weights", "_flat_weight_refs")
+_NORMS = ("native_batch_norm.", "_native_batch_norm_legit", "native_layer_norm.", "native_group_norm.")
+
+
+class FakeProgram(Program):
+    """The user's tensors, whether meta, fake or real, are never computed with: each has a fake twin."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: Args,
+        kwargs: Kwargs,
+        settings: Settings,
+        loss: Callable[[Any], Any] | None,
+        site: Site | None,
+    ) -> None:
+        with unset_fake_temporarily():
+            self._twins = _Twins(settings.device)
+            self._modules_met: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+            args, kwargs = map_tensors(self._twins.of, (args, kwargs))
+            super().__init__(fn, args, kwargs, Names(fn, args, kwargs), settings, loss, site)
+            reachable = self.names.reachable
+            reachable[:] = [(name, self._twins.of(x) if isinstance(x, torch.Tensor) else x) for name, x in reachable]
+
+    @contextmanager
+    def isolated(self) -> Iterator[Run]:
+        with unset_fake_temporarily(), ExitStack() as outer:
+            lent: set[int] = set()
+
+            def lend_twins(root: nn.Module) -> None:
+                for module in root.modules():
+                    if id(module) not in lent:
+                        lent.add(id(module))
+                        outer.enter_context(self._twins.in_place_of_tensors(module))
+
+            for module in (*self.names.modules(), *self._modules_met):
+                lend_twins(module)
+            with super().isolated() as run, ExitStack() as stack:
+                if self._fingerprint is None:
+                    stack.enter_context(self._meeting_modules(lent, lend_twins))
+                stack.enter_context(self._twins.installed())
+                stack.enter_context(self._twins.fake_mode)
+                yield run
+
+    def _meeting_modules(self, lent: set[int], lend_twins: Callable[[nn.Module], None]) -> Any:
+        """The first run finds the modules that the code reaches in ways that cannot be seen beforehand."""
+        call_module, home = nn.Module.__call__, threading.get_ident()
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_dynamo_compiling() and id(module) not in lent and threading.get_ident() == home:
+                self._modules_met.add(module)
+                lend_twins(module)
+            return call_module(module, *args, **kwargs)
+
+        return patched(nn.Module, "__call__", call)
+
+
+class _FakeMode(FakeTensorMode):
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """A norm with float32 weights has float32 statistics. Torch's fake kernels give them the input's dtype."""
+        result: Any = super().dispatch(func, types, args, kwargs or {})
+        if func.__name__.startswith(_NORMS) and any(t.dtype is torch.float32 for t in tensors_among(args[1:])):
+            widen = torch.ops.aten._to_copy.default
+            statistics = [self.dispatch(widen, types, (t,), {"dtype": torch.float32}) for t in result[1:3]]
+            return (result[0], *statistics, *result[3:])
+        return result
+
+
+class _Twins(QuietMode):
+    """Modules are lent their twins. As a mode, it swaps what is held elsewhere, as by an optimizer."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self.fake_mode = _FakeMode(allow_non_fake_inputs=True)
+        self._device = device
+        self._made = WeakIdKeyDictionary()
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, FakeTensor) and tensor.fake_mode is self.fake_mode:
+            return tensor
+        with unobserved():
+            if nn.parameter.is_lazy(tensor):
+                raise ValueError("fake=True needs the shapes of a lazy module's weights. Run it once first.")
+            if not (isinstance(tensor, FakeTensor) or is_dense(tensor)):
+                return tensor  # Sparse, nested or a wrapper: the fake mode converts it at each op.
+            form = (tensor.dtype, tensor.shape, tensor.requires_grad)
+            if tensor not in self._made or self._made[tensor][0] != form:
+                self._made[tensor] = form, self._new(tensor)
+            return self._made[tensor][1]
+
+    def _new(self, tensor: torch.Tensor) -> torch.Tensor:
+        device = tensor.device if tensor.device.type == self._device else torch.device(self._device)
+        with torch.inference_mode(False):
+            meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+            # A lone number, such as an optimizer's step count, stays known.
+            is_number = type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.dim()
+            constant = tensor.detach().clone() if is_number and not tensor.requires_grad else None
+            twin: Any = FakeTensor(self.fake_mode, meta, device, constant=constant)
+            if constant is not None:
+                self.fake_mode.fake_tensor_converter.add_constant_storage_mapping(twin)
+            twin.requires_grad_(tensor.requires_grad)
+        if isinstance(tensor, nn.Parameter):
+            twin._is_param = True
+        if not isinstance(tensor, FakeTensor):
+            vars(twin).update(vars(tensor))
+        return twin
+
+    @contextmanager
+    def in_place_of_tensors(self, module: nn.Module) -> Iterator[None]:
+        tables: list[Any] = [vars(module), module._parameters, module._buffers]
+        swaps = [
+            (table, name, thing, self.of(thing))
+            for table in tables
+            for name, thing in table.items()
+            if isinstance(thing, torch.Tensor)
+        ]
+        if isinstance(module, nn.RNNBase):  # It lists its weights a second time, and renews the list by itself.
+            swaps += [(vars(module), n, vars(module)[n], vars(module)[n]) for n in _RNN_LISTS]
+        try:
+            for table, name, _, twin in swaps:
+                table[name] = twin
+            yield
+        finally:
+            for table, name, original, _ in swaps:
+                table[name] = original
+
+    def rewritten(self, func: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
+        if self.fake_mode.in_kernel_invocation or torch._C._get_dispatch_mode(self.fake_mode._mode_key) is None:
+            return func, args, kwargs
+        return func, self._swapped(args), {name: self._swapped(arg) for name, arg in kwargs.items()}
+
+    def _swapped(self, thing: Any) -> Any:
+        if type(thing) in (list, tuple):
+            return type(thing)([self._swapped(item) for item in thing])
+        return self.of(thing) if isinstance(thing, torch.Tensor) else thing

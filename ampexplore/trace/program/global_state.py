@@ -1,0 +1,76 @@
+"""The settings and random state of the process: read once, and set again for each run."""
+
+from __future__ import annotations
+
+import copy
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+
+from ...model.recording import RULES
+from ..emulation.math_modes import MathModes
+
+
+class Ambient:
+    """Autocast's state, the default dtype, TF32, and the global generators of torch, Python and NumPy."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._autocast = {d: (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in RULES}
+        self._cache_enabled = torch.is_autocast_cache_enabled()
+        self._default_dtype = torch.get_default_dtype()
+        self._math_modes = MathModes()
+        self._region: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._cpu_rng = torch.get_rng_state()
+        self._device_rng = []
+        if device != "cpu":
+            module = torch.get_device_module(device)
+            self._device_rng = [module.get_rng_state(index) for index in range(module.device_count())]
+        self._python_rng = random.getstate()
+        numpy_random = sys.modules.get("numpy.random")
+        self._numpy_rng = numpy_random.get_state() if numpy_random else None
+
+    def within(self, region: Callable[[], AbstractContextManager[None]]) -> Ambient:
+        """The same state, with `region` entered around each block."""
+        other = copy.copy(self)
+        other._region = region
+        return other
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Run a block from this state, and return to the present one whatever the block did."""
+        present, nesting = Ambient(self._device), autocast_nesting()
+        try:
+            self._set()
+            with self._region():
+                yield
+        finally:
+            for _ in range(autocast_nesting() - nesting):
+                torch.autocast_decrement_nesting()
+            present._set()
+
+    def _set(self) -> None:
+        torch.clear_autocast_cache()
+        for device, (enabled, dtype) in self._autocast.items():
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+        torch.set_autocast_cache_enabled(self._cache_enabled)
+        torch.set_default_dtype(self._default_dtype)
+        self._math_modes.set()
+        torch.set_rng_state(self._cpu_rng)
+        for index, state in enumerate(self._device_rng):
+            module = torch.get_device_module(self._device)
+            # Setting it, even to the same state, makes cuDNN seed the dropout of its RNNs anew.
+            if not torch.equal(state, module.get_rng_state(index)):
+                module.set_rng_state(state, index)
+        random.setstate(self._python_rng)
+        if self._numpy_rng is not None:
+            sys.modules["numpy.random"].set_state(self._numpy_rng)
+
+
+def autocast_nesting() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()

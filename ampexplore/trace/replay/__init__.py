@@ -1,0 +1,1 @@
+"""Runs a program again under a precision plan."""

@@ -1,0 +1,164 @@
+"""Runs a program again with no trace: as it is, in float32, or with some call sites in float32."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from ...model.accuracy import CallSite
+from ...model.graph import Phase
+from ...model.recording import Recording
+from ..compiled.control_flow import compiling_for_torch
+from ..internals import frames
+from ..internals.compat import C, unobserved
+from ..internals.keys import Caller
+from ..internals.ops import Args, Kwargs, Op
+from ..internals.structures import all_tensors, named_tensors
+from ..program.dispatch import FaithfulMode
+from ..program.program import Program
+from ..program.run import Run
+from ..stats.distance import at_least_float32
+from .interceptors import AllInFloat32, Interceptor, Pins
+from .rng import Draws, is_random
+from .sites import Locator
+
+
+@dataclass(slots=True)
+class Rerun:
+    """What one run gave.
+
+    - `outputs`: the tensors and Python floats in `output`, as tensors, by their place in it.
+    - `gradients`: by the name of their parameter or input, as backward left them, in at least
+      float32 and with the capture's loss scale divided out.
+    - `phase`: where `exception` was raised. `ran_own_backward`: the code called backward itself.
+    """
+
+    output: Any = None
+    outputs: dict[str, torch.Tensor] = field(default_factory=dict)
+    gradients: dict[str, torch.Tensor] = field(default_factory=dict)
+    exception: Exception | None = None
+    phase: Phase = "forward"
+    ran_own_backward: bool = False
+    draws: Draws = field(default_factory=lambda: Draws([]))
+
+
+class _NoBackward(Exception):
+    """Ends a run of which only forward is wanted."""
+
+
+def rerun(
+    program: Program, recording: Recording, interceptor: Interceptor | None = None, backward: bool = True
+) -> Rerun:
+    """Run the program on the random numbers of its recording, and undo its effects.
+
+    `backward=False` leaves out the backward pass that would be added after the user's code.
+    """
+    draws = Draws(recording.stages["eager"].nodes)
+    with program.isolated() as run, torch.compiler.set_stance("force_eager"), ExitStack() as stack:
+        observer = _Observer(run, draws, interceptor, backward)
+        stack.enter_context(compiling_for_torch(interceptor.absent if interceptor else nullcontext))
+        if interceptor:
+            interceptor.hook(stack)
+        outcome = run.step(program.fn, program.settings.mode, observer)
+    if outcome.exception:
+        frames.tidy_traceback(outcome.exception)
+    exception = None if isinstance(outcome.exception, _NoBackward) else outcome.exception
+    return Rerun(
+        outcome.output,
+        outputs_in(outcome.output),
+        observer.gradients,
+        exception,
+        outcome.phase,
+        observer.saw_own_backward,
+        draws,
+    )
+
+
+def in_float32(program: Program, recording: Recording) -> Rerun:
+    """The reference: no autocast region casts, and half-precision weights, inputs and casts are widened."""
+    return rerun(program, recording, AllInFloat32())
+
+
+def with_pins(program: Program, recording: Recording, sites: Iterable[CallSite]) -> Rerun:
+    """The program with these sites in float32. `CallSite.of(node.call)` is the site of an eager node."""
+    return rerun(program, recording, Pins(Locator(program), sites))
+
+
+def outputs_in(output: Any) -> dict[str, torch.Tensor]:
+    """What counts as the result. Plain objects, such as caches, do only if there is nothing else."""
+    found = dict(named_tensors(output, "output")) or dict(all_tensors(output, "output"))
+    for path, leaf in pytree.tree_leaves_with_path(output):
+        if isinstance(leaf, float) or getattr(getattr(leaf, "dtype", None), "kind", "") == "f":
+            found[f"output{pytree.keystr(path)}"] = torch.tensor(leaf, dtype=torch.float64, device="cpu")
+    return found
+
+
+class _Observer(FaithfulMode):
+    """Sees only what undoing the run and repeating its draws need, and collects the gradients."""
+
+    def __init__(self, run: Run, draws: Draws, interceptor: Interceptor | None, backward: bool) -> None:
+        super().__init__(run.program.settings, run.kernels, run.undo)
+        self.gradients: dict[str, torch.Tensor] = {}
+        self._program, self._outcome = run.program, run.outcome
+        self._draws, self._interceptor, self._wants_backward = draws, interceptor, backward
+        self._set_aside: dict[int, tuple[torch.Tensor, torch.Tensor | None]] | None = None
+        self._is_our_backward = self.saw_own_backward = False
+
+    def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], caller: Caller) -> Any:
+        observe = super().observe
+        if self._interceptor and op.kind != "view":
+            self._interceptor.before_op(op, args, kwargs, tensors)
+        if is_random(op.overload):
+            return self._draws.run(op, args, kwargs, lambda args, kwargs: observe(op, args, kwargs, tensors, caller))
+        return observe(op, args, kwargs, tensors, caller)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self._is_our_backward = self._outcome.phase == "backward"
+        if self._is_our_backward and not self._wants_backward:
+            raise _NoBackward
+        with self._interceptor or nullcontext(), self:
+            yield
+
+    @contextmanager
+    def in_backward(self, steps: list[Any], seeds: Any, keeps_graph: bool) -> Iterator[None]:
+        """What earlier steps left in `grad` is no part of this one's gradients."""
+        is_outermost = self._set_aside is None  # Reentrant checkpoints start the engine again.
+        aside = self._set_aside = {} if self._set_aside is None else self._set_aside
+        with unobserved():
+            for leaf in (step.variable for step in steps if isinstance(step, C._functions.AccumulateGrad)):
+                if id(leaf) not in aside and self._name_of(leaf):
+                    self.undo.keep(leaf)
+                    aside[id(leaf)], leaf.grad = (leaf, leaf.grad), None
+        try:
+            with self._interceptor.in_backward() if self._interceptor else nullcontext():
+                yield
+        finally:
+            if is_outermost:
+                self._set_aside = None
+                with unobserved():
+                    for leaf, earlier in aside.values():
+                        self._collect(leaf, earlier)
+
+    def _name_of(self, leaf: torch.Tensor) -> str:
+        return self._program.names.of(self._interceptor.original(leaf) if self._interceptor else leaf)[0]
+
+    def _collect(self, leaf: torch.Tensor, earlier: torch.Tensor | None) -> None:
+        if (gradient := leaf.grad) is None:
+            leaf.grad = earlier
+            return
+        name, scale = self._name_of(leaf), self._program.settings.loss_scale
+        kept = gradient.detach() if gradient.is_complex() else at_least_float32(gradient.detach())
+        if not self._is_our_backward:
+            kept = kept.clone()  # The code may go on to clip or zero it.
+            self.saw_own_backward = True
+        elif scale != 1:
+            kept = kept.div_(scale)
+        self.gradients[name] = self.gradients[name] + kept if name in self.gradients else kept
+        if earlier is not None:
+            leaf.grad = earlier + gradient

@@ -1,0 +1,72 @@
+"""Tells which call site a torch function was called from, as the eager stage would name it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ...model.accuracy import CallSite
+from ..internals import frames
+from ..internals.compat import C
+from ..program.program import Program
+from ..program.run import Run
+
+MODULE_CALL = nn.Module._wrapped_call_impl.__code__
+_OUTERMOST = (Run.attempt.__code__, torch.autograd.graph._engine_run_backward.__code__)
+
+
+class Location(NamedTuple):
+    """`in_stock_module`: the call is in one of torch's modules, so the line is only that of its caller.
+
+    `module_unknown`: checkpointing is running a bare function again, with no module around it.
+    """
+
+    site: CallSite
+    in_stock_module: bool
+    module_unknown: bool
+
+
+def in_backward() -> bool:
+    return bool(C._current_graph_task_id() != -1)
+
+
+def users_frames() -> Iterator[FrameType]:
+    """The frames from here out to where the run, or its backward, began."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _OUTERMOST[0] and frame.f_code is not _OUTERMOST[1]:
+        yield frame
+        frame = frame.f_back
+
+
+def is_outside_torch(frame: FrameType) -> bool:
+    return frames.owner(frame.f_code.co_filename) in ("user", "library")
+
+
+class Locator:
+    def __init__(self, program: Program) -> None:
+        self.paths = program.names.paths_by_id()
+        self.fallback = program.site or (None, None)
+
+    def locate(self, call: str) -> Location:
+        path: str | None = None
+        place: tuple[str | None, int | None] | None = None
+        in_stock_module = False
+        for frame in users_frames():
+            if frame.f_code is MODULE_CALL:
+                if path is None:
+                    path = self.paths.get(id(frame.f_locals["self"]))
+                    in_stock_module = path is not None and place is None
+            elif place is None and is_outside_torch(frame):
+                place = frame.f_code.co_filename, frame.f_lineno
+            if place and path is not None:
+                break
+        if path is None and in_backward():
+            owners = (self.paths.get(id(f.f_locals.get("self"))) for f in users_frames() if is_outside_torch(f))
+            path = next((owner for owner in owners if owner is not None), None)
+        site = CallSite(path or "", call, *(place or self.fallback))
+        return Location(site, in_stock_module, path is None and in_backward())

@@ -1,0 +1,1 @@
+"""A step of a real training loop, whose effects stand."""

@@ -1,0 +1,132 @@
+"""Records a block of the user's own, whose effects stand."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+import torch
+
+from ...analysis import links
+from ...model.dtypes import name_of
+from ...model.graph import Stage
+from ...model.recording import RULES, Recording, Settings
+from .. import stages
+from ..autocast.kernels import AutocastKernels
+from ..eager.observer import EagerObserver
+from ..internals import frames
+from ..program.global_state import autocast_nesting
+from ..program.names import Names
+from ..program.program import Program, only_capture
+from ..program.request import checked_rules
+from ..program.run import Run
+from ..program.undo import NoUndo
+
+
+def settings_for(rules: Any) -> Settings:
+    """A first guess: only the ops will tell the dtype, the mode and whether an accelerator is used."""
+    rules = None if rules is None else checked_rules(rules)
+    present = torch.accelerator.current_accelerator(check_available=True)
+    device = present.type if present and present.type in RULES and rules in (None, present.type) else "cpu"
+    rules = rules or device
+    dtype = name_of(torch.get_autocast_dtype(rules))
+    return Settings(dtype, "train", device, rules, autocast=False, recorded=True)
+
+
+@contextmanager
+def observed(recording: Recording) -> Iterator[None]:
+    settings = recording.settings
+    home = next((f for f in frames.outward(sys._getframe()) if frames.owner(f.f_code.co_filename) == "user"), None)
+    program = Program(_nothing, (), {}, Names(_nothing, (), {}), settings, None, frames.caller_site())
+    recording.site = program.site
+    with only_capture():
+        run = Run(program, NoUndo(), AutocastKernels(settings))
+        observer = EagerObserver(run, recording)
+        try:
+            with _kernels_installed(run), observer.hooks(), run.engine_watched(observer), observer.watching():
+                yield
+        except Exception as error:
+            run.outcome.exception = error
+            if refusal := frames.lacking_in_torch("record()", error):
+                raise refusal from error
+            raise
+        except BaseException as stop:
+            run.outcome.notes.append(f"The block was cut short by {type(stop).__name__}.")
+            raise
+        finally:
+            program.names.reachable += _variables(home)
+            stage = observer.stage(run.outcome)
+            recording.settings = _as_it_ran(recording, stage)
+            links.link_recomputation(stage)
+            stages.add(stage, recording)
+
+
+def _nothing() -> None:
+    """A block has no callable to run again."""
+
+
+@contextmanager
+def _kernels_installed(run: Run) -> Iterator[None]:
+    settings = run.program.settings
+    with ExitStack() as stack:
+        if settings.imitated:
+            stack.enter_context(_regions_carried_over(settings.rules))
+        stack.enter_context(run.kernels.installed())
+        if settings.device != "cpu":  # The block may leave the accelerator idle.
+            on_cpu = AutocastKernels(replace(settings, device="cpu", rules="cpu"))
+            on_cpu.running = run.kernels.running
+            stack.enter_context(on_cpu.installed())
+        yield
+
+
+@contextmanager
+def _regions_carried_over(rules: str) -> Iterator[None]:
+    """The imitation ties two devices' regions together. The block may begin within a region, and may outlast it."""
+    depth = autocast_nesting()
+    before = {
+        device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", rules)
+    }
+    if before["cpu"][0]:
+        torch.set_autocast_enabled(rules, True)
+        torch.set_autocast_dtype(rules, before["cpu"][1])
+    try:
+        yield
+    finally:
+        if autocast_nesting() != depth:  # A region has set the state since, and only the real device's counts.
+            before = {rules: before[rules]}
+        for device, (enabled, dtype) in before.items():
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+
+
+def _variables(frame: FrameType | None) -> list[tuple[str, Any]]:
+    """The modules, tensors and batches that have names where the block stands."""
+    variables = {**frame.f_globals, **frame.f_locals} if frame else {}
+    return [
+        (name, thing)
+        for name, thing in variables.items()
+        if isinstance(name, str) and not name.startswith("_") and name not in ("In", "Out")
+        if isinstance(thing, (torch.nn.Module, torch.Tensor)) or _is_batch(thing)
+    ]
+
+
+def _is_batch(thing: Any) -> bool:
+    items = thing.values() if isinstance(thing, dict) else thing if isinstance(thing, (list, tuple)) else ()
+    return 0 < len(items) <= 32 and any(isinstance(item, torch.Tensor) for item in items)
+
+
+def _as_it_ran(recording: Recording, stage: Stage) -> Settings:
+    settings = recording.settings
+    if settings.device != "cpu" and not any((node.device or "").startswith(settings.device) for node in stage.nodes):
+        settings = replace(settings, device="cpu", rules="cpu")
+    backward = [node for node in stage.nodes if node.call.phase == "backward"]
+    return replace(
+        settings,
+        mode="train" if backward else "no_grad",
+        backward_in_autocast=bool(backward) and all(node.autocast for node in backward),
+        loss_scale=recording.scaler_steps[0].scale if recording.scaler_steps else 1.0,
+    )

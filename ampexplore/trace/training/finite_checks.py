@@ -1,0 +1,73 @@
+"""The cheap checks that `watch` makes at every step."""
+
+from __future__ import annotations
+
+import gc
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from ..internals.compat import C, unobserved
+from ..internals.ranks import local
+from ..program.program import ONE_AT_A_TIME
+from ..program.run import leaves_of, steps_behind
+
+
+def loss_in(output: Any) -> torch.Tensor:
+    """The output itself, its `loss` entry, or its first scalar, preferring those that need a gradient."""
+    entry = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, (tuple, list)) else ()
+    for candidate in (output, entry, *sorted(parts, key=lambda part: not getattr(part, "requires_grad", False))):
+        if isinstance(candidate, torch.Tensor) and candidate.is_floating_point() and candidate.numel() == 1:
+            return candidate
+    got = f"a tensor of shape {tuple(output.shape)}" if isinstance(output, torch.Tensor) else type(output).__name__
+    raise TypeError(
+        f"ax.watch found no scalar loss in what the code returned ({got}). Watch a function that computes it, "
+        "as in ax.watch(lambda x, y: criterion(model(x), y))."
+    )
+
+
+def leaves_behind(loss: torch.Tensor) -> list[torch.Tensor]:
+    """The parameters that a loss depends on, including those that no name leads to."""
+    return [leaf for leaf in leaves_of([], steps_behind([loss])) if isinstance(leaf, torch.nn.Parameter)]
+
+
+def owners_of(parameters: list[torch.Tensor]) -> list[torch.nn.Module]:
+    """The modules that hold any of these parameters, at any depth. It searches the whole heap."""
+    wanted = set(map(id, parameters))
+    modules = (thing for thing in gc.get_objects() if issubclass(type(thing), torch.nn.Module)) if wanted else ()
+    return [m for m in modules if "_modules" in vars(m) and not wanted.isdisjoint(map(id, m.parameters()))]
+
+
+def is_capturing() -> bool:
+    return ONE_AT_A_TIME.locked()
+
+
+def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
+    """One pass over this rank's part of the tensors, and one wait for each device."""
+    groups = defaultdict(list)
+    with unobserved():
+        for tensor in map(local, tensors):
+            groups[tensor.device].append(tensor._values() if tensor.is_sparse else tensor.detach())
+        # A total may overflow where no element has, so only a finite one is taken at its word.
+        return all(_total_is_finite(group) or all(t.isfinite().all() for t in group) for group in groups.values())
+
+
+def after_backward(loss: torch.Tensor, then: Callable[[torch.Tensor], None]) -> None:
+    """Call `then` with the gradient of the loss, which is its scale, when a backward pass through it has ended."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+
+    def on_gradient(seed: torch.Tensor) -> None:
+        queue(lambda: queue(lambda: then(seed)))  # Twice, to come after those of DDP and FSDP.
+        if not C._autograd._get_current_graph_task_keep_graph():
+            queue(hook.remove)  # A loop that keeps its losses must not keep every batch with them.
+
+    hook = loss.register_hook(on_gradient)
+
+
+def _total_is_finite(tensors: list[torch.Tensor]) -> bool:
+    totals = [tensor.sum() for tensor in tensors] if tensors[0].is_cpu else torch._foreach_norm(tensors)
+    return math.isfinite(torch.stack(totals).sum().abs())

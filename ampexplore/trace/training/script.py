@@ -1,0 +1,215 @@
+"""Runs an unchanged script, and finds one training step in it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import runpy
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..autocast.kernels import AutocastKernels
+from ..emulation import standing_in
+from ..internals.compat import C, patched
+from .block import settings_for
+
+MOST_MODULE_CALLS = 20_000
+
+
+def run_as_main(script: str, arguments: list[str]) -> None:
+    """As `python script arguments` would."""
+    path = os.path.abspath(script)  # Its lines must still be found after it has changed the directory.
+    before = sys.argv, sys.path[:]
+    sys.argv, sys.path[0] = [path, *arguments], os.path.dirname(os.path.realpath(path))
+    try:
+        runpy.run_path(path, run_name="__main__")
+    finally:
+        sys.argv, sys.path[:] = before
+
+
+@contextmanager
+def following_rules(rules: str | None) -> Iterator[Callable[[], list[str]]]:
+    """Have a whole script follow another device's rules, so that the chosen step meets the weights that it would.
+
+    It gives a function that tells what the script has asked of that device so far, and did not get.
+    """
+    settings, install = settings_for(rules), AutocastKernels.installed
+    if not settings.imitated:
+        yield list
+        return
+
+    @contextmanager
+    def in_our_place(kernels: AutocastKernels) -> Iterator[None]:
+        """An op has room for one kernel, and a capture brings its own."""
+        cast_lists.close()
+        try:
+            with install(kernels):
+                yield
+        finally:
+            cast_lists.enter_context(install(AutocastKernels(settings)))
+
+    with standing_in(settings.rules) as remarks, ExitStack() as cast_lists:
+        cast_lists.enter_context(install(AutocastKernels(settings)))
+        with patched(AutocastKernels, "installed", in_our_place):
+            yield remarks.sentences
+
+
+class StepFinder:
+    """Calls `start` and `stop` at the two ends of one step, from outside any module and any backward pass.
+
+    A step begins when, with gradients on, a trainable module is called or an autocast region opens.
+    It ends, after a backward pass, with the optimizers' `step`, or with `update` where a GradScaler
+    drives them. In a script with no optimizer it ends when the next one begins.
+
+    `ended` counts the steps so far. `cut_short`: the chosen step was too long to be a step.
+    """
+
+    def __init__(self, chosen: int, start: Callable[[], None], stop: Callable[[], None]) -> None:
+        self.ended, self.cut_short = 0, False
+        self._chosen, self._start, self._stop = chosen, start, stop
+        self._home = os.getpid(), threading.get_ident()
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._has_gradients = self._is_recording = self._is_done = False
+        self._depth = self._module_calls = 0
+        self._lasting, self._triggers = ExitStack(), ExitStack()
+
+    @contextmanager
+    def searching(self) -> Iterator[None]:
+        """A step that is still open at the end is the caller's to close, within the block."""
+        with self._lasting, self._triggers:
+            self._hook_backward()
+            self._hook_optimizers()
+            self._set_triggers()
+            yield
+
+    def give_up(self) -> None:
+        self._is_done, self._is_recording = True, False
+        self._triggers.close()
+
+    def _is_ours(self) -> bool:
+        """Data loaders' workers inherit the patches."""
+        return not self._is_done and self._home == (os.getpid(), threading.get_ident())
+
+    def _set_triggers(self) -> None:
+        """Steps long before the chosen one run with the model untouched, and compiled if it is."""
+        self._triggers.close()
+        is_next = self.ended + 1 == self._chosen
+        if is_next and not self._is_recording:  # No trigger fires within compiled code.
+            self._triggers.enter_context(torch.compiler.set_stance("force_eager"))
+        if is_next or self._is_recording or not self._optimizers:
+            self._trigger(nn.Module, "__call__", lambda module: any(p.requires_grad for p in module.parameters()))
+            self._trigger(torch.autocast, "__enter__", lambda region: region._enabled or region.device != "cpu")
+
+    def _trigger(self, owner: Any, name: str, counts: Callable[[Any], bool]) -> None:
+        stock = getattr(owner, name)
+
+        def hooked(thing: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling() or not self._is_ours():
+                return stock(thing, *args, **kwargs)
+            self._module_calls += self._is_recording
+            if self._depth == 0 and C._current_graph_task_id() == -1 and counts(thing) and self._on_forward():
+                return getattr(owner, name)(thing, *args, **kwargs)  # The patches have changed.
+            self._depth += 1
+            try:
+                return stock(thing, *args, **kwargs)
+            finally:
+                self._depth -= 1
+
+        self._triggers.enter_context(patched(owner, name, hooked))
+
+    @torch._disable_dynamo
+    def _on_forward(self) -> bool:
+        if self._has_gradients and not self._optimizers:
+            self._end_step(is_whole=True)
+        elif self._is_recording and (self.ended == self._chosen or self._module_calls > MOST_MODULE_CALLS):
+            self.cut_short = self.ended < self._chosen
+            self._finish()
+        elif self.ended + 1 == self._chosen and not self._is_recording and torch.is_grad_enabled():
+            self._triggers.close()
+            self._stepped.clear()
+            self._start()
+            self._is_recording = True
+            self._set_triggers()
+        else:
+            return False
+        return True
+
+    def _end_step(self, is_whole: bool) -> None:
+        if self._has_gradients:
+            self.ended, self._has_gradients = self.ended + 1, False
+            if not self._is_recording:
+                self._set_triggers()
+        if self._is_recording and self.ended >= self._chosen and is_whole:
+            self._finish()
+
+    def _finish(self) -> None:
+        self.give_up()
+        self._stop()
+
+    def _hook_backward(self) -> None:
+        stock = torch.autograd._engine_run_backward
+
+        @torch._disable_dynamo
+        def run_engine(*args: Any, **kwargs: Any) -> Any:
+            if self._is_ours() and (kwargs.get("accumulate_grad") or self._optimizers):
+                self._has_gradients = True
+            return stock(*args, **kwargs)
+
+        self._lasting.enter_context(patched(torch.autograd, "_engine_run_backward", run_engine))
+
+    def _hook_optimizers(self) -> None:
+        """Torch's step hooks will not do: a recording adds its own, and they cannot change while they run."""
+        stock, scaler = torch.optim.Optimizer.__init__, torch.amp.GradScaler
+        kinds: set[type] = set()
+        busy: list[None] = []  # One entry for each `step` that is running: they can nest.
+
+        @torch._disable_dynamo
+        def entered() -> None:
+            busy.append(None)
+
+        @torch._disable_dynamo
+        def left(involved: tuple[Any, ...], ends_step: bool) -> None:
+            busy.pop()
+            # A scaler that skips the step has dealt with its optimizer too.
+            self._stepped.update(thing for thing in involved if isinstance(thing, torch.optim.Optimizer))
+            if ends_step and not busy and self._is_ours():
+                self._end_step(is_whole=all(optimizer in self._stepped for optimizer in self._optimizers))
+
+        def hook(owner: type, name: str, ends_step: Callable[[Any], bool]) -> None:
+            method = getattr(owner, name)
+
+            @functools.wraps(method)
+            def hooked(thing: Any, *args: Any, **kwargs: Any) -> Any:
+                entered()
+                try:
+                    result = method(thing, *args, **kwargs)
+                except BaseException:
+                    left((), False)
+                    raise
+                left((thing, *args[:1]), ends_step(thing))
+                return result
+
+            self._lasting.enter_context(patched(owner, name, hooked))
+
+        @functools.wraps(stock)
+        def init(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            stock(optimizer, *args, **kwargs)
+            if self._is_ours():
+                self._optimizers.add(optimizer)
+                if type(optimizer) not in kinds:
+                    kinds.add(type(optimizer))
+                    hook(type(optimizer), "step", lambda _: True)
+                if not self._is_recording:
+                    self._set_triggers()
+
+        self._lasting.enter_context(patched(torch.optim.Optimizer, "__init__", init))
+        hook(scaler, "step", lambda scaler: not scaler.is_enabled())
+        hook(scaler, "update", lambda _: True)
