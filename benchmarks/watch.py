@@ -45,7 +45,7 @@ def watched_step(device: str = "cpu") -> str:
     # The difference of two steps is near the machine's noise, so the guard's own work is timed too.
     guard._before, guard._after = timed(guard._before), timed(guard._after)
     after_backward = finite_checks.after_backward
-    with patched(sentry, "after_backward", lambda loss, then: after_backward(loss, timed(then))):
+    with patched(finite_checks, "after_backward", lambda loss, then: after_backward(loss, timed(then))):
         seconds = in_turns(9, plain=lambda: step(model), watched=watched)
     plain = seconds["plain"]
     return (

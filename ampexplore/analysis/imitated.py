@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from ..model.dtypes import HALVES
-from ..model.graph import Kept, Node, Stage
+from ..model.graph import Node, SavedTensor, Stage
 from ..model.op_names import FUSED_LAYERS, TF32_SETTINGS
 from ..model.recording import Recording
 
@@ -93,7 +93,7 @@ def _is_custom(node: Node) -> bool:
 
 
 def _keep_as_cuda_does(stage: Stage, recording: Recording) -> None:
-    kept: list[Kept] = []
+    kept: list[SavedTensor] = []
     left_out = False
     for one in stage.kept:
         node = recording.by_id[one.node_id]
@@ -113,5 +113,5 @@ def _keep_as_cuda_does(stage: Stage, recording: Recording) -> None:
         )
 
 
-def _count(kept: Kept) -> int:
+def _count(kept: SavedTensor) -> int:
     return math.prod(size for size in kept.shape if isinstance(size, int))

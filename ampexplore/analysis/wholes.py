@@ -9,13 +9,13 @@ from ..model.recording import Recording
 
 
 @dataclass(slots=True, eq=False)
-class Whole:
+class CallNodes:
     """A call's nodes. For a custom Function or op, `boundary` is the last of `forward`."""
 
     forward: list[Node]
     backward: list[Node] = field(default_factory=list)
     boundary: Node | None = None
-    parent: Whole | None = None
+    parent: CallNodes | None = None
 
     @property
     def head(self) -> Node:
@@ -26,12 +26,12 @@ class Wholes:
     """`all` are the calls of the eager stage, in order."""
 
     def __init__(self, recording: Recording) -> None:
-        self.all: list[Whole] = []
+        self.all: list[CallNodes] = []
         self._by_id = recording.by_id
-        self._of: dict[str, Whole] = {}
+        self._of: dict[str, CallNodes] = {}
         nodes = recording.stages["eager"].nodes if "eager" in recording.stages else []
         for index, node in enumerate(nodes):
-            whole: Whole | None = self._of.get(node.forward_id or "") if node.call.phase == "backward" else None
+            whole: CallNodes | None = self._of.get(node.forward_id or "") if node.call.phase == "backward" else None
             if whole:
                 self._of[node.id] = whole
                 while whole:
@@ -43,9 +43,9 @@ class Wholes:
                 self.all[-1].forward.append(node)
                 self._of[node.id] = self.all[-1]
             else:
-                self._add(Whole([node]))
+                self._add(CallNodes([node]))
 
-    def of(self, node: Node) -> Whole:
+    def of(self, node: Node) -> CallNodes:
         """The forward call in eager that a node of any stage leads to. Without one, the node stands alone."""
         pending, seen = [node], set()
         for candidate in pending:
@@ -54,9 +54,9 @@ class Wholes:
             seen.add(candidate.id)
             links = (candidate.eager_id, candidate.forward_id, candidate.source_id)
             pending += [self._by_id[link] for link in links if link and link not in seen]
-        return Whole([node])
+        return CallNodes([node])
 
-    def _add(self, whole: Whole) -> None:
+    def _add(self, whole: CallNodes) -> None:
         self.all.append(whole)
         self._of[whole.head.id] = whole
 
@@ -65,7 +65,7 @@ class Wholes:
         start = inside = _start_of(boundary, nodes, end)
         while start and nodes[start - 1].listed == boundary.op and nodes[start - 1].kind == "cast":
             start -= 1
-        whole = Whole(nodes[start : end + 1], boundary=boundary)
+        whole = CallNodes(nodes[start : end + 1], boundary=boundary)
         for node in nodes[start:end]:
             if (inner := self._of[node.id]).parent is None:
                 inner.parent = whole

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..analysis.wholes import Whole, Wholes
+from ..analysis.wholes import CallNodes, Wholes
 from ..model.decomposition import Tree, Why
 from ..model.graph import Node
 from ..model.recording import Recording
@@ -134,14 +134,14 @@ def _link(run: Capture, wholes: Wholes, nodes: Iterable[Node]) -> None:
     found.tree_of.update((id, found.tree_of[w.head.id]) for id, w in owners.items() if w.head.id in found.tree_of)
 
 
-def _grown(run: Capture, wholes: list[Whole]) -> list[Tree]:
+def _grown(run: Capture, wholes: list[CallNodes]) -> list[Tree]:
     from ..trace.decomposition.trees import grow
 
     rules = run._program.compile_options.rules_to_apply() if run._program else []
     return grow(wholes, run._recording, run._graphs, rules)
 
 
-def _placed(recording: Recording, whole: Whole, tree: Tree) -> view.Placed:
+def _placed(recording: Recording, whole: CallNodes, tree: Tree) -> view.Placed:
     call = whole.head.call
     return view.Placed(tree, call.module, recording.code(call.site))
 

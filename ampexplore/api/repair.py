@@ -76,5 +76,5 @@ def repair(run: Capture, tolerance: float | None, grad_tolerance: float | None, 
 
     with progress.shown("Repairing") as report:
         search = Search(program, recording, (tolerance, grad_tolerance), int(max_runs or _DEFAULT_RUNS), report)
-        result, handover = search.run(run.output, run.exception, partial(pasted.source, recording=recording))
-    return Repair(result, recording, handover.applied)
+        result, patch_builder = search.run(run.output, run.exception, partial(pasted.source, recording=recording))
+    return Repair(result, recording, patch_builder.applied)

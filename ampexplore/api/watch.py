@@ -20,7 +20,7 @@ from ..trace.internals import frames, ranks
 from ..trace.internals.ops import Args, Kwargs
 from ..trace.program import request
 from ..trace.program.names import Names
-from ..trace.program.snapshot import BufferCopies, Moment
+from ..trace.program.snapshot import BufferCopies, StepSnapshot
 from ..trace.training import finite_checks
 from ..view.findings import finding_lines
 from ..view.headroom import Plot, plot
@@ -64,7 +64,7 @@ class _Suspect:
     """A step that went non-finite. `seed` is the gradient that its loss was given, of which `scale` is the scaler's."""
 
     step: int
-    moment: Moment
+    moment: StepSnapshot
     what: str
     seed: float
     scale: float
@@ -135,7 +135,7 @@ class Guard:
         return f"{request.title_of(self._plain)} went non-finite at step {step:,}."
 
     @torch._disable_dynamo
-    def _before(self, args: Args, kwargs: Kwargs) -> Moment | None:
+    def _before(self, args: Args, kwargs: Kwargs) -> StepSnapshot | None:
         self._settle()
         if self._step is not None or not torch.is_grad_enabled():
             return None
@@ -150,13 +150,13 @@ class Guard:
             self._device = request.device_of(names, fake=False)
             self._is_sharded = ranks.is_sharded(names.modules(), self._weights())
             self._marks = self._gradient_marks()
-        moment = Moment(self._plain, args, kwargs, self._modules, self._device, self._buffers)
+        moment = StepSnapshot(self._plain, args, kwargs, self._modules, self._device, self._buffers)
         if self._headroom_every and (self._steps - 1) % self._headroom_every == 0:
             self._sample(moment)
         return moment
 
     @torch._disable_dynamo
-    def _after(self, moment: Moment, output: Any) -> None:
+    def _after(self, moment: StepSnapshot, output: Any) -> None:
         loss, step = finite_checks.loss_in(output), self._steps - 1
         if self._leaves is None:
             if not self._is_sharded and not self._gradient_marks() <= self._marks:
@@ -197,7 +197,7 @@ class Guard:
             (id(weight), id(weight.grad), weight.grad._version) for weight in self._weights() if weight.grad is not None
         }
 
-    def _suspect(self, step: int, moment: Moment, what: str, seed: float) -> None:
+    def _suspect(self, step: int, moment: StepSnapshot, what: str, seed: float) -> None:
         """This may be within backward, which is no place to run a model. The replay waits for `_settle`."""
         scale = float(self._scaler.get_scale()) if self._scaler is not None else 1.0
         if not self._is_sharded:
@@ -242,7 +242,7 @@ class Guard:
             return None  # It came from another rank, whose own guard has it.
         return run
 
-    def _replay(self, moment: Moment, step: int, loss_scale: float, loss: Any = finite_checks.loss_in) -> Capture:
+    def _replay(self, moment: StepSnapshot, step: int, loss_scale: float, loss: Any = finite_checks.loss_in) -> Capture:
         if self._is_sharded:
             raise ranks.sharded_refusal()
         program = moment.program(loss, loss_scale)
@@ -278,7 +278,7 @@ class Guard:
             return [f"The loss was scaled by {suspect.seed:g}. If a GradScaler did that, give it to watch as scaler=."]
         return []
 
-    def _sample(self, moment: Moment) -> None:
+    def _sample(self, moment: StepSnapshot) -> None:
         """Forward runs once more, on the side. Hooks would miss what happens within a module, and upset dynamo."""
         if any(isinstance(part, LazyModuleMixin) and part.has_uninitialized_params() for part in self._modules):
             return  # It would draw their weights, and the step itself would not.

@@ -204,7 +204,7 @@ class GraphBreak:
 
 
 @dataclass(slots=True, frozen=True)
-class Kept:
+class SavedTensor:
     """Memory that eager autograd kept for backward, and the id of the first node that saved it."""
 
     node_id: str
@@ -225,7 +225,7 @@ class Stage:
     notes: list[str] = field(default_factory=list)
     failure: Failure | None = None
     breaks: list[GraphBreak] = field(default_factory=list)
-    kept: list[Kept] = field(default_factory=list)
+    kept: list[SavedTensor] = field(default_factory=list)
 
     def calls(self) -> Iterator[tuple[Call, list[Node]]]:
         """Each run of consecutive nodes that share a call."""

@@ -1,4 +1,4 @@
-"""Findings, from a recording alone. Each family of checks gives leads, which are then weighed."""
+"""Findings, from a recording alone. Each family of checks gives candidates, which are then weighed."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from ...model.recording import Recording
 from ..words import listing
 from . import tf32
 from .errors import import_hint
-from .facts import Facts, Lead
+from .facts import Candidate, Facts
 from .peaks import peak_of
 from .weighing import FAMILIES, as_finding, cures, is_healthy, weighed
 
-__all__ = ["CHECKS", "cures", "findings", "has_overflow", "import_hint", "is_healthy", "leads", "unchecked"]
+__all__ = ["CHECKS", "candidates", "cures", "findings", "has_overflow", "import_hint", "is_healthy", "unchecked"]
 
 CHECKS = tuple(name for family in FAMILIES for name in family.CHECKS)
 # Front ends ask again and again. An entry goes when its recording's evidence does.
@@ -29,12 +29,12 @@ def findings(recording: Recording) -> list[Finding]:
     basis, found = _known.get(recording.evidence, (None, []))
     if basis != (now := (tuple(recording.stages), recording.diagnosis)):
         facts = Facts(recording)
-        found = [as_finding(facts, tf32.named_in(lead, recording)) for lead in weighed(facts)]
+        found = [as_finding(facts, tf32.named_in(candidate, recording)) for candidate in weighed(facts)]
         _known[recording.evidence] = now, found
     return [replace(finding) for finding in found]
 
 
-def leads(recording: Recording) -> list[Lead]:
+def candidates(recording: Recording) -> list[Candidate]:
     """The same, with the remedies that `diagnose` can try."""
     return weighed(Facts(recording))
 

@@ -11,7 +11,7 @@ from functools import cache
 from ...model.dtypes import HALVES
 from ...model.finding import Harm, Trial
 from ...model.graph import Node
-from .facts import MATRIX_OPS, Facts, Lead, base, floats, is_half, makes_choice
+from .facts import MATRIX_OPS, Candidate, Facts, base, floats, is_half, makes_choice
 
 # Errors that say that something broke, and not which rounding broke it.
 UNEXPLAINED = ("nonfinite", "precision-exception")
@@ -22,8 +22,8 @@ _NOISE = 30.0  # A gradient that is this far off was zero but for rounding.
 _MOST_LINES = 4
 
 
-def explains(lead: Lead) -> bool:
-    return lead.severity == "error" and lead.check not in UNEXPLAINED
+def explains(candidate: Candidate) -> bool:
+    return candidate.severity == "error" and candidate.check not in UNEXPLAINED
 
 
 def harm(facts: Facts, run: Trial) -> Harm | None:

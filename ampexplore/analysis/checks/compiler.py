@@ -13,14 +13,14 @@ from ...model.recording import Recording
 from ..diff import BOTH_AOT_STAGES, Side, compare, stages_needed
 from ..words import percent
 from . import errors
-from .facts import HARMLESS_ERROR, Facts, Lead
+from .facts import HARMLESS_ERROR, Candidate, Facts
 
 CHECKS = ("compile-fails", "compile-backward-autocast", "compile-dtype-differs", "compile-result-differs")
 
 _RANDOM = re.compile(r"\.(rand|bernoulli|normal|uniform|multinomial|poisson|exponential|native_dropout|rrelu)")
 
 
-def check(facts: Facts) -> Iterator[Lead]:
+def check(facts: Facts) -> Iterator[Candidate]:
     diagnosis, recording = facts.diagnosis, facts.recording
     compiled, mixed, causes = diagnosis.compiled, diagnosis.mixed or Trial(), diagnosis.differences
     stages = stages_needed(BOTH_AOT_STAGES, facts.settings.mode)
@@ -34,14 +34,14 @@ def check(facts: Facts) -> Iterator[Lead]:
         message = f"The code runs in eager mode and fails when it is compiled. {errors.quoted(failure)}."
         if causes:
             message += f" The dtypes first differ in {causes[0].call} at {facts.place(causes[0].site)}: {causes[0].why}"
-        yield Lead("compile-fails", "error", message, fix, nodes, failure.site, failure.phase)
+        yield Candidate("compile-fails", "error", message, fix, nodes, failure.site, failure.phase)
         return
     harm, is_broken = _harm(facts, mixed, compiled), mixed.sound and not compiled.sound
     demoted = list(filter(is_demoted, causes))
     changed = [name for name, dtype in mixed.dtypes.items() if compiled.dtypes.get(name, dtype) != dtype]
     for cause in demoted:
         assert cause.a and cause.b
-        yield Lead(
+        yield Candidate(
             "compile-backward-autocast",
             "error" if is_broken else "warning",
             f"{cause.call} is differentiated in {cause.a.dtype} in eager mode and in {cause.b.dtype} when compiled: "
@@ -62,15 +62,17 @@ def check(facts: Facts) -> Iterator[Lead]:
     fix = "Convert the result of this line to the dtype that you mean:\ny = y.to(x.dtype)"
     if changed:
         message = f"The {name} is {mixed.dtypes[name]} in eager mode and {compiled.dtypes[name]} when compiled."
-        yield Lead("compile-dtype-differs", "error" if is_broken else "warning", message + harm + why, fix, nodes, site)
+        yield Candidate(
+            "compile-dtype-differs", "error" if is_broken else "warning", message + harm + why, fix, nodes, site
+        )
     elif harm and not demoted:
         fix = fix if others else "Compare the two with ax.diff((run, 'eager'), (run, 'aot'))."
-        yield Lead(
+        yield Candidate(
             "compile-result-differs", "error" if is_broken else "warning", (harm + why).strip(), fix, nodes, site
         )
     else:
         message = f"The results agree, though some dtypes differ when the code is compiled.{why}"
-        yield Lead("compile-dtype-differs", "note", message, "", nodes, site)
+        yield Candidate("compile-dtype-differs", "note", message, "", nodes, site)
 
 
 def dtype_differences(recording: Recording) -> list[Difference]:

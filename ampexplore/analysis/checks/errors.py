@@ -11,7 +11,7 @@ from ...model.graph import Failure, Node, Value
 from ...model.op_names import ASSERTING
 from ..casts import listed_name
 from ..words import figure, listing
-from .facts import MATRIX_OPS, Facts, Lead, base, floats, in_float32, in_place
+from .facts import MATRIX_OPS, Candidate, Facts, base, floats, in_float32, in_place
 
 CHECKS = tuple(
     """
@@ -47,16 +47,16 @@ def quoted(failure: Failure) -> str:
     return f"{failure.kind}: {first if len(first) < 200 else first[:197] + '...'}".rstrip(": .")
 
 
-def check(facts: Facts) -> Iterator[Lead]:
+def check(facts: Facts) -> Iterator[Candidate]:
     failure, node = facts.failure, facts.failed
     if failure is None:
         return
     if is_device_assert(facts):
         yield _device_assert(facts, failure)
         return
-    lead = (node and _refused(facts, failure, node)) or _unexplained(facts, failure, node)
-    lead.site, lead.phase = failure.site, failure.phase
-    yield lead
+    candidate = (node and _refused(facts, failure, node)) or _unexplained(facts, failure, node)
+    candidate.site, candidate.phase = failure.site, failure.phase
+    yield candidate
 
 
 def is_device_assert(facts: Facts) -> bool:
@@ -68,14 +68,14 @@ def asserting(facts: Facts) -> list[Node]:
     return [node for node in facts.nodes if base(node) in ASSERTING] if is_device_assert(facts) else []
 
 
-def _device_assert(facts: Facts, failure: Failure) -> Lead:
+def _device_assert(facts: Facts, failure: Failure) -> Candidate:
     """The device does not say which kernel it was, but the ranges that reached the host may."""
     suspects = asserting(facts)
     fix = 'Restart the process. On CPU tensors with rules="cuda", the same check raises at its own line.'
     for node in suspects:
         if fault := _bad_operand(facts, node):
             message = f"{facts.name(node)} got {fault}, and the device stopped. {quoted(failure)}."
-            return Lead("device-side-assert", "error", message, fix, [node])
+            return Candidate("device-side-assert", "error", message, fix, [node])
     # An op whose result has reached the host had passed its checks.
     open_ones = [node for node in suspects if all(value.nonfinite is None for value in node.outputs)] or suspects
     which = (
@@ -83,7 +83,7 @@ def _device_assert(facts: Facts, failure: Failure) -> Lead:
     )
     message = f"{quoted(failure)}. A device reports a failed kernel late, and does not say which it was.{which}"
     nodes = open_ones[::-1] or list(filter(None, [facts.failed]))
-    return Lead("device-side-assert", "error", message, fix, nodes, None if nodes else failure.site)
+    return Candidate("device-side-assert", "error", message, fix, nodes, None if nodes else failure.site)
 
 
 def _bad_operand(facts: Facts, node: Node) -> str | None:
@@ -152,13 +152,13 @@ def _named(value: Value, facts: Facts) -> str:
     return f"the result of {facts.at(maker)}" if maker else _UNKNOWN
 
 
-def _refused(facts: Facts, failure: Failure, node: Node) -> Lead | None:
+def _refused(facts: Facts, failure: Failure, node: Node) -> Candidate | None:
     dtypes = list(dict.fromkeys(value.dtype for value in floats(node.inputs)))
     half = next((dtype for dtype in dtypes if dtype in HALVES), None)
     nodes = [node, *filter(None, map(facts.maker, floats(node.inputs)))]
     name, message = node.call.name, failure.message
     if "unsafe to autocast" in message:
-        return Lead(
+        return Candidate(
             "banned-op",
             "error",
             f"{facts.settings.rules.upper()} autocast refuses {name}: its gradient does not fit in half precision "
@@ -170,7 +170,7 @@ def _refused(facts: Facts, failure: Failure, node: Node) -> Lead | None:
         dtype, constant = "bfloat16" if "BFloat16" in message else "float16", facts.scalars(node).get("value")
         end = "max" if constant and constant > 0 else "min"
         source = f" The tensor is {operands(facts, node)}." if half else ""
-        return Lead(
+        return Candidate(
             "constant-out-of-range",
             "error",
             f"{name} was given {figure(constant) if constant else 'a constant'}, which {dtype} cannot hold: "
@@ -188,10 +188,10 @@ def _refused(facts: Facts, failure: Failure, node: Node) -> Lead | None:
     return None
 
 
-def _mismatch(facts: Facts, node: Node, dtypes: list[str], nodes: list[Node]) -> Lead:
+def _mismatch(facts: Facts, node: Node, dtypes: list[str], nodes: list[Node]) -> Candidate:
     name, got = facts.name(node), operands(facts, node)
     if "float64" in dtypes:
-        return Lead(
+        return Candidate(
             "float64-operand",
             "error",
             f"{name} got {got}. Autocast never casts float64, which is NumPy's default.",
@@ -199,7 +199,7 @@ def _mismatch(facts: Facts, node: Node, dtypes: list[str], nodes: list[Node]) ->
             nodes,
         )
     if set(HALVES) <= set(dtypes):
-        return Lead(
+        return Candidate(
             "dtype-mismatch",
             "error",
             f"{name} got {got}, and cannot mix the two half-precision formats.",
@@ -208,7 +208,7 @@ def _mismatch(facts: Facts, node: Node, dtypes: list[str], nodes: list[Node]) ->
             nodes,
         )
     if node.autocast is None and node.call.phase != "backward":
-        return Lead(
+        return Candidate(
             "half-outside-autocast",
             "error",
             f"{name} runs with autocast off and got {got}. Leaving a region, or turning it off, converts nothing.",
@@ -218,7 +218,7 @@ def _mismatch(facts: Facts, node: Node, dtypes: list[str], nodes: list[Node]) ->
         )
     has_out = node.op.endswith("out") or "out=" in facts.recording.code(node.call.site).replace(" ", "")
     if node.autocast and (has_out or (in_place(node) and base(node) in MATRIX_OPS)):
-        return Lead(
+        return Candidate(
             "in-place-or-out",
             "error",
             f"{name} got {got}. Autocast skips {'calls with out=' if has_out else 'in-place ops'}.",
@@ -234,7 +234,7 @@ def _mismatch(facts: Facts, node: Node, dtypes: list[str], nodes: list[Node]) ->
         why = f"Autocast does not cast all the operands of {listed_name(node)}"
     writes = in_place(node) or base(node).startswith(("index_", "scatter", "masked_scatter", "put"))
     fix = "Convert the source to the destination's dtype:\nsource.to(destination.dtype)"
-    return Lead(
+    return Candidate(
         "dtype-mismatch",
         "error",
         f"{name} got {got}. {why}.",
@@ -243,7 +243,7 @@ def _mismatch(facts: Facts, node: Node, dtypes: list[str], nodes: list[Node]) ->
     )
 
 
-def _no_kernel(facts: Facts, failure: Failure, node: Node, half: str, nodes: list[Node]) -> Lead:
+def _no_kernel(facts: Facts, failure: Failure, node: Node, half: str, nodes: list[Node]) -> Candidate:
     source = dtype_source(facts, next(value for value in node.inputs if value.dtype == half))
     name, settings = facts.name(node), facts.settings
     caveat = f" This is the CPU's kernel: {settings.rules.upper()}'s may accept it." if settings.imitated else ""
@@ -251,7 +251,7 @@ def _no_kernel(facts: Facts, failure: Failure, node: Node, half: str, nodes: lis
         fix, caveat = "NumPy has no bfloat16. Convert first:\nx.float().numpy()", ""
     else:
         fix = island(facts, f"y = {node.call.name}(x.float())")
-    return Lead(
+    return Candidate(
         "no-half-kernel",
         "error",
         f"{name} does not take {half}, and its operand is {half} ({source}). {quoted(failure)}.{caveat}",
@@ -265,11 +265,11 @@ def island(facts: Facts, line: str) -> str:
     return f'Run it in float32:\nwith torch.autocast("{facts.settings.rules}", enabled=False):\n    {line}'
 
 
-def _unexplained(facts: Facts, failure: Failure, node: Node | None) -> Lead:
+def _unexplained(facts: Facts, failure: Failure, node: Node | None) -> Candidate:
     nodes, float32 = [node] if node else [], facts.diagnosis.float32
     got = f" {node.call.name} got {operands(facts, node)}." if node and floats(node.inputs) else ""
     if hint := import_hint(failure.message):
-        return Lead("missing-import", "error", f"{quoted(failure)}.", f"Import it:\n{hint}", nodes)
+        return Candidate("missing-import", "error", f"{quoted(failure)}.", f"Import it:\n{hint}", nodes)
     passes_in_float32 = float32 is not None and float32.failure is None
     names_format = re.search(_FORMATS, failure.message, re.I) and not _OF_INTEGERS.search(failure.message)
     if not names_format and facts.diagnosis.mixed and facts.diagnosis.mixed.failure is None:
@@ -277,7 +277,7 @@ def _unexplained(facts: Facts, failure: Failure, node: Node | None) -> Lead:
             f"{quoted(failure)}. Run again unobserved, the code passes: it depends on a torch mode, or on its own "
             "state."
         )
-        return Lead(
+        return Candidate(
             "observed-only", "warning", message, "The capture ends here. Capture the parts around this line.", nodes
         )
     if passes_in_float32 or names_format:
@@ -288,8 +288,8 @@ def _unexplained(facts: Facts, failure: Failure, node: Node | None) -> Lead:
             got, nodes = f" The last result before it was {result.dtype} ({dtype_source(facts, result)}).", [last]
         verdict = "In float32 the code runs through." if passes_in_float32 else "The code refuses a dtype."
         fix = "Convert the operand to the dtype that this code expects, or run it with autocast off on float32 inputs."
-        return Lead("precision-exception", "error", f"{quoted(failure)}. {verdict}{got}", fix, nodes)
+        return Candidate("precision-exception", "error", f"{quoted(failure)}. {verdict}{got}", fix, nodes)
     verdict = "The code fails in float32 too: this has nothing to do with precision."
     if float32 is None:
         verdict = "Nothing points to precision as its cause."
-    return Lead("unrelated-exception", "error", f"{quoted(failure)}. {verdict}", "", nodes)
+    return Candidate("unrelated-exception", "error", f"{quoted(failure)}. {verdict}", "", nodes)

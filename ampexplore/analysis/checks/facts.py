@@ -26,7 +26,7 @@ _SPELLED = {name: f".{name}()" for name in "to type float half bfloat16 double l
 
 
 @dataclass(slots=True)
-class Remedy:
+class CandidateFix:
     """A fix that `diagnose` can try: nodes in float32, a loss scale, a Function's decorators, a later backward."""
 
     kind: Literal["float32", "loss_scale", "decorators", "cast_inputs", "backward_outside"]
@@ -46,7 +46,7 @@ class Remedy:
 
 
 @dataclass(slots=True)
-class Lead:
+class Candidate:
     """A finding before it is weighed against the others.
 
     - `site`: the line to blame, if not that of the first node.
@@ -63,7 +63,7 @@ class Lead:
     site: Site | None = None
     phase: Phase | None = None
     covers: set[str] = field(default_factory=set)
-    remedy: Remedy | None = None
+    remedy: CandidateFix | None = None
     if_harmed: Severity | None = None
     if_unharmed: Severity | None = None
     weight: float = 0.0
@@ -71,8 +71,8 @@ class Lead:
     confirmed: str = ""
 
 
-def in_float32(nodes: Iterable[Node]) -> Remedy:
-    return Remedy("float32", tuple(node.id for node in nodes))
+def in_float32(nodes: Iterable[Node]) -> CandidateFix:
+    return CandidateFix("float32", tuple(node.id for node in nodes))
 
 
 def base(node: Node) -> str:
@@ -132,7 +132,7 @@ class Facts:
         if self.settings.fake and self.failure is None:
             self.failure = _foreseen_failure(self.nodes)
         self.failed = self.by_id.get(self.failure.node_id or "") if self.failure else None
-        self.failure_id = self.failed.id if self.failed else "exception"  # What a lead covers, if it explains it.
+        self.failure_id = self.failed.id if self.failed else "exception"  # What a candidate covers, if it explains it.
         self.diagnosis = recording.diagnosis or Diagnosis()
 
     def maker(self, value: Value) -> Node | None:

@@ -11,7 +11,7 @@ from ...model.evidence import Decorator, FunctionCall
 from ...model.graph import Node, Scope, position
 from ..words import listing
 from . import errors
-from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, is_half
+from .facts import MATRIX_OPS, Candidate, CandidateFix, Facts, base, floats, is_half
 
 CHECKS = tuple(
     """
@@ -42,27 +42,31 @@ class _Use:
         return self.call.backward.decorator if self.call.backward else None
 
 
-def check(facts: Facts) -> Iterator[Lead]:
+def check(facts: Facts) -> Iterator[Candidate]:
     for use in _uses(facts):
         if (
-            lead := _misdecorated(facts, use)
+            candidate := _misdecorated(facts, use)
             or _backward_state(facts, use)
             or _demoted(facts, use)
             or _cast_inputs(facts, use)
         ):
-            yield lead
+            yield candidate
         yield from _advice(facts, use)
 
 
-def prefer_cast_inputs(facts: Facts, leads: list[Lead]) -> None:
+def prefer_cast_inputs(facts: Facts, candidates: list[Candidate]) -> None:
     """Where a Function's own arithmetic needs float32, one argument mends its forward and its backward."""
-    wanting = {lead.nodes[0]: lead for lead in leads if lead.remedy and lead.remedy.kind == "float32" and lead.nodes}
+    wanting = {
+        candidate.nodes[0]: candidate
+        for candidate in candidates
+        if candidate.remedy and candidate.remedy.kind == "float32" and candidate.nodes
+    }
     for use in _uses(facts) if any(node.call.group for node in wanting) else ():
         is_cast = use.on_forward and use.on_forward.cast_inputs
         if use.call.autocast and use.call.has_ctx and not is_cast and set(HALVES) & set(use.call.dtypes):
-            for lead in (wanting[node] for node in use.nodes if node in wanting):
-                lead.fix = f"Have {use.call.name} run in float32:\n{_decorators(facts, use, 'float32')}"
-                lead.remedy = Remedy("cast_inputs", function=use.call.name)
+            for candidate in (wanting[node] for node in use.nodes if node in wanting):
+                candidate.fix = f"Have {use.call.name} run in float32:\n{_decorators(facts, use, 'float32')}"
+                candidate.remedy = CandidateFix("cast_inputs", function=use.call.name)
 
 
 def _uses(facts: Facts) -> Iterator[_Use]:
@@ -88,28 +92,30 @@ def _decorators(facts: Facts, use: _Use, cast_inputs: str | None = None) -> str:
     )
 
 
-def _misdecorated(facts: Facts, use: _Use) -> Lead | None:
+def _misdecorated(facts: Facts, use: _Use) -> Candidate | None:
     """What can never be meant."""
     call, forward, backward = use.call, use.on_forward, use.on_backward
     name, settings = call.name, facts.settings
     fix = f"Decorate {name} like this:\n{_decorators(facts, use)}"
 
-    def lead(check: str, decorator: Decorator, message: str, fix: str = fix) -> Lead:
+    def candidate(check: str, decorator: Decorator, message: str, fix: str = fix) -> Candidate:
         nodes = use.nodes
-        remedy = Remedy("decorators", function=name) if call.has_ctx else None
-        return Lead(check, "warning", message, fix, nodes, decorator.site, covers={n.id for n in nodes}, remedy=remedy)
+        remedy = CandidateFix("decorators", function=name) if call.has_ctx else None
+        return Candidate(
+            check, "warning", message, fix, nodes, decorator.site, covers={n.id for n in nodes}, remedy=remedy
+        )
 
     if forward and forward.name == "custom_bwd":
         message = f"{name}.forward has custom_bwd, which is for backward and reads what custom_fwd would have stored."
-        return lead("function-wrong-decorator", forward, message)
+        return candidate("function-wrong-decorator", forward, message)
     if backward and backward.name == "custom_fwd":
         message = f"{name}.backward has custom_fwd, which does not turn forward's autocast state on again."
-        return lead("function-wrong-decorator", backward, message)
+        return candidate("function-wrong-decorator", backward, message)
     if backward and not forward:
         message = f"{name}.backward has custom_bwd, but forward has no custom_fwd to store the state that it reads."
-        return lead("function-wrong-decorator", backward, message)
+        return candidate("function-wrong-decorator", backward, message)
     if forward and backward and not call.has_ctx:
-        return lead(
+        return candidate(
             "function-wrong-decorator",
             backward,
             f"{name} has setup_context, so its forward gets no ctx: custom_fwd stores the autocast state on the "
@@ -121,7 +127,7 @@ def _misdecorated(facts: Facts, use: _Use) -> Lead | None:
         stray = strays[0]
         spelled = f"torch.cuda.amp.{stray.name}, which is for cuda" if stray.deprecated else f"for {stray.device}"
         hint = f'\n# If the code is meant for {stray.device}, capture it with rules="{stray.device}".'
-        return lead(
+        return candidate(
             "function-wrong-device",
             stray,
             f"{name}'s {'decorators are' if len(strays) > 1 else stray.name + ' is'} {spelled}, but autocast is on for "
@@ -131,7 +137,7 @@ def _misdecorated(facts: Facts, use: _Use) -> Lead | None:
     return None
 
 
-def _backward_state(facts: Facts, use: _Use) -> Lead | None:
+def _backward_state(facts: Facts, use: _Use) -> Candidate | None:
     """Backward runs with autocast off unless custom_bwd turns it on. That matters only if something comes of it."""
     call, failed = use.call, facts.failed
     casts_inputs = use.on_forward and use.on_forward.cast_inputs
@@ -144,11 +150,11 @@ def _backward_state(facts: Facts, use: _Use) -> Lead | None:
     lacks = "has no custom_bwd" if use.on_forward else "has no custom_fwd and custom_bwd"
     is_uncovered = base(failed) not in MATRIX_OPS and not any(n.listed for n in use.forward)
     fix = f"Let backward run in forward's autocast state:\n{_decorators(facts, use)}"
-    remedy = Remedy("decorators", function=call.name)
+    remedy = CandidateFix("decorators", function=call.name)
     if is_uncovered:
         fix = f"Give forward and backward one dtype:\n{_decorators(facts, use, 'float32')}"
         remedy.kind = "cast_inputs"
-    return Lead(
+    return Candidate(
         "function-backward-autocast",
         "error",
         f"{call.name}.forward ran under {call.autocast} autocast, and its backward runs with autocast off because it "
@@ -161,13 +167,13 @@ def _backward_state(facts: Facts, use: _Use) -> Lead | None:
     )
 
 
-def _demoted(facts: Facts, use: _Use) -> Lead | None:
+def _demoted(facts: Facts, use: _Use) -> Candidate | None:
     """Without custom_bwd, backward takes the state at the call of backward, even after a forward in float32."""
     call, decorator = use.call, use.on_forward
     demoted = [n for n in use.backward if n.policy == "lower_precision" and n.kind == "op" and is_half(n)]
     if use.on_backward or not (demoted and call.backward and decorator and decorator.cast_inputs == "float32"):
         return None
-    return Lead(
+    return Candidate(
         "function-backward-autocast",
         "warning",
         f"{call.name}.forward runs in float32, but its backward has no custom_bwd and is called inside an autocast "
@@ -176,16 +182,16 @@ def _demoted(facts: Facts, use: _Use) -> Lead | None:
         demoted,
         call.backward.around(demoted[0].call.site),
         covers={node.id for node in use.backward},
-        remedy=Remedy("decorators", function=call.name),
+        remedy=CandidateFix("decorators", function=call.name),
     )
 
 
-def _cast_inputs(facts: Facts, use: _Use) -> Lead | None:
+def _cast_inputs(facts: Facts, use: _Use) -> Candidate | None:
     call, decorator = use.call, use.on_forward
     halves = [dtype for dtype in call.dtypes if dtype in HALVES]
     wanted = decorator.cast_inputs if decorator else None
     if decorator and wanted and not call.autocast and any(dtype != wanted for dtype in halves):
-        return Lead(
+        return Candidate(
             "function-cast-inputs-idle",
             "warning" if facts.uses_autocast else "note",
             f"{call.name} asks for {wanted} inputs but got {listing(halves)}: cast_inputs acts only while autocast "
@@ -199,7 +205,7 @@ def _cast_inputs(facts: Facts, use: _Use) -> Lead | None:
     if not (call.autocast and failed and failure and errors.is_of_dtypes(failure)) or failed not in use.nodes:
         return None
     if wanted and len({value.dtype for value in floats(failed.inputs)} - {"float64"}) > 1:
-        return Lead(
+        return Candidate(
             "function-cast-inputs-idle",
             "error",
             f"{failed.call.name} got {errors.operands(facts, failed)}. cast_inputs turns autocast off inside "
@@ -210,7 +216,7 @@ def _cast_inputs(facts: Facts, use: _Use) -> Lead | None:
         )
     if wanted or not halves or any(value.dtype == "float64" for value in failed.inputs):
         return None
-    return Lead(
+    return Candidate(
         "function-needs-cast-inputs",
         "error",
         f"Autocast hands {call.name} its inputs as they come, {listing([d for d in call.dtypes if 'float' in d])}, "
@@ -219,17 +225,19 @@ def _cast_inputs(facts: Facts, use: _Use) -> Lead | None:
         [failed, *use.nodes],
         failure.site,
         covers={failed.id},
-        remedy=Remedy("cast_inputs", function=call.name) if call.has_ctx else None,
+        remedy=CandidateFix("cast_inputs", function=call.name) if call.has_ctx else None,
     )
 
 
-def _advice(facts: Facts, use: _Use) -> Iterator[Lead]:
+def _advice(facts: Facts, use: _Use) -> Iterator[Candidate]:
     name = use.call.name
     for decorator in (use.on_forward, use.on_backward):
         if decorator and decorator.deprecated:
             message = f"{name} uses torch.cuda.amp.{decorator.name}, which is deprecated."
             fix = f'@torch.amp.{decorator.name}(device_type="cuda")'
-            yield Lead("function-deprecated-decorator", "note", message, f"Write:\n{fix}", use.forward, decorator.site)
+            yield Candidate(
+                "function-deprecated-decorator", "note", message, f"Write:\n{fix}", use.forward, decorator.site
+            )
             break
     if use.on_forward and not use.on_backward and use.call.backward and use.call.autocast:
         message = (
@@ -237,11 +245,11 @@ def _advice(facts: Facts, use: _Use) -> Iterator[Lead]:
             "autocast state."
         )
         fix = f"Decorate both:\n{_decorators(facts, use)}"
-        yield Lead("function-backward-autocast", "note", message, fix, use.nodes, use.call.backward.site)
+        yield Candidate("function-backward-autocast", "note", message, fix, use.nodes, use.call.backward.site)
     boundary = next((node for node in use.backward if node.op == f"{name}.backward"), None)
     for cast in facts.readers(boundary) if boundary else ():
         if boundary and cast.reason == "autograd":
-            yield Lead(
+            yield Candidate(
                 "function-gradient-dtype",
                 "note",
                 f"{name}.backward returns a {cast.inputs[0].dtype} gradient for a {cast.outputs[0].dtype} input. "

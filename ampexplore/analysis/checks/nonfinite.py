@@ -17,7 +17,7 @@ from ...model.dtypes import is_float
 from ...model.graph import GRADIENT_STORE, Node, Value, position
 from ..words import listing
 from . import errors, origins, singular
-from .facts import Facts, Lead, base, in_place, read_values
+from .facts import Candidate, Facts, base, in_place, read_values
 from .peaks import is_too_large
 
 CHECKS = tuple(
@@ -55,9 +55,9 @@ class Origin:
         return self.kind in ("overflow", "singular", "input") or self.spoiled is not None
 
 
-def check(facts: Facts) -> Iterator[Lead]:
+def check(facts: Facts) -> Iterator[Candidate]:
     if any(value.nonfinite for node in facts.nodes for value in (*node.inputs, *node.outputs)):
-        yield from _Spread(facts).leads()
+        yield from _Spread(facts).candidates()
     else:
         yield from singular.idle_guards(facts)
 
@@ -74,17 +74,17 @@ class _Spread:
         for node in facts.nodes:
             self._follow(node)
 
-    def leads(self) -> Iterator[Lead]:
+    def candidates(self) -> Iterator[Candidate]:
         self._walk_back_from_results()
         hidden = self._hidden_overflows()
         for origin in self.origins:
-            if lead := self._lead(origin):
-                if hidden and lead.check == "overflow" and origin.reached:
-                    origins.add_hidden(self.facts, lead, hidden)
+            if candidate := self._candidate(origin):
+                if hidden and candidate.check == "overflow" and origin.reached:
+                    origins.add_hidden(self.facts, candidate, hidden)
                     hidden = []
-                lead.covers |= {node.id for node in origin.consequences}
-                lead.nodes += [node for node in origin.consequences if node is not lead.nodes[0]]
-                yield lead
+                candidate.covers |= {node.id for node in origin.consequences}
+                candidate.nodes += [node for node in origin.consequences if node is not candidate.nodes[0]]
+                yield candidate
 
     def _hidden_overflows(self) -> list[Node]:
         """Those that only the float32 run shows, as this one was NaN by then."""
@@ -205,59 +205,63 @@ class _Spread:
         readers = self.facts.readers(node)
         return any(reader.call.phase == "forward" and base(reader) != "detach" for reader in readers)
 
-    def _lead(self, origin: Origin) -> Lead | None:
+    def _candidate(self, origin: Origin) -> Candidate | None:
         facts, node = self.facts, origin.node
         if not origin.reached:
             return self._absorbed(origin) if origin.kind in ("overflow", "constant") else None
         if collective := origins.bringer(facts, node):
             if any(value.nonfinite for value in collective.inputs):
                 return None  # This rank sent one too, and that has its own origin.
-            lead = origins.received(facts, collective)
+            candidate = origins.received(facts, collective)
         elif origin.kind == "overflow":
-            lead = origins.overflow(facts, node)
+            candidate = origins.overflow(facts, node)
         elif origin.kind == "constant":
-            lead = origins.constant(facts, node, origin.spoiled)
+            candidate = origins.constant(facts, node, origin.spoiled)
         elif origin.kind == "input":
-            lead = origins.bad_input(facts, node)
+            candidate = origins.bad_input(facts, node)
         elif origin.kind == "mask":
-            lead = origins.spoiled_mask(facts, node, origin.spoiled or node)
+            candidate = origins.spoiled_mask(facts, node, origin.spoiled or node)
         else:
-            lead = singular.explain(facts, node) or singular.unexplained(facts, node)
+            candidate = singular.explain(facts, node) or singular.unexplained(facts, node)
         reached = [what for what in origin.reached if what != "the loss" or "the output" not in origin.reached]
-        if lead.severity != "note" and (named := sorted(set(reached) - {"the exception"}, reverse=True)):
-            lead.message += f" It reaches {listing(named)}."
+        if candidate.severity != "note" and (named := sorted(set(reached) - {"the exception"}, reverse=True)):
+            candidate.message += f" It reaches {listing(named)}."
         if "the exception" in reached and facts.failure:
-            lead.covers.add(facts.failure_id)
+            candidate.covers.add(facts.failure_id)
         if reached == ["the loss"] and base(node) == "sum" and node.reads[:1] and self._is_output(node.reads[0]):
-            lead.severity = "note"  # Only the value of the `loss=` function is lost.
-        return lead
+            candidate.severity = "note"  # Only the value of the `loss=` function is lost.
+        return candidate
 
     def _is_output(self, node_id: str) -> bool:
         node = self.facts.by_id[node_id]
         makers = {output.node_id for output in self.facts.evidence.outputs}
         return node_id in makers or (node.kind == "view" and any(map(self._is_output, node.reads)))
 
-    def _absorbed(self, origin: Origin) -> Lead | None:
+    def _absorbed(self, origin: Origin) -> Candidate | None:
         numeric = [n for n in origin.absorbers if n.call.phase == origin.node.call.phase and not _tests(n)]
         if not numeric or origin.node.outputs[0].dtype != "float16":
             return None
         divider = next((node for node in numeric if base(node) in _DIVIDERS), None)
         is_constant = origin.kind == "constant"
-        lead = (
+        candidate = (
             origins.constant(self.facts, origin.node, None)
             if is_constant
             else origins.overflow(self.facts, origin.node)
         )
-        if lead.severity == "note" or (is_constant and not divider):
+        if candidate.severity == "note" or (is_constant and not divider):
             return None
         absorber = divider or next((node for node in numeric if is_float(node.outputs[0].dtype)), numeric[0])
         # 1 / (1 + exp(x)) saturates as it should.
         is_harmful = divider is not None and base(origin.node) != "exp"
-        lead.message += f" Then {self.facts.at(absorber)} turns the inf into a finite number, which hides it."
-        lead.severity, lead.if_harmed, lead.if_unharmed = "warning" if is_harmful else "note", "error", "note"
-        lead.nodes.append(absorber)
-        lead.covers |= {origin.node.id, *(node.id for node in numeric)}
-        return lead
+        candidate.message += f" Then {self.facts.at(absorber)} turns the inf into a finite number, which hides it."
+        candidate.severity, candidate.if_harmed, candidate.if_unharmed = (
+            "warning" if is_harmful else "note",
+            "error",
+            "note",
+        )
+        candidate.nodes.append(absorber)
+        candidate.covers |= {origin.node.id, *(node.id for node in numeric)}
+        return candidate
 
 
 def _gravity(origin: Origin) -> tuple[bool, bool, int]:

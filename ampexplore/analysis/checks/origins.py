@@ -9,7 +9,7 @@ from ...model.graph import Node, Value, is_collective, position
 from ..casts import label
 from ..words import figure, listing
 from . import errors, singular
-from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, in_float32, is_half
+from .facts import MATRIX_OPS, Candidate, CandidateFix, Facts, base, floats, in_float32, is_half
 from .peaks import peak_of
 from .rounding import was_upcast
 
@@ -49,7 +49,7 @@ def constant_of(facts: Facts, node: Node) -> tuple[Node, float] | None:
     return None
 
 
-def constant(facts: Facts, node: Node, spoiled: Node | None) -> Lead:
+def constant(facts: Facts, node: Node, spoiled: Node | None) -> Candidate:
     given, value = constant_of(facts, node) or (node, math.inf)
     dtype = node.outputs[0].dtype
     origin = f" from {facts.at(given)}" if given.call.site != node.call.site else ""
@@ -59,7 +59,7 @@ def constant(facts: Facts, node: Node, spoiled: Node | None) -> Lead:
         else ""
     )
     fits = abs(value) <= largest(dtype)
-    return Lead(
+    return Candidate(
         "constant-out-of-range",
         "error",
         f"The constant {figure(value)}{origin} becomes {'-' * (value < 0)}inf in {facts.name(node)}: "
@@ -75,14 +75,14 @@ def constant(facts: Facts, node: Node, spoiled: Node | None) -> Lead:
     )
 
 
-def overflow(facts: Facts, node: Node) -> Lead:
+def overflow(facts: Facts, node: Node) -> Candidate:
     result = next((value for value in node.outputs if value.nonfinite), node.outputs[0])
     peak = peak_of(facts, node)
     limit, name = largest(result.dtype), facts.name(node)
     if result.dtype.startswith("float8"):
         size = f" of up to {figure(peak)}" if peak else ""
         message = f"{name} puts values{size} in {result.dtype}, which cannot hold them."
-        return Lead("overflow", "error", message, "Scale them into the format's range first.", [node])
+        return Candidate("overflow", "error", message, "Scale them into the format's range first.", [node])
     if not is_half(node) or result.dtype == "bfloat16":
         message = f"{name} makes inf or NaN of finite operands, in {result.dtype}."
         if node.kind == "opaque":
@@ -91,7 +91,7 @@ def overflow(facts: Facts, node: Node) -> Lead:
             message += (
                 " That format has float32's range." if is_half(node) else " Half precision has no part in this op."
             )
-        return Lead("nonfinite", "error", message, "Bound its operands, or work with logarithms.", [node])
+        return Candidate("nonfinite", "error", message, "Bound its operands, or work with logarithms.", [node])
     size = f"reaches {figure(peak)}" if peak and peak > limit else "overflows"
     share = f"{result.nonfinite:,} of {result.numel:,} values" if (result.numel or 1) > 1 else "it"
     if node.id in facts.gradients:
@@ -119,28 +119,28 @@ def overflow(facts: Facts, node: Node) -> Lead:
     if node.listed and was_upcast(facts, node):
         message += f" Its operands were converted to float32, but autocast runs {name} in float16 all the same."
     covers = {other.id for other in facts.same_call(node)}
-    return Lead("overflow", "error", message, fix, [node], covers=covers, remedy=in_float32([node]))
+    return Candidate("overflow", "error", message, fix, [node], covers=covers, remedy=in_float32([node]))
 
 
-def add_hidden(facts: Facts, lead: Lead, later: list[Node]) -> None:
-    peaks, first = facts.diagnosis.peaks, lead.nodes[0]
+def add_hidden(facts: Facts, candidate: Candidate, later: list[Node]) -> None:
+    peaks, first = facts.diagnosis.peaks, candidate.nodes[0]
     # What merely passes a large value on overflows for the same reason.
     alike = [node for node in later if base(node) == base(first) or base(node) in MATRIX_OPS]
     if named := [f"{node.call.module or facts.at(node)} ({figure(peaks[node.id])})" for node in alike]:
-        lead.message += f" The float32 run shows that {listing(named)} would overflow too."
-    lead.nodes += alike
-    if lead.remedy:
-        lead.remedy.nodes += tuple(node.id for node in later)
+        candidate.message += f" The float32 run shows that {listing(named)} would overflow too."
+    candidate.nodes += alike
+    if candidate.remedy:
+        candidate.remedy.nodes += tuple(node.id for node in later)
 
 
-def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: str, share: str) -> Lead:
+def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: str, share: str) -> Candidate:
     scale = facts.scale_at(node)
     enough = 2.0 ** math.floor(math.log2(scale * FLOAT16_MAX / max(peak or 0, FLOAT16_MAX * 1.5)))
     message = (
         f"{subject}, and float16 ends at {figure(FLOAT16_MAX)}: {share} {'becomes' if share == 'it' else 'become'} inf."
     )
     if scale > 1 and enough >= 1:
-        return Lead(
+        return Candidate(
             "loss-scale-overflow",
             "note",
             f"{subject} under a loss scale of {figure(scale)}, beyond float16. A GradScaler skips such a step and "
@@ -149,7 +149,7 @@ def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: st
             [node],
         )
     if facts.recording.made_up_loss:
-        return Lead(
+        return Candidate(
             "overflow", "note", f"{message} The loss is made up, so yours may not do this.", "Pass loss=.", [node]
         )
     if (forward := facts.by_id.get(node.forward_id or "")) and singular.is_steep(facts, forward):
@@ -157,23 +157,23 @@ def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: st
             f"The slope of {forward.call.name} is steep near zero. Compute its operand in float32, or use a fused "
             "form:\nx = x.float()"
         )
-        return Lead("overflow", "error", message, fix, [node], remedy=singular.remedy(facts, forward))
-    return Lead(
+        return Candidate("overflow", "error", message, fix, [node], remedy=singular.remedy(facts, forward))
+    return Candidate(
         "overflow",
         "error",
         message,
         "Make the gradient smaller: normalise the targets, average the loss instead of summing it, or multiply it by "
         f"{f'{figure(enough)} or less' if peak else 'a small factor'}. Or use bfloat16, which has float32's range.",
         [node],
-        remedy=Remedy("loss_scale", scale=enough / 16),
+        remedy=CandidateFix("loss_scale", scale=enough / 16),
     )
 
 
-def bad_input(facts: Facts, node: Node) -> Lead:
+def bad_input(facts: Facts, node: Node) -> Candidate:
     value = next(value for value in node.inputs if value.nonfinite)
     what = f"{value.role} {value.name}".strip() or "A tensor from before this run"
     hint = " A conversion to float16 makes inf of anything above 65,504." * (value.dtype == "float16")
-    return Lead(
+    return Candidate(
         "nonfinite-input",
         "error",
         f"{what[0].upper()}{what[1:]} already holds {value.nonfinite:,} inf or NaN when {facts.name(node)} reads "
@@ -195,10 +195,10 @@ def bringer(facts: Facts, node: Node) -> Node | None:
     return next((other for other in facts.upstream(values, only_passes_on) if is_collective(other.op)), None)
 
 
-def received(facts: Facts, collective: Node) -> Lead:
+def received(facts: Facts, collective: Node) -> Candidate:
     rounds = [step for step in facts.recording.scaler_steps if step.first_node <= position(collective)]
     is_skipped = bool(rounds) and rounds[-1].skipped is not False and collective.call.phase != "forward"
-    return Lead(
+    return Candidate(
         "nonfinite-from-other-rank",
         "note" if is_skipped else "error",
         f"This rank gives {collective.short_op} finite values and gets inf or NaN back. Another rank has sent it, "
@@ -208,10 +208,10 @@ def received(facts: Facts, collective: Node) -> Lead:
     )
 
 
-def spoiled_mask(facts: Facts, mask: Node, node: Node) -> Lead:
+def spoiled_mask(facts: Facts, mask: Node, node: Node) -> Candidate:
     source = f" from {facts.at(mask)}" if mask is not node else ""
     is_softmax = "softmax" in base(node) or "attention" in base(node)
-    return Lead(
+    return Candidate(
         "nonfinite",
         "error",
         f"{facts.name(node)} makes NaN of the infinity{source}{', because a whole row is masked' * is_softmax}.",

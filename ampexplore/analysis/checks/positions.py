@@ -9,7 +9,7 @@ from ...model.formats import spacing
 from ...model.graph import Node, Value, position
 from ..words import figure
 from . import errors
-from .facts import Facts, Lead, base, floats, in_float32, is_half, read_values
+from .facts import Candidate, Facts, base, floats, in_float32, is_half, read_values
 from .rounding import was_upcast
 
 CHECKS = ("positions-in-half",)
@@ -24,13 +24,13 @@ _LEAST_SIZE = 64
 _LONGEST_PATH = 40
 
 
-def check(facts: Facts) -> Iterator[Lead]:
+def check(facts: Facts) -> Iterator[Candidate]:
     explained: set[Node] = set()
     forward = [node for node in facts.nodes if node.call.phase == "forward" and node.outputs]
     for node in forward:
-        if lead := _coarse_operand(facts, node):
-            explained.update(lead.nodes)
-            yield lead
+        if candidate := _coarse_operand(facts, node):
+            explained.update(candidate.nodes)
+            yield candidate
     for node in forward:
         if node not in explained and (moved := _whole_numbers_moved(facts, node)):
             yield _merged_neighbours(facts, node, moved)
@@ -57,7 +57,7 @@ def _whole_numbers_moved(facts: Facts, node: Node) -> float:
     return gap / 2 if gap > step else 0.0
 
 
-def _merged_neighbours(facts: Facts, node: Node, moved: float) -> Lead:
+def _merged_neighbours(facts: Facts, node: Node, moved: float) -> Candidate:
     """A count may well be rounded. Positions that are compared with each other, or returned, may not."""
     result, readers = node.outputs[0], list(facts.downstream(node, _is_linear, most=12))
     copies = {node.id}
@@ -70,7 +70,7 @@ def _merged_neighbours(facts: Facts, node: Node, moved: float) -> Lead:
     )
     from_integers = not floats(node.inputs)
     returned = from_integers and any(output.node_id in copies for output in facts.evidence.outputs)
-    return Lead(
+    return Candidate(
         "positions-in-half",
         "warning" if compared or returned or base(node) == "arange" else "note",
         f"{facts.name(node)} puts whole numbers{f' of up to {figure(result.max_abs)}' if result.max_abs else ''} in "
@@ -83,7 +83,7 @@ def _merged_neighbours(facts: Facts, node: Node, moved: float) -> Lead:
     )
 
 
-def _coarse_operand(facts: Facts, reader: Node) -> Lead | None:
+def _coarse_operand(facts: Facts, reader: Node) -> Candidate | None:
     """Starts from an op that needs every digit, and walks back to where the digits went."""
     is_index = reader.kind == "cast" and reader.outputs[0].dtype in ("int64", "int32")
     operands = floats(reader.inputs) if is_index or base(reader) in _PERIODIC else []
@@ -116,7 +116,7 @@ def _coarse_operand(facts: Facts, reader: Node) -> Lead | None:
         if is_index and facts.failed and reader in facts.upstream(facts.failed.inputs, _is_linear)
         else []
     )
-    return Lead(
+    return Candidate(
         check,
         "warning",
         message,

@@ -10,12 +10,12 @@ from ...model.finding import Culprit
 from ...model.graph import Node, principal
 from ..words import figure, listing, percent
 from . import errors
-from .facts import MATRIX_OPS, Facts, Lead, base, floats, in_float32, in_place, is_half, makes_choice
+from .facts import MATRIX_OPS, Candidate, Facts, base, floats, in_float32, in_place, is_half, makes_choice
 
 CHECKS = ("ruinous-rounding", "upcast-undone")
 
 
-def check(facts: Facts) -> Iterator[Lead]:
+def check(facts: Facts) -> Iterator[Candidate]:
     yield from _undone_upcasts(facts)
     yield from _culprit(facts)
 
@@ -28,7 +28,7 @@ def was_upcast(facts: Facts, node: Node) -> bool:
     return any(other.reason == "explicit" and other.outputs[0].dtype == "float32" for other in behind)
 
 
-def _undone_upcasts(facts: Facts) -> Iterator[Lead]:
+def _undone_upcasts(facts: Facts) -> Iterator[Candidate]:
     for node in facts.nodes:
         if node.reason != "explicit" or node.call.phase != "forward" or node.inputs[-1].dtype not in HALVES:
             continue
@@ -39,7 +39,7 @@ def _undone_upcasts(facts: Facts) -> Iterator[Lead]:
             and all(r.reason == "autocast" and is_half(r) for r in readers)
         ):
             cast = readers[0]
-            yield Lead(
+            yield Candidate(
                 "upcast-undone",
                 "note",
                 f"{facts.at(node)} converts to float32, and autocast casts the result straight back to "
@@ -53,7 +53,7 @@ def _undone_upcasts(facts: Facts) -> Iterator[Lead]:
             )
 
 
-def _culprit(facts: Facts) -> Iterator[Lead]:
+def _culprit(facts: Facts) -> Iterator[Candidate]:
     """The lines that `diagnose` has found by running the code with them in float32."""
     culprit = facts.diagnosis.culprit
     if culprit is None or (culprit.harm == "breakage" and not culprit.nodes):
@@ -61,7 +61,7 @@ def _culprit(facts: Facts) -> Iterator[Lead]:
     nodes, harm = [facts.by_id[node_id] for node_id in culprit.nodes], _harm(culprit)
     if not nodes:
         message = f"{harm[0].upper()}{harm[1:]}, and no few lines are to blame."
-        yield Lead(
+        yield Candidate(
             "ruinous-rounding", "note", message, "accuracy() shares the error out, and repair() searches further.", []
         )
         return
@@ -82,7 +82,7 @@ def _culprit(facts: Facts) -> Iterator[Lead]:
             )
     if others := [facts.place(node.call.site) for node in nodes if node.call.site != first.call.site]:
         fix += f"\n# Stay in float32 through {listing(others)}."
-    yield Lead(
+    yield Candidate(
         check,
         "error",
         f"This line rounds to {line[0].outputs[0].dtype}, and {harm}.{how}",

@@ -8,7 +8,7 @@ from ...model.dtypes import HALVES
 from ...model.formats import FLOAT16_TINY, rounded, spacing
 from ...model.graph import Node, Value
 from ..words import figure
-from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, in_float32, is_half
+from .facts import MATRIX_OPS, Candidate, CandidateFix, Facts, base, floats, in_float32, is_half
 
 _AT_ZERO = frozenset("div reciprocal rsqrt sqrt log log2 log10 pow addcdiv xlogy remainder fmod".split())
 _AT_ONE = frozenset("log1p acos asin atanh acosh logit logit_backward erfinv".split())
@@ -37,7 +37,7 @@ def is_steep(facts: Facts, node: Node) -> bool:
     return bool(node.inputs) and is_singular(facts, node) and (base(node) != "div" or len(node.inputs) == 2)
 
 
-def remedy(facts: Facts, node: Node) -> Remedy:
+def remedy(facts: Facts, node: Node) -> CandidateFix:
     """The op in float32, with the elementwise ops that lead to it."""
     return in_float32(n for n in _path(facts, node) if n.call.phase != "backward" and base(n) not in MATRIX_OPS)
 
@@ -46,26 +46,26 @@ def _path(facts: Facts, node: Node) -> list[Node]:
     return [node, *facts.upstream(_operands(node), _passes_on, most=24)]
 
 
-def explain(facts: Facts, node: Node) -> Lead | None:
+def explain(facts: Facts, node: Node) -> Candidate | None:
     """None if no half-precision value lies close behind the operand."""
     path = _path(facts, node)
     halves = [other for other in path if is_half(other) and other.kind != "view"]
     if not halves:
         return None
     event = f"{facts.at(node)} then gives {_gives(facts, node)}"
-    for lead in (*_lost_constants(facts, path, event), *_coarse_operands(facts, path, halves, event)):
-        lead.nodes = list(dict.fromkeys([*lead.nodes, node]))
-        lead.covers, lead.remedy = {other.id for other in path}, remedy(facts, node)
-        return lead
+    for candidate in (*_lost_constants(facts, path, event), *_coarse_operands(facts, path, halves, event)):
+        candidate.nodes = list(dict.fromkeys([*candidate.nodes, node]))
+        candidate.covers, candidate.remedy = {other.id for other in path}, remedy(facts, node)
+        return candidate
     return None
 
 
-def unexplained(facts: Facts, node: Node) -> Lead:
+def unexplained(facts: Facts, node: Node) -> Candidate:
     operand = next(iter(_operands(node)), None)
     span = ""
     if operand and operand.low is not None and operand.high is not None:
         span = f", which runs from {figure(operand.low)} to {figure(operand.high)}"
-    return Lead(
+    return Candidate(
         "nonfinite",
         "error",
         f"{facts.name(node)} gives {_gives(facts, node)} at the edge of its domain, for a finite operand{span}.",
@@ -74,7 +74,7 @@ def unexplained(facts: Facts, node: Node) -> Lead:
     )
 
 
-def idle_guards(facts: Facts) -> Iterator[Lead]:
+def idle_guards(facts: Facts) -> Iterator[Candidate]:
     """An eps that is zero, where this batch happens not to need it."""
     for node_id, scalars in facts.evidence.scalars.items():
         node = facts.by_id[node_id]
@@ -86,7 +86,7 @@ def idle_guards(facts: Facts) -> Iterator[Lead]:
                     f"The eps of {figure(eps)} in {node.call.name} is 0 in float16. No zero reached "
                     f"{guarded.call.name} this time."
                 )
-                yield Lead("eps-lost", "note", message, _eps_fix(node), [node, guarded])
+                yield Candidate("eps-lost", "note", message, _eps_fix(node), [node, guarded])
 
 
 def _operands(node: Node) -> list[Value]:
@@ -116,12 +116,12 @@ def _constants(facts: Facts, node: Node) -> Iterator[float]:
             yield value.low
 
 
-def _lost_constants(facts: Facts, path: list[Node], event: str) -> Iterator[Lead]:
+def _lost_constants(facts: Facts, path: list[Node], event: str) -> Iterator[Candidate]:
     near_one = base(path[0]) in _AT_ONE
     for node in path:
         if is_half(node) and (loss := _loss(facts, node, near_one)):
             dtype = node.outputs[0].dtype
-            yield Lead(
+            yield Candidate(
                 "eps-lost",
                 "error",
                 f"{loss} in {dtype}, so it guards nothing: {event}.",
@@ -175,7 +175,7 @@ def _exactly(value: float) -> str:
     return f"{whole} {'+' if value > whole else '-'} {abs(value - whole):.1g}"
 
 
-def _coarse_operands(facts: Facts, path: list[Node], halves: list[Node], event: str) -> Iterator[Lead]:
+def _coarse_operands(facts: Facts, path: list[Node], halves: list[Node], event: str) -> Iterator[Candidate]:
     node, check = path[0], "rounded-to-singularity"
     upcast = "Convert to float32 before this value is computed, not after:\nx = x.float()"
     for other in halves:
@@ -187,7 +187,7 @@ def _coarse_operands(facts: Facts, path: list[Node], halves: list[Node], event: 
             fused = {"sigmoid": "F.logsigmoid(x), or a loss with logits", "_softmax": "F.log_softmax(x, dim)"}.get(name)
             fix = f"Use the fused form, {fused}. Or c{upcast[1:]}" if fused and "log" in base(node) else upcast
             message = f"{facts.at(other)} rounds to exactly {end} in {result.dtype}, and {event}."
-            yield Lead(check, "error", message, fix, [node, other])
+            yield Candidate(check, "error", message, fix, [node, other])
         if name in ("sub", "add") and len(floats(other.inputs)) == 2 and result.low <= 0 and not _near_one(path[:1]):
             size = min(value.max_abs or 0 for value in floats(other.inputs))
             is_sum_of_positives = name == "add" and all((value.low or 0) >= 0 for value in other.inputs)
@@ -201,12 +201,12 @@ def _coarse_operands(facts: Facts, path: list[Node], halves: list[Node], event: 
                     "Compute the terms in float32, with autocast off for any product, or use a form that does not "
                     "cancel."
                 )
-                yield Lead("cancellation", "error", message, fix, [other])
+                yield Candidate("cancellation", "error", message, fix, [other])
         if result.dtype == "float16" and result.low == 0 and (other.outputs[0].flushed or _underflows(other)):
             message = (
                 f"{facts.at(other)} falls below {figure(FLOAT16_TINY)}, the least float16, and becomes 0: {event}."
             )
-            yield Lead("underflow", "error", message, upcast, [other])
+            yield Candidate("underflow", "error", message, upcast, [other])
     operand = next(iter(_operands(node)), None)
     if operand and operand.max_abs and _near_one(path[:1]) and 1 <= operand.max_abs <= 1.05:
         source = next((other for other in halves if other is not node), node)
@@ -214,7 +214,7 @@ def _coarse_operands(facts: Facts, path: list[Node], halves: list[Node], event: 
             f"Rounding to {source.outputs[0].dtype} in {facts.at(source)} takes a value to {operand.max_abs:.5g}: "
             f"{event}."
         )
-        yield Lead(
+        yield Candidate(
             check,
             "error",
             message,

@@ -10,7 +10,7 @@ from ...model.graph import Node, Scope, position
 from ..casts import label
 from ..words import listing, percent
 from . import errors
-from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, is_half
+from .facts import MATRIX_OPS, Candidate, CandidateFix, Facts, base, is_half
 
 CHECKS = (
     "autocast-wrong-device",
@@ -21,14 +21,14 @@ CHECKS = (
 )
 
 
-def check(facts: Facts) -> Iterator[Lead]:
+def check(facts: Facts) -> Iterator[Candidate]:
     yield from _other_device(facts)
     yield from _backward_inside(facts)
     yield from _stale_cache(facts)
     yield from _checkpoint_cache(facts) or _recomputation(facts)
 
 
-def _other_device(facts: Facts) -> Iterator[Lead]:
+def _other_device(facts: Facts) -> Iterator[Candidate]:
     settings = facts.settings
     for region in facts.evidence.regions:
         if region.device in (settings.device, settings.rules):
@@ -42,7 +42,7 @@ def _other_device(facts: Facts) -> Iterator[Lead]:
             if not region.enabled:
                 outcome = f"autocast stays on, and {affected[0].call.name} runs {what}"
             hint = f'\n# If the code is meant for {region.device}, capture it with rules="{region.device}".'
-            yield Lead(
+            yield Candidate(
                 "autocast-wrong-device",
                 "warning",
                 f"This region is for {region.device} and the tensors are on {settings.rules}, so {outcome}.",
@@ -63,7 +63,7 @@ def _defies(region: Region, node: Node) -> bool:
     return node.policy == "lower_precision" and node.kind == "op"
 
 
-def _backward_inside(facts: Facts) -> Iterator[Lead]:
+def _backward_inside(facts: Facts) -> Iterator[Candidate]:
     """Built-in backward ops follow the state at the call of backward, whatever their forward ran in."""
     inside = [n for n in facts.nodes if n.call.phase == "backward" and n.autocast and not n.call.group and n.forward_id]
     if not inside:
@@ -85,10 +85,10 @@ def _backward_inside(facts: Facts) -> Iterator[Lead]:
             "Backward is called inside the autocast region. That changes no matrix op here, but it would "
             "differentiate any float32 block in half precision."
         )
-        yield Lead("backward-inside-autocast", "note", message, fix, inside[:1], site)
+        yield Candidate("backward-inside-autocast", "note", message, fix, inside[:1], site)
         return
     forward, calls_demoted = facts.by_id[first.forward_id or ""], {node.call for node in demoted}
-    yield Lead(
+    yield Candidate(
         "backward-inside-autocast",
         "warning",
         f"Backward is called inside the autocast region, so {facts.at(forward)}, which ran in "
@@ -97,11 +97,11 @@ def _backward_inside(facts: Facts) -> Iterator[Lead]:
         demoted,
         site,
         covers={node.id for node in inside if node.call in calls_demoted},
-        remedy=Remedy("backward_outside") if facts.settings.backward_in_autocast and not site else None,
+        remedy=CandidateFix("backward_outside") if facts.settings.backward_in_autocast and not site else None,
     )
 
 
-def _stale_cache(facts: Facts) -> Iterator[Lead]:
+def _stale_cache(facts: Facts) -> Iterator[Candidate]:
     for stale in facts.evidence.stale_casts:
         node, cast, write = (
             facts.by_id[stale.node_id],
@@ -109,7 +109,7 @@ def _stale_cache(facts: Facts) -> Iterator[Lead]:
             facts.by_id.get(stale.write_id or ""),
         )
         change = f"is overwritten by {facts.at(write)}" if write else "is given new data"
-        yield Lead(
+        yield Candidate(
             "stale-weight-cache",
             "error",
             f"{label(cast.inputs[0], facts.recording)} {change} inside an autocast region, and {facts.at(node)} "
@@ -120,7 +120,7 @@ def _stale_cache(facts: Facts) -> Iterator[Lead]:
         )
 
 
-def _checkpoint_cache(facts: Facts) -> list[Lead]:
+def _checkpoint_cache(facts: Facts) -> list[Candidate]:
     """Forward takes a weight's cast from the cache; the recomputation, in a new region, makes it again."""
     failure = facts.failure
     if not failure or failure.phase == "forward" or "checkpoint" not in (failure.kind + failure.message).lower():
@@ -134,7 +134,7 @@ def _checkpoint_cache(facts: Facts) -> list[Lead]:
         return []
     node = here[0] if here else hits[-1]
     weight = label(facts.by_id[node.reused[0]].inputs[0], facts.recording)
-    lead = Lead(
+    candidate = Candidate(
         "checkpoint-weight-cache",
         "error",
         f"{node.call.name} took the cast of {weight} from autocast's cache in forward, and casts it anew when it is "
@@ -143,10 +143,10 @@ def _checkpoint_cache(facts: Facts) -> list[Lead]:
         [node, *filter(None, [facts.failed])],
         covers={facts.failure_id},
     )
-    return [lead]
+    return [candidate]
 
 
-def _recomputation(facts: Facts) -> Iterator[Lead]:
+def _recomputation(facts: Facts) -> Iterator[Candidate]:
     """Compares each recomputed matrix op with those of the same place and shape in forward."""
     again = [n for n in facts.nodes if n.call.phase == "recompute" and n.kind == "op" and n.outputs]
     if not again:
@@ -171,7 +171,7 @@ def _recomputation(facts: Facts) -> Iterator[Lead]:
                 fix = (
                     f"Give {owner} custom_fwd and custom_bwd, or use torch.utils.checkpoint, which restores the state."
                 )
-            yield Lead(
+            yield Candidate(
                 "recompute-differs",
                 "warning",
                 f"{node.call.name} gave {twin.outputs[0].dtype} in forward, {before}, and gives {now} when it is "

@@ -10,7 +10,7 @@ from ...model.evidence import Event
 from ...model.graph import GRADIENT_STORE, Node
 from ..words import figure, listing
 from . import errors
-from .facts import Facts, Lead, base, in_place
+from .facts import Candidate, Facts, base, in_place
 
 CHECKS = ("scaler-half-parameters", "clip-before-unscale", "step-without-unscale", "scaler-order")
 
@@ -18,7 +18,7 @@ _ORDER = "scaler.scale(loss).backward()\nscaler.unscale_(optimizer)\n{}scaler.st
 _OUT_OF_ORDER = re.compile(r"last update\(\)|being called after step|No inf checks were recorded|but _\w+ is None")
 
 
-def check(facts: Facts) -> Iterator[Lead]:
+def check(facts: Facts) -> Iterator[Candidate]:
     yield from _refusal(facts)
     events = facts.evidence.events
     ends = [event.position for event in events[1:]] + [len(facts.nodes)]
@@ -58,7 +58,7 @@ def _gradients(facts: Facts, start: int, end: int) -> set[str]:
     return found
 
 
-def _refusal(facts: Facts) -> Iterator[Lead]:
+def _refusal(facts: Facts) -> Iterator[Candidate]:
     failure = facts.failure
     if failure is None:
         return
@@ -69,7 +69,7 @@ def _refusal(facts: Facts) -> Iterator[Lead]:
         ]
         names = listing([n.outputs[0].name.removesuffix(".grad") or "a parameter" for n in stores] or ["a parameter"])
         dtype = stores[0].outputs[0].dtype if stores else "float16"
-        yield Lead(
+        yield Candidate(
             "scaler-half-parameters",
             "error",
             f"GradScaler cannot unscale {dtype} gradients, and those of {names} are {dtype} because the parameters "
@@ -85,10 +85,10 @@ def _refusal(facts: Facts) -> Iterator[Lead]:
         calls = [event.kind for event in facts.evidence.events if event.kind != "optimizer"]
         message = f"{errors.quoted(failure)}. The last calls were: {', '.join(calls[-8:])}."
         fix = f"Call them in this order, once for each step:\n{_ORDER.format('')}"
-        yield Lead("scaler-order", "error", message, fix, [], failure.site, "optimizer", covers)
+        yield Candidate("scaler-order", "error", message, fix, [], failure.site, "optimizer", covers)
 
 
-def _clipped(facts: Facts, start: int, end: int) -> Iterator[Lead]:
+def _clipped(facts: Facts, start: int, end: int) -> Iterator[Candidate]:
     gradients = _gradients(facts, start, end)
     for node in facts.nodes[start:end]:
         if node.id not in gradients or not in_place(node) or node.call.phase == "backward":
@@ -98,7 +98,7 @@ def _clipped(facts: Facts, start: int, end: int) -> Iterator[Lead]:
         if bound is not None and scale > 1 and bound < scale / 16:
             factor = next((value.high for value in node.inputs[1:] if value.numel == 1), None)
             harm = f" They shrink to {figure(factor)} of their size." if factor and factor < 1 else ""
-            yield Lead(
+            yield Candidate(
                 "clip-before-unscale",
                 "error" if harm else "warning",
                 f"The gradients are clipped while they are still multiplied by the loss scale of {figure(scale)}"
@@ -123,7 +123,7 @@ def _bound(facts: Facts, write: Node, gradients: set[str]) -> float | None:
     return next((abs(c) for node in behind if base(node) == "mul" for c in facts.scalars(node).values()), 0.0)
 
 
-def _never_unscaled(facts: Facts, backward: Event, step: Event, end: int) -> Iterator[Lead]:
+def _never_unscaled(facts: Facts, backward: Event, step: Event, end: int) -> Iterator[Candidate]:
     gradients = _gradients(facts, backward.position, step.position)
     between = facts.nodes[backward.position : step.position]
     by_hand = any(n.call.phase == "forward" and base(n) in ("mul", "div") and gradients & set(n.reads) for n in between)
@@ -133,7 +133,7 @@ def _never_unscaled(facts: Facts, backward: Event, step: Event, end: int) -> Ite
         if node.call.phase == "optimizer" and gradients & set(node.reads)
     ]
     if readers and not by_hand and (scale := facts.scale_at(readers[0])) != 1:
-        yield Lead(
+        yield Candidate(
             "step-without-unscale",
             "error",
             f"The optimizer steps on gradients that are still multiplied by the loss scale of {figure(scale)}, and "
@@ -144,11 +144,11 @@ def _never_unscaled(facts: Facts, backward: Event, step: Event, end: int) -> Ite
         )
 
 
-def _never_scaled(facts: Facts, backward: Event, unscale: Event, end: int) -> Iterator[Lead]:
+def _never_scaled(facts: Facts, backward: Event, unscale: Event, end: int) -> Iterator[Candidate]:
     gradients = _gradients(facts, backward.position, unscale.position)
     for node in facts.nodes[unscale.position : end]:
         if "unscale" in node.op and gradients & set(node.reads) and (scale := facts.scale_at(node)) != 1:
-            yield Lead(
+            yield Candidate(
                 "scaler-order",
                 "error",
                 f"This loss is not scaled, and the scaler divides its gradients by {figure(scale)} all the same.",
@@ -160,7 +160,7 @@ def _never_scaled(facts: Facts, backward: Event, unscale: Event, end: int) -> It
             return
 
 
-def _accumulated_after_unscale(facts: Facts, backward: Event, end: int) -> Iterator[Lead]:
+def _accumulated_after_unscale(facts: Facts, backward: Event, end: int) -> Iterator[Candidate]:
     for node in facts.nodes[backward.position : end]:
         if node.call.phase == "optimizer":
             return
@@ -170,7 +170,7 @@ def _accumulated_after_unscale(facts: Facts, backward: Event, end: int) -> Itera
                 unscales = [
                     e for e in facts.evidence.events if e.kind == "unscale_" and e.position <= backward.position
                 ]
-                yield Lead(
+                yield Candidate(
                     "scaler-order",
                     "error",
                     f"The gradients are unscaled here, and the backward at {facts.place(backward.site)} then adds "

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ...model.formats import spacing
 from ...model.graph import GRADIENT_STORE, Node, Value
 from ..words import figure, listing
-from .facts import Facts, Lead, base, in_float32, in_place, is_half
+from .facts import Candidate, Facts, base, in_float32, in_place, is_half
 
 CHECKS = ("accumulation-stalls", "update-rounds-away")
 
@@ -16,10 +16,14 @@ _ADDERS = frozenset("add sub lerp addcmul addcdiv".split())
 _LEAST_TERMS = 8
 
 
-def check(facts: Facts) -> Iterator[Lead]:
+def check(facts: Facts) -> Iterator[Candidate]:
     updates = list(_stalled_updates(facts))
     yield from updates
-    yield from (lead for lead in _stalled_sums(facts) if not any(lead.nodes[0].id in other.covers for other in updates))
+    yield from (
+        candidate
+        for candidate in _stalled_sums(facts)
+        if not any(candidate.nodes[0].id in other.covers for other in updates)
+    )
 
 
 def _terms(facts: Facts, node: Node) -> Iterator[tuple[Value, float]]:
@@ -49,7 +53,7 @@ def _adders(facts: Facts) -> Iterator[Node]:
     return (node for node in facts.nodes if is_half(node) and node.inputs and base(node) in _ADDERS)
 
 
-def _stalled_sums(facts: Facts) -> Iterator[Lead]:
+def _stalled_sums(facts: Facts) -> Iterator[Candidate]:
     """Terms may rightly be too small to count, as a series' last are. Together they must amount to something."""
     chain_of: dict[str, list[tuple[Node, float]]] = {}
     chains = []
@@ -70,7 +74,7 @@ def _stalled_sums(facts: Facts) -> Iterator[Lead]:
         if len(stalled) >= _LEAST_TERMS and lost / (len(stalled) ** 0.5 if signed else 1) > 0.05 * total_size > 0:
             node = stalled[0]
             by_engine = node.call.phase == "backward" and not node.call.group
-            yield Lead(
+            yield Candidate(
                 "accumulation-stalls",
                 "warning",
                 f"{'Autograd sums a gradient' if by_engine else 'A sum is kept'} in {result.dtype}, whose numbers are "
@@ -88,7 +92,7 @@ def _stalled_sums(facts: Facts) -> Iterator[Lead]:
             )
 
 
-def _stalled_updates(facts: Facts) -> Iterator[Lead]:
+def _stalled_updates(facts: Facts) -> Iterator[Candidate]:
     """Weights and running averages that are stored in half precision, and changed by less than it can show."""
     by_line: dict[object, list[tuple[Node, Value, float]]] = defaultdict(list)
     for node in _adders(facts):
@@ -106,7 +110,7 @@ def _stalled_updates(facts: Facts) -> Iterator[Lead]:
         if 2 * sum(total.numel or 0 for _, total, _ in stalled) > sum(total.numel or 0 for _, total, _ in updates):
             node, total, term = max(stalled, key=lambda update: update[1].numel or 0)
             names = [(_updated_state(facts, n) or value).name or "a stored tensor" for n, value, _ in stalled]
-            yield Lead(
+            yield Candidate(
                 "update-rounds-away",
                 "warning",
                 f"The update to {listing(names)} is near {figure(term)}, and {total.dtype} numbers are "

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ...model.formats import FLOAT16_TINY
 from ...model.graph import GRADIENT_STORE, Node
 from ..words import figure, listing
-from .facts import MATRIX_OPS, Facts, Lead, Remedy, base, floats, read_values
+from .facts import MATRIX_OPS, Candidate, CandidateFix, Facts, base, floats, read_values
 
 CHECKS = ("gradient-underflow",)
 
@@ -18,7 +18,7 @@ _FAINT = 64 * FLOAT16_TINY
 _ROOMY = 2.0**10  # Where a loss scale should put the greatest gradient.
 
 
-def check(facts: Facts) -> Iterator[Lead]:
+def check(facts: Facts) -> Iterator[Candidate]:
     backward = [node for node in facts.nodes if node.call.phase == "backward" and floats(node.outputs)]
     halves = [node for node in backward if node.outputs[0].dtype == "float16" and node.outputs[0].max_abs is not None]
     if not halves or any(value.nonfinite for node in halves for value in node.outputs):
@@ -33,21 +33,21 @@ def check(facts: Facts) -> Iterator[Lead]:
         if any(len(store.outputs[0].shape) > 1 for store in lost) or len(lost) == len(stores):
             names = listing([store.outputs[0].name.removesuffix(".grad") or "a parameter" for store in lost])
             nothing = not any(store.outputs[0].max_abs for store in lost)
-            lead = _lead(
+            candidate = _candidate(
                 facts, origin, halves, f"The gradients of {names} are {'all zero' if nothing else 'mostly lost'}."
             )
-            lead.severity = (
+            candidate.severity = (
                 "note" if facts.recording.made_up_loss else "error" if 2 * len(lost) >= len(stores) else "warning"
             )
-            lead.nodes += lost
-            yield lead
+            candidate.nodes += lost
+            yield candidate
     faint = (n for n in halves if n.kind != "view" and n.id not in noise and 0 < (n.outputs[0].typical or 0) < _FAINT)
     mixed = facts.diagnosis.mixed
     is_cleared = mixed is not None and mixed.grad_error is not None and mixed.grad_error < 0.01
     if not (victims or is_cleared or facts.recording.made_up_loss) and (first := next(faint, None)):
-        lead = _lead(facts, first, halves, "Smaller elements lose their digits or become zero.")
-        lead.if_harmed = "warning"
-        yield lead
+        candidate = _candidate(facts, first, halves, "Smaller elements lose their digits or become zero.")
+        candidate.if_harmed = "warning"
+        yield candidate
 
 
 def _starved(facts: Facts, backward: list[Node]) -> tuple[dict[str, Node], set[str]]:
@@ -84,7 +84,7 @@ def _expected(facts: Facts, node: Node, incoming: float) -> float:
     return max(sizes, default=0.0) if node.kind == "cast" else incoming
 
 
-def _lead(facts: Facts, node: Node, halves: list[Node], consequence: str) -> Lead:
+def _candidate(facts: Facts, node: Node, halves: list[Node], consequence: str) -> Candidate:
     source = node.inputs[-1] if node.kind == "cast" else node.outputs[0]
     scale = facts.scale_at(node)
     greatest = max(max(other.outputs[0].max_abs or 0 for other in halves), source.max_abs or 0, FLOAT16_TINY)
@@ -107,12 +107,12 @@ def _lead(facts: Facts, node: Node, halves: list[Node], consequence: str) -> Lea
             "No loss scale has room for both this gradient and the greatest. Use bfloat16, or keep this part in "
             "float32."
         )
-    return Lead(
+    return Candidate(
         "gradient-underflow",
         "note",
         f"The gradient {size} in {facts.name(node)}, {given}, and the least float16 is {figure(FLOAT16_TINY)}. "
         f"{consequence}{' The loss is made up.' * facts.recording.made_up_loss}",
         fix,
         [node],
-        remedy=Remedy("loss_scale", scale=better) if better > scale else None,
+        remedy=CandidateFix("loss_scale", scale=better) if better > scale else None,
     )

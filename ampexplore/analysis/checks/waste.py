@@ -9,7 +9,7 @@ from ...model.dtypes import HALVES, bits
 from ...model.graph import Node, Site
 from ..casts import label
 from ..words import size
-from .facts import Facts, Lead, floats, is_half
+from .facts import Candidate, Facts, floats, is_half
 
 CHECKS = ("promotion", "repeated-cast")
 
@@ -18,19 +18,21 @@ _LEAST_BYTES = 64
 _LEAST_SHARE = 0.02  # Of all the bytes that forward writes.
 
 
-def check(facts: Facts) -> Iterator[Lead]:
+def check(facts: Facts) -> Iterator[Candidate]:
     forward = [n for n in facts.nodes if n.call.phase == "forward" and n.kind in ("op", "cast") and n.outputs]
     forward = [node for node in forward if not node.may_differ]
     least = max(_LEAST_BYTES, _LEAST_SHARE * sum(map(_bytes, forward)))
-    for leads in (_promotions(facts, forward), _repeated_casts(facts, forward)):
-        yield from sorted((lead for lead in leads if lead.weight > least), key=lambda lead: -lead.weight)[:_MOST]
+    for candidates in (_promotions(facts, forward), _repeated_casts(facts, forward)):
+        yield from sorted(
+            (candidate for candidate in candidates if candidate.weight > least), key=lambda candidate: -candidate.weight
+        )[:_MOST]
 
 
 def _bytes(node: Node) -> int:
     return node.outputs[0].nbytes or 0
 
 
-def _promotions(facts: Facts, forward: list[Node]) -> Iterator[Lead]:
+def _promotions(facts: Facts, forward: list[Node]) -> Iterator[Candidate]:
     """A promotion is charged with the wide results that follow from it, up to the cast that narrows them again."""
     source: dict[str, Node] = {}
     widened: dict[Site | None, list[Node]] = defaultdict(list)
@@ -63,7 +65,7 @@ def _promotions(facts: Facts, forward: list[Node]) -> Iterator[Lead]:
         decider = next((value for value in first.inputs if value.dtype == wide), None)
         extra = sum(_bytes(node) if is_half(node) else _bytes(node) // 2 for node in nodes)
         cause = f"{label(decider, facts.recording)} is {wide}" if decider else f"another operand is {wide}"
-        yield Lead(
+        yield Candidate(
             "promotion",
             "note",
             f"{first.call.name} widens {narrow_dtype} to {wide} because {cause}. With what follows from it, "
@@ -75,7 +77,7 @@ def _promotions(facts: Facts, forward: list[Node]) -> Iterator[Lead]:
         )
 
 
-def _repeated_casts(facts: Facts, forward: list[Node]) -> Iterator[Lead]:
+def _repeated_casts(facts: Facts, forward: list[Node]) -> Iterator[Candidate]:
     casts: dict[object, list[Node]] = defaultdict(list)
     for node in forward:
         if node.short_op == "_to_copy" and node.reason and floats(node.inputs) and floats(node.outputs):
@@ -95,7 +97,7 @@ def _repeated_casts(facts: Facts, forward: list[Node]) -> Iterator[Lead]:
         fix = f"Convert it once, before its uses:\nx = x.to(torch.{dtype})"
         if origin.role in ("parameter", "buffer") and cast.reason == "autocast":
             fix = f"Store weights that are not being trained in {dtype}:\nmodule.to(torch.{dtype})"
-        yield Lead(
+        yield Candidate(
             "repeated-cast",
             "note",
             f"{label(cast.inputs[0], facts.recording)} is cast to {dtype} {len(largest):,} times; the repeats on this "

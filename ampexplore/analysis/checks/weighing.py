@@ -1,4 +1,4 @@
-"""Weighs leads against each other and against the runs of `diagnose`, so that one cause is one finding."""
+"""Weighs candidates against each other and against the runs of `diagnose`, so that one cause is one finding."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from . import (
     underflow,
     waste,
 )
-from .facts import HARMLESS_ERROR, Facts, Lead
+from .facts import HARMLESS_ERROR, Candidate, Facts
 
-# A lead can be the consequence only of one that comes before it here.
+# A candidate can be the consequence only of one that comes before it here.
 FAMILIES = (functions, state, step, nonfinite, underflow, positions, sums, rounding, errors, compiler, waste)
 
 
@@ -46,78 +46,82 @@ def cures(before: Trial, after: Trial, dtype: str) -> bool:
     )
 
 
-def weighed(facts: Facts) -> list[Lead]:
-    kept: list[Lead] = []
-    cause_of: dict[str, Lead] = {}
-    found = _merged(facts, (lead for family in FAMILIES for lead in family.check(facts)))
+def weighed(facts: Facts) -> list[Candidate]:
+    kept: list[Candidate] = []
+    cause_of: dict[str, Candidate] = {}
+    found = _merged(facts, (candidate for family in FAMILIES for candidate in family.check(facts)))
     functions.prefer_cast_inputs(facts, found)
-    # These say that something broke and not why, so any other lead may be their cause.
-    for lead in sorted(found, key=lambda lead: lead.check in bisection.UNEXPLAINED or lead.check in errors.CHECKS):
-        _judge(facts, lead)
-        is_exception = lead.check in errors.CHECKS
-        symptom = facts.failure_id if is_exception else lead.nodes[0].id if lead.nodes else ""
-        cause = cause_of.get(symptom) if lead.severity != "note" else None
-        if cause and cause.check != lead.check:
-            _absorb(facts, cause, lead, is_exception)
+    # These say that something broke and not why, so any other candidate may be their cause.
+    for candidate in sorted(
+        found, key=lambda candidate: candidate.check in bisection.UNEXPLAINED or candidate.check in errors.CHECKS
+    ):
+        _judge(facts, candidate)
+        is_exception = candidate.check in errors.CHECKS
+        symptom = facts.failure_id if is_exception else candidate.nodes[0].id if candidate.nodes else ""
+        cause = cause_of.get(symptom) if candidate.severity != "note" else None
+        if cause and cause.check != candidate.check:
+            _absorb(facts, cause, candidate, is_exception)
         else:
-            kept.append(cause := lead)
+            kept.append(cause := candidate)
         if cause.severity != "note" or cause.if_harmed:
-            cause_of |= {node_id: cause for node_id in lead.covers if node_id not in cause_of}
-    return sorted(kept, key=lambda lead: _rank(facts, lead))
+            cause_of |= {node_id: cause for node_id in candidate.covers if node_id not in cause_of}
+    return sorted(kept, key=lambda candidate: _rank(facts, candidate))
 
 
-def _merged(facts: Facts, found: Iterable[Lead]) -> list[Lead]:
-    """One fault on one line is one lead, however many layers and steps run that line."""
-    same: dict[object, list[Lead]] = {}
-    for lead in found:
-        place = None if lead.check == "loss-scale-overflow" else _site(lead)
-        same.setdefault((lead.check, lead.severity == "note", place), []).append(lead)
+def _merged(facts: Facts, found: Iterable[Candidate]) -> list[Candidate]:
+    """One fault on one line is one candidate, however many layers and steps run that line."""
+    same: dict[object, list[Candidate]] = {}
+    for candidate in found:
+        place = None if candidate.check == "loss-scale-overflow" else _site(candidate)
+        same.setdefault((candidate.check, candidate.severity == "note", place), []).append(candidate)
     for group in same.values():
-        group.sort(key=lambda lead: SEVERITIES.index(lead.severity))
+        group.sort(key=lambda candidate: SEVERITIES.index(candidate.severity))
     for first, *rest in same.values():
-        modules = [lead.nodes[0].call.module for lead in rest if lead.nodes]
+        modules = [candidate.nodes[0].call.module for candidate in rest if candidate.nodes]
         if (
             first.nodes
             and first.severity != "note"
             and (others := [m for m in modules if m and m != first.nodes[0].call.module])
         ):
             first.message += f" The same happens in {listing(others)}."
-        first.nodes = list(dict.fromkeys(node for lead in (first, *rest) for node in lead.nodes))
-        for lead in rest:
-            first.covers |= lead.covers
-            first.weight += lead.weight
-            if first.remedy and lead.remedy:
-                first.remedy.nodes += lead.remedy.nodes
+        first.nodes = list(dict.fromkeys(node for candidate in (first, *rest) for node in candidate.nodes))
+        for candidate in rest:
+            first.covers |= candidate.covers
+            first.weight += candidate.weight
+            if first.remedy and candidate.remedy:
+                first.remedy.nodes += candidate.remedy.nodes
     return [group[0] for group in same.values()]
 
 
-def _judge(facts: Facts, lead: Lead) -> None:
+def _judge(facts: Facts, candidate: Candidate) -> None:
     """Let the comparison with float32 settle what the ops alone leave open."""
     diagnosis, dtype = facts.diagnosis, facts.settings.dtype
     mixed, float32 = diagnosis.mixed, diagnosis.float32
     if not (mixed and float32):
         return
-    if (trial := _trial(facts, lead)) and cures(mixed, trial, dtype):
-        lead.severity = lead.if_harmed or lead.severity
+    if (trial := _trial(facts, candidate)) and cures(mixed, trial, dtype):
+        candidate.severity = candidate.if_harmed or candidate.severity
         if mixed.failure:
-            lead.covers.add(facts.failure_id)
-    elif lead.if_unharmed and mixed.output_error is not None and is_healthy(mixed, dtype):
-        lead.severity = lead.if_unharmed
-    if mixed.failure and diagnosis.compiled and not diagnosis.compiled.failure and _stops(facts, lead):
-        lead.message += " Compiled, the code runs through, which hides the fault."
-    is_born_here = lead.check in nonfinite.CHECKS and lead.check != "nonfinite-input" and lead.severity == "error"
+            candidate.covers.add(facts.failure_id)
+    elif candidate.if_unharmed and mixed.output_error is not None and is_healthy(mixed, dtype):
+        candidate.severity = candidate.if_unharmed
+    if mixed.failure and diagnosis.compiled and not diagnosis.compiled.failure and _stops(facts, candidate):
+        candidate.message += " Compiled, the code runs through, which hides the fault."
+    is_born_here = (
+        candidate.check in nonfinite.CHECKS and candidate.check != "nonfinite-input" and candidate.severity == "error"
+    )
     if is_born_here and not (mixed.sound or mixed.failure or float32.failure):
         if (mixed.finite_outputs, mixed.finite_gradients) == (float32.finite_outputs, float32.finite_gradients):
-            lead.message += " The float32 run has inf or NaN too, so more precision alone will not mend it."
-        elif lead.check == "nonfinite":
-            lead.message += " The float32 run is finite: rounding earlier on has brought the operand there."
+            candidate.message += " The float32 run has inf or NaN too, so more precision alone will not mend it."
+        elif candidate.check == "nonfinite":
+            candidate.message += " The float32 run is finite: rounding earlier on has brought the operand there."
 
 
-def _trial(facts: Facts, lead: Lead) -> Trial | None:
-    return facts.diagnosis.trials.get(lead.nodes[0].id) if lead.nodes and lead.remedy else None
+def _trial(facts: Facts, candidate: Candidate) -> Trial | None:
+    return facts.diagnosis.trials.get(candidate.nodes[0].id) if candidate.nodes and candidate.remedy else None
 
 
-def _absorb(facts: Facts, cause: Lead, consequence: Lead, is_exception: bool) -> None:
+def _absorb(facts: Facts, cause: Candidate, consequence: Candidate, is_exception: bool) -> None:
     cause.severity = min(cause.severity, consequence.severity, key=SEVERITIES.index)
     if is_exception and facts.failure:
         said, place = errors.quoted(facts.failure), facts.place(facts.failure.site)
@@ -137,48 +141,51 @@ def _absorb(facts: Facts, cause: Lead, consequence: Lead, is_exception: bool) ->
     cause.nodes = list(dict.fromkeys([*cause.nodes, *consequence.nodes]))
 
 
-def _rank(facts: Facts, lead: Lead) -> tuple[float, ...]:
+def _rank(facts: Facts, candidate: Candidate) -> tuple[float, ...]:
     """Among errors, what stopped the run comes first; among notes, what may hide a fault, then by bytes."""
-    severity, start = SEVERITIES.index(lead.severity), position(lead.nodes[0]) if lead.nodes else len(facts.nodes)
-    if lead.severity == "note":
-        return severity, -lead.weight, start
-    return severity, not _stops(facts, lead), lead.check in compiler.CHECKS, start
+    severity, start = (
+        SEVERITIES.index(candidate.severity),
+        position(candidate.nodes[0]) if candidate.nodes else len(facts.nodes),
+    )
+    if candidate.severity == "note":
+        return severity, -candidate.weight, start
+    return severity, not _stops(facts, candidate), candidate.check in compiler.CHECKS, start
 
 
-def _stops(facts: Facts, lead: Lead) -> bool:
-    return lead.check in errors.CHECKS or facts.failure_id in lead.covers
+def _stops(facts: Facts, candidate: Candidate) -> bool:
+    return candidate.check in errors.CHECKS or facts.failure_id in candidate.covers
 
 
-def _site(lead: Lead) -> Site | None:
-    return lead.site or (lead.nodes[0].call.site if lead.nodes else None)
+def _site(candidate: Candidate) -> Site | None:
+    return candidate.site or (candidate.nodes[0].call.site if candidate.nodes else None)
 
 
-def as_finding(facts: Facts, lead: Lead) -> Finding:
-    site, call = _site(lead), lead.nodes[0].call if lead.nodes else None
+def as_finding(facts: Facts, candidate: Candidate) -> Finding:
+    site, call = _site(candidate), candidate.nodes[0].call if candidate.nodes else None
     user_site = call.user_site if call and (call.site == site or (site and "-packages" in site.file)) else None
     return Finding(
-        lead.check,
-        lead.severity,
-        re.sub(r"^(the|an?) ", lambda article: article[0].capitalize(), lead.message),
-        lead.fix,
+        candidate.check,
+        candidate.severity,
+        re.sub(r"^(the|an?) ", lambda article: article[0].capitalize(), candidate.message),
+        candidate.fix,
         file=site.file if site else None,
         line=site.line if site else None,
         module=call.module if call else "",
-        phase=lead.phase or (call.phase if call else "forward"),
-        nodes=tuple(node.id for node in lead.nodes),
+        phase=candidate.phase or (call.phase if call else "forward"),
+        nodes=tuple(node.id for node in candidate.nodes),
         user_file=user_site.file if user_site else None,
         user_line=user_site.line if user_site else None,
-        confirmed=lead.confirmed or _confirmation(facts, lead),
+        confirmed=candidate.confirmed or _confirmation(facts, candidate),
     )
 
 
-def _confirmation(facts: Facts, lead: Lead) -> str:
-    mixed, culprit, trial = facts.diagnosis.mixed, facts.diagnosis.culprit, _trial(facts, lead)
-    if not (mixed and lead.nodes) or lead.severity == "note":
+def _confirmation(facts: Facts, candidate: Candidate) -> str:
+    mixed, culprit, trial = facts.diagnosis.mixed, facts.diagnosis.culprit, _trial(facts, candidate)
+    if not (mixed and candidate.nodes) or candidate.severity == "note":
         return ""
-    if trial and lead.remedy and cures(mixed, trial, facts.settings.dtype):
-        change = lead.remedy.described(facts)
-    elif culprit and culprit.after and culprit.nodes and culprit.nodes[0] in {node.id for node in lead.nodes}:
+    if trial and candidate.remedy and cures(mixed, trial, facts.settings.dtype):
+        change = candidate.remedy.described(facts)
+    elif culprit and culprit.after and culprit.nodes and culprit.nodes[0] in {node.id for node in candidate.nodes}:
         lines = listing([facts.place(facts.by_id[node_id].call.site) for node_id in culprit.nodes])
         change, mixed, trial = f"{lines} in float32", culprit.before, culprit.after
     else:

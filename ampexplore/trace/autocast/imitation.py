@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..emulation import attention, standing_in
+from ..emulation import attention, emulating
 from ..emulation.remarks import Remarks
 from ..internals.compat import C, autocast_key, key_set, patched
 from ..internals.ops import Args, Kwargs, tensors_among
@@ -94,7 +94,7 @@ class Imitation:
 
         with ExitStack() as stack:
             stack.callback(self._weights.clear)
-            self.remarks = stack.enter_context(standing_in(self._rules))
+            self.remarks = stack.enter_context(emulating(self._rules))
             stack.enter_context(patched(torch, "clear_autocast_cache", clear_cache))
             yield
 

@@ -27,7 +27,7 @@ from .imitation import Imitation, cast_target, is_eligible
 
 
 @dataclass(slots=True)
-class Listed:
+class AutocastOp:
     """A run of an op on one of autocast's lists. `uncast` are the operands that still await `target`."""
 
     op: str
@@ -46,7 +46,7 @@ class Listed:
 
 class _Running(threading.local):
     def __init__(self) -> None:
-        self.listed: Listed | None = None
+        self.listed: AutocastOp | None = None
 
 
 class AutocastKernels:
@@ -57,7 +57,7 @@ class AutocastKernels:
 
     def __init__(self, settings: Settings) -> None:
         self.device = settings.device
-        self.watch: Callable[[Listed], AbstractContextManager[Any]] = nullcontext
+        self.watch: Callable[[AutocastOp], AbstractContextManager[Any]] = nullcontext
         self._rules = settings.rules
         self._imitation = Imitation(settings.rules) if settings.imitated else None
         self.running = _Running()
@@ -75,7 +75,7 @@ class AutocastKernels:
         return placement.chose_cpu if placement and not placement.reached_device else None
 
     @contextmanager
-    def inside(self, listed: Listed | None) -> Iterator[None]:
+    def inside(self, listed: AutocastOp | None) -> Iterator[None]:
         before, self.running.listed = self.running.listed, listed
         try:
             yield
@@ -134,15 +134,15 @@ class AutocastKernels:
 
         return partial(_call_uncompiled, kernel)
 
-    def _listed(self, name: str, op: Any, policy: lists.Policy, args: Args, kwargs: Kwargs) -> Listed:
+    def _listed(self, name: str, op: Any, policy: lists.Policy, args: Args, kwargs: Kwargs) -> AutocastOp:
         target = cast_target(op, policy, self.device, args)
         operands = tensors_among(args, kwargs.values())
         if policy.name in (lists.SET_DTYPE, lists.APPEND_DTYPE):
             operands = operands[:1]
             if any(isinstance(a, torch.dtype) for a in (*args, *kwargs.values())):
-                return Listed(name, policy.name, None, [])  # The user's own dtype stands.
+                return AutocastOp(name, policy.name, None, [])  # The user's own dtype stands.
         uncast = [t for t in operands if is_eligible(t, self.device) and t.dtype is not target]
-        return Listed(name, policy.name, target, uncast)
+        return AutocastOp(name, policy.name, target, uncast)
 
 
 @contextmanager

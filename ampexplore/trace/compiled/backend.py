@@ -21,12 +21,12 @@ from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 from ...model.dtypes import name_of
 from ...model.graph import GraphBreak
 from .. import overrides
-from ..autocast.kernels import Listed
+from ..autocast.kernels import AutocastOp
 from ..internals import dynamo_tables, frames
 from ..internals.compat import HAS_ISOLATE_RECOMPILES, C, patched
 from ..internals.keys import Caller
 from ..internals.ops import Args, Kwargs, Op, describe, tensors_among
-from ..program.dispatch import FaithfulMode
+from ..program.dispatch import TransparentDispatchMode
 from ..program.program import Program
 from ..program.run import Outcome, Run
 from . import fx_nodes, inductor, provenance
@@ -93,7 +93,7 @@ class _Stepper(fx.Interpreter):
         return result
 
 
-class Backend(FaithfulMode):
+class Backend(TransparentDispatchMode):
     """Also a dispatch mode, so that what the compiled code writes can be undone."""
 
     def __init__(self, run: Run, progress: Callable[[str], None], with_inductor: bool) -> None:
@@ -204,7 +204,7 @@ class Backend(FaithfulMode):
         )
 
     @contextmanager
-    def marking(self, listed: Listed) -> Iterator[None]:
+    def marking(self, listed: AutocastOp) -> Iterator[None]:
         """While a graph is being traced, mark the nodes that a listed op adds to it."""
         tracing, traced = get_proxy_mode(), get_current_node()
         dtype = name_of(torch.get_autocast_dtype(self._program.settings.device))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from ...analysis.casts import LIST_TITLES, listed_name
-from ...analysis.wholes import Whole
+from ...analysis.wholes import CallNodes
 from ...model.decomposition import Step, Why, short_name
 from ...model.graph import Node
 from ...model.recording import ID_PREFIXES, Settings
@@ -20,7 +20,7 @@ _CAST_ORIGINS = {
 }
 
 
-def of_call(whole: Whole, steps: list[Step], replay: Replay, registry: Registry) -> Why:
+def of_call(whole: CallNodes, steps: list[Step], replay: Replay, registry: Registry) -> Why:
     head = whole.head
     name = head.call.name
     if whole.boundary:
@@ -60,7 +60,7 @@ def of_step(node: Node, via: tuple[str, ...], registry: Registry) -> Why:
     return why._replace(text=f"{origin} {why.text}".strip())
 
 
-def of_autocast(whole: Whole, settings: Settings) -> str:
+def of_autocast(whole: CallNodes, settings: Settings) -> str:
     nodes, name = whole.forward, whole.head.call.name
     said = dict.fromkeys(
         f"{listed_name(node)} is on {settings.rules.upper()} autocast's {LIST_TITLES[node.policy]}."
@@ -110,7 +110,7 @@ def of_differences(ops: list[Op], replay: Replay, registry: Registry) -> Iterato
             yield Why(f"AOTAutograd replaces {name} with its functional form.")
 
 
-def remarks(whole: Whole, replay: Replay) -> Iterator[str]:
+def remarks(whole: CallNodes, replay: Replay) -> Iterator[str]:
     if not _is_eager(whole):
         yield "No eager call is linked to this node, so the tree is that of the node alone."
     ran = _work(whole.forward)
@@ -128,5 +128,5 @@ def _work(steps: Iterable[Node | Step]) -> list[str]:
     return [step.op for step in steps if step.kind == "op" and step.op != "aten.detach_.default"]
 
 
-def _is_eager(whole: Whole) -> bool:
+def _is_eager(whole: CallNodes) -> bool:
     return whole.head.id.startswith(ID_PREFIXES["eager"])

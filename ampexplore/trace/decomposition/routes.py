@@ -21,8 +21,8 @@ from ..autocast.kernels import AutocastKernels
 from ..eager.specs import Invocation, TensorSpec, blank, dtypes_in, fake_mode, trouble
 from ..internals.keys import Caller
 from ..internals.ops import Args, Kwargs, Op, describe
-from ..program.dispatch import FaithfulMode
-from ..program.global_state import Ambient
+from ..program.dispatch import TransparentDispatchMode
+from ..program.global_state import GlobalState
 from ..program.undo import Undo
 from .reference import step_of
 from .registry import Registry
@@ -70,7 +70,7 @@ class Replayer:
 
     @contextmanager
     def ready(self) -> Iterator[Replayer]:
-        with Ambient(self._settings.device).applied(), _disable_current_modes(), self._kernels.installed():
+        with GlobalState(self._settings.device).applied(), _disable_current_modes(), self._kernels.installed():
             yield self
 
     def replay(self, request: Request) -> Replay:
@@ -143,7 +143,7 @@ class _Traced(Exception):
     """Ends AOTAutograd's work once it has the forward graph."""
 
 
-class _Log(FaithfulMode):
+class _Log(TransparentDispatchMode):
     """Lists the ops that reach a backend. Where autograd is off it also sees the composite ops around them."""
 
     def __init__(self, settings: Settings, kernels: AutocastKernels, registry: Registry, seen: dict[str, Op]) -> None:

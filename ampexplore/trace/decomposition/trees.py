@@ -12,7 +12,7 @@ from torch import fx
 
 from ... import progress
 from ...analysis import upcasts
-from ...analysis.wholes import Whole, enclosing, is_boundary, outside_in
+from ...analysis.wholes import CallNodes, enclosing, is_boundary, outside_in
 from ...model.decomposition import HIDDEN_UPCAST, Branch, Step, Tree, Why
 from ...model.dtypes import name_of
 from ...model.graph import Node
@@ -33,7 +33,7 @@ _CALLS_WORTH_A_BAR = 30
 _COLLECTIVES = ("c10d", "_c10d", "_dtensor", "fsdp")
 
 
-def grow(wholes: list[Whole], recording: Recording, graphs: Graphs, rules: list[overrides.Rule]) -> list[Tree]:
+def grow(wholes: list[CallNodes], recording: Recording, graphs: Graphs, rules: list[overrides.Rule]) -> list[Tree]:
     """The tree of each call. One that cannot be worked out says why. `rules` hold for AOTAutograd's tracing."""
     grower, trees = _Grower(recording, graphs), []
     bar = progress.shown("Decomposing") if len(wholes) >= _CALLS_WORTH_A_BAR else nullcontext(lambda _: None)
@@ -54,7 +54,7 @@ class _Grower:
         self._registry = Registry(recording.settings.device)
         self._references = References(self._registry)
 
-    def replays(self, wholes: list[Whole], report: progress.Report) -> dict[Whole, Replay]:
+    def replays(self, wholes: list[CallNodes], report: progress.Report) -> dict[CallNodes, Replay]:
         requests = {whole: request for whole in wholes if (request := self._request(whole))}
         done: dict[Any, Replay] = {}
         if requests:
@@ -65,7 +65,7 @@ class _Grower:
                         done[request.key] = replayer.replay(request)
         return {whole: done[request.key] for whole, request in requests.items()}
 
-    def tree(self, whole: Whole, replay: Replay) -> Tree:
+    def tree(self, whole: CallNodes, replay: Replay) -> Tree:
         takes, returns = self._dtypes(whole, replay)
         if whole.head.kind == "placeholder":
             return Tree("graph input", (), returns, Why("Nothing is computed here: the graph is given this value."))
@@ -87,7 +87,7 @@ class _Grower:
             notes=tuple(dict.fromkeys(reasons.remarks(whole, replay))),
         )
 
-    def _request(self, whole: Whole) -> Request | None:
+    def _request(self, whole: CallNodes) -> Request | None:
         """A custom Function is not replayed: its Python code, or an extension's, may not survive fake tensors."""
         head, first = whole.head, whole.forward[0]
         called = self._arguments.operators.get(head) if whole.boundary else self._arguments.calls.get(head.call)
@@ -100,7 +100,7 @@ class _Grower:
             called = self._arguments.calls.get(first.call) or called  # As it was before its own autocast rule.
         return Request(called, first.autocast if first.listed == head.op else head.autocast, tuple(ops))
 
-    def _dtypes(self, whole: Whole, replay: Replay) -> tuple[Dtypes, Dtypes]:
+    def _dtypes(self, whole: CallNodes, replay: Replay) -> tuple[Dtypes, Dtypes]:
         if replay.takes is not None:
             takes = replay.takes
         elif whole.boundary:
@@ -116,7 +116,7 @@ class _Grower:
             return takes, replay.returns
         return takes, tuple(value.dtype for value in whole.forward[-1].outputs)
 
-    def _branches(self, whole: Whole, replay: Replay, takes: Dtypes, returns: Dtypes) -> list[Branch]:
+    def _branches(self, whole: CallNodes, replay: Replay, takes: Dtypes, returns: Dtypes) -> list[Branch]:
         reused = (self._recording.by_id[cast] for node in whole.forward for cast in node.reused)
         cached = [cast for cast in dict.fromkeys(reused) if cast not in whole.forward]
         forward, backward = ([node for node in part if self._is_step(node)] for part in (whole.forward, whole.backward))
@@ -141,7 +141,7 @@ class _Grower:
         """The boundary of a Function or a composite op adds nothing to the ops within it."""
         return node.kind != "group" or ((op := op_of(node)) is not None and not self._registry.splits(op))
 
-    def _step(self, node: Node, whole: Whole, via: tuple[str, ...], takes: Dtypes, returns: Dtypes) -> Step:
+    def _step(self, node: Node, whole: CallNodes, via: tuple[str, ...], takes: Dtypes, returns: Dtypes) -> Step:
         operands, results = (tuple(value.dtype for value in values) for values in (node.inputs, node.outputs))
         step = Step(node.op, operands, results, node.kind, node.reason or "", via)
         mark = upcasts.mark(step, takes, returns)

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from ...model.graph import Node
 from ..autocast.cast_lists import OWN_RULE
 from ..autocast.imitation import is_eligible
-from ..autocast.kernels import Listed
+from ..autocast.kernels import AutocastOp
 from ..internals import function_mode
 from ..internals.compat import C, autocast_key, has_kernel, redispatch_function, unobserved
 from ..internals.ops import Args, Kwargs, describe, tensors_among
@@ -90,7 +90,7 @@ class CallMode(TorchFunctionMode):
         if op is None or not torch.is_autocast_enabled(kernels.device):
             return nullcontext()
         operands = [t for t in tensors_among(args, kwargs.values()) if is_eligible(t, kernels.device)]
-        return kernels.inside(Listed(op.name, OWN_RULE, None, operands))
+        return kernels.inside(AutocastOp(op.name, OWN_RULE, None, operands))
 
     def _note_refusal(self, error: Exception, pending: Pending) -> None:
         """A call can fail its own checks before any op runs. If that ends the run, it gets a node."""

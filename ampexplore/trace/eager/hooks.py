@@ -74,8 +74,8 @@ class Hooks:
                 for _, tensor in named_tensors(args):
                     if not tensor.requires_grad:  # A C++ extension could write it unseen.
                         recorder.undo.keep_exposed(tensor)
-                for witness in recorder.witnesses:
-                    witness.on_function(node, cls, args)
+                for collector in recorder.collectors:
+                    collector.on_function(node, cls, args)
             recorder.sequence.claim(node, ahead=0 if has_node else 1)
             return recorder.through(node, run, visible=True)
 
@@ -92,8 +92,8 @@ class Hooks:
                     node.call.scope = step.forward.call.scope
                 node.call.site = _defined_at(ctx._forward_cls.backward) or node.call.site
                 with unobserved():
-                    for witness in recorder.witnesses:
-                        witness.on_function(node, ctx._forward_cls, gradients)
+                    for collector in recorder.collectors:
+                        collector.on_function(node, ctx._forward_cls, gradients)
                 return recorder.through(node, lambda: stock(ctx, *gradients), visible=True)
 
             return backward
@@ -175,30 +175,30 @@ class Hooks:
     def _scalers(self, stack: ExitStack) -> None:
         running: set[tuple[int, str]] = set()  # A subclass may call the method that it overrides.
 
-        def witnessed(name: ScalerMethod, method: Any) -> Any:
+        def reported(name: ScalerMethod, method: Any) -> Any:
             @functools.wraps(method)
             def call(scaler: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> Any:
                 if (key := (id(scaler), name)) in running or not self._recorder.is_active_here():
                     return method(scaler, *args, **kwargs)
                 self._recorder.undo.keep(scaler)
-                for witness in self._recorder.witnesses:
-                    witness.before_scaler(name, scaler)
+                for collector in self._recorder.collectors:
+                    collector.before_scaler(name, scaler)
                 running.add(key)
                 try:
                     result = method(scaler, *args, **kwargs)
                 finally:
                     running.remove(key)
-                for witness in self._recorder.witnesses:
-                    witness.after_scaler(name, scaler)
+                for collector in self._recorder.collectors:
+                    collector.after_scaler(name, scaler)
                 return result
 
             return call
 
-        kinds = [torch.amp.GradScaler]
+        kinds: list[type] = [torch.amp.GradScaler]
         for kind in kinds:
             kinds += kind.__subclasses__()
-            for name in vars(kind).keys() & get_args(ScalerMethod):
-                stack.enter_context(patched(kind, name, witnessed(name, vars(kind)[name])))
+            for name in filter(vars(kind).__contains__, get_args(ScalerMethod)):
+                stack.enter_context(patched(kind, name, reported(name, vars(kind)[name])))
 
 
 def _defined_at(function: Any) -> Site | None:

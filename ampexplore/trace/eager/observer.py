@@ -22,32 +22,32 @@ from ..program.run import Outcome, Run
 from . import provisional
 from .arguments import keep_beside
 from .calls import is_optimizer_code
-from .collectors.base import Witness
-from .collectors.cuda_kernels import CudaKernelsWitness
-from .collectors.distributed import DistributedWitness
-from .collectors.evidence import EvidenceWitness
-from .collectors.limits import LimitsWitness
-from .collectors.saved import SavedWitness
-from .collectors.scaler import ScalerWitness
-from .collectors.steps import StepWitness
+from .collectors.base import Collector
+from .collectors.cuda_kernels import CudaKernelsCollector
+from .collectors.distributed import DistributedCollector
+from .collectors.evidence import EvidenceCollector
+from .collectors.limits import LimitsCollector
+from .collectors.saved import SavedCollector
+from .collectors.scaler import ScalerCollector
+from .collectors.steps import StepCollector
 from .function_mode import CallMode
 from .hooks import Hooks
 from .naming import name_everything
 from .paths import path_notes
 from .recorder import Recorder
 
-WITNESSES = (
-    CudaKernelsWitness,
-    DistributedWitness,
-    EvidenceWitness,
-    LimitsWitness,
-    SavedWitness,
-    ScalerWitness,
-    StepWitness,
+COLLECTORS = (
+    CudaKernelsCollector,
+    DistributedCollector,
+    EvidenceCollector,
+    LimitsCollector,
+    SavedCollector,
+    ScalerCollector,
+    StepCollector,
 )
 
 
-def trace_eager(program: Program, recording: Recording, *further: Callable[..., Witness]) -> tuple[Stage, Outcome]:
+def trace_eager(program: Program, recording: Recording, *further: Callable[..., Collector]) -> tuple[Stage, Outcome]:
     with program.isolated() as run:
         observer = EagerObserver(run, recording, *further)
         with observer.hooks():
@@ -58,14 +58,14 @@ def trace_eager(program: Program, recording: Recording, *further: Callable[..., 
 
 
 class EagerObserver:
-    """Joins the two modes, the hooks and the witnesses, and makes a stage of what they saw."""
+    """Joins the two modes, the hooks and the collectors, and makes a stage of what they saw."""
 
-    def __init__(self, run: Run, recording: Recording, *further: Callable[..., Witness]) -> None:
+    def __init__(self, run: Run, recording: Recording, *further: Callable[..., Collector]) -> None:
         self._run, self._recording = run, recording
         self._mode = CallMode()
         self._recorder = self._mode.recorder = Recorder(run, self._mode.present)
-        self._witnesses = self._recorder.witnesses = [
-            kind(run, self._recorder, recording) for kind in (*WITNESSES, *further)
+        self._collectors = self._recorder.collectors = [
+            kind(run, self._recorder, recording) for kind in (*COLLECTORS, *further)
         ]
         self._hooks = Hooks(self._recorder, recording)
 
@@ -83,8 +83,8 @@ class EagerObserver:
         with self._recorder.calls.in_backward(steps, keeps_graph) as known:
             with unobserved():
                 self._recorder.note_seeds(seeds)
-                for witness in self._witnesses:
-                    witness.on_backward(known)
+                for collector in self._collectors:
+                    collector.on_backward(known)
             with self._mode.present():
                 yield
 
@@ -95,8 +95,8 @@ class EagerObserver:
             stack.enter_context(patched(torch.overrides, "has_torch_function", self._mode.has_other_overrides))
             stack.enter_context(compiling_for_torch(self._mode.absent))
             self._hooks.install(stack)
-            for witness in self._witnesses:
-                witness.hook(stack)
+            for collector in self._collectors:
+                collector.hook(stack)
             yield
 
     def stage(self, outcome: Outcome) -> Stage:
@@ -137,10 +137,10 @@ class EagerObserver:
             stage.notes.append("Compiled functions ran uncompiled while they were recorded, so results may differ.")
         stage.notes += path_notes(stage)
         self._recording.made_up_loss = outcome.made_up_loss
-        for witness in self._witnesses:
-            witness.finish(stage)
+        for collector in self._collectors:
+            collector.finish(stage)
         stage.notes += recorder.turned_off
-        recorder.forget_witnesses()
+        recorder.forget_collectors()
         keep_beside(self._recording, recorder.arguments)
         if unchanged:
             ids = provisional.drop(unchanged, stage, self._recording)

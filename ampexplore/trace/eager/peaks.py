@@ -17,7 +17,7 @@ from ..internals.ops import Args, Kwargs, Op, tensors_among
 from ..internals.structures import map_tensors
 from ..program.program import Program
 from ..stats.ranges import has_plain_values
-from .collectors.base import Listener, Witness
+from .collectors.base import Collector, Listener
 from .observer import trace_eager
 
 _MOST_PEAKS = 200
@@ -34,7 +34,7 @@ def measure_peaks(program: Program, recording: Recording) -> dict[str, float]:
     peaks: dict[str, float] = {}
     if targets:
         scratch = Recording(recording.title, recording.settings, recording.torch_version)
-        trace_eager(copy.copy(program), scratch, partial(_PeakWitness, targets, peaks))
+        trace_eager(copy.copy(program), scratch, partial(_PeakCollector, targets, peaks))
     return peaks
 
 
@@ -44,7 +44,7 @@ def _is_origin(node: Node) -> bool:
     return is_aten and result is not None and result.dtype == "float16" and not any(v.nonfinite for v in node.inputs)
 
 
-class _PeakWitness(Witness):
+class _PeakCollector(Collector):
     """`targets` are the nodes of the capture, by their op and by which of its runs they are."""
 
     def __init__(self, targets: dict[tuple[str, int], Node], peaks: dict[str, float], *args: Any) -> None:

@@ -6,14 +6,14 @@ from bisect import bisect_left
 from dataclasses import replace
 from typing import Any
 
-from ...model.graph import Node, Stage, position
+from ...model.graph import Node, Stage, Value, position
 from ...model.recording import Recording
 
 
 def drop(unchanged: list[Node], stage: Stage, recording: Recording) -> dict[str, str | None]:
     """Each of these nodes has one input and one output, which have turned out equal. Gives the new ids by the old."""
     gone = sorted(map(position, unchanged))
-    earlier = {}
+    earlier: dict[Value, Value] = {}
     for node in unchanged:
         earlier[node.outputs[0]] = earlier.get(node.inputs[0], node.inputs[0])
 

@@ -18,11 +18,11 @@ from ..internals.keys import Caller
 from ..internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ..internals.ranks import local
 from ..internals.structures import all_tensors, named_tensors
-from ..program.dispatch import FaithfulMode
+from ..program.dispatch import TransparentDispatchMode
 from ..program.run import Run
 from .arguments import Arguments, outline
 from .calls import Calls, Pending
-from .collectors.base import Listener, Witness
+from .collectors.base import Collector, Listener
 from .log import Log
 from .sequence import Sequence
 from .specs import invocation
@@ -34,7 +34,7 @@ _NONE: list[torch.Tensor] = []
 _Tensor = torch.Tensor
 
 
-class Recorder(FaithfulMode):
+class Recorder(TransparentDispatchMode):
     """It reads no tensor's numbers: they are known only after `finish`.
 
     - `unrecorded` counts ops past the limit. `turned_off` says which features this torch lacks a part for.
@@ -55,7 +55,7 @@ class Recorder(FaithfulMode):
         self.seeds: set[Value] = set()
         self.exposures: list[Site | None] = []
         self.cached_weights: dict[str, tuple[weakref.ref[torch.Tensor], object]] = {}
-        self.witnesses: list[Witness] = []
+        self.collectors: list[Collector] = []
         self.turned_off: dict[str, None] = {}
         self.unrecorded = self._unseen_work = 0
         self._entries = self.log.entries
@@ -86,7 +86,7 @@ class Recorder(FaithfulMode):
         if op.asserts:
             values.ranges.send(tensors[0].device)
         try:
-            result = FaithfulMode.observe(self, op, args, kwargs, tensors, caller)
+            result = TransparentDispatchMode.observe(self, op, args, kwargs, tensors, caller)
         except Exception as error:
             at = self._append(op, inputs, outputs, caller, None, None)
             self.note_refusal(error, self.log.nodes()[at], args, kwargs)
@@ -108,7 +108,7 @@ class Recorder(FaithfulMode):
         elif (listed := self.kernels.running.listed) and listed.uncast and listed.policy == LOWER:
             self._find_reused_casts(at, inputs, tensors)
         if (listeners := self._listeners.get(op)) is None:
-            listeners = self._listeners[op] = list(filter(None, (w.listener(op) for w in self.witnesses)))
+            listeners = self._listeners[op] = list(filter(None, (c.listener(op) for c in self.collectors)))
         for listener in listeners:
             listener(at, args, kwargs, result)
         return result
@@ -142,7 +142,7 @@ class Recorder(FaithfulMode):
         device = caller.autocast or (listed and self._device)
         autocast = name_of(torch.get_autocast_dtype(device)) if device else None
         forward_id = step.forward.id if step and step.forward and not step.done else None
-        at, rule = len(entries), listed and (listed.op, listed.policy)
+        at, rule = len(entries), (listed.op, listed.policy) if listed else None
         entries.append((op, call, inputs, outputs, autocast, rule, forward_id, reason, arguments))
         self.sequence.claim(at)
         if pending:
@@ -185,8 +185,8 @@ class Recorder(FaithfulMode):
         except TorchTooDifferent as refusal:
             self.turned_off[str(refusal)] = None
 
-    def forget_witnesses(self) -> None:
-        self.witnesses.clear()
+    def forget_collectors(self) -> None:
+        self.collectors.clear()
         self._listeners.clear()
 
     def open_composite(self, op: Op, args: Args, kwargs: Kwargs, caller: Caller) -> Any:
@@ -266,8 +266,8 @@ class Recorder(FaithfulMode):
         """An op or a call has raised on these arguments."""
         self.note_raised(error, node)
         with unobserved():
-            for witness in self.witnesses if node.error else ():
-                witness.on_raise(node, args, kwargs)
+            for collector in self.collectors if node.error else ():
+                collector.on_raise(node, args, kwargs)
 
     def raiser_of(self, error: BaseException) -> Node | None:
         """The node that raised an exception first. Holding exceptions would hold activations, and ids are reused."""
@@ -311,8 +311,8 @@ class Recorder(FaithfulMode):
         if casts:
             node = self.log.nodes()[at]
             node.reused = tuple(cast for cast in casts if self._autocast_casts[cast] is not node.call)
-            for witness in self.witnesses if node.reused else ():
-                witness.on_reuse(node, operands)
+            for collector in self.collectors if node.reused else ():
+                collector.on_reuse(node, operands)
 
     def _record_unseen_writes(self, tensors: list[torch.Tensor]) -> None:
         """Each read of a tensor whose address got out has a node before it, which stays if the numbers have changed."""
@@ -342,7 +342,7 @@ class Recorder(FaithfulMode):
 
         def run() -> Any:
             if key is None:
-                return FaithfulMode.observe(self, op, args, kwargs, tensors, caller)
+                return TransparentDispatchMode.observe(self, op, args, kwargs, tensors, caller)
             with self.looking_inside(op, caller), self.kernels.inside(None), self._with_function_mode():
                 kernel: Any = torch.library.get_kernel(op.overload, key)
                 return kernel.call_boxed(key_set(key), *args, **kwargs)

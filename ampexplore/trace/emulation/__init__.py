@@ -14,23 +14,23 @@ from ..internals.compat import patched
 from ..internals.dynamo_tables import fill_before_patching
 from .remarks import Remarks
 
-standing_in_for: dict[str, Remarks] = {}
+emulated_devices: dict[str, Remarks] = {}
 
 
 @contextmanager
-def standing_in(device: str) -> Iterator[Remarks]:
+def emulating(device: str) -> Iterator[Remarks]:
     """Tensors, autocast regions, scalers and generators that are meant for `device` go to the CPU.
 
     It changes no cast list. It may be nested, and gives what could not be honoured meanwhile.
     """
-    if outer := standing_in_for.get(device):
+    if outer := emulated_devices.get(device):
         with outer.from_now_on() as remarks:
             yield remarks
         return
     with ExitStack() as stack:
         _keep_dynamos_tables(stack)
-        remarks = standing_in_for[device] = Remarks(device)
-        stack.callback(standing_in_for.pop, device)
+        remarks = emulated_devices[device] = Remarks(device)
+        stack.callback(emulated_devices.pop, device)
         # Its key knows nothing of us, so a graph that the code compiles now would be served to a real run.
         stack.enter_context(_without_autograd_cache(device))
         with resting_on_torch(f"rules={device!r}"):

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..internals.compat import HALF_DTYPES, C, key_set
-from . import standing_in_for
+from . import emulated_devices
 
 aten = torch.ops.aten
 SDPA = aten.scaled_dot_product_attention.default
@@ -103,7 +103,7 @@ def intercepted(keeps_dropout: bool = True) -> Iterator[None]:
 
 
 def _intercept(stock: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
-    if "cuda" in standing_in_for and not torch.backends.cuda.math_sdp_enabled():
+    if "cuda" in emulated_devices and not torch.backends.cuda.math_sdp_enabled():
         return attend(*args, **options)  # It allows the math kernel before it comes here again.
     if not all(_keeps_dropout) and len(args) > 4:
         args = (*args[:4], 0.0, *args[5:])

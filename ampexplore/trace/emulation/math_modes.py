@@ -16,7 +16,7 @@ from ...model.graph import MathMode
 from ...model.op_names import TF32_SETTINGS
 from ..internals.compat import C
 from ..internals.ops import Args, Op, tensors_among
-from . import standing_in_for
+from . import emulated_devices
 
 _get, _set = C._get_fp32_precision_getter, C._set_fp32_precision_setter
 _BACKENDS, _KINDS = ("cuda", "mkldnn"), ("matmul", "conv", "rnn")
@@ -26,7 +26,7 @@ _REDUCED = ("tf32", "bf16")
 
 
 def is_on_cuda(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda or ("cuda" in standing_in_for and tensor.is_cpu)
+    return tensor.is_cuda or ("cuda" in emulated_devices and tensor.is_cpu)
 
 
 def allows_tf32(kind: str) -> bool:

@@ -12,7 +12,7 @@ from torch._dynamo.output_graph import SubgraphTracer
 from torch.utils._device import DeviceContext
 
 from ..internals.compat import C, patched
-from ..internals.function_mode import QuietMode
+from ..internals.function_mode import TransparentFunctionMode
 from ..internals.ops import Args, Kwargs
 from .host import Host
 from .remarks import Remarks, asking_frame, line_matches, site_of
@@ -60,7 +60,7 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
     stack.enter_context(mode.installed())
 
 
-class _ToTheCpu(QuietMode):
+class _ToTheCpu(TransparentFunctionMode):
     def __init__(self, device: str, remarks: Remarks) -> None:
         super().__init__()
         self._device, self._remarks = device, remarks

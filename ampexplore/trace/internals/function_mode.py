@@ -15,7 +15,7 @@ from .dynamo_tables import fill_before_patching
 from .ops import Args, Kwargs
 
 
-class QuietMode(TorchFunctionMode):
+class TransparentFunctionMode(TorchFunctionMode):
     """Stays on in backward, leaves fast paths open, and is not traced into dynamo's graphs."""
 
     def rewritten(self, func: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
@@ -58,20 +58,22 @@ class QuietMode(TorchFunctionMode):
         return patched(torch.autograd, "_engine_run_backward", run_with_mode)
 
 
-never_compile(QuietMode.__torch_function__)
+never_compile(TransparentFunctionMode.__torch_function__)
 
 
 def has_other_overrides(operands: Any) -> bool:
     """`has_torch_function` as it would answer with no quiet mode on."""
     if torch.compiler.is_dynamo_compiling():
         return bool(C._has_torch_function(operands))
-    with _mode_stack([mode for mode in _get_current_function_mode_stack() if not isinstance(mode, QuietMode)]):
+    with _mode_stack(
+        [mode for mode in _get_current_function_mode_stack() if not isinstance(mode, TransparentFunctionMode)]
+    ):
         return bool(C._has_torch_function(operands))
 
 
 def _traces_another_mode(state: Any) -> bool:
     modes = (mode.value if mode.is_realized() else mode.peek_value() for mode in state.mode_stack)
-    return not all(isinstance(mode, QuietMode) for mode in modes)
+    return not all(isinstance(mode, TransparentFunctionMode) for mode in modes)
 
 
 @contextmanager

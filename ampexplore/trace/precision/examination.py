@@ -13,7 +13,7 @@ from torch._functorch import config as aot_config
 
 from ...analysis import checks
 from ...analysis.checks import bisection, compiler, errors
-from ...analysis.checks.facts import Facts, Remedy
+from ...analysis.checks.facts import CandidateFix, Facts
 from ...model.accuracy import CallSite
 from ...model.diff import Difference
 from ...model.dtypes import name_of
@@ -58,12 +58,16 @@ class Examination:
         mixed = self.diagnosis.mixed
         if mixed is None or checks.is_healthy(mixed, self._recording.settings.dtype):
             return
-        leads = checks.leads(replace(self._recording, diagnosis=self.diagnosis))
-        in_doubt = not any(map(bisection.explains, leads))
-        open_leads = [
-            lead for lead in leads if lead.nodes and (lead.severity != "note" or (in_doubt and lead.if_harmed))
+        candidates = checks.candidates(replace(self._recording, diagnosis=self.diagnosis))
+        in_doubt = not any(map(bisection.explains, candidates))
+        open_candidates = [
+            candidate
+            for candidate in candidates
+            if candidate.nodes and (candidate.severity != "note" or (in_doubt and candidate.if_harmed))
         ]
-        for node, remedy in [(lead.nodes[0], lead.remedy) for lead in open_leads if lead.remedy][:_MOST_TRIALS]:
+        for node, remedy in [
+            (candidate.nodes[0], candidate.remedy) for candidate in open_candidates if candidate.remedy
+        ][:_MOST_TRIALS]:
             self._report(f"trying {remedy.described(self._facts)}")
             self.diagnosis.trials[node.id] = self._judged(self._with(remedy), self._reference)
 
@@ -74,8 +78,8 @@ class Examination:
             return
         if any(checks.cures(mixed, trial, dtype) for trial in self.diagnosis.trials.values()):
             return
-        leads = checks.leads(replace(self._recording, diagnosis=self.diagnosis))
-        if any(map(bisection.explains, leads)):
+        candidates = checks.candidates(replace(self._recording, diagnosis=self.diagnosis))
+        if any(map(bisection.explains, candidates)):
             return
         program, reference = self._program, self._reference
         harm = bisection.harm(self._facts, mixed)
@@ -96,7 +100,7 @@ class Examination:
         nodes, trial = bisection.search(self._facts, mixed, harm, pinned)
         self.diagnosis.culprit = Culprit(tuple(node.id for node in nodes), harm, mixed, trial)
 
-    def _with(self, remedy: Remedy) -> Rerun:
+    def _with(self, remedy: CandidateFix) -> Rerun:
         program, recording = self._program, self._recording
         if remedy.kind == "float32":
             return with_pins(program, recording, _sites(recording.by_id[node_id] for node_id in remedy.nodes))

@@ -22,7 +22,7 @@ from ..replay.tape import Tape
 from ..replay.upcast import narrowest
 from ..stats.distance import is_finite, relative_error, squares
 from .gradients import GradientRange, gradient_errors, scale_range
-from .reference_run import Follower
+from .reference_run import ReferenceRun
 from .shares import Sweep, output_errors
 
 _MOST_CONFIRMED = 3
@@ -44,7 +44,7 @@ def with_fair_scale(program: Program, recording: Recording) -> Program:
     if recording.fused_dropout or (settings.imitated and settings.rules == "cuda"):
         program = program.variant()
         region = fused_dropout.switched_off if recording.fused_dropout else attention.intercepted
-        program._ambient = program._ambient.within(region)
+        program._global_state = program._global_state.within(region)
     if not recording.made_up_loss or program.settings.loss_scale != 1:
         return program
     read = (value for node in recording.stages["eager"].nodes for value in node.inputs)
@@ -78,7 +78,7 @@ class Measurement:
         self.pin_for = tape.pin_for
         self._list_sites(tape)
         report("running in float32")
-        follower = Follower(tape)
+        follower = ReferenceRun(tape)
         self.reference = rerun(program, recording, follower)
         self._compare_sites(follower)
         self._compare_results(follower)
@@ -141,7 +141,7 @@ class Measurement:
             if dtype is not None and (nodes[site] or site not in optimizing)
         ]
 
-    def _compare_sites(self, follower: Follower) -> None:
+    def _compare_sites(self, follower: ReferenceRun) -> None:
         for found in self.accuracy.sites:
             if found.site in follower.accumulated:
                 found.rel_error = follower.accumulated[found.site].relative
@@ -153,7 +153,7 @@ class Measurement:
                 gradient = follower.gradients[found.site]
                 found.grad_max_abs, found.grad_flushed = gradient.max_abs, gradient.flushed
 
-    def _compare_results(self, follower: Follower) -> None:
+    def _compare_results(self, follower: ReferenceRun) -> None:
         mixed, reference, accuracy = self.mixed, self.reference, self.accuracy
         if mixed.outputs and reference.outputs:
             accuracy.rel_error = relative_error(mixed.outputs, reference.outputs)

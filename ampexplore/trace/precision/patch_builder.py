@@ -18,7 +18,7 @@ from ..replay.sites import Locator
 from .patch_targets import Owners, Reached, Survey, is_whole, patch_of
 
 
-class Handover:
+class PatchBuilder:
     """Fills in the `patches` and `code` of a result. It keeps no tensor of the search alive."""
 
     def __init__(self, result: Result, reached: Reached, owners: Owners, locator: Locator) -> None:

@@ -31,7 +31,7 @@ from ..replay.sites import Locator, in_backward, is_outside_torch, users_frames
 _TAKEN = frozenset("functools torch HALF widen in_float32 Float32Calls run_with with_float32_calls path layer".split())
 
 
-class Owner(NamedTuple):
+class PatchTarget(NamedTuple):
     """A method of a module or of a custom Function. With no `holder`, the captured function or the loss."""
 
     variable: str
@@ -40,7 +40,7 @@ class Owner(NamedTuple):
     method: str = ""
 
 
-Reached = dict[Owner, dict[CallSite, str]]  # With the `__name__` of each site's function.
+Reached = dict[PatchTarget, dict[CallSite, str]]  # With the `__name__` of each site's function.
 
 
 class Owners:
@@ -49,15 +49,15 @@ class Owners:
     def __init__(self, program: Program) -> None:
         self._program, fn = program, program.fn
         self.variables: dict[str, Any] = {}
-        self._modules: dict[int, Owner] = {}
+        self._modules: dict[int, PatchTarget] = {}
         roots = [("model", fn), ("model", getattr(fn, "__self__", None)), *program.names.reachable]
         for name, root in [*roots, ("loss_fn", program.loss)]:
             if isinstance(root, nn.Module) and id(root) not in self._modules:
                 variable = self._variable(name, "model", root)
                 for path, module in root.named_modules():
-                    self._modules.setdefault(id(module), Owner(variable, module, path))
-        self._fn = Owner(self._variable(getattr(fn, "__name__", ""), "fn", fn))
-        self._loss = Owner(self._variable(getattr(program.loss, "__name__", ""), "loss_fn", program.loss))
+                    self._modules.setdefault(id(module), PatchTarget(variable, module, path))
+        self._fn = PatchTarget(self._variable(getattr(fn, "__name__", ""), "fn", fn))
+        self._loss = PatchTarget(self._variable(getattr(program.loss, "__name__", ""), "loss_fn", program.loss))
         self._in_loss = False
 
     def tracking(self, program: Program) -> Program:
@@ -76,7 +76,7 @@ class Owners:
         other.loss = flagged
         return other
 
-    def here(self) -> Owner | None:
+    def here(self) -> PatchTarget | None:
         """Of the call that is running. None in backward, outside any module and custom Function."""
         for frame in users_frames():
             code = frame.f_code
@@ -85,7 +85,7 @@ class Owners:
             first = frame.f_locals.get(code.co_varnames[0])
             if isinstance(first, BackwardCFunction) and code.co_name == "backward":
                 function = first._forward_cls  # type: ignore[attr-defined]
-                return Owner(self._variable(function.__name__, "Function", function), function, "", "backward")
+                return PatchTarget(self._variable(function.__name__, "Function", function), function, "", "backward")
             method = getattr(type(first), code.co_name, None)
             if id(first) in self._modules and callable(method) and not code.co_name.startswith("__"):
                 return self._modules[id(first)]._replace(method=code.co_name)
@@ -102,7 +102,7 @@ class Owners:
         return name
 
     @contextmanager
-    def changed(self, owners: Iterable[Owner], change: Callable[[dict[str, Any]], None]) -> Iterator[Program]:
+    def changed(self, owners: Iterable[PatchTarget], change: Callable[[dict[str, Any]], None]) -> Iterator[Program]:
         """The program after `change`, which may assign to the variables and to these owners' methods."""
         with ExitStack() as stack:
             for owner in owners:
@@ -129,7 +129,7 @@ def _put_back(holder: Any, name: str) -> Iterator[None]:
             delattr(holder, name)
 
 
-def is_whole(owner: Owner, sites: Iterable[CallSite], recording: Recording) -> bool:
+def is_whole(owner: PatchTarget, sites: Iterable[CallSite], recording: Recording) -> bool:
     """One of torch's own layers that calls no other is simply run in float32 as a whole."""
     module = owner.holder
     if not isinstance(module, nn.Module) or owner.method != "forward":
@@ -150,11 +150,11 @@ class Survey(Pins):
     def __init__(self, locator: Locator, sites: Iterable[CallSite], owners: Owners) -> None:
         super().__init__(locator, sites)
         self._owners = owners
-        self._running: list[tuple[Owner, Counter[str]]] = []
-        self._pinned: dict[tuple[Owner, str], set[int]] = defaultdict(set)
-        self._has_others: set[tuple[Owner, str]] = set()
+        self._running: list[tuple[PatchTarget, Counter[str]]] = []
+        self._pinned: dict[tuple[PatchTarget, str], set[int]] = defaultdict(set)
+        self._has_others: set[tuple[PatchTarget, str]] = set()
 
-    def wrap(self, owners: Iterable[Owner], variables: dict[str, Any]) -> None:
+    def wrap(self, owners: Iterable[PatchTarget], variables: dict[str, Any]) -> None:
         for owner in owners:
             if owner.holder is None:
                 variables[owner.variable] = functools.partial(self._run, owner, variables[owner.variable])
@@ -176,11 +176,11 @@ class Survey(Pins):
                 self._has_others.add((running, name))
         return in_float32(func, args, kwargs) if is_pinned else func(*args, **kwargs)
 
-    def numbers(self, owner: Owner, name: str) -> tuple[int, ...] | None:
+    def numbers(self, owner: PatchTarget, name: str) -> tuple[int, ...] | None:
         """None: all calls of that name."""
         return tuple(sorted(self._pinned[owner, name])) if (owner, name) in self._has_others else None
 
-    def _run(self, owner: Owner, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, owner: PatchTarget, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._running.append((owner, Counter()))
         try:
             return fn(*args, **kwargs)
@@ -188,7 +188,7 @@ class Survey(Pins):
             self._running.pop()
 
 
-def patch_of(owner: Owner, sites: dict[CallSite, str], survey: Survey | None) -> Patch:
+def patch_of(owner: PatchTarget, sites: dict[CallSite, str], survey: Survey | None) -> Patch:
     """Without a survey, the whole of the owner runs in float32."""
     calls = tuple((name, survey.numbers(owner, name)) for name in dict.fromkeys(sites.values())) if survey else ()
     return Patch(owner.variable, owner.path, owner.method, calls, tuple(sites), isinstance(owner.holder, type))

@@ -20,7 +20,7 @@ from ..stats.distance import Distance, distance, max_abs, mismatches
 from .gradients import GradientRange
 
 
-class Follower(AllInFloat32):
+class ReferenceRun(AllInFloat32):
     """By site: the `accumulated` error, the `largest` result, and the range of `gradients` that were half.
 
     `choices`: the sites that turn floats into other integers or booleans than before, with how many elements do.

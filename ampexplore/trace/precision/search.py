@@ -21,7 +21,7 @@ from ..replay.rerun import Rerun, outputs_in, rerun
 from ..replay.sites import Locator
 from ..stats.distance import relative_error, total_norm
 from .measure import Measurement, fault_of, with_fair_scale
-from .patch_builder import Handover
+from .patch_builder import PatchBuilder
 from .patch_targets import Owners, Reached
 from .trial import Trial
 
@@ -69,7 +69,7 @@ class Search:
 
     def run(
         self, output: Any, exception: Exception | None, write_code: Callable[[list[Patch]], str]
-    ) -> tuple[Result, Handover]:
+    ) -> tuple[Result, PatchBuilder]:
         """The capture's own `output` and `exception` spare a run where there are no gradients."""
         self._spend("float32")
         self._reference = rerun(self._program, self._recording, widening := AllInFloat32())
@@ -85,17 +85,19 @@ class Search:
         result.compared_nothing = not (fault or self._reference.outputs or self._reference.gradients)
         if not fault and not before.meets(self._bounds):
             self._search(result)
-        handover = Handover(result, self._found.reached if self._found else {}, self._owners, self._locator)
+        patch_builder = PatchBuilder(result, self._found.reached if self._found else {}, self._owners, self._locator)
         if result.ending not in ("healthy", "float32 is bad"):
             self._limit = self._max_runs
             with suppress(_OutOfRuns):
                 if self._found:
-                    result.code_errors = self._errors(handover.write_and_run(self._recording, write_code, self._spend))
+                    result.code_errors = self._errors(
+                        patch_builder.write_and_run(self._recording, write_code, self._spend)
+                    )
                 self._try_alternatives(result)
         if self._bounds != result.bounds:
             result.bounds, result.sensitivity = self._bounds, self._sensitivity
         result.runs = self._runs
-        return result, handover
+        return result, patch_builder
 
     def _search(self, result: Result) -> None:
         try:

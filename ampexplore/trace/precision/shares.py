@@ -16,7 +16,7 @@ import torch
 
 from ...model.accuracy import CallSite
 from ..internals.compat import HALF_DTYPES, C
-from ..replay.rng import Draws
+from ..replay.rng import RngReplay
 from ..replay.tape import Entry, Held, Tape, results_of
 from ..replay.upcast import full_float32, map_arguments, widened
 from ..stats.distance import Distance, at_least_float32, distance, is_finite, plain, squares, without_masks
@@ -62,7 +62,7 @@ class _Gradients:
 class Sweep:
     """`local` and `shares` by site. `unrepeated`: the sites of calls that could not be done in float32."""
 
-    def __init__(self, tape: Tape, draws: Draws) -> None:
+    def __init__(self, tape: Tape, draws: RngReplay) -> None:
         self.local: dict[CallSite, Distance] = defaultdict(Distance)
         self.shares: dict[CallSite, float] = defaultdict(float)
         self.unrepeated: dict[CallSite, None] = {}

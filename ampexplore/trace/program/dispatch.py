@@ -36,7 +36,7 @@ _VIEW_TRACKING_KEY = key_set("ADInplaceOrView")
 _count_modes = C._len_torch_dispatch_stack
 
 
-class FaithfulMode(TorchDispatchMode):
+class TransparentDispatchMode(TorchDispatchMode):
     """Runs each op with the dispatch keys that it would have had, and tells `undo` what it writes.
 
     Subclasses record in `observe`.
@@ -137,8 +137,8 @@ class FaithfulMode(TorchDispatchMode):
         return _WITH_AUTOCAST
 
 
-if not never_compile(FaithfulMode.__torch_dispatch__):
-    FaithfulMode.__torch_dispatch__ = torch._disable_dynamo(FaithfulMode.__torch_dispatch__)  # type: ignore[method-assign]
+if not never_compile(TransparentDispatchMode.__torch_dispatch__):
+    TransparentDispatchMode.__torch_dispatch__ = torch._disable_dynamo(TransparentDispatchMode.__torch_dispatch__)  # type: ignore[method-assign]
 
 
 def _runs_composite_kernel(op: Op, tensors: list[torch.Tensor]) -> bool:

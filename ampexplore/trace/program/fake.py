@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...model.graph import Site
 from ...model.recording import Settings
 from ..internals.compat import is_dense, patched, unobserved
-from ..internals.function_mode import QuietMode
+from ..internals.function_mode import TransparentFunctionMode
 from ..internals.ops import Args, Kwargs, tensors_among
 from ..internals.structures import map_tensors
 from .names import Names
@@ -91,7 +91,7 @@ class _FakeMode(FakeTensorMode):
         return result
 
 
-class _Twins(QuietMode):
+class _Twins(TransparentFunctionMode):
     """Modules are lent their twins. As a mode, it swaps what is held elsewhere, as by an optimizer."""
 
     def __init__(self, device: str) -> None:

@@ -14,7 +14,7 @@ from ...model.recording import RULES
 from ..emulation.math_modes import MathModes
 
 
-class Ambient:
+class GlobalState:
     """Autocast's state, the default dtype, TF32, and the global generators of torch, Python and NumPy."""
 
     def __init__(self, device: str) -> None:
@@ -33,7 +33,7 @@ class Ambient:
         numpy_random = sys.modules.get("numpy.random")
         self._numpy_rng = numpy_random.get_state() if numpy_random else None
 
-    def within(self, region: Callable[[], AbstractContextManager[None]]) -> Ambient:
+    def within(self, region: Callable[[], AbstractContextManager[None]]) -> GlobalState:
         """The same state, with `region` entered around each block."""
         other = copy.copy(self)
         other._region = region
@@ -42,7 +42,7 @@ class Ambient:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Run a block from this state, and return to the present one whatever the block did."""
-        present, nesting = Ambient(self._device), autocast_nesting()
+        present, nesting = GlobalState(self._device), autocast_nesting()
         try:
             self._set()
             with self._region():

@@ -18,7 +18,7 @@ from ..internals import ranks
 from ..internals.compat import rare_garbage_collection
 from ..internals.ops import Args, Kwargs
 from .fingerprint import Fingerprint
-from .global_state import Ambient
+from .global_state import GlobalState
 from .names import Names
 from .run import Run
 from .undo import Undo
@@ -55,8 +55,8 @@ class Program:
         self.settings, self.loss, self.site = settings, loss, site
         self.was_compiled = False  # The user gave the result of torch.compile, and `fn` is what it wraps.
         self.compile_options = CompileOptions()
-        self.forward_ids: dict[tuple[str, ...], list[list[str | None]]] = {}  # See StepWitness.
-        self._ambient = Ambient(settings.device)
+        self.forward_ids: dict[tuple[str, ...], list[list[str | None]]] = {}  # See StepCollector.
+        self._global_state = GlobalState(settings.device)
         self._prepare: Callable[[Undo], None] | None = None
         self._fingerprint: Fingerprint | None = None
 
@@ -82,7 +82,7 @@ class Program:
         """Set torch up for one run; afterwards, undo all that the run did."""
         with only_capture(), ExitStack() as stack:
             undo, kernels = Undo(), AutocastKernels(self.settings)
-            stack.enter_context(self._ambient.applied())
+            stack.enter_context(self._global_state.applied())
             stack.enter_context(ranks.alone(self.names.modules(), (tensor for _, tensor in self.names.tensors())))
             stack.callback(undo.restore)
             for thing in (*self.names.modules(), *(tensor for _, tensor in self.names.tensors())):

@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from ...errors import resting_on_torch
 from ...model.dtypes import name_of, parse_autocast_dtype
 from ...model.recording import MODES, RULES, Settings
-from ..emulation import standing_in
+from ..emulation import emulating
 from ..internals.frames import caller_site
 from ..internals.ops import Args, Kwargs
 from .names import Names
@@ -128,7 +128,7 @@ def _keywords(kwargs: Any) -> Kwargs:
 def _scale(loss_scale: Any, imitated: str | None) -> float:
     scale = loss_scale
     if hasattr(loss_scale, "get_scale"):
-        with standing_in(imitated) if imitated else nullcontext() as remarks:
+        with emulating(imitated) if imitated else nullcontext() as remarks:
             scale = loss_scale.get_scale()
         for sentence in remarks.sentences() if remarks else ():
             warnings.warn(sentence, stacklevel=4)

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from ..emulation import standing_in_for
+from ..emulation import emulated_devices
 from ..internals.compat import C, is_dense, unobserved
 from ..internals.ops import Args, Kwargs
 from ..internals.structures import map_tensors
 from . import request
-from .global_state import Ambient
+from .global_state import GlobalState
 from .program import Program
 from .run import Run
 
@@ -43,16 +43,16 @@ class BufferCopies:
         return [(buffer, copy) for buffer, _, copy in self._copies.values()]
 
 
-class Moment:
+class StepSnapshot:
     """Taken before every step, so it is cheap: the weights are copied only when `keep_weights` is called."""
 
     def __init__(
         self, fn: Any, args: Args, kwargs: Kwargs, modules: list[nn.Module], device: str, buffers: BufferCopies
     ) -> None:
-        self._fn, self._rules = fn, next(iter(standing_in_for), None)  # As under `ampexplore run --rules`.
+        self._fn, self._rules = fn, next(iter(emulated_devices), None)  # As under `ampexplore run --rules`.
         self._dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         with torch.autocast(device, enabled=False) if self._dtype else nullcontext():  # A replay opens its own region.
-            self._ambient = Ambient(device)
+            self._global_state = GlobalState(device)
         with unobserved():
             self._inputs = _copied((args, kwargs))
             self._contents = buffers.take(modules)
@@ -87,7 +87,7 @@ class Moment:
                 backward_in_autocast=False,
                 fake=False,
             )
-        return Replay(plain, self, self._ambient)
+        return Replay(plain, self, self._global_state)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -115,9 +115,9 @@ class Moment:
 class Replay(Program):
     """A program that always runs from its moment, and so never goes stale."""
 
-    def __init__(self, plain: Program, moment: Moment, ambient: Ambient) -> None:
+    def __init__(self, plain: Program, moment: StepSnapshot, global_state: GlobalState) -> None:
         vars(self).update(vars(plain))
-        self._moment, self._ambient, self._inputs = moment, ambient, (plain.args, plain.kwargs)
+        self._moment, self._global_state, self._inputs = moment, global_state, (plain.args, plain.kwargs)
 
     def note_form(self) -> None:
         pass

@@ -241,7 +241,7 @@ class Pins(Interceptor):
         return None
 
 
-class StandingPins(function_mode.QuietMode):
+class StandingPins(function_mode.TransparentFunctionMode):
     """The same, for the user's own runs."""
 
     def __init__(self, pins: Pins) -> None:

@@ -19,12 +19,12 @@ from ..internals.compat import C, unobserved
 from ..internals.keys import Caller
 from ..internals.ops import Args, Kwargs, Op
 from ..internals.structures import all_tensors, named_tensors
-from ..program.dispatch import FaithfulMode
+from ..program.dispatch import TransparentDispatchMode
 from ..program.program import Program
 from ..program.run import Run
 from ..stats.distance import at_least_float32
 from .interceptors import AllInFloat32, Interceptor, Pins
-from .rng import Draws, is_random
+from .rng import RngReplay, is_random
 from .sites import Locator
 
 
@@ -44,7 +44,7 @@ class Rerun:
     exception: Exception | None = None
     phase: Phase = "forward"
     ran_own_backward: bool = False
-    draws: Draws = field(default_factory=lambda: Draws([]))
+    draws: RngReplay = field(default_factory=lambda: RngReplay([]))
 
 
 class _NoBackward(Exception):
@@ -58,7 +58,7 @@ def rerun(
 
     `backward=False` leaves out the backward pass that would be added after the user's code.
     """
-    draws = Draws(recording.stages["eager"].nodes)
+    draws = RngReplay(recording.stages["eager"].nodes)
     with program.isolated() as run, torch.compiler.set_stance("force_eager"), ExitStack() as stack:
         observer = _Observer(run, draws, interceptor, backward)
         stack.enter_context(compiling_for_torch(interceptor.absent if interceptor else nullcontext))
@@ -98,10 +98,10 @@ def outputs_in(output: Any) -> dict[str, torch.Tensor]:
     return found
 
 
-class _Observer(FaithfulMode):
+class _Observer(TransparentDispatchMode):
     """Sees only what undoing the run and repeating its draws need, and collects the gradients."""
 
-    def __init__(self, run: Run, draws: Draws, interceptor: Interceptor | None, backward: bool) -> None:
+    def __init__(self, run: Run, draws: RngReplay, interceptor: Interceptor | None, backward: bool) -> None:
         super().__init__(run.program.settings, run.kernels, run.undo)
         self.gradients: dict[str, torch.Tensor] = {}
         self._program, self._outcome = run.program, run.outcome

@@ -46,7 +46,7 @@ def set_state(source: Source, state: torch.Tensor) -> None:
         torch.get_device_module(source).set_rng_state(state, source)
 
 
-class Draws:
+class RngReplay:
     """What a generator gives depends on the dtype that is drawn, so each draw is made in the capture's."""
 
     def __init__(self, nodes: list[Node]) -> None:

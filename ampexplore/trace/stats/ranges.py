@@ -150,7 +150,7 @@ class Ranges:
         ordered = tensor if tensor.is_contiguous() else in_memory_order(tensor)
         least, greatest = (ordered.view(torch.uint8) if dtype is torch.bool else ordered).aminmax()
         # `tolist` is quicker than `item`, and the sum makes a float of an integer and 0.0 of -0.0.
-        low, high = least.tolist() + 0.0, greatest.tolist() + 0.0
+        low, high = least.tolist() + 0.0, greatest.tolist() + 0.0  # type: ignore[operator]
         is_finite = -math.inf < low <= high < math.inf
         numbers = [low, high, 0, None, None] if is_finite else _with_nonfinite(ordered, tensor.numel(), high)
         self._numbers[value] = numbers

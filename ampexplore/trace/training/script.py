@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ..autocast.kernels import AutocastKernels
-from ..emulation import standing_in
+from ..emulation import emulating
 from ..internals.compat import C, patched
 from .block import settings_for
 
@@ -55,7 +55,7 @@ def following_rules(rules: str | None) -> Iterator[Callable[[], list[str]]]:
         finally:
             cast_lists.enter_context(install(AutocastKernels(settings)))
 
-    with standing_in(settings.rules) as remarks, ExitStack() as cast_lists:
+    with emulating(settings.rules) as remarks, ExitStack() as cast_lists:
         cast_lists.enter_context(install(AutocastKernels(settings)))
         with patched(AutocastKernels, "installed", in_our_place):
             yield remarks.sentences

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ampexplore as ax
-from ampexplore.trace.emulation import standing_in
+from ampexplore.trace.emulation import emulating
 
 pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="about machines with no GPU"),
@@ -360,7 +360,7 @@ def test_standing_in_works_alone_and_nested_and_leaves_torch_as_it_was():
     owners = (torch, torch.cuda, torch.cuda.nvtx, torch.autocast, torch.amp.GradScaler, torch.overrides)
     capture(moves)
     before = [dict(vars(owner)) for owner in owners]
-    with pytest.raises(KeyError), standing_in("cuda") as remarks:
+    with pytest.raises(KeyError), emulating("cuda") as remarks:
         assert not torch.ones(2).cuda().is_cuda
         kept = torch.cuda.is_available
         with ax.record(rules="cuda") as run:

@@ -21,8 +21,8 @@ ScalerMethod = Literal["scale", "unscale_", "step", "update"]
 Listener = Callable[[int, Args, Kwargs, Any], None]
 
 
-class Witness:
-    """Subclasses are listed in `observer.WITNESSES`. They keep no tensor alive, and read no number before `finish`."""
+class Collector:
+    """Subclasses are listed in `observer.COLLECTORS`. They keep no tensor alive, and read no number before `finish`."""
 
     def __init__(self, run: Run, recorder: Recorder, recording: Recording) -> None:
         self.run, self.recorder, self.recording = run, recorder, recording

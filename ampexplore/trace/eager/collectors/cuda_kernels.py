@@ -16,10 +16,10 @@ from ...emulation.math_modes import allows_tf32, is_on_cuda, math_mode
 from ...internals.compat import patched
 from ...internals.ops import Args, Kwargs, Op
 from ...replay import fused_dropout
-from .base import Listener, Witness
+from .base import Collector, Listener
 
 
-class CudaKernelsWitness(Witness):
+class CudaKernelsCollector(Collector):
     def hook(self, stack: ExitStack) -> None:
         settings, stock = self.run.program.settings, torch.cuda.CUDAGraph.replay
 

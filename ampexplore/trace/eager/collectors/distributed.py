@@ -14,12 +14,12 @@ from ....model.graph import Node, Stage, Value, is_collective
 from ...internals import frames, ranks
 from ...internals.compat import storage_of
 from ...internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
-from .base import Listener, Witness
+from .base import Collector, Listener
 
 _COPIES = frozenset("_to_copy copy_ _foreach_copy_ _chunk_cat split_with_sizes_copy".split())
 
 
-class DistributedWitness(Witness):
+class DistributedCollector(Collector):
     def hook(self, stack: ExitStack) -> None:
         self._collectives: list[Node] = []
         self._refilled: list[Value] = []

@@ -24,14 +24,14 @@ from ...internals.ops import Args, Kwargs, Op
 from ...program.run import Run
 from ...stats.ranges import has_plain_values
 from ..calls import Steps
-from .base import Listener, ScalerMethod, Witness
+from .base import Collector, Listener, ScalerMethod
 
 _STEP = torch.amp.GradScaler.step.__code__
 # The position of the divisor. Whether it holds a zero tells a division by zero from an overflow.
 _DIVISORS = {"div": 1, "div_": 1, "addcdiv": 2, "addcdiv_": 2, "reciprocal": 0, "pow": 0}
 
 
-class EvidenceWitness(Witness):
+class EvidenceCollector(Collector):
     def hook(self, stack: ExitStack) -> None:
         self._evidence = self.recording.evidence
         self._refused: dict[Node, dict[str, float]] = {}

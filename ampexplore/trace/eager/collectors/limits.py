@@ -7,7 +7,7 @@ import re
 from ....analysis import fallback
 from ....model.graph import Failure, Stage
 from ...internals import frames
-from .base import Witness
+from .base import Collector
 
 _NEEDS_VALUES = re.compile(
     r"^(DataDependentOutputException|DynamicOutputShapeException)|is not supported for tensor subclasses"
@@ -26,7 +26,7 @@ _NEEDS_THE_DEVICE = re.compile(
 )
 
 
-class LimitsWitness(Witness):
+class LimitsCollector(Collector):
     def finish(self, stage: Stage) -> None:
         settings = self.run.program.settings
         if settings.fake:

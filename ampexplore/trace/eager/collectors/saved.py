@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from ....model.graph import Kept, Node, Role, Stage, Value, position, position_of
+from ....model.graph import Node, Role, SavedTensor, Stage, Value, position, position_of
 from ...internals.compat import C, address_of, storage_of
 from ...internals.ops import tensors_among
 from ..calls import Steps
 from ..values import describe_tensor
-from .base import Witness
+from .base import Collector
 
 
 @dataclass(slots=True)
@@ -30,7 +30,7 @@ class _Found:
     tensor: weakref.ref[torch.Tensor]
 
 
-class SavedWitness(Witness):
+class SavedCollector(Collector):
     """Of several backward passes, the one that starts with the most memory counts."""
 
     def hook(self, stack: ExitStack) -> None:
@@ -57,7 +57,7 @@ class SavedWitness(Witness):
 
     def finish(self, stage: Stage) -> None:
         stage.kept = [
-            Kept(one.saver.id, one.value.dtype, one.value.shape, one.nbytes, *self._name(one, stage.nodes))
+            SavedTensor(one.saver.id, one.value.dtype, one.value.shape, one.nbytes, *self._name(one, stage.nodes))
             for one in self._largest
         ]
 

@@ -11,7 +11,7 @@ import torch
 from ....model.graph import Stage
 from ....model.recording import ScalerStep
 from ...internals.compat import unobserved
-from .base import ScalerMethod, Witness
+from .base import Collector, ScalerMethod
 
 
 @dataclass(slots=True)
@@ -23,7 +23,7 @@ class _Round:
     found_inf: list[torch.Tensor] | None = None
 
 
-class ScalerWitness(Witness):
+class ScalerCollector(Collector):
     def hook(self, stack: ExitStack) -> None:
         self._rounds: list[_Round] = []
         self._open: dict[int, _Round] = {}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ....model.graph import Node, Stage
 from ....model.recording import Recording
-from .base import Witness
+from .base import Collector
 
 if TYPE_CHECKING:
     from ...program.run import Run
@@ -21,7 +21,7 @@ def outline(steps: Iterable[Any]) -> tuple[str, ...]:
     return tuple(step.name() for step in steps)
 
 
-class StepWitness(Witness):
+class StepCollector(Collector):
     """Fills `program.forward_ids`: for each outline, one list of ids for each time that the engine ran it."""
 
     def __init__(self, run: Run, recorder: Recorder, recording: Recording) -> None:
