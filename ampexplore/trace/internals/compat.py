@@ -24,8 +24,6 @@ BACKWARD_CALLS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd
 GENERATED_FOR_OP = "GeneratedBackwardFor_"  # Begins the name of the Function behind `register_autograd`.
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
-_ABSENT = object()
-
 
 def key_set(*names: str) -> Any:
     sets = [C.DispatchKeySet(C._dispatch_key_parse(name)) for name in names]
@@ -57,18 +55,10 @@ def find_op(op_name: str) -> Any:
     return getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
 
 
-@contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Replace an attribute of a class or module, and put back exactly what was there."""
-    before = vars(owner).get(name, _ABSENT)
-    try:
-        setattr(owner, name, value)
-        yield
-    finally:
-        if before is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
+def patched(owner: Any, name: str, value: Any) -> Any:
+    from . import hook_points
+
+    return hook_points.patched(owner, name, value)
 
 
 def refill(table: Any, before: Any) -> Any:
@@ -97,12 +87,12 @@ class unobserved:
             guard.__exit__(None, None, None)
 
 
-def never_compile(function: Any) -> bool:
-    """Have dynamo skip a function and all that it calls, at no cost for each call. False if it cannot."""
+def never_compile(function: Any, nor_its_callees: bool = True) -> bool:
+    """Have dynamo start no graph in a function, at no cost for each call. False if it cannot."""
     try:
         from torch._dynamo.types import FrameAction, FrameExecStrategy
 
-        skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+        skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP if nor_its_callees else FrameAction.DEFAULT)
         C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, skip)
     except (ImportError, AttributeError):
         return False
