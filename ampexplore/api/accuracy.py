@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .. import progress
 from ..model.accuracy import Accuracy
 from ..view.accuracy import gradient_table, site_table
 
@@ -26,12 +25,10 @@ def gradient_errors(run: Capture) -> pd.DataFrame:
 
 def measured(run: Capture, work: str) -> Accuracy:
     """Measured once. A saved or released capture still has it; a stale one raises all the same."""
-    recording = run._recording
-    if recording.accuracy is None or run._program:
-        program = run._runnable(work)
-    if recording.accuracy is None:
-        from ..trace.precision.measure import measure
+    if run._recording.accuracy and not run._program:
+        return run._recording.accuracy
+    program = run._runnable(work)
 
-        with progress.shown("Measuring accuracy") as report:
-            recording.accuracy = measure(program, recording, report)
-    return recording.accuracy
+    from ..trace.precision.measure import measure
+
+    return measure(program, run._recording)

@@ -8,15 +8,11 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
-from .. import progress
 from ..analysis import checks
 from ..model.finding import Diagnosis, Finding
-from ..model.graph import principal
 from ..view.findings import Findings, finding_lines, shown, verdict
 
 if TYPE_CHECKING:
-    from ..trace.program.program import Program
-    from ..trace.replay.rerun import Rerun
     from .capture import Capture
 
 
@@ -30,41 +26,11 @@ def diagnose(run: Capture, compiled: bool | None = None) -> Findings:
             recording.diagnosis = Diagnosis(unchecked=[reason])
         return shown(recording)
     program = run._runnable("diagnose()", values=not recording.settings.fake)
-    with progress.shown("Diagnosing") as report:
-        from ..trace.precision.examination import compare_compiled
 
-        diagnosis, mixed = (Diagnosis(), None) if recording.settings.fake else _examined(run, program, report)
-        if recording.uses_compile if compiled is None else compiled:
-            compare_compiled(program, recording, mixed, diagnosis, report)
-        else:
-            diagnosis.unchecked.append("The compiled code: diagnose(compiled=True) compares it with this.")
-    recording.diagnosis = diagnosis
+    from ..trace.precision import examination
+
+    recording.diagnosis = examination.diagnose(program, recording, compiled)
     return shown(recording)
-
-
-def _examined(run: Capture, program: Program, report: progress.Report) -> tuple[Diagnosis, Rerun]:
-    from ..trace.eager.peaks import measure_peaks
-    from ..trace.precision.examination import Examination
-    from .accuracy import measured
-
-    recording = run._recording
-    recording.evidence.peaks = recording.evidence.peaks or measure_peaks(program, recording)
-    examination = Examination(program, recording, report)
-    diagnosis = examination.diagnosis
-    if diagnosis.mixed and not diagnosis.mixed.finite_outputs and checks.has_overflow(recording):
-        # A first overflow hides the later ones. The float32 run shows them all.
-        for site in measured(run, "diagnose()").sites:
-            if site.nodes and site.max_abs and site.dtype == "float16" and (site.headroom or 1) < 1:
-                main = principal([recording.by_id[node_id] for node_id in site.nodes])
-                diagnosis.peaks[main.id] = site.max_abs
-    examination.try_remedies()
-    examination.find_culprit()
-    if (culprit := diagnosis.culprit) and culprit.harm == "outputs" and culprit.after is None:
-        # A write into a half-precision tensor from outside cannot be tried in float32.
-        sites = measured(run, "diagnose()").sites
-        if (top := max(sites, key=lambda site: abs(site.share or 0), default=None)) and abs(top.share or 0) > 0.5:
-            culprit.nodes, culprit.share = top.nodes, min(abs(top.share or 0), 1.0)
-    return diagnosis, examination.mixed
 
 
 def assert_clean(run: Capture, *, ignore: Iterable[str] | str = ()) -> None:

@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 from torch._functorch import config as aot_config
 
+from ... import progress
 from ...analysis import checks
 from ...analysis.checks import bisection, compiler, errors
 from ...analysis.checks.facts import CandidateFix, Facts
@@ -18,20 +19,56 @@ from ...model.accuracy import CallSite
 from ...model.diff import Difference
 from ...model.dtypes import name_of
 from ...model.finding import Culprit, Diagnosis, Trial
-from ...model.graph import Failure, Node
+from ...model.graph import Failure, Node, principal
 from ...model.recording import Recording, stages_of
 from .. import stages
 from ..compiled.assembly import Assembly
 from ..compiled.backend import compile_and_run
+from ..eager.peaks import measure_peaks
 from ..internals import decorators, frames
 from ..program.program import Program
 from ..program.run import Outcome
 from ..replay.rerun import Rerun, in_float32, outputs_in, rerun, with_pins
 from ..stats.distance import distance, is_finite, plain, relative_error, without_masks
-from .measure import with_fair_scale
+from .measure import measure, with_fair_scale
 
 _MOST_TRIALS = 3
 _NEGLIGIBLE = 0.01
+
+
+def diagnose(program: Program, recording: Recording, compiled: bool | None) -> Diagnosis:
+    """With `compiled=None`, the compiled code is compared only if the user compiles."""
+    with progress.shown("Diagnosing") as report:
+        diagnosis, mixed = Diagnosis(), None
+        if not recording.settings.fake:
+            recording.evidence.peaks = recording.evidence.peaks or measure_peaks(program, recording)
+            examination = Examination(program, recording, report)
+            diagnosis, mixed = examination.diagnosis, examination.mixed
+            _add_hidden_overflows(program, recording, diagnosis)
+            examination.try_remedies()
+            examination.find_culprit()
+            _blame_by_share(program, recording, diagnosis.culprit)
+        if recording.uses_compile if compiled is None else compiled:
+            compare_compiled(program, recording, mixed, diagnosis, report)
+        else:
+            diagnosis.unchecked.append("The compiled code: diagnose(compiled=True) compares it with this.")
+    return diagnosis
+
+
+def _add_hidden_overflows(program: Program, recording: Recording, diagnosis: Diagnosis) -> None:
+    """A first overflow hides the later ones. The float32 run shows them all."""
+    if diagnosis.mixed and not diagnosis.mixed.finite_outputs and checks.has_overflow(recording):
+        for site in measure(program, recording).sites:
+            if site.nodes and site.max_abs and site.dtype == "float16" and (site.headroom or 1) < 1:
+                diagnosis.peaks[principal([recording.by_id[node_id] for node_id in site.nodes]).id] = site.max_abs
+
+
+def _blame_by_share(program: Program, recording: Recording, culprit: Culprit | None) -> None:
+    """A write into a half-precision tensor from outside cannot be tried in float32."""
+    if culprit and culprit.harm == "outputs" and culprit.after is None:
+        top = max(measure(program, recording).sites, key=lambda site: abs(site.share or 0), default=None)
+        if top and abs(top.share or 0) > 0.5:
+            culprit.nodes, culprit.share = top.nodes, min(abs(top.share or 0), 1.0)
 
 
 class Examination:

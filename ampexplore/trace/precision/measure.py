@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from ... import progress
 from ...analysis import accuracy as analysis
 from ...model.accuracy import Accuracy, CallSite, SiteError
 from ...model.dtypes import name_of
@@ -28,11 +29,14 @@ from .shares import Sweep, output_errors
 _MOST_CONFIRMED = 3
 
 
-def measure(program: Program, recording: Recording, report: Callable[[str], None] = lambda _: None) -> Accuracy:
-    """Everything that `Capture.accuracy` shows. It runs the code twice, and a little more if shares are in doubt."""
-    measurement = Measurement(with_fair_scale(program, recording), recording, (), report)
-    measurement.confirm_doubtful_shares()
-    return measurement.accuracy
+def measure(program: Program, recording: Recording) -> Accuracy:
+    """All that `Capture.accuracy` shows, kept in the recording. The code runs twice, or more if shares are in doubt."""
+    if recording.accuracy is None:
+        with progress.shown("Measuring accuracy") as report:
+            measurement = Measurement(with_fair_scale(program, recording), recording, (), report)
+            measurement.confirm_doubtful_shares()
+        recording.accuracy = measurement.accuracy
+    return recording.accuracy
 
 
 def with_fair_scale(program: Program, recording: Recording) -> Program:
