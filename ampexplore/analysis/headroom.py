@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ..model.dtypes import HALVES
-from ..model.formats import largest
+from ..model.dtypes import HALVES, largest
 from ..model.graph import Node, Stage, Value
 
 _FILLS = frozenset("masked_fill masked_fill_ where full full_like new_full fill fill_ scalar_tensor".split())

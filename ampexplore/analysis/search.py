@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from ..model.accuracy import Accuracy, CallSite, SiteError
-from ..model.formats import FLOAT16_MAX
+from ..model.dtypes import FLOAT16_MAX
 from ..model.repair import Errors
 from .accuracy import is_trusted, suspects, weight
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from ..analysis import words
-from ..model.dtypes import bits, is_float, short
-from ..model.formats import LIMITS
+from ..model.dtypes import FORMATS, bits, is_float, short
 from ..model.graph import Node, Stage, Value
 from ..model.recording import Recording
 
@@ -18,7 +17,7 @@ def _results(recording: Recording, nodes: list[Node]) -> list[Value]:
         for node in nodes
         if node.kind != "view" and not (node.kind == "cast" and _is_weight(recording, node))
         for value in node.outputs
-        if value.max_abs and value.dtype in LIMITS and value.low != -LIMITS[value.dtype].largest
+        if value.max_abs and value.dtype in FORMATS and value.low != -FORMATS[value.dtype].largest
     ]
 
 
@@ -43,7 +42,7 @@ def makes_nonfinite(node: Node) -> bool:
 
 def measured_format(stage: Stage) -> str | None:
     """The format whose limits the chart shows: the most used of the narrow ones. None without real values."""
-    used = Counter(v.dtype for n in stage.nodes for v in n.outputs if v.low is not None and v.dtype in LIMITS)
+    used = Counter(v.dtype for n in stage.nodes for v in n.outputs if v.low is not None and v.dtype in FORMATS)
     return min(used, key=lambda dtype: (bits(dtype) > 16, -used[dtype]), default=None)
 
 
@@ -56,7 +55,7 @@ def headline(recording: Recording, stage: Stage) -> str:
     if spoiled := _spoiling_node(recording, stage):
         module = f" in {spoiled.call.module}" if spoiled.call.module else ""
         return f"inf or NaN starts at {spoiled.call.name}{module}"
-    limits = LIMITS[dtype]
+    limits = FORMATS[dtype]
     gradients = [value for value in results if recording.by_id[value.producer or ""].call.phase == "backward"]
     sunk = sum(value.typical is not None and value.typical < limits.normal for value in gradients)
     if sunk > len(gradients) / 4 and not recording.made_up_loss:

@@ -13,7 +13,6 @@ from typing import Any
 from ..analysis import checks, words
 from ..model import dtypes
 from ..model.finding import Finding
-from ..model.formats import LIMITS
 from ..model.graph import Node, Site, Stage, Value
 from ..model.recording import ID_PREFIXES, STAGE_TITLES, Recording
 from . import decomposition, levels, magnitudes, table, wording
@@ -102,7 +101,8 @@ def _headline(one: Pass) -> str:
 
 
 def _dtype_data(name: str) -> dict[str, Any]:
-    limits = LIMITS[name]._asdict() if name in LIMITS else {}
+    row = dtypes.FORMATS.get(name)
+    limits = {"largest": row.largest, "normal": row.normal, "vanishing": row.tiny / 2} if row else {}
     return {"short": dtypes.short(name), "family": dtypes.family(name), "bits": dtypes.bits(name), **limits}
 
 

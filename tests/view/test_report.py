@@ -23,7 +23,7 @@ from torch import nn
 
 import ampexplore as ax
 from ampexplore import demo_model
-from ampexplore.model.formats import LIMITS
+from ampexplore.model.dtypes import FORMATS
 from ampexplore.view import levels
 
 NASTY = "=1+1</script><img src=x onerror=\"alert(1)\"> \\N '日本', <!--"
@@ -204,11 +204,14 @@ def test_every_colour_has_its_figure_beside_it(browser, tmp_path):
 
 
 def test_the_limits_are_those_of_torch():
-    for name, limits in LIMITS.items():
+    for name, row in FORMATS.items():
         dtype = getattr(torch, name)
-        assert limits[:2] == (torch.finfo(dtype).max, torch.finfo(dtype).smallest_normal)
+        info = torch.finfo(dtype)
+        assert (row.largest, row.normal, 2.0**-row.fraction_bits) == (info.max, info.smallest_normal, info.eps)
+        whole = torch.arange(row.exact_up_to - 1, row.exact_up_to + 2)
+        assert (whole.double().to(dtype).double().long() == whole).tolist() == [True, True, False]
         if name != "float64":
-            edge = torch.tensor([0.9, 1.1], dtype=torch.float64) * limits.vanishing
+            edge = torch.tensor([0.9, 1.1], dtype=torch.float64) * row.tiny / 2
             assert (edge.to(dtype).double() > 0).tolist() == [False, True]
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ...model.dtypes import HALVES
-from ...model.formats import largest
+from ...model.dtypes import HALVES, largest
 from ...model.graph import Failure, Node, Value
 from ...model.op_names import ASSERTING
 from ..casts import listed_name

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ...model.formats import FLOAT16_MAX, largest
+from ...model.dtypes import FLOAT16_MAX, largest
 from ...model.graph import Node, Value, is_collective, position
 from ..casts import label
 from ..words import figure, listing
@@ -172,12 +172,12 @@ def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: st
 def bad_input(facts: Facts, node: Node) -> Candidate:
     value = next(value for value in node.inputs if value.nonfinite)
     what = f"{value.role} {value.name}".strip() or "A tensor from before this run"
-    hint = " A conversion to float16 makes inf of anything above 65,504." * (value.dtype == "float16")
+    hint = f" A conversion to float16 makes inf of anything above {figure(FLOAT16_MAX)}."
     return Candidate(
         "nonfinite-input",
         "error",
         f"{what[0].upper()}{what[1:]} already holds {value.nonfinite:,} inf or NaN when {facts.name(node)} reads "
-        f"it.{hint}",
+        f"it.{hint if value.dtype == 'float16' else ''}",
         "Look where it was made. For weights, ax.watch finds the step that spoiled them.",
         [node],
     )

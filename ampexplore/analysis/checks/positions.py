@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...model.dtypes import HALVES
-from ...model.formats import spacing
+from ...model.dtypes import HALVES, spacing
 from ...model.graph import Node, Value, position
 from ..words import figure
 from . import errors

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...model.dtypes import HALVES
-from ...model.formats import FLOAT16_TINY, rounded, spacing
+from ...model.dtypes import FLOAT16_TINY, HALVES, rounded, spacing
 from ...model.graph import Node, Value
 from ..words import figure
 from .facts import MATRIX_OPS, Candidate, CandidateFix, Facts, base, floats, in_float32, is_half

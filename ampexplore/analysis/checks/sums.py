@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...model.formats import spacing
+from ...model.dtypes import spacing
 from ...model.graph import GRADIENT_STORE, Node, Value
 from ..words import figure, listing
 from .facts import Candidate, Facts, base, in_float32, in_place, is_half

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...model.formats import FLOAT16_TINY
+from ...model.dtypes import FLOAT16_TINY
 from ...model.graph import GRADIENT_STORE, Node
 from ..words import figure, listing
 from .facts import MATRIX_OPS, Candidate, CandidateFix, Facts, base, floats, read_values

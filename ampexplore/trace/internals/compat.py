@@ -13,6 +13,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ...model.dtypes import HALVES
+
 # The stubs of torch._C lack much of what is used here.
 C: Any = torch._C
 
@@ -22,7 +24,7 @@ HAS_ISOLATE_RECOMPILES = "isolate_recompiles" in inspect.signature(torch.compile
 
 BACKWARD_CALLS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 GENERATED_FOR_OP = "GeneratedBackwardFor_"  # Begins the name of the Function behind `register_autograd`.
-HALF_DTYPES = (torch.float16, torch.bfloat16)
+HALF_DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in HALVES)
 
 
 def key_set(*names: str) -> Any:

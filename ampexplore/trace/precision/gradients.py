@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ...model.accuracy import GradientError, ScaleRange
-from ...model.formats import FLOAT16_MAX
+from ...model.dtypes import FLOAT16_MAX
 from ..stats.distance import Distance, at_least_float32, chunks, distance, plain, squares
 
 _FLUSHED_BELOW = 2.0**-25

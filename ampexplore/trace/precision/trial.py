@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...model.accuracy import CallSite
-from ...model.formats import FLOAT16_MAX
+from ...model.dtypes import FLOAT16_MAX
 from ..eager.calls import call_name
 from ..internals.compat import HALF_DTYPES, C, unobserved
 from ..internals.ops import Args, Kwargs, tensors_among

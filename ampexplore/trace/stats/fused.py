@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..internals.compat import HALF_DTYPES
 from . import aten
 from .buffer import EXTREMES, FLUSHED, FRACTION, MOVED, NONFINITE, SAMPLES, ZEROS, Chunk, Part, StreamBuffer, Tally
 from .sample import SAMPLE, sample_step
@@ -25,10 +26,9 @@ _INF_BITS = 0x7F800000
 
 # The dtypes of a tensor and of its source. Integers need only one ATen op, and other dtypes are rare.
 Variant = tuple[torch.dtype, torch.dtype | None]
-_HALVES = (torch.float16, torch.bfloat16)
 VARIANTS: list[Variant] = [
-    *((dtype, None) for dtype in (*_HALVES, torch.float32)),
-    *((dtype, source) for dtype in _HALVES for source in (*_HALVES, torch.float32) if source is not dtype),
+    *((dtype, None) for dtype in (*HALF_DTYPES, torch.float32)),
+    *((dtype, source) for dtype in HALF_DTYPES for source in (*HALF_DTYPES, torch.float32) if source is not dtype),
 ]
 
 _trusted: dict[tuple[torch.device, Variant], bool] = {}

@@ -9,19 +9,18 @@ from typing import Any
 
 import torch
 
+from ...model.dtypes import FLOAT16_MAX, FORMATS, rounded
 from ...model.evidence import Special
-from ...model.formats import FLOAT16_MAX, rounded
 from ...model.graph import Value
 from ..internals.compat import C, is_dense, unobserved
+from .aten import FLOATS
 from .rows import DeviceRows, Row, row_now
 from .sample import cpu_positions, in_memory_order, typical_of
 
-_FLOATS = frozenset([torch.float64, torch.float32, torch.bfloat16, torch.float16])
-_REDUCIBLE = _FLOATS | {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
+_REDUCIBLE = FLOATS | {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
 _WIDENINGS = frozenset([("float16", "float32"), ("bfloat16", "float32"), ("float32", "float64")])
 # Between these magnitudes, a cast from float32 neither overflows nor flushes the tensor as a whole.
 _SAFE_MAGNITUDES = {"float16": (1e-2, FLOAT16_MAX), "bfloat16": (1e-30, 1e38)}
-_EXACT_WHOLE_NUMBERS = {"bfloat16": 256, "float16": 2048}
 _BATCH = 1024  # Samples that may wait before they are reduced to a number each.
 
 # low, high, nonfinite, typical, special. Values with the same elements share one such list.
@@ -154,7 +153,7 @@ class Ranges:
         is_finite = -math.inf < low <= high < math.inf
         numbers = [low, high, 0, None, None] if is_finite else _with_nonfinite(ordered, tensor.numel(), high)
         self._numbers[value] = numbers
-        if dtype in _FLOATS:
+        if dtype in FLOATS:
             samples = self._samples[dtype]
             samples.append((numbers, ordered.take(cpu_positions(ordered.numel()))))
             if len(samples) >= _BATCH:
@@ -170,7 +169,7 @@ class Ranges:
             self._numbers[value] = [rounded(known[0], value.dtype), rounded(known[1], value.dtype), 0, None, None]
         else:
             self._measure_now(tensor, value)
-        if value.dtype == "float16" and source.dtype in _FLOATS:
+        if value.dtype == "float16" and source.dtype in FLOATS:
             self._flushed[value] = int(source.count_nonzero() - tensor.count_nonzero())
 
 
@@ -191,7 +190,7 @@ def _rounds_safely(known: _Numbers, before: Value, value: Value) -> bool:
 
 def _may_merge_whole_numbers(known: _Numbers, value: Value) -> bool:
     low, high = known[:2]
-    if low is None or not _EXACT_WHOLE_NUMBERS[value.dtype] < max(-low, high) < 2**24:
+    if low is None or not FORMATS[value.dtype].exact_up_to < max(-low, high) < 2**24:
         return False
     return bool(low % 1 == high % 1 == 0)
 
