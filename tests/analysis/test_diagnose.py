@@ -16,7 +16,7 @@ from torch import nn
 
 import ampexplore as ax
 from ampexplore.analysis.checks import CHECKS, import_hint
-from ampexplore.model import formats
+from ampexplore.model import dtypes
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -37,10 +37,10 @@ def overflowing():
 @given(st.floats(-65000, 65000, width=32), st.sampled_from(["float16", "bfloat16"]))
 def test_rounding_agrees_with_torch(value, dtype):
     stored = torch.tensor(value).to(getattr(torch, dtype))
-    assert formats.rounded(value, dtype) == stored.item()
+    assert dtypes.rounded(value, dtype) == stored.item()
     above = torch.nextafter(stored.abs(), torch.full_like(stored, torch.inf))
-    assert formats.spacing(stored.item(), dtype) == above.item() - stored.abs().item()
-    assert formats.largest(dtype) == torch.finfo(stored.dtype).max
+    assert dtypes.spacing(stored.item(), dtype) == above.item() - stored.abs().item()
+    assert dtypes.largest(dtype) == torch.finfo(stored.dtype).max
 
 
 def test_an_overflow_has_its_true_size_and_its_consequences():
