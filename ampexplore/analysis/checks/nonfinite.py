@@ -172,7 +172,9 @@ class _Spread:
         facts, failure = self.facts, self.facts.failure
         for output in facts.evidence.outputs:
             if output.nonfinite:
-                yield output.node_id, "the output", output.numel == 1
+                is_constant = (origin := self.blame.get(output.node_id)) is not None and origin.kind == "constant"
+                # A constant that leaves no element finite has not served as a mask.
+                yield output.node_id, "the output", output.numel == (output.nonfinite if is_constant else 1)
         is_about_values = failure is not None and bool(_OF_NONFINITE.search(failure.message))
         masks_returned = any(output.nonfinite and output.numel > 1 for output in facts.evidence.outputs)
         # Code that raises by itself has just tested something.

@@ -37,7 +37,7 @@ def constant_of(facts: Facts, node: Node) -> tuple[Node, float] | None:
             for constant in facts.scalars(other).values():
                 result = other.outputs[0]
                 is_as_given = other is node or math.isclose(result.max_abs or 0, abs(constant), rel_tol=0.01)
-                if abs(constant) >= limit and is_as_given:
+                if abs(constant) >= limit and is_as_given and not _scales_data(other, constant):
                     return other, constant
     for value in operands:
         origin = facts.recording.origin(value)
@@ -45,8 +45,18 @@ def constant_of(facts: Facts, node: Node) -> tuple[Node, float] | None:
         from_outside = maker is None or base(maker) == "lift_fresh"
         masks = origin.low is not None and origin.low < -limit and origin.high == 0
         if from_outside and origin.low is not None and (masks or (origin.shape == () and not origin.name)):
-            return node, origin.low
+            return None if _scales_data(node, origin.low) else (node, origin.low)
     return None
+
+
+def _scales_data(node: Node, constant: float) -> bool:
+    """Whether a constant multiplies data, and not a mask: zeros and ones, or counts that are made negative."""
+    for value in node.inputs if base(node) == "mul" else ():
+        low, high, size = value.low or 0, value.high or 0, value.max_abs or 0
+        has_fractions = low % 1 or high % 1 or (value.typical or 0) % 1
+        if has_fractions or low < 0 < high or 1 < size < constant:
+            return True
+    return False
 
 
 def constant(facts: Facts, node: Node, spoiled: Node | None) -> Candidate:
