@@ -15,7 +15,6 @@ from ..model.recording import Recording
 
 _TRUSTED_WITHIN = 0.1
 _CANCELLING = 2.0  # The sum of the shares' magnitudes.
-_FUSED_DROPOUT = ("flash_attention", "efficient_attention", "cudnn_attention", "cudnn_rnn")
 
 Onward = tuple[CallSite | None, CallSite | None]
 
@@ -186,10 +185,6 @@ def _about_paths(accuracy: Accuracy, recording: Recording, facts: Facts) -> Iter
     if facts.choice and (facts.onward or (accuracy.rel_error and not is_trusted(accuracy))):
         site, count = facts.choice
         yield f"The runs first choose differently at {describe(site, recording)}, in {count:,} of its elements."
-    nodes = recording.stages["eager"].nodes
-    fused = (node for node in nodes if node.device != "cpu" and any(name in node.op for name in _FUSED_DROPOUT))
-    if (node := next(fused, None)) and not is_trusted(accuracy):
-        yield f"If {node.call.name} has dropout, its fused kernel draws other masks in float32. Measure in eval()."
 
 
 def _about_gradients(accuracy: Accuracy, recording: Recording, facts: Facts) -> Iterator[str]:

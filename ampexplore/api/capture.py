@@ -67,7 +67,6 @@ def capture(
         dynamic: trace the compiled stages with symbolic shapes.
     """
     with resting_on_torch("capture()"):
-        from ..trace.compiled import compile_options
         from ..trace.program import request
 
         program = request.prepare(
@@ -82,9 +81,9 @@ def capture(
             autocast=autocast,
             backward_in_autocast=backward_in_autocast,
             fake=fake,
+            decompositions=decompositions,
+            dynamic=dynamic,
         )
-        program.compile_options = compile_options.from_request(decompositions, dynamic)
-        program.was_compiled = program.fn is not fn and not isinstance(fn, type)
         return Capture._of(program, request.title_of(program.fn))
 
 
@@ -113,7 +112,7 @@ class Capture:
             Recording(title, program.settings, str(torch.__version__), notes=wording.rules_notes(program.settings))
         )
         run._recording.uses_compile = program.was_compiled
-        outcome = stages.add_eager(program, run._recording)
+        program, outcome = stages.add_eager(program, run._recording)
         run._program, run.output, run.exception = program, outcome.output, outcome.exception
         if run._recording.evidence.device_lost:
             run._program, run._why_no_rerun = None, "its device has stopped answering"

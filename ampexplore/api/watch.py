@@ -245,8 +245,7 @@ class Guard:
     def _replay(self, moment: StepSnapshot, step: int, loss_scale: float, loss: Any = finite_checks.loss_in) -> Capture:
         if self._is_sharded:
             raise ranks.sharded_refusal()
-        program = moment.program(loss, loss_scale)
-        program.was_compiled = self._plain is not self._fn
+        program = moment.program(loss, loss_scale, was_compiled=self._plain is not self._fn)
         run = Capture._of(program, f"{request.title_of(self._plain)} at step {step:,}")
         if isinstance(run.exception, ranks.NeedsOtherRanks):
             raise run.exception

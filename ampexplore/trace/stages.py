@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torch import fx
@@ -25,8 +26,8 @@ Graphs = dict[str, list[fx.GraphModule]]
 
 def offered(program: Program) -> set[str]:
     """The compiled stages that can be asked of a program."""
-    mode = program.settings.mode
-    return {*stages_of(mode), "aot_inference", "inductor", *["compiled_autograd"] * (mode == "train")}
+    names = {*stages_of(program.settings.mode), "aot_inference", "inductor"}
+    return names | {"compiled_autograd"} if program.settings.mode == "train" else names
 
 
 def usual(program: Program) -> tuple[str, ...]:
@@ -34,16 +35,16 @@ def usual(program: Program) -> tuple[str, ...]:
     return () if program.settings.fake else stages_of(program.settings.mode)
 
 
-def add_eager(program: Program, recording: Recording) -> Outcome:
+def add_eager(program: Program, recording: Recording) -> tuple[Program, Outcome]:
+    """Also gives the program as it was captured: with the dtype that it used, and a fingerprint."""
     recording.site = program.site
     stage, outcome = trace_eager(program, recording)
     links.link_recomputation(stage)
     add(stage, recording)
     if outcome.exception:
         frames.tidy_traceback(outcome.exception)
-    if not recording.evidence.device_lost:
-        program.note_form()
-    return outcome
+    program = replace(program, settings=recording.settings)
+    return (program if recording.evidence.device_lost else program.fingerprinted()), outcome
 
 
 def add_compiled(name: str, program: Program, recording: Recording) -> Graphs:
@@ -89,7 +90,8 @@ def _assemble(name: str, program: Program, recording: Recording, report: Callabl
     else:
         mode = mode if name in stages_of(mode) else "no_grad"
         return Assembly(compile_and_run(program, mode, report), stages_of(mode), recording, paths)
-    assembly.stages[1].notes += [NOTE] * bool(assembly.stages[1].nodes)
+    if assembly.stages[1].nodes:
+        assembly.stages[1].notes.append(NOTE)
     return assembly
 
 

@@ -60,7 +60,12 @@ def compile_and_run(
 def compiling(program: Program, progress: Callable[[str], None], with_inductor: bool = False) -> Iterator[Backend]:
     """A backend for one run of the program, which leaves no trace."""
     dynamo_tables.fill_before_patching()
-    with compiling_apart(), overrides.applied(program.compile_options.rules_to_apply()), program.isolated() as run:
+    with (
+        compiling_apart(),
+        overrides.applied(program.compile_options.rules_to_apply()),
+        program.isolated() as isolation,
+    ):
+        run = Run(program, *isolation)
         backend = Backend(run, progress, with_inductor)
         run.kernels.watch = backend.marking
         with backend.noting_breaks(), provenance.lines_of_exec():

@@ -77,7 +77,7 @@ class _Engine:
     def _forward_ids(self, steps: list[Any]) -> dict[Any, str | None]:
         """The eager stage has met the same autograd graph, unless the code took another path."""
         names = outline(steps)
-        runs = self._backend.run.program.forward_ids.get(names, [])[self._times[names] :]
+        runs = self._backend.run.program.history.forward_ids.get(names, [])[self._times[names] :]
         self._times[names] += 1
         return dict(zip(steps, runs[0], strict=True)) if runs else {}
 

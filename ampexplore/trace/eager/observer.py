@@ -48,7 +48,8 @@ COLLECTORS = (
 
 
 def trace_eager(program: Program, recording: Recording, *further: Callable[..., Collector]) -> tuple[Stage, Outcome]:
-    with program.isolated() as run:
+    with program.isolated() as isolation:
+        run = Run(program, *isolation)
         observer = EagerObserver(run, recording, *further)
         with observer.hooks():
             outcome = run.step(program.fn, program.settings.mode, observer)
@@ -121,9 +122,9 @@ class EagerObserver:
             )
         program = self._run.program
         name_everything(recorder, program.names, self._hooks.modules)
-        if not program.settings.autocast and (dtype := _half_in_use(stage)):
-            self._recording.settings = program.settings = replace(program.settings, dtype=dtype)
         settings = program.settings
+        if not settings.autocast and (dtype := _half_in_use(stage)):
+            self._recording.settings = replace(settings, dtype=dtype)
         for device, site in self._hooks.idle_regions.items():
             place = f" at {frames.label(site.file)}:{site.line}" if site else ""
             hint = f" rules={device!r} imitates that device." if settings.device == "cpu" else ""
@@ -144,7 +145,7 @@ class EagerObserver:
         keep_beside(self._recording, recorder.arguments)
         if unchanged:
             ids = provisional.drop(unchanged, stage, self._recording)
-            for nodes in (nodes for runs in program.forward_ids.values() for nodes in runs):
+            for nodes in (nodes for runs in program.history.forward_ids.values() for nodes in runs):
                 nodes[:] = [ids.get(node_id or "") for node_id in nodes]
         return stage
 

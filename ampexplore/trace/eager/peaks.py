@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections import Counter
 from contextlib import suppress
@@ -34,7 +33,7 @@ def measure_peaks(program: Program, recording: Recording) -> dict[str, float]:
     peaks: dict[str, float] = {}
     if targets:
         scratch = Recording(recording.title, recording.settings, recording.torch_version)
-        trace_eager(copy.copy(program), scratch, partial(_PeakCollector, targets, peaks))
+        trace_eager(program.variant(), scratch, partial(_PeakCollector, targets, peaks))
     return peaks
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -122,8 +121,7 @@ class Examination:
         harm = bisection.harm(self._facts, mixed)
         if harm == "gradients" and (count := bisection.plainly_summed(self._facts)):
             # After a softmax or a norm, a plain sum has no gradient, only noise.
-            program = program.variant(loss_scale=float(count))
-            program.loss = None
+            program = replace(program.variant(loss_scale=float(count)), loss=None)
             reference = in_float32(program, self._recording)
             mixed = self._judged(rerun(program, self._recording), reference)
             harm = bisection.harm(self._facts, mixed)
@@ -160,12 +158,11 @@ def compare_compiled(
     program: Program, recording: Recording, eager: Rerun | None, diagnosis: Diagnosis, report: Callable[[str], None]
 ) -> None:
     """Compile what the user compiles, since AOT's backward depends on where that begins; else the whole."""
-    fn = program.fn
-    program = copy.copy(with_fair_scale(program, recording))
+    fn, program = program.fn, with_fair_scale(program, recording)
     if recording.uses_compile and not program.was_compiled:
         # torch.compile unwraps what it is given, so the barrier must lie one call deeper.
         uncompiled = torch.compiler.disable(lambda *args, **kwargs: fn(*args, **kwargs))
-        program.fn = lambda *args, **kwargs: uncompiled(*args, **kwargs)
+        program = replace(program, fn=lambda *args, **kwargs: uncompiled(*args, **kwargs))
     if eager and eager.exception and not recording.stages["eager"].failure:
         diagnosis.unchecked.append("The compiled code, for the same reason.")
         return

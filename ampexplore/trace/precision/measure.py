@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 
@@ -13,9 +14,8 @@ from ...analysis import accuracy as analysis
 from ...model.accuracy import Accuracy, CallSite, SiteError
 from ...model.dtypes import name_of
 from ...model.recording import Recording
-from ..emulation import attention
+from ..emulation import attention, fused_dropout
 from ..program.program import Program
-from ..replay import fused_dropout
 from ..replay.interceptors import Pins
 from ..replay.rerun import Rerun, rerun
 from ..replay.sites import Locator
@@ -45,15 +45,15 @@ def with_fair_scale(program: Program, recording: Recording) -> Program:
     A made-up loss is a mean, whose gradients would underflow float16 through no fault of the user's.
     """
     settings = program.settings
-    if recording.fused_dropout or (settings.imitated and settings.rules == "cuda"):
-        program = program.variant()
-        region = fused_dropout.switched_off if recording.fused_dropout else attention.intercepted
-        program._global_state = program._global_state.within(region)
-    if not recording.made_up_loss or program.settings.loss_scale != 1:
+    if recording.fused_dropout:
+        program = replace(program, region=fused_dropout.switched_off)
+    elif settings.imitated and settings.rules == "cuda":
+        program = replace(program, region=attention.intercepted)
+    if not recording.made_up_loss or settings.loss_scale != 1:
         return program
     read = (value for node in recording.stages["eager"].nodes for value in node.inputs)
     count = next((value.numel for value in read if value.role == "gradient"), None) or 1
-    return program.variant(loss_scale=2.0 ** int(0.75 * math.log2(count)))
+    return replace(program, settings=replace(settings, loss_scale=2.0 ** int(0.75 * math.log2(count))))
 
 
 def fault_of(reference: Rerun) -> str | None:

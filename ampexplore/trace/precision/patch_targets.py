@@ -5,13 +5,13 @@ Line numbers cannot be known under `torch.compile`, so pasted code counts calls 
 
 from __future__ import annotations
 
-import copy
 import functools
 import keyword
 import types
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -72,9 +72,7 @@ class Owners:
             finally:
                 self._in_loss = False
 
-        other = copy.copy(program)
-        other.loss = flagged
-        return other
+        return replace(program, loss=flagged)
 
     def here(self) -> PatchTarget | None:
         """Of the call that is running. None in backward, outside any module and custom Function."""
@@ -110,11 +108,10 @@ class Owners:
                     stack.enter_context(_put_back(owner.holder, owner.method))
             variables = dict(self.variables)
             change(variables)
-            program, fn = copy.copy(self._program), variables[self._fn.variable]
+            fn = variables[self._fn.variable]
             is_method = isinstance(fn, types.MethodType) and id(fn.__self__) in self._modules
-            program.fn = vars(fn.__self__).get(fn.__name__, fn) if is_method else fn
-            program.loss = variables[self._loss.variable]
-            yield program
+            fn = vars(fn.__self__).get(fn.__name__, fn) if is_method else fn
+            yield replace(self._program, fn=fn, loss=variables[self._loss.variable])
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,42 +14,36 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...model.graph import Site
-from ...model.recording import Settings
 from ..internals.compat import is_dense, patched, unobserved
 from ..internals.function_mode import TransparentFunctionMode
 from ..internals.ops import Args, Kwargs, tensors_among
 from ..internals.structures import map_tensors
 from .names import Names
-from .program import Program
-from .run import Run
+from .program import Isolation, Program
 
 _RNN_LISTS = ("_flat_weights", "_flat_weight_refs")
 _NORMS = ("native_batch_norm.", "_native_batch_norm_legit", "native_layer_norm.", "native_group_norm.")
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class FakeProgram(Program):
     """The user's tensors, whether meta, fake or real, are never computed with: each has a fake twin."""
 
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        args: Args,
-        kwargs: Kwargs,
-        settings: Settings,
-        loss: Callable[[Any], Any] | None,
-        site: Site | None,
-    ) -> None:
+    _twins: _Twins
+    _modules_met: weakref.WeakSet[nn.Module]
+
+    @classmethod
+    def of(cls, program: Program) -> FakeProgram:
         with unset_fake_temporarily():
-            self._twins = _Twins(settings.device)
-            self._modules_met: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-            args, kwargs = map_tensors(self._twins.of, (args, kwargs))
-            super().__init__(fn, args, kwargs, Names(fn, args, kwargs), settings, loss, site)
-            reachable = self.names.reachable
-            reachable[:] = [(name, self._twins.of(x) if isinstance(x, torch.Tensor) else x) for name, x in reachable]
+            twins = _Twins(program.settings.device)
+            args, kwargs = map_tensors(twins.of, program.arguments())
+            names = Names(program.fn, args, kwargs)
+            names.reachable[:] = [(n, twins.of(x) if isinstance(x, torch.Tensor) else x) for n, x in names.reachable]
+        plain = replace(program, args=args, kwargs=kwargs, names=names)
+        return cls(**vars(plain), _twins=twins, _modules_met=weakref.WeakSet())
 
     @contextmanager
-    def isolated(self) -> Iterator[Run]:
+    def isolated(self) -> Iterator[Isolation]:
         with unset_fake_temporarily(), ExitStack() as outer:
             lent: set[int] = set()
 
@@ -60,12 +55,12 @@ class FakeProgram(Program):
 
             for module in (*self.names.modules(), *self._modules_met):
                 lend_twins(module)
-            with super().isolated() as run, ExitStack() as stack:
-                if self._fingerprint is None:
+            with super().isolated() as isolation, ExitStack() as stack:
+                if self.fingerprint is None:
                     stack.enter_context(self._meeting_modules(lent, lend_twins))
                 stack.enter_context(self._twins.installed())
                 stack.enter_context(self._twins.fake_mode)
-                yield run
+                yield isolation
 
     def _meeting_modules(self, lent: set[int], lend_twins: Callable[[nn.Module], None]) -> Any:
         """The first run finds the modules that the code reaches in ways that cannot be seen beforehand."""

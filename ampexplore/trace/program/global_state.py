@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import random
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -23,7 +22,6 @@ class GlobalState:
         self._cache_enabled = torch.is_autocast_cache_enabled()
         self._default_dtype = torch.get_default_dtype()
         self._math_modes = MathModes()
-        self._region: Callable[[], AbstractContextManager[None]] = nullcontext
         self._cpu_rng = torch.get_rng_state()
         self._device_rng = []
         if device != "cpu":
@@ -33,20 +31,13 @@ class GlobalState:
         numpy_random = sys.modules.get("numpy.random")
         self._numpy_rng = numpy_random.get_state() if numpy_random else None
 
-    def within(self, region: Callable[[], AbstractContextManager[None]]) -> GlobalState:
-        """The same state, with `region` entered around each block."""
-        other = copy.copy(self)
-        other._region = region
-        return other
-
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Run a block from this state, and return to the present one whatever the block did."""
         present, nesting = GlobalState(self._device), autocast_nesting()
         try:
             self._set()
-            with self._region():
-                yield
+            yield
         finally:
             for _ in range(autocast_nesting() - nesting):
                 torch.autocast_decrement_nesting()

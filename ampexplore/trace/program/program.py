@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import copy
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...errors import StaleCapture
 from ...model.graph import Site
 from ...model.recording import Settings
 from ..autocast.kernels import AutocastKernels
-from ..compiled.compile_options import CompileOptions
 from ..internals import ranks
 from ..internals.compat import rare_garbage_collection
 from ..internals.ops import Args, Kwargs
+from .compile_options import CompileOptions
 from .fingerprint import Fingerprint
 from .global_state import GlobalState
 from .names import Names
-from .run import Run
 from .undo import Undo
 
+Isolation = tuple[Undo, AutocastKernels]
 ONE_AT_A_TIME = threading.Lock()
 
 
@@ -38,57 +37,73 @@ def only_capture() -> Iterator[None]:
         ONE_AT_A_TIME.release()
 
 
-class Program:
-    """A callable with its arguments and settings. Every run starts from the same random state."""
+@dataclass(slots=True)
+class History:
+    """What earlier runs of a program leave for later ones.
 
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        args: Args,
-        kwargs: Kwargs,
-        names: Names,
-        settings: Settings,
-        loss: Callable[[Any], Any] | None,
-        site: Site | None,
-    ) -> None:
-        self.fn, self.args, self.kwargs, self.names = fn, args, kwargs, names
-        self.settings, self.loss, self.site = settings, loss, site
-        self.was_compiled = False  # The user gave the result of torch.compile, and `fn` is what it wraps.
-        self.compile_options = CompileOptions()
-        self.forward_ids: dict[tuple[str, ...], list[list[str | None]]] = {}  # See StepCollector.
-        self._global_state = GlobalState(settings.device)
-        self._prepare: Callable[[Undo], None] | None = None
-        self._fingerprint: Fingerprint | None = None
+    - `rehearsal`: prepares a run, which cannot be watched as closely, for what the first one touched.
+    - `forward_ids`: for each outline of an autograd graph, the forward op of each node, each time that it ran.
+    """
+
+    rehearsal: Callable[[Undo], None] | None = None
+    forward_ids: dict[tuple[str, ...], list[list[str | None]]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """A callable with its arguments and settings. Every run starts from the same `global_state`.
+
+    - `was_compiled`: the user gave the result of `torch.compile`, and `fn` is what it wraps.
+    - `region`: entered around each run.
+    - `fingerprint`: of the weights and inputs, once they have been captured.
+    """
+
+    fn: Callable[..., Any]
+    args: Args
+    kwargs: Kwargs
+    names: Names
+    settings: Settings
+    loss: Callable[[Any], Any] | None
+    site: Site | None
+    global_state: GlobalState
+    was_compiled: bool = False
+    compile_options: CompileOptions = field(default_factory=CompileOptions)
+    region: Callable[[], AbstractContextManager[None]] = nullcontext
+    fingerprint: Fingerprint | None = None
+    history: History = field(default_factory=History)
 
     def variant(self, **settings: Any) -> Program:
-        """The same code, inputs and random state under other settings."""
-        other = copy.copy(self)
-        other.settings = replace(self.settings, **settings)
-        return other
+        """The same code, inputs and random state under other settings, and so with a history of its own."""
+        return replace(self, settings=replace(self.settings, **settings), history=History(self.history.rehearsal))
 
-    def note_form(self) -> None:
-        self._fingerprint = Fingerprint(self.names)
+    def arguments(self) -> tuple[Args, Kwargs]:
+        return self.args, self.kwargs
+
+    def fingerprinted(self) -> Program:
+        return replace(self, fingerprint=Fingerprint(self.names))
 
     def form_has_changed(self) -> bool:
-        return self._fingerprint is not None and self._fingerprint.form != Fingerprint(self.names).form
+        return self.fingerprint is not None and self.fingerprint.form != Fingerprint(self.names).form
 
     def check_fresh(self) -> None:
         """Raise unless the weights and inputs are those that were captured."""
-        if self._fingerprint and (change := self._fingerprint.difference(Fingerprint(self.names))):
+        if self.fingerprint and (change := self.fingerprint.difference(Fingerprint(self.names))):
             raise StaleCapture(f"{change} since this capture was made. Capture again.")
 
     @contextmanager
-    def isolated(self) -> Iterator[Run]:
+    def isolated(self) -> Iterator[Isolation]:
         """Set torch up for one run; afterwards, undo all that the run did."""
         with only_capture(), ExitStack() as stack:
             undo, kernels = Undo(), AutocastKernels(self.settings)
-            stack.enter_context(self._global_state.applied())
-            stack.enter_context(ranks.alone(self.names.modules(), (tensor for _, tensor in self.names.tensors())))
+            stack.enter_context(self.global_state.applied())
+            stack.enter_context(self.region())
+            modules, tensors = list(self.names.modules()), [tensor for _, tensor in self.names.tensors()]
+            stack.enter_context(ranks.alone(modules, tensors))
             stack.callback(undo.restore)
-            for thing in (*self.names.modules(), *(tensor for _, tensor in self.names.tensors())):
+            for thing in (*modules, *tensors):
                 undo.keep(thing)
-            if self._prepare:
-                self._prepare(undo)
+            if self.history.rehearsal:
+                self.history.rehearsal(undo)
             stack.enter_context(kernels.installed())
-            yield Run(self, undo, kernels)
-            self._prepare = self._prepare or undo.rehearsal()
+            yield undo, kernels
+            self.history.rehearsal = self.history.rehearsal or undo.rehearsal()

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 
 from ...errors import resting_on_torch
 from ...model.dtypes import name_of, parse_autocast_dtype
@@ -21,6 +21,8 @@ from ...model.recording import MODES, RULES, Settings
 from ..emulation import emulating
 from ..internals.frames import caller_site
 from ..internals.ops import Args, Kwargs
+from .compile_options import from_request
+from .global_state import GlobalState
 from .names import Names
 from .program import Program
 
@@ -36,10 +38,12 @@ def prepare(
     loss: Any,
     loss_scale: Any,
     autocast: bool,
-    backward_in_autocast: bool,
-    fake: bool,
+    backward_in_autocast: bool = False,
+    fake: bool = False,
+    decompositions: Any = None,
+    dynamic: bool = False,
 ) -> Program:
-    fn, args, kwargs = plain_callable(fn), _positional(args), _keywords(kwargs)
+    given, fn, args, kwargs = fn, plain_callable(fn), _positional(args), _keywords(kwargs)
     _choose("mode", mode, MODES)
     if loss is not None and not callable(loss):
         raise TypeError(f"loss= must be a function from the output to a scalar, not {type(loss).__name__}.")
@@ -63,12 +67,16 @@ def prepare(
         loss_scale=_scale(loss_scale, rules if rules != device else None),
         fake=fake,
     )
+    with unset_fake_temporarily() if fake else nullcontext():
+        state = GlobalState(device)
+    was_compiled, options = fn is not given and not isinstance(given, type), from_request(decompositions, dynamic)
+    program = Program(fn, args, kwargs, names, settings, loss, caller_site(), state, was_compiled, options)
     if fake:
         with resting_on_torch("fake=True"):
             from .fake import FakeProgram
 
-            return FakeProgram(fn, args, kwargs, settings, loss, caller_site())
-    return Program(fn, args, kwargs, names, settings, loss, caller_site())
+            return FakeProgram.of(program)
+    return program
 
 
 def checked_rules(rules: Any) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -14,10 +14,8 @@ from ..autocast.kernels import AutocastKernels
 from ..internals.compat import C, patched
 from ..internals.structures import map_tensors
 from . import loss as losses
+from .program import Program
 from .undo import Undo
-
-if TYPE_CHECKING:
-    from .program import Program
 
 
 class Observer(Protocol):
@@ -41,7 +39,7 @@ class Outcome:
 
 
 class Run:
-    """Made by `Program.isolated`. `undo` is its journal."""
+    """Made with what `Program.isolated` gives. `undo` is its journal."""
 
     def __init__(self, program: Program, undo: Undo, kernels: AutocastKernels) -> None:
         self.program, self.undo, self.kernels = program, undo, kernels
@@ -55,7 +53,7 @@ class Run:
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
-            args, kwargs = self._cut_from_history((self.program.args, self.program.kwargs))
+            args, kwargs = self._cut_from_history(self.program.arguments())
             stack.enter_context(torch.inference_mode(mode == "inference"))
             stack.enter_context(torch.set_grad_enabled(mode == "train"))
             stack.enter_context(self.engine_watched(observer))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import types
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,8 +18,7 @@ from ..internals.ops import Args, Kwargs
 from ..internals.structures import map_tensors
 from . import request
 from .global_state import GlobalState
-from .program import Program
-from .run import Run
+from .program import Isolation, Program
 
 _PLAIN = (bool, int, float, str, types.NoneType, torch.Tensor)
 _SMALL = 2**16
@@ -73,7 +73,7 @@ class StepSnapshot:
         with unobserved():
             self._contents += [(weight, weight.detach().to("cpu", copy=True)) for weight in weights]
 
-    def program(self, loss: Callable[[Any], torch.Tensor], loss_scale: float) -> Replay:
+    def program(self, loss: Callable[[Any], torch.Tensor], loss_scale: float, was_compiled: bool) -> Program:
         with self.restored():
             plain = request.prepare(
                 self._fn,
@@ -84,10 +84,9 @@ class StepSnapshot:
                 loss=loss,
                 loss_scale=loss_scale,
                 autocast=self._dtype is not None,
-                backward_in_autocast=False,
-                fake=False,
             )
-        return Replay(plain, self, self._global_state)
+        plain = replace(plain, global_state=self._global_state, was_compiled=was_compiled)
+        return SnapshotProgram(**vars(plain), snapshot=self)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -96,7 +95,7 @@ class StepSnapshot:
             for table, then in self._attributes:
                 for name, thing in then.items():
                     if isinstance(thing, _PLAIN) and not name.startswith("_compiled"):
-                        _set_for_now(stack, _Entry(table, name), thing)
+                        _set_for_now(stack, _DictCell(table, name), thing)
             for cell, thing in self._variables:
                 _set_for_now(stack, cell, thing)
             with unobserved():
@@ -112,24 +111,25 @@ class StepSnapshot:
             yield
 
 
-class Replay(Program):
-    """A program that always runs from its moment, and so never goes stale."""
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class SnapshotProgram(Program):
+    """A program that always runs from its snapshot, and so never goes stale."""
 
-    def __init__(self, plain: Program, moment: StepSnapshot, global_state: GlobalState) -> None:
-        vars(self).update(vars(plain))
-        self._moment, self._global_state, self._inputs = moment, global_state, (plain.args, plain.kwargs)
+    snapshot: StepSnapshot
 
-    def note_form(self) -> None:
-        pass
+    def arguments(self) -> Any:
+        return pytree.tree_map(lambda leaf: leaf, super().arguments())  # Code may pop from its batch.
+
+    def fingerprinted(self) -> Program:
+        return self
 
     @contextmanager
-    def isolated(self) -> Iterator[Run]:
-        self.args, self.kwargs = pytree.tree_map(lambda leaf: leaf, self._inputs)  # Code may pop from its batch.
-        with self._moment.restored(), super().isolated() as run:
-            yield run
+    def isolated(self) -> Iterator[Isolation]:
+        with self.snapshot.restored(), super().isolated() as isolation:
+            yield isolation
 
 
-class _Entry:
+class _DictCell:
     """An entry of a dict, used as a closure's cell is."""
 
     def __init__(self, table: MutableMapping[str, Any], name: str) -> None:
@@ -162,7 +162,7 @@ def _variables(fn: Any) -> list[tuple[Any, Any]]:
     """A function may take its batch, or the number of the step, from the loop's variables."""
     if not isinstance(fn, types.FunctionType):
         return []
-    cells: list[Any] = [*(fn.__closure__ or ()), *(_Entry(fn.__globals__, name) for name in fn.__code__.co_names)]
+    cells: list[Any] = [*(fn.__closure__ or ()), *(_DictCell(fn.__globals__, name) for name in fn.__code__.co_names)]
     found = []
     for cell in cells:
         with suppress(ValueError):  # Empty.

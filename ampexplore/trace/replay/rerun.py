@@ -59,7 +59,8 @@ def rerun(
     `backward=False` leaves out the backward pass that would be added after the user's code.
     """
     draws = RngReplay(recording.stages["eager"].nodes)
-    with program.isolated() as run, torch.compiler.set_stance("force_eager"), ExitStack() as stack:
+    with program.isolated() as isolation, torch.compiler.set_stance("force_eager"), ExitStack() as stack:
+        run = Run(program, *isolation)
         observer = _Observer(run, draws, interceptor, backward)
         stack.enter_context(compiling_for_torch(interceptor.absent if interceptor else nullcontext))
         if interceptor:

@@ -19,7 +19,7 @@ from .. import stages
 from ..autocast.kernels import AutocastKernels
 from ..eager.observer import EagerObserver
 from ..internals import frames
-from ..program.global_state import autocast_nesting
+from ..program.global_state import GlobalState, autocast_nesting
 from ..program.names import Names
 from ..program.program import Program, only_capture
 from ..program.request import checked_rules
@@ -41,7 +41,8 @@ def settings_for(rules: Any) -> Settings:
 def observed(recording: Recording) -> Iterator[None]:
     settings = recording.settings
     home = next((f for f in frames.outward(sys._getframe()) if frames.owner(f.f_code.co_filename) == "user"), None)
-    program = Program(_nothing, (), {}, Names(_nothing, (), {}), settings, None, frames.caller_site())
+    names = Names(_nothing, (), {})
+    program = Program(_nothing, (), {}, names, settings, None, frames.caller_site(), GlobalState(settings.device))
     recording.site = program.site
     with only_capture():
         run = Run(program, NoUndo(), AutocastKernels(settings))

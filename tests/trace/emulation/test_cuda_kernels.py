@@ -16,9 +16,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import ampexplore as ax
-from ampexplore.trace.emulation import attention
+from ampexplore.trace.emulation import attention, fused_dropout
 from ampexplore.trace.emulation.math_modes import MathModes
-from ampexplore.trace.replay import fused_dropout
 
 F16, BF16 = torch.float16, torch.bfloat16
 MATMUL = torch.backends.cuda.matmul

@@ -11,11 +11,10 @@ import torch
 from ....analysis.words import count
 from ....model.graph import Stage
 from ....model.op_names import TF32_SETTINGS
-from ...emulation import attention
+from ...emulation import attention, fused_dropout
 from ...emulation.math_modes import allows_tf32, is_on_cuda, math_mode
 from ...internals.compat import patched
 from ...internals.ops import Args, Kwargs, Op
-from ...replay import fused_dropout
 from .base import Collector, Listener
 
 

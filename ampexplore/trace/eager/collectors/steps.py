@@ -22,7 +22,7 @@ def outline(steps: Iterable[Any]) -> tuple[str, ...]:
 
 
 class StepCollector(Collector):
-    """Fills `program.forward_ids`: for each outline, one list of ids for each time that the engine ran it."""
+    """Fills `program.history.forward_ids`: for each outline, one list of ids for each time that the engine ran it."""
 
     def __init__(self, run: Run, recorder: Recorder, recording: Recording) -> None:
         super().__init__(run, recorder, recording)
@@ -32,7 +32,7 @@ class StepCollector(Collector):
         self._runs[outline(steps)].append([step.forward for step in steps.values()])
 
     def finish(self, stage: Stage) -> None:
-        self.run.program.forward_ids = {
+        self.run.program.history.forward_ids = {
             names: [[node.id if node else None for node in nodes] for nodes in runs]
             for names, runs in self._runs.items()
         }

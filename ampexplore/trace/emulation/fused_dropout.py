@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from ..emulation import attention
 from ..internals.ops import Args, Kwargs, Op
+from . import attention
 
 _RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
