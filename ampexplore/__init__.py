@@ -6,52 +6,37 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import errors
+from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from .api.capture import Capture, capture
-    from .api.decomposition import Decomposition, decompose
-    from .api.diagnose import assert_clean
-    from .api.diff import Diff, diff
-    from .api.load import load
-    from .api.policy import policy
-    from .api.record import record
-    from .api.repair import Repair
-    from .api.watch import watch
-    from .errors import StaleCapture
-    from .model.finding import Finding
-    from .trace.overrides import override, preserve
-
-__version__ = "0.1.0"
-__all__ = [
-    "Capture",
-    "Decomposition",
-    "Diff",
-    "Finding",
-    "Repair",
-    "StaleCapture",
-    "assert_clean",
-    "capture",
-    "decompose",
-    "diff",
-    "load",
-    "override",
-    "policy",
-    "preserve",
-    "record",
-    "watch",
-]
+    from .api.assertion import assert_clean as assert_clean
+    from .api.capture import Capture as Capture
+    from .api.capture import capture as capture
+    from .api.capture import decompose as decompose
+    from .api.capture import load as load
+    from .api.comparison import Diff as Diff
+    from .api.decomposition import Decomposition as Decomposition
+    from .api.diff import diff as diff
+    from .api.policy import policy as policy
+    from .api.record import record as record
+    from .api.repair import Repair as Repair
+    from .api.watch import watch as watch
+    from .errors import StaleCapture as StaleCapture
+    from .model.finding import Finding as Finding
+    from .trace.overrides import override as override
+    from .trace.overrides import preserve as preserve
 
 # Imported on first use, so that `import ampexplore` loads neither torch nor pandas.
 _HOMES = {
     "Capture": ".api.capture",
     "capture": ".api.capture",
+    "decompose": ".api.capture",
+    "load": ".api.capture",
     "Decomposition": ".api.decomposition",
-    "decompose": ".api.decomposition",
-    "Diff": ".api.diff",
+    "Diff": ".api.comparison",
     "diff": ".api.diff",
     "Repair": ".api.repair",
-    "assert_clean": ".api.diagnose",
-    "load": ".api.load",
+    "assert_clean": ".api.assertion",
     "policy": ".api.policy",
     "record": ".api.record",
     "watch": ".api.watch",
@@ -60,6 +45,7 @@ _HOMES = {
     "override": ".trace.overrides",
     "preserve": ".trace.overrides",
 }
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -14,16 +14,16 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from . import __version__, progress
+from . import progress
+from ._version import __version__
 from .analysis import fallback, ranks
-from .api.capture import Capture
-from .api.load import load
+from .api.capture import Capture, capture, load
 from .model.destination import check_destination
 from .model.dtypes import parse_autocast_dtype
 from .model.finding import Finding
 from .model.recording import RULES
 from .view import ranks as ranks_view
-from .view.wording import wrapped
+from .view.text import fallback_lines
 
 CLEAN, FINDINGS, OWN_FAILURE, SCRIPT_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -112,7 +112,6 @@ def _demo(options: argparse.Namespace) -> int:
         destination, dtype = check_destination(options.html), parse_autocast_dtype(options.dtype)
 
     from . import demo_model
-    from .api.capture import capture
 
     run = capture(*demo_model.build(), dtype=dtype, rules=options.rules)
     run.to_html(destination, ["eager", "dynamo", "aot_forward", "aot_backward", "aot_inference"])
@@ -126,13 +125,14 @@ def _show(options: argparse.Namespace) -> int:
     with _refusing():
         destination = options.html and _destination(options.html, "report.html", but_not=paths)
         runs = [load(path) for path in paths]
-        merged = ranks.merge([run._recording for run in runs])
+        merged = ranks.merge([run._captured.recording for run in runs])
     if len(merged.recordings) + len(merged.missing) == 1:
         shown, text = runs[0], repr(runs[0])
     else:
-        shown = next(run for run in runs if run._recording.rank == merged.rank_to_look_at)
-        text = ranks_view.summary(merged)
-        shown._recording.notes[:0] = ranks_view.verdict(merged)
+        shown = next(run for run in runs if run._captured.recording.rank == merged.rank_to_look_at)
+        recording = shown._captured.recording
+        text = "\n".join([*fallback_lines(recording), ranks_view.summary(merged)])
+        recording.notes[:0] = ranks_view.verdict(merged)
     if destination:
         with _refusing(OSError):
             shown.to_html(destination, source=not options.no_source)
@@ -140,7 +140,7 @@ def _show(options: argparse.Namespace) -> int:
     if options.json:
         print(_json(shown, merged.findings, origin=_origin(merged), missing_ranks=merged.missing))
     else:
-        print(_warning(shown) + text)
+        print(text)
     return _status([finding for finding, _ in merged.findings])
 
 
@@ -158,15 +158,15 @@ def _run(options: argparse.Namespace) -> int:
     from .api.script import ScriptRun
 
     def write(run: Capture) -> None:
-        file, page = saved, report
-        if run._recording.world_size > 1:
-            file, page = _of_rank(for_ranks, run), _of_rank(report, run)
+        recording, file, page = run._captured.recording, saved, report
+        if recording.world_size > 1:
+            file, page = (path.with_stem(f"{path.stem}.rank{recording.rank}") for path in (for_ranks, report))
         written[:] = [run.save(file)] if file else []  # First, as the page can take a while.
         with progress.sent_to(lambda _: None):  # The script's own output is in the terminal.
             written.append(run.to_html(page))
         if file:
             run.save(file)  # With the decompositions that the page worked out.
-        if note := fallback.of(run._recording):  # Now, as the script may go on for days.
+        if note := fallback.of(recording):  # Now, as the script may go on for days.
             _say(note)
         _say(f"wrote {' and '.join(map(str, written))}.")
 
@@ -178,13 +178,13 @@ def _run(options: argparse.Namespace) -> int:
             raise job.own_failure
     if (run := job.capture) is None:
         raise _Refusal(_never_reached(options.step, job.steps_seen))
-    recording, findings = run._recording, run.findings
+    recording, findings = run._captured.recording, run.findings
     if options.json:
         failure = job.failure and f"{type(job.failure).__name__}: {job.failure}"
         ranked = [(finding, [recording.rank]) for finding in findings]
         print(_json(run, ranked, files=list(map(str, written)), script_failure=failure))
     elif recording.world_size == 1:
-        print(f"\n{_warning(run)}{run}\n\nOpen {written[-1]} in a browser.")
+        print(f"\n{run}\n\nOpen {written[-1]} in a browser.")
     elif recording.rank == 0:
         _say(f"merge the ranks' files with: ampexplore show {for_ranks.with_stem(for_ranks.stem + '.rank*')}")
     if isinstance(job.failure, KeyboardInterrupt):
@@ -211,15 +211,12 @@ def _status(findings: list[Finding]) -> int:
     return FINDINGS if any(finding.severity != "note" for finding in findings) else CLEAN
 
 
-def _warning(run: Capture) -> str:
-    note = fallback.of(run._recording)
-    return f"{wrapped(note)}\n\n" if note else ""
-
-
 def _json(run: Capture, findings: list[tuple[Finding, list[int]]], **more: Any) -> str:
     """One line, so that the output of several ranks is JSON Lines."""
     listed = [dataclasses.asdict(one) | {"ranks": where} for one, where in findings]
-    return json.dumps({"fallback": fallback.of(run._recording), "findings": listed, "notes": run.notes(), **more})
+    return json.dumps(
+        {"fallback": fallback.of(run._captured.recording), "findings": listed, "notes": run.notes(), **more}
+    )
 
 
 def _origin(merged: ranks.Merged) -> dict[str, Any] | None:
@@ -243,10 +240,6 @@ def _destination(path: str, example: str, but_not: Sequence[str | Path]) -> Path
     if not os.access(destination if destination.exists() else destination.parent, os.W_OK):
         raise PermissionError(f"Cannot write {path}: permission denied.")
     return destination
-
-
-def _of_rank(path: Path, run: Capture) -> Path:
-    return path.with_stem(f"{path.stem}.rank{run._recording.rank}")
 
 
 def _say(words: str) -> None:

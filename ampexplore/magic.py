@@ -15,7 +15,7 @@ from IPython.display import display
 
 from .analysis.checks import import_hint
 from .api.capture import Capture, capture
-from .api.notebook import show_static
+from .api.outputs import static_output
 from .api.record import record
 from .model.destination import check_destination
 from .model.dtypes import parse_autocast_dtype
@@ -45,12 +45,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--dtype", help="autocast's dtype: bf16 or fp16 (default: that of the rules' device)")
     add("--mode", choices=MODES, type=str.lower, default="train", help="train runs backward too (default: train)")
-    add(
-        "--rules",
-        choices=RULES,
-        type=str.lower,
-        help="whose cast lists apply (default: the inputs' device's)",
-    )
+    add("--rules", choices=RULES, type=str.lower, help="whose cast lists apply (default: the inputs' device's)")
     add("--loss", metavar="NAME", help="a function from the output to a scalar")
     add("--loss-scale", metavar="X", default="1", help="a number, or the name of a GradScaler")
     add("--no-autocast", action="store_true", help="open no autocast region: the code opens its own")
@@ -163,8 +158,9 @@ class AmpMagics(Magics):
             backward_in_autocast=flags.backward_in_autocast,
             fake=flags.fake,
         )
-        run._recording.title = expression.title or run._recording.title
-        run._recording.notes += expression.notes
+        recording = run._captured.recording
+        recording.title = expression.title or recording.title
+        recording.notes += expression.notes
         self._show(run, flags)
 
     def _record_cell(self, flags: argparse.Namespace, cell: str, local_ns: dict[str, Any] | None) -> None:
@@ -179,7 +175,7 @@ class AmpMagics(Magics):
                 exec(code, shell.user_global_ns, shell.user_ns if local_ns is None else local_ns)
         finally:
             if run and run.stages:
-                run._recording.title = "recorded cell"
+                run._captured.recording.title = "recorded cell"
                 self._show(run, flags)
 
     def _show(self, run: Capture, flags: argparse.Namespace) -> None:
@@ -189,7 +185,7 @@ class AmpMagics(Magics):
         if flags.html:
             print(f"Wrote {run.to_html(flags.html)}")
         if flags.static:
-            show_static(run)
+            display(static_output(run._captured), raw=True)
         else:
             display(run)
 

@@ -19,7 +19,7 @@ SHAPES = {
 
 
 def _measure(run: ax.Capture) -> None:
-    run._recording.accuracy = None
+    run._captured.recording.accuracy = None
     with progress.sent_to(lambda _: None):
         run.accuracy()
 

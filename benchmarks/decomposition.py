@@ -17,9 +17,9 @@ def all_trees() -> str:
     start = time.perf_counter()
     run.table("aot_backward")
     compiled = time.perf_counter()
-    decompose_all(run)
+    decompose_all(run._captured)
     seconds, to_compile = time.perf_counter() - compiled, compiled - start
-    recording = run._recording
+    recording = run._captured.recording
     return (
         f"narrow GPT-2, {len(recording.by_id):,} nodes, {len(recording.decompositions.trees)} trees: {seconds:.1f} s, "
         f"{seconds / to_compile:.2f} times its compiled stages; {len(payload.pack(recording, 'trees')) / 1024:.0f} KiB"

@@ -43,7 +43,8 @@ def watched_step(device: str = "cpu") -> str:
         step(guard)
 
     # The difference of two steps is near the machine's noise, so the guard's own work is timed too.
-    guard._before, guard._after = timed(guard._before), timed(guard._after)
+    watcher = guard._watcher
+    watcher.before, watcher.after = timed(watcher.before), timed(watcher.after)
     after_backward = finite_checks.after_backward
     with patched(finite_checks, "after_backward", lambda loss, then: after_backward(loss, timed(then))):
         seconds = in_turns(9, plain=lambda: step(model), watched=watched)

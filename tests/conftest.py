@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 
-from ampexplore.api.capture import Capture
+from ampexplore.api.captured import Captured
 
 # Test processes, and the kernels and scripts that they start, run side by side on few cores.
 torch.set_num_threads(1)
@@ -27,13 +27,13 @@ def require(found, what):
 
 @pytest.fixture(autouse=True)
 def every_capture_is_sound(monkeypatch):
-    recordings, init = [], Capture.__init__
+    recordings, init = [], Captured.__init__
 
     def noting(self, *args, **kwargs):
         init(self, *args, **kwargs)
-        recordings.append(self._recording)
+        recordings.append(self.recording)
 
-    monkeypatch.setattr(Capture, "__init__", noting)
+    monkeypatch.setattr(Captured, "__init__", noting)
     torch.manual_seed(0)
     yield
     assert [problem for recording in recordings for problem in recording.problems()] == []

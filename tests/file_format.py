@@ -97,7 +97,7 @@ def contents(run):
     """What a file must still give, in any later version."""
     return {
         stage: json.loads(run.table(stage)[[*PINNED_COLUMNS, "max_abs", "nonfinite"]].to_json(orient="values"))
-        for stage in run._recording.stages
+        for stage in run._captured.recording.stages
     }
 
 
@@ -116,7 +116,7 @@ def freeze():
     linecache.cache["sample.py"] = (len(SAMPLE), None, SAMPLE.splitlines(keepends=True), "sample.py")
     names = {"__name__": "sample"}
     exec(compile(SAMPLE, "sample.py", "exec"), names)
-    text = json.dumps(codec.encode(names["run"]._recording))
+    text = json.dumps(codec.encode(names["run"]._captured.recording))
     assert not any(folder in text for folder in (str(FILES.parents[1]), sys.prefix)), "The sample holds a local path."
     path = names["run"].save(FILES / f"format-{FORMAT}.ampx")
     _write_json(path.with_suffix(".tables.json"), contents(ax.load(path)))

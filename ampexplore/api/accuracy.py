@@ -6,29 +6,28 @@ from typing import TYPE_CHECKING
 
 from ..model.accuracy import Accuracy
 from ..view.accuracy import gradient_table, site_table
+from .captured import Captured
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from .capture import Capture
 
-
-def accuracy(run: Capture) -> pd.DataFrame:
+def accuracy(run: Captured) -> pd.DataFrame:
     return site_table(measured(run, "accuracy()"))
 
 
-def gradient_errors(run: Capture) -> pd.DataFrame:
-    if (mode := run._recording.settings.mode) != "train":
+def gradient_errors(run: Captured) -> pd.DataFrame:
+    if (mode := run.recording.settings.mode) != "train":
         raise ValueError(f"gradient_errors() needs a capture with mode='train', and this one has mode={mode!r}.")
     return gradient_table(measured(run, "gradient_errors()"))
 
 
-def measured(run: Capture, work: str) -> Accuracy:
+def measured(run: Captured, work: str) -> Accuracy:
     """Measured once. A saved or released capture still has it; a stale one raises all the same."""
-    if run._recording.accuracy and not run._program:
-        return run._recording.accuracy
-    program = run._runnable(work)
+    if run.recording.accuracy and not run.program:
+        return run.recording.accuracy
+    program = run.runnable(work)
 
     from ..trace.precision.measure import measure
 
-    return measure(program, run._recording)
+    return measure(program, run.recording)

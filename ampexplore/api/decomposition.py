@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +12,10 @@ from ..model.graph import Node
 from ..model.recording import Recording
 from ..view import decomposition as view
 from ..view import wording
+from .captured import Captured
 
 if TYPE_CHECKING:
     import pandas as pd
-    import torch
-
-    from .capture import Capture
 
 
 class Decomposition:
@@ -61,47 +59,34 @@ class Decomposition:
         return view.standalone(self._calls, self._settings, self._notes, repr(self))
 
 
-def decompose(
-    fn: Callable[..., Any],
-    args: Any,
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    dtype: torch.dtype | str | None = None,
-    rules: str | None = None,
-    mode: str = "train",
-) -> Decomposition:
-    """Run `fn(*args, **kwargs)` under autocast, and show what it is made of and why.
-
-    The arguments are those of `capture`. Backward is shown if an argument requires a gradient.
-    """
+def decompose_call(run: Captured, arguments: Any) -> Decomposition:
+    """The decomposition of each call that the captured function made on these arguments."""
     from ..trace.eager.specs import dtypes_in
-    from .capture import capture
 
-    run = capture(fn, args, kwargs, dtype=dtype, rules=rules, mode=mode)
-    recording = run._recording
+    recording = run.recording
     failure = recording.stages["eager"].failure
     if run.exception and failure and failure.phase == "forward" and not _reached_a_kernel(recording):
         raise run.exception
     wholes = [w for w in Wholes(recording).all if w.parent is None and w.head.call.phase == "forward"]
     calls = [_placed(recording, whole, tree) for whole, tree in zip(wholes, _grown(run, wholes), strict=True)]
-    own_line = recording.code(run._runnable("decompose()", values=False).site)
+    own_line = recording.code(run.runnable("decompose()", values=False).site)
     calls = [call._replace(code="") if call.code == own_line else call for call in calls]
     if not calls:
         why = Why(f"{recording.title} runs no op on these arguments.")
-        calls = [view.Placed(Tree(recording.title, dtypes_in((args, kwargs)), (), why))]
+        calls = [view.Placed(Tree(recording.title, dtypes_in(arguments), (), why))]
     if len(calls) == 1 and not (failure and failure.phase == "forward"):
         calls = [calls[0]._replace(tree=replace(calls[0].tree, out_dtypes=dtypes_in(run.output)))]
-    notes = []
+    notes, has_backward = [], any(node.call.phase == "backward" for node in recording.by_id.values())
     if failure and not any(failure.message in note for call in calls for note in call.tree.notes):
         notes.append(f"{wording.failure_headline(recording, recording.stages['eager'])}: {failure.message}")
-    elif mode == "train" and not failure and not any(n.call.phase == "backward" for n in recording.by_id.values()):
+    elif recording.settings.mode == "train" and not failure and not has_backward:
         notes.append("No backward op ran. Backward is shown where an argument requires a gradient.")
     return Decomposition(calls, recording, notes)
 
 
-def decompose_node(run: Capture, id: str) -> Decomposition:
+def decompose_node(run: Captured, id: str) -> Decomposition:
     """The decomposition of the forward call that a node of any stage belongs to."""
-    recording = run._recording
+    recording = run.recording
     if not isinstance(id, str) or id not in recording.by_id:
         raise ValueError(f"No node has the id {id!r}. See the id column of table().")
     wholes, node, found = Wholes(recording), recording.by_id[id], recording.decompositions
@@ -115,14 +100,14 @@ def decompose_node(run: Capture, id: str) -> Decomposition:
     return Decomposition([call], recording)
 
 
-def decompose_all(run: Capture) -> None:
+def decompose_all(run: Captured) -> None:
     """Give every node captured so far its tree, so that they can be shown with no kernel."""
-    recording = run._recording
+    recording = run.recording
     _link(run, Wholes(recording), recording.by_id.values())
 
 
-def _link(run: Capture, wholes: Wholes, nodes: Iterable[Node]) -> None:
-    found = run._recording.decompositions
+def _link(run: Captured, wholes: Wholes, nodes: Iterable[Node]) -> None:
+    found = run.recording.decompositions
     owners = {node.id: wholes.of(node) for node in nodes if node.id not in found.tree_of}
     missing = [whole for whole in dict.fromkeys(owners.values()) if whole.head.id not in found.tree_of]
     if missing and found.noted:
@@ -134,11 +119,11 @@ def _link(run: Capture, wholes: Wholes, nodes: Iterable[Node]) -> None:
     found.tree_of.update((id, found.tree_of[w.head.id]) for id, w in owners.items() if w.head.id in found.tree_of)
 
 
-def _grown(run: Capture, wholes: list[CallNodes]) -> list[Tree]:
+def _grown(run: Captured, wholes: list[CallNodes]) -> list[Tree]:
     from ..trace.decomposition.trees import grow
 
-    rules = run._program.compile_options.rules_to_apply() if run._program else []
-    return grow(wholes, run._recording, run._graphs, rules)
+    rules = run.program.compile_options.rules_to_apply() if run.program else []
+    return grow(wholes, run.recording, run.graphs, rules)
 
 
 def _placed(recording: Recording, whole: CallNodes, tree: Tree) -> view.Placed:

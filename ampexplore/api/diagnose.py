@@ -1,86 +1,24 @@
-"""`Capture.diagnose` and `assert_clean`."""
+"""`Capture.diagnose`."""
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Iterable
-from difflib import get_close_matches
-from typing import TYPE_CHECKING
-
-from ..analysis import checks
-from ..model.finding import Diagnosis, Finding
-from ..view.findings import Findings, finding_lines, shown, verdict
-
-if TYPE_CHECKING:
-    from .capture import Capture
+from ..model.finding import Diagnosis
+from ..view.findings import Findings, shown
+from .captured import Captured
 
 
-def diagnose(run: Capture, compiled: bool | None = None) -> Findings:
+def diagnose(run: Captured, compiled: bool | None = None) -> Findings:
     if compiled is not None and not isinstance(compiled, bool):
         raise TypeError(f"compiled= must be True, False or None, not {compiled!r}.")
-    recording = run._recording
-    if run._program is None:
+    recording = run.recording
+    if run.program is None:
         if recording.diagnosis is None:
-            reason = f"Accuracy against float32, and the compiler: the code cannot run again, as {run._why_no_rerun}."
+            reason = f"Accuracy against float32, and the compiler: the code cannot run again, as {run.why_no_rerun}."
             recording.diagnosis = Diagnosis(unchecked=[reason])
         return shown(recording)
-    program = run._runnable("diagnose()", values=not recording.settings.fake)
+    program = run.runnable("diagnose()", values=not recording.settings.fake)
 
     from ..trace.precision import examination
 
     recording.diagnosis = examination.diagnose(program, recording, compiled)
     return shown(recording)
-
-
-def assert_clean(run: Capture, *, ignore: Iterable[str] | str = ()) -> None:
-    """Raise AssertionError if the capture has any error or warning. For your own tests.
-
-    It runs the code again as `diagnose` does, unless that has been done or cannot be.
-
-    Args:
-        run: a capture.
-        ignore: names of checks ("overflow"), lines ("model.py:15"), or both ("overflow@model.py:15").
-            A comment on the blamed line does the same: `# ampexplore: ignore` or `# ampexplore: ignore[overflow]`.
-    """
-    __tracebackhide__ = True
-    from .capture import Capture
-
-    if not isinstance(run, Capture):
-        raise TypeError(
-            f"assert_clean takes a Capture, not {type(run).__name__}. Write assert_clean(ax.capture(model, (x,)))."
-        )
-    rules = [_parsed(rule) for rule in ([ignore] if isinstance(ignore, str) else ignore)]
-    found = run.findings if run._recording.diagnosis else run.diagnose()
-    alarms = [f for f in found if f.severity != "note" and not _is_ignored(run, f, rules)]
-    if alarms:
-        texts = ("\n".join(finding_lines(run._recording, finding)) for finding in alarms)
-        raise AssertionError("\n\n".join([f"{run._recording.title}: {verdict(alarms)}", *texts]))
-
-
-def _parsed(rule: str) -> tuple[str | None, str | None, int | None]:
-    if not isinstance(rule, str):
-        raise TypeError(f"ignore= takes strings, not {type(rule).__name__}.")
-    place = re.fullmatch(r"(?:([a-z0-9-]+)@)?(.+):(\d+)", rule)
-    check = place[1] if place else rule
-    if check is not None and check not in checks.CHECKS:
-        close = "".join(f" Did you mean {name!r}?" for name in get_close_matches(check, checks.CHECKS, 1))
-        raise ValueError(f"ignore={rule!r} is neither the name of a check nor a line such as 'model.py:15'.{close}")
-    return (check, place[2], int(place[3])) if place else (check, None, None)
-
-
-def _is_ignored(run: Capture, finding: Finding, rules: list[tuple[str | None, str | None, int | None]]) -> bool:
-    recording = run._recording
-    for site in finding.sites or (None,):
-        comment = re.search(r"#\s*ampexplore:\s*ignore(?:\[(.*?)\])?", recording.code(site))
-        if comment and (comment[1] is None or finding.check in map(str.strip, comment[1].split(","))):
-            return True
-        for check, file, line in rules:
-            is_here = (
-                site
-                and line == site.line
-                and (f"{os.sep}{site.file}".endswith(f"{os.sep}{file}") or recording.place(site) == f"{file}:{line}")
-            )
-            if check in (None, finding.check) and (file is None or is_here):
-                return True
-    return False

@@ -11,6 +11,7 @@ from ..model.recording import Recording
 from ..trace.training import block
 from ..view import wording
 from .capture import Capture
+from .captured import Captured
 
 
 @contextmanager
@@ -23,10 +24,10 @@ def record(*, rules: str | None = None) -> Iterator[Capture]:
         rules: whose cast lists apply: "cuda", "cpu", "xpu" or "mps". By default the tensors' device's.
     """
     recording = Recording("recorded block", block.settings_for(rules), str(torch.__version__))
-    run = Capture(recording, "it was recorded from a block, whose effects stand. ax.capture can run code again")
+    run = Captured(recording, "it was recorded from a block, whose effects stand. ax.capture can run code again")
     try:
         with block.observed(recording):
-            yield run
+            yield Capture(run)
     except Exception as error:
         run.exception = error
         raise

@@ -7,16 +7,14 @@ import numbers
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import progress
 from ..model.recording import Recording
 from ..model.repair import Result
 from ..view import pasted
 from ..view import repair as view
-
-if TYPE_CHECKING:
-    from .capture import Capture
+from .captured import Captured
 
 _DEFAULT_RUNS = 60
 
@@ -63,14 +61,14 @@ class Repair:
         return view.html(self.notes[0], self._rows, self.notes[1:], self.code)
 
 
-def repair(run: Capture, tolerance: float | None, grad_tolerance: float | None, max_runs: int | None) -> Repair:
+def repair(run: Captured, tolerance: float | None, grad_tolerance: float | None, max_runs: int | None) -> Repair:
     for name, bound in (("tolerance", tolerance), ("grad_tolerance", grad_tolerance)):
         is_number = isinstance(bound, numbers.Real) and not isinstance(bound, bool)
         if bound is not None and not (is_number and 0 < bound < math.inf):
             raise ValueError(f"{name}= bounds a relative error, so it must be a positive number, not {bound!r}.")
     if max_runs is not None and not (isinstance(max_runs, numbers.Integral) and max_runs >= 2):
         raise ValueError(f"max_runs= must be a whole number, at least 2, not {max_runs!r}.")
-    program, recording = run._runnable("repair()"), run._recording
+    program, recording = run.runnable("repair()"), run.recording
 
     from ..trace.precision.search import Search
 

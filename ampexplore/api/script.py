@@ -71,12 +71,12 @@ class ScriptRun:
                 failure, f"The script failed after {self.steps_seen:,} steps, before step {self._step:,}.{advice}"
             )
         elif failure and self.capture:
-            self.capture._recording.notes.append(f"The script failed after this step, with {name}: {failure}")
+            self.capture._captured.recording.notes.append(f"The script failed after this step, with {name}: {failure}")
             self._close(None, "")
 
     def _start(self, when: str = "") -> None:
         self.capture = self._recording.enter_context(record(rules=self._rules))
-        self.capture._recording.title = f"{os.path.basename(self._script)}, {when}step {self._step:,}"
+        self.capture._captured.recording.title = f"{os.path.basename(self._script)}, {when}step {self._step:,}"
         self._is_open = True
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._on_terminate)
@@ -97,7 +97,7 @@ class ScriptRun:
 
     def _close(self, error: BaseException | None, note: str) -> None:
         assert self.capture
-        self._is_open, recording = False, self.capture._recording
+        self._is_open, recording = False, self.capture._captured.recording
         try:
             self._recording.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
             said = ("", *recording.notes, *recording.stages["eager"].notes)

@@ -7,7 +7,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anywidget
 import traitlets
@@ -15,13 +15,14 @@ from IPython.core.getipython import get_ipython
 from IPython.display import DisplayHandle, display
 
 from .. import progress
+from ..analysis.diff import Side
 from ..model.dtypes import HALVES
 from ..model.recording import MODES, RULES, Settings
 from ..view import assets, payload
-from . import notebook
-
-if TYPE_CHECKING:
-    from .capture import Capture
+from ..view.findings import shown
+from .captured import Captured
+from .comparison import Diff
+from .outputs import verdict_output
 
 _WAITING = "Waiting for the running cell"
 
@@ -45,18 +46,22 @@ class Explorer(anywidget.AnyWidget):
     _progress = traitlets.Unicode("").tag(sync=True)
     _trouble = traitlets.Unicode("").tag(sync=True)
 
-    def __init__(self, run: Capture, stage: str, view: str, alone: bool) -> None:
-        self.capture, self._alone = run, alone
+    def __init__(self, capture: Any, stage: str, view: str, alone: bool) -> None:
+        self.capture, self._alone = capture, alone
         self.result: Any = None
-        self._previous: Capture | None = None
+        self._previous: Captured | None = None
         self._edition = 0
         self._stopping = False
         self._verdict_name = f"ampexplore-verdict-{uuid.uuid4().hex}"
         self._verdicts: list[DisplayHandle] = []
-        super().__init__(_head=self._make_head(), _packs=self._first_pack(stage), stage=stage, view=view)
+        super().__init__(_head=self._make_head(), _packs=_first_pack(self._run, stage), stage=stage, view=view)
         self.on_msg(self._receive)
         if shell := get_ipython():
             shell.events.register("post_run_cell", self._catch_up)
+
+    @property
+    def _run(self) -> Captured:
+        return self.capture._captured
 
     def close(self) -> None:
         if (shell := get_ipython()) and self._catch_up in shell.events.callbacks["post_run_cell"]:
@@ -65,7 +70,7 @@ class Explorer(anywidget.AnyWidget):
 
     def _ipython_display_(self) -> None:
         """A widget is dead in a notebook that is opened again, so the verdict is an output of its own."""
-        verdict = notebook.verdict_output(self.capture, self._verdict_name)
+        verdict = verdict_output(self._run, self._verdict_name)
         self._verdicts.append(display(verdict, raw=True, display_id=True))
         data, metadata = self._repr_mimebundle_() or ({}, {})
         display({**data, "text/plain": "The explorer needs a running kernel."}, metadata=metadata, raw=True)
@@ -78,23 +83,23 @@ class Explorer(anywidget.AnyWidget):
 
     @traitlets.validate("selected")
     def _check_selected(self, proposal: Any) -> str:
-        if proposal.value and proposal.value not in self.capture._recording.by_id:
+        if proposal.value and proposal.value not in self._run.recording.by_id:
             raise traitlets.TraitError(f"No node has the id {proposal.value!r}. See the id column of table().")
         return proposal.value
 
     @traitlets.observe("selected")
     def _follow_selection(self, _: Any) -> None:
         """A view of one stage stays there, and marks the node's counterpart."""
-        recording = self.capture._recording
+        recording = self._run.recording
         if (node := recording.by_id.get(self.selected)) and not self._alone:
             self.stage = next(stage.name for stage in recording.stages.values() if node in stage.nodes)
 
     def _make_head(self) -> dict[str, Any]:
-        run = self.capture
-        settings, self._shown = run._recording.settings, _measurements(run)
-        can_rerun = run._program is not None and not self._alone
+        run = self._run
+        settings, self._shown = run.recording.settings, _measurements(run)
+        can_rerun = run.program is not None and not self._alone
         works = ["diagnose", "accuracy", "repair"] if can_rerun and not settings.fake else []
-        return payload.head(run._recording, run.findings, run.stages) | {
+        return payload.head(run.recording, shown(run.recording), run.stages) | {
             "alone": self._alone,
             "edition": self._edition,
             "verdict": self._verdict_name,
@@ -103,15 +108,12 @@ class Explorer(anywidget.AnyWidget):
             "works": [*works, *(["compare"] if self._previous else [])],
         }
 
-    def _first_pack(self, stage: str) -> dict[str, str]:
-        return {f"stage/{stage}": payload.pack(self.capture._recording, f"stage/{stage}")}
-
     def _receive(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
         if "stop" in message:
             self._stopping = True
         elif "work" in message:
             self._when_idle(lambda: self._work(message["work"], message.get("settings", {})))
-        elif message["key"].partition("/")[2].partition("/")[0] in self.capture._recording.stages:
+        elif message["key"].partition("/")[2].partition("/")[0] in self._run.recording.stages:
             self._answer(message["key"])
         else:
             self._when_idle(lambda: self._answer(message["key"], self._prepare))
@@ -128,7 +130,7 @@ class Explorer(anywidget.AnyWidget):
 
     def _answer(self, key: str, prepare: Callable[[str], str] = str) -> None:
         try:
-            self.send({"key": key, "pack": payload.pack(self.capture._recording, prepare(key))})
+            self.send({"key": key, "pack": payload.pack(self._run.recording, prepare(key))})
         except (Exception, KeyboardInterrupt) as error:
             self.send({"key": key, "error": _described(error)})
 
@@ -139,7 +141,7 @@ class Explorer(anywidget.AnyWidget):
             if kind == "trees":
                 self.capture.decompose(name)
                 return kind
-            self.capture._stage(name)
+            self._run.stage(name)
             self._head = self._make_head()
         return key
 
@@ -148,7 +150,7 @@ class Explorer(anywidget.AnyWidget):
         try:
             with self._working("Capturing" if name == "change" else f"Running {name}"):
                 if name == "change":
-                    self._show(self.capture._again(**settings))
+                    self._show(self._run.again(**settings))
                 elif name == "diagnose":
                     self.capture.diagnose()
                 else:
@@ -159,17 +161,17 @@ class Explorer(anywidget.AnyWidget):
 
     def _catch_up(self, _: Any = None) -> None:
         """A cell may have called `diagnose` or `accuracy`."""
-        if any(then is not now for then, now in zip(self._shown, _measurements(self.capture), strict=True)):
+        if any(then is not now for then, now in zip(self._shown, _measurements(self._run), strict=True)):
             self._renew()
 
     def _renew(self) -> None:
         self._head = self._make_head()
         for handle in self._verdicts:
-            handle.update(notebook.verdict_output(self.capture, self._verdict_name), raw=True)
+            handle.update(verdict_output(self._run, self._verdict_name), raw=True)
 
-    def _show(self, run: Capture) -> None:
-        packs = {"stage/eager": payload.pack(run._recording, "stage/eager")}
-        self._previous, self.capture, self._edition = self.capture, run, self._edition + 1
+    def _show(self, run: Captured) -> None:
+        packs = _first_pack(run, "eager")
+        self._previous, self.capture, self._edition = self._run, type(self.capture)(run), self._edition + 1
         with self.hold_sync():
             self._head, self._packs, self._result = self._make_head(), packs, {}
             self.stage, self.selected, self.view = "eager", "", "graph" if self.view == "result" else self.view
@@ -179,7 +181,7 @@ class Explorer(anywidget.AnyWidget):
             self.result = self.capture.accuracy()
             self._result = {"title": "Accuracy"}  # The viewer lists the sites itself, so that they can be picked.
         elif name == "compare" and self._previous:
-            self.result = self.capture._diff_from(self._previous)
+            self.result = Diff(Side(self._previous.recording, "eager"), Side(self._run.recording, "eager"))
             self._result = {"title": "Comparison", "html": self.result._repr_html_()}
         else:
             self.result = self.capture.repair()
@@ -209,8 +211,12 @@ class Explorer(anywidget.AnyWidget):
             self._progress = ""
 
 
-def _measurements(run: Capture) -> tuple[object, ...]:
-    return run._recording.diagnosis, run._recording.accuracy
+def _first_pack(run: Captured, stage: str) -> dict[str, str]:
+    return {f"stage/{stage}": payload.pack(run.recording, f"stage/{stage}")}
+
+
+def _measurements(run: Captured) -> tuple[object, ...]:
+    return run.recording.diagnosis, run.recording.accuracy
 
 
 def _choices(settings: Settings) -> list[Any]:

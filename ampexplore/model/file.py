@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import __version__
+from .._version import __version__
 from . import codec
 from .destination import check_destination, write_whole
 from .recording import STAGE_TITLES, Recording

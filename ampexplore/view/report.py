@@ -6,19 +6,12 @@ import base64
 import hashlib
 import html
 import json
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from ..model.destination import write_whole
 from ..model.finding import Finding
-from ..model.graph import Stage
 from ..model.recording import Recording
 from . import assets, payload, wording
-from .findings import Findings
+from .findings import Findings, shown
 from .redaction import redacted
-
-if TYPE_CHECKING:
-    from ..api.capture import Capture
 
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -41,11 +34,10 @@ _PAGE = """<!doctype html>
 """
 
 
-def page(run: Capture, stages: list[Stage], source: bool) -> str:
-    recording, findings = run._recording, run.findings
+def page(recording: Recording, names: tuple[str, ...], source: bool) -> str:
+    findings: list[Finding] = shown(recording)
     if not source:
         recording, findings = redacted(recording, findings)
-    names = tuple(stage.name for stage in stages)
     keys = [f"{kind}/{name}" for name in names for kind in ("stage", "table", "levels")]
     state = {
         "_head": payload.head(recording, findings, names) | {"fill": True},
@@ -73,7 +65,3 @@ def verdict(recording: Recording, findings: list[Finding]) -> str:
         lines.append(f"{wording.failure_headline(recording, eager)}: {eager.failure.message}")
     said = "".join(f'<p class="{wording.NO_MATH}">{html.escape(line)}</p>' for line in lines)
     return said + Findings(findings, recording)._repr_html_()
-
-
-def write_page(destination: Path, content: str) -> Path:
-    return write_whole(destination, content.encode("utf-8", "backslashreplace"))

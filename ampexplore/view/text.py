@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from ..analysis import words
+from ..analysis import fallback, words
 from ..analysis.casts import operands
 from ..model.dtypes import short
 from ..model.graph import Stage
@@ -19,12 +19,13 @@ _MOST_BREAKS = 5
 def summary(recording: Recording, offered: tuple[str, ...]) -> str:
     eager = recording.stages["eager"]
     lines = [
+        *fallback_lines(recording),
         *_failure(recording, eager),
         *findings.text_lines(recording),
         f"{recording.title}: {wording.settings_line(recording)}",
         "",
     ]
-    said: set[str] = set()
+    said = {fallback.of(recording) or ""}
     for stage in recording.stages.values():
         lines += _stage(recording, stage, said)
     if waiting := [name for name in offered if name not in recording.stages]:
@@ -35,6 +36,10 @@ def summary(recording: Recording, offered: tuple[str, ...]) -> str:
     if recording.notes:
         lines += ["", *(_wrapped(note, "") for note in recording.notes)]
     return "\n".join(lines)
+
+
+def fallback_lines(recording: Recording) -> list[str]:
+    return [wording.wrapped(note), ""] if (note := fallback.of(recording)) else []
 
 
 def _wrapped(text: str, indent: str) -> str:

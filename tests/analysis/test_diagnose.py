@@ -155,7 +155,7 @@ def test_the_deprecated_decorators_are_a_note_where_they_work():
 def test_trying_the_decorators_leaves_the_function_as_it_was():
     run = PROGRAMS["undecorated_function"].capture(False)
     assert run.diagnose()[0].confirmed == "With these decorators on Project, the code runs through."
-    assert run._again().exception is not None
+    assert run._captured.again().exception is not None
     assert "hides the fault" in run.diagnose(compiled=True)[0].message
 
 

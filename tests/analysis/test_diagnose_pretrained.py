@@ -40,8 +40,8 @@ def test_a_healthy_model_draws_no_alarm(pretrained, name, rules):
     assert run.exception is None
     assert alarms(run.findings) == []
     found = run.diagnose()
-    print(run._recording.diagnosis.mixed)
-    assert run._recording.diagnosis.mixed.grad_error > 0
+    print(run._captured.recording.diagnosis.mixed)
+    assert run._captured.recording.diagnosis.mixed.grad_error > 0
     assert alarms(found) == []
 
 

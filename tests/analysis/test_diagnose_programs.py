@@ -38,7 +38,9 @@ def test_the_first_finding_is_on_the_right_line(program, tmp_path, monkeypatch):
     skip_if_torch_cures(program.name)
     run, _, found = on_both_paths(program, False, monkeypatch)
     assert program.miss(found) is None, found
-    assert all(finding.check in CHECKS and set(finding.nodes) <= run._recording.by_id.keys() for finding in found)
+    assert all(
+        finding.check in CHECKS and set(finding.nodes) <= run._captured.recording.by_id.keys() for finding in found
+    )
     assert repr(found).isascii()
     assert ax.load(run.save(tmp_path / "run.ampx")).findings == found
 

@@ -79,5 +79,5 @@ def test_a_result_that_is_its_own_seed_is_still_a_saved_tensor():
         y.backward(y)
 
     run = ax.capture(step, (torch.ones(4, requires_grad=True),))
-    (exp,) = [node for node in run._stage("eager").nodes if node.op == "aten.exp.default"]
+    (exp,) = [node for node in run._captured.stage("eager").nodes if node.op == "aten.exp.default"]
     assert exp.outputs[0].role == ""

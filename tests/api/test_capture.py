@@ -227,8 +227,8 @@ def test_every_case_is_captured_in_every_stage(name, compiled, tmp_path):
         status = run.table(stage).attrs["status"]
         assert status == "ok" or run.exception or getattr(case, "DEPENDS_ON_CPU", False), run.notes(stage)
     run.to_html(tmp_path / "report.html", stages)
-    if failure := run._recording.stages["eager"].failure:
-        assert run._recording.code(failure.site).endswith("# culprit")
+    if failure := run._captured.recording.stages["eager"].failure:
+        assert run._captured.recording.code(failure.site).endswith("# culprit")
     if case.TRUTH:
         fixed = ax.capture(*case.build_fixed(), **{**case.SETTINGS, **getattr(case, "FIXED_SETTINGS", {})})
         assert fixed.exception is None
@@ -260,7 +260,7 @@ These are the CPU's cast lists, which differ from a GPU's. rules='cuda' imitates
 def test_without_a_region_of_ours_the_dtype_is_that_of_the_codes_own():
     step = torch.autocast("cpu", torch.float16)(torch.mm)
     run = ax.capture(step, (X, X), autocast=False)
-    assert run._recording.settings.dtype == run._program.settings.dtype == "float16"
+    assert run._captured.recording.settings.dtype == run._captured.program.settings.dtype == "float16"
 
 
 def test_the_gradient_that_starts_backward_is_no_saved_tensor():

@@ -139,7 +139,7 @@ def test_a_script_for_a_gpu_with_a_scaler_that_skips_steps():
     """
     status, capture = run(body, "--step", "2", "--rules", "cuda")
     assert (status, batch_sizes(capture)) == (0, [2])
-    assert [(step.scale, step.skipped) for step in capture._recording.scaler_steps] == [(2**29, True)]
+    assert [(step.scale, step.skipped) for step in capture._captured.recording.scaler_steps] == [(2**29, True)]
     assert one(capture.table(), op="aten._to_copy.default", call="linear", out_shapes=((4,),)).reason == "autocast"
 
 

@@ -71,7 +71,7 @@ def test_a_users_tasks_and_the_controls(browser, tmp_path):
         until(page, "run.table().set_index('id').call[explorer.selected]", "'softmax'")
 
         press(viewer, "Diagnose")
-        until(page, "run._recording.diagnosis is not None", "True")
+        until(page, "run._captured.recording.diagnosis is not None", "True")
         press(viewer, "Repair")
         expect(viewer.locator(".scroller.result")).to_contain_text("float32", timeout=120_000)
         assert evaluate(page, "explorer.result.ok") == "True"

@@ -68,8 +68,8 @@ def test_lines_of_notebook_cells(shell):
     run, _ = ampgraph(shell, "square(x)")
     for stage in ("eager", "dynamo"):
         assert one(run.table(stage), call="matmul", kind="op").line == 3
-    site = run._recording.stages["eager"].nodes[-1].call.site
-    assert (run._recording.place(site), run._recording.code(site)) == ("In[1]:3", "return b @ b")
+    site = run._captured.recording.stages["eager"].nodes[-1].call.site
+    assert (run._captured.recording.place(site), run._captured.recording.code(site)) == ("In[1]:3", "return b @ b")
 
 
 def test_loss_and_scale(shell):
@@ -139,7 +139,7 @@ def test_a_cell_is_recorded_and_its_effects_stand(shell, tmp_path):
     run = shell.user_ns["run"]
     assert torch.equal(model[0].weight, before - model[0].weight.grad) and "loss" in shell.user_ns
     row = one(run.table(), op="aten._softmax.default")
-    assert (row.out_dtypes, row.line, run._recording.sources[row.file].label) == (("float32",), 3, "In[1]")
+    assert (row.out_dtypes, row.line, run._captured.recording.sources[row.file].label) == (("float32",), 3, "In[1]")
     assert set(run.table().phase) == {"forward", "backward", "optimizer"}
     assert len(shown.outputs) == 1 and (tmp_path / "r.html").exists()
 

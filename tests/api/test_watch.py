@@ -176,7 +176,7 @@ def test_the_replay_has_the_random_numbers_and_the_state_of_that_step(hidden):
     outputs = [guard({"x": torch.randn(50)}) for _ in range(5)]
     assert guard.step == 2 and (model.calls, model.total.item()) == (5, 5)
     assert all_same_bits(guard.capture.output, outputs[2])
-    assert all_same_bits(guard.capture._again().output, outputs[2])
+    assert all_same_bits(guard.capture._captured.again().output, outputs[2])
     assert (model.calls, model.total.item()) == (5, 5)
 
 

@@ -56,14 +56,14 @@ LAYERS = {
 
 
 def assert_same(loaded, run):
-    assert loaded.stages == tuple(stage for stage in run.stages if stage in run._recording.stages)
+    assert loaded.stages == tuple(stage for stage in run.stages if stage in run._captured.recording.stages)
     for stage in loaded.stages:
         pd.testing.assert_frame_equal(loaded.table(stage), run.table(stage), check_exact=True)
         assert loaded.table(stage).attrs == run.table(stage).attrs
         assert loaded.notes(stage) == run.notes(stage)
     pd.testing.assert_frame_equal(loaded.saved_tensors(), run.saved_tensors(), check_exact=True)
     assert loaded.findings == run.findings
-    is_same = repr(loaded._recording) == repr(run._recording)
+    is_same = repr(loaded._captured.recording) == repr(run._captured.recording)
     assert is_same
 
 

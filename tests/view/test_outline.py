@@ -16,7 +16,7 @@ def picture(run, stage="eager", which=0):
             yield "  " * depth + " ".join(filter(None, (row.label, row.detail, row.dtype, change)))
             yield from lines(row.children, depth + 1) if row.open else ()
 
-    return "\n".join(lines(outline(run._recording, run._stage(stage))[which].rows, 0))
+    return "\n".join(lines(outline(run._captured.recording, run._captured.stage(stage))[which].rows, 0))
 
 
 def test_a_transformer_under_cudas_rules():
@@ -82,9 +82,9 @@ def test_a_block_that_differs_is_not_folded_away():
 def test_the_gradient_that_starts_backward_is_not_shown_as_saved():
     x = torch.ones(4, requires_grad=True)
     run = ax.capture(lambda x: x.half() * torch.ones(4), x)
-    (first, *_) = outline(run._recording, run._stage("eager"))[1].rows
+    (first, *_) = outline(run._captured.recording, run._captured.stage("eager"))[1].rows
     assert first.label == "mul backward"
     assert first.sides == [("saved", "float32", "float32")]
 
     run = ax.capture(lambda x: (x * 2).half(), x)
-    assert [row.sides for row in outline(run._recording, run._stage("eager"))[1].rows] == [[], []]
+    assert [row.sides for row in outline(run._captured.recording, run._captured.stage("eager"))[1].rows] == [[], []]

@@ -317,8 +317,8 @@ def test_backward_and_compiled_nodes_lead_to_their_forward_call(conv_net):
 
 
 def test_every_node_of_every_stage_has_a_tree(conv_net):
-    decompose_all(conv_net)
-    data = payload(conv_net._recording)
+    decompose_all(conv_net._captured)
+    data = payload(conv_net._captured.recording)
     assert data["treeOf"].keys() == {id for stage in conv_net.stages for id in conv_net.table(stage).id}
     said = [text for tree in data["trees"] for text, _ in tree["whys"]]
     assert [text for text in said if "could not" in text or "not followed" in text] == []
@@ -342,15 +342,15 @@ def test_equal_calls_are_decomposed_once(library):
     def work(times):
         traced.clear()
         run = ax.capture(lambda x: [torch.ops.decomposed.same(x) for _ in range(times)], torch.ones(2))
-        decompose_all(run)
-        return len(traced), len(payload(run._recording)["trees"])
+        decompose_all(run._captured)
+        return len(traced), len(payload(run._captured.recording)["trees"])
 
     assert work(1) == work(20) and traced
 
 
 def test_equal_scalars_of_different_types_are_not_equal_calls():
     run = ax.capture(lambda x: (x + 1, x + 1.0), torch.ones(2, dtype=torch.int32))
-    decompose_all(run)
+    decompose_all(run._captured)
     results = [rows(run.decompose(id).table(), level="prims")[-1].out_dtypes for id in run.table().id]
     assert results == [("int32",), ("float32",)]
 
@@ -389,14 +389,17 @@ def test_decomposing_changes_nothing_and_holds_no_tensor():
     run = ax.capture(step, rand(4, 4), rules="cuda")
     state, kernels = torch.get_rng_state(), torch._C._dispatch_dump_table("aten::softmax.int")
     with torch.inference_mode(), torch.autocast("cpu", FP16):
-        decompose_all(run)
+        decompose_all(run._captured)
         assert torch.is_inference_mode_enabled() and torch.get_autocast_dtype("cpu") is FP16
     gc.collect()
     assert torch.equal(state, torch.get_rng_state())
     assert kernels == torch._C._dispatch_dump_table("aten::softmax.int")
     assert [ref() for ref in seen] == [None]
     assert [
-        route["error"] for tree in payload(run._recording)["trees"] for route in tree["routes"] if route["error"]
+        route["error"]
+        for tree in payload(run._captured.recording)["trees"]
+        for route in tree["routes"]
+        if route["error"]
     ] == []
 
 

@@ -246,7 +246,7 @@ def test_the_range_of_a_cast_is_that_of_its_result(dtype):
     ties = [torch.tensor([-1 - step * 2.0**-bits, 1 + step * 2.0**-bits]) for bits in (8, 11) for step in (1, 3)]
     tensors = ties + [torch.randn(5) * 10.0**power for power in range(-12, 8)]
     run = ax.capture(lambda tensors: [tensor.to(dtype) for tensor in tensors], (tensors,))
-    for node, source, result in zip(run._recording.stages["eager"].nodes, tensors, run.output, strict=True):
+    for node, source, result in zip(run._captured.recording.stages["eager"].nodes, tensors, run.output, strict=True):
         value, finite = node.outputs[0], result[result.isfinite()].tolist()
         assert (value.low, value.high) == (min(finite, default=None), max(finite, default=None))
         assert value.nonfinite == len(result) - len(finite)
@@ -256,5 +256,5 @@ def test_the_range_of_a_cast_is_that_of_its_result(dtype):
 def test_the_typical_magnitude_ignores_zeros_and_outliers():
     x = torch.full((64, 31), -0.25)
     x[:, 0], x[::2] = 1e4, 0
-    (node,) = ax.capture(torch.neg, x)._recording.stages["eager"].nodes
+    (node,) = ax.capture(torch.neg, x)._captured.recording.stages["eager"].nodes
     assert (node.outputs[0].typical, node.outputs[0].max_abs) == (0.25, 1e4)

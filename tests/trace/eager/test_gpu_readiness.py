@@ -76,7 +76,7 @@ def test_ranges_that_wait_on_the_device_are_the_same_and_read_no_number_meanwhil
 
     def measured():
         reads.clear()
-        nodes = ax.capture(fn, x, dtype="fp16")._stage("eager").nodes
+        nodes = ax.capture(fn, x, dtype="fp16")._captured.stage("eager").nodes
         return [(v.low, v.high, v.nonfinite, v.flushed) for node in nodes for v in (*node.inputs, *node.outputs)]
 
     x = torch.tensor([[1e-9, -3.0], [torch.nan, 2.0]], requires_grad=True)

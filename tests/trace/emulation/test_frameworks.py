@@ -83,7 +83,9 @@ def run(source, *words):
 def assert_ran_as_on_a_gpu(capture, dtype):
     for op, wanted in (("aten.addmm.default", dtype), ("aten.native_layer_norm.default", "float32")):
         assert {row.out_dtypes[0] for row in rows(capture.table(), op=op, phase="forward")} == {wanted}
-    assert [step.scale for step in capture._recording.scaler_steps] == ([2.0**16] if dtype == "float16" else [])
+    assert [step.scale for step in capture._captured.recording.scaler_steps] == (
+        [2.0**16] if dtype == "float16" else []
+    )
     assert WARNING not in str(capture)
 
 

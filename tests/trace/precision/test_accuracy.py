@@ -347,7 +347,7 @@ def test_measuring_changes_nothing():
     with torch.autocast("cpu", torch.float16), torch.inference_mode():
         table = run.accuracy()
     assert all_same_bits(dict(model.state_dict()), state) and torch.equal(torch.get_rng_state(), rng)
-    assert table.equals(run._again().accuracy())
+    assert table.equals(ax.Capture(run._captured.again()).accuracy())
     assert all(p.grad is None and not p._backward_hooks for p in model.parameters())
 
 
@@ -399,7 +399,7 @@ def test_gpt2_in_bfloat16(pretrained_gpt2):
     with torch.no_grad():
         exact = {"output": model(ids).logits}
     top = CallSite(*table.iloc[0][["module", "call", "file", "line"]])
-    pinned = rerun.with_pins(run._program, run._recording, [top])
+    pinned = rerun.with_pins(run._captured.program, run._captured.recording, [top])
     assert relative_error(pinned.outputs, exact) < 0.95 * apart(run.output, exact["output"])
 
     fix = ax.capture(model.train(), ids, {"labels": ids}, dtype="bf16").repair()

@@ -1,0 +1,90 @@
+"""What a `Capture` holds. The features take this, and know nothing of `Capture`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ..model.graph import Stage
+from ..model.recording import STAGE_TITLES, Recording
+from ..view import wording
+
+if TYPE_CHECKING:
+    from ..trace.program.program import Program
+    from ..trace.stages import Graphs
+
+
+@dataclass(eq=False, repr=False)
+class Captured:
+    """The recording, and what a file cannot hold: the program (or why there is none) and its results."""
+
+    recording: Recording
+    why_no_rerun: str = "it has been released"
+    program: Program | None = None
+    graphs: Graphs = field(default_factory=dict)
+    output: Any = None
+    exception: Exception | None = None
+
+    @classmethod
+    def of(cls, program: Program, title: str) -> Captured:
+        """Run the program, and record its eager stage."""
+        import torch
+
+        from ..trace import stages
+
+        recording = Recording(title, program.settings, str(torch.__version__), uses_compile=program.was_compiled)
+        recording.notes += wording.rules_notes(program.settings)
+        program, outcome = stages.add_eager(program, recording)
+        run = cls(recording, program=program, output=outcome.output, exception=outcome.exception)
+        if recording.evidence.device_lost:
+            run.program, run.why_no_rerun = None, "its device has stopped answering"
+        return run
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        offered = set(self.recording.stages)
+        if self.program:
+            from ..trace import stages
+
+            offered |= stages.offered(self.program)
+        return tuple(name for name in STAGE_TITLES if name in offered)
+
+    def runnable(self, work: str, values: bool = True) -> Program:
+        """The program, for work that runs it again and perhaps needs the values that it had."""
+        if self.program is None:
+            raise RuntimeError(f"{work} runs the code again, which this capture cannot: {self.why_no_rerun}.")
+        if values:
+            if self.program.settings.fake:
+                raise RuntimeError(f"{work} needs real values, and this capture was made with fake=True.")
+            self.program.check_fresh()
+        return self.program
+
+    def again(self, **settings: Any) -> Captured:
+        """A new capture of the same call, with other `Settings`."""
+        return self.of(self.runnable("Changing a setting", values=False).variant(**settings), self.recording.title)
+
+    def checked(self, name: str) -> str:
+        if name in self.stages:
+            return name
+        if not self.recording.stages:
+            raise RuntimeError("This capture is still being recorded. Use it after its block has ended.")
+        if name not in tuple(STAGE_TITLES):
+            problem = f"There is no stage {name!r}"
+        elif self.program is None:
+            problem = f"Stage {name!r} runs the code again, which this capture cannot: {self.why_no_rerun}"
+        else:
+            problem = f"Stage {name!r} needs mode='train'"
+        raise ValueError(f"{problem}. Choose {quoted(self.stages)}.")
+
+    def stage(self, name: str) -> Stage:
+        if self.checked(name) not in self.recording.stages:
+            from ..trace import stages
+
+            assert self.program
+            self.graphs |= stages.add_compiled(name, self.program, self.recording)
+        return self.recording.stages[name]
+
+
+def quoted(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names))

@@ -1,0 +1,34 @@
+"""What `diff` gives."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..analysis.diff import Side, compare
+from ..view import diff as view
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Diff:
+    """Where two runs disagree. It is false if they agree, and a notebook shows it side by side."""
+
+    def __init__(self, a: Side, b: Side) -> None:
+        self._comparison, self._recordings = compare(a, b), (a.recording, b.recording)
+
+    def table(self) -> pd.DataFrame:
+        """One row per differing call: the causes in execution order, then their consequences.
+
+        `cause` is the row that a consequence follows from. `attrs` holds `labels` and `notes`.
+        """
+        return view.as_table(self._comparison)
+
+    def __len__(self) -> int:
+        return len(self._comparison.differences)
+
+    def __repr__(self) -> str:
+        return view.as_text(self._comparison, self._recordings)
+
+    def _repr_html_(self) -> str:
+        return view.as_html(self._comparison, self._recordings)

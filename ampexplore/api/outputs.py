@@ -1,0 +1,50 @@
+"""HTML that needs no kernel: the report, and a notebook's outputs."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable
+from contextlib import suppress
+
+from ..errors import TorchTooDifferent, resting_on_torch
+from ..view import findings, report, text
+from .captured import Captured, quoted
+from .decomposition import decompose_all
+
+_FRAME = (
+    'sandbox="allow-scripts allow-downloads" title="ampexplore" style="width:100%;height:780px;border:1px solid #8886"'
+)
+
+
+def page(run: Captured, names: Iterable[str] | str | None = None, source: bool = True) -> str:
+    """The report, after capturing the stages and the decompositions that it shows."""
+    if names is None:
+        names = list(run.recording.stages)
+        if run.program:
+            from ..trace import stages
+
+            names += stages.usual(run.program)
+    wanted = [run.checked(name) for name in ([names] if isinstance(names, str) else names)]
+    if not wanted:
+        raise ValueError(f"stages= is empty. Choose among {quoted(run.stages)}.")
+    shown = tuple(run.stage(name).name for name in run.stages if name in wanted)
+    with suppress(TorchTooDifferent), resting_on_torch("decompose()"):
+        decompose_all(run)
+    return report.page(run.recording, shown, source)
+
+
+def verdict_output(run: Captured, name: str) -> dict[str, str]:
+    """A widget hides the element of this class name for as long as it lives."""
+    return _output(run, f'<div class="{name}">{report.verdict(run.recording, findings.shown(run.recording))}</div>')
+
+
+def static_output(run: Captured) -> dict[str, str]:
+    """A frame survives when a trusted notebook is opened again, and the verdict even when it is not trusted."""
+    frame = f'<iframe {_FRAME} srcdoc="{html.escape(page(run))}"></iframe>'
+    found = findings.shown(run.recording)
+    summary, verdict = html.escape(findings.verdict(found)), report.verdict(run.recording, found)
+    return _output(run, f"<div>{frame}<details><summary>{summary}</summary>{verdict}</details></div>")
+
+
+def _output(run: Captured, markup: str) -> dict[str, str]:
+    return {"text/html": markup, "text/plain": text.summary(run.recording, run.stages)}
