@@ -8,7 +8,7 @@ import time
 import torch
 
 import ampexplore as ax
-from ampexplore.trace.internals.compat import patched
+from ampexplore.trace.internals.hook_points import patched
 from ampexplore.trace.training import finite_checks
 
 from .overhead import gpt2

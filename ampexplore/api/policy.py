@@ -6,7 +6,7 @@ import pandas as pd
 
 from ..model.dtypes import name_of
 from ..trace.autocast import cast_lists as lists
-from ..trace.internals.compat import find_op
+from ..trace.internals.dispatcher import find_op
 from ..trace.program.request import checked_rules
 from ..view.table import frame
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..internals.compat import C, autocast_key, find_op
+from ..internals.compat import C
+from ..internals.dispatcher import autocast_key, find_op
 from ..internals.ops import Args, Kwargs, tensors_among
 
 LOWER, FLOAT32, PROMOTE, BANNED = "lower_precision", "float32", "promote", "banned"

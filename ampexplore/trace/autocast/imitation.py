@@ -10,7 +10,9 @@ import torch
 
 from ..emulation import attention, emulating
 from ..emulation.remarks import Remarks
-from ..internals.compat import C, autocast_key, key_set, patched
+from ..internals.compat import C
+from ..internals.dispatcher import autocast_key, key_set
+from ..internals.hook_points import hook
 from ..internals.ops import Args, Kwargs, tensors_among
 from . import cast_lists as lists
 
@@ -86,17 +88,17 @@ class Imitation:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        stock_clear = torch.clear_autocast_cache
-
-        def clear_cache() -> None:
-            self._weights.clear()
-            stock_clear()
-
         with ExitStack() as stack:
             stack.callback(self._weights.clear)
             self.remarks = stack.enter_context(emulating(self._rules))
-            stack.enter_context(patched(torch, "clear_autocast_cache", clear_cache))
+            if self._rules == "cuda":
+                stack.enter_context(attention.intercepted())
+            hook(stack, "torch.clear_autocast_cache")(self._clear_cache)
             yield
+
+    def _clear_cache(self, stock: Any) -> None:
+        self._weights.clear()
+        stock()
 
 
 @contextmanager

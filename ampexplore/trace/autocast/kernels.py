@@ -7,20 +7,19 @@ on to torch's own autocast kernel, or to an imitation of another device's.
 
 from __future__ import annotations
 
-import os
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 
 from ...model.graph import Site
 from ...model.recording import Settings
-from ..internals.compat import C, autocast_key, find_op, has_python_kernel
+from ..internals.compat import C
+from ..internals.dispatcher import autocast_key, find_op, has_python_kernel, spend_override_warning
 from ..internals.ops import Args, Kwargs, tensors_among
 from . import cast_lists as lists
 from .imitation import Imitation, cast_target, is_eligible
@@ -49,6 +48,9 @@ class _Running(threading.local):
         self.listed: AutocastOp | None = None
 
 
+_installed: dict[str, AutocastKernels | None] = {}  # By device.
+
+
 class AutocastKernels:
     """`running.listed` is the listed op that this thread is inside; `watch` is entered around each.
 
@@ -62,6 +64,7 @@ class AutocastKernels:
         self._imitation = Imitation(settings.rules) if settings.imitated else None
         self.running = _Running()
         self.unhonoured: set[str] = set()
+        self._registered = ExitStack()
 
     @property
     def remarks(self) -> list[str]:
@@ -84,26 +87,35 @@ class AutocastKernels:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        _spend_override_warning()
+        """An op has room for one kernel, so those that a whole script runs under make way meanwhile."""
+        with ExitStack() as stack:
+            if outer := _installed.get(self.device):
+                outer._registered.close()
+                stack.callback(outer._register, outer._registered)
+            _installed[self.device] = self
+            stack.callback(_installed.__setitem__, self.device, outer)
+            self._register(stack.enter_context(self._registered))
+            yield
+
+    def _register(self, stack: ExitStack) -> None:
+        spend_override_warning()
         key = autocast_key(self.device)
         parsed, policies = C._dispatch_key_parse(key), self._policies()
-        with ExitStack() as stack:
-            # Torch holds on to the kernels, and through a watcher they would hold the model.
-            stack.callback(setattr, self, "watch", nullcontext)
-            if self._imitation:
-                stack.enter_context(self._imitation.installed())
-            libraries = {space: torch.library.Library(space, "IMPL") for space in {_namespace(n) for n in policies}}
-            for library in libraries.values():
-                stack.callback(library._destroy)
-            for name, policy in policies.items():
-                library, op = libraries[_namespace(name)], find_op(name)
-                if self._imitation and op.py_kernels.get(parsed):
-                    stack.enter_context(_without_python_rule(op, parsed))
-                if policy is None:
-                    library.impl(op, torch.library.fallthrough_kernel, key)
-                else:
-                    library.impl(op, self._kernel(op, policy, parsed), key, with_keyset=True)
-            yield
+        # Torch holds on to the kernels, and through a watcher they would hold the model.
+        stack.callback(setattr, self, "watch", nullcontext)
+        if self._imitation:
+            stack.enter_context(self._imitation.installed())
+        libraries = {space: torch.library.Library(space, "IMPL") for space in {_namespace(n) for n in policies}}
+        for library in libraries.values():
+            stack.callback(library._destroy)
+        for name, policy in policies.items():
+            library, op = libraries[_namespace(name)], find_op(name)
+            if self._imitation and op.py_kernels.get(parsed):
+                stack.enter_context(_without_python_rule(op, parsed))
+            if policy is None:
+                library.impl(op, torch.library.fallthrough_kernel, key)
+            else:
+                library.impl(op, self._kernel(op, policy, parsed), key, with_keyset=True)
 
     def _policies(self) -> dict[str, lists.Policy | None]:
         """The ops that get a kernel of ours. None takes an op off the CPU's lists."""
@@ -164,20 +176,3 @@ def _namespace(name: str) -> str:
 @torch._disable_dynamo
 def _call_uncompiled(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return kernel(*args, **kwargs)
-
-
-@cache
-def _spend_override_warning() -> None:
-    """Torch warns once per process that a kernel was overridden. It is about us, so keep it quiet."""
-    library = torch.library.Library("aten", "IMPL")
-    stderr, silence = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    try:
-        os.dup2(silence, 2)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            library.impl("mm", torch.library.fallthrough_kernel, "AutocastMTIA")
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
-        os.close(silence)
-        library._destroy()

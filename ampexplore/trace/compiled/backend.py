@@ -23,7 +23,9 @@ from ...model.graph import GraphBreak
 from .. import overrides
 from ..autocast.kernels import AutocastOp
 from ..internals import dynamo_tables, frames
-from ..internals.compat import HAS_ISOLATE_RECOMPILES, C, patched
+from ..internals.compat import HAS_ISOLATE_RECOMPILES, C
+from ..internals.dynamo_isolation import compiling_apart
+from ..internals.hook_points import patched
 from ..internals.keys import Caller
 from ..internals.ops import Args, Kwargs, Op, describe, tensors_among
 from ..program.dispatch import TransparentDispatchMode
@@ -32,7 +34,6 @@ from ..program.run import Outcome, Run
 from . import fx_nodes, inductor, provenance
 from .compilation import MARK, AutocastMark, Compilation, CompiledGraph
 from .failures import break_reason, failure_of, traced_site
-from .isolation import compiling_apart
 
 
 def compile_and_run(

@@ -15,12 +15,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ...model.graph import Failure
 from ..eager.collectors.steps import outline
-from ..internals.compat import C, patched
+from ..internals.compat import C
+from ..internals.control_flow import compiling_for_torch
+from ..internals.hook_points import patched
 from ..program.program import Program
 from ..program.run import steps_behind
 from .backend import Backend, compiling
 from .compilation import Compilation, Origin
-from .control_flow import compiling_for_torch
 
 NOTE = "Forward ran eagerly. Compiled autograd captured its backward, shown here as ATen ops."
 
@@ -41,7 +42,7 @@ def compile_backward(program: Program, progress: Callable[[str], None]) -> Compi
         stack.enter_context(patched(compiled_autograd, "COMPILE_COUNTER", _copy_of(compiled_autograd.COMPILE_COUNTER)))
         stack.enter_context(patched(torch.autograd, "_engine_run_backward", engine.run))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(compiling_for_torch(nullcontext))
+        compiling_for_torch(stack, nullcontext)
         backend.note(backend.run.step(program.fn, "train", backend))
     return backend.result
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 from torch._dynamo import output_graph
 
-from ..internals.compat import patched
+from ..internals.hook_points import patched
 
 _WHERE_FROM = ("from_node", "stack_trace", "seq_nr", "is_gradient_acc")
 

@@ -18,7 +18,7 @@ from ...analysis.upcasts import marked
 from ...model.decomposition import LEVEL_TITLES, Expansion, Level, Step, Why
 from ...model.op_names import MATRIX_KERNELS
 from ..eager.specs import Invocation, blank, dtypes_in, fake_mode, invocation, trouble
-from ..internals.compat import unobserved
+from ..internals.dispatcher import unobserved
 from ..internals.ops import Args, Kwargs, Op, describe, tensors_at
 from .registry import COMPOSITE, Registry, defined_at, qualified_name, tracing_kernel
 

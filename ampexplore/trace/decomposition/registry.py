@@ -12,7 +12,8 @@ import torch
 from ...model.decomposition import Registration, Why
 from ...model.graph import Node
 from ..internals import frames
-from ..internals.compat import C, find_op
+from ..internals.compat import C
+from ..internals.dispatcher import find_op
 from ..internals.ops import Op, describe
 
 COMPOSITE = "CompositeImplicitAutograd"

@@ -12,7 +12,7 @@ import torch
 from ...model.decomposition import Decompositions
 from ...model.graph import Call, Node
 from ...model.recording import Recording
-from ..internals.compat import find_op
+from ..internals.dispatcher import find_op
 from ..internals.ops import Args, Kwargs, Op
 from .log import Log
 from .specs import Invocation, TensorSpec, invocation

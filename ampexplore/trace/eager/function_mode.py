@@ -14,7 +14,8 @@ from ..autocast.cast_lists import OWN_RULE
 from ..autocast.imitation import is_eligible
 from ..autocast.kernels import AutocastOp
 from ..internals import function_mode
-from ..internals.compat import C, autocast_key, has_kernel, redispatch_function, unobserved
+from ..internals.compat import C, redispatch_function
+from ..internals.dispatcher import autocast_key, has_kernel, unobserved
 from ..internals.ops import Args, Kwargs, describe, tensors_among
 from .calls import Pending, call_name
 from .recorder import Recorder

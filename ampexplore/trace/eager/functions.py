@@ -13,7 +13,8 @@ from typing import Any
 
 from torch.autograd.function import Function, FunctionMeta, _SingleLevelFunction
 
-from ..internals.compat import C, patched
+from ..internals.compat import C
+from ..internals.hook_points import patched
 from ..internals.ops import Args, Kwargs
 
 # The Function, its arguments, what runs it, and whether its autograd node has been made already.

@@ -16,7 +16,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from ...model.graph import Scope, Site
 from ...model.recording import Recording
 from ..internals import frames
-from ..internals.compat import GENERATED_FOR_OP, patched, unobserved
+from ..internals.compat import GENERATED_FOR_OP
+from ..internals.dispatcher import unobserved
+from ..internals.hook_points import patched
 from ..internals.ops import Args, Kwargs
 from ..internals.structures import named_tensors
 from .collectors.base import ScalerMethod

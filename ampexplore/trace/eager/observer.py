@@ -14,9 +14,10 @@ import torch
 from ...model.dtypes import HALVES
 from ...model.graph import Failure, Stage
 from ...model.recording import Recording
-from ..compiled.control_flow import compiling_for_torch
 from ..internals import dynamo_tables, frames
-from ..internals.compat import patched, unobserved
+from ..internals.control_flow import compiling_for_torch
+from ..internals.dispatcher import unobserved
+from ..internals.hook_points import patched
 from ..program.program import Program
 from ..program.run import Outcome, Run
 from . import provisional
@@ -94,7 +95,7 @@ class EagerObserver:
         dynamo_tables.fill_before_patching()
         with ExitStack() as stack:
             stack.enter_context(patched(torch.overrides, "has_torch_function", self._mode.has_other_overrides))
-            stack.enter_context(compiling_for_torch(self._mode.absent))
+            compiling_for_torch(stack, self._mode.absent)
             self._hooks.install(stack)
             for collector in self._collectors:
                 collector.hook(stack)

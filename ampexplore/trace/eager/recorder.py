@@ -13,10 +13,12 @@ from ...errors import TorchTooDifferent, resting_on_torch
 from ...model.dtypes import name_of
 from ...model.graph import Call, Node, Reason, Scope, Site, Value, position_of
 from ..autocast.cast_lists import LOWER
-from ..internals.compat import C, has_python_kernel, is_dense, key_set, unobserved
+from ..internals.compat import C
+from ..internals.dispatcher import has_python_kernel, key_set, unobserved
 from ..internals.keys import Caller
 from ..internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ..internals.ranks import local
+from ..internals.storage import is_dense
 from ..internals.structures import all_tensors, named_tensors
 from ..program.dispatch import TransparentDispatchMode
 from ..program.run import Run

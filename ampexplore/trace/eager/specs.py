@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from ...model.dtypes import name_of
-from ..internals.compat import patched
+from ..internals.hook_points import patched
 from ..internals.ops import Args, Kwargs
 
 _TORCH_CONSTANTS = (torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format)

@@ -9,8 +9,9 @@ import torch
 
 from ...model.dtypes import name_of
 from ...model.graph import Value
-from ..internals.compat import C, storage_of
+from ..internals.compat import C
 from ..internals.ops import Args, Kwargs, Op, tensors_among
+from ..internals.storage import storage_of
 from ..stats.ranges import Ranges, has_plain_values, is_of_plain_kind
 
 

@@ -10,8 +10,8 @@ from torch._dynamo import trace_rules
 from torch._functorch import config as aot_config
 
 from ...errors import resting_on_torch
-from ..internals.compat import patched
 from ..internals.dynamo_tables import fill_before_patching
+from ..internals.hook_points import patched
 from .remarks import Remarks
 
 emulated_devices: dict[str, Remarks] = {}

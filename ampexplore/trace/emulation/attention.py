@@ -10,14 +10,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..internals.compat import HALF_DTYPES, C, key_set
+from ..internals.compat import HALF_DTYPES
+from ..internals.dispatcher import wrapped_composite
 from . import emulated_devices
 
 aten = torch.ops.aten
@@ -108,24 +109,6 @@ def _intercept(stock: Callable[..., Tensor], *args: Any, **options: Any) -> Tens
     if not all(_keeps_dropout) and len(args) > 4:
         args = (*args[:4], 0.0, *args[5:])
     return stock(*args, **options)
-
-
-@contextmanager
-def wrapped_composite(op: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Have `wrapper` called, with torch's own kernel as its first argument, wherever a composite op runs."""
-    from ..autocast.kernels import _spend_override_warning
-
-    _spend_override_warning()
-    stock: Any = torch.library.get_kernel(op, "CPU")
-
-    @torch._disable_dynamo
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        with C.DisableTorchFunction():
-            return wrapper(partial(stock.call_boxed, key_set("CPU")), *args, **kwargs)
-
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl(op, kernel, "CompositeImplicitAutograd")
-        yield
 
 
 @cache

@@ -12,20 +12,10 @@ from typing import Any
 
 import torch
 
-from ..internals.ops import Args, Kwargs, Op
+from ..internals.dispatcher import wrapped_composite
 from . import attention
 
 _RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-
-
-def is_fused(op: Op) -> bool:
-    return op.base == "_cudnn_rnn" or (op.base.startswith("_scaled_dot_product") and "backward" not in op.base)
-
-
-def drops(op: Op, args: Args, kwargs: Kwargs) -> bool:
-    """Whether a fused op was asked for dropout."""
-    given = dict(zip((slot.name for slot in op.overload._schema.arguments), args, strict=False)) | kwargs
-    return bool(given.get("dropout_p") or (given.get("dropout") and given.get("train")))
 
 
 @contextmanager
@@ -35,7 +25,7 @@ def switched_off() -> Iterator[None]:
         stack.enter_context(attention.intercepted(keeps_dropout=False))
         for name in _RNNS:
             for op in (getattr(torch.ops.aten, name).input, getattr(torch.ops.aten, name).data):
-                stack.enter_context(attention.wrapped_composite(op, _without_dropout))
+                stack.enter_context(wrapped_composite(op, _without_dropout))
         yield
 
 

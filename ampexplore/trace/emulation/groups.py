@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ..internals.compat import patched
+from ..internals.hook_points import patched
 from .remarks import Remarks, asking_frame, site_of
 
 _BACKENDS = {"cuda": "nccl", "xpu": "xccl"}

@@ -19,8 +19,10 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..internals import frames
-from ..internals.compat import BACKWARD_CALLS, C, autocast_key, key_set, storage_of
+from ..internals.compat import BACKWARD_CALLS, C
+from ..internals.dispatcher import autocast_key, key_set
 from ..internals.ops import Args, Kwargs, tensors_among
+from ..internals.storage import storage_of
 from .remarks import Remarks, asking_frame, line_matches, site_of
 
 _T: Any = torch.Tensor

@@ -13,7 +13,8 @@ import torch
 from torch.amp import autocast_mode
 
 from ..internals import frames
-from ..internals.compat import never_compile, patched
+from ..internals.compat import never_compile
+from ..internals.hook_points import patched
 from . import origins
 from .remarks import Remarks, asking_frame, line_matches, site_of
 

@@ -16,7 +16,8 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from ...model.graph import Site
 from ..internals import frames
-from ..internals.compat import never_compile, patched
+from ..internals.compat import never_compile
+from ..internals.hook_points import patched
 from .libraries import Libraries
 from .remarks import Remarks
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..internals.compat import patched, refill
+from ..internals.hook_points import patched, refill
 from . import origins
 from .remarks import Remarks, asking_frame, site_of
 

@@ -8,8 +8,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ...model.op_names import MATRIX_KERNELS
-from ..internals.compat import HALF_DTYPES, C, is_dense, key_set
+from ..internals.compat import HALF_DTYPES, C
+from ..internals.dispatcher import key_set
 from ..internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
+from ..internals.storage import is_dense
 from .math_modes import math_mode, without_tf32
 
 _AUTOCAST_CPU = key_set("AutocastCPU")

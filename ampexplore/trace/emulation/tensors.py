@@ -11,8 +11,9 @@ import torch
 from torch._dynamo.output_graph import SubgraphTracer
 from torch.utils._device import DeviceContext
 
-from ..internals.compat import C, patched
+from ..internals.compat import C
 from ..internals.function_mode import TransparentFunctionMode
+from ..internals.hook_points import patched
 from ..internals.ops import Args, Kwargs
 from .host import Host
 from .remarks import Remarks, asking_frame, line_matches, site_of

@@ -14,7 +14,7 @@ from ...model.dtypes import name_of
 from ...model.evidence import Decorator, FunctionCall, Method
 from ...model.graph import Site
 from . import frames
-from .compat import patched
+from .hook_points import patched
 
 _WRAPPERS = {"decorate_fwd": "custom_fwd", "decorate_bwd": "custom_bwd"}
 _LONGEST_HEADER = 40

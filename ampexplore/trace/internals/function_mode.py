@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from .compat import BACKWARD_CALLS, C, never_compile, patched
+from .compat import BACKWARD_CALLS, C, never_compile
 from .dynamo_tables import fill_before_patching
+from .hook_points import patched
 from .ops import Args, Kwargs
 
 

@@ -128,6 +128,13 @@ def patched(owner: Any, name: str, value: Any) -> Any:
     return _subscribed(owner, name, lambda _: value)
 
 
+def refill(table: Any, before: Any) -> Any:
+    """Put back the contents of a dict or a set that others refer to."""
+    table.clear()
+    table.update(before)
+    return table
+
+
 @contextmanager
 def _subscribed(owner: Any, name: str, wrapper: Function) -> Iterator[None]:
     key = object()

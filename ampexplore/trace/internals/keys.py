@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from .compat import C, autocast_key, key_set
+from .compat import C
+from .dispatcher import autocast_key, key_set
 
 _ABOVE_PYTHON = C._dispatch_keyset_full() - C._dispatch_keyset_full_after(C.DispatchKey.Python) - key_set("Python")
 _keys_off = C._dispatch_tls_local_exclude_set

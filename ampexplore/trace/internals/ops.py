@@ -12,7 +12,7 @@ import torch
 
 from ...model.graph import NodeKind, is_collective
 from ...model.op_names import ASSERTING
-from .compat import has_kernel
+from .dispatcher import has_kernel
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

@@ -15,7 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import frames
-from .compat import C, patched, unobserved
+from .compat import C
+from .dispatcher import unobserved
+from .hook_points import patched
 from .ops import Op
 
 _INSTEAD = "Use ax.record() or `ampexplore run` on every rank, which run nothing again."

@@ -17,7 +17,8 @@ from torch._subclasses import functional_tensor
 from torch.fx.experimental import proxy_tensor
 
 from ...errors import resting_on_torch
-from ..internals.compat import C, patched
+from ..internals.compat import C
+from ..internals.hook_points import patched
 from ..internals.ops import Args, Kwargs
 from . import replaced, whole
 from .rules import Rule

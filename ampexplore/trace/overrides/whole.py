@@ -13,7 +13,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ..internals.compat import C, has_kernel
+from ..internals.compat import C
+from ..internals.dispatcher import has_kernel
 from ..internals.ops import Args, Kwargs, describe, tensors_among
 from . import derivatives
 from .rules import by_name, device_of

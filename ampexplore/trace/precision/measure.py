@@ -14,7 +14,7 @@ from ...analysis import accuracy as analysis
 from ...model.accuracy import Accuracy, CallSite, SiteError
 from ...model.dtypes import name_of
 from ...model.recording import Recording
-from ..emulation import attention, fused_dropout
+from ..emulation import fused_dropout
 from ..program.program import Program
 from ..replay.interceptors import Pins
 from ..replay.rerun import Rerun, rerun
@@ -47,8 +47,6 @@ def with_fair_scale(program: Program, recording: Recording) -> Program:
     settings = program.settings
     if recording.fused_dropout:
         program = replace(program, region=fused_dropout.switched_off)
-    elif settings.imitated and settings.rules == "cuda":
-        program = replace(program, region=attention.intercepted)
     if not recording.made_up_loss or settings.loss_scale != 1:
         return program
     read = (value for node in recording.stages["eager"].nodes for value in node.inputs)

@@ -11,7 +11,8 @@ import torch
 
 from ...model.accuracy import CallSite
 from ..eager.calls import call_name
-from ..internals.compat import HALF_DTYPES, C, unobserved
+from ..internals.compat import HALF_DTYPES, C
+from ..internals.dispatcher import unobserved
 from ..internals.ops import Args, Kwargs
 from ..replay.interceptors import AllInFloat32
 from ..replay.sites import in_backward

@@ -12,7 +12,8 @@ import torch
 from ...model.accuracy import CallSite
 from ...model.dtypes import FLOAT16_MAX
 from ..eager.calls import call_name
-from ..internals.compat import HALF_DTYPES, C, unobserved
+from ..internals.compat import HALF_DTYPES, C
+from ..internals.dispatcher import unobserved
 from ..internals.ops import Args, Kwargs, tensors_among
 from ..replay.interceptors import Pins, in_float32, writes_half
 from ..replay.sites import Locator, in_backward

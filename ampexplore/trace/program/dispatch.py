@@ -14,18 +14,11 @@ from ...model.recording import Settings
 from ..autocast.kernels import AutocastKernels
 from ..emulation.tensor_cores import run_like_tensor_cores
 from ..internals import ranks
-from ..internals.compat import (
-    AUTOCAST_KEYS,
-    AUTOGRAD_KEYS,
-    C,
-    autocast_key,
-    has_kernel,
-    is_dense,
-    key_set,
-    never_compile,
-)
+from ..internals.compat import C, never_compile
+from ..internals.dispatcher import AUTOCAST_KEYS, AUTOGRAD_KEYS, autocast_key, has_kernel, key_set
 from ..internals.keys import Caller, Callers
 from ..internals.ops import Args, Kwargs, Op, describe, tensors_among
+from ..internals.storage import is_dense
 from .undo import Undo
 
 # Torch turns off every dispatch key above Python inside a mode. Kernels rely on these.

@@ -14,9 +14,11 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..internals.compat import is_dense, patched, unobserved
+from ..internals.dispatcher import unobserved
 from ..internals.function_mode import TransparentFunctionMode
+from ..internals.hook_points import patched
 from ..internals.ops import Args, Kwargs, tensors_among
+from ..internals.storage import is_dense
 from ..internals.structures import map_tensors
 from .names import Names
 from .program import Isolation, Program

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ..internals.compat import is_dense, unobserved
+from ..internals.dispatcher import unobserved
+from ..internals.storage import is_dense
 from .names import Names
 
 _SAMPLE = 32

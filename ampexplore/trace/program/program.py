@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -13,7 +14,6 @@ from ...model.graph import Site
 from ...model.recording import Settings
 from ..autocast.kernels import AutocastKernels
 from ..internals import ranks
-from ..internals.compat import rare_garbage_collection
 from ..internals.ops import Args, Kwargs
 from .compile_options import CompileOptions
 from .fingerprint import Fingerprint
@@ -31,7 +31,7 @@ def only_capture() -> Iterator[None]:
     if not ONE_AT_A_TIME.acquire(blocking=False):
         raise RuntimeError("Another capture is running in this process. Captures cannot nest or overlap.")
     try:
-        with rare_garbage_collection():
+        with _rare_garbage_collection():
             yield
     finally:
         ONE_AT_A_TIME.release()
@@ -107,3 +107,15 @@ class Program:
             stack.enter_context(kernels.installed())
             yield undo, kernels
             self.history.rehearsal = self.history.rehearsal or undo.rehearsal()
+
+
+@contextmanager
+def _rare_garbage_collection() -> Iterator[None]:
+    """Recording makes many objects and no garbage, and would set the collector off every few ops."""
+    before = gc.get_threshold()
+    try:
+        if before[0]:
+            gc.set_threshold(max(before[0], 20_000), *before[1:])
+        yield
+    finally:
+        gc.set_threshold(*before)

@@ -11,7 +11,8 @@ import torch
 
 from ...model.graph import Phase
 from ..autocast.kernels import AutocastKernels
-from ..internals.compat import C, patched
+from ..internals.compat import C
+from ..internals.hook_points import patched
 from ..internals.structures import map_tensors
 from . import loss as losses
 from .program import Program

@@ -13,8 +13,10 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ..emulation import emulated_devices
-from ..internals.compat import C, is_dense, unobserved
+from ..internals.compat import C
+from ..internals.dispatcher import unobserved
 from ..internals.ops import Args, Kwargs
+from ..internals.storage import is_dense
 from ..internals.structures import map_tensors
 from . import request
 from .global_state import GlobalState

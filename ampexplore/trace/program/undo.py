@@ -13,8 +13,11 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..internals import ranks
-from ..internals.compat import C, address_of, refill, storage_of, unobserved
+from ..internals.compat import C
+from ..internals.dispatcher import unobserved
+from ..internals.hook_points import refill
 from ..internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
+from ..internals.storage import address_of, storage_of
 from .names import named_own_tensors
 
 # Compiling a module leaves these on it: the first is torch's, the second Lightning's.

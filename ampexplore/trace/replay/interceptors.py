@@ -17,7 +17,9 @@ from ...model.accuracy import CallSite
 from ..eager.calls import call_name
 from ..eager.functions import APPLY_IS_NATIVE
 from ..internals import function_mode
-from ..internals.compat import HALF_DTYPES, C, patched, unobserved
+from ..internals.compat import HALF_DTYPES, C
+from ..internals.dispatcher import unobserved
+from ..internals.hook_points import patched
 from ..internals.ops import Args, Kwargs, Op, tensors_among
 from .sites import Locator
 from .upcast import full_float32, map_arguments, targets, widened

@@ -13,9 +13,10 @@ from torch.utils import _pytree as pytree
 from ...model.accuracy import CallSite
 from ...model.graph import Phase
 from ...model.recording import Recording
-from ..compiled.control_flow import compiling_for_torch
 from ..internals import frames
-from ..internals.compat import C, unobserved
+from ..internals.compat import C
+from ..internals.control_flow import compiling_for_torch
+from ..internals.dispatcher import unobserved
 from ..internals.keys import Caller
 from ..internals.ops import Args, Kwargs, Op
 from ..internals.structures import all_tensors, named_tensors
@@ -62,7 +63,7 @@ def rerun(
     with program.isolated() as isolation, torch.compiler.set_stance("force_eager"), ExitStack() as stack:
         run = Run(program, *isolation)
         observer = _Observer(run, draws, interceptor, backward)
-        stack.enter_context(compiling_for_torch(interceptor.absent if interceptor else nullcontext))
+        compiling_for_torch(stack, interceptor.absent if interceptor else nullcontext)
         if interceptor:
             interceptor.hook(stack)
         outcome = run.step(program.fn, program.settings.mode, observer)

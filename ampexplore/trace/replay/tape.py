@@ -14,8 +14,10 @@ from torch.optim import optimizer as optimizers
 from ...model.accuracy import CallSite
 from ..eager.calls import call_name
 from ..emulation.math_modes import math_mode
-from ..internals.compat import HALF_DTYPES, C, storage_of, unobserved
+from ..internals.compat import HALF_DTYPES, C
+from ..internals.dispatcher import unobserved
 from ..internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
+from ..internals.storage import storage_of
 from .interceptors import Pins
 from .rng import Source, generator_of, is_random, state_of
 from .sites import Locator, in_backward

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ..emulation.math_modes import without_tf32
-from ..internals.compat import AUTOCAST_KEYS, HALF_DTYPES, C
+from ..internals.compat import HALF_DTYPES, C
+from ..internals.dispatcher import AUTOCAST_KEYS
 from ..internals.ops import Args, Kwargs, tensors_among
 
 _T: Any = torch.Tensor

@@ -12,7 +12,9 @@ import torch
 from ...model.dtypes import FLOAT16_MAX, FORMATS, rounded
 from ...model.evidence import Special
 from ...model.graph import Value
-from ..internals.compat import C, is_dense, unobserved
+from ..internals.compat import C
+from ..internals.dispatcher import unobserved
+from ..internals.storage import is_dense
 from .aten import FLOATS
 from .rows import DeviceRows, Row, row_now
 from .sample import cpu_positions, in_memory_order, typical_of

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from ..internals.compat import C, unobserved
+from ..internals.compat import C
+from ..internals.dispatcher import unobserved
 from ..internals.ranks import local
 from ..program.program import ONE_AT_A_TIME
 from ..program.run import leaves_of, steps_behind

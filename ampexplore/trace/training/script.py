@@ -17,7 +17,8 @@ from torch import nn
 
 from ..autocast.kernels import AutocastKernels
 from ..emulation import emulating
-from ..internals.compat import C, patched
+from ..internals.compat import C
+from ..internals.hook_points import patched
 from .block import settings_for
 
 MOST_MODULE_CALLS = 20_000
@@ -40,25 +41,12 @@ def following_rules(rules: str | None) -> Iterator[Callable[[], list[str]]]:
 
     It gives a function that tells what the script has asked of that device so far, and did not get.
     """
-    settings, install = settings_for(rules), AutocastKernels.installed
+    settings = settings_for(rules)
     if not settings.imitated:
         yield list
         return
-
-    @contextmanager
-    def in_our_place(kernels: AutocastKernels) -> Iterator[None]:
-        """An op has room for one kernel, and a capture brings its own."""
-        cast_lists.close()
-        try:
-            with install(kernels):
-                yield
-        finally:
-            cast_lists.enter_context(install(AutocastKernels(settings)))
-
-    with emulating(settings.rules) as remarks, ExitStack() as cast_lists:
-        cast_lists.enter_context(install(AutocastKernels(settings)))
-        with patched(AutocastKernels, "installed", in_our_place):
-            yield remarks.sentences
+    with emulating(settings.rules) as remarks, AutocastKernels(settings).installed():
+        yield remarks.sentences
 
 
 class StepFinder:

@@ -3,37 +3,28 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from functools import partial, wraps
+from functools import partial
 from typing import Any
-
-import torch
 
 from ....analysis.words import count
 from ....model.graph import Stage
 from ....model.op_names import TF32_SETTINGS
-from ...emulation import attention, fused_dropout
 from ...emulation.math_modes import allows_tf32, is_on_cuda, math_mode
-from ...internals.compat import patched
+from ...internals.hook_points import hook
 from ...internals.ops import Args, Kwargs, Op
 from .base import Collector, Listener
 
 
 class CudaKernelsCollector(Collector):
     def hook(self, stack: ExitStack) -> None:
-        settings, stock = self.run.program.settings, torch.cuda.CUDAGraph.replay
-
-        @wraps(stock)
-        def replay(graph: Any, *args: Any, **kwargs: Any) -> Any:
-            result = stock(graph, *args, **kwargs)
+        @hook(stack, "torch.cuda.CUDAGraph.replay")
+        def replay(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result = stock(*args, **kwargs)
             self.recording.graph_replays += self.recorder.is_active_here()
             return result
 
-        stack.enter_context(patched(torch.cuda.CUDAGraph, "replay", replay))
-        if settings.imitated and settings.rules == "cuda":
-            stack.enter_context(attention.intercepted())
-
     def listener(self, op: Op) -> Listener | None:
-        concerns_it = op.base in TF32_SETTINGS or fused_dropout.is_fused(op)
+        concerns_it = op.base in TF32_SETTINGS or _is_fused(op)
         return partial(self._note, op) if concerns_it else None
 
     def _note(self, op: Op, at: int, args: Args, kwargs: Kwargs, result: Any) -> None:
@@ -43,7 +34,7 @@ class CudaKernelsCollector(Collector):
                 self.recorder.log.nodes()[at].math_mode = mode
             if kind not in recording.tf32 and allows_tf32(kind):
                 recording.tf32 += (kind,)
-        if fused_dropout.is_fused(op) and fused_dropout.drops(op, args, kwargs):
+        if _is_fused(op) and _drops(op, args, kwargs):
             recording.fused_dropout += (f"e{at}",)
 
     def finish(self, stage: Stage) -> None:
@@ -60,3 +51,13 @@ class CudaKernelsCollector(Collector):
                 "cuDNN keeps a random state of its own for an RNN's dropout, which cannot be put back. "
                 "Later steps draw other masks than they would have without this capture."
             )
+
+
+def _is_fused(op: Op) -> bool:
+    return op.base == "_cudnn_rnn" or (op.base.startswith("_scaled_dot_product") and "backward" not in op.base)
+
+
+def _drops(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Whether a fused op was asked for dropout."""
+    given = dict(zip((slot.name for slot in op.overload._schema.arguments), args, strict=False)) | kwargs
+    return bool(given.get("dropout_p") or (given.get("dropout") and given.get("train")))

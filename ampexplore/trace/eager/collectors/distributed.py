@@ -12,8 +12,8 @@ import torch
 from ....model.dtypes import is_float
 from ....model.graph import Node, Stage, Value, is_collective
 from ...internals import frames, ranks
-from ...internals.compat import storage_of
 from ...internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
+from ...internals.storage import storage_of
 from .base import Collector, Listener
 
 _COPIES = frozenset("_to_copy copy_ _foreach_copy_ _chunk_cat split_with_sizes_copy".split())

@@ -19,7 +19,8 @@ from torch.optim import optimizer as optimizers
 from ....model.evidence import Event, EventKind, FunctionCall, Method, Output, Region, StaleCast
 from ....model.graph import Node, Site, Stage
 from ...internals import decorators, frames
-from ...internals.compat import patched, unobserved
+from ...internals.dispatcher import unobserved
+from ...internals.hook_points import patched
 from ...internals.ops import Args, Kwargs, Op
 from ...program.run import Run
 from ...stats.ranges import has_plain_values

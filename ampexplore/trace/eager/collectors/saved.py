@@ -15,8 +15,9 @@ from typing import Any
 import torch
 
 from ....model.graph import Node, Role, SavedTensor, Stage, Value, position, position_of
-from ...internals.compat import C, address_of, storage_of
+from ...internals.compat import C
 from ...internals.ops import tensors_among
+from ...internals.storage import address_of, storage_of
 from ..calls import Steps
 from ..values import describe_tensor
 from .base import Collector

@@ -10,7 +10,7 @@ import torch
 
 from ....model.graph import Stage
 from ....model.recording import ScalerStep
-from ...internals.compat import unobserved
+from ...internals.dispatcher import unobserved
 from .base import Collector, ScalerMethod
 
 

@@ -15,8 +15,9 @@ import torch
 from torch._dynamo import convert_frame, eval_frame, pgo, utils
 from torch._functorch import config as aot_config
 
-from ..internals.compat import C, patched, refill
-from ..internals.frames import owner
+from .compat import C
+from .frames import owner
+from .hook_points import patched, refill, replace
 
 _NOISY_LOGGERS = ("torch._", "torch.fx")
 
@@ -27,7 +28,7 @@ def compiling_apart() -> Iterator[None]:
         stack.enter_context(_quiet())
         stack.enter_context(_fresh_code())
         # What dynamo has learnt about changing shapes must flow neither in nor out.
-        stack.enter_context(patched(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)))
+        replace(stack, "torch._dynamo.pgo._CODE_STATE", defaultdict(pgo.CodeState))
         stack.enter_context(
             torch._dynamo.config.patch(
                 automatic_dynamic_local_pgo=False,
@@ -50,8 +51,9 @@ def compiling_apart() -> Iterator[None]:
             stack.callback(refill, table, table.copy())
         stack.callback(utils.graph_break_reasons.__setitem__, slice(None), list(utils.graph_break_reasons))
         # The first compile of a process turns this off for good.
-        distribution = torch.distributions.Distribution
-        stack.enter_context(patched(distribution, "_validate_args", distribution._validate_args))
+        replace(
+            stack, "torch.distributions.Distribution._validate_args", torch.distributions.Distribution._validate_args
+        )
         yield
 
 
