@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from ..model.dtypes import bits, is_float
 from ..model.graph import Node, Reason, Stage, Value
 from ..model.recording import Recording
@@ -85,6 +87,16 @@ def listed_name(node: Node) -> str:
     return parts[1] if parts[0] == "aten" else ".".join(parts[:2])
 
 
+def listed_clause(node: Node, rules: str) -> str:
+    """As "linear is on CUDA autocast's lower-precision list"."""
+    name, title = listed_name(node), LIST_TITLES.get(node.policy or "")
+    return f"{name} is on {rules.upper()} autocast's {title}" if title else f"{name} has its own autocast rule"
+
+
+def autocast_state(node: Node) -> str:
+    return f"under {node.autocast} autocast" if node.autocast else "with autocast off"
+
+
 def _reason(node: Node) -> Reason:
     call = node.call
     if node.kind == "opaque":
@@ -100,10 +112,11 @@ def _reason(node: Node) -> Reason:
 
 def _sentence(node: Node, recording: Recording) -> str:
     sources, result = operands(node), node.outputs[0].dtype
-    before = " and ".join(dict.fromkeys(value.dtype for value in sources))
+    before, after = _dtypes(sources), _dtypes(node.outputs)
     what = label(sources[0], recording) if sources else "its result"
     if node.reason == "autocast":
-        return _autocast_sentence(node, recording, what, before)
+        effect = f"{what} is cast from {before} to" if node.kind == "cast" else f"it takes {before} and runs in"
+        return f"{listed_clause(node, recording.settings.rules)}, so {effect} {result}."
     if node.reason == "explicit":
         if node.call.name in _WRITES:
             return f"The code writes {before} values into a {result} tensor."
@@ -111,13 +124,12 @@ def _sentence(node: Node, recording: Recording) -> str:
     if node.reason == "custom_fwd":
         return f"custom_fwd(cast_inputs=torch.{result}) casts {what} from {before} to {result}."
     if node.reason == "fsdp":
-        before = " and ".join(dict.fromkeys(value.dtype for value in sources if value.dtype != result))
+        before = _dtypes(value for value in sources if value.dtype != result)
         return f"FSDP casts {before} to {result}, as its MixedPrecisionPolicy asks. This is not autocast."
     if node.reason == "autograd":
         return f"Autograd casts this {before} gradient to {result}, the dtype of the tensor that it belongs to."
     if node.reason == "promotion":
         return _promotion_sentence(node, sources, recording)
-    after = " and ".join(dict.fromkeys(value.dtype for value in node.outputs))
     if node.kind == "cast":
         return f"{node.call.name} converts {before} to {after} as a part of its own work."
     if node.kind == "opaque":
@@ -125,21 +137,14 @@ def _sentence(node: Node, recording: Recording) -> str:
     return f"{node.short_op} itself takes {before} and returns {after}."
 
 
-def _autocast_sentence(node: Node, recording: Recording, what: str, before: str) -> str:
-    name = listed_name(node)
-    where = LIST_TITLES.get(node.policy or "")
-    rules = recording.settings.rules.upper()
-    cause = f"{name} is on {rules} autocast's {where}" if where else f"{name} has its own autocast rule"
-    result = node.outputs[0].dtype
-    if node.kind == "cast":
-        return f"{cause}, so {what} is cast from {before} to {result}."
-    return f"{cause}, so it takes {before} and runs in {result}."
+def _dtypes(values: Iterable[Value]) -> str:
+    return " and ".join(dict.fromkeys(value.dtype for value in values))
 
 
 def _promotion_sentence(node: Node, sources: list[Value], recording: Recording) -> str:
     result, name = node.outputs[0].dtype, node.short_op
     others = [value for value in sources if value.dtype != result]
-    listing = " and ".join(dict.fromkeys(value.dtype for value in others))
+    listing = _dtypes(others)
     wider = [value for value in others if is_float(value.dtype) and bits(value.dtype) > bits(result)]
     decider = next((value for value in sources if value.dtype == result), None)
     if decider is None:

@@ -45,7 +45,7 @@ def _copy_math_modes(stage: Stage, recording: Recording) -> None:
 
 
 def _difference(node: Node, recording: Recording) -> str | None:
-    op, forward = node.short_op, _forward(node, recording)
+    op, forward = node.short_op, recording.by_id.get(node.forward_id or "", node)
     whole, is_cuda = _whole_op(forward), recording.settings.rules == "cuda"
     takes_half = bool(node.inputs) and node.inputs[0].dtype in HALVES
     if node.kind == "cast" and node.reason == "autocast" and whole not in _RNNS:
@@ -79,10 +79,6 @@ def _difference(node: Node, recording: Recording) -> str | None:
     return None
 
 
-def _forward(node: Node, recording: Recording) -> Node:
-    return recording.by_id.get(node.forward_id or "", node)
-
-
 def _whole_op(node: Node) -> str:
     """The listed op that a node is a part of, or else the user's call."""
     return node.listed.split(".")[1] if node.listed else node.call.name
@@ -99,7 +95,8 @@ def _keep_as_cuda_does(stage: Stage, recording: Recording) -> None:
         node = recording.by_id[one.node_id]
         whole, is_fused = _whole_op(node), node.short_op.startswith("_scaled_dot_product")
         may_be_mask = whole == "dropout" or (whole == _ATTENTION and node.listed and one.shape)
-        if may_be_mask and node.short_op == "mul" and (count := _count(one)):
+        count = math.prod(size for size in one.shape if isinstance(size, int))
+        if may_be_mask and node.short_op == "mul" and count:
             kept.append(replace(one, dtype="bool", nbytes=count))
         elif whole == _ATTENTION and not (is_fused or node.listed):
             left_out = True
@@ -111,7 +108,3 @@ def _keep_as_cuda_does(stage: Stage, recording: Recording) -> None:
             "Attention took the CPU's unfused path, which saves far more than a fused kernel. "
             "What it saved is left out of the bytes saved for backward."
         )
-
-
-def _count(kept: SavedTensor) -> int:
-    return math.prod(size for size in kept.shape if isinstance(size, int))

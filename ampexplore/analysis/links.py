@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..model.graph import Call, Node, Stage, position, position_of, principal
@@ -124,12 +124,17 @@ def link_compiled_autograd(stage: Stage, eager: Stage) -> None:
 
 def _link_twins(nodes: list[Node], candidates: list[Node]) -> None:
     """Each gets the eager op that is like it, or else the call's main op."""
-    unused = list(candidates)
-    for node in nodes if candidates else ():
-        same = next((other for other in unused if _likeness(other) == _likeness(node)), None)
-        if same:
-            unused.remove(same)
+    for node, same in _alike(nodes, candidates) if candidates else ():
         node.eager_id = (same or principal(candidates)).id
+
+
+def _alike(nodes: list[Node], candidates: list[Node]) -> Iterator[tuple[Node, Node | None]]:
+    """Each node with the first candidate like it that no earlier node has taken."""
+    unused = list(candidates)
+    for node in nodes:
+        if same := next((other for other in unused if _likeness(other) == _likeness(node)), None):
+            unused.remove(same)
+        yield node, same
 
 
 def _likeness(node: Node) -> Any:
@@ -165,10 +170,9 @@ def link_recomputation(eager: Stage) -> None:
             twins.update({a.call: b.call for a, b in zip(working, forward[end:], strict=False)})
             _extend_to_views(nodes, twins, eager)
     for call, twin in twins.items():
-        call.scope, unused = twin.scope, list(by_call[twin])
-        for node in by_call[call]:
-            if same := next((other for other in unused if _likeness(other) == _likeness(node)), None):
-                unused.remove(same)
+        call.scope = twin.scope
+        for node, same in _alike(by_call[call], by_call[twin]):
+            if same:
                 node.forward_id = same.id
     by_id = {node.id: node for node in eager.nodes}
     for node in eager.nodes:

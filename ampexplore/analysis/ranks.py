@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..model.finding import SEVERITIES, Finding
-from ..model.graph import Node, is_collective, position
+from ..model.graph import WEIGHT_ROLES, Node, is_collective, position
 from ..model.recording import Recording
 from . import checks
 
 
-class Origin(NamedTuple):
+class RankOrigin(NamedTuple):
     """The op on one rank that an error's inf or NaN starts from.
 
     - `inherited`: it was in the weights before the step began, and so may have come from any rank.
@@ -35,7 +35,7 @@ class Merged:
 
     recordings: dict[int, Recording]
     missing: list[int]
-    origins: list[Origin] = field(default_factory=list)
+    origins: list[RankOrigin] = field(default_factory=list)
     received: dict[int, Node] = field(default_factory=dict)
     findings: list[tuple[Finding, list[int]]] = field(default_factory=list)
 
@@ -91,18 +91,18 @@ def _nonfinite_cause(finding: Finding, recording: Recording) -> Node | None:
     return next((node for node in nodes if any(value.nonfinite for value in node.outputs)), None)
 
 
-def _origin(rank: int, node: Node, finding: Finding, recording: Recording) -> Origin:
+def _origin(rank: int, node: Node, finding: Finding, recording: Recording) -> RankOrigin:
     nodes = recording.stages["eager"].nodes
     sources = (recording.origin(value) for value in node.inputs if value.nonfinite)
-    inherited = any(source.role in ("parameter", "buffer") and not source.producer for source in sources)
-    return Origin(rank, node, finding, inherited, sum(is_collective(n.op) for n in nodes[: nodes.index(node)]))
+    inherited = any(source.role in WEIGHT_ROLES and not source.producer for source in sources)
+    return RankOrigin(rank, node, finding, inherited, sum(is_collective(n.op) for n in nodes[: nodes.index(node)]))
 
 
-def _time(origin: Origin) -> tuple[int, ...]:
+def _time(origin: RankOrigin) -> tuple[int, ...]:
     return origin.inherited, origin.exchanges, position(origin.node), origin.rank
 
 
-def _grouped(found: list[tuple[int, Finding]], origins: list[Origin]) -> list[tuple[Finding, list[int]]]:
+def _grouped(found: list[tuple[int, Finding]], origins: list[RankOrigin]) -> list[tuple[Finding, list[int]]]:
     def order(pair: tuple[int, Finding]) -> tuple[int, ...]:
         place = next((index for index, origin in enumerate(origins) if origin.finding is pair[1]), len(origins))
         # When one rank crashes, the others fail for want of it.

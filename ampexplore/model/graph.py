@@ -19,6 +19,7 @@ Status = Literal["ok", "empty", "skipped", "failed"]
 
 GRADIENT_SUM = "sum of gradients"  # The call of the engine's additions, which have no forward op.
 GRADIENT_STORE = "AccumulateGrad"  # The call that puts a gradient in `grad`.
+WEIGHT_ROLES = ("parameter", "buffer")
 
 
 class Site(NamedTuple):
@@ -108,12 +109,16 @@ class Call:
         return self.scope.module if self.scope else ""
 
     @property
-    def group(self) -> str | None:
+    def function(self) -> Scope | None:
         """The innermost custom Function or op around this call."""
         scope = self.scope
         while scope and scope.kind != "function":
             scope = scope.parent
-        return scope.name if scope else None
+        return scope
+
+    @property
+    def group(self) -> str | None:
+        return scope.name if (scope := self.function) else None
 
 
 @dataclass(slots=True, eq=False)

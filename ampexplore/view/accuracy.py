@@ -29,17 +29,9 @@ class NotedTable(pd.DataFrame):
 def site_table(accuracy: Accuracy) -> pd.DataFrame:
     """The largest share first; without shares, the least headroom. The index is the order of execution."""
     sites = accuracy.sites
-    columns = {
-        "module": pd.Series([found.site.module for found in sites], dtype=object),
-        "call": pd.Series([found.site.call for found in sites], dtype=object),
-        "file": pd.Series([found.site.file for found in sites], dtype=object),
-        "line": pd.Series([found.site.line for found in sites], dtype="Int64"),
-        "dtype": _column(sites, "dtype", object),
-        **{name: _column(sites, name, "float64") for name in _FIGURES},
-        "confirmed": _column(sites, "confirmed", bool),
-        "nodes": _column(sites, "nodes", object),
-    }
-    table = pd.DataFrame(columns)
+    where = _columns([found.site for found in sites], module=object, call=object, file=object, line="Int64")
+    what = _columns(sites, dtype=object, **dict.fromkeys(_FIGURES, float), confirmed=bool, nodes=object)
+    table = pd.DataFrame(where | what)
     return _noted(table.loc[sorted(table.index, key=lambda row: _rank(sites[row]))], accuracy)
 
 
@@ -51,13 +43,13 @@ def _rank(found: SiteError) -> tuple[bool, float, bool, float]:
 
 def gradient_table(accuracy: Accuracy) -> pd.DataFrame:
     """The largest error first."""
-    dtypes = {"name": object, "rel_error": "float64", "norm": "float64", "near_zero": bool, "flushed": "float64"}
-    table = pd.DataFrame({name: _column(accuracy.gradients, name, dtype) for name, dtype in dtypes.items()})
+    columns = _columns(accuracy.gradients, name=object, rel_error=float, norm=float, near_zero=bool, flushed=float)
+    table = pd.DataFrame(columns)
     return _noted(table.sort_values("rel_error", ascending=False, kind="stable", ignore_index=True), accuracy)
 
 
-def _column(rows: list[Any], name: str, dtype: Any) -> pd.Series:
-    return pd.Series([getattr(row, name) for row in rows], dtype=dtype)
+def _columns(rows: list[Any], **dtypes: Any) -> dict[str, pd.Series]:
+    return {name: pd.Series([getattr(row, name) for row in rows], dtype=dtype) for name, dtype in dtypes.items()}
 
 
 def _noted(table: pd.DataFrame, accuracy: Accuracy) -> pd.DataFrame:

@@ -8,18 +8,19 @@ from functools import cache
 from importlib import resources
 
 _STYLES = ("viewer.css", "views.css", "decomposition.css")
+RED = "#c5221f"
 _IMPORT = re.compile(r'^import (\{[^}]*\}) from "\./(\w+)\.js";$', re.MULTILINE)
 _EXPORT = re.compile(r"^export ((?:async )?(?:function|const) (\w+))", re.MULTILINE)
 
 
-def _read(name: str) -> str:
+def read(name: str) -> str:
     return resources.files(__package__).joinpath("static").joinpath(name).read_text(encoding="utf-8")
 
 
 def _join(name: str, joined: dict[str, str]) -> dict[str, str]:
     """Add a module after those that it imports, as a function that returns its exports."""
     if name not in joined:
-        text = _read(f"{name}.js")
+        text = read(f"{name}.js")
         for _, needed in _IMPORT.findall(text):
             _join(needed, joined)
         exports = ", ".join(exported for _, exported in _EXPORT.findall(text))
@@ -31,15 +32,15 @@ def _join(name: str, joined: dict[str, str]) -> dict[str, str]:
 @cache
 def script() -> str:
     """Defines `render({model, el})`. The style is in it, since it goes into a shadow root."""
-    style = json.dumps("".join(map(_read, _STYLES)))
+    style = json.dumps("".join(map(read, _STYLES)))
     return f"const STYLE = {style};\n{''.join(_join('app', {}).values())}const {{ render }} = app_js;\n"
 
 
 def report_script() -> str:
-    return f"{script()}\n{_read('report.js')}"
+    return f"{script()}\n{read('report.js')}"
 
 
 @cache
 def palette() -> dict[str, str]:
     """The light theme's colour for each family of dtypes."""
-    return dict(re.findall(r"--(b?float\d+|int|bool): (#\w{6})", _read("viewer.css").partition(".dark")[0]))
+    return dict(re.findall(r"--(b?float\d+|int|bool): (#\w{6})", read("viewer.css").partition(".dark")[0]))

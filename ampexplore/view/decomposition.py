@@ -6,13 +6,13 @@ import html
 import json
 import re
 import uuid
-from importlib import resources
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from ..model import dtypes
 from ..model.decomposition import HIDDEN_UPCAST, Branch, Expansion, Route, Step, Tree, Why, short_name
 from ..model.recording import Recording
+from . import assets
 
 TRACER_TITLES = {"eager": "eager", "aot": "AOTAutograd"}
 _BOOKKEEPING = frozenset("detach detach_ alias lift_fresh lift_fresh_copy empty".split())
@@ -39,11 +39,7 @@ def payload(recording: Recording) -> dict[str, Any]:
 
 def standalone(calls: list[Placed], settings: str, notes: list[str], fallback: str) -> str:
     """A notebook output that needs no kernel. Where scripts may not run, it shows `fallback`."""
-    files = resources.files(__package__).joinpath("static")
-    dom, drawing, *styles = (
-        files.joinpath(name).read_text(encoding="utf-8")
-        for name in ("dom.js", "decomposition.js", "viewer.css", "decomposition.css")
-    )
+    dom, drawing, *styles = map(assets.read, ("dom.js", "decomposition.js", "viewer.css", "decomposition.css"))
     state = {
         "calls": [call._asdict() | {"tree": _TreeWriter().tree(call.tree)} for call in calls],
         "settings": settings,

@@ -49,7 +49,7 @@ def _branch(branch: Branch, times: int, said: Why) -> Iterator[str]:
     step = branch.step
     name = step.op.removesuffix(".default")
     takes, returns = (", ".join(map(short, side)) for side in (step.in_dtypes, step.out_dtypes))
-    remarks = f"  [{step.mark}]" * bool(step.mark) + f"  ×{times}" * (times > 1)
+    remarks = (f"  [{step.mark}]" if step.mark else "") + (f"  ×{times}" if times > 1 else "")
     yield f"  {name}({takes}) → {returns or 'nothing'}{remarks}"
     if step.kind == "cast":
         return
@@ -67,7 +67,7 @@ def _expansion(expansion: Expansion, ran: Step) -> str:
     if expansion.outcome != "split":
         return _cited(expansion.why)
     steps = [step for step in expansion.steps if not is_quiet(step)] or expansion.steps
-    differs = f"; returns {', '.join(map(short, expansion.returns))}" * (expansion.returns != ran.out_dtypes)
+    differs = f"; returns {', '.join(map(short, expansion.returns))}" if expansion.returns != ran.out_dtypes else ""
     return _cited(expansion.why._replace(text=(_chain(steps) or "no op") + differs))
 
 
@@ -99,9 +99,10 @@ def _routes(tree: Tree) -> Iterator[str]:
 
 def _registrations(tree: Tree) -> Iterator[str]:
     if tree.registrations:
-        yield "dispatcher registrations" + " (* only while tracing)" * any(e.tracing_only for e in tree.registrations)
+        has_stars = any(entry.tracing_only for entry in tree.registrations)
+        yield "dispatcher registrations (* only while tracing)" if has_stars else "dispatcher registrations"
     for op, entries in islice(groupby(tree.registrations, lambda entry: entry.op), _MOST_OPS):
-        keys = ", ".join(entry.key + "*" * entry.tracing_only for entry in entries)
+        keys = ", ".join(f"{entry.key}*" if entry.tracing_only else entry.key for entry in entries)
         yield wrapped(f"{op.removesuffix('.default')}: {keys}", "  ", "    ")
 
 

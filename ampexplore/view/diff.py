@@ -13,7 +13,7 @@ from ..analysis.words import count
 from ..model.diff import Behaviour, Comparison, Difference
 from ..model.dtypes import family, short
 from ..model.recording import Recording
-from .assets import palette
+from .assets import RED, palette
 from .wording import NO_MATH, wrapped
 
 if TYPE_CHECKING:
@@ -29,11 +29,10 @@ _CELL = "text-align:left;vertical-align:top;padding:5px 10px;background:none;ove
 _RULE = "border-top:1px solid rgba(128,128,128,.4);"
 _MONO = "font-family:ui-monospace,Menlo,Consolas,monospace;font-size:12px;"
 _MUTED = "opacity:.72;"
-_RED = "#c5221f"
 
 
 @dataclass(slots=True)
-class _Entry:
+class _Repeats:
     """A difference, how often it repeats on its line, and what follows from all of these."""
 
     difference: Difference
@@ -41,17 +40,17 @@ class _Entry:
     consequences: list[Difference] = field(default_factory=list)
 
 
-def _folded(differences: list[Difference], following: dict[int, list[Difference]] | None = None) -> list[_Entry]:
-    entries: dict[Any, _Entry] = {}
+def _folded(differences: list[Difference], following: dict[int, list[Difference]] | None = None) -> list[_Repeats]:
+    entries: dict[Any, _Repeats] = {}
     for index, item in enumerate(differences):
         sides = [side and (side.takes, side.dtype, side.gives) for side in (item.a, item.b)]
-        entry = entries.setdefault((item.kind, item.phase, item.call, item.site, *sides), _Entry(item))
+        entry = entries.setdefault((item.kind, item.phase, item.call, item.site, *sides), _Repeats(item))
         entry.times += 1
         entry.consequences += following[index] if following else ()
     return list(entries.values())
 
 
-def _causes(comparison: Comparison) -> list[_Entry]:
+def _causes(comparison: Comparison) -> list[_Repeats]:
     following = defaultdict(list)
     for item in sorted(comparison.differences, key=lambda item: (item.kind != "error", item.kind != "nonfinite")):
         if item.cause is not None:
@@ -70,7 +69,7 @@ def _headline(comparison: Comparison) -> str:
     return f"{a} against {b}: {count(causes, 'cause')}{consequences}, in {compared}"
 
 
-def _title(entry: _Entry) -> str:
+def _title(entry: _Repeats) -> str:
     item = entry.difference
     name = f"{item.call} ({item.phase})" if item.call and item.phase != "forward" else item.call or item.phase
     return name + (f" in {item.module}" if item.module else "") + (f", x{entry.times}" if entry.times > 1 else "")
@@ -105,7 +104,7 @@ def as_text(comparison: Comparison, recordings: Recordings) -> str:
     for number, entry in enumerate(causes[:_MOST_CAUSES_IN_TEXT], 1):
         item = entry.difference
         place, code = _where(item, recordings)
-        lines += ["", f"{number}. {place}  {_title(entry)}", *[f"   > {code}"] * bool(code)]
+        lines += ["", f"{number}. {place}  {_title(entry)}", *([f"   > {code}"] if code else [])]
         for label, side in zip(comparison.labels, (item.a, item.b), strict=True):
             said = "; ".join(filter(None, [_flow(side, short, "->"), _outcome(side)])) if side else _absent(item)
             lines.append(wrapped(f"{label + ':':<{width}}{said}", "   ", " " * (3 + width)))
@@ -118,7 +117,7 @@ def as_text(comparison: Comparison, recordings: Recordings) -> str:
             lines.append(f"   and {rest:,} more: see table()")
     if len(causes) > _MOST_CAUSES_IN_TEXT:
         lines += ["", f"{len(causes) - _MOST_CAUSES_IN_TEXT:,} more lines with a cause: see table()"]
-    return "\n".join([*lines, *[""] * bool(comparison.notes), *(wrapped(note) for note in comparison.notes)])
+    return "\n".join([*lines, "", *map(wrapped, comparison.notes)] if comparison.notes else lines)
 
 
 def as_html(comparison: Comparison, recordings: Recordings) -> str:
@@ -132,7 +131,7 @@ def as_html(comparison: Comparison, recordings: Recordings) -> str:
         if following := _folded(entry.consequences):
             rows = "".join(_rows(later, recordings) for later in following[:_MOST_CONSEQUENCES_IN_HTML])
             rest = _remark(_more(len(following) - _MOST_CONSEQUENCES_IN_HTML))
-            is_open = " open" * (following[0].difference.kind in ("error", "nonfinite"))
+            is_open = " open" if following[0].difference.kind in ("error", "nonfinite") else ""
             parts.append(
                 f'<details{is_open}><summary style="cursor:pointer;padding:0 10px 6px;{_MUTED}">'
                 f"{count(len(entry.consequences), 'consequence')}</summary>"
@@ -157,7 +156,7 @@ def _grid(rows: str) -> str:
     return f'<table style="{style}">{columns}{rows}</table>'
 
 
-def _rows(entry: _Entry, recordings: Recordings) -> str:
+def _rows(entry: _Repeats, recordings: Recordings) -> str:
     item = entry.difference
     place, code = _where(item, recordings)
     cells = [f'<b>{escape(_title(entry))}</b> <span style="{_MUTED}">{escape(place)}</span>{_code(code)}']
@@ -165,9 +164,9 @@ def _rows(entry: _Entry, recordings: Recordings) -> str:
         if side is None:
             cells.append(f'<span style="{_MUTED}">{_absent(item)}</span>')
             continue
-        cell = _flow(side, lambda dtype: _pill(short(dtype), palette().get(family(dtype), _RED)), "&rarr;")
+        cell = _flow(side, lambda dtype: _pill(short(dtype), palette().get(family(dtype), RED)), "&rarr;")
         if outcome := _outcome(side):
-            cell += f"<div>{_pill('raises' if side.error else '!', _RED)} {escape(outcome)}</div>"
+            cell += f"<div>{_pill('raises' if side.error else '!', RED)} {escape(outcome)}</div>"
         own = recording.place(side.site), recording.code(side.site)
         if own[1] != code and side.site != recording.site:
             cell += f'<div style="{_MUTED}">{escape(own[0])}</div>{_code(own[1])}'

@@ -18,7 +18,6 @@ from .outline import outline
 from .rows import Row
 
 _MOST_INPUTS = 8
-_RED = "#c5221f"
 _GREY = "#5f6368"
 
 
@@ -77,7 +76,7 @@ def _draw(cluster: graphviz.Digraph, recording: Recording, prefix: str, rows: li
         label = f"<<b>{_text(value.name or value.role)}</b> {_text(value.dtype)}>"
         cluster.node(name, label, color=_colour(value.dtype), fillcolor="white")
     for name, row in zip(names, rows, strict=True):
-        colour = _RED if row.failed else _colour(row.dtype)
+        colour = assets.RED if row.failed else _colour(row.dtype)
         frames = "2" if row.children else "1"
         cluster.node(name, _label(recording, row), color=colour, fillcolor=f"{colour}22", peripheries=frames)
     boxes: dict[int | Value, str] = {**dict(enumerate(names)), **given}  # type: ignore[dict-item]
@@ -95,7 +94,7 @@ def _label(recording: Recording, row: Row) -> str:
     detail = f' <font color="{_GREY}">{_text(row.detail)}</font>' if row.detail else ""
     lines = [f"<b>{_text(row.label)}</b>{detail}  {_text(row.dtype or '')}"]
     if row.failed and row.main:
-        lines.append(f'<font color="{_RED}">{_text(wording.failing_operands(recording, row.main))}</font>')
+        lines.append(f'<font color="{assets.RED}">{_text(wording.failing_operands(recording, row.main))}</font>')
     elif change := row.change:
         arrow = (
             f"{dtypes.short(change.before)} → {dtypes.short(change.after)}  " if change.before and change.after else ""

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from ..analysis.headroom import Sample
 from ..model.destination import check_destination, write_whole
+from .assets import RED
 
 _WIDTH, _HEIGHT = 860, 360
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 580, 44, 316
 _COLOURS = ("#d27d00", "#2569d0", "#0b9a6d", "#8f1a5e", "#2e2270")
-_GREY, _RED = "#c4c9d0", "#c5221f"
+_GREY = "#c4c9d0"
 _MOST_POINTS = 400
 _LONGEST_NAME = 36
 
@@ -56,11 +57,11 @@ def plot(samples: list[Sample], fault_step: int | None) -> Plot:
         parts += [_text(_LEFT - 8, y(tick) + 4, str(tick), 'text-anchor="end"')]
     parts += [_text(x(tick), _BOTTOM + 18, f"{tick:,}", 'text-anchor="middle"') for tick in _ticks(last_step)]
     parts += [_text((_LEFT + _RIGHT) / 2, _BOTTOM + 36, "step", 'text-anchor="middle"')]
-    parts += [_rule(_LEFT, _BOTTOM, _RIGHT, _BOTTOM, _RED), _text(_LEFT + 6, _BOTTOM - 6, "overflow", f'fill="{_RED}"')]
+    parts += [_rule(_LEFT, _BOTTOM, _RIGHT, _BOTTOM, RED), _text(_LEFT + 6, _BOTTOM - 6, "overflow", f'fill="{RED}"')]
     if fault_step is not None:
-        parts += [_rule(x(fault_step), _TOP, x(fault_step), _BOTTOM, _RED, 'stroke-dasharray="4 3"')]
+        parts += [_rule(x(fault_step), _TOP, x(fault_step), _BOTTOM, RED, 'stroke-dasharray="4 3"')]
         label = f"non-finite at step {fault_step:,}"
-        parts += [_text(max(x(fault_step) - 6, 200), _TOP + 10, label, f'text-anchor="end" fill="{_RED}"')]
+        parts += [_text(max(x(fault_step) - 6, 200), _TOP + 10, label, f'text-anchor="end" fill="{RED}"')]
     for place, series in reversed(list(enumerate(ranked))):
         is_named, latest = place < len(_COLOURS), series[-1]
         colour, name = _COLOURS[place] if is_named else _GREY, latest.module or "(top level)"

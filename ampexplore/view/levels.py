@@ -12,7 +12,7 @@ import subprocess
 from collections.abc import Iterator
 from typing import Any
 
-from ..model.graph import Stage, Value
+from ..model.graph import WEIGHT_ROLES, Stage, Value
 from ..model.recording import Recording
 from .outline import Pass, outline
 from .rows import Row
@@ -126,7 +126,7 @@ def _input_name(recording: Recording, value: Value, phase: str) -> str | None:
     if maker is None or maker.kind == "placeholder":
         return origin.name or origin.role if origin.role == ("input" if phase == "forward" else "gradient") else None
     is_same_pass = (maker.call.phase == "forward") == (phase == "forward")
-    return f"from {maker.call.name}" if is_same_pass and origin.role not in ("parameter", "buffer") else None
+    return f"from {maker.call.name}" if is_same_pass and origin.role not in WEIGHT_ROLES else None
 
 
 def _dot_source(boxes: int, edges: list[list[Any]]) -> str:

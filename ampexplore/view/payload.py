@@ -13,7 +13,7 @@ from typing import Any
 from ..analysis import checks, words
 from ..model import dtypes
 from ..model.finding import Finding
-from ..model.graph import Node, Site, Stage, Value
+from ..model.graph import WEIGHT_ROLES, Node, Site, Stage, Value
 from ..model.recording import ID_PREFIXES, STAGE_TITLES, Recording
 from . import decomposition, levels, magnitudes, table, wording
 from .outline import Pass, outline
@@ -110,7 +110,7 @@ def _kept_bytes(recording: Recording, stage: Stage) -> Counter[str]:
     """What each node keeps for backward. Parameters and buffers take no memory of their own."""
     kept: Counter[str] = Counter()
     for item in stage.kept:
-        kept[item.node_id] += item.nbytes if item.role not in ("parameter", "buffer") else 0
+        kept[item.node_id] += item.nbytes if item.role not in WEIGHT_ROLES else 0
     if stage.name == "aot_forward" and "aot_backward" in recording.stages:
         for node in recording.stages["aot_backward"].saved():
             kept[node.forward_id or ""] += node.outputs[0].nbytes or 0

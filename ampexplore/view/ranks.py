@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import groupby
 
-from ..analysis.ranks import Merged, Origin
+from ..analysis.ranks import Merged, RankOrigin
 from ..model.graph import Node, is_collective
 from . import findings, wording
 
@@ -74,7 +74,7 @@ def ranks_named(ranks: Iterable[int]) -> str:
     for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         first, *rest = (rank for _, rank in pairs)
         spans.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return f"rank{'s' * (len(ordered) > 1)} {', '.join(spans)}"
+    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(spans)}"
 
 
 def _collective(node: Node) -> str:
@@ -82,7 +82,7 @@ def _collective(node: Node) -> str:
     return f"{name} ({node.inputs[0].dtype})" if node.inputs else name
 
 
-def _place(merged: Merged, origin: Origin) -> str:
+def _place(merged: Merged, origin: RankOrigin) -> str:
     node, call = origin.node, origin.node.call
     where = merged.recordings[origin.rank].place(call.site)
     parts = [f"in {call.name} ({node.op}, {call.phase})", where and f"at {where}", call.module and f"in {call.module}"]

@@ -6,8 +6,7 @@ import re
 from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..analysis import words
-from ..model.graph import Node, Stage
+from ..model.graph import WEIGHT_ROLES, Node, Stage
 from ..model.recording import Recording
 from . import wording
 
@@ -15,7 +14,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _MOST_MODULES = 5
-_ALREADY_THERE = ("parameter", "buffer")
 
 
 class _Saved(NamedTuple):
@@ -49,7 +47,7 @@ def saved_table(recording: Recording, stage: Stage) -> pd.DataFrame:
 
 def saved_by_module(recording: Recording, stage: Stage) -> list[str]:
     """A heading and the modules that keep the most in the eager stage. Repeated layers count as one."""
-    saved = [one for one in _kept(recording, stage) if one.role not in _ALREADY_THERE]
+    saved = [one for one in _kept(recording, stage) if one.role not in WEIGHT_ROLES]
     if not saved:
         return []
     total: Counter[str] = Counter()
@@ -59,14 +57,10 @@ def saved_by_module(recording: Recording, stage: Stage) -> list[str]:
             counter[one.dtype] += one.nbytes or 0
     ranked = sorted(modules, key=lambda name: -modules[name].total())
     shown = ranked[:_MOST_MODULES] if len(ranked) > 1 else []
-    lines = [f"  {name.ljust(max(map(len, shown)))}  {_by_dtype(modules[name])}" for name in shown]
+    lines = [f"  {name.ljust(max(map(len, shown)))}  {wording.bytes_by_dtype(modules[name])}" for name in shown]
     if len(ranked) > _MOST_MODULES:
         lines.append(f"  and {len(ranked) - _MOST_MODULES} more: see saved_tensors()")
-    return [f"Saved for backward, beyond the weights: {_by_dtype(total)}", *lines]
-
-
-def _by_dtype(sizes: Counter[str]) -> str:
-    return ", ".join(f"{words.size(nbytes)} of {dtype}" for dtype, nbytes in sizes.most_common())
+    return [f"Saved for backward, beyond the weights: {wording.bytes_by_dtype(total)}", *lines]
 
 
 def _kept(recording: Recording, stage: Stage) -> list[_Saved]:

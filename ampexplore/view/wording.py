@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections import Counter
 
-from ..analysis.casts import label, operands
+from ..analysis.casts import autocast_state, label, operands
 from ..analysis.words import count, size
 from ..model.dtypes import is_float
 from ..model.graph import Node, Stage, Value, principal
@@ -79,8 +79,7 @@ def operand_name(recording: Recording, node: Node, value: Value) -> str:
 def failing_operands(recording: Recording, node: Node) -> str:
     """As "mm got float16 (gradient) and float32 (saved tensor w), with autocast off"."""
     parts = [f"{value.dtype} ({operand_name(recording, node, value)})" for value in node.inputs[:6]]
-    state = f"under {node.autocast} autocast" if node.autocast else "with autocast off"
-    return f"{node.short_op} got {' and '.join(parts) or 'no tensor'}, {state}."
+    return f"{node.short_op} got {' and '.join(parts) or 'no tensor'}, {autocast_state(node)}."
 
 
 def saved_name(recording: Recording, placeholder: Node) -> str:
@@ -88,13 +87,16 @@ def saved_name(recording: Recording, placeholder: Node) -> str:
     return recording.origin(forward.outputs[0]).name or forward.name
 
 
+def bytes_by_dtype(sizes: Counter[str]) -> str:
+    return ", ".join(f"{size(nbytes)} of {dtype}" for dtype, nbytes in sizes.most_common())
+
+
 def saved_line(stage: Stage) -> str:
     saved = [node.outputs[0] for node in stage.saved()]
     totals: Counter[str] = Counter()
     for value in saved:
         totals[value.dtype] += value.nbytes or 0
-    parts = ", ".join(f"{size(nbytes)} of {dtype}" for dtype, nbytes in totals.most_common())
-    return f"{count(len(saved), 'tensor')} saved for backward: {parts}" if saved else ""
+    return f"{count(len(saved), 'tensor')} saved for backward: {bytes_by_dtype(totals)}" if saved else ""
 
 
 def remarks(recording: Recording, stage: Stage) -> list[str]:

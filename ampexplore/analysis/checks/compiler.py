@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ...model.diff import Difference
 from ...model.dtypes import HALVES
-from ...model.finding import Trial
+from ...model.finding import Severity, Trial
 from ...model.graph import Node
 from ...model.recording import Recording
 from ..diff import BOTH_AOT_STAGES, Side, compare, stages_needed
@@ -36,21 +36,22 @@ def check(facts: Facts) -> Iterator[Candidate]:
             message += f" The dtypes first differ in {causes[0].call} at {facts.place(causes[0].site)}: {causes[0].why}"
         yield Candidate("compile-fails", "error", message, fix, nodes, failure.site, failure.phase)
         return
-    harm, is_broken = _harm(facts, mixed, compiled), mixed.sound and not compiled.sound
+    harm = _harm(facts, mixed, compiled)
+    severity: Severity = "error" if mixed.sound and not compiled.sound else "warning"
     demoted = list(filter(is_demoted, causes))
     changed = [name for name, dtype in mixed.dtypes.items() if compiled.dtypes.get(name, dtype) != dtype]
     for cause in demoted:
         assert cause.a and cause.b
         yield Candidate(
             "compile-backward-autocast",
-            "error" if is_broken else "warning",
+            severity,
             f"{cause.call} is differentiated in {cause.a.dtype} in eager mode and in {cause.b.dtype} when compiled: "
             f"AOTAutograd traces backward under the autocast state around the compiled call.{harm}",
             "Say that backward runs outside the region, or open the region inside the compiled function:\n"
             'torch._functorch.config.backward_pass_autocast = "off"',
             _nodes(facts, cause),
             cause.site,
-            confirmed="With that setting, backward has eager's dtypes." * diagnosis.backward_setting_helps,
+            confirmed="With that setting, backward has eager's dtypes." if diagnosis.backward_setting_helps else "",
         )
     others = [cause for cause in causes if not is_demoted(cause)]
     if not (changed or (harm and not demoted) or others):
@@ -62,14 +63,10 @@ def check(facts: Facts) -> Iterator[Candidate]:
     fix = "Convert the result of this line to the dtype that you mean:\ny = y.to(x.dtype)"
     if changed:
         message = f"The {name} is {mixed.dtypes[name]} in eager mode and {compiled.dtypes[name]} when compiled."
-        yield Candidate(
-            "compile-dtype-differs", "error" if is_broken else "warning", message + harm + why, fix, nodes, site
-        )
+        yield Candidate("compile-dtype-differs", severity, message + harm + why, fix, nodes, site)
     elif harm and not demoted:
         fix = fix if others else "Compare the two with ax.diff((run, 'eager'), (run, 'aot'))."
-        yield Candidate(
-            "compile-result-differs", "error" if is_broken else "warning", (harm + why).strip(), fix, nodes, site
-        )
+        yield Candidate("compile-result-differs", severity, (harm + why).strip(), fix, nodes, site)
     else:
         message = f"The results agree, though some dtypes differ when the code is compiled.{why}"
         yield Candidate("compile-dtype-differs", "note", message, "", nodes, site)

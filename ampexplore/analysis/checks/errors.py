@@ -77,10 +77,9 @@ def _device_assert(facts: Facts, failure: Failure) -> Candidate:
             return Candidate("device-side-assert", "error", message, fix, [node])
     # An op whose result has reached the host had passed its checks.
     open_ones = [node for node in suspects if all(value.nonfinite is None for value in node.outputs)] or suspects
-    which = (
-        f" It may have been that of {listing([facts.at(node) for node in reversed(open_ones)])}." if suspects else ""
-    )
-    message = f"{quoted(failure)}. A device reports a failed kernel late, and does not say which it was.{which}"
+    message = f"{quoted(failure)}. A device reports a failed kernel late, and does not say which it was."
+    if suspects:
+        message += f" It may have been that of {listing([facts.at(node) for node in reversed(open_ones)])}."
     nodes = open_ones[::-1] or list(filter(None, [facts.failed]))
     return Candidate("device-side-assert", "error", message, fix, nodes, None if nodes else failure.site)
 
@@ -91,13 +90,7 @@ def _bad_operand(facts: Facts, node: Node) -> str | None:
         return "inf or NaN" if spoiled else None
     sizes = [size for size in node.inputs[0].shape if isinstance(size, int)]
     # The dimension that is indexed is not recorded, so only an index beyond all of them is certain.
-    size = (
-        sizes[0]
-        if base(node) == "embedding"
-        else sizes[-1]
-        if base(node) == "nll_loss_forward"
-        else max(sizes, default=1)
-    )
+    size = max({"embedding": sizes[:1], "nll_loss_forward": sizes[-1:]}.get(base(node), sizes), default=1)
     indices = next((value for value in node.inputs[1:] if value.dtype in ("int64", "int32")), None)
     if indices and indices.high is not None and indices.high >= size:
         return f"the index {indices.high:,.0f} for a tensor of shape {node.inputs[0].shape}"
@@ -125,7 +118,7 @@ def dtype_source(facts: Facts, value: Value) -> str:
         if made is None and node.kind != "view":
             made = node
         value = same
-    return f"{_via(made, facts)}{'from ' * bool(made)}{_named(value, facts)}"
+    return f"{_via(made, facts)}{'from ' if made else ''}{_named(value, facts)}"
 
 
 def operands(facts: Facts, node: Node) -> str:
@@ -180,66 +173,50 @@ def _refused(facts: Facts, failure: Failure, node: Node) -> Candidate | None:
     of_integers = _OF_INTEGERS.search(message) and not _NO_KERNEL.search(message)
     is_mixed = len(dtypes) > 1 and node.kind not in ("group", "opaque") and not of_integers
     if is_mixed and _OF_DTYPES.search(message) and ("float64" in dtypes or not _NO_KERNEL.search(message)):
-        return _mismatch(facts, node, dtypes, nodes)
+        check, said, fix = _mismatch(facts, node, dtypes)
+        return Candidate(check, "error", said, fix, nodes)
     float32 = facts.diagnosis.float32
     if half and not of_integers and is_of_dtypes(failure) and not (float32 and float32.failure == failure):
         return _no_kernel(facts, failure, node, half, nodes)
     return None
 
 
-def _mismatch(facts: Facts, node: Node, dtypes: list[str], nodes: list[Node]) -> Candidate:
+def _mismatch(facts: Facts, node: Node, dtypes: list[str]) -> tuple[str, str, str]:
+    """The check, the message and the fix."""
     name, got = facts.name(node), operands(facts, node)
     if "float64" in dtypes:
-        return Candidate(
-            "float64-operand",
-            "error",
-            f"{name} got {got}. Autocast never casts float64, which is NumPy's default.",
-            "Convert it where it is made:\nx = x.float()",
-            nodes,
-        )
+        message = f"{name} got {got}. Autocast never casts float64, which is NumPy's default."
+        return "float64-operand", message, "Convert it where it is made:\nx = x.float()"
     if set(HALVES) <= set(dtypes):
-        return Candidate(
+        return (
             "dtype-mismatch",
-            "error",
             f"{name} got {got}, and cannot mix the two half-precision formats.",
             "Use one format throughout: give autocast the dtype that the weights and inputs are stored in, or "
             "convert this operand:\nx = x.to(other.dtype)",
-            nodes,
         )
     if node.autocast is None and node.call.phase != "backward":
-        return Candidate(
+        return (
             "half-outside-autocast",
-            "error",
             f"{name} runs with autocast off and got {got}. Leaving a region, or turning it off, converts nothing.",
             "Convert the half-precision operand as it leaves the region, or move this call into the region:\n"
             "x = x.float()",
-            nodes,
         )
     has_out = node.op.endswith("out") or "out=" in facts.recording.code(node.call.site).replace(" ", "")
     if node.autocast and (has_out or (in_place(node) and base(node) in MATRIX_OPS)):
-        return Candidate(
+        return (
             "in-place-or-out",
-            "error",
             f"{name} got {got}. Autocast skips {'calls with out=' if has_out else 'in-place ops'}.",
             f"Call the plain form and assign its result:\nout[...] = torch.{base(node)}(...)",
-            nodes,
         )
-    why = (
-        f"Autocast does not cover {base(node)}, and it does not promote"
-        if node.autocast
-        else "Backward runs with autocast off"
-    )
+    why = "Backward runs with autocast off"
     if node.listed:
         why = f"Autocast does not cast all the operands of {listed_name(node)}"
-    writes = in_place(node) or base(node).startswith(("index_", "scatter", "masked_scatter", "put"))
-    fix = "Convert the source to the destination's dtype:\nsource.to(destination.dtype)"
-    return Candidate(
-        "dtype-mismatch",
-        "error",
-        f"{name} got {got}. {why}.",
-        fix if writes else "Convert one operand to the other's dtype:\nb = b.to(a.dtype)",
-        nodes,
-    )
+    elif node.autocast:
+        why = f"Autocast does not cover {base(node)}, and it does not promote"
+    fix = "Convert one operand to the other's dtype:\nb = b.to(a.dtype)"
+    if in_place(node) or base(node).startswith(("index_", "scatter", "masked_scatter", "put")):
+        fix = "Convert the source to the destination's dtype:\nsource.to(destination.dtype)"
+    return "dtype-mismatch", f"{name} got {got}. {why}.", fix
 
 
 def _no_kernel(facts: Facts, failure: Failure, node: Node, half: str, nodes: list[Node]) -> Candidate:
@@ -249,7 +226,7 @@ def _no_kernel(facts: Facts, failure: Failure, node: Node, half: str, nodes: lis
     if node.call.name in ("numpy", "array"):
         fix, caveat = "NumPy has no bfloat16. Convert first:\nx.float().numpy()", ""
     else:
-        fix = island(facts, f"y = {node.call.name}(x.float())")
+        fix = float32_block(facts, f"y = {node.call.name}(x.float())")
     return Candidate(
         "no-half-kernel",
         "error",
@@ -260,7 +237,12 @@ def _no_kernel(facts: Facts, failure: Failure, node: Node, half: str, nodes: lis
     )
 
 
-def island(facts: Facts, line: str) -> str:
+def rules_hint(facts: Facts, device: str) -> str:
+    hint = f'\n# If the code is meant for {device}, capture it with rules="{device}".'
+    return hint if facts.settings.rules == "cpu" else ""
+
+
+def float32_block(facts: Facts, line: str = "y = a.float() @ b.float()") -> str:
     return f'Run it in float32:\nwith torch.autocast("{facts.settings.rules}", enabled=False):\n    {line}'
 
 

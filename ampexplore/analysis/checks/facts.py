@@ -11,7 +11,7 @@ from ...model.dtypes import HALVES, is_float
 from ...model.finding import Diagnosis, Severity
 from ...model.graph import GRADIENT_SUM, Failure, Node, Phase, Site, Value, position, position_of, short_op
 from ...model.op_names import MATRIX_KERNELS
-from ...model.recording import Recording
+from ...model.recording import Recording, ScalerStep
 from ..words import figure, listing
 
 MATRIX_OPS = MATRIX_KERNELS | {"addr", "matmul", "linear"}
@@ -51,6 +51,7 @@ class Candidate:
 
     - `site`: the line to blame, if not that of the first node.
     - `covers`: ids of nodes where a fault is a mere consequence of this one.
+    - `to_try`: the fix in a form that `diagnose` can run.
     - `if_harmed`, `if_unharmed`: its severity where the results are far from float32's, or close to them.
     - `weight`: orders notes, in bytes. `absorbed`: its message already tells of a consequence.
     """
@@ -183,10 +184,13 @@ class Facts:
     def uses_autocast(self) -> bool:
         return any(node.autocast for node in self.nodes)
 
+    def scaler_step(self, node: Node) -> ScalerStep | None:
+        """The round of a GradScaler that a node is in."""
+        return next((step for step in reversed(self.recording.scaler_steps) if step.first_node <= position(node)), None)
+
     def scale_at(self, node: Node) -> float:
         """What the loss was multiplied by, for the backward pass that a node is in."""
-        rounds = [step.scale for step in self.recording.scaler_steps if step.first_node <= position(node)]
-        return rounds[-1] if rounds else self.settings.loss_scale
+        return step.scale if (step := self.scaler_step(node)) else self.settings.loss_scale
 
     def name(self, node: Node) -> str:
         """A node by the call that the user wrote: "linear", "the backward of linear"."""

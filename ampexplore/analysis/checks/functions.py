@@ -44,13 +44,10 @@ class _Use:
 
 def check(facts: Facts) -> Iterator[Candidate]:
     for use in _uses(facts):
-        if (
-            candidate := _misdecorated(facts, use)
-            or _backward_state(facts, use)
-            or _demoted(facts, use)
-            or _cast_inputs(facts, use)
-        ):
-            yield candidate
+        for find in (_misdecorated, _backward_state, _demoted, _cast_inputs):
+            if candidate := find(facts, use):
+                yield candidate
+                break
         yield from _advice(facts, use)
 
 
@@ -126,13 +123,12 @@ def _misdecorated(facts: Facts, use: _Use) -> Candidate | None:
     if strays and call.autocast:
         stray = strays[0]
         spelled = f"torch.cuda.amp.{stray.name}, which is for cuda" if stray.deprecated else f"for {stray.device}"
-        hint = f'\n# If the code is meant for {stray.device}, capture it with rules="{stray.device}".'
         return candidate(
             "function-wrong-device",
             stray,
             f"{name}'s {'decorators are' if len(strays) > 1 else stray.name + ' is'} {spelled}, but autocast is on for "
             f"{settings.rules}, so {'they do' if len(strays) > 1 else 'it does'} nothing.",
-            fix + hint * (settings.rules == "cpu"),
+            fix + errors.rules_hint(facts, stray.device),
         )
     return None
 
@@ -145,13 +141,12 @@ def _backward_state(facts: Facts, use: _Use) -> Candidate | None:
         return None
     if failed not in use.backward or failed.autocast or not errors.is_of_dtypes(facts.failure):
         return None
-    if len({value.dtype for value in floats(failed.inputs)} - {"float64"}) < 2:
+    if not _mixes_dtypes(failed):
         return None
     lacks = "has no custom_bwd" if use.on_forward else "has no custom_fwd and custom_bwd"
-    is_uncovered = base(failed) not in MATRIX_OPS and not any(n.listed for n in use.forward)
     fix = f"Let backward run in forward's autocast state:\n{_decorators(facts, use)}"
     remedy = CandidateFix("decorators", function=call.name)
-    if is_uncovered:
+    if base(failed) not in MATRIX_OPS and not any(n.listed for n in use.forward):
         fix = f"Give forward and backward one dtype:\n{_decorators(facts, use, 'float32')}"
         remedy.kind = "cast_inputs"
     return Candidate(
@@ -165,6 +160,10 @@ def _backward_state(facts: Facts, use: _Use) -> Candidate | None:
         covers={failed.id},
         remedy=remedy if call.has_ctx else None,
     )
+
+
+def _mixes_dtypes(node: Node) -> bool:
+    return len({value.dtype for value in floats(node.inputs)} - {"float64"}) > 1
 
 
 def _demoted(facts: Facts, use: _Use) -> Candidate | None:
@@ -204,7 +203,7 @@ def _cast_inputs(facts: Facts, use: _Use) -> Candidate | None:
     failed, failure = facts.failed, facts.failure
     if not (call.autocast and failed and failure and errors.is_of_dtypes(failure)) or failed not in use.nodes:
         return None
-    if wanted and len({value.dtype for value in floats(failed.inputs)} - {"float64"}) > 1:
+    if wanted and _mixes_dtypes(failed):
         return Candidate(
             "function-cast-inputs-idle",
             "error",

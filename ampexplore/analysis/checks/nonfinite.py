@@ -179,10 +179,7 @@ class _Spread:
         masks_returned = any(output.nonfinite and output.numel > 1 for output in facts.evidence.outputs)
         # Code that raises by itself has just tested something.
         tested = facts.nodes[-_LAST_OPS:] if failure and (is_about_values or not facts.failed) else []
-        for node in tested:
-            if _tests(node) or node is facts.failed:
-                yield from ((source, "the exception", True) for source in self.earlier[node.id])
-        for node in errors.asserting(facts):
+        for node in [node for node in tested if _tests(node) or node is facts.failed] + errors.asserting(facts):
             yield from ((source, "the exception", True) for source in self.earlier[node.id])
         for node in facts.nodes:
             if base(node) == "_local_scalar_dense":
@@ -211,7 +208,7 @@ class _Spread:
         facts, node = self.facts, origin.node
         if not origin.reached:
             return self._absorbed(origin) if origin.kind in ("overflow", "constant") else None
-        if collective := origins.bringer(facts, node):
+        if collective := origins.delivering_collective(facts, node):
             if any(value.nonfinite for value in collective.inputs):
                 return None  # This rank sent one too, and that has its own origin.
             candidate = origins.received(facts, collective)
@@ -245,22 +242,15 @@ class _Spread:
             return None
         divider = next((node for node in numeric if base(node) in _DIVIDERS), None)
         is_constant = origin.kind == "constant"
-        candidate = (
-            origins.constant(self.facts, origin.node, None)
-            if is_constant
-            else origins.overflow(self.facts, origin.node)
-        )
+        candidate = (origins.constant if is_constant else origins.overflow)(self.facts, origin.node)
         if candidate.severity == "note" or (is_constant and not divider):
             return None
         absorber = divider or next((node for node in numeric if is_float(node.outputs[0].dtype)), numeric[0])
         # 1 / (1 + exp(x)) saturates as it should.
         is_harmful = divider is not None and base(origin.node) != "exp"
         candidate.message += f" Then {self.facts.at(absorber)} turns the inf into a finite number, which hides it."
-        candidate.severity, candidate.if_harmed, candidate.if_unharmed = (
-            "warning" if is_harmful else "note",
-            "error",
-            "note",
-        )
+        candidate.severity = "warning" if is_harmful else "note"
+        candidate.if_harmed, candidate.if_unharmed = "error", "note"
         candidate.nodes.append(absorber)
         candidate.covers |= {origin.node.id, *(node.id for node in numeric)}
         return candidate

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ...model.dtypes import FLOAT16_MAX, largest
-from ...model.graph import Node, Value, is_collective, position
+from ...model.graph import Node, Value, is_collective
 from ..casts import label
 from ..words import figure, listing
 from . import errors, singular
@@ -59,26 +59,19 @@ def _scales_data(node: Node, constant: float) -> bool:
     return False
 
 
-def constant(facts: Facts, node: Node, spoiled: Node | None) -> Candidate:
+def constant(facts: Facts, node: Node, spoiled: Node | None = None) -> Candidate:
     given, value = constant_of(facts, node) or (node, math.inf)
     dtype = node.outputs[0].dtype
     origin = f" from {facts.at(given)}" if given.call.site != node.call.site else ""
-    then = (
-        f" {facts.at(spoiled)} then makes NaN of it, as with a row that is all masked."
-        if spoiled not in (None, node) and spoiled
-        else ""
-    )
-    fits = abs(value) <= largest(dtype)
+    why = f"{dtype} ends at {figure(largest(dtype))}."
+    if abs(value) <= largest(dtype):
+        why = f"it leaves no room in {dtype} for what is added to it."
+    if spoiled and spoiled is not node:
+        why += f" {facts.at(spoiled)} then makes NaN of it, as with a row that is all masked."
     return Candidate(
         "constant-out-of-range",
         "error",
-        f"The constant {figure(value)}{origin} becomes {'-' * (value < 0)}inf in {facts.name(node)}: "
-        + (
-            f"it leaves no room in {dtype} for what is added to it."
-            if fits
-            else f"{dtype} ends at {figure(largest(dtype))}."
-        )
-        + then,
+        f"The constant {figure(value)}{origin} becomes {'-inf' if value < 0 else 'inf'} in {facts.name(node)}: {why}",
         f"Use a constant that leaves room in {dtype}, and apply it once:\n"
         f"scores.masked_fill(mask, torch.finfo(torch.{dtype}).{'min' if value < 0 else 'max'} / 2)",
         list(dict.fromkeys([given, node] if node.reason == "autocast" else [node, given])),
@@ -97,35 +90,30 @@ def overflow(facts: Facts, node: Node) -> Candidate:
         message = f"{name} makes inf or NaN of finite operands, in {result.dtype}."
         if node.kind == "opaque":
             message += " Its kernel cannot be seen."
+        elif is_half(node):
+            message += " That format has float32's range."
         else:
-            message += (
-                " That format has float32's range." if is_half(node) else " Half precision has no part in this op."
-            )
+            message += " Half precision has no part in this op."
         return Candidate("nonfinite", "error", message, "Bound its operands, or work with logarithms.", [node])
     size = f"reaches {figure(peak)}" if peak and peak > limit else "overflows"
-    share = f"{result.nonfinite:,} of {result.numel:,} values" if (result.numel or 1) > 1 else "it"
+    lost = f"{result.nonfinite:,} of {result.numel:,} values become" if (result.numel or 1) > 1 else "it becomes"
+    outcome = f"float16 ends at {figure(limit)}: {lost} inf."
     if node.id in facts.gradients:
-        return _gradient_overflow(facts, node, peak, f"The gradient {size} in {name}", share)
+        return _gradient_overflow(facts, node, peak, f"The gradient {size} in {name}", outcome)
     subject = f"The result of {name}"
     if node.kind == "cast":
-        subject = (
-            f"{label(node.inputs[-1], facts.recording)}, which {'autocast' if node.reason == 'autocast' else name} "
-            "casts down,"
-        )
-        subject = subject.replace("the result", "The result", 1)
+        source = label(node.inputs[-1], facts.recording).replace("the result", "The result", 1)
+        subject = f"{source}, which {'autocast' if node.reason == 'autocast' else name} casts down,"
     if base(node) in ("bmm", "baddbmm") or node.call.name == "matmul":
         fix = "Scale an operand before the product, not the result after it, or use bfloat16. Or else "
-        fix += errors.island(facts, "y = a.float() @ b.float()").replace("Run", "run")
+        fix += errors.float32_block(facts).replace("Run", "run")
     elif base(node) in MATRIX_OPS or node.reason == "autocast":
-        fix = errors.island(facts, "y = layer(x.float())") + "\n# Or use bfloat16, which has float32's range."
+        fix = errors.float32_block(facts, "y = layer(x.float())") + "\n# Or use bfloat16, which has float32's range."
     elif node.kind == "cast":
         fix = "Keep this value in float32 until it has been scaled down, or use bfloat16, which has float32's range."
     else:
         fix = "Convert its operand first, and keep float32 until the value is small again:\nx = x.float()"
-    message = (
-        f"{subject} {size}, and float16 ends at {figure(limit)}: {share} {'becomes' if share == 'it' else 'become'} "
-        "inf."
-    )
+    message = f"{subject} {size}, and {outcome}"
     if node.listed and was_upcast(facts, node):
         message += f" Its operands were converted to float32, but autocast runs {name} in float16 all the same."
     covers = {other.id for other in facts.same_call(node)}
@@ -143,12 +131,10 @@ def add_hidden(facts: Facts, candidate: Candidate, later: list[Node]) -> None:
         candidate.remedy.nodes += tuple(node.id for node in later)
 
 
-def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: str, share: str) -> Candidate:
+def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: str, outcome: str) -> Candidate:
     scale = facts.scale_at(node)
     enough = 2.0 ** math.floor(math.log2(scale * FLOAT16_MAX / max(peak or 0, FLOAT16_MAX * 1.5)))
-    message = (
-        f"{subject}, and float16 ends at {figure(FLOAT16_MAX)}: {share} {'becomes' if share == 'it' else 'become'} inf."
-    )
+    message = f"{subject}, and {outcome}"
     if scale > 1 and enough >= 1:
         return Candidate(
             "loss-scale-overflow",
@@ -167,7 +153,7 @@ def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: st
             f"The slope of {forward.call.name} is steep near zero. Compute its operand in float32, or use a fused "
             "form:\nx = x.float()"
         )
-        return Candidate("overflow", "error", message, fix, [node], remedy=singular.remedy(facts, forward))
+        return Candidate("overflow", "error", message, fix, [node], remedy=singular.float32_path(facts, forward))
     return Candidate(
         "overflow",
         "error",
@@ -193,7 +179,7 @@ def bad_input(facts: Facts, node: Node) -> Candidate:
     )
 
 
-def bringer(facts: Facts, node: Node) -> Node | None:
+def delivering_collective(facts: Facts, node: Node) -> Node | None:
     """The collective that a node's inf or NaN came through. Its own result may have been measured too early."""
 
     def only_passes_on(other: Node) -> bool:
@@ -206,8 +192,8 @@ def bringer(facts: Facts, node: Node) -> Node | None:
 
 
 def received(facts: Facts, collective: Node) -> Candidate:
-    rounds = [step for step in facts.recording.scaler_steps if step.first_node <= position(collective)]
-    is_skipped = bool(rounds) and rounds[-1].skipped is not False and collective.call.phase != "forward"
+    step = facts.scaler_step(collective)
+    is_skipped = step and step.skipped is not False and collective.call.phase != "forward"
     return Candidate(
         "nonfinite-from-other-rank",
         "note" if is_skipped else "error",
@@ -220,13 +206,8 @@ def received(facts: Facts, collective: Node) -> Candidate:
 
 def spoiled_mask(facts: Facts, mask: Node, node: Node) -> Candidate:
     source = f" from {facts.at(mask)}" if mask is not node else ""
-    is_softmax = "softmax" in base(node) or "attention" in base(node)
-    return Candidate(
-        "nonfinite",
-        "error",
-        f"{facts.name(node)} makes NaN of the infinity{source}{', because a whole row is masked' * is_softmax}.",
-        "Mask with a finite number:\ntorch.finfo(x.dtype).min"
-        if is_softmax
-        else "Select with torch.where, since inf * 0 and inf - inf are NaN.",
-        list(dict.fromkeys([node, mask])),
-    )
+    because, fix = "", "Select with torch.where, since inf * 0 and inf - inf are NaN."
+    if "softmax" in base(node) or "attention" in base(node):
+        because, fix = ", because a whole row is masked", "Mask with a finite number:\ntorch.finfo(x.dtype).min"
+    message = f"{facts.name(node)} makes NaN of the infinity{source}{because}."
+    return Candidate("nonfinite", "error", message, fix, list(dict.fromkeys([node, mask])))

@@ -44,7 +44,7 @@ def _undone_upcasts(facts: Facts) -> Iterator[Candidate]:
                 "note",
                 f"{facts.at(node)} converts to float32, and autocast casts the result straight back to "
                 f"{cast.outputs[0].dtype} for {cast.call.name}.",
-                errors.island(facts, "y = a.float() @ b.float()"),
+                errors.float32_block(facts),
                 [cast, node],
                 covers={other.id for other in facts.same_call(cast)},
                 remedy=in_float32([cast]),
@@ -74,7 +74,7 @@ def _culprit(facts: Facts) -> Iterator[Candidate]:
     if in_place(first) and facts.states.get(first.id):
         fix = "Store the tensor that this line writes in float32."
     if product := next((node for node in line if node.listed and node.kind == "op"), None):
-        fix = errors.island(facts, "...  # this line, on x.float()")
+        fix = errors.float32_block(facts, "...  # this line, on x.float()")
         if was_upcast(facts, product):
             check, first = "upcast-undone", product
             how = (
@@ -98,7 +98,8 @@ def _harm(culprit: Culprit) -> str:
         return f"the run {'fails' if run.failure else 'gives inf or NaN'} where float32 does not"
     if culprit.harm == "gradients":
         return f"the gradients are {percent(run.grad_error or 0)} away from float32's"
-    return f"{'the ' * (run.output == 'output')}{run.output} is {percent(run.output_error or 0)} away from float32's"
+    name = "the output" if run.output == "output" else run.output
+    return f"{name} is {percent(run.output_error or 0)} away from float32's"
 
 
 def _why_it_matters(facts: Facts, first: Node, nodes: list[Node]) -> str:

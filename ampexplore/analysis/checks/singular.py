@@ -36,7 +36,7 @@ def is_steep(facts: Facts, node: Node) -> bool:
     return bool(node.inputs) and is_singular(facts, node) and (base(node) != "div" or len(node.inputs) == 2)
 
 
-def remedy(facts: Facts, node: Node) -> CandidateFix:
+def float32_path(facts: Facts, node: Node) -> CandidateFix:
     """The op in float32, with the elementwise ops that lead to it."""
     return in_float32(n for n in _path(facts, node) if n.call.phase != "backward" and base(n) not in MATRIX_OPS)
 
@@ -54,7 +54,7 @@ def explain(facts: Facts, node: Node) -> Candidate | None:
     event = f"{facts.at(node)} then gives {_gives(facts, node)}"
     for candidate in (*_lost_constants(facts, path, event), *_coarse_operands(facts, path, halves, event)):
         candidate.nodes = list(dict.fromkeys([*candidate.nodes, node]))
-        candidate.covers, candidate.remedy = {other.id for other in path}, remedy(facts, node)
+        candidate.covers, candidate.remedy = {other.id for other in path}, float32_path(facts, node)
         return candidate
     return None
 
@@ -119,14 +119,8 @@ def _lost_constants(facts: Facts, path: list[Node], event: str) -> Iterator[Cand
     near_one = base(path[0]) in _AT_ONE
     for node in path:
         if is_half(node) and (loss := _loss(facts, node, near_one)):
-            dtype = node.outputs[0].dtype
-            yield Candidate(
-                "eps-lost",
-                "error",
-                f"{loss} in {dtype}, so it guards nothing: {event}.",
-                _eps_fix(node),
-                [node],
-            )
+            message = f"{loss} in {node.outputs[0].dtype}, so it guards nothing: {event}."
+            yield Candidate("eps-lost", "error", message, _eps_fix(node), [node])
         near_one = near_one or base(node) in _SUBTRACTING
 
 
@@ -142,15 +136,15 @@ def _loss(facts: Facts, node: Node, near_one: bool) -> str | None:
     """How a half-precision op loses its eps or its bound."""
     result = node.outputs[0]
     if node.kind == "cast":
-        source = node.inputs[-1]
-        if source.low is None or source.high is None or not any(map(_is_guard, filter(None, [facts.maker(source)]))):
+        maker = facts.maker(source := node.inputs[-1])
+        if source.low is None or source.high is None or not maker or base(maker) not in _GUARDS:
             return None
         if source.high < 1 == result.high and near_one:
             return f"The bound of {_exactly(source.high)} rounds to 1 when {facts.name(node)} puts it"
         if source.low > 0 == result.low:
             return f"The floor of {figure(source.low)} rounds to 0 when {facts.name(node)} puts it"
         return None
-    for constant in _constants(facts, node) if _is_guard(node) else ():
+    for constant in _constants(facts, node) if base(node) in _GUARDS else ():
         if not 0 < abs(constant) < 2:
             continue
         stored = rounded(constant, result.dtype)
@@ -162,10 +156,6 @@ def _loss(facts: Facts, node: Node, near_one: bool) -> str | None:
         if near_one and base(node) in ("add", "sub", "logit") and abs(constant) <= spacing(beside, result.dtype) / 2:
             return f"The eps of {figure(constant)} in {node.call.name} is lost beside {figure(beside)}"
     return None
-
-
-def _is_guard(node: Node) -> bool:
-    return base(node) in _GUARDS
 
 
 def _exactly(value: float) -> str:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ...model.evidence import Region
-from ...model.graph import Node, Scope, position
-from ..casts import label
+from ...model.graph import Node, position
+from ..casts import autocast_state, label
 from ..words import listing, percent
 from . import errors
 from .facts import MATRIX_OPS, Candidate, CandidateFix, Facts, base, is_half
@@ -37,19 +37,16 @@ def _other_device(facts: Facts) -> Iterator[Candidate]:
         if any((node.device or "").startswith(region.device) for node in inside):
             continue
         if affected := [node for node in inside if _defies(region, node)]:
-            what = "in " + listing([n.outputs[0].dtype for n in affected if n.outputs] or ["the dtype it is given"])
-            outcome = f"nothing is cast, and {affected[0].call.name} runs {what}"
-            if not region.enabled:
-                outcome = f"autocast stays on, and {affected[0].call.name} runs {what}"
-            hint = f'\n# If the code is meant for {region.device}, capture it with rules="{region.device}".'
+            dtypes = listing([n.outputs[0].dtype for n in affected if n.outputs] or ["the dtype it is given"])
+            effect = "nothing is cast" if region.enabled else "autocast stays on"
+            outcome = f"{effect}, and {affected[0].call.name} runs in {dtypes}"
             yield Candidate(
                 "autocast-wrong-device",
                 "warning",
                 f"This region is for {region.device} and the tensors are on {settings.rules}, so {outcome}.",
                 f"Take the device from a tensor:\nwith torch.autocast(x.device.type, "
                 f"{f'dtype=torch.{settings.dtype}' if region.enabled else 'enabled=False'}):"
-                + hint
-                * (settings.rules == "cpu"),
+                + errors.rules_hint(facts, region.device),
                 affected,
                 region.site,
                 covers={node.id for node in inside},
@@ -103,11 +100,8 @@ def _backward_inside(facts: Facts) -> Iterator[Candidate]:
 
 def _stale_cache(facts: Facts) -> Iterator[Candidate]:
     for stale in facts.evidence.stale_casts:
-        node, cast, write = (
-            facts.by_id[stale.node_id],
-            facts.by_id[stale.cast_id],
-            facts.by_id.get(stale.write_id or ""),
-        )
+        node, cast = facts.by_id[stale.node_id], facts.by_id[stale.cast_id]
+        write = facts.by_id.get(stale.write_id or "")
         change = f"is overwritten by {facts.at(write)}" if write else "is given new data"
         yield Candidate(
             "stale-weight-cache",
@@ -129,7 +123,7 @@ def _checkpoint_cache(facts: Facts) -> list[Candidate]:
     here = [hit for hit in hits if hit.call.site == failure.site]
     # Torch 2.11 words a cast that it has not stored as a second backward.
     is_first_backward = sum(event.kind == "backward" for event in facts.evidence.events) == 1
-    signs = ("_to_copy", "different number", *["an extra time"] * bool(here and is_first_backward))
+    signs = ["_to_copy", "different number"] + (["an extra time"] if here and is_first_backward else [])
     if not hits or not any(sign in failure.message for sign in signs):
         return []
     node = here[0] if here else hits[-1]
@@ -161,9 +155,7 @@ def _recomputation(facts: Facts) -> Iterator[Candidate]:
         now = node.outputs[0].dtype
         if twins and all(twin.outputs[0].dtype != now for twin in twins):
             twin, owner = twins[0], node.call.group
-            before, after = (
-                f"under {n.autocast} autocast" if n.autocast else "with autocast off" for n in (twin, node)
-            )
+            before, after = autocast_state(twin), autocast_state(node)
             method = next((call.backward for call in facts.evidence.functions if call.name == owner), None)
             crashed = facts.failure is not None and facts.failure.phase != "forward"
             fix = "Open the region inside the checkpointed function, or set the dtype the same way in both passes."
@@ -185,10 +177,7 @@ def _recomputation(facts: Facts) -> Iterator[Candidate]:
 
 
 def _keys(node: Node) -> Iterator[object]:
-    shape, scope = node.outputs[0].shape, node.call.scope
+    shape, function = node.outputs[0].shape, node.call.function
     yield node.op, shape, node.call.site, node.call.module
-    function: Scope | None = scope
-    while function and function.kind != "function":
-        function = function.parent
     if function and base(node) in MATRIX_OPS:
         yield node.op, shape, function

@@ -18,12 +18,9 @@ _LEAST_TERMS = 8
 
 def check(facts: Facts) -> Iterator[Candidate]:
     updates = list(_stalled_updates(facts))
+    covered = {node_id for update in updates for node_id in update.covers}
     yield from updates
-    yield from (
-        candidate
-        for candidate in _stalled_sums(facts)
-        if not any(candidate.nodes[0].id in other.covers for other in updates)
-    )
+    yield from (candidate for candidate in _stalled_sums(facts) if candidate.nodes[0].id not in covered)
 
 
 def _terms(facts: Facts, node: Node) -> Iterator[tuple[Value, float]]:
@@ -33,20 +30,19 @@ def _terms(facts: Facts, node: Node) -> Iterator[tuple[Value, float]]:
         total, *others = node.inputs[index::count]
         sizes = [value.typical or 0 for value in others]
         if name in ("add", "sub"):
-            yield (
-                total,
-                (sizes[0] if sizes else abs(scalars.get("other", scalars.get("scalar", 0))))
-                * abs(scalars.get("alpha", 1)),
-            )
+            term = sizes[0] if sizes else abs(scalars.get("other", scalars.get("scalar", 0)))
+            yield total, term * abs(scalars.get("alpha", 1))
         elif name == "lerp" and "weight" in scalars:
             both_positive = min(total.low or 0, others[0].low or 0) > 0
             gap = abs(sizes[0] - (total.typical or 0)) if both_positive else max(sizes[0], total.typical or 0)
             yield total, gap * scalars["weight"]
         elif len(sizes) == 2 and sizes[1] and name != "lerp" and (scalars or count == 1):
-            yield (
-                total,
-                abs(scalars.get("value", 1)) * (sizes[0] * sizes[1] if name == "addcmul" else sizes[0] / sizes[1]),
-            )
+            term = sizes[0] * sizes[1] if name == "addcmul" else sizes[0] / sizes[1]
+            yield total, term * abs(scalars.get("value", 1))
+
+
+def _is_lost(node: Node, total: Value, term: float) -> bool:
+    return term <= spacing(total.typical or 0, node.outputs[0].dtype) / 2
 
 
 def _adders(facts: Facts) -> Iterator[Node]:
@@ -65,7 +61,7 @@ def _stalled_sums(facts: Facts) -> Iterator[Candidate]:
             chain = chain_of.pop(earlier.producer or "") if earlier else []
             if not chain:
                 chains.append(chain)
-            chain.append((node, term if term <= spacing(total.typical or 0, node.outputs[0].dtype) / 2 else 0.0))
+            chain.append((node, term if _is_lost(node, total, term) else 0.0))
             chain_of[node.id] = chain
     for chain in chains:
         stalled, result = [node for node, lost in chain if lost], chain[-1][0].outputs[0]
@@ -102,11 +98,7 @@ def _stalled_updates(facts: Facts) -> Iterator[Candidate]:
                 if term and total.typical:
                     by_line[node.call.site].append((node, total, term))
     for updates in by_line.values():
-        stalled = [
-            (n, total, term)
-            for n, total, term in updates
-            if term <= spacing(total.typical or 0, n.outputs[0].dtype) / 2
-        ]
+        stalled = [update for update in updates if _is_lost(*update)]
         if 2 * sum(total.numel or 0 for _, total, _ in stalled) > sum(total.numel or 0 for _, total, _ in updates):
             node, total, term = max(stalled, key=lambda update: update[1].numel or 0)
             names = [(_updated_state(facts, n) or value).name or "a stored tensor" for n, value, _ in stalled]

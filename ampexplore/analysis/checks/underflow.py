@@ -91,27 +91,24 @@ def _candidate(facts: Facts, node: Node, halves: list[Node], consequence: str) -
     better = scale * 2.0 ** min(20, math.floor(math.log2(_ROOMY / greatest)))
     size = f"is near {figure(source.typical)}" if source.typical else "falls to zero"
     given = f"under a loss scale of {figure(scale)}" if scale != 1 else "with no loss scale"
-    fix = (
-        f'scaler = torch.amp.GradScaler("{facts.settings.rules}")\n'
-        "scaler.scale(loss).backward()\nscaler.step(optimizer)\nscaler.update()"
-    )
-    if scale != 1:
-        fix = f"Raise the loss scale to about {figure(better)}, or use bfloat16."
-    else:
-        fix = (
-            f"Scale the loss, by about {figure(better)} here, or use bfloat16. If you do already, pass "
-            f"loss_scale=.\n{fix}"
-        )
     if better <= scale:
         fix = (
             "No loss scale has room for both this gradient and the greatest. Use bfloat16, or keep this part in "
             "float32."
         )
+    elif scale != 1:
+        fix = f"Raise the loss scale to about {figure(better)}, or use bfloat16."
+    else:
+        fix = (
+            f"Scale the loss, by about {figure(better)} here, or use bfloat16. If you do already, pass loss_scale=.\n"
+            f'scaler = torch.amp.GradScaler("{facts.settings.rules}")\n'
+            "scaler.scale(loss).backward()\nscaler.step(optimizer)\nscaler.update()"
+        )
     return Candidate(
         "gradient-underflow",
         "note",
         f"The gradient {size} in {facts.name(node)}, {given}, and the least float16 is {figure(FLOAT16_TINY)}. "
-        f"{consequence}{' The loss is made up.' * facts.recording.made_up_loss}",
+        f"{consequence}{' The loss is made up.' if facts.recording.made_up_loss else ''}",
         fix,
         [node],
         remedy=CandidateFix("loss_scale", scale=better) if better > scale else None,

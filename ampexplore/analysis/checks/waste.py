@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ...model.dtypes import HALVES, bits
-from ...model.graph import Node, Site
+from ...model.graph import WEIGHT_ROLES, Node, Site
 from ..casts import label
 from ..words import size
 from .facts import Candidate, Facts, floats, is_half
@@ -95,13 +95,13 @@ def _repeated_casts(facts: Facts, forward: list[Node]) -> Iterator[Candidate]:
         dtype, origin = cast.outputs[0].dtype, facts.recording.origin(cast.inputs[0])
         why = " Autocast caches the casts only of leaves that require grad, and none in inference mode."
         fix = f"Convert it once, before its uses:\nx = x.to(torch.{dtype})"
-        if origin.role in ("parameter", "buffer") and cast.reason == "autocast":
+        if origin.role in WEIGHT_ROLES and cast.reason == "autocast":
             fix = f"Store weights that are not being trained in {dtype}:\nmodule.to(torch.{dtype})"
         yield Candidate(
             "repeated-cast",
             "note",
             f"{label(cast.inputs[0], facts.recording)} is cast to {dtype} {len(largest):,} times; the repeats on this "
-            f"line write {size(extra)}.{why * (cast.reason == 'autocast')}",
+            f"line write {size(extra)}.{why if cast.reason == 'autocast' else ''}",
             fix,
             [cast, *(node for nodes in groups for node in nodes if node is not cast)],
             weight=extra,

@@ -42,7 +42,7 @@ class _Comparer:
         ours, theirs = a.recording.settings, b.recording.settings
         self._swap = (ours.dtype, theirs.dtype) if ours.dtype != theirs.dtype else None
         # These motives are one setting, however many calls it touches.
-        self._settings = {SWAP, WEIGHTS, *[REGION] * (ours.autocast != theirs.autocast)}
+        self._settings = {SWAP, WEIGHTS} if ours.autocast == theirs.autocast else {SWAP, WEIGHTS, REGION}
 
     def result(self) -> Comparison:
         pairs = list(self._while_both_run(align(*(side.works() for side in self._sides))))

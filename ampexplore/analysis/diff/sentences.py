@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from ...model.diff import Behaviour, Difference
+from ...model.graph import WEIGHT_ROLES
 from ..casts import LIST_TITLES, label, listed_name
 from .sides import Side, labels
 from .work import Work
@@ -58,7 +59,7 @@ class Sentences:
             for ours, theirs in zip(a.operands, b.operands, strict=False):
                 if ours.dtype != theirs.dtype:
                     origin = a.run.recording.origin(ours)
-                    is_weight = origin.role in ("parameter", "buffer") and origin.dtype == ours.dtype
+                    is_weight = origin.role in WEIGHT_ROLES and origin.dtype == ours.dtype
                     said = f"Its operand, {label(ours, a.run.recording)}, is {self.both(ours.dtype, theirs.dtype)}."
                     return Reason(WEIGHTS if is_weight else None, said)
         if a.text != b.text:

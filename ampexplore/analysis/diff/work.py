@@ -133,10 +133,7 @@ class Works:
 
     def _is_derived(self, node: Node) -> bool:
         """Backward ops are autograd's own, unless they lie in a custom Function's backward."""
-        forward = self.recording.by_id.get(node.forward_id or "")
-        if node.call.phase != "backward" or forward is None:
-            return False
-        return node.call.group is None
+        return node.call.phase == "backward" and node.forward_id in self.recording.by_id and node.call.group is None
 
     def merge(self, works: list[Work]) -> Work:
         """Treat calls that follow each other, and the views between them, as one, as the other side does."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from ...analysis.casts import LIST_TITLES, listed_name
+from ...analysis.casts import listed_clause, listed_name
 from ...analysis.wholes import CallNodes
 from ...model.decomposition import Step, Why, short_name
 from ...model.graph import Node
@@ -62,13 +62,7 @@ def of_step(node: Node, via: tuple[str, ...], registry: Registry) -> Why:
 
 def of_autocast(whole: CallNodes, settings: Settings) -> str:
     nodes, name = whole.forward, whole.head.call.name
-    said = dict.fromkeys(
-        f"{listed_name(node)} is on {settings.rules.upper()} autocast's {LIST_TITLES[node.policy]}."
-        if node.policy in LIST_TITLES
-        else f"{listed_name(node)} has its own autocast rule."
-        for node in nodes
-        if node.listed
-    )
+    said = dict.fromkeys(f"{listed_clause(node, settings.rules)}." for node in nodes if node.listed)
     if whole.boundary and any(node.reason == "custom_fwd" for node in nodes):
         return " ".join([f"custom_fwd casts the inputs of {name} and turns autocast off within it.", *said])
     if said or not _is_eager(whole):

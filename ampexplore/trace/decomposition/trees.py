@@ -131,7 +131,7 @@ class _Grower:
                 is_inner = (is_backward or whole.boundary) and not is_boundary(node)
                 via = tuple(kernels) or paths.get(node) or ((node.call.name,) if is_inner else ())
                 step = self._step(node, whole, via, *((returns, takes) if is_backward else (takes, returns)))
-                operand = f"{self._arguments.operand_of(node)}{' (cached)' * (nodes is cached)}".strip()
+                operand = f"{self._arguments.operand_of(node)}{' (cached)' if nodes is cached else ''}".strip()
                 op = None if kernels or node.error else op_of(node)
                 expansions = self._references.of(op, self._invocation(node), step) if op else ()
                 branches.append(Branch(step, is_backward, operand, expansions))
