@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..analysis.wholes import CallNodes, Wholes
+from ..analysis.call_nodes import CallIndex, CallNodes
 from ..model.decomposition import Tree, Why
 from ..model.graph import Node
 from ..model.recording import Recording
@@ -67,7 +67,7 @@ def decompose_call(run: Captured, arguments: Any) -> Decomposition:
     failure = recording.stages["eager"].failure
     if run.exception and failure and failure.phase == "forward" and not _reached_a_kernel(recording):
         raise run.exception
-    wholes = [w for w in Wholes(recording).all if w.parent is None and w.head.call.phase == "forward"]
+    wholes = [w for w in CallIndex(recording).all if w.parent is None and w.head.call.phase == "forward"]
     calls = [_placed(recording, whole, tree) for whole, tree in zip(wholes, _grown(run, wholes), strict=True)]
     own_line = recording.code(run.runnable("decompose()", values=False).site)
     calls = [call._replace(code="") if call.code == own_line else call for call in calls]
@@ -89,7 +89,7 @@ def decompose_node(run: Captured, id: str) -> Decomposition:
     recording = run.recording
     if not isinstance(id, str) or id not in recording.by_id:
         raise ValueError(f"No node has the id {id!r}. See the id column of table().")
-    wholes, node, found = Wholes(recording), recording.by_id[id], recording.decompositions
+    wholes, node, found = CallIndex(recording), recording.by_id[id], recording.decompositions
     _link(run, wholes, [node])
     if id not in found.tree_of:
         raise RuntimeError(
@@ -103,10 +103,10 @@ def decompose_node(run: Captured, id: str) -> Decomposition:
 def decompose_all(run: Captured) -> None:
     """Give every node captured so far its tree, so that they can be shown with no kernel."""
     recording = run.recording
-    _link(run, Wholes(recording), recording.by_id.values())
+    _link(run, CallIndex(recording), recording.by_id.values())
 
 
-def _link(run: Captured, wholes: Wholes, nodes: Iterable[Node]) -> None:
+def _link(run: Captured, wholes: CallIndex, nodes: Iterable[Node]) -> None:
     found = run.recording.decompositions
     owners = {node.id: wholes.of(node) for node in nodes if node.id not in found.tree_of}
     missing = [whole for whole in dict.fromkeys(owners.values()) if whole.head.id not in found.tree_of]

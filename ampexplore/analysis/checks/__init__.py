@@ -35,7 +35,7 @@ def findings(recording: Recording) -> list[Finding]:
 
 
 def candidates(recording: Recording) -> list[Candidate]:
-    """The same, with the remedies that `diagnose` can try."""
+    """The same, with the fixes that `diagnose` can try."""
     return weighed(Facts(recording))
 
 

@@ -233,7 +233,7 @@ def _no_kernel(facts: Facts, failure: Failure, node: Node, half: str, nodes: lis
         f"{name} does not take {half}, and its operand is {half} ({source}). {quoted(failure)}.{caveat}",
         fix,
         nodes,
-        remedy=in_float32([node]),
+        to_try=in_float32([node]),
     )
 
 

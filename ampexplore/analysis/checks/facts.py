@@ -64,7 +64,7 @@ class Candidate:
     site: Site | None = None
     phase: Phase | None = None
     covers: set[str] = field(default_factory=set)
-    remedy: CandidateFix | None = None
+    to_try: CandidateFix | None = None
     if_harmed: Severity | None = None
     if_unharmed: Severity | None = None
     weight: float = 0.0

@@ -56,14 +56,14 @@ def prefer_cast_inputs(facts: Facts, candidates: list[Candidate]) -> None:
     wanting = {
         candidate.nodes[0]: candidate
         for candidate in candidates
-        if candidate.remedy and candidate.remedy.kind == "float32" and candidate.nodes
+        if candidate.to_try and candidate.to_try.kind == "float32" and candidate.nodes
     }
     for use in _uses(facts) if any(node.call.group for node in wanting) else ():
         is_cast = use.on_forward and use.on_forward.cast_inputs
         if use.call.autocast and use.call.has_ctx and not is_cast and set(HALVES) & set(use.call.dtypes):
             for candidate in (wanting[node] for node in use.nodes if node in wanting):
                 candidate.fix = f"Have {use.call.name} run in float32:\n{_decorators(facts, use, 'float32')}"
-                candidate.remedy = CandidateFix("cast_inputs", function=use.call.name)
+                candidate.to_try = CandidateFix("cast_inputs", function=use.call.name)
 
 
 def _uses(facts: Facts) -> Iterator[_Use]:
@@ -97,9 +97,9 @@ def _misdecorated(facts: Facts, use: _Use) -> Candidate | None:
 
     def candidate(check: str, decorator: Decorator, message: str, fix: str = fix) -> Candidate:
         nodes = use.nodes
-        remedy = CandidateFix("decorators", function=name) if call.has_ctx else None
+        to_try = CandidateFix("decorators", function=name) if call.has_ctx else None
         return Candidate(
-            check, "warning", message, fix, nodes, decorator.site, covers={n.id for n in nodes}, remedy=remedy
+            check, "warning", message, fix, nodes, decorator.site, covers={n.id for n in nodes}, to_try=to_try
         )
 
     if forward and forward.name == "custom_bwd":
@@ -145,10 +145,10 @@ def _backward_state(facts: Facts, use: _Use) -> Candidate | None:
         return None
     lacks = "has no custom_bwd" if use.on_forward else "has no custom_fwd and custom_bwd"
     fix = f"Let backward run in forward's autocast state:\n{_decorators(facts, use)}"
-    remedy = CandidateFix("decorators", function=call.name)
+    to_try = CandidateFix("decorators", function=call.name)
     if base(failed) not in MATRIX_OPS and not any(n.listed for n in use.forward):
         fix = f"Give forward and backward one dtype:\n{_decorators(facts, use, 'float32')}"
-        remedy.kind = "cast_inputs"
+        to_try.kind = "cast_inputs"
     return Candidate(
         "function-backward-autocast",
         "error",
@@ -158,7 +158,7 @@ def _backward_state(facts: Facts, use: _Use) -> Candidate | None:
         [failed, *use.nodes],
         call.backward.around(failed.call.site),
         covers={failed.id},
-        remedy=remedy if call.has_ctx else None,
+        to_try=to_try if call.has_ctx else None,
     )
 
 
@@ -181,7 +181,7 @@ def _demoted(facts: Facts, use: _Use) -> Candidate | None:
         demoted,
         call.backward.around(demoted[0].call.site),
         covers={node.id for node in use.backward},
-        remedy=CandidateFix("decorators", function=call.name),
+        to_try=CandidateFix("decorators", function=call.name),
     )
 
 
@@ -224,7 +224,7 @@ def _cast_inputs(facts: Facts, use: _Use) -> Candidate | None:
         [failed, *use.nodes],
         failure.site,
         covers={failed.id},
-        remedy=CandidateFix("cast_inputs", function=call.name) if call.has_ctx else None,
+        to_try=CandidateFix("cast_inputs", function=call.name) if call.has_ctx else None,
     )
 
 

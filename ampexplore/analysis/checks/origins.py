@@ -97,7 +97,7 @@ def overflow(facts: Facts, node: Node) -> Candidate:
         return Candidate("nonfinite", "error", message, "Bound its operands, or work with logarithms.", [node])
     size = f"reaches {figure(peak)}" if peak and peak > limit else "overflows"
     lost = f"{result.nonfinite:,} of {result.numel:,} values become" if (result.numel or 1) > 1 else "it becomes"
-    outcome = f"float16 ends at {figure(limit)}: {lost} inf."
+    outcome = f"float16 ends at {figure(FLOAT16_MAX)}: {lost} inf."
     if node.id in facts.gradients:
         return _gradient_overflow(facts, node, peak, f"The gradient {size} in {name}", outcome)
     subject = f"The result of {name}"
@@ -117,7 +117,7 @@ def overflow(facts: Facts, node: Node) -> Candidate:
     if node.listed and was_upcast(facts, node):
         message += f" Its operands were converted to float32, but autocast runs {name} in float16 all the same."
     covers = {other.id for other in facts.same_call(node)}
-    return Candidate("overflow", "error", message, fix, [node], covers=covers, remedy=in_float32([node]))
+    return Candidate("overflow", "error", message, fix, [node], covers=covers, to_try=in_float32([node]))
 
 
 def add_hidden(facts: Facts, candidate: Candidate, later: list[Node]) -> None:
@@ -127,8 +127,8 @@ def add_hidden(facts: Facts, candidate: Candidate, later: list[Node]) -> None:
     if named := [f"{node.call.module or facts.at(node)} ({figure(peaks[node.id])})" for node in alike]:
         candidate.message += f" The float32 run shows that {listing(named)} would overflow too."
     candidate.nodes += alike
-    if candidate.remedy:
-        candidate.remedy.nodes += tuple(node.id for node in later)
+    if candidate.to_try:
+        candidate.to_try.nodes += tuple(node.id for node in later)
 
 
 def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: str, outcome: str) -> Candidate:
@@ -153,7 +153,7 @@ def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: st
             f"The slope of {forward.call.name} is steep near zero. Compute its operand in float32, or use a fused "
             "form:\nx = x.float()"
         )
-        return Candidate("overflow", "error", message, fix, [node], remedy=singular.float32_path(facts, forward))
+        return Candidate("overflow", "error", message, fix, [node], to_try=singular.float32_path(facts, forward))
     return Candidate(
         "overflow",
         "error",
@@ -161,7 +161,7 @@ def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: st
         "Make the gradient smaller: normalise the targets, average the loss instead of summing it, or multiply it by "
         f"{f'{figure(enough)} or less' if peak else 'a small factor'}. Or use bfloat16, which has float32's range.",
         [node],
-        remedy=CandidateFix("loss_scale", scale=enough / 16),
+        to_try=CandidateFix("loss_scale", scale=enough / 16),
     )
 
 

@@ -77,7 +77,7 @@ def _merged_neighbours(facts: Facts, node: Node, moved: float) -> Candidate:
         "Keep positions, indices and counts as integers or in float32.",
         [node],
         covers={node.id, *(reader.id for reader in readers)},
-        remedy=in_float32([node]),
+        to_try=in_float32([node]),
         if_harmed="error",
     )
 
@@ -122,7 +122,7 @@ def _coarse_operand(facts: Facts, reader: Node) -> Candidate | None:
         fix,
         list(dict.fromkeys([cause, *rounding, reader])),
         covers={node.id for node in (*path, reader, *failed)},
-        remedy=in_float32(rounding) if rounding else None,
+        to_try=in_float32(rounding) if rounding else None,
         if_harmed="error",
         if_unharmed="note" if is_index else None,
     )

@@ -47,7 +47,7 @@ def _undone_upcasts(facts: Facts) -> Iterator[Candidate]:
                 errors.float32_block(facts),
                 [cast, node],
                 covers={other.id for other in facts.same_call(cast)},
-                remedy=in_float32([cast]),
+                to_try=in_float32([cast]),
                 if_harmed="error",
                 weight=node.outputs[0].nbytes or 0,
             )

@@ -54,7 +54,7 @@ def explain(facts: Facts, node: Node) -> Candidate | None:
     event = f"{facts.at(node)} then gives {_gives(facts, node)}"
     for candidate in (*_lost_constants(facts, path, event), *_coarse_operands(facts, path, halves, event)):
         candidate.nodes = list(dict.fromkeys([*candidate.nodes, node]))
-        candidate.covers, candidate.remedy = {other.id for other in path}, float32_path(facts, node)
+        candidate.covers, candidate.to_try = {other.id for other in path}, float32_path(facts, node)
         return candidate
     return None
 

@@ -94,7 +94,7 @@ def _backward_inside(facts: Facts) -> Iterator[Candidate]:
         demoted,
         site,
         covers={node.id for node in inside if node.call in calls_demoted},
-        remedy=CandidateFix("backward_outside") if facts.settings.backward_in_autocast and not site else None,
+        to_try=CandidateFix("backward_outside") if facts.settings.backward_in_autocast and not site else None,
     )
 
 

@@ -82,7 +82,7 @@ def _stalled_sums(facts: Facts) -> Iterator[Candidate]:
                 else "Keep the total in float32:\ntotal = total + term.float()",
                 stalled,
                 covers={i for other, _ in chain for i in (other.id, *other.reads)},
-                remedy=None if by_engine else in_float32(other for other, _ in chain),
+                to_try=None if by_engine else in_float32(other for other, _ in chain),
                 if_harmed="error",
                 if_unharmed=None if facts.states.get(node.id) or by_engine else "note",
             )

@@ -111,5 +111,5 @@ def _candidate(facts: Facts, node: Node, halves: list[Node], consequence: str) -
         f"{consequence}{' The loss is made up.' if facts.recording.made_up_loss else ''}",
         fix,
         [node],
-        remedy=CandidateFix("loss_scale", scale=better) if better > scale else None,
+        to_try=CandidateFix("loss_scale", scale=better) if better > scale else None,
     )

@@ -88,8 +88,8 @@ def _merged(facts: Facts, found: Iterable[Candidate]) -> list[Candidate]:
         for candidate in rest:
             first.covers |= candidate.covers
             first.weight += candidate.weight
-            if first.remedy and candidate.remedy:
-                first.remedy.nodes += candidate.remedy.nodes
+            if first.to_try and candidate.to_try:
+                first.to_try.nodes += candidate.to_try.nodes
     return [group[0] for group in same.values()]
 
 
@@ -118,7 +118,7 @@ def _judge(facts: Facts, candidate: Candidate) -> None:
 
 
 def _trial(facts: Facts, candidate: Candidate) -> Trial | None:
-    return facts.diagnosis.trials.get(candidate.nodes[0].id) if candidate.nodes and candidate.remedy else None
+    return facts.diagnosis.trials.get(candidate.nodes[0].id) if candidate.nodes and candidate.to_try else None
 
 
 def _absorb(facts: Facts, cause: Candidate, consequence: Candidate, is_exception: bool) -> None:
@@ -183,8 +183,8 @@ def _confirmation(facts: Facts, candidate: Candidate) -> str:
     mixed, culprit, trial = facts.diagnosis.mixed, facts.diagnosis.culprit, _trial(facts, candidate)
     if not (mixed and candidate.nodes) or candidate.severity == "note":
         return ""
-    if trial and candidate.remedy and cures(mixed, trial, facts.settings.dtype):
-        change = candidate.remedy.described(facts)
+    if trial and candidate.to_try and cures(mixed, trial, facts.settings.dtype):
+        change = candidate.to_try.described(facts)
     elif culprit and culprit.after and culprit.nodes and culprit.nodes[0] in {node.id for node in candidate.nodes}:
         lines = listing([facts.place(facts.by_id[node_id].call.site) for node_id in culprit.nodes])
         change, mixed, trial = f"{lines} in float32", culprit.before, culprit.after

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from ...analysis.call_nodes import CallNodes
 from ...analysis.casts import listed_clause, listed_name
-from ...analysis.wholes import CallNodes
 from ...model.decomposition import Step, Why, short_name
 from ...model.graph import Node
 from ...model.recording import ID_PREFIXES, Settings
@@ -20,10 +20,10 @@ _CAST_ORIGINS = {
 }
 
 
-def of_call(whole: CallNodes, steps: list[Step], replay: Replay, registry: Registry) -> Why:
-    head = whole.head
+def of_call(call: CallNodes, steps: list[Step], replay: Replay, registry: Registry) -> Why:
+    head = call.head
     name = head.call.name
-    if whole.boundary:
+    if call.boundary:
         if op := op_of(head):
             return registry.why(op)
         if head.op.startswith("higher_order."):
@@ -60,12 +60,12 @@ def of_step(node: Node, via: tuple[str, ...], registry: Registry) -> Why:
     return why._replace(text=f"{origin} {why.text}".strip())
 
 
-def of_autocast(whole: CallNodes, settings: Settings) -> str:
-    nodes, name = whole.forward, whole.head.call.name
+def of_autocast(call: CallNodes, settings: Settings) -> str:
+    nodes, name = call.forward, call.head.call.name
     said = dict.fromkeys(f"{listed_clause(node, settings.rules)}." for node in nodes if node.listed)
-    if whole.boundary and any(node.reason == "custom_fwd" for node in nodes):
+    if call.boundary and any(node.reason == "custom_fwd" for node in nodes):
         return " ".join([f"custom_fwd casts the inputs of {name} and turns autocast off within it.", *said])
-    if said or not _is_eager(whole):
+    if said or not _is_eager(call):
         return " ".join(said)
     return f"Autocast leaves {name} alone." if any(node.autocast for node in nodes) else "Autocast is off here."
 
@@ -104,14 +104,14 @@ def of_differences(ops: list[Op], replay: Replay, registry: Registry) -> Iterato
             yield Why(f"AOTAutograd replaces {name} with its functional form.")
 
 
-def remarks(whole: CallNodes, replay: Replay) -> Iterator[str]:
-    if not _is_eager(whole):
+def remarks(call: CallNodes, replay: Replay) -> Iterator[str]:
+    if not _is_eager(call):
         yield "No eager call is linked to this node, so the tree is that of the node alone."
-    ran = _work(whole.forward)
+    ran = _work(call.forward)
     eager = [route for route in replay.routes if route.tracer == "eager" and not route.error]
-    if eager and not whole.boundary and all(ran != _work(route.steps) for route in eager):
+    if eager and not call.boundary and all(ran != _work(route.steps) for route in eager):
         yield "Replayed alone on fake tensors, this call takes another path than it did here, so its modes may mislead."
-    for node in (*whole.forward, *whole.backward):
+    for node in (*call.forward, *call.backward):
         if node.error:
             yield f"{node.short_op} raised {node.error}"
         if node.may_differ:
@@ -122,5 +122,5 @@ def _work(steps: Iterable[Node | Step]) -> list[str]:
     return [step.op for step in steps if step.kind == "op" and step.op != "aten.detach_.default"]
 
 
-def _is_eager(whole: CallNodes) -> bool:
-    return whole.head.id.startswith(ID_PREFIXES["eager"])
+def _is_eager(call: CallNodes) -> bool:
+    return call.head.id.startswith(ID_PREFIXES["eager"])

@@ -12,7 +12,7 @@ from torch import fx
 
 from ... import progress
 from ...analysis import upcasts
-from ...analysis.wholes import CallNodes, enclosing, is_boundary, outside_in
+from ...analysis.call_nodes import CallNodes, enclosing, is_boundary, outside_in
 from ...model.decomposition import HIDDEN_UPCAST, Branch, Step, Tree, Why
 from ...model.dtypes import name_of
 from ...model.graph import Node
@@ -33,18 +33,18 @@ _CALLS_WORTH_A_BAR = 30
 _COLLECTIVES = ("c10d", "_c10d", "_dtensor", "fsdp")
 
 
-def grow(wholes: list[CallNodes], recording: Recording, graphs: Graphs, rules: list[overrides.Rule]) -> list[Tree]:
+def grow(calls: list[CallNodes], recording: Recording, graphs: Graphs, rules: list[overrides.Rule]) -> list[Tree]:
     """The tree of each call. One that cannot be worked out says why. `rules` hold for AOTAutograd's tracing."""
     grower, trees = _Grower(recording, graphs), []
-    bar = progress.shown("Decomposing") if len(wholes) >= _CALLS_WORTH_A_BAR else nullcontext(lambda _: None)
+    bar = progress.shown("Decomposing") if len(calls) >= _CALLS_WORTH_A_BAR else nullcontext(lambda _: None)
     with only_capture(), quiet(), bar as report:
         with overrides.applied(rules):
-            replays = grower.replays(wholes, report)
-        for whole in wholes:
+            replays = grower.replays(calls, report)
+        for call in calls:
             try:
-                trees.append(grower.tree(whole, replays.get(whole) or Replay()))
+                trees.append(grower.tree(call, replays.get(call) or Replay()))
             except Exception as error:
-                trees.append(Tree(whole.head.call.name, (), (), Why(f"It could not be decomposed: {trouble(error)}.")))
+                trees.append(Tree(call.head.call.name, (), (), Why(f"It could not be decomposed: {trouble(error)}.")))
     return trees
 
 
@@ -54,72 +54,72 @@ class _Grower:
         self._registry = Registry(recording.settings.device)
         self._references = References(self._registry)
 
-    def replays(self, wholes: list[CallNodes], report: progress.Report) -> dict[CallNodes, Replay]:
-        requests = {whole: request for whole in wholes if (request := self._request(whole))}
+    def replays(self, calls: list[CallNodes], report: progress.Report) -> dict[CallNodes, Replay]:
+        requests = {call: request for call in calls if (request := self._request(call))}
         done: dict[Any, Replay] = {}
         if requests:
             with Replayer(self._recording.settings).ready() as replayer:
-                for whole, request in requests.items():
+                for call, request in requests.items():
                     if request.key not in done:
-                        report(whole.head.call.name)
+                        report(call.head.call.name)
                         done[request.key] = replayer.replay(request)
-        return {whole: done[request.key] for whole, request in requests.items()}
+        return {call: done[request.key] for call, request in requests.items()}
 
-    def tree(self, whole: CallNodes, replay: Replay) -> Tree:
-        takes, returns = self._dtypes(whole, replay)
-        if whole.head.kind == "placeholder":
+    def tree(self, call: CallNodes, replay: Replay) -> Tree:
+        takes, returns = self._dtypes(call, replay)
+        if call.head.kind == "placeholder":
             return Tree("graph input", (), returns, Why("Nothing is computed here: the graph is given this value."))
-        branches = self._branches(whole, replay, takes, returns)
-        ran = list(filter(None, map(op_of, whole.forward)))
+        branches = self._branches(call, replay, takes, returns)
+        ran = list(filter(None, map(op_of, call.forward)))
         working = [op for op in ran if op.kind == "op" and not op.allocates]
         ops = list({op.name: op for op in (*replay.composites.values(), *(working or ran))}.values())
         forward = [branch.step for branch in branches if not branch.backward]
         return Tree(
-            call=whole.head.call.name,
+            call=call.head.call.name,
             in_dtypes=takes,
             out_dtypes=returns,
-            why=reasons.of_call(whole, forward, replay, self._registry),
-            autocast=reasons.of_autocast(whole, self._recording.settings),
+            why=reasons.of_call(call, forward, replay, self._registry),
+            autocast=reasons.of_autocast(call, self._recording.settings),
             branches=tuple(branches),
             routes=tuple(replay.routes),
             differences=tuple(reasons.of_differences(ops, replay, self._registry)),
             registrations=tuple(entry for op in ops for entry in self._registry.registrations(op)),
-            notes=tuple(dict.fromkeys(reasons.remarks(whole, replay))),
+            notes=tuple(dict.fromkeys(reasons.remarks(call, replay))),
         )
 
-    def _request(self, whole: CallNodes) -> Request | None:
+    def _request(self, call: CallNodes) -> Request | None:
         """A custom Function is not replayed: its Python code, or an extension's, may not survive fake tensors."""
-        head, first = whole.head, whole.forward[0]
-        called = self._arguments.operators.get(head) if whole.boundary else self._arguments.calls.get(head.call)
+        head, first = call.head, call.forward[0]
+        called = self._arguments.operators.get(head) if call.boundary else self._arguments.calls.get(head.call)
         if called is None or head.call.phase in ("backward", "optimizer"):
             return None
-        ops = list(filter(None, map(op_of, whole.forward)))
+        ops = list(filter(None, map(op_of, call.forward)))
         if any(op.name.startswith(_COLLECTIVES) for op in ops):
             return None
-        if whole.boundary and first.listed == head.op:
+        if call.boundary and first.listed == head.op:
             called = self._arguments.calls.get(first.call) or called  # As it was before its own autocast rule.
         return Request(called, first.autocast if first.listed == head.op else head.autocast, tuple(ops))
 
-    def _dtypes(self, whole: CallNodes, replay: Replay) -> tuple[Dtypes, Dtypes]:
+    def _dtypes(self, call: CallNodes, replay: Replay) -> tuple[Dtypes, Dtypes]:
         if replay.takes is not None:
             takes = replay.takes
-        elif whole.boundary:
-            takes = tuple(value.dtype for value in whole.boundary.inputs)
+        elif call.boundary:
+            takes = tuple(value.dtype for value in call.boundary.inputs)
         else:
-            inside = {node.id for node in whole.forward}
-            read = dict.fromkeys(value for node in whole.forward for value in node.inputs)
+            inside = {node.id for node in call.forward}
+            read = dict.fromkeys(value for node in call.forward for value in node.inputs)
             takes = tuple(value.dtype for value in read if value.producer not in inside)
         # Only the replay tells which of the ops' results the call returns.
-        made = {value.dtype for node in whole.forward for value in node.outputs}
-        only_views = all(node.kind == "view" for node in whole.forward)
-        if replay.returns and not (whole.boundary or only_views) and made.issuperset(replay.returns):
+        made = {value.dtype for node in call.forward for value in node.outputs}
+        only_views = all(node.kind == "view" for node in call.forward)
+        if replay.returns and not (call.boundary or only_views) and made.issuperset(replay.returns):
             return takes, replay.returns
-        return takes, tuple(value.dtype for value in whole.forward[-1].outputs)
+        return takes, tuple(value.dtype for value in call.forward[-1].outputs)
 
-    def _branches(self, whole: CallNodes, replay: Replay, takes: Dtypes, returns: Dtypes) -> list[Branch]:
-        reused = (self._recording.by_id[cast] for node in whole.forward for cast in node.reused)
-        cached = [cast for cast in dict.fromkeys(reused) if cast not in whole.forward]
-        forward, backward = ([node for node in part if self._is_step(node)] for part in (whole.forward, whole.backward))
+    def _branches(self, call: CallNodes, replay: Replay, takes: Dtypes, returns: Dtypes) -> list[Branch]:
+        reused = (self._recording.by_id[cast] for node in call.forward for cast in node.reused)
+        cached = [cast for cast in dict.fromkeys(reused) if cast not in call.forward]
+        forward, backward = ([node for node in part if self._is_step(node)] for part in (call.forward, call.backward))
         paths = _composite_paths(forward, replay)
         # No compiler looks into the kernel of a custom op.
         sealed = {node.call.scope for node in (*forward, *backward) if is_boundary(node) and op_of(node)}
@@ -128,9 +128,9 @@ class _Grower:
             is_backward = nodes is backward
             for node in outside_in(nodes):
                 kernels = [scope.name for scope in enclosing(node) if scope in sealed]
-                is_inner = (is_backward or whole.boundary) and not is_boundary(node)
+                is_inner = (is_backward or call.boundary) and not is_boundary(node)
                 via = tuple(kernels) or paths.get(node) or ((node.call.name,) if is_inner else ())
-                step = self._step(node, whole, via, *((returns, takes) if is_backward else (takes, returns)))
+                step = self._step(node, call, via, *((returns, takes) if is_backward else (takes, returns)))
                 operand = f"{self._arguments.operand_of(node)}{' (cached)' if nodes is cached else ''}".strip()
                 op = None if kernels or node.error else op_of(node)
                 expansions = self._references.of(op, self._invocation(node), step) if op else ()
@@ -141,13 +141,13 @@ class _Grower:
         """The boundary of a Function or a composite op adds nothing to the ops within it."""
         return node.kind != "group" or ((op := op_of(node)) is not None and not self._registry.splits(op))
 
-    def _step(self, node: Node, whole: CallNodes, via: tuple[str, ...], takes: Dtypes, returns: Dtypes) -> Step:
+    def _step(self, node: Node, call: CallNodes, via: tuple[str, ...], takes: Dtypes, returns: Dtypes) -> Step:
         operands, results = (tuple(value.dtype for value in values) for values in (node.inputs, node.outputs))
         step = Step(node.op, operands, results, node.kind, node.reason or "", via)
         mark = upcasts.mark(step, takes, returns)
         if node.reason == "internal":
             step = replace(step, mark=mark if node.kind == "cast" or mark == HIDDEN_UPCAST else "")
-        elif node.reason == "explicit" and whole.boundary and mark == HIDDEN_UPCAST:
+        elif node.reason == "explicit" and call.boundary and mark == HIDDEN_UPCAST:
             step = replace(step, mark=mark)  # The caller of a custom Function or op does not see its casts.
         return replace(step, why=reasons.of_step(node, via, self._registry))
 

@@ -102,7 +102,7 @@ class Examination:
             if candidate.nodes and (candidate.severity != "note" or (in_doubt and candidate.if_harmed))
         ]
         for node, remedy in [
-            (candidate.nodes[0], candidate.remedy) for candidate in open_candidates if candidate.remedy
+            (candidate.nodes[0], candidate.to_try) for candidate in open_candidates if candidate.to_try
         ][:_MOST_TRIALS]:
             self._report(f"trying {remedy.described(self._facts)}")
             self.diagnosis.trials[node.id] = self._judged(self._with(remedy), self._reference)

@@ -22,7 +22,7 @@ class CallNodes:
         return self.boundary or self.forward[0]
 
 
-class Wholes:
+class CallIndex:
     """`all` are the calls of the eager stage, in order."""
 
     def __init__(self, recording: Recording) -> None:
@@ -31,12 +31,12 @@ class Wholes:
         self._of: dict[str, CallNodes] = {}
         nodes = recording.stages["eager"].nodes if "eager" in recording.stages else []
         for index, node in enumerate(nodes):
-            whole: CallNodes | None = self._of.get(node.forward_id or "") if node.call.phase == "backward" else None
-            if whole:
-                self._of[node.id] = whole
-                while whole:
-                    whole.backward.append(node)
-                    whole = whole.parent
+            call: CallNodes | None = self._of.get(node.forward_id or "") if node.call.phase == "backward" else None
+            if call:
+                self._of[node.id] = call
+                while call:
+                    call.backward.append(node)
+                    call = call.parent
             elif is_boundary(node):
                 self._enclose(nodes, index)
             elif self.all and self.all[-1].head.call is node.call:
@@ -56,21 +56,21 @@ class Wholes:
             pending += [self._by_id[link] for link in links if link and link not in seen]
         return CallNodes([node])
 
-    def _add(self, whole: CallNodes) -> None:
-        self.all.append(whole)
-        self._of[whole.head.id] = whole
+    def _add(self, call: CallNodes) -> None:
+        self.all.append(call)
+        self._of[call.head.id] = call
 
     def _enclose(self, nodes: list[Node], end: int) -> None:
         boundary = nodes[end]
         start = inside = _start_of(boundary, nodes, end)
         while start and nodes[start - 1].listed == boundary.op and nodes[start - 1].kind == "cast":
             start -= 1
-        whole = CallNodes(nodes[start : end + 1], boundary=boundary)
+        call = CallNodes(nodes[start : end + 1], boundary=boundary)
         for node in nodes[start:end]:
             if (inner := self._of[node.id]).parent is None:
-                inner.parent = whole
-        self._of.update((cast.id, whole) for cast in nodes[start:inside])  # Its own autocast rule made these.
-        self._add(whole)
+                inner.parent = call
+        self._of.update((cast.id, call) for cast in nodes[start:inside])  # Its own autocast rule made these.
+        self._add(call)
 
 
 def is_boundary(node: Node) -> bool:
