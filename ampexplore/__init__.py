@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from .api.capture import Capture as Capture
     from .api.capture import capture as capture
     from .api.capture import decompose as decompose
+    from .api.capture import diff as diff
     from .api.capture import load as load
-    from .api.comparison import Diff as Diff
     from .api.decomposition import Decomposition as Decomposition
-    from .api.diff import diff as diff
+    from .api.diff import Diff as Diff
     from .api.policy import policy as policy
     from .api.record import record as record
     from .api.repair import Repair as Repair
@@ -33,8 +33,8 @@ _HOMES = {
     "decompose": ".api.capture",
     "load": ".api.capture",
     "Decomposition": ".api.decomposition",
-    "Diff": ".api.comparison",
-    "diff": ".api.diff",
+    "Diff": ".api.diff",
+    "diff": ".api.capture",
     "Repair": ".api.repair",
     "assert_clean": ".api.assertion",
     "policy": ".api.policy",

@@ -49,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if hasattr(sys.stdout, "reconfigure") and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status: int = options.work(options)
+        return int(options.work(options))
     except _Refusal as refusal:
         _say(str(refusal))
     except KeyboardInterrupt:
@@ -59,8 +59,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception:  # Python's own status for this would be that of findings.
         traceback.print_exc()
         _say("this is a fault in ampexplore, not in your code.")
-    else:
-        return status
     return OWN_FAILURE
 
 
@@ -177,7 +175,7 @@ def _run(options: argparse.Namespace) -> int:
         with _refusing(OSError):
             raise job.own_failure
     if (run := job.capture) is None:
-        raise _Refusal(_never_reached(options.step, job.steps_seen))
+        raise _Refusal(_never_reached(options.step, job.finder.ended))
     recording, findings = run._captured.recording, run.findings
     if options.json:
         failure = job.failure and f"{type(job.failure).__name__}: {job.failure}"
@@ -214,9 +212,8 @@ def _status(findings: list[Finding]) -> int:
 def _json(run: Capture, findings: list[tuple[Finding, list[int]]], **more: Any) -> str:
     """One line, so that the output of several ranks is JSON Lines."""
     listed = [dataclasses.asdict(one) | {"ranks": where} for one, where in findings]
-    return json.dumps(
-        {"fallback": fallback.of(run._captured.recording), "findings": listed, "notes": run.notes(), **more}
-    )
+    note = fallback.of(run._captured.recording)
+    return json.dumps({"fallback": note, "findings": listed, "notes": run.notes(), **more})
 
 
 def _origin(merged: ranks.Merged) -> dict[str, Any] | None:

@@ -115,6 +115,8 @@ def _check_syntax(source: str) -> None:
 
 @magics_class
 class AmpMagics(Magics):
+    shell: Any
+
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
@@ -139,7 +141,6 @@ class AmpMagics(Magics):
     ampgraph.__doc__ = _PARSER.format_help()
 
     def _capture_line(self, flags: argparse.Namespace, source: str, local_ns: dict[str, Any]) -> None:
-        assert self.shell
         if not source:
             _PARSER.error("give a call or an expression after the flags, as in %ampgraph model(x)")
         _check_syntax(source)
@@ -164,7 +165,6 @@ class AmpMagics(Magics):
         self._show(run, flags)
 
     def _record_cell(self, flags: argparse.Namespace, cell: str, local_ns: dict[str, Any] | None) -> None:
-        assert self.shell
         shell = self.shell
         source = "\n" + shell.transform_cell(cell)  # The magic is the cell's first line.
         file = shell.compile.cache(source, _cell_number(shell), raw_code=source)
@@ -179,7 +179,6 @@ class AmpMagics(Magics):
                 self._show(run, flags)
 
     def _show(self, run: Capture, flags: argparse.Namespace) -> None:
-        assert self.shell
         if flags.out:
             self.shell.user_ns[flags.out] = run
         if flags.html:

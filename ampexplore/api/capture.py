@@ -1,4 +1,4 @@
-"""`Capture`, and the functions that make one. The work is done below, on a `Captured`."""
+"""`Capture`, and the functions that make or compare them. The work is done below, on a `Captured`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..analysis.diff import Side
 from ..errors import resting_on_torch
 from ..model import file
 from ..model.destination import check_destination, write_whole
@@ -15,9 +16,10 @@ from ..model.finding import Finding
 from ..model.graph import Stage
 from ..view import text, wording
 from ..view.findings import shown
+from ..view.saved import saved_table
 from .captured import Captured, quoted
 from .decomposition import Decomposition, decompose_call, decompose_node
-from .diagnose import diagnose
+from .diff import Diff, side
 from .repair import Repair, repair
 
 # A loaded capture must draw without torch, so all that needs it is imported where it is used.
@@ -112,6 +114,26 @@ def decompose(
     return decompose_call(capture(fn, args, kwargs, dtype=dtype, rules=rules, mode=mode)._captured, (args, kwargs))
 
 
+def diff(a: Capture | tuple[Capture, str], b: Capture | tuple[Capture, str]) -> Diff:
+    """List the calls whose dtypes, casts or success differ, each cause before its consequences.
+
+    Calls are paired by their line and module, so the code may have been edited in between.
+
+    Args:
+        a, b: a capture, which stands for its eager stage, or `(capture, stage)`. The stage "aot"
+            stands for AOTAutograd's forward and backward together.
+    """
+    return Diff(_side(a, "a"), _side(b, "b"))
+
+
+def _side(given: object, argument: str) -> Side:
+    run, name = given if isinstance(given, (tuple, list)) and len(given) == 2 else (given, "eager")
+    if not isinstance(run, Capture) or not isinstance(name, str):
+        found = f"({type(run).__name__}, {type(name).__name__})" if run is not given else type(run).__name__
+        raise TypeError(f"{argument} must be a capture, or a pair such as (capture, 'aot'), not {found}.")
+    return side(run._captured, name)
+
+
 class Capture:
     """One step of the user's code, in every stage. Made by `capture`, `record`, `watch` and `load`."""
 
@@ -159,8 +181,6 @@ class Capture:
 
     def saved_tensors(self, stage: str = "eager") -> pd.DataFrame:
         """The tensors saved for backward, in "eager" or "aot_backward", with their `dtype` and `bytes`."""
-        from ..view.saved import saved_table
-
         return saved_table(self._captured.recording, self._warned(stage))
 
     def backend_ops(self) -> pd.DataFrame:
@@ -178,22 +198,27 @@ class Capture:
 
     def diagnose(self, compiled: bool | None = None) -> list[Finding]:
         """`findings`, after the checks that run the code again: unobserved, in float32, and compiled."""
+        if compiled is not None and not isinstance(compiled, bool):
+            raise TypeError(f"compiled= must be True, False or None, not {compiled!r}.")
         with resting_on_torch("diagnose()"):
-            return diagnose(self._captured, compiled)
+            self._captured.diagnose(compiled)
+        return self.findings
 
     def accuracy(self) -> pd.DataFrame:
         """One row per call site, with its error against a float32 run and its share of the final error."""
-        from .accuracy import accuracy
+        from ..view.accuracy import site_table
 
         with resting_on_torch("accuracy()"):
-            return accuracy(self._captured)
+            return site_table(self._captured.measured("accuracy()"))
 
     def gradient_errors(self) -> pd.DataFrame:
         """One row per parameter, with its gradient's error against a float32 run and the share that float16 flushes."""
-        from .accuracy import gradient_errors
+        from ..view.accuracy import gradient_table
 
+        if (mode := self._captured.recording.settings.mode) != "train":
+            raise ValueError(f"gradient_errors() needs a capture with mode='train', and this one has mode={mode!r}.")
         with resting_on_torch("gradient_errors()"):
-            return gradient_errors(self._captured)
+            return gradient_table(self._captured.measured("gradient_errors()"))
 
     def repair(
         self, tolerance: float | None = None, grad_tolerance: float | None = None, *, max_runs: int | None = None

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from ..model.accuracy import Accuracy
+from ..model.finding import Diagnosis
 from ..model.graph import Stage
 from ..model.recording import STAGE_TITLES, Recording
 from ..view import wording
@@ -84,6 +86,28 @@ class Captured:
             assert self.program
             self.graphs |= stages.add_compiled(name, self.program, self.recording)
         return self.recording.stages[name]
+
+    def diagnose(self, compiled: bool | None) -> None:
+        recording = self.recording
+        if self.program:
+            program = self.runnable("diagnose()", values=not recording.settings.fake)
+
+            from ..trace.precision import examination
+
+            recording.diagnosis = examination.diagnose(program, recording, compiled)
+        elif recording.diagnosis is None:
+            reason = f"Accuracy against float32, and the compiler: the code cannot run again, as {self.why_no_rerun}."
+            recording.diagnosis = Diagnosis(unchecked=[reason])
+
+    def measured(self, work: str) -> Accuracy:
+        """Measured once. A saved or released capture still has it; a stale one raises all the same."""
+        if self.recording.accuracy and not self.program:
+            return self.recording.accuracy
+        program = self.runnable(work)
+
+        from ..trace.precision.measure import measure
+
+        return measure(program, self.recording)
 
 
 def quoted(names: Iterable[str]) -> str:

@@ -12,6 +12,7 @@ from ..model.graph import Node
 from ..model.recording import Recording
 from ..view import decomposition as view
 from ..view import wording
+from ..view.decomposition_text import text
 from .captured import Captured
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Decomposition:
 
     def __init__(self, calls: list[view.Placed], recording: Recording, notes: Iterable[str] = ()) -> None:
         self._calls, self._settings = calls, wording.settings_line(recording)
+        self._trees = [call.tree for call in calls]
         self._notes = [*notes, *(wording.rules_notes(recording.settings) if recording.settings.imitated else ())]
 
     def table(self) -> pd.DataFrame:
@@ -46,13 +48,7 @@ class Decomposition:
 
         return registration_table(self._trees)
 
-    @property
-    def _trees(self) -> list[Tree]:
-        return [call.tree for call in self._calls]
-
     def __repr__(self) -> str:
-        from ..view.decomposition_text import text
-
         return text(self._calls, self._settings, self._notes)
 
     def _repr_html_(self) -> str:

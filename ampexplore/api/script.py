@@ -32,7 +32,7 @@ class ScriptRun:
 
     def __init__(self, script: str, step: int, rules: str | None, stop: bool, write: Callable[[Capture], None]) -> None:
         self._script, self._step, self._rules, self._stops, self._write = script, step, rules, stop, write
-        self._finder = StepFinder(step, self._start, self._end_of_step)
+        self.finder = StepFinder(step, self._start, self._end_of_step)
         self._remarks: Callable[[], list[str]] = list
         self._recording = ExitStack()
         self._is_open = self._was_terminated = False
@@ -40,12 +40,8 @@ class ScriptRun:
         self.failure: BaseException | None = None
         self.own_failure: Exception | None = None
 
-    @property
-    def steps_seen(self) -> int:
-        return self._finder.ended
-
     def run(self, arguments: list[str]) -> None:
-        with following_rules(self._rules) as self._remarks, self._finder.searching():
+        with following_rules(self._rules) as self._remarks, self.finder.searching():
             try:
                 run_as_main(self._script, arguments)
             except _Stop:
@@ -54,7 +50,7 @@ class ScriptRun:
                 self.failure = leaving if leaving.code else None
             except BaseException as error:
                 self.failure = error
-            self._finder.give_up()
+            self.finder.give_up()
             self._conclude()
         if self.failure:
             _print_as_python_would(self.failure)
@@ -64,11 +60,11 @@ class ScriptRun:
         if self._is_open:
             self._close(failure, "" if failure else "The script ended before any optimizer finished this step.")
         elif failure and self.capture is None:
-            now = self.steps_seen + 1
+            now = self.finder.ended + 1
             advice = f" Record that one with --step {now}." if now < self._step else ""
             self._start("before ")
             self._close(
-                failure, f"The script failed after {self.steps_seen:,} steps, before step {self._step:,}.{advice}"
+                failure, f"The script failed after {self.finder.ended:,} steps, before step {self._step:,}.{advice}"
             )
         elif failure and self.capture:
             self.capture._captured.recording.notes.append(f"The script failed after this step, with {name}: {failure}")
@@ -89,7 +85,7 @@ class ScriptRun:
 
     def _end_of_step(self) -> None:
         too_long = f"No step had ended after {MOST_MODULE_CALLS:,} module calls, so the recording stops there."
-        self._close(None, too_long if self._finder.cut_short else "")
+        self._close(None, too_long if self.finder.cut_short else "")
         if self._was_terminated:
             raise SystemExit(_TERMINATED)
         if self._stops:

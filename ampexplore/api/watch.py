@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -47,21 +46,19 @@ def watch(
         raise TypeError(f"scaler= must be a GradScaler, not {type(scaler).__name__}.")
     if headroom_every is not None and (type(headroom_every) is not int or headroom_every < 1):
         raise ValueError(f"headroom_every= must be a whole number of steps, 1 or more, not {headroom_every!r}.")
-    return Guard(fn, optimizer, scaler, headroom_every)
+    return Guard(Watcher(fn, optimizer, scaler, headroom_every, Captured.of, _report))
 
 
 class Guard:
     """Call it as you would the code that it wraps. A step is one such call with gradients on; the first is 0."""
 
-    def __init__(self, fn: Any, optimizer: Any, scaler: Any, headroom_every: int | None) -> None:
-        self._fn, self._samples_headroom = fn, headroom_every is not None
-        report = partial(_report, has_scaler=scaler is not None)
-        self._watcher = Watcher(fn, optimizer, scaler, headroom_every, Captured.of, report)
+    def __init__(self, watcher: Watcher[Captured]) -> None:
+        self._watcher = watcher
         self._capture: Capture | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         snapshot = self._watcher.before(args, kwargs)
-        output = self._fn(*args, **kwargs)
+        output = self._watcher.fn(*args, **kwargs)
         if snapshot:
             self._watcher.after(snapshot, output)
         return output
@@ -83,7 +80,7 @@ class Guard:
         """One row per sampled step and module: `max_abs`, and `headroom`, the doublings left before overflow."""
         import pandas as pd
 
-        if not self._samples_headroom:
+        if self._watcher.headroom_every is None:
             raise RuntimeError("No headroom was sampled. Ask for it with ax.watch(..., headroom_every=100).")
         return pd.DataFrame(self._watcher.samples, columns=list(headroom.Sample._fields))
 
@@ -99,12 +96,12 @@ class Guard:
         return f"{self._watcher.title} went non-finite at step {step:,}."
 
 
-def _report(suspect: Suspect, verdict: Captured | str, has_scaler: bool) -> None:
+def _report(suspect: Suspect, verdict: Captured | str) -> None:
     culprit = "the loss" if suspect.what == "loss" else "a gradient"
     if isinstance(verdict, str):
         lines = [f"The step cannot be replayed. {verdict}"]
     else:
-        recording, notes = verdict.recording, _doubts(suspect, verdict, has_scaler)
+        recording, notes = verdict.recording, _doubts(suspect, verdict)
         recording.notes += notes
         causes = [finding for finding in checks.findings(recording)[:1] if finding.severity != "note"]
         lines = [*(line for cause in causes for line in finding_lines(recording, cause)), *notes]
@@ -112,13 +109,13 @@ def _report(suspect: Suspect, verdict: Captured | str, has_scaler: bool) -> None
     warn(f"{culprit} is inf or NaN at step {suspect.step:,}.\n" + textwrap.indent("\n".join(lines), "  "))
 
 
-def _doubts(suspect: Suspect, run: Captured, has_scaler: bool) -> list[str]:
+def _doubts(suspect: Suspect, run: Captured) -> list[str]:
     if not went_bad(run):
         compiled = " The replay is uncompiled, with other dropout masks: try diagnose(compiled=True)."
         return [
             "The replay of this step stayed finite. The cause may lie outside the watched code, or in state or "
             "kernels that do not repeat." + (compiled if run.recording.uses_compile else "")
         ]
-    if not has_scaler and suspect.what == "gradient" and suspect.seed >= 2:
+    if suspect.scale is None and suspect.what == "gradient" and suspect.seed >= 2:
         return [f"The loss was scaled by {suspect.seed:g}. If a GradScaler did that, give it to watch as scaler=."]
     return []

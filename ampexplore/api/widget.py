@@ -15,13 +15,12 @@ from IPython.core.getipython import get_ipython
 from IPython.display import DisplayHandle, display
 
 from .. import progress
-from ..analysis.diff import Side
 from ..model.dtypes import HALVES
 from ..model.recording import MODES, RULES, Settings
 from ..view import assets, payload
 from ..view.findings import shown
 from .captured import Captured
-from .comparison import Diff
+from .diff import Diff, side
 from .outputs import verdict_output
 
 _WAITING = "Waiting for the running cell"
@@ -181,7 +180,7 @@ class Explorer(anywidget.AnyWidget):
             self.result = self.capture.accuracy()
             self._result = {"title": "Accuracy"}  # The viewer lists the sites itself, so that they can be picked.
         elif name == "compare" and self._previous:
-            self.result = Diff(Side(self._previous.recording, "eager"), Side(self._run.recording, "eager"))
+            self.result = Diff(side(self._previous), side(self._run))
             self._result = {"title": "Comparison", "html": self.result._repr_html_()}
         else:
             self.result = self.capture.repair()

@@ -111,3 +111,10 @@ def test_what_cannot_be_done_says_why():
         run.table("dynamo")
     with pytest.raises(ValueError, match="'cuda'"), ax.record(rules="tpu"):
         pass
+
+
+def test_the_summary_starts_with_a_fall_back_to_float32():
+    with ax.record(rules="cuda") as run:
+        torch.nn.Linear(2, 2)(torch.ones(2)).sum().backward()
+    warning = "THIS MAY NOT BE THE RUN THAT YOU MEANT"
+    assert str(run).startswith(warning) and str(run).count(warning) == 1

@@ -240,7 +240,7 @@ def test_a_loop_that_keeps_its_losses_keeps_no_batches():
         losses.append(guard(torch.ones(1, 4)))
         losses[-1].backward()
     gc.collect()
-    assert not any(type(thing) is StepSnapshot and thing._fn is guard._fn for thing in gc.get_objects())
+    assert not any(type(thing) is StepSnapshot and thing._fn is guard._watcher.fn for thing in gc.get_objects())
 
 
 def test_evaluation_is_no_step():

@@ -23,18 +23,18 @@ R = TypeVar("R", bound=Replayed)
 
 @dataclass(slots=True)
 class Suspect:
-    """A step that went non-finite. `seed` is the gradient that its loss was given, of which `scale` is the scaler's."""
+    """A step that went non-finite. `seed` is the gradient that its loss was given, of which `scale` is any scaler's."""
 
     step: int
     snapshot: StepSnapshot
     what: str
     seed: float
-    scale: float
+    scale: float | None
     beside_its_graph: bool
 
     @property
     def may_be_probe(self) -> bool:
-        return self.what == "gradient" and self.scale > 1
+        return self.what == "gradient" and (self.scale or 1) > 1
 
 
 def went_bad(run: Replayed) -> bool:

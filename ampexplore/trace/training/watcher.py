@@ -6,7 +6,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Generic
 
 import torch
@@ -21,24 +21,23 @@ from ..program.names import Names
 from ..program.program import Program
 from ..program.snapshot import BufferCopies, StepSnapshot
 from . import finite_checks
+from .finite_checks import all_finite
 from .suspects import R, Suspect, cause, went_bad
 
 
+@dataclass(eq=False)
 class Watcher(Generic[R]):
     """`capture` runs a program under a title. `report` is given the first fault, with its run or why it has none."""
 
-    def __init__(
-        self,
-        fn: Any,
-        optimizer: Any,
-        scaler: Any,
-        headroom_every: int | None,
-        capture: Callable[[Program, str], R],
-        report: Callable[[Suspect, R | str], None],
-    ) -> None:
-        self._fn, self._optimizer, self._scaler, self._headroom_every = fn, optimizer, scaler, headroom_every
-        self._capture, self._report = capture, report
-        self._plain = request.plain_callable(fn)
+    fn: Any
+    optimizer: Any
+    scaler: Any
+    headroom_every: int | None
+    capture: Callable[[Program, str], R]
+    report: Callable[[Suspect, R | str], None]
+
+    def __post_init__(self) -> None:
+        self._plain = request.plain_callable(self.fn)
         self.title = request.title_of(self._plain)
         self.steps = 0
         self._device, self._is_sharded = "cpu", False
@@ -51,7 +50,7 @@ class Watcher(Generic[R]):
         self.samples: list[headroom.Sample] = []
         self.bad_step: int | None = None
         self.run: R | None = None
-        inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap theirs.
+        inner = getattr(self.optimizer, "optimizer", self.optimizer)  # Accelerate and Lightning wrap theirs.
         if hasattr(inner, "_optimizer_step_pre_hooks"):
             weakref.finalize(self, inner.register_step_pre_hook(_settling(weakref.ref(self))).remove)
 
@@ -72,7 +71,7 @@ class Watcher(Generic[R]):
             self._is_sharded = ranks.is_sharded(names.modules(), self._weights())
             self._marks = self._gradient_marks()
         snapshot = StepSnapshot(self._plain, args, kwargs, self._modules, self._device, self._buffers)
-        if self._headroom_every and (self.steps - 1) % self._headroom_every == 0:
+        if self.headroom_every and (self.steps - 1) % self.headroom_every == 0:
             self._sample(snapshot)
         return snapshot
 
@@ -93,19 +92,17 @@ class Watcher(Generic[R]):
             self._is_sharded |= ranks.is_sharded(self._unnamed, ())
 
         def check_gradients(seed: torch.Tensor) -> None:
-            if self.bad_step is None and not finite_checks.all_finite(
-                w.grad for w in self._weights() if w.grad is not None
-            ):
+            if self.bad_step is None and not all_finite(w.grad for w in self._weights() if w.grad is not None):
                 self._suspect(step, snapshot, "gradient", float(ranks.local(seed).detach().abs()))
 
-        if not finite_checks.all_finite([loss]):
+        if not all_finite([loss]):
             self._suspect(step, snapshot, "loss", math.nan)
             self.settle()
         elif loss.requires_grad:
             finite_checks.after_backward(loss, check_gradients)
 
     def _weights(self) -> list[torch.Tensor]:
-        groups = self._optimizer.param_groups if self._optimizer is not None else ()
+        groups = self.optimizer.param_groups if self.optimizer is not None else ()
         found = [
             *(weight for module in self._modules for weight in module._parameters.values() if weight is not None),
             *(weight for group in groups for weight in group["params"]),
@@ -120,7 +117,7 @@ class Watcher(Generic[R]):
 
     def _suspect(self, step: int, snapshot: StepSnapshot, what: str, seed: float) -> None:
         """This may be within backward, which is no place to run a model. The replay waits for `settle`."""
-        scale = float(self._scaler.get_scale()) if self._scaler is not None else 1.0
+        scale = float(self.scaler.get_scale()) if self.scaler is not None else None
         if not self._is_sharded:
             snapshot.keep_weights(self._weights())
         seed = seed if 0 < seed < math.inf else scale or 1.0
@@ -136,7 +133,7 @@ class Watcher(Generic[R]):
             suspect, verdict = max(verdicts, key=lambda pair: not isinstance(pair[1], str) and went_bad(pair[1]))
             self.bad_step, self._buffers = suspect.step, BufferCopies()
             self.run = None if isinstance(verdict, str) else verdict
-            self._report(suspect, verdict)
+            self.report(suspect, verdict)
 
     def _examine(self, suspect: Suspect) -> R | str | None:
         """A capture, or the reason for having none. None if the step was no fault of this process."""
@@ -149,7 +146,7 @@ class Watcher(Generic[R]):
 
     def _fault_in(self, suspect: Suspect) -> R | None:
         unscaled = None
-        if suspect.may_be_probe:
+        if suspect.scale and suspect.may_be_probe:
             unscaled = self._replay(suspect.snapshot, suspect.step, suspect.seed / suspect.scale)
             if unscaled.exception or not went_bad(unscaled):
                 return None
@@ -167,8 +164,8 @@ class Watcher(Generic[R]):
     def _replay(self, snapshot: StepSnapshot, step: int, loss_scale: float, loss: Any = finite_checks.loss_in) -> R:
         if self._is_sharded:
             raise ranks.sharded_refusal()
-        program = snapshot.program(loss, loss_scale, was_compiled=self._plain is not self._fn)
-        run = self._capture(program, f"{self.title} at step {step:,}")
+        program = snapshot.program(loss, loss_scale, was_compiled=self._plain is not self.fn)
+        run = self.capture(program, f"{self.title} at step {step:,}")
         if isinstance(run.exception, ranks.NeedsOtherRanks):
             raise run.exception
         return run
@@ -180,7 +177,7 @@ class Watcher(Generic[R]):
         try:
             run = self._replay(snapshot, self.steps - 1, 1.0, loss=lambda _: torch.empty(()))  # It needs no gradient.
         except ranks.NeedsOtherRanks as refusal:
-            self._headroom_every = 0
+            self.headroom_every = 0
             warn(f"headroom is not sampled. {refusal}")
         else:
             self.samples += headroom.sample(run.recording.stages["eager"], self.steps - 1)
