@@ -1,6 +1,6 @@
 """Reads autocast's lists from the installed torch, for any device, present or not.
 
-Each op that has an autocast kernel is called on stand-in tensors that claim to be on the device.
+Each op that has an autocast kernel is called on probe tensors that claim to be on the device.
 What the kernel passes on tells which list the op is on.
 """
 
@@ -66,7 +66,7 @@ class _PassedOn(Exception):
         self.dtypes = [a for a in (*args, *kwargs.values()) if isinstance(a, torch.dtype)]
 
 
-class _StandIn(torch.Tensor):
+class _Probe(torch.Tensor):
     """A tensor with no data that can be cast, and stops the first other op that it meets."""
 
     claimed: torch.device
@@ -75,9 +75,7 @@ class _StandIn(torch.Tensor):
     @staticmethod
     def on(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
         meta = torch.empty(2, 2, dtype=dtype, device="meta")
-        tensor = torch.Tensor._make_subclass(
-            _StandIn, meta, False, dispatch_device=True, device_for_backend_keys=device
-        )
+        tensor = torch.Tensor._make_subclass(_Probe, meta, False, dispatch_device=True, device_for_backend_keys=device)
         tensor.claimed = device
         return tensor
 
@@ -131,13 +129,13 @@ def _pass_through(
 
     def dummy(kind: Any) -> Any:
         if isinstance(kind, torch.TensorType):
-            return _StandIn.on(torch.device(device, 0), upcoming.pop() if upcoming else rest)
+            return _Probe.on(torch.device(device, 0), upcoming.pop() if upcoming else rest)
         if isinstance(kind, torch.ListType):
             return [dummy(kind.getElementType()) for _ in range(2)]
         return {"int": 1, "SymInt": 1, "float": 1.0, "number": 1, "bool": False, "str": ""}.get(str(kind))
 
     before = torch.get_autocast_dtype(device)
-    # Under inference mode composite ops reach the stand-in whole. The guard restores autocast's flag.
+    # Under inference mode composite ops reach the probe whole. The guard restores autocast's flag.
     with C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode():
         required = [a for a in op._schema.arguments if not a.has_default_value()]
         args = [dummy(a.type) for a in required if not a.kwarg_only]

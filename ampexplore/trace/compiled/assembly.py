@@ -11,7 +11,7 @@ from ...model.graph import Node, Stage
 from ...model.recording import Recording
 from .aot_reader import BackwardReader, ForwardReader
 from .compilation import Compilation
-from .compiled_autograd_reader import CompiledAutogradReader, StepReader
+from .compiled_autograd_reader import CompiledAutogradReader, EngineReader
 from .dynamo_reader import DynamoReader
 from .fx_reader import GraphReader
 
@@ -118,9 +118,11 @@ class Assembly:
         if failure:
             culprit = next((node.id for node in stage.nodes if node.error), None)
             stage.status, stage.failure = "failed", replace(failure, node_id=culprit)
-            stage.notes += ["The graphs that were traced before the error are shown."] * _has_ops(stage)
+            if _has_ops(stage):
+                stage.notes.append("The graphs that were traced before the error are shown.")
         elif _has_ops(stage):
-            stage.notes += [f"Ops that ran outside these graphs, eagerly: {loose:,}."] * bool(loose)
+            if loose:
+                stage.notes.append(f"Ops that ran outside these graphs, eagerly: {loose:,}.")
         elif stage.name == "aot_backward" and _has_ops(self.stages[1]):
             stage.status = "empty"
             stage.notes.append("No compiled op needs a gradient, so AOTAutograd made no backward graph.")
@@ -143,8 +145,10 @@ class BackwardAssembly(Assembly):
 
     def _read(self) -> list[GraphReader]:
         dynamo, lowered = self.stages
-        graphs, origins = self._compilation.graphs, self._compilation.origins
-        traced = [StepReader(dynamo, graph, index, self._recording, origins) for index, graph in enumerate(graphs)]
+        graphs, autograd_nodes = self._compilation.graphs, self._compilation.autograd_nodes
+        traced = [
+            EngineReader(dynamo, graph, index, self._recording, autograd_nodes) for index, graph in enumerate(graphs)
+        ]
         return [*traced, *(CompiledAutogradReader(lowered, r.graph.forward, r) for r in traced if r.graph.forward)]
 
     def _link(self) -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._dynamo import compiled_autograd, exc, symbolic_convert
+from torch._dynamo import compiled_autograd, exc
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.output_graph import exceptions_allowed_to_be_fallback
 from torch._dynamo.utils import get_current_node
@@ -25,7 +25,7 @@ from ..autocast.kernels import AutocastOp
 from ..internals import dynamo_tables, frames
 from ..internals.compat import HAS_ISOLATE_RECOMPILES, C
 from ..internals.dynamo_isolation import compiling_apart
-from ..internals.hook_points import patched
+from ..internals.hook_points import COMPILED_FRAME, MODULE_FRAME, hook, patched
 from ..internals.keys import Caller
 from ..internals.ops import Args, Kwargs, Op, describe, tensors_among
 from ..program.dispatch import TransparentDispatchMode
@@ -69,7 +69,9 @@ def compiling(program: Program, progress: Callable[[str], None], with_inductor: 
         run = Run(program, *isolation)
         backend = Backend(run, progress, with_inductor)
         run.kernels.watch = backend.marking
-        with backend.noting_breaks(), provenance.lines_of_exec():
+        with ExitStack() as stack:
+            hook(stack, "torch._dynamo.symbolic_convert.InstructionTranslatorBase.log_graph_break")(backend.note_break)
+            provenance.keep_lines_of_exec(stack)
             yield backend
 
 
@@ -153,7 +155,8 @@ class Backend(TransparentDispatchMode):
             return make_boxed_func(_Stepper(lowered, self.result).run)
 
         try:
-            with provenance.handed_on():
+            with ExitStack() as stack:
+                provenance.hand_lines_on(stack)
                 runnable = (inductor.lower if self._with_inductor else self._lower)(module, inputs, keep)
         except (exc.RestartAnalysis, *exceptions_allowed_to_be_fallback):
             raise  # Dynamo's own control flow.
@@ -196,7 +199,7 @@ class Backend(TransparentDispatchMode):
             if frame.f_code is Run.attempt.__code__:
                 break
             stack.append((frame.f_code.co_filename, frame.f_lineno))
-            if frame.f_code.co_name == "_call_impl" and isinstance(frame.f_locals.get("self"), nn.Module):
+            if frame.f_code.co_name == MODULE_FRAME and isinstance(frame.f_locals.get("self"), nn.Module):
                 running.append(frame.f_locals["self"])
         wrapper = torch._dynamo.OptimizedModule
         flat = [item for given in inputs for item in (given if isinstance(given, list) else [given])]
@@ -228,20 +231,14 @@ class Backend(TransparentDispatchMode):
             awaited = 0 if kind == "op" else awaited - casts
             node.meta[MARK] = AutocastMark(listed.op, listed.policy, dtype, casts)
 
-    def noting_breaks(self) -> Any:
-        translator = symbolic_convert.InstructionTranslatorBase
-        log = translator.log_graph_break
-
-        def log_graph_break(*args: Any, **kwargs: Any) -> Any:
-            if (error := kwargs.get("exc")) is not None:
-                found = GraphBreak(break_reason(str(error)), traced_site(error) or self._program.site)
-                if found not in self.result.breaks:
-                    self.result.breaks.append(found)
-            return log(*args, **kwargs)
-
-        return patched(translator, "log_graph_break", log_graph_break)
+    def note_break(self, log: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (error := kwargs.get("exc")) is not None:
+            found = GraphBreak(break_reason(str(error)), traced_site(error) or self._program.site)
+            if found not in self.result.breaks:
+                self.result.breaks.append(found)
+        return log(*args, **kwargs)
 
 
 def _in_compiled_region() -> bool:
     """The loss that the capture adds is outside torch.compile, as it would be for the user."""
-    return any(frame.f_code.co_name == "compile_wrapper" for frame in frames.outward(sys._getframe()))
+    return any(frame.f_code.co_name == COMPILED_FRAME for frame in frames.outward(sys._getframe()))

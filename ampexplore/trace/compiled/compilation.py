@@ -22,7 +22,7 @@ class AutocastMark:
     casts: bool
 
 
-class Origin(NamedTuple):
+class AutogradNode(NamedTuple):
     """The autograd node that a line of compiled autograd's code belongs to, and its eager forward op."""
 
     file: str
@@ -61,5 +61,5 @@ class Compilation:
     raised: dict[int, fx.Node] = field(default_factory=dict)  # By the id of the exception.
     failed_node: fx.Node | None = None
     real_dtypes: dict[fx.Node, list[str]] = field(default_factory=dict)  # Where tracing had others.
-    origins: dict[tuple[str, int], Origin] = field(default_factory=dict)  # By file and line.
+    autograd_nodes: dict[tuple[str, int], AutogradNode] = field(default_factory=dict)  # By file and line.
     loose_ops: int = 0

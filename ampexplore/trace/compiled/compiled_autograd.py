@@ -17,11 +17,11 @@ from ...model.graph import Failure
 from ..eager.collectors.steps import outline
 from ..internals.compat import C
 from ..internals.control_flow import compiling_for_torch
-from ..internals.hook_points import patched
+from ..internals.hook_points import hook, replace
 from ..program.program import Program
 from ..program.run import steps_behind
 from .backend import Backend, compiling
-from .compilation import Compilation, Origin
+from .compilation import AutogradNode, Compilation
 
 NOTE = "Forward ran eagerly. Compiled autograd captured its backward, shown here as ATen ops."
 
@@ -37,10 +37,10 @@ def compile_backward(program: Program, progress: Callable[[str], None]) -> Compi
         # Its cache can only be cleared whole, so where the user has entries, ours stay, out of their reach.
         if cache.is_cache_empty():
             stack.callback(cache.clear_cache)
-        engine = _Engine(backend, torch.autograd._engine_run_backward)
+        engine = _Engine(backend)
         stack.callback(engine.lent.clear)
-        stack.enter_context(patched(compiled_autograd, "COMPILE_COUNTER", _copy_of(compiled_autograd.COMPILE_COUNTER)))
-        stack.enter_context(patched(torch.autograd, "_engine_run_backward", engine.run))
+        replace(stack, "torch._dynamo.compiled_autograd.COMPILE_COUNTER", _copy_of(compiled_autograd.COMPILE_COUNTER))
+        hook(stack, "torch.autograd._engine_run_backward")(engine.run)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         compiling_for_torch(stack, nullcontext)
         backend.note(backend.run.step(program.fn, "train", backend))
@@ -52,17 +52,17 @@ def _copy_of(counter: Any) -> Any:
 
 
 class _Engine:
-    """Stands in for autograd's engine."""
+    """Runs autograd's engine under compiled autograd."""
 
-    def __init__(self, backend: Backend, stock: Callable[..., Any]) -> None:
-        self._backend, self._stock = backend, stock
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
         self._times: Counter[tuple[str, ...]] = Counter()
         self._is_running = False
         self.lent: list[Callable[..., Any]] = []
 
-    def run(self, roots: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(self, stock: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_running or not self._backend.is_active_here():
-            return self._stock(roots, *args, **kwargs)
+            return stock(roots, *args, **kwargs)
         forward_ids = self._forward_ids(steps_behind(roots))
         self._is_running = True
         with ExitStack() as stack:
@@ -73,7 +73,7 @@ class _Engine:
             stack.enter_context(self._backend.in_charge())
             compiler = self._lent(lambda module: self._compile(module, order, forward_ids))
             stack.enter_context(compiled_autograd._enable(compiler, dynamic=False))
-            return self._stock(roots, *args, **kwargs)
+            return stock(roots, *args, **kwargs)
 
     def _forward_ids(self, steps: list[Any]) -> dict[Any, str | None]:
         """The eager stage has met the same autograd graph, unless the code took another path."""
@@ -93,7 +93,9 @@ class _Engine:
             if call := calls.get(line.strip().partition(" ")[0]):
                 name, index = call
                 forward_id = ids.get(order[index]) if fits else None
-                self._backend.result.origins[file, number] = Origin(file, index, name.rpartition("::")[2], forward_id)
+                self._backend.result.autograd_nodes[file, number] = AutogradNode(
+                    file, index, name.rpartition("::")[2], forward_id
+                )
         compiled = self._backend.compiled(module)
 
         def watched(*args: Any) -> Any:
@@ -103,7 +105,7 @@ class _Engine:
         return self._lent(watched)
 
     def _lent(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A stand-in for torch's cache to hold, through which it cannot keep the model alive."""
+        """A proxy for torch's cache to hold, through which it cannot keep the model alive."""
         functions, index = self.lent, len(self.lent)
         functions.append(function)
         return lambda *args: functions[index](*args)
@@ -139,5 +141,6 @@ def _capture_order(roots: Any) -> list[Any]:
         order.append(ready.pop())
         for node in earlier(order[-1]):
             awaited[node] -= 1
-            ready += [node] * (awaited[node] == 0)
+            if awaited[node] == 0:
+                ready.append(node)
     return order

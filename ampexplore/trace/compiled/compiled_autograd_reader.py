@@ -11,11 +11,11 @@ from ...model.graph import GRADIENT_STORE, GRADIENT_SUM, Call, Node, Phase, Stag
 from ...model.recording import Recording
 from . import fx_nodes
 from .aot_reader import ForwardReader
-from .compilation import CompiledGraph, Origin
+from .compilation import AutogradNode, CompiledGraph
 from .dynamo_reader import DynamoReader
 
 
-class StepReader(DynamoReader):
+class EngineReader(DynamoReader):
     """Dynamo's trace of the engine's work. `forward_ids` leads from each call to its eager forward op."""
 
     def __init__(
@@ -24,18 +24,18 @@ class StepReader(DynamoReader):
         graph: CompiledGraph,
         index: int,
         recording: Recording,
-        origins: dict[tuple[str, int], Origin],
+        autograd_nodes: dict[tuple[str, int], AutogradNode],
     ) -> None:
-        self._recording, self._origins = recording, origins
-        self._step_calls: dict[Origin | None, Call] = {}
+        self._recording, self._autograd_nodes = recording, autograd_nodes
+        self._engine_calls: dict[AutogradNode | None, Call] = {}
         self.forward_ids: dict[Call, str | None] = {}
         super().__init__(stage, graph, index, recording.settings, {})
 
     def call_of(self, node: fx.Node) -> Call:
         # After a graph break in a custom backward, the engine's frame is a real one around the graph.
         places = (*fx_nodes.stack_of(node), *self.graph.stack)
-        origin = next((self._origins[place] for place in places if place in self._origins), None)
-        forward = self._recording.by_id.get(origin.forward_id or "") if origin else None
+        owner = next((self._autograd_nodes[place] for place in places if place in self._autograd_nodes), None)
+        forward = self._recording.by_id.get(owner.forward_id or "") if owner else None
         scope = forward.call.scope if forward else None
         site, user_site = fx_nodes.sites(node)
         if site:
@@ -43,11 +43,11 @@ class StepReader(DynamoReader):
             call.names_dtype = fx_nodes.names_dtype(node)
         elif node.target is torch.add:
             return engine_call(GRADIENT_SUM, forward, self.index)
-        elif origin and origin.name == GRADIENT_STORE and origin not in self._step_calls:
-            call = self._step_calls[origin] = self._storing_call(node)
+        elif owner and owner.name == GRADIENT_STORE and owner not in self._engine_calls:
+            call = self._engine_calls[owner] = self._storing_call(node)
         else:
-            name = origin.name if origin else fx_nodes.written_name(node)
-            call = self._step_calls.setdefault(origin, engine_call(name, forward, self.index))
+            name = owner.name if owner else fx_nodes.written_name(node)
+            call = self._engine_calls.setdefault(owner, engine_call(name, forward, self.index))
         self.forward_ids[call] = forward.id if forward else None
         return call
 
@@ -61,14 +61,14 @@ class StepReader(DynamoReader):
 class CompiledAutogradReader(ForwardReader):
     """What AOTAutograd makes of that trace: ATen ops, with autocast's casts."""
 
-    dynamo: StepReader
+    dynamo: EngineReader
 
-    def __init__(self, stage: Stage, module: fx.GraphModule, dynamo: StepReader) -> None:
+    def __init__(self, stage: Stage, module: fx.GraphModule, dynamo: EngineReader) -> None:
         super().__init__(stage, module, dynamo)
         checks = {node for source, node in dynamo.nodes.items() if fx_nodes.written_name(source) == "validate_outputs"}
-        for node, origin in self.sources.items():
-            node.forward_id = dynamo.forward_ids.get(origin.call)
-            if node.kind == "cast" and not node.reason and (origin in checks or node.call.name.startswith("ToCopy")):
+        for node, traced in self.sources.items():
+            node.forward_id = dynamo.forward_ids.get(traced.call)
+            if node.kind == "cast" and not node.reason and (traced in checks or node.call.name.startswith("ToCopy")):
                 node.reason = "autograd"
 
     @property

@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 from torch import fx
 from torch._dynamo import output_graph
 
-from ..internals.hook_points import patched
+from ..internals.hook_points import hook, replace
 
 _WHERE_FROM = ("from_node", "stack_trace", "seq_nr", "is_gradient_acc")
 
 
-def lines_of_exec() -> AbstractContextManager[None]:
+def keep_lines_of_exec(stack: ExitStack) -> None:
     """Dynamo leaves the code of `exec` and `python -c` out of its stack traces."""
-    hidden = getattr(output_graph, "uninteresting_files", None)
-    if hidden is None:
-        return nullcontext()
-    files = hidden() - {"<string>"}
-    return patched(output_graph, "uninteresting_files", lambda: files)
+    if hidden := getattr(output_graph, "uninteresting_files", None):
+        files = hidden() - {"<string>"}
+        replace(stack, "torch._dynamo.output_graph.uninteresting_files", lambda: files)
 
 
-def handed_on() -> AbstractContextManager[None]:
+def hand_lines_on(stack: ExitStack) -> None:
     """A node that a graph pass puts in place of another gets its line. The graphs are as they would be."""
-    stock = fx.Node.replace_all_uses_with
 
-    def replace_all_uses_with(old: fx.Node, new: fx.Node, *args: Any, **kwargs: Any) -> Any:
+    @hook(stack, "torch.fx.Node.replace_all_uses_with")
+    def replace_all_uses_with(stock: Any, old: fx.Node, new: fx.Node, *args: Any, **kwargs: Any) -> Any:
         users = stock(old, new, *args, **kwargs)
         waiting = [new] if isinstance(new, fx.Node) and old.meta.get("stack_trace") else []
         for node in waiting:
@@ -34,5 +32,3 @@ def handed_on() -> AbstractContextManager[None]:
                 node.meta.update((key, old.meta[key]) for key in _WHERE_FROM if key in old.meta)
                 waiting += node.all_input_nodes
         return users
-
-    return patched(fx.Node, "replace_all_uses_with", replace_all_uses_with)

@@ -12,36 +12,40 @@ from typing import Any
 import torch
 
 from ...model.dtypes import HALVES
-from ...model.graph import Failure, Stage
+from ...model.graph import Failure, Scope, Stage
 from ...model.recording import Recording
-from ..internals import dynamo_tables, frames
+from ..internals import dynamo_tables, frames, hook_points
 from ..internals.control_flow import compiling_for_torch
 from ..internals.dispatcher import unobserved
-from ..internals.hook_points import patched
 from ..program.program import Program
 from ..program.run import Outcome, Run
 from . import provisional
 from .arguments import keep_beside
 from .calls import is_optimizer_code
+from .collectors.autocast import AutocastCollector
 from .collectors.base import Collector
 from .collectors.cuda_kernels import CudaKernelsCollector
 from .collectors.distributed import DistributedCollector
-from .collectors.evidence import EvidenceCollector
+from .collectors.events import EventCollector
 from .collectors.limits import LimitsCollector
+from .collectors.numbers import NumberCollector
 from .collectors.saved import SavedCollector
 from .collectors.scaler import ScalerCollector
 from .collectors.steps import StepCollector
 from .function_mode import CallMode
-from .hooks import Hooks
+from .module_hooks import hook_compiled, hook_modules
 from .naming import name_everything
+from .optimizer_hooks import hook_optimizers, hook_scalers
 from .paths import path_notes
 from .recorder import Recorder
 
 COLLECTORS = (
+    AutocastCollector,
     CudaKernelsCollector,
     DistributedCollector,
-    EvidenceCollector,
+    EventCollector,
     LimitsCollector,
+    NumberCollector,
     SavedCollector,
     ScalerCollector,
     StepCollector,
@@ -52,7 +56,8 @@ def trace_eager(program: Program, recording: Recording, *further: Callable[..., 
     with program.isolated() as isolation:
         run = Run(program, *isolation)
         observer = EagerObserver(run, recording, *further)
-        with observer.hooks():
+        with ExitStack() as stack:
+            observer.hook(stack)
             outcome = run.step(program.fn, program.settings.mode, observer)
         if outcome.exception and (refusal := frames.lacking_in_torch("capture()", outcome.exception)):
             raise refusal from outcome.exception
@@ -69,7 +74,7 @@ class EagerObserver:
         self._collectors = self._recorder.collectors = [
             kind(run, self._recorder, recording) for kind in (*COLLECTORS, *further)
         ]
-        self._hooks = Hooks(self._recorder, recording)
+        self._modules: dict[Scope, torch.nn.Module] = {}
 
     def is_active_here(self) -> bool:
         return self._recorder.is_active_here()
@@ -90,16 +95,21 @@ class EagerObserver:
             with self._mode.present():
                 yield
 
-    @contextmanager
-    def hooks(self) -> Iterator[None]:
+    def hook(self, stack: ExitStack) -> None:
+        """Hooks are process-wide, so each asks whether the recorder is active on its thread."""
         dynamo_tables.fill_before_patching()
-        with ExitStack() as stack:
-            stack.enter_context(patched(torch.overrides, "has_torch_function", self._mode.has_other_overrides))
-            compiling_for_torch(stack, self._mode.absent)
-            self._hooks.install(stack)
-            for collector in self._collectors:
-                collector.hook(stack)
-            yield
+        hook_points.replace(stack, "torch.overrides.has_torch_function", self._mode.has_other_overrides)
+        compiling_for_torch(stack, self._mode.absent)
+        hook_modules(stack, self._recorder, self._modules)
+        hook_compiled(stack, self._recorder, self._recording)
+        hook_optimizers(stack, self._recorder)
+        hook_scalers(stack, self._recorder)
+        with self._recorder.optional("Showing custom Functions as groups"):
+            from .functions import hook_functions
+
+            hook_functions(stack, self._recorder)
+        for collector in self._collectors:
+            collector.hook(stack)
 
     def stage(self, outcome: Outcome) -> Stage:
         recorder = self._recorder
@@ -121,18 +131,10 @@ class EagerObserver:
             stage.notes.append(
                 f"Recording stopped at {len(stage.nodes):,} ops; {recorder.unrecorded:,} more ran unrecorded."
             )
-        program = self._run.program
-        name_everything(recorder, program.names, self._hooks.modules)
-        settings = program.settings
+        program, settings = self._run.program, self._run.program.settings
+        name_everything(recorder, program.names, self._modules)
         if not settings.autocast and (dtype := _half_in_use(stage)):
             self._recording.settings = replace(settings, dtype=dtype)
-        for device, site in self._hooks.idle_regions.items():
-            place = f" at {frames.label(site.file)}:{site.line}" if site else ""
-            hint = f" rules={device!r} imitates that device." if settings.device == "cpu" else ""
-            stage.notes.append(
-                f"The autocast region{place} is for {device}, and does nothing to tensors on "
-                f"{settings.device}.{hint if device in ('cuda', 'xpu', 'mps') else ''}"
-            )
         if self._mode.initialised_lazy_module:
             stage.notes.append("A lazy module made its weights during this run, and keeps them.")
         if self._recording.uses_compile and settings.recorded:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache
 
-from torch._dynamo import trace_rules
 from torch._functorch import config as aot_config
 
 from ...errors import resting_on_torch
 from ..internals.dynamo_tables import fill_before_patching
-from ..internals.hook_points import patched
+from ..internals.hook_points import replace
 from .remarks import Remarks
 
 emulated_devices: dict[str, Remarks] = {}
@@ -51,9 +50,9 @@ def _without_autograd_cache(device: str) -> AbstractContextManager[None]:
 
 
 def _keep_dynamos_tables(stack: ExitStack) -> None:
-    """`init_process_group` empties them, and they would be filled again with our stand-ins."""
+    """`init_process_group` empties them, and they would be filled again with our patches."""
     fill_before_patching.cache_clear()
     fill_before_patching()
     for name in ("get_torch_obj_rule_map", "get_tensor_method"):
-        if table := getattr(trace_rules, name, None):
-            stack.enter_context(patched(table, "cache_clear", lambda: None))
+        with suppress(AttributeError):
+            replace(stack, f"torch._dynamo.trace_rules.{name}.cache_clear", lambda: None)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
-from ..internals.hook_points import patched
+from ..internals.hook_points import hook
 from .remarks import Remarks, asking_frame, site_of
 
 _BACKENDS = {"cuda": "nccl", "xpu": "xccl"}
@@ -35,20 +34,13 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
         arguments.pop("device_ids", None)
         arguments.pop("output_device", None)
 
-    for owner, name, change in (
-        (dist, "init_process_group", over_gloo),
-        (dist, "new_group", over_gloo),
-        (dist, "barrier", without_devices),
-        (DistributedDataParallel, "__init__", without_devices),
-    ):
-        stack.enter_context(patched(owner, name, _changing(getattr(owner, name), change)))
+    hook(stack, "torch.distributed.init_process_group")(partial(_call_changed, over_gloo))
+    hook(stack, "torch.distributed.new_group")(partial(_call_changed, over_gloo))
+    hook(stack, "torch.distributed.barrier")(partial(_call_changed, without_devices))
+    hook(stack, "torch.nn.parallel.DistributedDataParallel.__init__")(partial(_call_changed, without_devices))
 
 
-def _changing(stock: Any, change: Callable[[dict[str, Any]], None]) -> Any:
-    @functools.wraps(stock)
-    def changed(*args: Any, **kwargs: Any) -> Any:
-        bound = inspect.signature(stock).bind(*args, **kwargs)
-        change(bound.arguments)
-        return stock(*bound.args, **bound.kwargs)
-
-    return changed
+def _call_changed(change: Callable[[dict[str, Any]], None], stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    bound = inspect.signature(stock).bind(*args, **kwargs)
+    change(bound.arguments)
+    return stock(*bound.args, **bound.kwargs)

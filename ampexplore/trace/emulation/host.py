@@ -28,7 +28,7 @@ from .remarks import Remarks, asking_frame, line_matches, site_of
 _T: Any = torch.Tensor
 _DEVICE_OF, _SET_DATA = _T.device.__get__, _T.data.__set__
 # They are equal, and are told apart by identity: what `.device` gives for a tensor of either kind.
-_HOST, _STANDING_IN = torch.device("cpu"), torch.device("cpu")
+_HOST, _EMULATED = torch.device("cpu"), torch.device("cpu")
 _SPELT_OUT = re.compile(r"""(\(|,|device\s*=)\s*["']cpu["']\s*[,)]""")
 _MODULES = "nn/modules/", "nn/utils/rnn.py"
 
@@ -86,7 +86,7 @@ class Host:
         return self._is_host(place) if isinstance(place, (str, int, torch.device)) else None
 
     def _is_host(self, place: Any) -> bool:
-        if place is _HOST or place is _STANDING_IN:
+        if place is _HOST or place is _EMULATED:
             return place is _HOST
         if type(place) is int or str(place).startswith(self._device):
             self._remarks.placement.reached_device = True
@@ -99,7 +99,7 @@ class Host:
             return device
         if func is torch.device:
             return _HOST if self._is_host(device) else device
-        return _HOST if self.holds(args[0]) else _STANDING_IN
+        return _HOST if self.holds(args[0]) else _EMULATED
 
     def _parsed(self, parts: tuple[Any, ...], place: Any) -> tuple[Any, ...]:
         """`Module.to` asks this first."""
@@ -108,10 +108,10 @@ class Host:
         if self.holds(place) or (not isinstance(place, torch.Tensor) and self._is_host(place)):
             return _HOST, *parts[1:]
         frame = asking_frame(*_MODULES)
-        is_chosen = isinstance(place, (str, torch.device)) and str(place) == "cpu" and place is not _STANDING_IN
+        is_chosen = isinstance(place, (str, torch.device)) and str(place) == "cpu" and place is not _EMULATED
         if is_chosen and frame and frames.owner(frame.f_code.co_filename) == "library":
             self._remarks.placement.chose_cpu = site_of(frame)
-        return _STANDING_IN, *parts[1:]
+        return _EMULATED, *parts[1:]
 
     def _computes_here(self, operands: list[torch.Tensor]) -> bool:
         """A GPU's op may take scalars, indices and lengths from the CPU."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 import sys
 import weakref
@@ -10,13 +9,12 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.amp import autocast_mode
 
 from ..internals import frames
 from ..internals.compat import never_compile
-from ..internals.hook_points import patched
-from . import origins
+from ..internals.hook_points import AUTOCAST_FRAME, hook
 from .remarks import Remarks, asking_frame, line_matches, site_of
+from .source_arguments import UNKNOWN, of_decorator, of_stored
 
 _AUTOCAST_FILES = ("amp/autocast_mode.py", "cuda/amp/", "cpu/amp/")
 _FOR_THE_CPU = re.compile(r"""autocast\(\s*(device_type\s*=\s*)?["']cpu["']|cpu\.amp\.autocast""")
@@ -26,13 +24,11 @@ _meant_on: weakref.WeakKeyDictionary[Any, bool | None] = weakref.WeakKeyDictiona
 
 
 def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
-    region = torch.autocast
-    init, enter, leave, cast = region.__init__, region.__enter__, region.__exit__, autocast_mode._cast
     turns_itself_off = device == "cuda" and torch.cuda.amp.common.amp_definitely_not_available()
 
-    @functools.wraps(init)
+    @hook(stack, "torch.autocast.__init__")
     def init_anywhere(
-        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
+        init: Any, self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
     ) -> None:
         # Only CUDA takes any dtype, such as float32. Its regions may be named by `x.device.type`.
         is_ours = device_type == device or (device_type, device) == ("cpu", "cuda")
@@ -73,21 +69,24 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
             torch.set_autocast_enabled(other, torch.is_autocast_enabled(source))
             torch.set_autocast_dtype(other, torch.get_autocast_dtype(source))
 
-    def enter_both(self: Any) -> Any:
+    @hook(stack, "torch.autocast.__enter__")
+    def enter_both(enter: Any, self: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             look_at(self)
         enter(self)
         mirror(self.device)
         return self
 
-    def leave_both(self: Any, *exception: Any) -> Any:
+    @hook(stack, "torch.autocast.__exit__")
+    def leave_both(leave: Any, self: Any, *exception: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             remarks.placement.cpu_regions.discard(id(self))
         swallowed = leave(self, *exception)
         mirror(self.device)
         return swallowed
 
-    def cast_inputs(value: Any, device_type: str, dtype: torch.dtype) -> Any:
+    @hook(stack, "torch.amp.autocast_mode._cast")
+    def cast_inputs(cast: Any, value: Any, device_type: str, dtype: torch.dtype) -> Any:
         return cast(value, "cpu" if device_type == device else device_type, dtype)
 
     for function in (init_anywhere, enter_both, leave_both):
@@ -95,10 +94,6 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
     for known in list(_meant_on):  # Dynamo reads a region without entering it.
         if known.device == device:
             turn_back_on(known)
-    stack.enter_context(patched(region, "__init__", init_anywhere))
-    stack.enter_context(patched(region, "__enter__", enter_both))
-    stack.enter_context(patched(region, "__exit__", leave_both))
-    stack.enter_context(patched(autocast_mode, "_cast", cast_inputs))
     stack.callback(torch.set_autocast_enabled, "cpu", torch.is_autocast_enabled("cpu"))
     stack.callback(torch.set_autocast_dtype, "cpu", torch.get_autocast_dtype("cpu"))
     mirror(device)
@@ -106,10 +101,10 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
 
 def _was_asked_to_be_on(region: Any) -> bool | None:
     caller = next(f for f in frames.outward(sys._getframe()) if _is_outside_regions(f.f_code))
-    decorated = caller.f_locals.get("func") if caller.f_code.co_name == "decorate_autocast" else None
-    arguments = origins.of_decorator(decorated, torch.autocast) or origins.of_stored(torch.autocast, region) or {}
-    enabled = arguments.get("enabled", origins.UNKNOWN)
-    return None if enabled is origins.UNKNOWN else bool(enabled)
+    decorated = caller.f_locals.get("func") if caller.f_code.co_name == AUTOCAST_FRAME else None
+    arguments = of_decorator(decorated, torch.autocast) or of_stored(torch.autocast, region) or {}
+    enabled = arguments.get("enabled", UNKNOWN)
+    return None if enabled is UNKNOWN else bool(enabled)
 
 
 def _is_outside_regions(code: Any) -> bool:

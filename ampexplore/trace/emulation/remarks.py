@@ -1,4 +1,4 @@
-"""What the stand-in could not honour, by the line that asked for it."""
+"""What the emulation could not honour, by the line that asked for it."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Remarks:
 
 
 def asking_frame(*through: str) -> FrameType | None:
-    """The frame that called into the stand-in, unless it is torch's. `through` are torch's files to look past."""
+    """The frame that called into the emulation, unless it is torch's. `through` are torch's files to look past."""
     for frame in frames.outward(sys._getframe(1)):
         file = frame.f_code.co_filename
         kind = frames.owner(file)

@@ -17,7 +17,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from ...model.graph import Site
 from ..internals import frames
 from ..internals.compat import never_compile
-from ..internals.hook_points import patched
+from ..internals.hook_points import ABSENT, replace, wrap
 from .libraries import Libraries
 from .remarks import Remarks
 
@@ -91,15 +91,15 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
     module = torch.get_device_module(device)
     # These make tensors without passing through a mode.
     for name in (f"{kind}Tensor" for kind in _LEGACY_TYPES if hasattr(module, f"{kind}Tensor")):
-        stack.enter_context(patched(module, name, getattr(torch, name)))
+        replace(stack, f"torch.{device}.{name}", getattr(torch, name))
     if module.is_available():
         return
-    is_installed = [True]  # A module imported meanwhile may keep a stand-in for good.
+    is_installed = [True]  # A module imported meanwhile may keep one of our functions for good.
     stack.callback(is_installed.clear)
     libraries = Libraries(stack, device)
     presence = _PRESENCE | {"current_accelerator": _always(torch.device(device))}
 
-    def answering(home: str, name: str, stock: Any, answer: Callable[..., Any]) -> Any:
+    def answering(home: str, name: str, answer: Callable[..., Any], stock: Any) -> Any:
         @torch.compiler.assume_constant_result
         def is_answered() -> bool:
             site, asker, frame = _caller()
@@ -110,26 +110,26 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
                 remarks.add(f"{home}.{name}() at {{where}} got a made-up answer.", site)
             return owner == "user" or name not in presence or libraries.may_believe(asker, frame)
 
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
+        def emulated(*args: Any, **kwargs: Any) -> Any:
             return (answer if is_answered() else stock)(*args, **kwargs)
 
-        never_compile(stand_in)
-        return functools.update_wrapper(stand_in, stock, assigned=("__doc__",))
+        never_compile(emulated)
+        return functools.update_wrapper(emulated, stock, assigned=("__doc__",))
 
     for home in filter(None, (module, getattr(module, "random", None), torch.accelerator)):
         for name, answer in (presence | _HARMLESS | _MADE_UP).items():
-            if stock := getattr(home, name, None):
-                stack.enter_context(patched(home, name, answering(home.__name__, name, stock, answer)))
+            if hasattr(home, name):
+                wrap(stack, f"{home.__name__}.{name}", functools.partial(answering, home.__name__, name, answer))
     for name, kind in (("Stream", _Stream), ("Event", _Event), ("device", _Stream)):
         if hasattr(module, name):
-            stack.enter_context(patched(module, name, kind))
-    stack.enter_context(patched(torch.Tensor, "record_stream", _always(None)))
+            replace(stack, f"torch.{device}.{name}", kind)
+    replace(stack, "torch.Tensor.record_stream", _always(None))
     if device == "cuda":
         for name in ("range_push", "range_pop", "mark"):
-            stack.enter_context(patched(torch.cuda.nvtx, name, _always(0)))
+            replace(stack, f"torch.cuda.nvtx.{name}", _always(0))
         if torch.version.cuda is None:
-            stack.enter_context(patched(torch.version, "__getattr__", _cuda_version))
-            stack.callback(setattr, torch.version, "cuda", vars(torch.version).pop("cuda"))
+            replace(stack, "torch.version.__getattr__", _cuda_version)
+            replace(stack, "torch.version.cuda", ABSENT)
 
 
 def _cuda_version(name: str) -> str | None:
@@ -144,7 +144,7 @@ never_compile(_cuda_version)
 
 
 def _caller() -> tuple[Site, str, FrameType | None]:
-    """The line that calls a stand-in, its module, and its frame if Python is running it rather than dynamo."""
+    """The line that calls an emulated function, its module, and its frame unless dynamo is tracing it."""
     frame = sys._getframe(2)
     if frame.f_code.co_filename == __file__:
         frame = sys._getframe(3)

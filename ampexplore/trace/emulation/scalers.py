@@ -2,59 +2,53 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
-from ..internals.hook_points import patched, refill
-from . import origins
+from ..internals.hook_points import hook, refill
 from .remarks import Remarks, asking_frame, site_of
+from .source_arguments import UNKNOWN, Arguments, of_stored
 
 _NUMBERS = ("init_scale", "growth_factor", "backoff_factor", "growth_interval")
-_ENTRIES = ("scale", "unscale_", "step", "update", "get_scale", "is_enabled", "state_dict", "load_state_dict")
+_METHODS = ("scale", "unscale_", "step", "update", "get_scale", "is_enabled", "state_dict", "load_state_dict")
 
 # The arguments of scalers that were made before a capture: later runs may start from other frames.
-_asked: weakref.WeakKeyDictionary[Any, origins.Arguments] = weakref.WeakKeyDictionary()
+_asked: weakref.WeakKeyDictionary[Any, Arguments] = weakref.WeakKeyDictionary()
 
 
 def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
     scaler, init = torch.amp.GradScaler, torch.amp.GradScaler.__init__
 
-    @functools.wraps(init)
-    def init_on_cpu(self: Any, *args: Any, **kwargs: Any) -> None:
+    @hook(stack, "torch.amp.GradScaler.__init__")
+    def init_on_cpu(stock: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         wanted = args[0] if args else kwargs.pop("device", "cuda")
-        init(self, "cpu" if str(wanted).partition(":")[0] == device else wanted, *args[1:], **kwargs)
+        stock(self, "cpu" if str(wanted).partition(":")[0] == device else wanted, *args[1:], **kwargs)
 
     def turn_back_on(self: Any) -> None:
         if self not in _asked:
-            _asked[self] = origins.of_stored(scaler, self) or {}
-        enabled = _asked[self].get("enabled", origins.UNKNOWN)
+            _asked[self] = of_stored(scaler, self) or {}
+        enabled = _asked[self].get("enabled", UNKNOWN)
         if not enabled:
             return
         stack.callback(refill, vars(self), dict(vars(self)))
-        given = {name: _asked[self].get(name, origins.UNKNOWN) for name in _NUMBERS}
-        known = {name: value for name, value in given.items() if value is not origins.UNKNOWN}
+        given = {name: _asked[self].get(name, UNKNOWN) for name in _NUMBERS}
+        known = {name: value for name, value in given.items() if value is not UNKNOWN}
         init(self, "cpu", **known)
-        if enabled is origins.UNKNOWN or known != given:
+        if enabled is UNKNOWN or known != given:
             remarks.add(
                 "The GradScaler used at {where} was made before the capture, where it is off for want of a GPU, "
                 f"and its source does not tell all of its arguments. It ran at a scale of {self._init_scale:,.10g}.",
                 site_of(asking_frame()),
             )
 
-    def turning_on(method: Any) -> Any:
-        @functools.wraps(method)
-        def entry(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self._enabled and self._device == "cuda":
-                turn_back_on(self)
-            return method(self, *args, **kwargs)
+    def turning_on(method: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._enabled and self._device == "cuda":
+            turn_back_on(self)
+        return method(self, *args, **kwargs)
 
-        return entry
-
-    stack.enter_context(patched(scaler, "__init__", init_on_cpu))
     if device == "cuda" and torch.cuda.amp.common.amp_definitely_not_available():
-        for name in _ENTRIES:
-            stack.enter_context(patched(scaler, name, turning_on(getattr(scaler, name))))
+        for name in _METHODS:
+            hook(stack, f"torch.amp.GradScaler.{name}")(turning_on)

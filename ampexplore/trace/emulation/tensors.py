@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch._dynamo.output_graph import SubgraphTracer
-from torch.utils._device import DeviceContext
 
 from ..internals.compat import C
 from ..internals.function_mode import TransparentFunctionMode
-from ..internals.hook_points import patched
+from ..internals.hook_points import hook, replace
 from ..internals.ops import Args, Kwargs
 from .host import Host
 from .remarks import Remarks, asking_frame, line_matches, site_of
@@ -24,11 +21,10 @@ _CPU = torch.device("cpu")
 
 def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
     mode = _ToTheCpu(device, remarks)
-    make_node, make_context = SubgraphTracer.create_node, DeviceContext.__init__
-    restore, submit = torch.serialization.default_restore_location, ThreadPoolExecutor.submit
 
+    @hook(stack, "torch._dynamo.output_graph.SubgraphTracer.create_node")
     def create_node(
-        tracer: Any, kind: str, target: Any, args: Any = None, kwargs: Any = None, *a: Any, **k: Any
+        stock: Any, tracer: Any, kind: str, target: Any, args: Any = None, kwargs: Any = None, *a: Any, **k: Any
     ) -> Any:
         """Dynamo does not trace the mode, so its nodes get the same changes."""
         if kind in ("call_function", "call_method") and args is not None:
@@ -36,28 +32,27 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
             func, args, kwargs = mode.redirected(asked, args, kwargs or {})
             if func is not asked:
                 kind, target = "call_method", func.__name__
-        return make_node(tracer, kind, target, args, kwargs, *a, **k)
+        return stock(tracer, kind, target, args, kwargs, *a, **k)
 
-    def default_device(context: Any, wanted: Any) -> None:
-        make_context(context, mode.placed(wanted))
+    @hook(stack, "torch.utils._device.DeviceContext.__init__")
+    def default_device(stock: Any, context: Any, wanted: Any) -> None:
+        stock(context, mode.placed(wanted))
 
-    def restore_on_cpu(storage: Any, location: Any) -> Any:
-        return restore(storage, mode.placed(location))
+    @hook(stack, "torch.serialization.default_restore_location")
+    def restore_on_cpu(stock: Any, storage: Any, location: Any) -> Any:
+        return stock(storage, mode.placed(location))
 
-    def submit_with_mode(pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+    @hook(stack, "concurrent.futures.ThreadPoolExecutor.submit")
+    def submit_with_mode(stock: Any, pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A mode holds for one thread, and weights are often loaded by several."""
 
         def with_mode() -> Any:
             with mode:
                 return task(*args, **kwargs)
 
-        return submit(pool, with_mode)
+        return stock(pool, with_mode)
 
-    stack.enter_context(patched(ThreadPoolExecutor, "submit", submit_with_mode))
-    stack.enter_context(patched(SubgraphTracer, "create_node", create_node))
-    stack.enter_context(patched(DeviceContext, "__init__", default_device))
-    stack.enter_context(patched(torch.serialization, "default_restore_location", restore_on_cpu))
-    stack.enter_context(patched(torch, "Generator", _generator_class(mode)))
+    replace(stack, "torch.Generator", _generator_class(mode))
     stack.enter_context(mode.installed())
 
 

@@ -14,9 +14,9 @@ from ...model.dtypes import name_of
 from ...model.evidence import Decorator, FunctionCall, Method
 from ...model.graph import Site
 from . import frames
-from .hook_points import patched
+from .hook_points import CUSTOM_BWD_FRAME, CUSTOM_FWD_FRAME, patched
 
-_WRAPPERS = {"decorate_fwd": "custom_fwd", "decorate_bwd": "custom_bwd"}
+_WRAPPERS = {CUSTOM_FWD_FRAME: "custom_fwd", CUSTOM_BWD_FRAME: "custom_bwd"}
 _LONGEST_HEADER = 40
 
 

@@ -1,4 +1,4 @@
-"""Torch lists its own functions and classes once per process, and must not list our stand-ins for them."""
+"""Torch lists its own functions and classes once per process, and must not list what we patch them with."""
 
 from __future__ import annotations
 

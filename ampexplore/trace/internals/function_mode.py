@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from .compat import BACKWARD_CALLS, C, never_compile
 from .dynamo_tables import fill_before_patching
-from .hook_points import patched
+from .hook_points import hook, replace
 from .ops import Args, Kwargs
+
+_DYNAMOS_MODES = "torch._dynamo.variables.torch_function.SymbolicTorchFunctionState"
 
 
 class TransparentFunctionMode(TorchFunctionMode):
@@ -29,41 +32,36 @@ class TransparentFunctionMode(TorchFunctionMode):
 
     def run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         func, args, kwargs = self.rewritten(func, args, kwargs)
-        if func in BACKWARD_CALLS:
-            with self._back_on_in_the_engine():
-                return func(*args, **kwargs)
-        return func(*args, **kwargs)
+        if func not in BACKWARD_CALLS:
+            return func(*args, **kwargs)
+        with ExitStack() as stack:
+            hook(stack, "torch.autograd._engine_run_backward")(partial(self._run_engine, threading.get_ident()))
+            return func(*args, **kwargs)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         fill_before_patching()
         with ExitStack() as stack:
-            stack.enter_context(patched(torch.overrides, "has_torch_function", has_other_overrides))
-            state = getattr(torch._dynamo.variables.torch_function, "SymbolicTorchFunctionState", None)
-            if hasattr(state, "in_torch_function_mode"):
-                stack.enter_context(patched(state, "in_torch_function_mode", _traces_another_mode))
+            replace(stack, "torch.overrides.has_torch_function", has_other_overrides)
+            with suppress(AttributeError):
+                replace(stack, f"{_DYNAMOS_MODES}.in_torch_function_mode", _traces_another_mode)
             stack.enter_context(self)
             yield
 
-    def _back_on_in_the_engine(self) -> Any:
+    @torch._disable_dynamo
+    def _run_engine(self, home: int, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Torch takes a mode off while it handles a call, and a custom backward or a recomputation needs it."""
-        run_engine, home = torch.autograd._engine_run_backward, threading.get_ident()
-
-        @torch._disable_dynamo
-        def run_with_mode(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != home:
-                return run_engine(*args, **kwargs)
-            with _mode_stack([self, *_get_current_function_mode_stack()]):
-                return run_engine(*args, **kwargs)
-
-        return patched(torch.autograd, "_engine_run_backward", run_with_mode)
+        if threading.get_ident() != home:
+            return stock(*args, **kwargs)
+        with _mode_stack([self, *_get_current_function_mode_stack()]):
+            return stock(*args, **kwargs)
 
 
 never_compile(TransparentFunctionMode.__torch_function__)
 
 
 def has_other_overrides(operands: Any) -> bool:
-    """`has_torch_function` as it would answer with no quiet mode on."""
+    """`has_torch_function` as it would answer with no transparent mode on."""
     if torch.compiler.is_dynamo_compiling():
         return bool(C._has_torch_function(operands))
     with _mode_stack(

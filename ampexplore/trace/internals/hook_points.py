@@ -71,9 +71,14 @@ _points: dict[tuple[Any, str], tuple[Any, Any, dict[object, Function]]] = {}
 _lock = threading.RLock()
 
 
-def hook(stack: ExitStack, target: str, on: Any = None) -> Callable[[Function], None]:
+def hook(stack: ExitStack, target: str, on: Any = None) -> Callable[[Function], Function]:
     """Decorates a function to be called in the target's place, with what it replaces as its first argument."""
-    return lambda function: wrap(stack, target, functools.partial(_through, function), on)
+
+    def subscribe(function: Function) -> Function:
+        wrap(stack, target, functools.partial(_through, function), on)
+        return function
+
+    return subscribe
 
 
 def replace(stack: ExitStack, target: str, value: Any) -> None:

@@ -17,11 +17,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from . import frames
 from .compat import C
 from .dispatcher import unobserved
-from .hook_points import patched
+from .hook_points import hook
 from .ops import Op
 
 _INSTEAD = "Use ax.record() or `ampexplore run` on every rank, which run nothing again."
-_stand_ins = WeakIdKeyDictionary()
+_aliases = WeakIdKeyDictionary()
 
 
 class NeedsOtherRanks(RuntimeError):
@@ -100,7 +100,8 @@ def alone(modules: list[nn.Module], tensors: Iterable[torch.Tensor]) -> Iterator
 def _bypass_ddp(modules: list[nn.Module], stack: ExitStack) -> None:
     wrappers = {part for module in modules for part in module.modules() if isinstance(part, DistributedDataParallel)}
 
-    def forward(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+    @hook(stack, "torch.nn.parallel.DistributedDataParallel.forward")
+    def forward(_: Any, wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling() and wrapper not in wrappers:  # No name led to it.
             wrappers.add(wrapper)
             stack.enter_context(_parameters_unhooked([wrapper]))
@@ -109,21 +110,20 @@ def _bypass_ddp(modules: list[nn.Module], stack: ExitStack) -> None:
             (args,), (kwargs,) = dist.utils._to_kwargs(args, kwargs, device, False)
         return wrapper.module(*args, **kwargs)
 
-    stack.enter_context(patched(DistributedDataParallel, "forward", forward))
     stack.enter_context(_parameters_unhooked(wrappers))
 
 
 @contextmanager
 def _parameters_unhooked(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """DDP's reducer listens to the real parameters' gradients, so stand-ins with the same memory take their place."""
+    """DDP's reducer listens to the real parameters' gradients, so aliases with the same memory take their place."""
     with ExitStack() as stack:
         for part in dict.fromkeys(part for module in modules for part in module.modules()):
             for name, real in list(part._parameters.items()):
                 if type(real) is nn.Parameter and real.requires_grad:
                     with unobserved():
-                        stand_in = part._parameters[name] = _stand_ins.setdefault(real, nn.Parameter(real.data))
-                        stand_in.data = real.data
-                        stack.callback(setattr, stand_in, "data", real.new_empty(0))
+                        alias = part._parameters[name] = _aliases.setdefault(real, nn.Parameter(real.data))
+                        alias.data = real.data
+                        stack.callback(setattr, alias, "data", real.new_empty(0))
                     stack.callback(part._parameters.__setitem__, name, real)
         yield
 

@@ -18,7 +18,7 @@ from torch.fx.experimental import proxy_tensor
 
 from ...errors import resting_on_torch
 from ..internals.compat import C
-from ..internals.hook_points import patched
+from ..internals.hook_points import hook
 from ..internals.ops import Args, Kwargs
 from . import replaced, whole
 from .rules import Rule
@@ -110,9 +110,10 @@ def _hook_operator(op: Any) -> None:
         with mode:
             return _dispatch(op, partial(op._op_dk, C.DispatchKey.Python), args, kwargs)
 
-    def decompose(*args: Any, **kwargs: Any) -> Any:
+    @hook(_installed, "torch._ops.OpOverload.decompose", on=op)
+    def decompose(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         is_tracing = whole.is_functionalizing() or proxy_tensor.get_proxy_mode()  # Fake tensors need the parts.
-        return NotImplemented if whole.is_passing(op) and is_tracing else type(op).decompose(op, *args, **kwargs)
+        return NotImplemented if whole.is_passing(op) and is_tracing else stock(*args, **kwargs)
 
     kernels = {}
     for backend in _BACKENDS:
@@ -121,19 +122,16 @@ def _hook_operator(op: Any) -> None:
             resolved = torch._ops.resolve_key(op, key)
             kernels[key] = partial(at_autograd, op.py_kernels.get(resolved) or partial(op._op_dk, resolved))
     _installed.callback(op._dispatch_cache.clear)
-    _installed.enter_context(_with_entries(op.py_kernels, kernels))
+    _add_entries(op.py_kernels, kernels)
     if (mode := functional_tensor.FunctionalTensorMode) not in op.python_key_table:
-        _installed.enter_context(_with_entries(op.python_key_table, {mode: at_functionalization}))
-    _installed.enter_context(patched(op, "decompose", decompose))
+        _add_entries(op.python_key_table, {mode: at_functionalization})
     op._dispatch_cache.clear()
 
 
 def _hook_tracing(ops: set[Any]) -> None:
-    functional_mode = functional_tensor.FunctionalTensorMode
-    functionalize, look_up = functional_mode.__torch_dispatch__, proxy_tensor.maybe_handle_decomp
-
     # The ops of a composite that functionalization splits do not pass the Python dispatcher.
-    def dispatch(mode: Any, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+    @hook(_installed, "torch._subclasses.functional_tensor.FunctionalTensorMode.__torch_dispatch__")
+    def dispatch(functionalize: Any, mode: Any, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         if func not in ops:
             return functionalize(mode, func, types, args, kwargs)
 
@@ -144,21 +142,14 @@ def _hook_tracing(ops: set[Any]) -> None:
         with mode:
             return _dispatch(func, stock, args, kwargs or {})
 
-    def look_up_decomposition(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+    @hook(_installed, "torch.fx.experimental.proxy_tensor.maybe_handle_decomp")
+    def look_up_decomposition(look_up: Any, mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
         is_kept = op in ops and any(op in rule.ops and not rule.impl for rule in _rules)
         return NotImplemented if is_kept else look_up(mode, op, *args, **kwargs)
 
-    _installed.enter_context(patched(functional_mode, "__torch_dispatch__", dispatch))
-    _installed.enter_context(patched(proxy_tensor, "maybe_handle_decomp", look_up_decomposition))
 
-
-@contextmanager
-def _with_entries(table: dict[Any, Any], entries: dict[Any, Any]) -> Iterator[None]:
-    before = {key: table[key] for key in entries if key in table}
-    try:
-        table.update(entries)
-        yield
-    finally:
-        for key in entries.keys() - before.keys():
-            table.pop(key, None)
-        table.update(before)
+def _add_entries(table: dict[Any, Any], entries: dict[Any, Any]) -> None:
+    _installed.callback(table.update, {key: table[key] for key in entries if key in table})
+    for key in entries:
+        _installed.callback(table.pop, key, None)
+    table.update(entries)

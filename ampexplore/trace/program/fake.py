@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..internals.dispatcher import unobserved
 from ..internals.function_mode import TransparentFunctionMode
-from ..internals.hook_points import patched
+from ..internals.hook_points import hook
 from ..internals.ops import Args, Kwargs, tensors_among
 from ..internals.storage import is_dense
 from ..internals.structures import map_tensors
@@ -59,22 +59,21 @@ class FakeProgram(Program):
                 lend_twins(module)
             with super().isolated() as isolation, ExitStack() as stack:
                 if self.fingerprint is None:
-                    stack.enter_context(self._meeting_modules(lent, lend_twins))
+                    self._meet_modules(stack, lent, lend_twins)
                 stack.enter_context(self._twins.installed())
                 stack.enter_context(self._twins.fake_mode)
                 yield isolation
 
-    def _meeting_modules(self, lent: set[int], lend_twins: Callable[[nn.Module], None]) -> Any:
+    def _meet_modules(self, stack: ExitStack, lent: set[int], lend_twins: Callable[[nn.Module], None]) -> None:
         """The first run finds the modules that the code reaches in ways that cannot be seen beforehand."""
-        call_module, home = nn.Module.__call__, threading.get_ident()
+        home = threading.get_ident()
 
-        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        @hook(stack, "torch.nn.Module.__call__")
+        def call(call_module: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_dynamo_compiling() and id(module) not in lent and threading.get_ident() == home:
                 self._modules_met.add(module)
                 lend_twins(module)
             return call_module(module, *args, **kwargs)
-
-        return patched(nn.Module, "__call__", call)
 
 
 class _FakeMode(FakeTensorMode):

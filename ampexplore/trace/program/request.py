@@ -20,6 +20,7 @@ from ...model.dtypes import name_of, parse_autocast_dtype
 from ...model.recording import MODES, RULES, Settings
 from ..emulation import emulating
 from ..internals.frames import caller_site
+from ..internals.hook_points import COMPILED_FRAME
 from ..internals.ops import Args, Kwargs
 from .compile_options import from_request
 from .global_state import GlobalState
@@ -113,7 +114,7 @@ def plain_callable(fn: Any) -> Callable[..., Any]:
             "Write capture(model, (x,)), not capture(model(x))."
         )
     # A decorator copies the attributes of what it wraps, so only the code tells a compiled function.
-    if getattr(getattr(fn, "__code__", None), "co_name", "") == "compile_wrapper":
+    if getattr(getattr(fn, "__code__", None), "co_name", "") == COMPILED_FRAME:
         return plain_callable(fn._torchdynamo_orig_callable)
     return fn
 

@@ -12,7 +12,7 @@ import torch
 from ...model.graph import Phase
 from ..autocast.kernels import AutocastKernels
 from ..internals.compat import C
-from ..internals.hook_points import patched
+from ..internals.hook_points import hook
 from ..internals.structures import map_tensors
 from . import loss as losses
 from .program import Program
@@ -57,7 +57,7 @@ class Run:
             args, kwargs = self._cut_from_history(self.program.arguments())
             stack.enter_context(torch.inference_mode(mode == "inference"))
             stack.enter_context(torch.set_grad_enabled(mode == "train"))
-            stack.enter_context(self.engine_watched(observer))
+            self.watch_engine(stack, observer)
             region = stack.enter_context(ExitStack())
             if settings.autocast:
                 region.enter_context(torch.autocast(settings.device, getattr(torch, settings.dtype)))
@@ -117,11 +117,10 @@ class Run:
         self.outcome.phase = "backward"
         self.attempt(observer, torch.autograd.backward, start.roots, start.seeds, retain_graph=shares_graph)
 
-    def engine_watched(self, observer: Observer) -> AbstractContextManager[None]:
-        run_engine = torch.autograd._engine_run_backward
-
+    def watch_engine(self, stack: ExitStack, observer: Observer) -> None:
+        @hook(stack, "torch.autograd._engine_run_backward")
         @torch._disable_dynamo
-        def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        def run_backward(run_engine: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
             if not observer.is_active_here():  # Another thread's training, or AOTAutograd's tracing.
                 return run_engine(roots, *args, **kwargs)
             with C.DisableTorchFunction():
@@ -139,19 +138,17 @@ class Run:
             self.outcome.phase = before
             return result
 
-        return patched(torch.autograd, "_engine_run_backward", run_backward)
-
     def _cut_from_history(self, inputs: Any) -> Any:
-        """Backward must not run into the graph that made an input. A stand-in is no leaf either."""
-        stand_ins: dict[int, torch.Tensor] = {}
+        """Backward must not run into the graph that made an input. Its copy is no leaf either."""
+        copies: dict[int, torch.Tensor] = {}
 
         def cut(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.grad_fn is None:
                 return tensor
-            if id(tensor) not in stand_ins:
-                stand_ins[id(tensor)] = _Cut.apply(tensor.detach().requires_grad_())
-                self.program.names.stands_in_for(stand_ins[id(tensor)], tensor)
-            return stand_ins[id(tensor)]
+            if id(tensor) not in copies:
+                copies[id(tensor)] = _Cut.apply(tensor.detach().requires_grad_())
+                self.program.names.stands_in_for(copies[id(tensor)], tensor)
+            return copies[id(tensor)]
 
         return map_tensors(cut, inputs)
 

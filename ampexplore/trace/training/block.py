@@ -48,7 +48,11 @@ def observed(recording: Recording) -> Iterator[None]:
         run = Run(program, NoUndo(), AutocastKernels(settings))
         observer = EagerObserver(run, recording)
         try:
-            with _kernels_installed(run), observer.hooks(), run.engine_watched(observer), observer.watching():
+            with ExitStack() as stack:
+                _install_kernels(stack, run)
+                observer.hook(stack)
+                run.watch_engine(stack, observer)
+                stack.enter_context(observer.watching())
                 yield
         except Exception as error:
             run.outcome.exception = error
@@ -70,18 +74,15 @@ def _nothing() -> None:
     """A block has no callable to run again."""
 
 
-@contextmanager
-def _kernels_installed(run: Run) -> Iterator[None]:
+def _install_kernels(stack: ExitStack, run: Run) -> None:
     settings = run.program.settings
-    with ExitStack() as stack:
-        if settings.imitated:
-            stack.enter_context(_regions_carried_over(settings.rules))
-        stack.enter_context(run.kernels.installed())
-        if settings.device != "cpu":  # The block may leave the accelerator idle.
-            on_cpu = AutocastKernels(replace(settings, device="cpu", rules="cpu"))
-            on_cpu.running = run.kernels.running
-            stack.enter_context(on_cpu.installed())
-        yield
+    if settings.imitated:
+        stack.enter_context(_regions_carried_over(settings.rules))
+    stack.enter_context(run.kernels.installed())
+    if settings.device != "cpu":  # The block may leave the accelerator idle.
+        on_cpu = AutocastKernels(replace(settings, device="cpu", rules="cpu"))
+        on_cpu.running = run.kernels.running
+        stack.enter_context(on_cpu.installed())
 
 
 @contextmanager

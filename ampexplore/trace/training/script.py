@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import runpy
 import sys
@@ -10,15 +9,15 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from ..autocast.kernels import AutocastKernels
 from ..emulation import emulating
 from ..internals.compat import C
-from ..internals.hook_points import patched
+from ..internals.hook_points import find, hook, hook_overrides
 from .block import settings_for
 
 MOST_MODULE_CALLS = 20_000
@@ -73,7 +72,7 @@ class StepFinder:
     def searching(self) -> Iterator[None]:
         """A step that is still open at the end is the caller's to close, within the block."""
         with self._lasting, self._triggers:
-            self._hook_backward()
+            hook(self._lasting, "torch.autograd._engine_run_backward")(self._run_engine)
             self._hook_optimizers()
             self._set_triggers()
             yield
@@ -93,25 +92,22 @@ class StepFinder:
         if is_next and not self._is_recording:  # No trigger fires within compiled code.
             self._triggers.enter_context(torch.compiler.set_stance("force_eager"))
         if is_next or self._is_recording or not self._optimizers:
-            self._trigger(nn.Module, "__call__", lambda module: any(p.requires_grad for p in module.parameters()))
-            self._trigger(torch.autocast, "__enter__", lambda region: region._enabled or region.device != "cpu")
+            self._trigger("torch.nn.Module.__call__", lambda module: any(p.requires_grad for p in module.parameters()))
+            self._trigger("torch.autocast.__enter__", lambda region: region._enabled or region.device != "cpu")
 
-    def _trigger(self, owner: Any, name: str, counts: Callable[[Any], bool]) -> None:
-        stock = getattr(owner, name)
-
-        def hooked(thing: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _trigger(self, target: str, counts: Callable[[Any], bool]) -> None:
+        @hook(self._triggers, target)
+        def hooked(stock: Any, thing: Any, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling() or not self._is_ours():
                 return stock(thing, *args, **kwargs)
             self._module_calls += self._is_recording
             if self._depth == 0 and C._current_graph_task_id() == -1 and counts(thing) and self._on_forward():
-                return getattr(owner, name)(thing, *args, **kwargs)  # The patches have changed.
+                return find(target)(thing, *args, **kwargs)  # The patches have changed.
             self._depth += 1
             try:
                 return stock(thing, *args, **kwargs)
             finally:
                 self._depth -= 1
-
-        self._triggers.enter_context(patched(owner, name, hooked))
 
     @torch._disable_dynamo
     def _on_forward(self) -> bool:
@@ -142,20 +138,14 @@ class StepFinder:
         self.give_up()
         self._stop()
 
-    def _hook_backward(self) -> None:
-        stock = torch.autograd._engine_run_backward
-
-        @torch._disable_dynamo
-        def run_engine(*args: Any, **kwargs: Any) -> Any:
-            if self._is_ours() and (kwargs.get("accumulate_grad") or self._optimizers):
-                self._has_gradients = True
-            return stock(*args, **kwargs)
-
-        self._lasting.enter_context(patched(torch.autograd, "_engine_run_backward", run_engine))
+    @torch._disable_dynamo
+    def _run_engine(self, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_ours() and (kwargs.get("accumulate_grad") or self._optimizers):
+            self._has_gradients = True
+        return stock(*args, **kwargs)
 
     def _hook_optimizers(self) -> None:
         """Torch's step hooks will not do: a recording adds its own, and they cannot change while they run."""
-        stock, scaler = torch.optim.Optimizer.__init__, torch.amp.GradScaler
         kinds: set[type] = set()
         busy: list[None] = []  # One entry for each `step` that is running: they can nest.
 
@@ -171,33 +161,28 @@ class StepFinder:
             if ends_step and not busy and self._is_ours():
                 self._end_step(is_whole=all(optimizer in self._stepped for optimizer in self._optimizers))
 
-        def hook(owner: type, name: str, ends_step: Callable[[Any], bool]) -> None:
-            method = getattr(owner, name)
+        def call(ends_step: Callable[[Any], bool], stock: Any, thing: Any, /, *args: Any, **kwargs: Any) -> Any:
+            entered()
+            try:
+                result = stock(thing, *args, **kwargs)
+            except BaseException:
+                left((), False)
+                raise
+            left((thing, *args[:1]), ends_step(thing))
+            return result
 
-            @functools.wraps(method)
-            def hooked(thing: Any, *args: Any, **kwargs: Any) -> Any:
-                entered()
-                try:
-                    result = method(thing, *args, **kwargs)
-                except BaseException:
-                    left((), False)
-                    raise
-                left((thing, *args[:1]), ends_step(thing))
-                return result
-
-            self._lasting.enter_context(patched(owner, name, hooked))
-
-        @functools.wraps(stock)
-        def init(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        @hook(self._lasting, "torch.optim.Optimizer.__init__")
+        def init(stock: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
             stock(optimizer, *args, **kwargs)
             if self._is_ours():
                 self._optimizers.add(optimizer)
                 if type(optimizer) not in kinds:
                     kinds.add(type(optimizer))
-                    hook(type(optimizer), "step", lambda _: True)
+                    hook(self._lasting, "torch.optim.Optimizer.step", on=type(optimizer))(partial(call, lambda _: True))
                 if not self._is_recording:
                     self._set_triggers()
 
-        self._lasting.enter_context(patched(torch.optim.Optimizer, "__init__", init))
-        hook(scaler, "step", lambda scaler: not scaler.is_enabled())
-        hook(scaler, "update", lambda _: True)
+        hook_overrides(
+            self._lasting, "torch.amp.GradScaler.step", partial(call, lambda scaler: not scaler.is_enabled())
+        )
+        hook_overrides(self._lasting, "torch.amp.GradScaler.update", partial(call, lambda _: True))

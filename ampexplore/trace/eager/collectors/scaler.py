@@ -53,5 +53,7 @@ class ScalerCollector(Collector):
         if steps:
             scales = ", then ".join(dict.fromkeys(f"{step.scale:,.10g}" for step in steps[:1] + steps[-1:]))
             taken = [step.skipped for step in steps if step.skipped is not None]
-            skipped = f" It found inf or NaN and skipped {sum(taken)} of {len(taken)} optimizer steps." * any(taken)
-            stage.notes.append(f"A GradScaler multiplied the loss by {scales}.{skipped}")
+            note = f"A GradScaler multiplied the loss by {scales}."
+            if any(taken):
+                note += f" It found inf or NaN and skipped {sum(taken)} of {len(taken)} optimizer steps."
+            stage.notes.append(note)
