@@ -268,3 +268,19 @@ def test_unchanged_trainer_and_lightning_scripts(name, forwards, module, step, m
     assert table.phase.iloc[-1] == "optimizer" and rows(table, phase="optimizer", op="aten.linalg_vector_norm.default")
     runpy.run_path(str(SCRIPTS / name), run_name="__main__")
     assert all_same_bits(torch.load("weights.pt"), recorded)
+
+
+def test_a_scaler_that_the_script_defines_ends_its_steps():
+    body = """\
+    class Scaler(torch.amp.GradScaler):
+        def update(self):  # A fixed scale.
+            self._per_optimizer_states.clear()
+    scaler = Scaler("cpu", init_scale=4.0)
+    for step in range(1, 5):
+        loss = forward(step)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    """
+    status, capture = run(body, "--step=2")
+    assert (status, batch_sizes(capture)) == (0, [2])

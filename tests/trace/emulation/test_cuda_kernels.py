@@ -120,6 +120,12 @@ def test_attention_may_name_a_cuda_kernel(name, autocast):
     assert 0 < run.accuracy().attrs["rel_error"] < 2e-3
 
 
+def test_compiled_stages_take_a_fused_only_kernel_outside_autocast():
+    run, _ = attention_path(SDPBackend.EFFICIENT_ATTENTION, autocast=False)
+    assert run.table("aot_forward").op.str.contains("attention").any()
+    assert run.table("aot_backward").op.str.contains("attention.*backward").any()
+
+
 @pytest.mark.parametrize(
     ("call", "wanted"),
     [
