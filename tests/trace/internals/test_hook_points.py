@@ -145,7 +145,7 @@ def test_a_scaler_that_is_defined_during_a_run_is_recorded():
         scaler.scale(model(torch.ones(2)).sum()).backward()
         scaler.update()
         hooked = Scaler.update
-    assert [event.kind for event in run._recording.evidence.events] == ["scale", "backward", "update"]
+    assert [event.kind for event in run._captured.recording.evidence.events] == ["scale", "backward", "update"]
     assert Scaler.update is hooked.__wrapped__
 
 
