@@ -7,25 +7,23 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from ..model.accuracy import Accuracy, CallSite, SiteError
-from ..model.dtypes import FLOAT16_MAX
+from ..model.dtypes import FLOAT16_MAX, HALVES, spacing
 from ..model.repair import Errors
 from .accuracy import is_trusted, suspects, weight
 
-_ORDINARY_ROUNDING = {"float16": 2**-10, "bfloat16": 2**-7}
-
 
 class Leads(NamedTuple):
-    """`pin_for` leads from a site to the pin that puts it in float32. `deciders` feed choices that flipped."""
+    """`dtype_from` leads from a site to the one that decides its dtype. `deciders` feed choices that flipped."""
 
     accuracy: Accuracy
-    pin_for: Mapping[CallSite, CallSite]
+    dtype_from: Mapping[CallSite, CallSite]
     deciders: Collection[CallSite]
 
 
 def ranking(leads: Leads, bounds: Errors) -> list[CallSite]:
-    """The pins likeliest to help come first."""
-    accuracy, pin_for, deciders = leads
-    sites = [found for found in accuracy.sites if found.site in pin_for]
+    """The float32 sites likeliest to help come first."""
+    accuracy, dtype_from, deciders = leads
+    sites = [found for found in accuracy.sites if found.site in dtype_from]
     # Where a run goes non-finite or raises, what it did just before is to blame.
     broken = next((index for index, found in enumerate(sites) if found.rel_error == math.inf), len(sites))
     nearness = {
@@ -41,7 +39,7 @@ def ranking(leads: Leads, bounds: Errors) -> list[CallSite]:
         has_no_lead = not has_shares or broken < len(sites)
         return _is_out_of_range(found), _is_unusual(found), nearness[found.site] if has_no_lead else weight(found)
 
-    return list(dict.fromkeys(pin_for[found.site] for found in sorted(sites, key=urgency, reverse=True)))
+    return list(dict.fromkeys(dtype_from[found.site] for found in sorted(sites, key=urgency, reverse=True)))
 
 
 def _is_out_of_range(found: SiteError) -> bool:
@@ -51,13 +49,13 @@ def _is_out_of_range(found: SiteError) -> bool:
 
 
 def _is_unusual(found: SiteError) -> bool:
-    return (found.local_error or 0) > 4 * _ORDINARY_ROUNDING.get(found.dtype, 0.0)
+    return (found.local_error or 0) > (4 * spacing(1, found.dtype) if found.dtype in HALVES else 0)
 
 
 def few_suspects(leads: Leads) -> list[CallSite]:
-    """The pins for the likeliest causes: one site in twenty, and at least three."""
-    sites = [found.site for found in suspects(leads.accuracy, leads.deciders) if found.site in leads.pin_for]
-    return list(dict.fromkeys(leads.pin_for[site] for site in sites[: max(3, len(sites) // 20)]))
+    """The float32 sites for the likeliest causes: one site in twenty, and at least three."""
+    sites = [found.site for found in suspects(leads.accuracy, leads.deciders) if found.site in leads.dtype_from]
+    return list(dict.fromkeys(leads.dtype_from[site] for site in sites[: max(3, len(sites) // 20)]))
 
 
 def sizes(accuracy: Accuracy, bounds: Errors, count: int) -> Iterator[int]:

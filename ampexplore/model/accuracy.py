@@ -28,8 +28,8 @@ class SiteError:
     - `nodes`: the ids of its eager nodes. `dtype`: the narrowest that its results had.
     - `local_error`: against the same calls on the same inputs in float32.
     - `rel_error`: against the same calls of the float32 run, so with all that came before.
-    - `share`: its part of the error of the outputs. `confirmed`: that was measured by pinning the
-      site to float32 and running again, where the others are first-order estimates.
+    - `share`: its part of the error of the outputs. `confirmed`: that was measured by running again
+      with the site in float32, where the others are first-order estimates.
     - `max_abs`: the largest magnitude of its results in the float32 run.
     - `headroom`: the largest value of `dtype` over `max_abs`; below 1 it overflows.
     - `grad_max_abs`, `grad_flushed`: of its gradient in the float32 run under the capture's loss

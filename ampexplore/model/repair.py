@@ -33,10 +33,6 @@ class Errors(NamedTuple):
         return self.excess(bounds) <= 1
 
 
-# Several times what healthy transformers have; docs/accuracy.md lists theirs.
-DEFAULT_BOUNDS = {"float16": Errors(0.01, 0.1), "bfloat16": Errors(0.05, 0.3)}
-
-
 class Alternative(NamedTuple):
     """What was tried with no site in float32. `change` is "bfloat16", or an argument of `capture`."""
 

@@ -11,12 +11,12 @@ from functools import cache
 from ...model.dtypes import HALVES
 from ...model.finding import Harm, Trial
 from ...model.graph import Node
+from ...model.thresholds import THRESHOLDS
 from .facts import MATRIX_OPS, Candidate, Facts, base, floats, is_half, makes_choice
 
 # Errors that say that something broke, and not which rounding broke it.
 UNEXPLAINED = ("nonfinite", "precision-exception")
 
-_RUINOUS = {"float16": 0.02, "bfloat16": 0.05}
 _RUINOUS_IN_GRADIENTS = 0.3
 _NOISE = 30.0  # A gradient that is this far off was zero but for rounding.
 _MOST_LINES = 4
@@ -39,7 +39,7 @@ def harm(facts: Facts, run: Trial) -> Harm | None:
     # Between two close scores any rounding may choose the other. That changes a few rows wholly, and is healthy.
     chooses = any(node.call.phase == "forward" and makes_choice(node) for node in facts.nodes)
     error = run.bulk_error if chooses and run.bulk_error is not None else run.output_error
-    if (error or 0) > allowed * _RUINOUS[facts.settings.dtype]:
+    if (error or 0) > allowed * THRESHOLDS[facts.settings.dtype].ruinous:
         return "outputs"
     return "gradients" if allowed * (1 + chooses) * _RUINOUS_IN_GRADIENTS < (run.grad_error or 0) < _NOISE else None
 
@@ -77,7 +77,7 @@ def plainly_summed(facts: Facts) -> int:
 
 
 def search(
-    facts: Facts, mixed: Trial, kind: Harm, pinned: Callable[[list[Node]], Trial]
+    facts: Facts, mixed: Trial, kind: Harm, in_float32: Callable[[list[Node]], Trial]
 ) -> tuple[list[Node], Trial | None]:
     """The fewest consecutive lines that mend the run in float32, starting as late as possible.
 
@@ -95,7 +95,7 @@ def search(
 
     @cache
     def trial(start: int, end: int) -> Trial:
-        return pinned(chosen(start, end))
+        return in_float32(chosen(start, end))
 
     def mends(start: int, end: int) -> bool:
         return _mends(mixed, trial(start, end), kind)

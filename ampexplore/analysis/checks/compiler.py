@@ -10,10 +10,11 @@ from ...model.dtypes import HALVES
 from ...model.finding import Severity, Trial
 from ...model.graph import Node
 from ...model.recording import Recording
+from ...model.thresholds import THRESHOLDS
 from ..diff import BOTH_AOT_STAGES, Side, compare, stages_needed
 from ..words import percent
 from . import errors
-from .facts import HARMLESS_ERROR, Candidate, Facts
+from .facts import Candidate, Facts
 
 CHECKS = ("compile-fails", "compile-backward-autocast", "compile-dtype-differs", "compile-result-differs")
 
@@ -95,7 +96,7 @@ def _harm(facts: Facts, mixed: Trial, compiled: Trial) -> str:
     if mixed.sound and not compiled.sound:
         what = "gradients" if compiled.finite_outputs else "outputs"
         return f" The compiled {what} are inf or NaN, and the eager ones finite."
-    harmless = HARMLESS_ERROR[facts.settings.dtype]
+    harmless = THRESHOLDS[facts.settings.dtype].harmless
     if (compiled.output_error or 0) > 2.5 * harmless:
         return f" The compiled {compiled.output} is {percent(compiled.output_error or 0)} away from the eager one."
     if (compiled.grad_error or 0) > 0.2 and (mixed.grad_error or 0) < 0.2:

@@ -16,7 +16,6 @@ from ..words import figure, listing
 
 MATRIX_OPS = MATRIX_KERNELS | {"addr", "matmul", "linear"}
 # Up to here the distance from float32 is what healthy code shows.
-HARMLESS_ERROR = {"float16": 0.004, "bfloat16": 0.02}
 # Names of calls that would read as plain words.
 _SPELLED = {name: f".{name}()" for name in "to type float half bfloat16 double long int".split()} | {
     GRADIENT_SUM: "a sum of gradients",

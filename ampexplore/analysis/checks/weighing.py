@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from ...model.finding import SEVERITIES, Finding, Trial
 from ...model.graph import Site, position
+from ...model.thresholds import THRESHOLDS
 from ..words import listing, percent
 from . import (
     bisection,
@@ -22,14 +23,14 @@ from . import (
     underflow,
     waste,
 )
-from .facts import HARMLESS_ERROR, Candidate, Facts
+from .facts import Candidate, Facts
 
 # A candidate can be the consequence only of one that comes before it here.
 FAMILIES = (functions, state, step, nonfinite, underflow, positions, sums, rounding, errors, compiler, waste)
 
 
 def is_healthy(run: Trial, dtype: str) -> bool:
-    harmless = HARMLESS_ERROR[dtype]
+    harmless = THRESHOLDS[dtype].harmless
     return run.sound and (run.output_error or 0) < harmless and (run.grad_error or 0) < 5 * harmless
 
 
@@ -41,7 +42,7 @@ def cures(before: Trial, after: Trial, dtype: str) -> bool:
         return (after.output_error or 0) < 0.25
     pairs = ((before.output_error, after.output_error, 1), (before.grad_error, after.grad_error, 5))
     return any(
-        old and new is not None and old > 2 * slack * HARMLESS_ERROR[dtype] and new < old / 3
+        old and new is not None and old > 2 * slack * THRESHOLDS[dtype].harmless and new < old / 3
         for old, new, slack in pairs
     )
 
@@ -194,7 +195,7 @@ def _confirmation(facts: Facts, candidate: Candidate) -> str:
         return f"With {change}, the code runs through."
     if not mixed.sound:
         return f"With {change}, all outputs and gradients are finite."
-    in_outputs = (trial.output_error or 0) * 3 < (mixed.output_error or 0) > HARMLESS_ERROR[facts.settings.dtype]
+    in_outputs = (trial.output_error or 0) * 3 < (mixed.output_error or 0) > THRESHOLDS[facts.settings.dtype].harmless
     before, after = (run.output_error if in_outputs else run.grad_error for run in (mixed, trial))
     what = "output" if in_outputs else "gradients"
     return f"With {change}, the error of the {what} falls from {percent(before or 0)} to {percent(after or 0)}."

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -16,23 +15,22 @@ from ...analysis.checks import bisection, compiler, errors
 from ...analysis.checks.facts import CandidateFix, Facts
 from ...model.accuracy import CallSite
 from ...model.diff import Difference
-from ...model.dtypes import name_of
 from ...model.finding import Culprit, Diagnosis, Trial
-from ...model.graph import Failure, Node, principal
+from ...model.graph import Node, principal
 from ...model.recording import Recording, stages_of
 from .. import stages
 from ..compiled.assembly import Assembly
 from ..compiled.backend import compile_and_run
 from ..eager.peaks import measure_peaks
-from ..internals import decorators, frames
+from ..internals import decorators
 from ..program.program import Program
 from ..program.run import Outcome
-from ..replay.rerun import Rerun, in_float32, outputs_in, rerun, with_pins
-from ..stats.distance import distance, is_finite, plain, relative_error, without_masks
-from .measure import measure, with_fair_scale
+from ..replay.rerun import Rerun, outputs_in
+from .comparison import Comparison, with_fair_scale
+from .judge import trial_of
+from .measure import measure
 
 _MOST_TRIALS = 3
-_NEGLIGIBLE = 0.01
 
 
 def diagnose(program: Program, recording: Recording, compiled: bool | None) -> Diagnosis:
@@ -72,14 +70,12 @@ def _blame_by_share(program: Program, recording: Recording, culprit: Culprit | N
 
 class Examination:
     def __init__(self, program: Program, recording: Recording, report: Callable[[str], None]) -> None:
-        self._program, self._recording, self._report = with_fair_scale(program, recording), recording, report
+        self._runs, self._recording = Comparison(with_fair_scale(program, recording), recording, report), recording
         self._facts = Facts(recording)
         self._floors = bisection.noise_floors(self._facts)
-        report("running unobserved")
-        self.mixed = rerun(self._program, recording)
-        report("running in float32")
-        self._reference = in_float32(self._program, recording)
-        mixed, float32 = (self._judged(run, self._reference) for run in (self.mixed, self._reference))
+        self.mixed, self._reference = self._runs.mixed, self._runs.reference
+        self._runs.keep(self._reference, self.mixed)
+        mixed, float32 = (trial_of(run, self._reference, self._floors) for run in (self.mixed, self._reference))
         self.diagnosis = Diagnosis(mixed, float32)
         if mixed.failure and not self._facts.failure:
             reason = f"Accuracy: run a second time, the code raises {mixed.failure.kind}. It may keep state in Python."
@@ -96,16 +92,14 @@ class Examination:
             return
         candidates = checks.candidates(replace(self._recording, diagnosis=self.diagnosis))
         in_doubt = not any(map(bisection.explains, candidates))
-        open_candidates = [
-            candidate
+        remedies = [
+            (candidate.nodes[0], candidate.to_try)
             for candidate in candidates
-            if candidate.nodes and (candidate.severity != "note" or (in_doubt and candidate.if_harmed))
+            if candidate.nodes and candidate.to_try
+            if candidate.severity != "note" or (in_doubt and candidate.if_harmed)
         ]
-        for node, remedy in [
-            (candidate.nodes[0], candidate.to_try) for candidate in open_candidates if candidate.to_try
-        ][:_MOST_TRIALS]:
-            self._report(f"trying {remedy.described(self._facts)}")
-            self.diagnosis.trials[node.id] = self._judged(self._with(remedy), self._reference)
+        for node, remedy in remedies[:_MOST_TRIALS]:
+            self.diagnosis.trials[node.id] = trial_of(self._with(remedy), self._reference, self._floors)
 
     def find_culprit(self) -> None:
         """Where the results are finite and far off, and no fix so far has helped, search the lines."""
@@ -117,41 +111,38 @@ class Examination:
         candidates = checks.candidates(replace(self._recording, diagnosis=self.diagnosis))
         if any(map(bisection.explains, candidates)):
             return
-        program, reference = self._program, self._reference
-        harm = bisection.harm(self._facts, mixed)
+        runs, harm = self._runs, bisection.harm(self._facts, mixed)
         if harm == "gradients" and (count := bisection.plainly_summed(self._facts)):
             # After a softmax or a norm, a plain sum has no gradient, only noise.
-            program = replace(program.variant(loss_scale=float(count)), loss=None)
-            reference = in_float32(program, self._recording)
-            mixed = self._judged(rerun(program, self._recording), reference)
+            program = replace(runs.program.variant(loss_scale=float(count)), loss=None)
+            runs = Comparison(program, self._recording, runs.announce)
+            mixed = trial_of(runs.mixed, runs.reference, self._floors)
             harm = bisection.harm(self._facts, mixed)
         if harm is None:
             return
 
-        def pinned(nodes: list[Node]) -> Trial:
-            self._report(f"trying {len(_sites(nodes))} call sites in float32")
-            return self._judged(with_pins(program, self._recording, _sites(nodes)), reference)
+        def in_float32(nodes: list[Node]) -> Trial:
+            plan = runs.plan(CallSite.of(node.call) for node in nodes)
+            run = runs.run(f"trying {len(plan.sites)} call sites in float32", plan)
+            return trial_of(run, runs.reference, self._floors)
 
-        nodes, trial = bisection.search(self._facts, mixed, harm, pinned)
+        nodes, trial = bisection.search(self._facts, mixed, harm, in_float32)
         self.diagnosis.culprit = Culprit(tuple(node.id for node in nodes), harm, mixed, trial)
 
     def _with(self, remedy: CandidateFix) -> Rerun:
-        program, recording = self._program, self._recording
+        runs, doing = self._runs, f"trying {remedy.described(self._facts)}"
         if remedy.kind == "float32":
-            return with_pins(program, recording, _sites(recording.by_id[node_id] for node_id in remedy.nodes))
+            return runs.run(doing, runs.plan(CallSite.of(self._recording.by_id[node].call) for node in remedy.nodes))
         if remedy.kind == "loss_scale":
-            return rerun(program.variant(loss_scale=remedy.scale), recording)
+            return runs.run(doing, program=runs.program.variant(loss_scale=remedy.scale))
         if remedy.kind == "backward_outside":
-            return rerun(program.variant(backward_in_autocast=False), recording)
+            return runs.run(doing, program=runs.program.variant(backward_in_autocast=False))
+        calls = {call.forward: call for call in self._recording.evidence.functions if call.name == remedy.function}
+        device = runs.program.settings.device
         with ExitStack() as stack:
-            for call in {
-                call.forward: call for call in recording.evidence.functions if call.name == remedy.function
-            }.values():
-                stack.enter_context(decorators.redecorated(call, program.settings.device, remedy.kind == "cast_inputs"))
-            return rerun(program, recording)
-
-    def _judged(self, run: Rerun, reference: Rerun) -> Trial:
-        return _judged(run, reference, self._floors)
+            for call in calls.values():
+                stack.enter_context(decorators.redecorated(call, device, remedy.kind == "cast_inputs"))
+            return runs.run(doing)
 
 
 def compare_compiled(
@@ -193,7 +184,7 @@ def _compiled(
     compilation = compile_and_run(program, mode, report, collect if eager else lambda _: None)
     trial = Trial(compilation.failure)
     if eager and not compilation.failure:
-        trial = _judged(result, replace(eager, gradients={name: wanted[name] for name in result.gradients}), {})
+        trial = trial_of(result, replace(eager, gradients={name: wanted[name] for name in result.gradients}), {})
     # These stages may be of a part of the code, so they are kept apart from the capture's own.
     apart = replace(recording, stages={}, by_id={})
     apart.add(recording.stages["eager"])
@@ -201,55 +192,3 @@ def _compiled(
         stages.add(stage, apart)
     found = compiler.dtype_differences(apart)
     return trial, [replace(one, b=one.b and replace(one.b, node_id=None)) for one in found]
-
-
-def _judged(run: Rerun, reference: Rerun, floors: dict[str, float]) -> Trial:
-    if error := run.exception:
-        return Trial(Failure(type(error).__name__, str(error), run.phase, frames.raised_at(error)))
-    trial = Trial(
-        finite_outputs=all(_is_sound(tensor, reference.outputs.get(name)) for name, tensor in run.outputs.items()),
-        finite_gradients=all(map(is_finite, run.gradients.values())),
-        dtypes={name: name_of(tensor.dtype) for name, tensor in run.outputs.items()},
-    )
-    shared = [name for name in reference.outputs if name in run.outputs]
-    if shared and trial.finite_outputs:
-        found = {name: _error(run.outputs[name], reference.outputs[name], floors.get(name, 0.0)) for name in shared}
-        trial.output, trial.output_error = max(found.items(), key=lambda item: item[1])
-        if _NEGLIGIBLE < trial.output_error < math.inf:
-            trial.bulk_error = _bulk_error(run.outputs[trial.output], reference.outputs[trial.output])
-    if reference.gradients and trial.finite_gradients and not reference.exception:
-        trial.grad_error = relative_error(run.gradients, reference.gradients)
-    return trial
-
-
-def _error(value: torch.Tensor, reference: torch.Tensor, floor: float) -> float:
-    if not (reference.is_floating_point() or reference.is_complex()):
-        # In healthy code close choices flip, and rounded numbers are off by one.
-        flipped = relative_error({"": value}, {"": reference}) - 2 / max(reference.numel(), 1)
-        return max(0.0, min(flipped / 2, distance(value, reference).relative))
-    found = distance(value, reference)
-    found.reference = max(found.reference, floor**2)
-    return found.relative
-
-
-def _bulk_error(value: torch.Tensor, reference: torch.Tensor) -> float | None:
-    if not reference.is_floating_point() or reference.dim() == 0:
-        return None
-    difference, wanted = without_masks(plain(value), plain(reference))
-    width = wanted.shape[-1] if wanted.dim() > 1 else 1
-    rows = difference.reshape(-1, width).square().sum(1).sort().values
-    kept = len(rows) - 1 - math.ceil(len(rows) / 20)
-    return math.sqrt(rows[:kept].sum() / wanted.square().sum()) if 2 * kept > len(rows) else None
-
-
-def _sites(nodes: Iterable[Node]) -> list[CallSite]:
-    return list(dict.fromkeys(CallSite.of(node.call) for node in nodes))
-
-
-def _is_sound(tensor: torch.Tensor, reference: torch.Tensor | None) -> bool:
-    """Minus infinity is how code says "masked"."""
-    if is_finite(tensor):
-        return True
-    if tensor.numel() == 1 or not is_finite(tensor.clamp(min=0)):
-        return False
-    return reference is None or distance(tensor, reference).difference < math.inf

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from ...model.recording import Recording
 from ...model.repair import Patch, Result
 from ..program.program import Program
-from ..replay.interceptors import Pins, StandingPins
-from ..replay.rerun import Rerun, rerun
+from ..replay.plan import Plan, PlanMode
+from ..replay.rerun import Rerun
 from ..replay.sites import Locator
+from .comparison import Comparison
 from .patch_targets import Owners, Reached, Survey, is_whole, patch_of
 
 
@@ -24,24 +24,20 @@ class PatchBuilder:
     def __init__(self, result: Result, reached: Reached, owners: Owners, locator: Locator) -> None:
         self._result, self._reached, self._owners, self._locator = result, reached, owners, locator
 
-    def write_and_run(
-        self, recording: Recording, write_code: Callable[[list[Patch]], str], spend: Callable[[str], None]
-    ) -> Rerun:
-        """`spend` is called before each run, and may raise. There is some code even then."""
-        result, owners = self._result, self._owners
+    def write_and_run(self, runs: Comparison, write_code: Callable[[list[Patch]], str]) -> Rerun:
+        """There is some code even if the runs are used up."""
+        result, owners, recording = self._result, self._owners, runs.recording
         counted = [owner for owner, sites in self._reached.items() if not is_whole(owner, sites, recording)]
         survey = Survey(self._locator, result.sites, owners)
         try:
             if counted:
-                spend("numbering the calls")
                 with owners.changed(counted, partial(survey.wrap, counted)) as program:
-                    rerun(owners.tracking(program), recording, survey)
+                    runs.run("numbering the calls", survey, owners.tracking(program))
         finally:
             result.patches = [patch_of(o, at, survey if o in counted else None) for o, at in self._reached.items()]
             result.code = write_code(result.patches)
-        spend("the code to paste")
         with self._pasted() as program:
-            return rerun(program, recording)
+            return runs.run("the code to paste", program=program)
 
     def applied(self) -> AbstractContextManager[Any]:
         """Pasted code costs least and compiles, but only lines find the right calls on any path."""
@@ -51,16 +47,13 @@ class PatchBuilder:
         has_holders = all(owner.holder is not None for owner in self._reached)
         if not result.sites or (is_confirmed and has_holders and not is_counted):
             return self._pasted()
-        return self._pinned_by_line()
+        return self._applied_by_line()
 
     def _pasted(self) -> AbstractContextManager[Program]:
         return self._owners.changed(self._reached, partial(exec, compile(self._result.code, "<repair>", "exec")))
 
     @contextmanager
-    def _pinned_by_line(self) -> Iterator[None]:
+    def _applied_by_line(self) -> Iterator[None]:
         """Compiled code has no lines, so it runs uncompiled meanwhile."""
-        with (
-            torch.compiler.set_stance("force_eager"),
-            StandingPins(Pins(self._locator, self._result.sites)).installed(),
-        ):
+        with torch.compiler.set_stance("force_eager"), PlanMode(Plan(self._locator, self._result.sites)).installed():
             yield

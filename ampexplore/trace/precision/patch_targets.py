@@ -20,13 +20,13 @@ from torch.autograd.function import BackwardCFunction
 from ...model.accuracy import CallSite
 from ...model.recording import Recording
 from ...model.repair import Patch
-from ..eager.calls import call_name
 from ..internals import frames
 from ..internals.compat import HALF_DTYPES
 from ..internals.ops import Args, Kwargs
 from ..program.program import Program
-from ..replay.interceptors import Pins, in_float32, writes_half
+from ..replay.plan import Plan
 from ..replay.sites import Locator, in_backward, is_outside_torch, users_frames
+from ..replay.upcast import in_float32, writes_half
 
 _TAKEN = frozenset("functools torch HALF widen in_float32 Float32Calls run_with with_float32_calls path layer".split())
 
@@ -141,14 +141,14 @@ def is_whole(owner: PatchTarget, sites: Iterable[CallSite], recording: Recording
     return not has_called or next(module.children(), None) is None
 
 
-class Survey(Pins):
-    """Numbers the pinned calls within each run of their owners."""
+class Survey(Plan):
+    """Numbers the float32 calls within each run of their owners."""
 
     def __init__(self, locator: Locator, sites: Iterable[CallSite], owners: Owners) -> None:
         super().__init__(locator, sites)
         self._owners = owners
         self._running: list[tuple[PatchTarget, Counter[str]]] = []
-        self._pinned: dict[tuple[PatchTarget, str], set[int]] = defaultdict(set)
+        self._numbers: dict[tuple[PatchTarget, str], set[int]] = defaultdict(set)
         self._has_others: set[tuple[PatchTarget, str]] = set()
 
     def wrap(self, owners: Iterable[PatchTarget], variables: dict[str, Any]) -> None:
@@ -163,19 +163,19 @@ class Survey(Pins):
                 )
 
     def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        is_pinned = self.pin_of(call_name(func)) is not None and not writes_half(func, args, kwargs)
-        name, owner = getattr(func, "__name__", ""), self._owners.here() if is_pinned else None
+        is_float32 = self.site_of(func) is not None and not writes_half(func, args, kwargs)
+        name, owner = getattr(func, "__name__", ""), self._owners.here() if is_float32 else None
         for running, counts in self._running:
             counts[name] += 1
             if running == owner:
-                self._pinned[running, name].add(counts[name])
-            elif not is_pinned:
+                self._numbers[running, name].add(counts[name])
+            elif not is_float32:
                 self._has_others.add((running, name))
-        return in_float32(func, args, kwargs) if is_pinned else func(*args, **kwargs)
+        return in_float32(func, args, kwargs) if is_float32 else func(*args, **kwargs)
 
     def numbers(self, owner: PatchTarget, name: str) -> tuple[int, ...] | None:
         """None: all calls of that name."""
-        return tuple(sorted(self._pinned[owner, name])) if (owner, name) in self._has_others else None
+        return tuple(sorted(self._numbers[owner, name])) if (owner, name) in self._has_others else None
 
     def _run(self, owner: PatchTarget, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._running.append((owner, Counter()))

@@ -1,4 +1,4 @@
-"""The float32 run, which compares each of its calls with the twin on a mixed run's tape."""
+"""Watches the float32 run, and compares each of its calls with the twin on a mixed run's tape."""
 
 from __future__ import annotations
 
@@ -14,22 +14,22 @@ from ..eager.calls import call_name
 from ..internals.compat import HALF_DTYPES, C
 from ..internals.dispatcher import unobserved
 from ..internals.ops import Args, Kwargs
-from ..replay.interceptors import AllInFloat32
+from ..replay.interceptor import Watcher
+from ..replay.plan import Format
 from ..replay.sites import in_backward
 from ..replay.tape import Entry, Path, Tape, results_of
 from ..stats.distance import Distance, distance, max_abs, mismatches
 from .gradients import GradientRange
 
 
-class ReferenceRun(AllInFloat32):
+class ReferenceRun(Watcher):
     """By site: the `accumulated` error, the `largest` result, and the range of `gradients` that were half.
 
     `choices`: the sites that turn floats into other integers or booleans than before, with how many elements do.
     """
 
     def __init__(self, tape: Tape) -> None:
-        super().__init__()
-        self.path = Path(tape.locator)
+        self.path = Path(tape.path.locator)
         self.accumulated: dict[CallSite, Distance] = defaultdict(Distance)
         self.largest: dict[CallSite, float] = defaultdict(float)
         self.gradients: dict[CallSite, GradientRange] = defaultdict(GradientRange)
@@ -44,12 +44,11 @@ class ReferenceRun(AllInFloat32):
         self._hooks = ExitStack()
 
     def hook(self, stack: ExitStack) -> None:
-        super().hook(stack)
         self.path.hook(stack)
         stack.enter_context(self._hooks)
 
-    def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        result = super().call(func, args, kwargs)
+    def call(self, run: Format, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        result = run(func, args, kwargs)
         if self.path.follows(func):
             if results := results_of(func, args, kwargs, result):
                 site, count = self.path.step(func)
@@ -59,7 +58,7 @@ class ReferenceRun(AllInFloat32):
                         self._compare(twin, twin.in_own_form(args, results))
         elif in_backward() and isinstance(result, torch.Tensor) and torch.is_grad_enabled():
             # A reentrant checkpoint builds its graph only now.
-            self._watch_gradients(self._tape.locator.locate(call_name(func)).site, [result])
+            self._watch_gradients(self.path.locator.locate(call_name(func)).site, [result])
         return result
 
     def _compare(self, twin: Entry, results: list[torch.Tensor]) -> None:

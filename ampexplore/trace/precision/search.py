@@ -10,20 +10,22 @@ from typing import Any
 
 import torch
 
-from ...analysis import search as plan
+from ...analysis import search as order
 from ...analysis.accuracy import half_dtypes, power_of_two
 from ...model.accuracy import CallSite, ScaleRange
 from ...model.recording import Recording
-from ...model.repair import DEFAULT_BOUNDS, Alternative, Errors, Patch, Result
+from ...model.repair import Alternative, Errors, Patch, Result
+from ...model.thresholds import THRESHOLDS
 from ..program.program import Program
-from ..replay.interceptors import AllInBfloat16, AllInFloat32, NoisyWeights
-from ..replay.rerun import Rerun, outputs_in, rerun
-from ..replay.sites import Locator
-from ..stats.distance import relative_error, total_norm
-from .measure import Measurement, fault_of, with_fair_scale
+from ..replay.plan import Plan
+from ..replay.rerun import Rerun, outputs_in
+from ..replay.widening import AllInBfloat16, NoisyWeights
+from .comparison import Comparison, with_fair_scale
+from .growing_plan import GrowingPlan
+from .judge import errors_of, fault_of
+from .measure import Measurement
 from .patch_builder import PatchBuilder
 from .patch_targets import Owners, Reached
-from .trial import Trial
 
 _SENSITIVITY_FACTOR = 3
 _KEPT_FOR_CONFIRMING = 4  # Runs: two for the pasted code, two for simpler cures.
@@ -33,9 +35,23 @@ class _OutOfRuns(Exception):
     pass
 
 
+class _Budget:
+    """Until `limit` is raised to `most`, a few runs are held back to confirm the result."""
+
+    def __init__(self, most: int, report: Callable[[str], None]) -> None:
+        self.most, self._report = most, report
+        self.spent, self.limit = 0, most - min(_KEPT_FOR_CONFIRMING, most // 4)
+
+    def spend(self, doing: str, runs: int = 1) -> None:
+        if self.spent + runs > self.limit:
+            raise _OutOfRuns
+        self.spent += runs
+        self._report(f"run {self.spent} of at most {self.most}, {doing}")
+
+
 @dataclass(slots=True)
 class _Verdict:
-    """`sites` are the `chosen` ones, and those that would raise without a pin of their own."""
+    """`sites` are the `chosen` ones, and those that would raise unless they ran in float32 too."""
 
     chosen: list[CallSite]
     sites: list[CallSite]
@@ -53,17 +69,17 @@ class Search:
         report: Callable[[str], None],
     ) -> None:
         self._program, self._recording = with_fair_scale(program, recording), recording
-        self._tolerances, self._max_runs, self._report = tolerances, max_runs, report
+        self._tolerances, self._budget = tolerances, _Budget(max_runs, report)
         halves = half_dtypes(recording) or {recording.settings.dtype}
         self._dtype = "bfloat16" if "bfloat16" in halves else "float16"
         self._bounds = self._bounds_for(self._dtype)
         self._sensitivity: Errors | None = None
         values = (value for node in recording.stages["eager"].nodes for value in node.inputs)
         self._has_weights = any(value.role == "parameter" for value in values)
-        self._locator, self._owners = Locator(program), Owners(self._program)
-        self._runs, self._limit = 0, max_runs - min(_KEPT_FOR_CONFIRMING, max_runs // 4)
+        self._comparison = Comparison(self._program, recording, self._budget.spend)
+        self._owners = Owners(self._program.variant())  # It outlives the search, and must not hold the float32 run.
         self._verdicts: dict[frozenset[CallSite], _Verdict] = {}
-        self._measured: tuple[list[CallSite], plan.Leads] | None = None
+        self._measured: tuple[list[CallSite], order.Leads] | None = None
         self._found: _Verdict | None = None
         self._loss_scales: ScaleRange | None = None
 
@@ -71,32 +87,31 @@ class Search:
         self, output: Any, exception: Exception | None, write_code: Callable[[list[Patch]], str]
     ) -> tuple[Result, PatchBuilder]:
         """The capture's own `output` and `exception` spare a run where there are no gradients."""
-        self._spend("float32")
-        self._reference = rerun(self._program, self._recording, widening := AllInFloat32())
-        self._reference.output = None
-        fault = fault_of(self._reference)
-        if (self._reference.gradients or self._recording.fused_dropout) and not fault:
-            self._spend("mixed precision")
-            before = self._errors(rerun(self._program, self._recording))
-        else:
-            before = self._errors(Rerun(outputs=outputs_in(output), exception=exception))
+        comparison = self._comparison
+        reference = comparison.reference
+        fault, mixed = fault_of(reference), Rerun(outputs_in(output), exception=exception)
+        if (reference.gradients or self._recording.fused_dropout) and not fault:
+            mixed = comparison.mixed
+        comparison.keep(reference, mixed)
+        before = errors_of(mixed, reference)
+        mixed.gradients, mixed.outputs = {}, {}  # They would take the device's memory for the whole search.
         result = Result("float32 is bad" if fault else "healthy", self._bounds, before, before)
-        result.fault, result.leak = fault, widening.leak
-        result.compared_nothing = not (fault or self._reference.outputs or self._reference.gradients)
+        result.fault, result.leak = fault, reference.leak
+        result.compared_nothing = not (fault or reference.outputs or reference.gradients)
         if not fault and not before.meets(self._bounds):
             self._search(result)
-        patch_builder = PatchBuilder(result, self._found.reached if self._found else {}, self._owners, self._locator)
+        patch_builder = PatchBuilder(
+            result, self._found.reached if self._found else {}, self._owners, comparison.locator
+        )
         if result.ending not in ("healthy", "float32 is bad"):
-            self._limit = self._max_runs
+            self._budget.limit = self._budget.most
             with suppress(_OutOfRuns):
                 if self._found:
-                    result.code_errors = self._errors(
-                        patch_builder.write_and_run(self._recording, write_code, self._spend)
-                    )
+                    result.code_errors = errors_of(patch_builder.write_and_run(comparison, write_code), reference)
                 self._try_alternatives(result)
         if self._bounds != result.bounds:
             result.bounds, result.sensitivity = self._bounds, self._sensitivity
-        result.runs = self._runs
+        result.runs = self._budget.spent
         return result, patch_builder
 
     def _search(self, result: Result) -> None:
@@ -107,7 +122,7 @@ class Search:
             is_lean = self._grow()
             if self._found:
                 chosen = self._found.chosen
-                plan.shrink(chosen, self._suffices, 1 if is_lean else max(1, len(chosen) // 2))
+                order.shrink(chosen, self._suffices, 1 if is_lean else max(1, len(chosen) // 2))
                 result.minimal = True
         except _OutOfRuns:
             result.ending = "out of runs"
@@ -127,9 +142,9 @@ class Search:
         while True:
             measured = self._measure(verdict.sites)
             self._loss_scales = self._loss_scales or measured.accuracy.loss_scales
-            ranked = plan.ranking(measured, self._bounds)
+            ranked = order.ranking(measured, self._bounds)
             ranked, chosen = [site for site in ranked if site not in verdict.sites], verdict.chosen
-            sizes = plan.sizes(measured.accuracy, self._bounds, len(ranked))
+            sizes = order.sizes(measured.accuracy, self._bounds, len(ranked))
             if not ranked:
                 return False
             for size in sizes:
@@ -160,20 +175,19 @@ class Search:
         """
         if not self._has_weights or not errors.meets(self._bounds_for(self._dtype, Errors(math.inf, math.inf))):
             return
-        self._spend("float32 with rounded weights")
-        noisy = NoisyWeights(getattr(torch, self._dtype))
-        self._sensitivity = self._errors(rerun(self._program, self._recording, noisy))
+        noisy = self._comparison.plan(default=NoisyWeights(getattr(torch, self._dtype)))
+        self._sensitivity = self._try("float32 with rounded weights", noisy)
         wider = self._bounds_for(self._dtype, self._sensitivity)
         if self._sensitivity.excess(self._bounds) < math.inf and errors.meets(wider):
-            few = self._trial(chosen + plan.few_suspects(self._measure(chosen))).errors
+            few = self._trial(chosen + order.few_suspects(self._measure(chosen))).errors
             if few.excess(self._bounds) > errors.excess(self._bounds) / _SENSITIVITY_FACTOR:
                 self._bounds = wider
 
-    def _measure(self, sites: list[CallSite]) -> plan.Leads:
+    def _measure(self, sites: list[CallSite]) -> order.Leads:
         if not self._measured or self._measured[0] != sites:
-            self._spend("measuring each call", runs=2)
-            measured = Measurement(self._program, self._recording, sites, lambda _: None)
-            self._measured = sites, plan.Leads(measured.accuracy, measured.pin_for, measured.deciders)
+            self._budget.spend("measuring each call", runs=2)
+            measured = Measurement(Comparison(self._program, self._recording, lambda _: None), sites)
+            self._measured = sites, order.Leads(measured.accuracy, measured.dtype_from, measured.deciders)
         return self._measured[1]
 
     def _trial(self, chosen: list[CallSite], rescues: bool = False) -> _Verdict:
@@ -181,9 +195,9 @@ class Search:
             return known
         sites = chosen
         while True:
-            self._spend("looking for overflows" if rescues else f"sites in float32: {len(sites)}")
-            trial = Trial(self._locator, sites, self._owners, rescues)
-            errors = self._errors(rerun(self._owners.tracking(self._program), self._recording, trial))
+            trial = GrowingPlan(self._comparison.locator, sites, self._owners, rescues)
+            doing = "looking for overflows" if rescues else f"sites in float32: {len(sites)}"
+            errors = self._try(doing, trial, self._owners.tracking(self._program))
             if trial.rescued:  # Those calls ran twice, so this run proves nothing.
                 return self._trial(chosen + trial.rescued)
             if not errors.raised or len(trial.sites) == len(sites):
@@ -196,9 +210,8 @@ class Search:
     def _try_alternatives(self, result: Result) -> None:
         devices = self._program.settings.device, self._program.settings.rules
         for change, settings in self._simpler_cures(result.before):
-            self._spend(change)
-            swap = AllInBfloat16(devices) if "dtype" in settings else None
-            errors = self._errors(rerun(self._program.variant(**settings), self._recording, swap))
+            swap = self._comparison.plan(default=AllInBfloat16(devices)) if "dtype" in settings else None
+            errors = self._try(change, swap, self._program.variant(**settings))
             if not errors.raised:
                 ok = errors.meets(self._bounds_for("bfloat16" if swap else self._dtype))
                 ok = ok or (errors.meets(self._bounds) and not errors.vanished)
@@ -206,7 +219,7 @@ class Search:
 
     def _simpler_cures(self, before: Errors) -> Iterator[tuple[str, dict[str, Any]]]:
         settings, is_float16 = self._program.settings, "float16" in half_dtypes(self._recording)
-        if before.rel_error <= self._bounds.rel_error and not self._reference.ran_own_backward:
+        if before.rel_error <= self._bounds.rel_error and not self._comparison.reference.ran_own_backward:
             if settings.backward_in_autocast:
                 yield "backward_in_autocast=False", {"backward_in_autocast": False}
             if is_float16 and self._loss_scales and not before.raised:
@@ -218,26 +231,15 @@ class Search:
         if is_float16:
             yield "bfloat16", {"dtype": "bfloat16"}
 
-    def _errors(self, run: Rerun) -> Errors:
-        reference = self._reference
-        gradients = relative_error(run.gradients, reference.gradients) if reference.gradients else None
-        if run.exception:
-            outputs = relative_error(run.outputs, reference.outputs) if run.outputs else math.inf
-            return Errors(outputs, gradients and math.inf, type(run.exception).__name__)
-        vanished = (gradients or 0) > 0.5 and total_norm(run.gradients) < total_norm(reference.gradients) / 2
-        return Errors(relative_error(run.outputs, reference.outputs), gradients, vanished=vanished)
+    def _try(self, doing: str, plan: Plan | None, program: Program | None = None) -> Errors:
+        return errors_of(self._comparison.run(doing, plan, program), self._comparison.reference)
 
     def _bounds_for(self, dtype: str, sensitivity: Errors | None = None) -> Errors:
         """The user's tolerances, or else the defaults, widened for a model's sensitivity."""
+        defaults = THRESHOLDS[dtype].tolerance, THRESHOLDS[dtype].grad_tolerance
         floors = sensitivity[:2] if sensitivity else (0.0, 0.0)
         outputs, gradients = (
-            given or max(default or 0.0, _SENSITIVITY_FACTOR * (floor or 0.0))
-            for given, default, floor in zip(self._tolerances, DEFAULT_BOUNDS[dtype][:2], floors, strict=True)
+            given or max(default, _SENSITIVITY_FACTOR * (floor or 0.0))
+            for given, default, floor in zip(self._tolerances, defaults, floors, strict=True)
         )
         return Errors(outputs, gradients)
-
-    def _spend(self, doing: str, runs: int = 1) -> None:
-        if self._runs + runs > self._limit:
-            raise _OutOfRuns
-        self._runs += runs
-        self._report(f"run {self._runs} of at most {self._max_runs}, {doing}")

@@ -43,10 +43,12 @@ class History:
 
     - `rehearsal`: prepares a run, which cannot be watched as closely, for what the first one touched.
     - `forward_ids`: for each outline of an autograd graph, the forward op of each node, each time that it ran.
+    - `float32_run`: what `Comparison.keep` has left on the host.
     """
 
     rehearsal: Callable[[Undo], None] | None = None
     forward_ids: dict[tuple[str, ...], list[list[str | None]]] = field(default_factory=dict)
+    float32_run: Any = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

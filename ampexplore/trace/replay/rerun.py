@@ -1,8 +1,8 @@
-"""Runs a program again with no trace: as it is, in float32, or with some call sites in float32."""
+"""Runs a program again with no trace: as it is, or under a plan."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from ...model.accuracy import CallSite
 from ...model.graph import Phase
 from ...model.recording import Recording
 from ..internals import frames
-from ..internals.compat import C
+from ..internals.compat import HALF_DTYPES, C
 from ..internals.control_flow import compiling_for_torch
 from ..internals.dispatcher import unobserved
 from ..internals.keys import Caller
@@ -24,27 +23,28 @@ from ..program.dispatch import TransparentDispatchMode
 from ..program.program import Program
 from ..program.run import Run
 from ..stats.distance import at_least_float32
-from .interceptors import AllInFloat32, Interceptor, Pins
+from .interceptor import Interceptor, Watcher
+from .plan import Plan
 from .rng import RngReplay, is_random
-from .sites import Locator
 
 
 @dataclass(slots=True)
 class Rerun:
     """What one run gave.
 
-    - `outputs`: the tensors and Python floats in `output`, as tensors, by their place in it.
+    - `outputs`: the tensors and Python floats that it returned, as tensors, by their place.
     - `gradients`: by the name of their parameter or input, as backward left them, in at least
       float32 and with the capture's loss scale divided out.
     - `phase`: where `exception` was raised. `ran_own_backward`: the code called backward itself.
+    - `leak`: the first operator that computed in half precision. A float32 run has one only where no mode reaches.
     """
 
-    output: Any = None
     outputs: dict[str, torch.Tensor] = field(default_factory=dict)
     gradients: dict[str, torch.Tensor] = field(default_factory=dict)
     exception: Exception | None = None
     phase: Phase = "forward"
     ran_own_backward: bool = False
+    leak: str | None = None
     draws: RngReplay = field(default_factory=lambda: RngReplay([]))
 
 
@@ -53,42 +53,30 @@ class _NoBackward(Exception):
 
 
 def rerun(
-    program: Program, recording: Recording, interceptor: Interceptor | None = None, backward: bool = True
+    program: Program,
+    recording: Recording,
+    plan: Plan | None = None,
+    watcher: Watcher | None = None,
+    backward: bool = True,
 ) -> Rerun:
     """Run the program on the random numbers of its recording, and undo its effects.
 
     `backward=False` leaves out the backward pass that would be added after the user's code.
     """
-    draws = RngReplay(recording.stages["eager"].nodes)
+    result = Rerun(draws=RngReplay(recording.stages["eager"].nodes))
+    interceptor = Interceptor(plan, watcher) if plan else None
     with program.isolated() as isolation, torch.compiler.set_stance("force_eager"), ExitStack() as stack:
         run = Run(program, *isolation)
-        observer = _Observer(run, draws, interceptor, backward)
+        observer = _Observer(run, result, interceptor, backward)
         compiling_for_torch(stack, interceptor.absent if interceptor else nullcontext)
         if interceptor:
             interceptor.hook(stack)
         outcome = run.step(program.fn, program.settings.mode, observer)
     if outcome.exception:
         frames.tidy_traceback(outcome.exception)
-    exception = None if isinstance(outcome.exception, _NoBackward) else outcome.exception
-    return Rerun(
-        outcome.output,
-        outputs_in(outcome.output),
-        observer.gradients,
-        exception,
-        outcome.phase,
-        observer.saw_own_backward,
-        draws,
-    )
-
-
-def in_float32(program: Program, recording: Recording) -> Rerun:
-    """The reference: no autocast region casts, and half-precision weights, inputs and casts are widened."""
-    return rerun(program, recording, AllInFloat32())
-
-
-def with_pins(program: Program, recording: Recording, sites: Iterable[CallSite]) -> Rerun:
-    """The program with these sites in float32. `CallSite.of(node.call)` is the site of an eager node."""
-    return rerun(program, recording, Pins(Locator(program), sites))
+    result.exception = None if isinstance(outcome.exception, _NoBackward) else outcome.exception
+    result.outputs, result.phase = outputs_in(outcome.output), outcome.phase
+    return result
 
 
 def outputs_in(output: Any) -> dict[str, torch.Tensor]:
@@ -103,20 +91,21 @@ def outputs_in(output: Any) -> dict[str, torch.Tensor]:
 class _Observer(TransparentDispatchMode):
     """Sees only what undoing the run and repeating its draws need, and collects the gradients."""
 
-    def __init__(self, run: Run, draws: RngReplay, interceptor: Interceptor | None, backward: bool) -> None:
+    def __init__(self, run: Run, result: Rerun, interceptor: Interceptor | None, backward: bool) -> None:
         super().__init__(run.program.settings, run.kernels, run.undo)
-        self.gradients: dict[str, torch.Tensor] = {}
         self._program, self._outcome = run.program, run.outcome
-        self._draws, self._interceptor, self._wants_backward = draws, interceptor, backward
+        self._result, self._interceptor, self._wants_backward = result, interceptor, backward
         self._set_aside: dict[int, tuple[torch.Tensor, torch.Tensor | None]] | None = None
-        self._is_our_backward = self.saw_own_backward = False
+        self._is_our_backward = False
 
     def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], caller: Caller) -> Any:
         observe = super().observe
-        if self._interceptor and op.kind != "view":
-            self._interceptor.before_op(op, args, kwargs, tensors)
+        if op.kind == "op" and not self._result.leak and any(tensor.dtype in HALF_DTYPES for tensor in tensors):
+            self._result.leak = op.name
+        if self._interceptor and self._interceptor.watcher and op.kind != "view":
+            self._interceptor.watcher.before_op(op, args, kwargs, tensors)
         if is_random(op.overload):
-            return self._draws.run(op, args, kwargs, lambda args, kwargs: observe(op, args, kwargs, tensors, caller))
+            return self._result.draws.run(op, args, kwargs, lambda a, k: observe(op, a, k, tensors, caller))
         return observe(op, args, kwargs, tensors, caller)
 
     @contextmanager
@@ -148,7 +137,8 @@ class _Observer(TransparentDispatchMode):
                         self._collect(leaf, earlier)
 
     def _name_of(self, leaf: torch.Tensor) -> str:
-        return self._program.names.of(self._interceptor.original(leaf) if self._interceptor else leaf)[0]
+        default = self._interceptor.default if self._interceptor else None
+        return self._program.names.of(default.original(leaf) if default else leaf)[0]
 
     def _collect(self, leaf: torch.Tensor, earlier: torch.Tensor | None) -> None:
         if (gradient := leaf.grad) is None:
@@ -158,9 +148,10 @@ class _Observer(TransparentDispatchMode):
         kept = gradient.detach() if gradient.is_complex() else at_least_float32(gradient.detach())
         if not self._is_our_backward:
             kept = kept.clone()  # The code may go on to clip or zero it.
-            self.saw_own_backward = True
+            self._result.ran_own_backward = True
         elif scale != 1:
             kept = kept.div_(scale)
-        self.gradients[name] = self.gradients[name] + kept if name in self.gradients else kept
+        gradients = self._result.gradients
+        gradients[name] = gradients[name] + kept if name in gradients else kept
         if earlier is not None:
             leaf.grad = earlier + gradient

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +17,8 @@ from ..internals.compat import HALF_DTYPES, C
 from ..internals.dispatcher import unobserved
 from ..internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ..internals.storage import storage_of
-from .interceptors import Pins
+from .interceptor import Watcher
+from .plan import Format
 from .rng import Source, generator_of, is_random, state_of
 from .sites import Locator, in_backward
 from .upcast import map_arguments, targets
@@ -82,7 +82,7 @@ class Path:
 
     def __init__(self, locator: Locator) -> None:
         self.sites: list[CallSite] = []
-        self._locator = locator
+        self.locator = locator
         self._counts: Counter[CallSite] = Counter()
         self._is_optimizing = False
 
@@ -101,7 +101,7 @@ class Path:
         return C._functorch.peek_interpreter_stack() is None
 
     def step(self, func: Any) -> tuple[CallSite, int]:
-        site = self._locator.locate(call_name(func)).site
+        site = self.locator.locate(call_name(func)).site
         if site.call not in _CASTS:  # Code often asks for a dtype before it casts.
             self.sites.append(site)
         self._counts[site] += 1
@@ -112,19 +112,18 @@ def results_of(func: Any, args: Args, kwargs: Kwargs, result: Any) -> list[torch
     return targets(func, args, kwargs) if result is None else tensors_among([result])
 
 
-class Tape(Pins):
+class Tape(Watcher):
     """`scalars` leads from each number that `item()` gave to its tensor.
 
-    `pin_for` leads from each site that ran in half precision to the pin that would change that: its
-    own, or, if it writes into a half-precision tensor, that of the tensor's maker.
+    `dtype_from` leads from each site that ran in half precision to the one that must run in float32 to change that:
+    itself, or, if it writes into a half-precision tensor, the tensor's maker.
     """
 
-    def __init__(self, locator: Locator, sites: Iterable[CallSite] = ()) -> None:
-        super().__init__(locator, sites)
+    def __init__(self, locator: Locator) -> None:
         self.entries: dict[tuple[CallSite, int], Entry] = {}
         self.path = Path(locator)
         self.scalars: dict[float, Held] = {}
-        self.pin_for: dict[CallSite, CallSite] = {}
+        self.dtype_from: dict[CallSite, CallSite] = {}
         self._makers: dict[int | None, CallSite] = {}
         self._held: dict[int | None, dict[Any, Held]] = defaultdict(dict)
         self._affected: set[int | None] = set()
@@ -132,17 +131,15 @@ class Tape(Pins):
         self._entry: Entry | None = None
 
     def hook(self, stack: ExitStack) -> None:
-        super().hook(stack)
-        self.hook_scripts(stack)
         self.path.hook(stack)
         stack.callback(self._before_undo)
 
-    def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def call(self, run: Format, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if not self.path.follows(func):
-            return super().call(func, args, kwargs)
+            return run(func, args, kwargs)
         entry = self._entry = Entry(func, args, kwargs)
         try:
-            result = super().call(func, args, kwargs)
+            result = run(func, args, kwargs)
         finally:
             self._entry = None
         if isinstance(result, float) and entry.operands:
@@ -216,7 +213,7 @@ class Tape(Pins):
                     self._makers[address] = entry.site
                 if entry.in_half and tensor.is_floating_point():
                     maker = self._makers.get(address) if tensor.dtype in HALF_DTYPES else entry.site
-                    self.pin_for.setdefault(entry.site, maker or entry.site)
+                    self.dtype_from.setdefault(entry.site, maker or entry.site)
 
     def _hold(self, tensor: torch.Tensor) -> Held:
         if (address := _address(tensor)) is None:

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
+from ..eager.calls import call_name
 from ..emulation.math_modes import without_tf32
 from ..internals.compat import HALF_DTYPES, C
 from ..internals.dispatcher import AUTOCAST_KEYS
@@ -51,18 +53,14 @@ def widened(
         return (func, *map_arguments(wide, args, kwargs))
 
 
-def without_autocast() -> Any:
-    """Stops autocast's casts and leaves its flags, so that code which asks for them takes the same path."""
-    return C._ExcludeDispatchKeyGuard(AUTOCAST_KEYS)
-
-
 @contextmanager
 def full_float32() -> Iterator[None]:
     """No autocast and no TF32. Attention may be unfused, since the kernel that the code names may lack float32."""
     had_math = C._get_math_sdp_enabled()
     try:
         C._set_sdp_use_math(True)
-        with without_autocast(), without_tf32():
+        # Autocast's flags stay, so that code which asks for them takes the same path.
+        with C._ExcludeDispatchKeyGuard(AUTOCAST_KEYS), without_tf32():
             yield
     finally:
         C._set_sdp_use_math(had_math)
@@ -76,6 +74,31 @@ def targets(func: Any, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     else:
         in_place = name.endswith("_") or kwargs.get("inplace") is True
     return tensors_among(args[:1] if in_place else (), [kwargs.get("out")])
+
+
+def writes_half(func: Any, args: Args, kwargs: Kwargs) -> bool:
+    with C.DisableTorchFunction():
+        return any(target.dtype in HALF_DTYPES for target in targets(func, args, kwargs))
+
+
+def in_float32(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The result stays float32. A write into a half-precision tensor is left alone: its dtype is its maker's."""
+    if writes_half(func, args, kwargs):
+        return func(*args, **kwargs)
+    wide_func, wide_args, wide_kwargs = widened(func, args, kwargs)
+    with full_float32():
+        result = wide_func(*wide_args, **wide_kwargs)
+    if call_name(func) in ("batch_norm", "instance_norm"):
+        _keep_statistics(tensors_among(args, kwargs.values()), tensors_among(wide_args, wide_kwargs.values()))
+    return result
+
+
+def _keep_statistics(given: list[torch.Tensor], wide: list[torch.Tensor]) -> None:
+    """A norm has updated the float32 copies of half-precision running statistics."""
+    with C.DisableTorchFunction():
+        for tensor, copy in zip(given[1:], wide[1:], strict=True):
+            if copy is not tensor and not isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+                tensor.copy_(copy)
 
 
 def narrowest(tensors: list[torch.Tensor]) -> torch.dtype | None:

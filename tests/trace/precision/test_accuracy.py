@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ampexplore as ax
 from ampexplore.model.accuracy import CallSite
-from ampexplore.trace.replay import rerun
+from ampexplore.trace.precision.comparison import Comparison
 from ampexplore.trace.stats.distance import relative_error
 
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
@@ -399,8 +399,8 @@ def test_gpt2_in_bfloat16(pretrained_gpt2):
     with torch.no_grad():
         exact = {"output": model(ids).logits}
     top = CallSite(*table.iloc[0][["module", "call", "file", "line"]])
-    pinned = rerun.with_pins(run._captured.program, run._captured.recording, [top])
-    assert relative_error(pinned.outputs, exact) < 0.95 * apart(run.output, exact["output"])
+    runs = Comparison(run._captured.program, run._captured.recording, print)
+    assert relative_error(runs.run("", runs.plan([top])).outputs, exact) < 0.95 * apart(run.output, exact["output"])
 
     fix = ax.capture(model.train(), ids, {"labels": ids}, dtype="bf16").repair()
     assert fix.ok and fix.sites == [] and fix.grad_error > 0

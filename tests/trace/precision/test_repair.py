@@ -1,8 +1,10 @@
 import copy
+import gc
 import inspect
 import math
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -68,6 +70,27 @@ def test_runs_are_counted():
     run, calls = ax.capture(model, x, dtype="fp16", mode="no_grad"), []
     model.register_forward_pre_hook(lambda *_: calls.append(None))
     assert run.repair().runs == len(calls)
+
+
+def test_the_float32_run_is_shared_until_the_code_changes():
+    layer, factor, dtypes = nn.Linear(8, 8), [1.0], []
+
+    def step(x):
+        dtypes.append((y := layer(x)).dtype)
+        return y * factor[0]
+
+    for first in ("accuracy", "diagnose", "repair"):
+        dtypes.clear()
+        run = ax.capture(step, torch.randn(4, 8), dtype="bf16")
+        getattr(run, first)()
+        assert run.repair().runs == 1 and not run.diagnose() and dtypes.count(torch.float32) == 1
+    factor[0] = 2.0  # The kept run would now make the outputs look wholly wrong.
+    fix = run.repair()
+    assert fix.rel_error < 0.02 and dtypes.count(torch.float32) == 2
+    kept = weakref.ref(run._captured.program.history.float32_run[1].outputs["output"])
+    run.release()
+    gc.collect()
+    assert kept() is None
 
 
 def test_pasted_code_compiles_whole_and_survives_a_deep_copy():

@@ -1,4 +1,4 @@
-"""One run of a search, which adds the pins that it cannot go on without."""
+"""The plan for one run of a search, which adds the float32 sites that the run cannot go on without."""
 
 from __future__ import annotations
 
@@ -15,16 +15,17 @@ from ..eager.calls import call_name
 from ..internals.compat import HALF_DTYPES, C
 from ..internals.dispatcher import unobserved
 from ..internals.ops import Args, Kwargs, tensors_among
-from ..replay.interceptors import Pins, in_float32, writes_half
+from ..replay.plan import Plan
 from ..replay.sites import Locator, in_backward
+from ..replay.upcast import in_float32, writes_half
 from ..stats.distance import is_finite, plain
 from .patch_targets import Owners, Reached
 
 
-class Trial(Pins):
-    """A call that raises, and does not in float32, is pinned on the spot.
+class GrowingPlan(Plan):
+    """A call that raises, and does not in float32, becomes a float32 site on the spot.
 
-    If `rescues`, so is one that leaves its format's range. One run thus finds all overflows,
+    If `rescues`, so does one that leaves its format's range. One run thus finds all overflows,
     also those that the first would hide behind its NaN.
     """
 
@@ -32,35 +33,34 @@ class Trial(Pins):
         super().__init__(locator, sites)
         self.rescued: list[CallSite] = []
         self.reached: Reached = defaultdict(dict)
-        self.used: dict[CallSite, None] = {}  # The pins in the order of their first calls.
+        self.used: dict[CallSite, None] = {}  # The sites in the order of their first calls.
         self._owners, self._rescues = owners, rescues
 
     def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        name = call_name(func)
-        if pin := self.pin_of(name):
-            self._note(pin, func)
+        if site := self.site_of(func):
+            self._note(site, func)
             return in_float32(func, args, kwargs)
         try:
             result = func(*args, **kwargs)
         except (RuntimeError, ValueError) as error:
-            if name in ("backward", "grad") or isinstance(error, torch.OutOfMemoryError):
+            if call_name(func) in ("backward", "grad") or isinstance(error, torch.OutOfMemoryError):
                 raise
             try:
                 result = in_float32(func, args, kwargs)
             except (RuntimeError, ValueError):
                 raise error from None
-            self._pin(name, func)
+            self._add_here(func)
             return result
         if self._rescues and self._is_suspect(func, args, kwargs, result):
             wide = in_float32(func, args, kwargs)
             if _count_nonfinite(wide) < _count_nonfinite(result):
-                self.rescued.append(self._pin(name, func))
+                self.rescued.append(self._add_here(func))
                 return wide
         return result
 
-    def _pin(self, name: str, func: Any) -> CallSite:
-        site = self.locator.locate(name).site
-        self.add(site)
+    def _add_here(self, func: Any) -> CallSite:
+        site = self.locator.locate(call_name(func)).site
+        self.add(site, in_float32)
         self._note(site, func)
         return site
 

@@ -1,0 +1,88 @@
+"""Runs a program under plans beside its float32 run, which diagnosis, measurement and repair share."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from ...model.accuracy import CallSite
+from ...model.recording import Recording
+from ..emulation import fused_dropout
+from ..internals.storage import is_dense
+from ..program.program import Program
+from ..replay.plan import Plan
+from ..replay.rerun import Rerun, rerun
+from ..replay.sites import Locator
+from ..replay.widening import AllInFloat32
+from ..stats.distance import plain, total_norm
+from .judge import fault_of
+
+_MOST_KEPT_BYTES = 2**30
+
+
+class Comparison:
+    """`announce` is told of each run before it starts, and may raise to end a search."""
+
+    def __init__(self, program: Program, recording: Recording, announce: Callable[[str], None]) -> None:
+        self.program, self.recording, self.announce = program, recording, announce
+        self.locator = Locator(program)
+
+    def run(self, doing: str, plan: Plan | None = None, program: Program | None = None) -> Rerun:
+        self.announce(doing)
+        return rerun(program or self.program, self.recording, plan)
+
+    def plan(self, float32_sites: Iterable[CallSite] = (), default: AllInFloat32 | None = None) -> Plan:
+        return Plan(self.locator, float32_sites, default)
+
+    @cached_property
+    def mixed(self) -> Rerun:
+        return self.run("running in mixed precision")
+
+    @cached_property
+    def reference(self) -> Rerun:
+        """State in Python can change with no sign in the weights, so a kept run needs the same mixed run as then."""
+        if (kept := self.program.history.float32_run) and kept[0] == _digest(self.mixed):
+            return _moved(*kept[1:])
+        return self.run("running in float32", self.plan(default=AllInFloat32()))
+
+    def keep(self, reference: Rerun, mixed: Rerun) -> None:
+        """Keep the float32 run on the host, for as long as the program lives."""
+        tensors = [*reference.outputs.values(), *reference.gradients.values()]
+        fits = all(map(is_dense, tensors)) and sum(tensor.nbytes for tensor in tensors) <= _MOST_KEPT_BYTES
+        if fits and not reference.exception and (digest := _digest(mixed)):
+            on_host = _moved(reference, ["cpu"] * len(tensors))
+            self.program.history.float32_run = digest, on_host, [tensor.device for tensor in tensors]
+
+
+def with_fair_scale(program: Program, recording: Recording) -> Program:
+    """The program as it is compared with its float32 run, without what would count as error and is none.
+
+    A made-up loss is a mean, whose gradients would underflow float16 through no fault of the user's.
+    """
+    settings = program.settings
+    if recording.fused_dropout:
+        program = replace(program, region=fused_dropout.switched_off)
+    if not recording.made_up_loss or settings.loss_scale != 1:
+        return program
+    read = (value for node in recording.stages["eager"].nodes for value in node.inputs)
+    count = next((value.numel for value in read if value.role == "gradient"), None) or 1
+    return replace(program, settings=replace(settings, loss_scale=2.0 ** int(0.75 * math.log2(count))))
+
+
+def _digest(run: Rerun) -> object:
+    """None for a run that ends in NaN or raises, as it may look the same whatever has changed."""
+    if fault_of(run):
+        return None
+    outputs = (plain(tensor).cpu().double().numpy().tobytes() for tensor in run.outputs.values())
+    return tuple(map(hash, outputs)), f"{total_norm(run.gradients):.4g}"  # Backward need not repeat bit for bit.
+
+
+def _moved(run: Rerun, devices: Iterable[torch.device | str]) -> Rerun:
+    places = iter(devices)
+    outputs, gradients = (
+        {name: tensor.to(next(places), copy=True) for name, tensor in tensors.items()}
+        for tensors in (run.outputs, run.gradients)
+    )
+    return replace(run, outputs=outputs, gradients=gradients)

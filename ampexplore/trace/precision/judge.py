@@ -1,0 +1,81 @@
+"""Judges a run against its reference: by the worst output for a diagnosis, and by all together for a repair."""
+
+import math
+
+import torch
+
+from ...model.dtypes import name_of
+from ...model.finding import Trial
+from ...model.graph import Failure
+from ...model.repair import Errors
+from ..internals import frames
+from ..replay.rerun import Rerun
+from ..stats.distance import distance, is_finite, plain, relative_error, total_norm, without_masks
+
+_NEGLIGIBLE = 0.01
+
+
+def trial_of(run: Rerun, reference: Rerun, floors: dict[str, float]) -> Trial:
+    if error := run.exception:
+        return Trial(Failure(type(error).__name__, str(error), run.phase, frames.raised_at(error)))
+    trial = Trial(
+        finite_outputs=all(_is_sound(tensor, reference.outputs.get(name)) for name, tensor in run.outputs.items()),
+        finite_gradients=all(map(is_finite, run.gradients.values())),
+        dtypes={name: name_of(tensor.dtype) for name, tensor in run.outputs.items()},
+    )
+    shared = [name for name in reference.outputs if name in run.outputs]
+    if shared and trial.finite_outputs:
+        found = {name: _error(run.outputs[name], reference.outputs[name], floors.get(name, 0.0)) for name in shared}
+        trial.output, trial.output_error = max(found.items(), key=lambda item: item[1])
+        if _NEGLIGIBLE < trial.output_error < math.inf:
+            trial.bulk_error = _bulk_error(run.outputs[trial.output], reference.outputs[trial.output])
+    if reference.gradients and trial.finite_gradients and not reference.exception:
+        trial.grad_error = relative_error(run.gradients, reference.gradients)
+    return trial
+
+
+def errors_of(run: Rerun, reference: Rerun) -> Errors:
+    gradients = relative_error(run.gradients, reference.gradients) if reference.gradients else None
+    if run.exception:
+        outputs = relative_error(run.outputs, reference.outputs) if run.outputs else math.inf
+        return Errors(outputs, gradients and math.inf, type(run.exception).__name__)
+    vanished = (gradients or 0) > 0.5 and total_norm(run.gradients) < total_norm(reference.gradients) / 2
+    return Errors(relative_error(run.outputs, reference.outputs), gradients, vanished=vanished)
+
+
+def fault_of(run: Rerun) -> str | None:
+    """What is wrong with a run by itself, as the end of a sentence."""
+    if run.exception:
+        return f"raises {type(run.exception).__name__}: {run.exception}"
+    bad = [name for name, tensor in run.outputs.items() if not _is_sound(tensor, None)]
+    bad += [f"the gradient of {name}" for name, tensor in run.gradients.items() if not is_finite(tensor)]
+    return f"has inf or NaN in {bad[0]}" if bad else None
+
+
+def _error(value: torch.Tensor, reference: torch.Tensor, floor: float) -> float:
+    if not (reference.is_floating_point() or reference.is_complex()):
+        # In healthy code close choices flip, and rounded numbers are off by one.
+        flipped = relative_error({"": value}, {"": reference}) - 2 / max(reference.numel(), 1)
+        return max(0.0, min(flipped / 2, distance(value, reference).relative))
+    found = distance(value, reference)
+    found.reference = max(found.reference, floor**2)
+    return found.relative
+
+
+def _bulk_error(value: torch.Tensor, reference: torch.Tensor) -> float | None:
+    if not reference.is_floating_point() or reference.dim() == 0:
+        return None
+    difference, wanted = without_masks(plain(value), plain(reference))
+    width = wanted.shape[-1] if wanted.dim() > 1 else 1
+    rows = difference.reshape(-1, width).square().sum(1).sort().values
+    kept = len(rows) - 1 - math.ceil(len(rows) / 20)
+    return math.sqrt(rows[:kept].sum() / wanted.square().sum()) if 2 * kept > len(rows) else None
+
+
+def _is_sound(tensor: torch.Tensor, reference: torch.Tensor | None) -> bool:
+    """Minus infinity is how code says "masked"."""
+    if is_finite(tensor):
+        return True
+    if tensor.numel() == 1 or not is_finite(tensor.clamp(min=0)):
+        return False
+    return reference is None or distance(tensor, reference).difference < math.inf

@@ -1,0 +1,68 @@
+"""Which call sites run in which format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ...model.accuracy import CallSite
+from ..eager.calls import call_name
+from ..internals.function_mode import TransparentFunctionMode
+from ..internals.ops import Args, Kwargs
+from .sites import Locator
+from .upcast import in_float32
+from .widening import AllInFloat32
+
+Format = Callable[[Any, Args, Kwargs], Any]  # Makes one call of a torch function, in some precision.
+
+_ATTENTION = "multi_head_attention_forward"  # The eager stage names the calls within it.
+
+
+class Plan:
+    """`sites` have formats of their own. All other calls run in the `default`, or without one as captured."""
+
+    def __init__(
+        self, locator: Locator, float32_sites: Iterable[CallSite] = (), default: AllInFloat32 | None = None
+    ) -> None:
+        self.locator, self.default = locator, default
+        self.sites: dict[CallSite, Format] = {}
+        self._calls: set[str] = set()
+        for site in float32_sites:
+            self.add(site, in_float32)
+
+    def add(self, site: CallSite, format: Format) -> None:
+        self.sites[site] = format
+        self._calls.update((site.call, _ATTENTION))
+
+    def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        format = self.sites[site] if (site := self.site_of(func)) else self.default
+        return format(func, args, kwargs) if format else func(*args, **kwargs)
+
+    def site_of(self, func: Any) -> CallSite | None:
+        """The one of `sites` that applies to a call that is being made now."""
+        if not self.sites or (call := call_name(func)) not in self._calls:
+            return None
+        location = self.locator.locate(call)
+        here = location.site
+        if here in self.sites:
+            return here
+        for site in self.sites:
+            if (
+                (site.call == here.call or here.call == _ATTENTION)
+                and (site.module == here.module or location.module_unknown)
+                and (site[2:] in (here[2:], self.locator.fallback) or location.in_stock_module)
+            ):
+                return site
+        return None
+
+
+class PlanMode(TransparentFunctionMode):
+    """Applies the sites of a plan to the user's own runs."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self._plan = plan
+
+    def rewritten(self, func: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
+        site = self._plan.site_of(func)
+        return (self._plan.sites[site], (func, args, kwargs), {}) if site else (func, args, kwargs)
