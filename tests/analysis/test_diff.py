@@ -156,7 +156,8 @@ def test_a_raise_of_the_codes_own_and_the_same_crash_on_both_sides():
 def test_saved_captures(tmp_path):
     _, a, b = before_and_after("rotary_float_undone")
     loaded = [ax.load(run.save(tmp_path / f"{index}.ampx")) for index, run in enumerate((a, b))]
-    assert ax.diff(*loaded).table().equals(ax.diff(a, b).table())
+    table = ax.diff(a, b).table()
+    assert len(table) and ax.diff(*loaded).table().equals(table)
 
 
 def test_html_is_static_and_text_stays_text():

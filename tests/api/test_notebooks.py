@@ -1,9 +1,27 @@
+import ast
+import re
+
 import nbclient
 import nbformat
 import pytest
 from helpers import TESTS
+from IPython.core.inputtransformer2 import TransformerManager
 
 NOTEBOOKS = TESTS.parent / "notebooks"
+
+
+def ends_in_expression(cell):
+    return isinstance(ast.parse(TransformerManager().transform_cell(cell.source)).body[-1], ast.Expr)
+
+
+def is_shown(output):
+    return "data" in output or output.get("name") == "stdout"
+
+
+def is_error(output):
+    return output.output_type == "error" or (
+        output.get("name") == "stderr" and re.search("Error|Traceback", output.text)
+    )
 
 
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.name)
@@ -13,6 +31,7 @@ def test_a_notebook_runs(path, tmp_path, dot, pretrained):
         pretrained(name)
     assert not any(cell.get("outputs") for cell in notebook.cells)
     nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("data" in output for output in outputs)
-    assert [output for output in outputs if "Error" in output.get("text", "")[:10] and output.name == "stderr"] == []
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert [cell.source for cell in cells if ends_in_expression(cell) and not any(map(is_shown, cell.outputs))] == []
+    # A repr that raises does not stop a cell.
+    assert [output for cell in cells for output in cell.outputs if is_error(output)] == []

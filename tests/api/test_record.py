@@ -47,7 +47,7 @@ def test_a_loop_has_the_effects_that_it_has_unobserved(options):
     assert {row.line for row in rows(table, op="aten.addmm.default")} == {line_of(train, "loss = model")}
     assert {row.phase for row in rows(table, line=line_of(train, "clip_grad_norm_"))} == {"optimizer"}
     assert not [row for row in rows(table, phase="optimizer") if row.reason and "float16" in row.why]
-    assert all(row.forward_id for row in rows(table, op="aten.mm.default"))
+    assert {bool(row.forward_id) for row in rows(table, op="aten.mm.default")} == {True}
     assert "A GradScaler multiplied the loss by 256." in run.notes()
 
 

@@ -211,7 +211,7 @@ def test_rnns_run_in_float16_as_under_cudnn(kind):
     run = capture(layer, x, dtype=BF16)
     assert dtypes(run.output) == {F16}
     torch.testing.assert_close(run.output[0].float(), layer(x)[0], atol=5e-3, rtol=0)
-    assert all("cuDNN" in row.may_differ for row in rows(run.table(), op="aten.mm.default"))
+    assert {"cuDNN" in row.may_differ for row in rows(run.table(), op="aten.mm.default")} == {True}
 
 
 ATTENTIONS = {
@@ -253,7 +253,7 @@ def test_attention_with_dropout_saves_what_a_fused_kernel_does_in_both_stages():
 def test_unfused_attention_is_marked_and_left_out_of_saved_bytes():
     q = torch.randn(1, 2, 16, 8, dtype=BF16, requires_grad=True)
     run = capture(lambda q: F.scaled_dot_product_attention(q, q, q, dropout_p=0.1), q, autocast=False)
-    assert all("fused kernel" in row.may_differ for row in rows(run.table(), op="aten.bmm.default"))
+    assert {"fused kernel" in row.may_differ for row in rows(run.table(), op="aten.bmm.default")} == {True}
     assert run.saved_tensors().empty and any("left out" in note for note in run.notes())
 
 

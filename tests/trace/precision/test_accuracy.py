@@ -383,7 +383,9 @@ def test_is_saved_and_needs_fresh_values(tmp_path):
 def test_notes_stay_text():
     model = nn.Sequential()
     model.add_module("<b>", nn.Linear(4, 4))
-    assert "<b>" not in ax.capture(model, torch.randn(4, 4)).accuracy()._repr_html_()
+    html = ax.capture(model, torch.randn(4, 4)).accuracy()._repr_html_()
+    notes, _, table = html.partition("<table")
+    assert "<b>" not in html and "that of &lt;b&gt;." in notes and "<td>&lt;b&gt;</td>" in table
 
 
 @pytest.mark.slow
