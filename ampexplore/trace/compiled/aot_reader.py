@@ -33,10 +33,10 @@ class ForwardReader(GraphReader):
 
     def origin_of(self, node: fx.Node) -> Node | None:
         trail = list(node.meta.get("from_node") or ())
-        for step in trail:
-            if found := self._by_origin.get((step.graph_id, step.name)):
+        for earlier in trail:
+            if found := self._by_origin.get((earlier.graph_id, earlier.name)):
                 return found
-            trail += step.from_node
+            trail += earlier.from_node
         return None
 
     def call_of(self, node: fx.Node) -> Call:

@@ -19,7 +19,7 @@ from ..internals.compat import C
 from ..internals.control_flow import compiling_for_torch
 from ..internals.hook_points import hook, replace
 from ..program.program import Program
-from ..program.run import steps_behind
+from ..program.run import nodes_behind
 from .backend import Backend, compiling
 from .compilation import AutogradNode, Compilation
 
@@ -63,7 +63,7 @@ class _Engine:
     def run(self, stock: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_running or not self._backend.is_active_here():
             return stock(roots, *args, **kwargs)
-        forward_ids = self._forward_ids(steps_behind(roots))
+        forward_ids = self._forward_ids(nodes_behind(roots))
         self._is_running = True
         with ExitStack() as stack:
             stack.callback(setattr, self, "_is_running", False)
@@ -75,18 +75,18 @@ class _Engine:
             stack.enter_context(compiled_autograd._enable(compiler, dynamic=False))
             return stock(roots, *args, **kwargs)
 
-    def _forward_ids(self, steps: list[Any]) -> dict[Any, str | None]:
+    def _forward_ids(self, nodes: list[Any]) -> dict[Any, str | None]:
         """The eager stage has met the same autograd graph, unless the code took another path."""
-        names = outline(steps)
+        names = outline(nodes)
         runs = self._backend.run.program.history.forward_ids.get(names, [])[self._times[names] :]
         self._times[names] += 1
-        return dict(zip(steps, runs[0], strict=True)) if runs else {}
+        return dict(zip(nodes, runs[0], strict=True)) if runs else {}
 
     def _compile(self, module: fx.GraphModule, order: list[Any], ids: dict[Any, str | None]) -> Callable[..., Any]:
         # Without a stack trace of their own, dynamo gives nodes their line in the generated code.
         found = {node.name: _NODE_CALL.search(node.meta.pop("stack_trace", "")) for node in module.graph.nodes}
         calls = {name: (match[1], int(match[2])) for name, match in found.items() if match}
-        names = [step and step.name() for step in order]
+        names = [node and node.name() for node in order]
         fits = all(index < len(names) and names[index] in (None, name) for name, index in calls.values())
         file = module.forward.__code__.co_filename
         for number, line in enumerate(module.code.splitlines(), 1):
@@ -131,10 +131,10 @@ def _capture_order(roots: Any) -> list[Any]:
     """The autograd nodes as compiled autograd numbers them: depth first, after None for the engine's own root."""
     first = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
 
-    def earlier(step: Any) -> list[Any]:
-        return first if step is None else [node for node, _ in step.next_functions if node is not None]
+    def earlier(later: Any) -> list[Any]:
+        return first if later is None else [node for node, _ in later.next_functions if node is not None]
 
-    awaited = Counter(node for step in (None, *steps_behind(roots)) for node in earlier(step))
+    awaited = Counter(node for later in (None, *nodes_behind(roots)) for node in earlier(later))
     order: list[Any] = []
     ready: list[Any] = [None]
     while ready:

@@ -58,10 +58,9 @@ def _backward(recorder: Recorder, stock: Any, ctx: Any, *gradients: Any) -> Any:
     caller = recorder.caller()
     with unobserved():
         node = recorder.boundary(f"{name}.backward", name, gradients, caller)
-    if step.forward and step.forward.kind in ("group", "opaque"):
-        node.call.scope = step.forward.call.scope
-    node.call.site = _defined_at(ctx._forward_cls.backward) or node.call.site
-    with unobserved():
+        if step.forward and step.forward.kind in ("group", "opaque"):
+            node.call.scope = step.forward.call.scope
+        node.call.site = _defined_at(ctx._forward_cls.backward) or node.call.site
         for collector in recorder.collectors:
             collector.on_function(node, ctx._forward_cls, gradients)
     return recorder.through(node, lambda: stock(ctx, *gradients), visible=True)

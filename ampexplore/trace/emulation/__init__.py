@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 
 from torch._functorch import config as aot_config
 
 from ...errors import resting_on_torch
-from ..internals.dynamo_tables import fill_before_patching
-from ..internals.hook_points import replace
+from ..internals import dynamo_tables
 from .remarks import Remarks
 
 emulated_devices: dict[str, Remarks] = {}
@@ -27,7 +26,7 @@ def emulating(device: str) -> Iterator[Remarks]:
             yield remarks
         return
     with ExitStack() as stack:
-        _keep_dynamos_tables(stack)
+        dynamo_tables.keep_filled(stack)
         remarks = emulated_devices[device] = Remarks(device)
         stack.callback(emulated_devices.pop, device)
         # Its key knows nothing of us, so a graph that the code compiles now would be served to a real run.
@@ -47,12 +46,3 @@ def _without_autograd_cache(device: str) -> AbstractContextManager[None]:
         enable_autograd_cache=False, enable_remote_autograd_cache=False
     )
     return patch
-
-
-def _keep_dynamos_tables(stack: ExitStack) -> None:
-    """`init_process_group` empties them, and they would be filled again with our patches."""
-    fill_before_patching.cache_clear()
-    fill_before_patching()
-    for name in ("get_torch_obj_rule_map", "get_tensor_method"):
-        with suppress(AttributeError):
-            replace(stack, f"torch._dynamo.trace_rules.{name}.cache_clear", lambda: None)

@@ -60,10 +60,16 @@ class Host:
             return call(func, args, kwargs)
         operands = tensors_among(args, kwargs.values())
         if to_host is None and self._computes_here(operands):
-            with self._without_autocast():
+            would_cast = torch.is_autocast_enabled("cpu") and not self._remarks.placement.cpu_regions
+            with C._ExcludeDispatchKeyGuard(self._autocast) if would_cast else nullcontext():
                 result = self._kept(call(func, args, kwargs), operands)
-            if isinstance(result, torch.Tensor):
-                self._note()
+            if would_cast and isinstance(result, torch.Tensor):
+                self._remarks.add(
+                    "The code at {where} computes with a tensor that it keeps on the CPU, where "
+                    f"{self._remarks.title}'s autocast casts nothing. Compiled stages do not follow this, and cast it "
+                    "like any other.",
+                    site_of(asking_frame(*_MODULES, "nn/functional.py")),
+                )
             return result
         result = call(func, args, kwargs)
         if to_host is None or not isinstance(result, torch.Tensor):
@@ -121,18 +127,6 @@ class Host:
         with C.DisableTorchFunction():
             leading = (t for i, t in enumerate(operands) if held[i] and (i == 0 or t.is_floating_point()))
             return any(tensor.dim() for tensor in leading)
-
-    def _without_autocast(self) -> Any:
-        is_on = torch.is_autocast_enabled("cpu") and not self._remarks.placement.cpu_regions
-        return C._ExcludeDispatchKeyGuard(self._autocast) if is_on else nullcontext()
-
-    def _note(self) -> None:
-        if torch.is_autocast_enabled("cpu") and not self._remarks.placement.cpu_regions:
-            self._remarks.add(
-                f"The code at {{where}} computes with a tensor that it keeps on the CPU, where {self._remarks.title}'s "
-                "autocast casts nothing. Compiled stages do not follow this, and cast it like any other.",
-                site_of(asking_frame(*_MODULES, "nn/functional.py")),
-            )
 
     def _kept(self, result: Any, operands: list[torch.Tensor]) -> Any:
         """An operand that is written or viewed stays where it is."""

@@ -32,12 +32,3 @@ def never_compile(function: Any, nor_its_callees: bool = True) -> bool:
     except (ImportError, AttributeError):
         return False
     return True
-
-
-def __getattr__(name: str) -> Any:
-    import importlib
-
-    for home in ("dispatcher", "storage", "hook_points") if not name.startswith("__") else ():
-        if hasattr(module := importlib.import_module(f"{__package__}.{home}"), name):
-            return getattr(module, name)
-    raise AttributeError(name)

@@ -14,7 +14,7 @@ from ...model.dtypes import name_of
 from ...model.evidence import Decorator, FunctionCall, Method
 from ...model.graph import Site
 from . import frames
-from .hook_points import CUSTOM_BWD_FRAME, CUSTOM_FWD_FRAME, patched
+from .hook_points import CUSTOM_BWD_FRAME, CUSTOM_FWD_FRAME, patched, subclasses
 
 _WRAPPERS = {CUSTOM_FWD_FRAME: "custom_fwd", CUSTOM_BWD_FRAME: "custom_bwd"}
 _LONGEST_HEADER = 40
@@ -80,7 +80,7 @@ def redecorated(call: FunctionCall, device: str, in_float32: bool) -> Iterator[N
     wanted = "float32" if in_float32 else decorator and decorator.cast_inputs
     cast_inputs = getattr(torch, wanted) if wanted else None
     with ExitStack() as stack:
-        for function in _subclasses(torch.autograd.Function):
+        for function in subclasses(torch.autograd.Function):
             if function.__name__ == call.name and read_method(function.forward) == call.forward:
                 forward = torch.amp.custom_fwd(_bare(function.forward), device_type=device, cast_inputs=cast_inputs)
                 backward = torch.amp.custom_bwd(_bare(function.backward), device_type=device)
@@ -95,7 +95,3 @@ def _bare(function: Any) -> Any:
         layer for layer in _layers(function) if getattr(getattr(layer, "__code__", None), "co_name", "") in _WRAPPERS
     ]
     return wrappers[-1].__wrapped__ if wrappers else function
-
-
-def _subclasses(parent: Any) -> set[Any]:
-    return {kind for child in parent.__subclasses__() for kind in (child, *_subclasses(child))}

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
-from contextlib import suppress
-from functools import cache, reduce
+from contextlib import ExitStack, suppress
+from functools import cache
+
+from .hook_points import find, replace
 
 _TABLES = {
     "torch.overrides": "get_ignored_functions get_testing_overrides _get_tensor_methods",
@@ -19,4 +20,13 @@ def fill_before_patching() -> None:
     for module, tables in _TABLES.items():
         for table in tables.split():
             with suppress(ImportError, AttributeError):
-                reduce(getattr, table.split("."), importlib.import_module(module))()  # type: ignore[operator]
+                find(f"{module}.{table}")()
+
+
+def keep_filled(stack: ExitStack) -> None:
+    """`init_process_group` empties two of them, and they would be filled again with our patches."""
+    fill_before_patching.cache_clear()
+    fill_before_patching()
+    for table in _TABLES["torch._dynamo.trace_rules"].split():
+        with suppress(AttributeError):
+            replace(stack, f"torch._dynamo.trace_rules.{table}.cache_clear", lambda: None)

@@ -105,19 +105,22 @@ def hook_overrides(stack: ExitStack, target: str, function: Function) -> None:
     base, covered = find(path), set[type]()
     own = stack.enter_context(ExitStack())  # Late subscriptions end together with the first.
 
-    def cover(kind: type) -> None:
-        if kind not in covered and name in vars(kind):
+    def cover() -> None:
+        for kind in {base, *subclasses(base)} - covered:
             covered.add(kind)
-            hook(own, target, on=kind)(function)
-        for child in kind.__subclasses__():
-            cover(child)
+            if name in vars(kind):
+                hook(own, target, on=kind)(function)
 
     @hook(own, f"{path}.__init__")
     def init(stock: Function, /, *args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs)
-        cover(base)
+        cover()
 
-    cover(base)
+    cover()
+
+
+def subclasses(parent: Any) -> set[Any]:
+    return {kind for child in parent.__subclasses__() for kind in (child, *subclasses(child))}
 
 
 def find(path: str) -> Any:

@@ -25,13 +25,13 @@ def is_needed(args: Args, kwargs: Kwargs) -> bool:
 
 def checked(subject: str, run: Callable[[], Any]) -> tuple[Any, list[Any]]:
     """The result, and the autograd nodes that were made for it. `subject` begins the error's message."""
-    first_step = C._autograd._get_sequence_nr()
+    first_number = C._autograd._get_sequence_nr()
     with _CustomOps() as seen:
         result = run()
     results = [tensor for tensor in tensors_among([result]) if tensor.is_floating_point() or tensor.is_complex()]
-    steps = _steps_since(first_step, results)
-    _check(subject, results, steps, list(seen.ops))
-    return result, steps
+    nodes = _nodes_since(first_number, results)
+    _check(subject, results, nodes, list(seen.ops))
+    return result, nodes
 
 
 class _CustomOps(TorchDispatchMode):
@@ -47,19 +47,19 @@ class _CustomOps(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _steps_since(first: int, results: list[torch.Tensor]) -> list[Any]:
-    steps: dict[Any, None] = {}
+def _nodes_since(first: int, results: list[torch.Tensor]) -> list[Any]:
+    nodes: dict[Any, None] = {}
     waiting = [tensor.grad_fn for tensor in results]
-    for step in waiting:
-        is_new = step is not None and first <= step._sequence_nr() < C._autograd._get_sequence_nr()
-        if step is not None and is_new and step not in steps:
-            steps[step] = None
-            waiting += [earlier for earlier, _ in step.next_functions]
-    return list(steps)
+    for node in waiting:
+        is_new = node is not None and first <= node._sequence_nr() < C._autograd._get_sequence_nr()
+        if node is not None and is_new and node not in nodes:
+            nodes[node] = None
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return list(nodes)
 
 
-def _check(subject: str, results: list[torch.Tensor], steps: list[Any], custom_ops: list[Any]) -> None:
-    names = [step.name() for step in steps]
+def _check(subject: str, results: list[torch.Tensor], nodes: list[Any], custom_ops: list[Any]) -> None:
+    names = [node.name() for node in nodes]
     is_cut = bool(results) and not any(tensor.requires_grad for tensor in results)
     falls_back = is_cut or any("NotImplemented" in name for name in names)
     missing = []
@@ -69,7 +69,8 @@ def _check(subject: str, results: list[torch.Tensor], steps: list[Any], custom_o
             lacks = definition._backward_fn is None and any(name.startswith(generated) for name in names)
         else:
             lacks = falls_back and not custom.has_kernel_for_dispatch_key(C.DispatchKey.Autograd)
-        missing += [custom._schema.name] * lacks
+        if lacks:
+            missing.append(custom._schema.name)
     if missing:
         raise RuntimeError(
             f"{subject} calls {' and '.join(missing)}, which has no derivative. Register one with "

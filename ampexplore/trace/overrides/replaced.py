@@ -21,17 +21,17 @@ def call(rule: Rule, op: Any, args: Args, kwargs: Kwargs) -> Any:
     positional, keywords = _arguments(rule.impl, op, args, kwargs)
     run = partial(rule.impl, *positional, **keywords)
     trains = derivatives.is_needed(args, kwargs)
-    result, steps = derivatives.checked(f"The override of {op}", run) if trains else (run(), [])
+    result, nodes = derivatives.checked(f"The override of {op}", run) if trains else (run(), [])
     _check_result(op, result)
-    for step in steps:
-        step.metadata.setdefault(_OWNERS, []).append(rule)
+    for node in nodes:
+        node.metadata.setdefault(_OWNERS, []).append(rule)
     return result
 
 
 def in_own_backward(rule: Rule) -> bool:
     """A derivative often runs the op again, and would come back to itself for ever."""
-    step = C._current_autograd_node()
-    return step is not None and rule in step.metadata.get(_OWNERS, ())
+    node = C._current_autograd_node()
+    return node is not None and rule in node.metadata.get(_OWNERS, ())
 
 
 def _arguments(impl: Any, op: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:

@@ -25,7 +25,7 @@ class Observer(Protocol):
     def watching(self) -> AbstractContextManager[Any]:
         """Entered around each piece of the user's code, and around backward."""
 
-    def in_backward(self, steps: list[Any], seeds: Any, keeps_graph: bool) -> AbstractContextManager[Any]:
+    def in_backward(self, nodes: list[Any], seeds: Any, keeps_graph: bool) -> AbstractContextManager[Any]:
         """Entered around each run of the autograd engine, with the nodes that it may execute and its gradients."""
 
 
@@ -45,7 +45,7 @@ class Run:
     def __init__(self, program: Program, undo: Undo, kernels: AutocastKernels) -> None:
         self.program, self.undo, self.kernels = program, undo, kernels
         self.outcome = Outcome()
-        self._first_step = C._autograd._get_sequence_nr()
+        self._first_sequence_nr = C._autograd._get_sequence_nr()
         self._spent: set[int] = set()  # Autograd nodes whose saved tensors the code's own `grad` has freed.
 
     def step(self, fn: Callable[..., Any], mode: str, observer: Observer) -> Outcome:
@@ -104,16 +104,16 @@ class Run:
         return start if start.roots else None
 
     def _backward(self, start: losses.Start, observer: Observer) -> None:
-        steps = steps_behind(start.roots)
-        if any(step._sequence_nr() in self._spent for step in steps):
+        nodes = nodes_behind(start.roots)
+        if any(node._sequence_nr() in self._spent for node in nodes):
             self.outcome.notes[:] = ["The code takes its own gradients and frees its graph, so no backward was added."]
             return
-        for leaf in leaves_of(start.roots, steps):
+        for leaf in leaves_of(start.roots, nodes):
             self.undo.keep(leaf)
             leaf.grad = None  # What an earlier step left there is no part of this one.
         # A tensor made before the capture has a graph that the user may still need.
-        shares_graph = any(step._sequence_nr() < self._first_step for step in steps)
-        del steps
+        shares_graph = any(node._sequence_nr() < self._first_sequence_nr for node in nodes)
+        del nodes
         self.outcome.phase = "backward"
         self.attempt(observer, torch.autograd.backward, start.roots, start.seeds, retain_graph=shares_graph)
 
@@ -124,16 +124,16 @@ class Run:
             if not observer.is_active_here():  # Another thread's training, or AOTAutograd's tracing.
                 return run_engine(roots, *args, **kwargs)
             with C.DisableTorchFunction():
-                steps = steps_behind(roots)
+                nodes = nodes_behind(roots)
                 if kwargs.get("accumulate_grad"):
                     self.outcome.backward_ran = True
-                    for leaf in leaves_of(roots, steps):
+                    for leaf in leaves_of(roots, nodes):
                         self.undo.keep(leaf)
                 elif not args[1]:
-                    inner = (step for step in steps if not isinstance(step, C._functions.AccumulateGrad))
-                    self._spent.update(step._sequence_nr() for step in inner)
+                    inner = (node for node in nodes if not isinstance(node, C._functions.AccumulateGrad))
+                    self._spent.update(node._sequence_nr() for node in inner)
             before, self.outcome.phase = self.outcome.phase, "backward"
-            with observer.in_backward(steps, args[0], keeps_graph=bool(args[2])):
+            with observer.in_backward(nodes, args[0], keeps_graph=bool(args[2])):
                 result = run_engine(roots, *args, **kwargs)
             self.outcome.phase = before
             return result
@@ -170,20 +170,20 @@ class _Cut(torch.autograd.Function):
         return None
 
 
-def steps_behind(roots: Any) -> list[Any]:
+def nodes_behind(roots: Any) -> list[Any]:
     """Every node of the autograd graph that leads to these tensors or gradient edges."""
     first = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
-    steps = [step for step in dict.fromkeys(first) if step is not None]
-    seen = set(steps)
-    for step in steps:
-        for earlier, _ in step.next_functions:
+    nodes = [node for node in dict.fromkeys(first) if node is not None]
+    seen = set(nodes)
+    for node in nodes:
+        for earlier, _ in node.next_functions:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
-                steps.append(earlier)
-    return steps
+                nodes.append(earlier)
+    return nodes
 
 
-def leaves_of(roots: Any, steps: list[Any]) -> list[torch.Tensor]:
+def leaves_of(roots: Any, nodes: list[Any]) -> list[torch.Tensor]:
     """The tensors whose `grad` backward will write."""
     bare = [root for root in roots if isinstance(root, torch.Tensor) and root.is_leaf]
-    return bare + [step.variable for step in steps if isinstance(step, C._functions.AccumulateGrad)]
+    return bare + [node.variable for node in nodes if isinstance(node, C._functions.AccumulateGrad)]

@@ -14,7 +14,7 @@ from ..internals.compat import C
 from ..internals.dispatcher import unobserved
 from ..internals.ranks import local
 from ..program.program import ONE_AT_A_TIME
-from ..program.run import leaves_of, steps_behind
+from ..program.run import leaves_of, nodes_behind
 
 
 def loss_in(output: Any) -> torch.Tensor:
@@ -33,7 +33,7 @@ def loss_in(output: Any) -> torch.Tensor:
 
 def leaves_behind(loss: torch.Tensor) -> list[torch.Tensor]:
     """The parameters that a loss depends on, including those that no name leads to."""
-    return [leaf for leaf in leaves_of([], steps_behind([loss])) if isinstance(leaf, torch.nn.Parameter)]
+    return [leaf for leaf in leaves_of([], nodes_behind([loss])) if isinstance(leaf, torch.nn.Parameter)]
 
 
 def owners_of(parameters: list[torch.Tensor]) -> list[torch.nn.Module]:
