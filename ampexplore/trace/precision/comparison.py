@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -29,9 +30,9 @@ class Comparison:
         self.program, self.recording, self.announce = program, recording, announce
         self.locator = Locator(program)
 
-    def run(self, doing: str, plan: Plan | None = None, program: Program | None = None) -> Rerun:
+    def run(self, doing: str, plan: Plan | None = None, program: Program | None = None, **options: Any) -> Rerun:
         self.announce(doing)
-        return rerun(program or self.program, self.recording, plan)
+        return rerun(program or self.program, self.recording, plan, **options)
 
     def plan(self, float32_sites: Iterable[CallSite] = (), default: AllInFloat32 | None = None) -> Plan:
         return Plan(self.locator, float32_sites, default)

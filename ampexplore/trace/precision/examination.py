@@ -40,11 +40,10 @@ def diagnose(program: Program, recording: Recording, compiled: bool | None) -> D
         if not recording.settings.fake:
             recording.evidence.peaks = recording.evidence.peaks or measure_peaks(program, recording)
             examination = Examination(program, recording, report)
-            diagnosis, mixed = examination.diagnosis, examination.mixed
-            _add_hidden_overflows(program, recording, diagnosis)
+            examination.add_hidden_overflows()
             examination.try_remedies()
             examination.find_culprit()
-            _blame_by_share(program, recording, diagnosis.culprit)
+            diagnosis, mixed = examination.diagnosis, examination.mixed
         if recording.uses_compile if compiled is None else compiled:
             compare_compiled(program, recording, mixed, diagnosis, report)
         else:
@@ -52,26 +51,10 @@ def diagnose(program: Program, recording: Recording, compiled: bool | None) -> D
     return diagnosis
 
 
-def _add_hidden_overflows(program: Program, recording: Recording, diagnosis: Diagnosis) -> None:
-    """A first overflow hides the later ones. The float32 run shows them all."""
-    if diagnosis.mixed and not diagnosis.mixed.finite_outputs and checks.has_overflow(recording):
-        for site in measure(program, recording).sites:
-            if site.nodes and site.max_abs and site.dtype == "float16" and (site.headroom or 1) < 1:
-                diagnosis.peaks[principal([recording.by_id[node_id] for node_id in site.nodes]).id] = site.max_abs
-
-
-def _blame_by_share(program: Program, recording: Recording, culprit: Culprit | None) -> None:
-    """A write into a half-precision tensor from outside cannot be tried in float32."""
-    if culprit and culprit.harm == "outputs" and culprit.after is None:
-        top = max(measure(program, recording).sites, key=lambda site: abs(site.share or 0), default=None)
-        if top and abs(top.share or 0) > 0.5:
-            culprit.nodes, culprit.share = top.nodes, min(abs(top.share or 0), 1.0)
-
-
 class Examination:
     def __init__(self, program: Program, recording: Recording, report: Callable[[str], None]) -> None:
         self._runs, self._recording = Comparison(with_fair_scale(program, recording), recording, report), recording
-        self._facts = Facts(recording)
+        self._program, self._facts = program, Facts(recording)
         self._floors = bisection.noise_floors(self._facts)
         self.mixed, self._reference = self._runs.mixed, self._runs.reference
         self._runs.keep(self._reference, self.mixed)
@@ -84,6 +67,14 @@ class Examination:
             self.diagnosis.unchecked.append(f"Accuracy: in float32 the code raises {float32.failure.kind}.")
         elif not (mixed.failure or self._reference.outputs or self._reference.gradients):
             self.diagnosis.unchecked.append("Accuracy: the code returns no tensor or number to compare.")
+
+    def add_hidden_overflows(self) -> None:
+        """A first overflow hides the later ones. The float32 run shows them all."""
+        diagnosis, recording = self.diagnosis, self._recording
+        if diagnosis.mixed and not diagnosis.mixed.finite_outputs and checks.has_overflow(recording):
+            for site in measure(self._program, recording).sites:
+                if site.nodes and site.max_abs and site.dtype == "float16" and (site.headroom or 1) < 1:
+                    diagnosis.peaks[principal([recording.by_id[node] for node in site.nodes]).id] = site.max_abs
 
     def try_remedies(self) -> None:
         """A fix counts as confirmed only if the code has run with it."""
@@ -127,7 +118,12 @@ class Examination:
             return trial_of(run, runs.reference, self._floors)
 
         nodes, trial = bisection.search(self._facts, mixed, harm, in_float32)
-        self.diagnosis.culprit = Culprit(tuple(node.id for node in nodes), harm, mixed, trial)
+        culprit = self.diagnosis.culprit = Culprit(tuple(node.id for node in nodes), harm, mixed, trial)
+        if harm == "outputs" and trial is None:
+            # A write into a half-precision tensor from outside cannot be tried in float32.
+            top = max(measure(self._program, self._recording).sites, key=lambda s: abs(s.share or 0), default=None)
+            if top and (share := abs(top.share or 0)) > 0.5:
+                culprit.nodes, culprit.share = top.nodes, min(share, 1.0)
 
     def _with(self, remedy: CandidateFix) -> Rerun:
         runs, doing = self._runs, f"trying {remedy.described(self._facts)}"

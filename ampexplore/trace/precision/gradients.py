@@ -11,7 +11,7 @@ import torch
 
 from ...model.accuracy import GradientError, ScaleRange
 from ...model.dtypes import FLOAT16_MAX
-from ..stats.distance import Distance, at_least_float32, chunks, distance, plain, squares
+from ..stats.distance import Distance, at_least_float32, chunks, distance, extreme, plain, squares
 
 _FLUSHED_BELOW = 2.0**-25
 _UNDERFLOW = 0.01  # A gradient underflows when float16's smallest step costs more of its norm than this.
@@ -35,10 +35,7 @@ class GradientRange:
 
     def add(self, gradient: torch.Tensor, scale: float = 1.0) -> None:
         flat = at_least_float32(plain(gradient)).reshape(-1)
-        if not flat.numel():
-            return
-        low, high = torch.aminmax(flat)
-        largest = max(-low.item(), high.item()) * scale
+        largest = extreme(flat) * scale
         if not 0 < largest < math.inf:
             return
         total = squares(flat) * scale**2

@@ -19,7 +19,7 @@ from ..replay.plan import Plan
 from ..replay.sites import Locator, in_backward
 from ..replay.upcast import in_float32, writes_half
 from ..stats.distance import is_finite, plain
-from .patch_targets import Owners, Reached
+from .patch_targets import PatchTargets, Reached
 
 
 class GrowingPlan(Plan):
@@ -29,7 +29,7 @@ class GrowingPlan(Plan):
     also those that the first would hide behind its NaN.
     """
 
-    def __init__(self, locator: Locator, sites: Iterable[CallSite], owners: Owners, rescues: bool) -> None:
+    def __init__(self, locator: Locator, sites: Iterable[CallSite], owners: PatchTargets, rescues: bool) -> None:
         super().__init__(locator, sites)
         self.rescued: list[CallSite] = []
         self.reached: Reached = defaultdict(dict)

@@ -14,7 +14,6 @@ from ...model.accuracy import Accuracy, CallSite, SiteError
 from ...model.dtypes import name_of
 from ...model.recording import Recording
 from ..program.program import Program
-from ..replay.rerun import rerun
 from ..replay.tape import Tape
 from ..replay.upcast import narrowest
 from ..replay.widening import AllInFloat32
@@ -42,16 +41,13 @@ class Measurement:
     """Of the program with some sites in float32. `dtype_from` is the tape's."""
 
     def __init__(self, runs: Comparison, float32_sites: Sequence[CallSite] = ()) -> None:
-        program, recording = runs.program, runs.recording
-        self._runs, self._recording, self.accuracy = runs, recording, Accuracy()
+        self._runs, self._recording, self.accuracy = runs, runs.recording, Accuracy()
         tape = Tape(runs.locator)
-        runs.announce("running in mixed precision")
-        self.mixed = rerun(program, recording, runs.plan(float32_sites), tape)
+        self.mixed = runs.run("running in mixed precision", runs.plan(float32_sites), watcher=tape)
         self.dtype_from = tape.dtype_from
         self._list_sites(tape)
-        runs.announce("running in float32")
         watcher = ReferenceRun(tape)
-        self.reference = rerun(program, recording, runs.plan(default=AllInFloat32()), watcher)
+        self.reference = runs.run("running in float32", runs.plan(default=AllInFloat32()), watcher=watcher)
         if not float32_sites:
             runs.keep(self.reference, self.mixed)
         self._compare_sites(watcher)
@@ -61,13 +57,13 @@ class Measurement:
         self._errors = {}
         if 0 < (self.accuracy.rel_error or 0) < math.inf:
             self._errors = output_errors(self.mixed.outputs, self.reference.outputs)
-        with program.isolated():  # Under imitated rules, the calls may name a device that is not there.
+        with runs.program.isolated():  # Under imitated rules, the calls may name a device that is not there.
             sweep.run(self.mixed.outputs, self._errors)
         self._take_shares(sweep)
         onward = None
         if not self.mixed.exception and not self.reference.exception:
-            self.accuracy.parted_at, onward = analysis.parting(tape.path.sites, watcher.path.sites)
-        self.deciders = analysis.deciders(self.accuracy, tape.path.sites, watcher.choices)
+            self.accuracy.parted_at, onward = analysis.parting(tape.path, watcher.path)
+        self.deciders = analysis.deciders(self.accuracy, tape.path, watcher.choices)
         exception = self.mixed.exception
         self._facts = analysis.Facts(
             mixed_fault=f"raises {type(exception).__name__}" if exception else None,
@@ -84,8 +80,8 @@ class Measurement:
         explained = 0.0
         is_in_doubt = self._errors and not analysis.is_trusted(self.accuracy)
         for suspect in analysis.suspects(self.accuracy, self.deciders)[:_MOST_CONFIRMED] if is_in_doubt else ():
-            self._runs.announce(f"trying {analysis.describe(suspect.site, self._recording)} in float32")
-            trial = rerun(self._runs.program, self._recording, self._runs.plan([suspect.site]), backward=False)
+            doing = f"trying {analysis.describe(suspect.site, self._recording)} in float32"
+            trial = self._runs.run(doing, self._runs.plan([suspect.site]), backward=False)
             if trial.exception or relative_error(trial.outputs, self.reference.outputs) == math.inf:
                 continue
             left = output_errors(trial.outputs, self.reference.outputs)

@@ -15,13 +15,13 @@ from ..replay.plan import Plan, PlanMode
 from ..replay.rerun import Rerun
 from ..replay.sites import Locator
 from .comparison import Comparison
-from .patch_targets import Owners, Reached, Survey, is_whole, patch_of
+from .patch_targets import PatchTargets, Reached, Survey, is_whole, patch_of
 
 
 class PatchBuilder:
     """Fills in the `patches` and `code` of a result. It keeps no tensor of the search alive."""
 
-    def __init__(self, result: Result, reached: Reached, owners: Owners, locator: Locator) -> None:
+    def __init__(self, result: Result, reached: Reached, owners: PatchTargets, locator: Locator) -> None:
         self._result, self._reached, self._owners, self._locator = result, reached, owners, locator
 
     def write_and_run(self, runs: Comparison, write_code: Callable[[list[Patch]], str]) -> Rerun:

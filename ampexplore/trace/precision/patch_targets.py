@@ -43,7 +43,7 @@ class PatchTarget(NamedTuple):
 Reached = dict[PatchTarget, dict[CallSite, str]]  # With the `__name__` of each site's function.
 
 
-class Owners:
+class PatchTargets:
     """`variables` are what pasted code refers to, under the user's own names as far as they are known."""
 
     def __init__(self, program: Program) -> None:
@@ -144,7 +144,7 @@ def is_whole(owner: PatchTarget, sites: Iterable[CallSite], recording: Recording
 class Survey(Plan):
     """Numbers the float32 calls within each run of their owners."""
 
-    def __init__(self, locator: Locator, sites: Iterable[CallSite], owners: Owners) -> None:
+    def __init__(self, locator: Locator, sites: Iterable[CallSite], owners: PatchTargets) -> None:
         super().__init__(locator, sites)
         self._owners = owners
         self._running: list[tuple[PatchTarget, Counter[str]]] = []

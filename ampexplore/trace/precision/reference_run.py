@@ -14,10 +14,9 @@ from ..eager.calls import call_name
 from ..internals.compat import HALF_DTYPES, C
 from ..internals.dispatcher import unobserved
 from ..internals.ops import Args, Kwargs
-from ..replay.interceptor import Watcher
 from ..replay.plan import Format
 from ..replay.sites import in_backward
-from ..replay.tape import Entry, Path, Tape, results_of
+from ..replay.tape import Tape, TapedCall, Watcher, results_of
 from ..stats.distance import Distance, distance, max_abs, mismatches
 from .gradients import GradientRange
 
@@ -29,7 +28,7 @@ class ReferenceRun(Watcher):
     """
 
     def __init__(self, tape: Tape) -> None:
-        self.path = Path(tape.path.locator)
+        super().__init__(tape.locator)
         self.accumulated: dict[CallSite, Distance] = defaultdict(Distance)
         self.largest: dict[CallSite, float] = defaultdict(float)
         self.gradients: dict[CallSite, GradientRange] = defaultdict(GradientRange)
@@ -44,24 +43,24 @@ class ReferenceRun(Watcher):
         self._hooks = ExitStack()
 
     def hook(self, stack: ExitStack) -> None:
-        self.path.hook(stack)
+        super().hook(stack)
         stack.enter_context(self._hooks)
 
     def call(self, run: Format, func: Any, args: Args, kwargs: Kwargs) -> Any:
         result = run(func, args, kwargs)
-        if self.path.follows(func):
+        if self.follows(func):
             if results := results_of(func, args, kwargs, result):
-                site, count = self.path.step(func)
+                site, count = self.step(func)
                 self._watch_gradients(site, results)
                 if twin := self._tape.entries.get((site, count)):
                     with unobserved():
                         self._compare(twin, twin.in_own_form(args, results))
         elif in_backward() and isinstance(result, torch.Tensor) and torch.is_grad_enabled():
             # A reentrant checkpoint builds its graph only now.
-            self._watch_gradients(self.path.locator.locate(call_name(func)).site, [result])
+            self._watch_gradients(self.locator.locate(call_name(func)).site, [result])
         return result
 
-    def _compare(self, twin: Entry, results: list[torch.Tensor]) -> None:
+    def _compare(self, twin: TapedCall, results: list[torch.Tensor]) -> None:
         site = twin.site
         if "empty" in site.call:
             return

@@ -25,7 +25,7 @@ from .growing_plan import GrowingPlan
 from .judge import errors_of, fault_of
 from .measure import Measurement
 from .patch_builder import PatchBuilder
-from .patch_targets import Owners, Reached
+from .patch_targets import PatchTargets, Reached
 
 _SENSITIVITY_FACTOR = 3
 _KEPT_FOR_CONFIRMING = 4  # Runs: two for the pasted code, two for simpler cures.
@@ -77,7 +77,7 @@ class Search:
         values = (value for node in recording.stages["eager"].nodes for value in node.inputs)
         self._has_weights = any(value.role == "parameter" for value in values)
         self._comparison = Comparison(self._program, recording, self._budget.spend)
-        self._owners = Owners(self._program.variant())  # It outlives the search, and must not hold the float32 run.
+        self._owners = PatchTargets(self._program.variant())  # A Repair holds it, and must not hold the float32 run.
         self._verdicts: dict[frozenset[CallSite], _Verdict] = {}
         self._measured: tuple[list[CallSite], order.Leads] | None = None
         self._found: _Verdict | None = None
@@ -87,12 +87,10 @@ class Search:
         self, output: Any, exception: Exception | None, write_code: Callable[[list[Patch]], str]
     ) -> tuple[Result, PatchBuilder]:
         """The capture's own `output` and `exception` spare a run where there are no gradients."""
-        comparison = self._comparison
-        reference = comparison.reference
+        runs, reference = self._comparison, self._comparison.reference
         fault, mixed = fault_of(reference), Rerun(outputs_in(output), exception=exception)
         if (reference.gradients or self._recording.fused_dropout) and not fault:
-            mixed = comparison.mixed
-        comparison.keep(reference, mixed)
+            runs.keep(reference, mixed := runs.mixed)
         before = errors_of(mixed, reference)
         mixed.gradients, mixed.outputs = {}, {}  # They would take the device's memory for the whole search.
         result = Result("float32 is bad" if fault else "healthy", self._bounds, before, before)
@@ -100,14 +98,12 @@ class Search:
         result.compared_nothing = not (fault or reference.outputs or reference.gradients)
         if not fault and not before.meets(self._bounds):
             self._search(result)
-        patch_builder = PatchBuilder(
-            result, self._found.reached if self._found else {}, self._owners, comparison.locator
-        )
+        patch_builder = PatchBuilder(result, self._found.reached if self._found else {}, self._owners, runs.locator)
         if result.ending not in ("healthy", "float32 is bad"):
             self._budget.limit = self._budget.most
             with suppress(_OutOfRuns):
                 if self._found:
-                    result.code_errors = errors_of(patch_builder.write_and_run(comparison, write_code), reference)
+                    result.code_errors = errors_of(patch_builder.write_and_run(runs, write_code), reference)
                 self._try_alternatives(result)
         if self._bounds != result.bounds:
             result.bounds, result.sensitivity = self._bounds, self._sensitivity
@@ -142,12 +138,11 @@ class Search:
         while True:
             measured = self._measure(verdict.sites)
             self._loss_scales = self._loss_scales or measured.accuracy.loss_scales
-            ranked = order.ranking(measured, self._bounds)
-            ranked, chosen = [site for site in ranked if site not in verdict.sites], verdict.chosen
-            sizes = order.sizes(measured.accuracy, self._bounds, len(ranked))
+            ranked = [site for site in order.ranking(measured, self._bounds) if site not in verdict.sites]
             if not ranked:
                 return False
-            for size in sizes:
+            chosen = verdict.chosen
+            for size in order.sizes(measured.accuracy, self._bounds, len(ranked)):
                 verdict = self._trial(chosen + ranked[:size])
                 if self._suffices(verdict.chosen):
                     return False

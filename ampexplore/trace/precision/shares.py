@@ -17,7 +17,7 @@ import torch
 from ...model.accuracy import CallSite
 from ..internals.compat import HALF_DTYPES, C
 from ..replay.rng import RngReplay
-from ..replay.tape import Entry, Held, Tape, results_of
+from ..replay.tape import Held, Tape, TapedCall, results_of
 from ..replay.upcast import full_float32, map_arguments, widened
 from ..stats.distance import Distance, at_least_float32, distance, is_finite, plain, squares, without_masks
 
@@ -44,7 +44,7 @@ class _Gradients:
         else:
             buffer.as_strided(gradient.shape, strides, offset).add_(gradient)
 
-    def take(self, entry: Entry) -> dict[int, torch.Tensor]:
+    def take(self, entry: TapedCall) -> dict[int, torch.Tensor]:
         """The gradients of a call's results. What lay in their memory before has none."""
         taken = {}
         for position, held in entry.results.items():
@@ -85,7 +85,7 @@ class Sweep:
         for site in self.shares:
             self.shares[site] /= norm
 
-    def _visit(self, entry: Entry) -> None:
+    def _visit(self, entry: TapedCall) -> None:
         operands = entry.operands or []
         gradients = self._gradients.take(entry)
         sources = [held for held in operands if gradients and held.affected and _is_inexact(held.tensor)]
@@ -111,7 +111,7 @@ class Sweep:
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
             self.unrepeated[entry.site] = None  # A kernel for half precision only, or one with no derivative.
 
-    def _repeat(self, entry: Entry, leaves: dict[int, torch.Tensor]) -> list[torch.Tensor]:
+    def _repeat(self, entry: TapedCall, leaves: dict[int, torch.Tensor]) -> list[torch.Tensor]:
         def operand(item: Any) -> Any:
             if not isinstance(item, Held):
                 return item
@@ -124,7 +124,7 @@ class Sweep:
             result = func(*args, **kwargs)
         return results_of(func, args, kwargs, result)
 
-    def _measure(self, entry: Entry, exact: list[torch.Tensor], gradients: dict[int, torch.Tensor]) -> None:
+    def _measure(self, entry: TapedCall, exact: list[torch.Tensor], gradients: dict[int, torch.Tensor]) -> None:
         if "empty" in entry.site.call:
             return
         for position, held in entry.results.items():

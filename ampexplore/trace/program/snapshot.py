@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,13 +62,13 @@ class StepSnapshot:
         owners = [*modules, *([fn.__self__] if isinstance(fn, types.MethodType) else [fn])]
         tables = [getattr(owner, "__dict__", None) for owner in owners] + [module._buffers for module in modules]
         self._attributes = [(table, table.copy()) for table in tables if isinstance(table, dict)]
-        self._variables = _variables(fn)
-        near = [
-            args,
-            kwargs.values(),
-            [thing for _, thing in self._variables],
-            *(t.values() for _, t in self._attributes),
-        ]
+        # A function may take its batch, or the number of the step, from the loop's variables.
+        self._cells, self._globals = [], []
+        if isinstance(fn, types.FunctionType):
+            self._cells = [(cell, thing) for cell in fn.__closure__ or () for thing in _contents(cell)]
+            self._globals = [(name, fn.__globals__[name]) for name in fn.__code__.co_names if name in fn.__globals__]
+        variables = [thing for _, thing in (*self._cells, *self._globals)]
+        near = [args, kwargs.values(), variables, *(table.values() for _, table in self._attributes)]
         self._generators = [(one, one.get_state()) for group in near for one in group if type(one) is C.Generator]
 
     def keep_weights(self, weights: Iterable[torch.Tensor]) -> None:
@@ -97,9 +98,13 @@ class StepSnapshot:
             for table, then in self._attributes:
                 for name, thing in then.items():
                     if isinstance(thing, _PLAIN) and not name.startswith("_compiled"):
-                        _set_for_now(stack, _DictCell(table, name), thing)
-            for cell, thing in self._variables:
-                _set_for_now(stack, cell, thing)
+                        _set_for_now(stack, table, name, thing)
+            for name, thing in self._globals:
+                _set_for_now(stack, self._fn.__globals__, name, thing)
+            for cell, thing in self._cells:
+                now = _contents(cell)
+                stack.callback(setattr if now else delattr, cell, "cell_contents", *now)
+                cell.cell_contents = thing
             with unobserved():
                 for generator, state in self._generators:
                     stack.callback(generator.set_state, generator.get_state())
@@ -131,45 +136,14 @@ class SnapshotProgram(Program):
             yield isolation
 
 
-class _DictCell:
-    """An entry of a dict, used as a closure's cell is."""
-
-    def __init__(self, table: MutableMapping[str, Any], name: str) -> None:
-        self._table, self._name = table, name
-
-    @property
-    def cell_contents(self) -> Any:
-        if self._name not in self._table:
-            raise ValueError("Cell is empty")
-        return self._table[self._name]
-
-    @cell_contents.setter
-    def cell_contents(self, thing: Any) -> None:
-        self._table[self._name] = thing
-
-    @cell_contents.deleter
-    def cell_contents(self) -> None:
-        self._table.pop(self._name, None)
+def _set_for_now(stack: ExitStack, table: dict[str, Any], name: str, thing: Any) -> None:
+    stack.callback(partial(table.__setitem__, name, table[name]) if name in table else partial(table.pop, name, None))
+    table[name] = thing
 
 
-def _set_for_now(stack: ExitStack, cell: Any, thing: Any) -> None:
-    try:
-        stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
-    except ValueError:
-        stack.callback(delattr, cell, "cell_contents")
-    cell.cell_contents = thing
-
-
-def _variables(fn: Any) -> list[tuple[Any, Any]]:
-    """A function may take its batch, or the number of the step, from the loop's variables."""
-    if not isinstance(fn, types.FunctionType):
-        return []
-    cells: list[Any] = [*(fn.__closure__ or ()), *(_DictCell(fn.__globals__, name) for name in fn.__code__.co_names)]
-    found = []
-    for cell in cells:
-        with suppress(ValueError):  # Empty.
-            found.append((cell, cell.cell_contents))
-    return found
+def _contents(cell: types.CellType) -> list[Any]:
+    """Nothing, for a variable that is unbound."""
+    return [] if cell == types.CellType() else [cell.cell_contents]
 
 
 def _copied(inputs: Any) -> Any:

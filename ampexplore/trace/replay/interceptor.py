@@ -12,21 +12,9 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from ..internals import function_mode, hook_points
 from ..internals.compat import C
-from ..internals.ops import Args, Kwargs, Op
-from .plan import Format, Plan
-
-
-class Watcher:
-    """Takes notes on a run, whatever its plan."""
-
-    def hook(self, stack: ExitStack) -> None:
-        """Install hooks for the length of the run."""
-
-    def call(self, run: Format, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        return run(func, args, kwargs)
-
-    def before_op(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]) -> None:
-        """An operator that is no view is about to run."""
+from ..internals.ops import Args
+from .plan import Plan
+from .tape import Watcher
 
 
 class Interceptor(TorchFunctionMode):

@@ -23,9 +23,10 @@ from ..program.dispatch import TransparentDispatchMode
 from ..program.program import Program
 from ..program.run import Run
 from ..stats.distance import at_least_float32
-from .interceptor import Interceptor, Watcher
+from .interceptor import Interceptor
 from .plan import Plan
 from .rng import RngReplay, is_random
+from .tape import Watcher
 
 
 @dataclass(slots=True)

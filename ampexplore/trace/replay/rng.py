@@ -69,13 +69,13 @@ class RngReplay:
         present = state_of(source)
         try:
             set_state(source, state)
-            with _Replay(self._by_state):
+            with _RedrawMode(self._by_state):
                 yield
         finally:
             set_state(source, present)
 
 
-class _Replay(TorchDispatchMode):
+class _RedrawMode(TorchDispatchMode):
     def __init__(self, dtypes: dict[int, torch.dtype | None]) -> None:
         super().__init__()
         self._dtypes = dtypes

@@ -53,18 +53,13 @@ class Locator:
         self.fallback = program.site or (None, None)
 
     def locate(self, call: str) -> Location:
-        path: str | None = None
-        place: tuple[str | None, int | None] | None = None
-        in_stock_module = False
+        place = frames.pick_sites((frame.f_code.co_filename, frame.f_lineno) for frame in users_frames())[0]
+        path, in_torch = None, True
         for frame in users_frames():
-            if frame.f_code is MODULE_CALL:
-                if path is None:
-                    path = self.paths.get(id(frame.f_locals["self"]))
-                    in_stock_module = path is not None and place is None
-            elif place is None and is_outside_torch(frame):
-                place = frame.f_code.co_filename, frame.f_lineno
-            if place and path is not None:
+            if frame.f_code is MODULE_CALL and (path := self.paths.get(id(frame.f_locals["self"]))) is not None:
                 break
+            in_torch = in_torch and not is_outside_torch(frame)
+        in_stock_module = in_torch and path is not None
         if path is None and in_backward():
             owners = (self.paths.get(id(f.f_locals.get("self"))) for f in users_frames() if is_outside_torch(f))
             path = next((owner for owner in owners if owner is not None), None)

@@ -17,7 +17,6 @@ from ..internals.compat import HALF_DTYPES, C
 from ..internals.dispatcher import unobserved
 from ..internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ..internals.storage import storage_of
-from .interceptor import Watcher
 from .plan import Format
 from .rng import Source, generator_of, is_random, state_of
 from .sites import Locator, in_backward
@@ -33,17 +32,13 @@ class Held:
     `affected`: half precision had a part in it.
     """
 
-    __slots__ = ("_nbytes", "affected", "layout", "storage", "tensor")
+    __slots__ = ("_nbytes", "address", "affected", "layout", "storage", "tensor")
 
     def __init__(self, tensor: torch.Tensor, affected: bool = False) -> None:
         self.tensor, self.affected = tensor.detach(), affected
         self.storage = storage_of(tensor)  # Kept alive, so that its address names it for good.
         self._nbytes = -1 if self.storage is None else self.storage.nbytes()
-        self.layout = _layout(tensor)
-
-    @property
-    def address(self) -> int | None:
-        return None if self.storage is None else self.storage._cdata
+        self.address, self.layout = _address(tensor), _layout(tensor)
 
     @property
     def is_intact(self) -> bool:
@@ -52,7 +47,7 @@ class Held:
 
 
 @dataclass(slots=True)
-class Entry:
+class TapedCall:
     """One call that ran an operator. `args` and `kwargs` have a `Held` for each tensor.
 
     - `results`: by their position among all that it gave; views of its operands are left out.
@@ -77,11 +72,11 @@ class Entry:
         return [_assigned_part(args)] if self.func is _assign else results
 
 
-class Path:
-    """The sites that a run came by. The n-th call of a site is the twin of the n-th in another run."""
+class Watcher:
+    """Follows a run under any plan. The n-th call of a site on its `path` is the twin of the n-th in another run."""
 
     def __init__(self, locator: Locator) -> None:
-        self.sites: list[CallSite] = []
+        self.path: list[CallSite] = []
         self.locator = locator
         self._counts: Counter[CallSite] = Counter()
         self._is_optimizing = False
@@ -93,6 +88,12 @@ class Path:
         stack.callback(optimizers.register_optimizer_step_pre_hook(setting(True)).remove)
         stack.callback(optimizers.register_optimizer_step_post_hook(setting(False)).remove)
 
+    def call(self, run: Format, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        raise NotImplementedError
+
+    def before_op(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]) -> None:
+        """An operator that is no view is about to run."""
+
     def follows(self, func: Any) -> bool:
         """Tensors within `vmap` and its kin cannot be looked at from outside."""
         name = getattr(func, "__name__", "")
@@ -103,7 +104,7 @@ class Path:
     def step(self, func: Any) -> tuple[CallSite, int]:
         site = self.locator.locate(call_name(func)).site
         if site.call not in _CASTS:  # Code often asks for a dtype before it casts.
-            self.sites.append(site)
+            self.path.append(site)
         self._counts[site] += 1
         return site, self._counts[site]
 
@@ -120,24 +121,24 @@ class Tape(Watcher):
     """
 
     def __init__(self, locator: Locator) -> None:
-        self.entries: dict[tuple[CallSite, int], Entry] = {}
-        self.path = Path(locator)
+        super().__init__(locator)
+        self.entries: dict[tuple[CallSite, int], TapedCall] = {}
         self.scalars: dict[float, Held] = {}
         self.dtype_from: dict[CallSite, CallSite] = {}
         self._makers: dict[int | None, CallSite] = {}
         self._held: dict[int | None, dict[Any, Held]] = defaultdict(dict)
         self._affected: set[int | None] = set()
         self._overwritten: set[int | None] = set()
-        self._entry: Entry | None = None
+        self._entry: TapedCall | None = None
 
     def hook(self, stack: ExitStack) -> None:
-        self.path.hook(stack)
+        super().hook(stack)
         stack.callback(self._before_undo)
 
     def call(self, run: Format, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        if not self.path.follows(func):
+        if not self.follows(func):
             return run(func, args, kwargs)
-        entry = self._entry = Entry(func, args, kwargs)
+        entry = self._entry = TapedCall(func, args, kwargs)
         try:
             result = run(func, args, kwargs)
         finally:
@@ -145,7 +146,7 @@ class Tape(Watcher):
         if isinstance(result, float) and entry.operands:
             self.scalars[result] = entry.operands[0]
         elif results := results_of(func, args, kwargs, result):
-            entry.site, count = self.path.step(func)
+            entry.site, count = self.step(func)
             if entry.operands is not None:
                 with unobserved():
                     self._finish(entry, entry.in_own_form(args, results))
@@ -182,7 +183,7 @@ class Tape(Watcher):
                 self._copy_out(address)
         self._held.clear()
 
-    def _begin(self, entry: Entry) -> None:
+    def _begin(self, entry: TapedCall) -> None:
         if entry.func is torch.Tensor.__setitem__ and _assigns_to_view(entry.args):
             # Or else a loop that fills a buffer would have all of it copied at each step.
             entry.func, entry.args = _assign, (_assigned_part(entry.args), entry.args[2])
@@ -197,7 +198,7 @@ class Tape(Watcher):
         entry.operands = operands
         entry.is_repeatable = all(held.storage is not None or held.tensor.is_sparse for held in operands)
 
-    def _finish(self, entry: Entry, results: list[torch.Tensor]) -> None:
+    def _finish(self, entry: TapedCall, results: list[torch.Tensor]) -> None:
         operands = entry.operands or []
         given = {held.address for held in operands}
         entry.written &= given

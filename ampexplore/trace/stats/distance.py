@@ -112,23 +112,23 @@ def total_norm(tensors: Mapping[str, torch.Tensor]) -> float:
     return math.sqrt(sum(squares(at_least_float32(plain(tensor))) for tensor in tensors.values()))
 
 
-def is_finite(tensor: torch.Tensor) -> bool:
-    elements = plain(tensor)
-    if not elements.is_floating_point() or not elements.numel():
-        return True
+def extreme(tensor: torch.Tensor) -> float:
+    """The largest magnitude, or NaN if there is one."""
+    if not (elements := plain(tensor)).numel():
+        return 0.0
     low, high = torch.aminmax(elements if elements.element_size() > 1 else elements.float())
-    return math.isfinite(low.item()) and math.isfinite(high.item())
+    return max(-low.item(), high.item())
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    return not (elements := plain(tensor)).is_floating_point() or math.isfinite(extreme(elements))
 
 
 def max_abs(tensor: torch.Tensor) -> float:
     """The largest magnitude that is no mask, inf or NaN."""
-    elements = plain(tensor)
-    if not elements.numel():
-        return 0.0
-    low, high = torch.aminmax(elements if elements.element_size() > 1 else elements.float())
-    if (largest := max(-low.item(), high.item())) < MASK_IN_FLOAT32:
+    if (largest := extreme(tensor)) < MASK_IN_FLOAT32:
         return largest
-    sizes = at_least_float32(elements).abs()
+    sizes = at_least_float32(plain(tensor)).abs()
     return sizes.where(sizes < MASK_IN_FLOAT32, 0).max().item()
 
 
