@@ -1,37 +1,86 @@
-"""Data flows one way: trace -> model -> analysis -> view."""
+"""Imports go down only, whether at the top of a file, in a function or for type checkers alone."""
 
 import ast
+import graphlib
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "ampexplore"
-MAY_IMPORT = {
-    "model": {"model", "errors"},
-    "analysis": {"model", "analysis"},
-    "trace": {"model", "analysis", "trace", "errors", "progress"},
-    "view": {"model", "analysis", "view", "progress"},
+# From the top down. Those that share a floor do not import each other.
+FLOORS = {
+    "ampexplore": [
+        "__main__ __init__",
+        "cli magic",
+        "api demo_model",
+        "trace view",
+        "analysis",
+        "model",
+        "errors progress _version",
+    ],
+    "ampexplore.trace": [
+        "training",
+        "precision",
+        "replay",
+        "stages",
+        "decomposition compiled",
+        "eager",
+        "program",
+        "autocast overrides",
+        "emulation",
+        "stats",
+        "internals",
+        "__init__",
+    ],
 }
+FILES = {path.relative_to(PACKAGE.parent).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
 
 
-def imports(path):
-    """What a file imports at run time, as dotted names."""
-    package = path.relative_to(PACKAGE.parent).parts[:-1]
-    waiting = [ast.parse(path.read_text(encoding="utf-8"))]
-    for node in waiting:
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = package[: len(package) + 1 - node.level] if node.level else ()
-            yield from (".".join([*base, *filter(None, [node.module]), alias.name]) for alias in node.names)
-        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-            waiting += ast.iter_child_nodes(node)
+def imported_by(file):
+    """Our own files as their paths' parts, and other packages as their names'."""
+    for node in ast.walk(ast.parse(FILES[file].read_text(encoding="utf-8"))):
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            base = file[: -node.level] if getattr(node, "level", 0) else ()
+            for alias in node.names:
+                name = (*base, *".".join(filter(None, [getattr(node, "module", None), alias.name])).split("."))
+                homes = (name, (*name, "__init__"), name[:-1], (*name[:-1], "__init__"))
+                yield next((home for home in homes if home in FILES), name)
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_imports_follow_the_layers(layer):
-    found = [(path.name, name) for path in (PACKAGE / layer).rglob("*.py") for name in imports(path)]
-    ours = [(file, name) for file, name in found if name.startswith("ampexplore.")]
-    assert ours
-    assert [(file, name) for file, name in ours if name.split(".")[1] not in {*MAY_IMPORT[layer], "__version__"}] == []
-    assert layer == "trace" or [(file, name) for file, name in found if name.split(".")[0] == "torch"] == []
+IMPORTS = {(file, other) for file in FILES for other in imported_by(file)}
+
+
+def imports_within(folder):
+    """The imports from one file or subfolder of a folder to another."""
+    depth = folder.count(".") + 1
+    for file, other in sorted(IMPORTS):
+        if ".".join(file[:depth]) == ".".join(other[:depth]) == folder and file[depth] != other[depth]:
+            yield file[depth], other[depth], f"{'.'.join(file)} imports {'.'.join(other)}"
+
+
+@pytest.mark.parametrize("folder", FLOORS)
+def test_imports_go_down(folder):
+    floor = {name: number for number, names in enumerate(FLOORS[folder]) for name in names.split()}
+    assert set(floor) == {file[folder.count(".") + 1] for file in FILES if ".".join(file).startswith(f"{folder}.")}
+    found = list(imports_within(folder))
+    assert found
+    assert [sentence for one, other, sentence in found if floor[one] >= floor[other]] == []
+
+
+@pytest.mark.parametrize("folder", sorted({".".join(file[:-1]) for file in FILES}))
+def test_there_is_no_circle(folder):
+    """A subfolder counts as one, so this covers both circles of files and circles of folders."""
+    needs = defaultdict(set)
+    for one, other, _ in imports_within(folder):
+        needs[one].add(other)
+    graphlib.TopologicalSorter(needs).prepare()  # Its error names the circle.
+
+
+def test_what_a_saved_capture_needs_imports_no_torch():
+    users = {file[1] for file, other in IMPORTS if other[0] == "torch"}
+    assert "trace" in users and users.isdisjoint({"model", "analysis", "view", "errors", "progress"})
+
+
+def test_trace_has_few_loose_files():
+    assert len(list((PACKAGE / "trace").glob("*.py"))) <= 3
