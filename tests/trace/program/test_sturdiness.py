@@ -167,12 +167,12 @@ def test_the_eager_stage_goes_on_without_a_part_that_it_can_spare(monkeypatch):
     x = torch.ones(2, 2, requires_grad=True)
     monkeypatch.setattr(torch._C, "_autograd", Lacking(torch._C._autograd, "SavedTensor"))
     monkeypatch.delitem(sys.modules, "ampexplore.trace.eager.functions", raising=False)
-    monkeypatch.setitem(sys.modules, "torch.autograd.function", Lacking(torch.autograd.function, "FunctionMeta"))
+    monkeypatch.setitem(sys.modules, "torch.autograd.function", Lacking(torch.autograd.function, "BackwardCFunction"))
     run = ax.capture(step, x, dtype="bf16")
     table, notes = run.table(), " ".join(run.notes())
     assert run.output == 16 and run.saved_tensors().empty and "group" not in set(table.kind)
     assert set(table[table.op == "aten.mm.default"].out_dtypes) == {("bfloat16",)}
-    assert "Showing custom Functions as groups is not available" in notes and "FunctionMeta" in notes
+    assert "Showing custom Functions as groups is not available" in notes and "BackwardCFunction" in notes
     assert "Listing the tensors saved for backward is not available" in notes and "SavedTensor" in notes
 
 
