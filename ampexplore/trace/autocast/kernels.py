@@ -133,16 +133,20 @@ class AutocastKernels:
         return {name: policy for name, policy in wanted.items() if name not in left_alone}
 
     def _kernel(self, op: Any, policy: lists.Policy, key: Any) -> Callable[..., Any]:
-        name, imitation = str(op), self._imitation
+        name, imitation, running = str(op), self._imitation, self.running
         stock: Any = None if imitation else torch.library.get_kernel(op, key)
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             with C.DisableTorchFunction():
                 listed = self._listed(name, op, policy, args, kwargs)
-                with self.inside(listed), self.watch(listed):
-                    if imitation:
-                        return imitation.run(op, policy, listed.target, args, kwargs)
-                    return stock.call_boxed(keys, *args, **kwargs)
+                before, running.listed = running.listed, listed
+                try:
+                    with self.watch(listed):
+                        if imitation:
+                            return imitation.run(op, policy, listed.target, args, kwargs)
+                        return stock.call_boxed(keys, *args, **kwargs)
+                finally:
+                    running.listed = before
 
         return partial(_call_uncompiled, kernel)
 

@@ -96,13 +96,12 @@ class Recorder(TransparentDispatchMode):
         reason = self._asker_of_cast(tensors[0], result) if op.base == "_to_copy" else None
         at = self._append(op, inputs, outputs, caller, reason, outline(op, args, kwargs))
         node_id = f"e{at}"
-        is_simple = (
-            caller.is_plain and type(result) is _Tensor and not (written or (kwargs and kwargs.get("non_blocking")))
-        )
-        if is_simple and (value := values.made_plainly(op, node_id, tensors, inputs, result)):
-            outputs.append(value)
+        if type(result) is _Tensor and not written and not kwargs.get("non_blocking"):
+            outputs.append(values.made(op, node_id, result, inputs, tensors))
         else:
-            outputs += values.made_all(op, node_id, tensors, inputs, result, written, args, kwargs)
+            outputs += self._results(
+                op, node_id, tensors_among([result]) or written, inputs, tensors, written, args, kwargs
+            )
         if view and self.calls.step() is None:
             self.sequence.view_used_by[node_id] = view
         if reason == "autocast":
@@ -134,6 +133,30 @@ class Recorder(TransparentDispatchMode):
             self._find_reused_casts(at, inputs, [tensor])
         return result
 
+    def _results(
+        self,
+        op: Op,
+        node_id: str,
+        results: list[torch.Tensor],
+        inputs: list[Value],
+        operands: list[torch.Tensor],
+        written: list[torch.Tensor],
+        args: Args,
+        kwargs: Kwargs,
+    ) -> Iterator[Value]:
+        for index, tensor in enumerate(results):
+            is_scratch = op.has_scratch_results and index > 0
+            is_in_flight = op.kind == "cast" and _is_in_flight(operands[-1], tensor, args, kwargs)
+            is_written = any(tensor is other for other in written)
+            value = self.values.made(
+                op, node_id, tensor, inputs, operands, is_written, not (is_scratch or is_in_flight)
+            )
+            if is_scratch:
+                self.values.never_measure(tensor)
+            elif is_in_flight and (inputs[-1].dtype, inputs[-1].shape) == (value.dtype, value.shape):
+                self.values.ranges.share(inputs[-1], value)
+            yield value
+
     def _append(
         self, op: Op, inputs: list[Value], outputs: list[Value], caller: Caller, reason: Reason | None, arguments: Any
     ) -> int:
@@ -146,7 +169,8 @@ class Recorder(TransparentDispatchMode):
         forward_id = step.forward.id if step and step.forward and not step.done else None
         at, rule = len(entries), (listed.op, listed.policy) if listed else None
         entries.append((op, call, inputs, outputs, autocast, rule, forward_id, reason, arguments))
-        self.sequence.claim(at)
+        if pending or step is None or step.keeps_graph:  # Otherwise the engine has turned autograd off.
+            self.sequence.claim(at)
         if pending:
             if pending.last is None:
                 self.arguments.calls[call] = invocation(pending.func, pending.args, pending.kwargs)
@@ -350,6 +374,12 @@ class Recorder(TransparentDispatchMode):
                 return kernel.call_boxed(key_set(key), *args, **kwargs)
 
         return self.through(node, run, key is not None, tensors_at(op.writes, args, kwargs))
+
+
+def _is_in_flight(source: torch.Tensor, result: torch.Tensor, args: Args, kwargs: Kwargs) -> bool:
+    """Whether a copy may not have landed yet: one to the host that was asked not to block."""
+    may_lag = result.is_cpu and (not source.is_cpu or (source.dtype, source.shape) == (result.dtype, result.shape))
+    return may_lag and bool(kwargs.get("non_blocking") or args[-1] is True)
 
 
 def _differ(a: Value, b: Value) -> bool:

@@ -10,7 +10,7 @@ import torch
 from ...model.dtypes import name_of
 from ...model.graph import Value
 from ..internals.compat import C
-from ..internals.ops import Args, Kwargs, Op, tensors_among
+from ..internals.ops import Op
 from ..internals.storage import storage_of
 from ..stats.ranges import Ranges, has_plain_values, is_of_plain_kind
 
@@ -40,6 +40,8 @@ class _Seen(weakref.ref[torch.Tensor]):
     fresh = False  # For a tensor that has no storage of its own.
 
 
+_count_modes = C._len_torch_dispatch_stack
+_NARROWING_VIEWS = ("expand", "slice")  # With an unchanged shape, they have all the same elements.
 _plain_key_sets: dict[int, str] = {}
 
 
@@ -104,80 +106,68 @@ class Values:
         self._remember(tensor, value, memory)
         return value
 
-    def made_all(
+    def made(
         self,
         op: Op,
         node_id: str,
-        operands: list[torch.Tensor],
+        tensor: torch.Tensor,
         inputs: list[Value],
-        result: Any,
-        written: list[torch.Tensor],
-        args: Args,
-        kwargs: Kwargs,
-    ) -> list[Value]:
-        """The values of an op's results."""
-        values = []
-        for index, tensor in enumerate(tensors_among([result]) or written):
-            value, memory = self._made(op, node_id, inputs, tensor, any(tensor is other for other in written))
-            values.append(value)
-            if op.rearranges and inputs:
-                self.ranges.share(inputs[0], value)
-            elif op.has_scratch_results and index and memory:
-                memory.scratch = True
-            elif memory and (memory.scratch or (memory.blank and (op.allocates or not op.overwrites or not written))):
-                pass
-            elif op.kind == "cast" and _is_in_flight(operands[-1], tensor, args, kwargs):
-                if (inputs[-1].dtype, inputs[-1].numel) == (value.dtype, value.numel):
-                    self.ranges.share(inputs[-1], value)
-            elif op.copies and inputs and has_plain_values(tensor):
-                with C._DisableTorchDispatch():
-                    self.ranges.measure_copy(operands[0], inputs[0], tensor, value)
-            elif not op.allocates:
-                self.ranges.measure(tensor, value)
-        return values
-
-    def made_plainly(
-        self, op: Op, node_id: str, operands: list[torch.Tensor], inputs: list[Value], tensor: torch.Tensor
-    ) -> Value | None:
-        """A quicker `made_all` for a plain caller's op that writes nothing, if its one result is new and dense."""
-        if op.kind == "view" or op.allocates or not (kind := _plain_device_type(tensor)):
-            return None
-        storage = tensor.untyped_storage()
-        if (memory := self._memories.get(id(storage))) is not None and memory() is storage:
-            return None
-        value = Value(
-            name_of(tensor.dtype), tuple(tensor.shape), kind if kind == "cpu" else name_of(tensor.device), node_id
-        )
-        memory = self._memories[id(storage)] = _Memory(storage)
-        memory.latest, memory.fresh = value, True
-        seen = self._tensors[id(tensor)] = _Seen(tensor)
-        seen.value, seen.memory = value, memory
-        if op.copies and inputs:
-            self.ranges.measure_copy(operands[0], inputs[0], tensor, value)
+        operands: list[torch.Tensor],
+        is_written: bool = False,
+        is_readable: bool = True,
+    ) -> Value:
+        """The value of one result of an op. Nearly every op ends here, so the usual case takes few calls."""
+        is_plain = _plain_device_type(tensor)
+        if is_plain:
+            storage: Any = tensor.untyped_storage()
+            device = "cpu" if is_plain == "cpu" else name_of(tensor.device)
+            value = Value(name_of(tensor.dtype), tuple(tensor.shape), device, node_id)
         else:
-            self.ranges.measure_plain(tensor, value)
-        return value
-
-    def _made(
-        self, op: Op, node_id: str, inputs: list[Value], tensor: torch.Tensor, is_written: bool
-    ) -> tuple[Value, _Memory | None]:
-        value = describe_tensor(tensor, node_id)
-        memory = self._memory(tensor)
-        is_new = memory is None and self._seen(tensor) is None and op.kind != "view" and not is_written
-        is_blank = memory is None and op.allocates
-        if memory and is_written:
+            storage, value = storage_of(tensor), describe_tensor(tensor, node_id)
+        seen, memory = self._tensors.get(id(tensor)), self._memories.get(id(storage))
+        is_unknown = seen is None or seen() is not tensor
+        if seen is None or is_unknown:
+            seen = self._tensors[id(tensor)] = _Seen(tensor)
+        if memory is None or memory() is not storage:
+            seen.fresh = seen.fresh or (is_unknown and op.kind != "view" and not is_written)
+            memory = None if storage is None else _Memory(storage)
+            if memory:
+                self._memories[id(storage)] = memory
+                memory.latest, memory.fresh, memory.blank = value, seen.fresh, op.allocates
+        elif is_written:
             memory.writes += 1
             memory.latest = value
             if op.allocates:
                 memory.blank = memory.blank or inputs[0].numel != value.numel
-            elif op.overwrites and tensor.nbytes >= tensor.untyped_storage().nbytes():
+            elif op.overwrites and tensor.nbytes >= storage.nbytes():
                 memory.blank = False
-        memory = self._remember(tensor, value, memory, node_id if op.kind == "view" else None)
-        self._tensors[id(tensor)].fresh |= is_new
-        if memory:
-            memory.fresh |= is_new
-            memory.blank |= is_blank
-        return value, memory
+        seen.value, seen.memory, seen.writes = value, memory, memory.writes if memory else 0
+        if op.kind == "view":
+            seen.view = node_id
+            if inputs and (op.rearranges or (op.base in _NARROWING_VIEWS and value.shape == inputs[0].shape)):
+                self.ranges.share(inputs[0], value)
+                return value
+        if (
+            op.allocates
+            or not is_readable
+            or (memory and (memory.scratch or (memory.blank and not (op.overwrites and is_written))))
+        ):
+            return value
+        # FSDP frees the memory under its tensors, and makes views of them meanwhile.
+        if is_plain and not _count_modes() and (seen.fresh or storage.nbytes()):
+            self._measure(op, tensor, value, inputs, operands)
+        elif has_plain_values(tensor):
+            with C._DisableTorchDispatch():
+                self._measure(op, tensor, value, inputs, operands)
+        return value
+
+    def _measure(
+        self, op: Op, tensor: torch.Tensor, value: Value, inputs: list[Value], operands: list[torch.Tensor]
+    ) -> None:
+        if op.copies and inputs:
+            self.ranges.measure_copy(operands[0], inputs[0], tensor, value)
+        else:
+            self.ranges.measure_plain(tensor, value)
 
     def undisturbed(self, tensor: torch.Tensor) -> _Seen | None:
         """What is known of a measured tensor, if only the op that made it has touched its memory."""
@@ -187,7 +177,7 @@ class Values:
         return None
 
     def viewed(self, source: _Seen, node_id: str, tensor: torch.Tensor) -> Value:
-        """A quicker `made_all` for a view of all the elements of an `undisturbed` tensor."""
+        """A quicker `made` for a view of all the elements of an `undisturbed` tensor."""
         whole = source.value
         seen = self._tensors[id(tensor)] = _Seen(tensor)
         seen.value = value = Value(whole.dtype, tuple(tensor.shape), whole.device, node_id)
@@ -270,6 +260,10 @@ class Values:
             memory.writes += 1
             memory.blank = False
 
+    def never_measure(self, tensor: torch.Tensor) -> None:
+        if memory := self._memory(tensor):
+            memory.scratch = True
+
     def forget(self, tensor: torch.Tensor) -> None:
         self._tensors.pop(id(tensor), None)
 
@@ -282,17 +276,13 @@ class Values:
         memory = self._memories.get(id(storage))
         return memory if memory and memory() is storage else None
 
-    def _remember(
-        self, tensor: torch.Tensor, value: Value, memory: _Memory | None, view: str | None = None
-    ) -> _Memory | None:
+    def _remember(self, tensor: torch.Tensor, value: Value, memory: _Memory | None) -> None:
         if memory is None and (storage := storage_of(tensor)) is not None:
             memory = self._memories[id(storage)] = _Memory(storage)
             memory.latest = value
         if (seen := self._seen(tensor)) is None:
             seen = self._tensors[id(tensor)] = _Seen(tensor)
         seen.value, seen.memory, seen.writes = value, memory, memory.writes if memory else 0
-        seen.view = view or seen.view
-        return memory
 
 
 def _is_all_of(memory: _Memory, tensor: torch.Tensor, value: Value) -> bool:
@@ -302,9 +292,3 @@ def _is_all_of(memory: _Memory, tensor: torch.Tensor, value: Value) -> bool:
     first = memory.latest
     is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
     return is_whole and (first.dtype, first.numel) == (value.dtype, value.numel)
-
-
-def _is_in_flight(source: torch.Tensor, result: torch.Tensor, args: Args, kwargs: Kwargs) -> bool:
-    """Whether a copy may not have landed yet: one to the host that was asked not to block."""
-    may_lag = result.is_cpu and (not source.is_cpu or (source.dtype, source.shape) == (result.dtype, result.shape))
-    return may_lag and bool(kwargs.get("non_blocking") or args[-1] is True)

@@ -26,6 +26,7 @@ _LAZY_VIEW_KEYS = key_set("Conjugate", "Negative", "ZeroTensor")
 _WITH_AUTOCAST = _LAZY_VIEW_KEYS | AUTOCAST_KEYS
 _SNAPSHOT_KEY = key_set("PythonTLSSnapshot")
 _VIEW_TRACKING_KEY = key_set("ADInplaceOrView")
+_PLAIN_TYPE = (torch.Tensor,)
 _count_modes = C._len_torch_dispatch_stack
 
 
@@ -70,11 +71,12 @@ class TransparentDispatchMode(TorchDispatchMode):
                 return NotImplemented  # Its local ops and collectives come through here next.
             if op.bookkeeping or (self._in_job and ranks.is_planning(types)):
                 return func(*args, **kwargs)
-            if types or _count_modes():
+            # Autograd detaches what it saves without the dispatcher, which names the plain type.
+            if (types and types != _PLAIN_TYPE) or _count_modes():
                 return self.route(op, args, kwargs, self.callers.unusual())
             if op.rearranges:
                 return self.rearrange(op, args)
-            return self.route(op, args, kwargs, self.callers.plain())
+            return self.route(op, args, kwargs, self.callers.unusual() if types else self.callers.plain())
 
     def route(self, op: Op, args: Args, kwargs: Kwargs, caller: Caller) -> Any:
         is_one = op.is_unary and isinstance(args[0], torch.Tensor)

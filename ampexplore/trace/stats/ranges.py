@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import os
-from collections import defaultdict
-from typing import Any
 
 import torch
 
@@ -15,25 +12,19 @@ from ...model.graph import Value
 from ..internals.compat import C
 from ..internals.dispatcher import unobserved
 from ..internals.storage import is_dense
-from .aten import FLOATS
+from .host import REDUCIBLE, HostRows, Numbers, tensor_of
 from .rows import DeviceRows, Row, row_now
-from .sample import cpu_positions, in_memory_order, typical_of
 
-_REDUCIBLE = FLOATS | {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
 _WIDENINGS = frozenset([("float16", "float32"), ("bfloat16", "float32"), ("float32", "float64")])
 # Between these magnitudes, a cast from float32 neither overflows nor flushes the tensor as a whole.
 _SAFE_MAGNITUDES = {"float16": (1e-2, FLOAT16_MAX), "bfloat16": (1e-30, 1e38)}
-_BATCH = 1024  # Samples that may wait before they are reduced to a number each.
-
-# low, high, nonfinite, typical, special. Values with the same elements share one such list.
-_Numbers = list[Any]
 
 
 class Ranges:
     """No Value has a number before `fetch`, on any device, so nothing can depend on one during the run.
 
     An accelerator's numbers wait there, since reading one would stall it. For a CPU tensor, which
-    costs nothing to read, this class takes shortcuts that give the same numbers.
+    costs nothing to read, `HostRows` takes shortcuts that give the same numbers.
 
     After `fetch`:
     - `specials`: the worst that each non-finite value holds.
@@ -48,11 +39,11 @@ class Ranges:
         self.zeros: dict[str, int] = {}
         self.lost = False
         self._has_shortcuts = os.environ.get("AMPEXPLORE_ACCELERATOR_PATH") != "1"  # For tests.
-        self._numbers: dict[Value, _Numbers] = {}
+        self._numbers: dict[Value, Numbers] = {}
         self._rows = DeviceRows()
         self._tickets: list[tuple[int, Value]] = []
         self._zero_tickets: dict[str, int] = {}
-        self._samples: dict[torch.dtype, list[tuple[_Numbers, torch.Tensor]]] = defaultdict(list)
+        self._host = HostRows()
         self._flushed: dict[Value, int] = {}
         self._narrowed: list[tuple[Value, Value]] = []
         if device != "cpu" or not self._has_shortcuts:
@@ -77,8 +68,8 @@ class Ranges:
         """The caller knows that `has_plain_values` holds, and that no mode is active."""
         if 0 in value.shape:
             self._numbers[value] = [None, None, 0, None, None]
-        elif self._has_shortcuts and value.device == "cpu":
-            self._measure_now(tensor, value)
+        elif self._has_shortcuts and value.device == "cpu" and tensor.dtype in REDUCIBLE:
+            self._numbers[value] = self._host.measure(tensor)
         elif (ticket := self._rows.measure(tensor, source)) is not None:
             self._numbers[value] = [None] * 5
             self._tickets.append((ticket, value))
@@ -94,8 +85,8 @@ class Ranges:
             self.measure_plain(tensor, value)
         else:
             self._narrowed.append((before, value))
-            if self._has_shortcuts and before.device == value.device == "cpu":
-                self._narrow_now(source, before, tensor, value)
+            if self._has_shortcuts and before.device == value.device == "cpu" and source.dtype in REDUCIBLE:
+                self._narrow_on_host(source, before, tensor, value)
             else:
                 self.measure_plain(tensor, value, source)
 
@@ -114,8 +105,7 @@ class Ranges:
     def fetch(self) -> None:
         with C._DisableTorchDispatch():
             rows = self._rows.fetch()
-            for samples in self._samples.values():
-                _reduce(samples)
+            self._host.flush()
         self.lost = self._rows.lost
         for ticket, value in self._tickets:
             if row := rows[ticket]:
@@ -141,67 +131,45 @@ class Ranges:
         if row.moved:
             self.moved[value] = row.moved
 
-    def _measure_now(self, tensor: torch.Tensor, value: Value) -> None:
-        """If the extremes are finite, so is all the rest."""
-        dtype = tensor.dtype
-        if dtype not in _REDUCIBLE:
-            if row := row_now(tensor):
-                self._keep(row, value)
-            return
-        ordered = tensor if tensor.is_contiguous() else in_memory_order(tensor)
-        least, greatest = (ordered.view(torch.uint8) if dtype is torch.bool else ordered).aminmax()
-        # `tolist` is quicker than `item`, and the sum makes a float of an integer and 0.0 of -0.0.
-        low, high = least.tolist() + 0.0, greatest.tolist() + 0.0  # type: ignore[operator]
-        is_finite = -math.inf < low <= high < math.inf
-        numbers = [low, high, 0, None, None] if is_finite else _with_nonfinite(ordered, tensor.numel(), high)
-        self._numbers[value] = numbers
-        if dtype in FLOATS:
-            samples = self._samples[dtype]
-            samples.append((numbers, ordered.take(cpu_positions(ordered.numel()))))
-            if len(samples) >= _BATCH:
-                _reduce(samples)
-
-    def _narrow_now(self, source: torch.Tensor, before: Value, tensor: torch.Tensor, value: Value) -> None:
+    def _narrow_on_host(self, source: torch.Tensor, before: Value, tensor: torch.Tensor, value: Value) -> None:
         """Rounding keeps order, so the extremes of a cast are mostly the rounded extremes of its operand."""
-        known = self._numbers[before]
-        if _may_merge_whole_numbers(known, value) and (row := row_now(tensor, source)):
-            self._keep(row, value)
-            return
-        if _rounds_safely(known, before, value):
-            self._numbers[value] = [rounded(known[0], value.dtype), rounded(known[1], value.dtype), 0, None, None]
+        numbers = self._numbers[value] = []
+        dtypes, data = (source.dtype, tensor.dtype), self._host.copy_if_small(source)
+
+        def follow(given: tuple[torch.Tensor, torch.Tensor] | None = None) -> None:
+            known = self._numbers[before]
+            follows = _rounds_safely(known, before, value) and not _may_merge_whole_numbers(known, value)
+            if follows:
+                numbers[:] = rounded(known[0], value.dtype), rounded(known[1], value.dtype), 0, None, None
+                if value.dtype != "float16":
+                    return
+            old, new = given or ((copy := tensor_of([data or b""], dtypes[0])), copy.to(dtypes[1]))
+            if _may_merge_whole_numbers(known, value) and (row := row_now(new, old)):
+                self._keep(row, value)
+            elif not follows:
+                self._host.measure_now(new, numbers)
+            self._flushed[value] = int(old.count_nonzero() - new.count_nonzero())
+
+        if data:
+            self._host.after_flush(follow)
         else:
-            self._measure_now(tensor, value)
-        if value.dtype == "float16" and source.dtype in FLOATS:
-            self._flushed[value] = int(source.count_nonzero() - tensor.count_nonzero())
+            if not self._numbers[before]:
+                self._host.flush()
+            follow((source, tensor))
 
 
-def _with_nonfinite(ordered: torch.Tensor, elements: int, top: float) -> _Numbers:
-    """`top` is the greatest element, which is NaN if there is one."""
-    inf = math.inf
-    filled = ordered.nan_to_num(inf, inf, inf)
-    low, count = filled.amin().item(), int((filled == inf).count_nonzero()) * (elements // ordered.numel())
-    high = top if top < inf else filled.nan_to_num_(posinf=-inf).amax().item()
-    ends = [low + 0.0, high + 0.0] if low <= high else [None, None]
-    return [*ends, count, None, "-inf" if top < inf else "+inf" if top == inf else "nan"]
-
-
-def _rounds_safely(known: _Numbers, before: Value, value: Value) -> bool:
+def _rounds_safely(known: Numbers, before: Value, value: Value) -> bool:
     least, greatest = _SAFE_MAGNITUDES[value.dtype]
-    return before.dtype == "float32" and known[2] == 0 and bool(least < max(-known[0], known[1]) < greatest)
+    if before.dtype != "float32" or known[2] != 0:
+        return False
+    return bool((size := max(-known[0], known[1])) == 0 or least < size < greatest)
 
 
-def _may_merge_whole_numbers(known: _Numbers, value: Value) -> bool:
+def _may_merge_whole_numbers(known: Numbers, value: Value) -> bool:
     low, high = known[:2]
     if low is None or not FORMATS[value.dtype].exact_up_to < max(-low, high) < 2**24:
         return False
     return bool(low % 1 == high % 1 == 0)
-
-
-def _reduce(samples: list[tuple[_Numbers, torch.Tensor]]) -> None:
-    if samples:
-        for (numbers, _), typical in zip(samples, typical_of(torch.stack([s for _, s in samples])), strict=True):
-            numbers[3] = typical
-        samples.clear()
 
 
 def has_plain_values(tensor: torch.Tensor) -> bool:
