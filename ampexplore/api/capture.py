@@ -145,10 +145,18 @@ class Capture:
         """What the code returned, detached."""
         return self._captured.output
 
+    @output.setter
+    def output(self, output: Any) -> None:
+        self._captured.output = output
+
     @property
     def exception(self) -> Exception | None:
         """What it raised, or None."""
         return self._captured.exception
+
+    @exception.setter
+    def exception(self, exception: Exception | None) -> None:
+        self._captured.exception = exception
 
     @property
     def stages(self) -> tuple[str, ...]:

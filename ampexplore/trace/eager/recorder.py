@@ -42,6 +42,7 @@ class Recorder(TransparentDispatchMode):
     - `unrecorded` counts ops past the limit. `turned_off` says which features this torch lacks a part for.
     - `gradients`: each leaf, with the values that were stored in its `grad`.
     - `cached_weights`: by the id of a cast that autocast may cache, its weight and that weight's version.
+    - `returned`: after `finish`, the tensors in the code's output, by name.
     - `exposures`: the lines that handed a tensor's address to other code.
     """
 
@@ -56,7 +57,7 @@ class Recorder(TransparentDispatchMode):
         self.returned: list[tuple[str, Value]] = []
         self.seeds: set[Value] = set()
         self.exposures: list[Site | None] = []
-        self.cached_weights: dict[str, tuple[weakref.ref[torch.Tensor], object]] = {}
+        self.cached_weights: dict[str, tuple[Any, object]] = {}
         self.collectors: list[Collector] = []
         self.turned_off: dict[str, None] = {}
         self.unrecorded = self._unseen_work = 0

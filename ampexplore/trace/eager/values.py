@@ -117,9 +117,10 @@ class Values:
         is_readable: bool = True,
     ) -> Value:
         """The value of one result of an op. Nearly every op ends here, so the usual case takes few calls."""
+        storage: Any
         is_plain = _plain_device_type(tensor)
         if is_plain:
-            storage: Any = tensor.untyped_storage()
+            storage = tensor.untyped_storage()
             device = "cpu" if is_plain == "cpu" else name_of(tensor.device)
             value = Value(name_of(tensor.dtype), tuple(tensor.shape), device, node_id)
         else:

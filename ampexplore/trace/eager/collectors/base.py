@@ -3,28 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Literal
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, Literal, Protocol
 
 import torch
 
-from ....model.graph import Node, Stage
+from ....model.graph import Node, Stage, Value
 from ....model.recording import Recording
+from ...autocast.kernels import AutocastKernels
 from ...internals.ops import Args, Kwargs, Op
-
-if TYPE_CHECKING:
-    from ...program.run import Run
-    from ..calls import Steps
-    from ..recorder import Recorder
+from ...program.run import Run
+from ..arguments import Arguments
+from ..calls import Calls, Steps
+from ..log import Log
+from ..values import Values
 
 ScalerMethod = Literal["scale", "unscale_", "step", "update"]
 Listener = Callable[[int, Args, Kwargs, Any], None]
 
 
+class RecorderState(Protocol):
+    """What a collector may ask of the recorder, whose docstring describes these."""
+
+    log: Log
+    values: Values
+    calls: Calls
+    kernels: AutocastKernels
+    arguments: Arguments
+    returned: list[tuple[str, Value]]
+    cached_weights: dict[str, tuple[Any, object]]
+
+    def is_active_here(self) -> bool: ...
+
+    def optional(self, feature: str) -> AbstractContextManager[None]: ...
+
+
 class Collector:
     """Subclasses are listed in `observer.COLLECTORS`. They keep no tensor alive, and read no number before `finish`."""
 
-    def __init__(self, run: Run, recorder: Recorder, recording: Recording) -> None:
+    def __init__(self, run: Run, recorder: RecorderState, recording: Recording) -> None:
         self.run, self.recorder, self.recording = run, recorder, recording
 
     def hook(self, stack: ExitStack) -> None:

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack
+from typing import Any
 
 from ....model.graph import Node, Stage
-from ....model.recording import Recording
+from ..calls import Steps
 from .base import Collector
-
-if TYPE_CHECKING:
-    from ...program.run import Run
-    from ..calls import Steps
-    from ..recorder import Recorder
 
 
 def outline(steps: Iterable[Any]) -> tuple[str, ...]:
@@ -24,8 +20,7 @@ def outline(steps: Iterable[Any]) -> tuple[str, ...]:
 class StepCollector(Collector):
     """Fills `program.history.forward_ids`: for each outline, one list of ids for each time that the engine ran it."""
 
-    def __init__(self, run: Run, recorder: Recorder, recording: Recording) -> None:
-        super().__init__(run, recorder, recording)
+    def hook(self, stack: ExitStack) -> None:
         self._runs: dict[tuple[str, ...], list[list[Node | None]]] = defaultdict(list)
 
     def on_backward(self, steps: Steps) -> None:
