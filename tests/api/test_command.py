@@ -284,3 +284,16 @@ def test_a_scaler_that_the_script_defines_ends_its_steps():
     """
     status, capture = run(body, "--step=2")
     assert (status, batch_sizes(capture)) == (0, [2])
+
+
+def test_a_scaler_that_is_called_around_forward_is_seen():
+    body = """
+        scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+        for step in range(1, 4):
+            scaler.scale(forward(step)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    """
+    status, capture = run(body)
+    assert status == 0 and "A GradScaler multiplied the loss by 8." in capture.notes()
+    assert list(capture.table().query("phase == 'forward'").call).count("mul") == 1

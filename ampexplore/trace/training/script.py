@@ -64,7 +64,7 @@ class StepFinder:
         self._home = os.getpid(), threading.get_ident()
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._has_gradients = self._is_recording = self._is_done = False
+        self._has_gradients = self._is_recording = self._is_done = self._is_scaling = False
         self._depth = self._module_calls = 0
         self._lasting, self._triggers = ExitStack(), ExitStack()
 
@@ -186,3 +186,14 @@ class StepFinder:
             self._lasting, "torch.amp.GradScaler.step", partial(call, lambda scaler: not scaler.is_enabled())
         )
         hook_overrides(self._lasting, "torch.amp.GradScaler.update", partial(call, lambda _: True))
+        hook_overrides(self._lasting, "torch.amp.GradScaler.scale", self._scale)
+
+    def _scale(self, stock: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """In `scaler.scale(model(x))` the method is looked up before the recording starts, so look it up again."""
+        if not self._is_recording or self._is_scaling:
+            return stock(scaler, *args, **kwargs)
+        self._is_scaling = True
+        try:
+            return scaler.scale(*args, **kwargs)
+        finally:
+            self._is_scaling = False
