@@ -140,7 +140,7 @@ class Values:
             memory.latest = value
             if op.allocates:
                 memory.blank = memory.blank or inputs[0].numel != value.numel
-            elif op.overwrites and tensor.nbytes >= storage.nbytes():
+            elif op.overwrites and tensor.nbytes >= tensor.untyped_storage().nbytes():
                 memory.blank = False
         seen.value, seen.memory, seen.writes = value, memory, memory.writes if memory else 0
         if op.kind == "view":
