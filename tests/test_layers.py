@@ -21,6 +21,7 @@ FLOORS = {
     ],
     "ampexplore.trace": [
         "training",
+        "fixes",
         "precision",
         "replay",
         "stages",

@@ -92,9 +92,10 @@ class Captured:
         if self.program:
             program = self.runnable("diagnose()", values=not recording.settings.fake)
 
+            from ..trace.fixes.findings import add_patches
             from ..trace.precision import examination
 
-            recording.diagnosis = examination.diagnose(program, recording, compiled)
+            recording.diagnosis = examination.diagnose(program, recording, compiled, add_patches)
         elif recording.diagnosis is None:
             reason = f"Accuracy against float32, and the compiler: the code cannot run again, as {self.why_no_rerun}."
             recording.diagnosis = Diagnosis(unchecked=[reason])

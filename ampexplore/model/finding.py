@@ -22,6 +22,7 @@ class Finding:
     - `nodes`: the ids of the nodes that it is about, the cause first.
     - `user_file`, `user_line`: the user's own frame, where `file` is a library's.
     - `confirmed`: what running the code with the fix showed, if that was done and the fault went away.
+    - `patch`: a unified diff of the user's source that has been run, and has removed the fault.
     """
 
     check: str
@@ -36,6 +37,7 @@ class Finding:
     user_file: str | None = None
     user_line: int | None = None
     confirmed: str = ""
+    patch: str | None = None
 
     @property
     def sites(self) -> list[Site]:
@@ -82,6 +84,19 @@ class Culprit:
 
 
 @dataclass(slots=True)
+class SourcePatch:
+    """A `diff` that mends a finding, and how the code ran with it, against float32.
+
+    `advice` says what it does. `folder` is where to apply it, if the file is outside the working folder.
+    """
+
+    diff: str
+    advice: str
+    trial: Trial
+    folder: str | None = None
+
+
+@dataclass(slots=True)
 class Diagnosis:
     """What running the code again has shown. The checks turn it into findings.
 
@@ -91,6 +106,7 @@ class Diagnosis:
     - `differences`: the calls whose dtypes the compiler changes.
     - `backward_setting_helps`: `backward_pass_autocast = "off"` keeps a float32 backward in float32.
     - `unchecked`: sentences on what could not be run.
+    - `patches`: by the check and the first node of their finding.
     """
 
     mixed: Trial | None = None
@@ -102,3 +118,4 @@ class Diagnosis:
     differences: list[Difference] = field(default_factory=list)
     backward_setting_helps: bool = False
     unchecked: list[str] = field(default_factory=list)
+    patches: dict[str, SourcePatch] = field(default_factory=dict)

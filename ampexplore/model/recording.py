@@ -59,6 +59,7 @@ class Source:
 
     label: str
     lines: dict[int, str] = field(default_factory=dict)
+    digest: str = ""  # Of the whole text, to tell whether the file has changed since.
 
 
 @dataclass(slots=True, frozen=True)

@@ -80,12 +80,19 @@ def finding_lines(recording: Recording, finding: Finding) -> list[str]:
     if caller := _site(finding.user_file, finding.user_line):
         lines.append(f"  called from {recording.place(caller)}: {recording.code(caller)}".rstrip(": "))
     lines.append(wording.wrapped(finding.message, "  "))
-    advice, _, code = finding.fix.partition("\n")
+    heading, advice, code = fix_parts(finding)
     if advice:
-        lines += [wording.wrapped(f"Fix: {advice}", "  "), *(f"      {line}".rstrip() for line in code.splitlines())]
+        lines.append(wording.wrapped(f"{heading} {advice}", "  "))
+        lines += [f"      {line}".rstrip() for line in code.splitlines()]
     if finding.confirmed:
         lines.append(wording.wrapped(f"Confirmed: {finding.confirmed}", "  "))
     return lines
+
+
+def fix_parts(finding: Finding) -> tuple[str, str, str]:
+    """A heading that says whether the fix was run, the advice, and its patch or code."""
+    advice, _, code = finding.fix.partition("\n")
+    return "Fix:" if finding.confirmed else "Fix (not run):", advice, (finding.patch or code).rstrip("\r\n")
 
 
 def _site(file: str | None, line: int | None) -> Site | None:
@@ -94,7 +101,9 @@ def _site(file: str | None, line: int | None) -> Site | None:
 
 def _where(recording: Recording, finding: Finding) -> str:
     parts = [recording.place(_site(finding.file, finding.line)), finding.module and f"in {finding.module}"]
-    return " ".join(filter(None, [*parts, f"({finding.phase})" * (finding.phase != "forward")]))
+    if finding.phase != "forward":
+        parts.append(f"({finding.phase})")
+    return " ".join(filter(None, parts))
 
 
 def _html(recording: Recording, finding: Finding) -> str:
@@ -110,9 +119,9 @@ def _html(recording: Recording, finding: Finding) -> str:
             f"<div>Called from {escape(recording.place(caller))}: <code>{escape(recording.code(caller))}</code></div>"
         )
     parts.append(f"<div>{escape(finding.message)}</div>")
-    advice, _, code = finding.fix.partition("\n")
+    heading, advice, code = fix_parts(finding)
     if advice:
-        parts.append(f'<div style="margin-top:4px"><b>Fix:</b> {escape(advice)}</div>')
+        parts.append(f'<div style="margin-top:4px"><b>{heading}</b> {escape(advice)}</div>')
     if code:
         parts.append(f'<pre style="{_CODE_STYLE}">{escape(code)}</pre>')
     if finding.confirmed:

@@ -16,6 +16,7 @@ from ..model.finding import Finding
 from ..model.graph import WEIGHT_ROLES, Node, Site, Stage, Value
 from ..model.recording import ID_PREFIXES, STAGE_TITLES, Recording
 from . import decomposition, levels, magnitudes, table, wording
+from .findings import fix_parts
 from .outline import Pass, outline
 from .rows import Row
 
@@ -63,7 +64,7 @@ def _part(recording: Recording, kind: str, *names: str) -> Any:
 
 def _finding(recording: Recording, finding: Finding) -> dict[str, Any]:
     title, *rest = re.split(r"(?<=[^.\s]\.)\s+", finding.message, maxsplit=1)
-    advice, _, code = finding.fix.partition("\n")
+    heading, advice, code = fix_parts(finding)
     return {
         "check": finding.check,
         "severity": finding.severity,
@@ -71,6 +72,7 @@ def _finding(recording: Recording, finding: Finding) -> dict[str, Any]:
         "rest": "".join(rest),
         "fix": advice,
         "code": code,
+        "heading": heading,
         "confirmed": finding.confirmed,
         "place": ", called from ".join(map(recording.place, finding.sites)),
         "sites": finding.sites,

@@ -27,9 +27,10 @@ _NAME = re.compile(r"[\w.]+")
 
 def redacted(recording: Recording, findings: list[Finding]) -> tuple[Recording, list[Finding]]:
     """Every view is made from the copy, so none can show what it lacks."""
-    bare = dataclasses.replace(recording, sources={}, evidence=Evidence())
+    diagnosis = recording.diagnosis and dataclasses.replace(recording.diagnosis, patches={})
+    bare = dataclasses.replace(recording, sources={}, evidence=Evidence(), diagnosis=diagnosis)
     # After its first line, a fix is the user's code rewritten.
-    advice = [dataclasses.replace(finding, fix=finding.fix.partition("\n")[0]) for finding in findings]
+    advice = [dataclasses.replace(finding, fix=finding.fix.partition("\n")[0], patch=None) for finding in findings]
     return _Redactor(recording).copy((bare, advice))
 
 

@@ -56,8 +56,10 @@ def test_an_overflow_has_its_true_size_and_its_consequences():
 
 
 def test_a_fix_that_does_not_work_is_not_confirmed():
-    run = ax.capture(lambda h: (h * h).half() * 1, (torch.tensor([300.0]).half(),), dtype="float16")
-    assert (run.diagnose()[0].check, run.findings[0].confirmed) == ("overflow", "")
+    square = eval("lambda h: (h * h).half() * 1")  # It has no source to patch.
+    run = ax.capture(square, (torch.tensor([300.0]).half(),), dtype="float16")
+    assert (run.diagnose()[0].check, run.findings[0].confirmed, run.findings[0].patch) == ("overflow", "", None)
+    assert "Fix (not run): " in repr(run.findings)
 
 
 def test_twelve_equal_layers_make_one_finding():
@@ -154,7 +156,7 @@ def test_the_deprecated_decorators_are_a_note_where_they_work():
 
 def test_trying_the_decorators_leaves_the_function_as_it_was():
     run = PROGRAMS["undecorated_function"].capture(False)
-    assert run.diagnose()[0].confirmed == "With these decorators on Project, the code runs through."
+    assert run.diagnose()[0].confirmed.startswith("With this patch, the code runs through.")
     assert run._captured.again().exception is not None
     assert "hides the fault" in run.diagnose(compiled=True)[0].message
 
@@ -162,10 +164,10 @@ def test_trying_the_decorators_leaves_the_function_as_it_was():
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("compiled_backward_overflow", "With that setting, backward has eager's dtypes."),
-        ("functions.overflow_in_a_handwritten_backward", "With these decorators on Log, all outputs and gradients"),
+        ("compiled_backward_overflow", "With this patch, this finding is gone."),
+        ("functions.overflow_in_a_handwritten_backward", "% in the gradients."),
         ("no_loss_scaling", "the error of the gradients falls from 100%"),
-        ("running_loss_total", "in float32, the error of the output falls from 25%"),
+        ("running_loss_total", "With this patch, this finding is gone."),
     ],
 )
 def test_each_kind_of_fix_is_run(name, said):

@@ -9,7 +9,6 @@ from ...model.evidence import Evidence
 from ...model.finding import Finding
 from ...model.recording import Recording
 from ..words import listing
-from . import tf32
 from .errors import import_hint
 from .facts import Candidate, Facts
 from .peaks import peak_of
@@ -29,7 +28,7 @@ def findings(recording: Recording) -> list[Finding]:
     basis, found = _known.get(recording.evidence, (None, []))
     if basis != (now := (tuple(recording.stages), recording.diagnosis)):
         facts = Facts(recording)
-        found = [as_finding(facts, tf32.named_in(candidate, recording)) for candidate in weighed(facts)]
+        found = [as_finding(facts, candidate) for candidate in weighed(facts)]
         _known[recording.evidence] = now, found
     return [replace(finding) for finding in found]
 

@@ -44,6 +44,12 @@ def harm(facts: Facts, run: Trial) -> Harm | None:
     return "gradients" if allowed * (1 + chooses) * _RUINOUS_IN_GRADIENTS < (run.grad_error or 0) < _NOISE else None
 
 
+def agrees(facts: Facts, run: Trial) -> bool:
+    """Whether a run is as near to float32 as healthy code is. What `harm` passes over as noise is no agreement."""
+    is_noise = (run.grad_error or 0) >= _NOISE and not plainly_summed(facts)
+    return run.finite_outputs and harm(facts, run) is None and not is_noise
+
+
 def noise_floors(facts: Facts) -> dict[str, float]:
     """A sum of terms of both signs can come out near zero by chance. Its error is judged against the terms."""
     floors = {}

@@ -19,6 +19,11 @@ CHECKS = tuple(
     """.split()
 )
 
+STORE_IN_FLOAT32 = (
+    "Store these weights in float32, and run the layer on a float32 input, with autocast off:\n"
+    "layer.float()\ny = layer(x.float())"
+)
+
 _INDEXING = ("embedding", "index", "gather", "scatter", "take", "put", "nll_loss")
 _UNKNOWN = "a tensor made before this run"
 _FORMATS = r"\bHalf|BFloat16|\bFloat|\bDouble|float(16|32|64)|\b(fp|bf)(16|32)\b|\b(half|low)[ -]precision"
@@ -225,6 +230,8 @@ def _no_kernel(facts: Facts, failure: Failure, node: Node, half: str, nodes: lis
     caveat = f" This is the CPU's kernel: {settings.rules.upper()}'s may accept it." if settings.imitated else ""
     if node.call.name in ("numpy", "array"):
         fix, caveat = "NumPy has no bfloat16. Convert first:\nx.float().numpy()", ""
+    elif has_half_weights(facts, node):
+        fix = STORE_IN_FLOAT32
     else:
         fix = float32_block(facts, f"y = {node.call.name}(x.float())")
     return Candidate(
@@ -235,6 +242,12 @@ def _no_kernel(facts: Facts, failure: Failure, node: Node, half: str, nodes: lis
         nodes,
         to_try=in_float32([node]),
     )
+
+
+def has_half_weights(facts: Facts, node: Node) -> bool:
+    """Such a layer refuses a float32 input."""
+    sources = map(facts.recording.origin, node.inputs)
+    return node.kind == "op" and any(value.role == "parameter" and value.dtype in HALVES for value in sources)
 
 
 def rules_hint(facts: Facts, device: str) -> str:

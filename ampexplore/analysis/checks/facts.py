@@ -70,6 +70,15 @@ class Candidate:
     absorbed: bool = False
     confirmed: str = ""
 
+    @property
+    def blamed(self) -> Site | None:
+        return self.site or (self.nodes[0].call.site if self.nodes else None)
+
+    @property
+    def key(self) -> str:
+        """What a diagnosis files its patch under."""
+        return f"{self.check} {self.nodes[0].id if self.nodes else ''}"
+
 
 def in_float32(nodes: Iterable[Node]) -> CandidateFix:
     return CandidateFix("float32", tuple(node.id for node in nodes))

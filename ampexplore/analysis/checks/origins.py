@@ -104,7 +104,9 @@ def overflow(facts: Facts, node: Node) -> Candidate:
     if node.kind == "cast":
         source = label(node.inputs[-1], facts.recording).replace("the result", "The result", 1)
         subject = f"{source}, which {'autocast' if node.reason == 'autocast' else name} casts down,"
-    if base(node) in ("bmm", "baddbmm") or node.call.name == "matmul":
+    if errors.has_half_weights(facts, node):
+        fix = f"{errors.STORE_IN_FLOAT32}\n# Or use bfloat16, which has float32's range."
+    elif base(node) in ("bmm", "baddbmm") or node.call.name == "matmul":
         fix = "Scale an operand before the product, not the result after it, or use bfloat16. Or else "
         fix += errors.float32_block(facts).replace("Run", "run")
     elif base(node) in MATRIX_OPS or node.reason == "autocast":

@@ -58,6 +58,8 @@ def _culprit(facts: Facts) -> Iterator[Candidate]:
     culprit = facts.diagnosis.culprit
     if culprit is None or (culprit.harm == "breakage" and not culprit.nodes):
         return
+    if any(not key.startswith(CHECKS) for key in facts.diagnosis.patches):
+        return  # With the patch for another finding, the run agrees with float32.
     nodes, harm = [facts.by_id[node_id] for node_id in culprit.nodes], _harm(culprit)
     if not nodes:
         message = f"{harm[0].upper()}{harm[1:]}, and no few lines are to blame."

@@ -173,7 +173,7 @@ def _coarse_operands(facts: Facts, path: list[Node], halves: list[Node], event: 
             continue
         if name in _SATURATING and (result.low == 0 or result.max_abs == 1):
             end = "0" if result.low == 0 and not _near_one(path) else "1"
-            fused = {"sigmoid": "F.logsigmoid(x), or a loss with logits", "_softmax": "F.log_softmax(x, dim)"}.get(name)
+            fused = _fused_log(name, is_complement=_near_one(path))
             fix = f"Use the fused form, {fused}. Or c{upcast[1:]}" if fused and "log" in base(node) else upcast
             message = f"{facts.at(other)} rounds to exactly {end} in {result.dtype}, and {event}."
             yield Candidate(check, "error", message, fix, [node, other])
@@ -210,6 +210,12 @@ def _coarse_operands(facts: Facts, path: list[Node], halves: list[Node], event: 
             "Convert it, and clamp it in float32:\nx.float().clamp(-1 + 1e-6, 1 - 1e-6)",
             [node, source],
         )
+
+
+def _fused_log(saturating: str, is_complement: bool) -> str | None:
+    if saturating == "sigmoid":
+        return "F.logsigmoid(-x) for log(1 - sigmoid(x))" if is_complement else "F.logsigmoid(x) for log(sigmoid(x))"
+    return "F.log_softmax(x, dim)" if saturating == "_softmax" and not is_complement else None
 
 
 def _near_one(path: list[Node]) -> bool:

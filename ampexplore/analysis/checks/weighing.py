@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ...model.finding import SEVERITIES, Finding, Trial
-from ...model.graph import Site, position
+from ...model.graph import position
 from ...model.thresholds import THRESHOLDS
-from ..words import listing, percent
+from ..words import listing
 from . import (
     bisection,
     compiler,
+    confirmation,
     errors,
     functions,
     nonfinite,
@@ -20,10 +22,11 @@ from . import (
     state,
     step,
     sums,
+    tf32,
     underflow,
     waste,
 )
-from .facts import Candidate, Facts
+from .facts import Candidate, CandidateFix, Facts
 
 # A candidate can be the consequence only of one that comes before it here.
 FAMILIES = (functions, state, step, nonfinite, underflow, positions, sums, rounding, errors, compiler, waste)
@@ -73,7 +76,7 @@ def _merged(facts: Facts, found: Iterable[Candidate]) -> list[Candidate]:
     """One fault on one line is one candidate, however many layers and steps run that line."""
     same: dict[object, list[Candidate]] = {}
     for candidate in found:
-        place = None if candidate.check == "loss-scale-overflow" else _site(candidate)
+        place = None if candidate.check == "loss-scale-overflow" else candidate.blamed
         same.setdefault((candidate.check, candidate.severity == "note", place), []).append(candidate)
     for group in same.values():
         group.sort(key=lambda candidate: SEVERITIES.index(candidate.severity))
@@ -119,6 +122,8 @@ def _judge(facts: Facts, candidate: Candidate) -> None:
 
 
 def _trial(facts: Facts, candidate: Candidate) -> Trial | None:
+    if patch := facts.diagnosis.patches.get(candidate.key):
+        return patch.trial
     return facts.diagnosis.trials.get(candidate.nodes[0].id) if candidate.nodes and candidate.to_try else None
 
 
@@ -157,12 +162,10 @@ def _stops(facts: Facts, candidate: Candidate) -> bool:
     return candidate.check in errors.CHECKS or facts.failure_id in candidate.covers
 
 
-def _site(candidate: Candidate) -> Site | None:
-    return candidate.site or (candidate.nodes[0].call.site if candidate.nodes else None)
-
-
 def as_finding(facts: Facts, candidate: Candidate) -> Finding:
-    site, call = _site(candidate), candidate.nodes[0].call if candidate.nodes else None
+    fix, confirmed = _fix(facts, candidate)
+    candidate = tf32.named_in(replace(candidate, fix=fix, confirmed=confirmed), facts.recording)
+    site, call = candidate.blamed, candidate.nodes[0].call if candidate.nodes else None
     user_site = call.user_site if call and (call.site == site or (site and "-packages" in site.file)) else None
     return Finding(
         candidate.check,
@@ -176,26 +179,24 @@ def as_finding(facts: Facts, candidate: Candidate) -> Finding:
         nodes=tuple(node.id for node in candidate.nodes),
         user_file=user_site.file if user_site else None,
         user_line=user_site.line if user_site else None,
-        confirmed=candidate.confirmed or _confirmation(facts, candidate),
+        confirmed=candidate.confirmed,
+        patch=patch.diff if (patch := facts.diagnosis.patches.get(candidate.key)) else None,
     )
 
 
-def _confirmation(facts: Facts, candidate: Candidate) -> str:
-    mixed, culprit, trial = facts.diagnosis.mixed, facts.diagnosis.culprit, _trial(facts, candidate)
-    if not (mixed and candidate.nodes) or candidate.severity == "note":
-        return ""
-    if trial and candidate.to_try and cures(mixed, trial, facts.settings.dtype):
-        change = candidate.to_try.described(facts)
-    elif culprit and culprit.after and culprit.nodes and culprit.nodes[0] in {node.id for node in candidate.nodes}:
-        lines = listing([facts.place(facts.by_id[node_id].call.site) for node_id in culprit.nodes])
-        change, mixed, trial = f"{lines} in float32", culprit.before, culprit.after
-    else:
-        return ""
-    if mixed.failure:
-        return f"With {change}, the code runs through."
-    if not mixed.sound:
-        return f"With {change}, all outputs and gradients are finite."
-    in_outputs = (trial.output_error or 0) * 3 < (mixed.output_error or 0) > THRESHOLDS[facts.settings.dtype].harmless
-    before, after = (run.output_error if in_outputs else run.grad_error for run in (mixed, trial))
-    what = "output" if in_outputs else "gradients"
-    return f"With {change}, the error of the {what} falls from {percent(before or 0)} to {percent(after or 0)}."
+def _fix(facts: Facts, candidate: Candidate) -> tuple[str, str]:
+    """The fix, and what a run with it showed. Where something was run, the fix says just that."""
+    diagnosis, dtype, to_try = facts.diagnosis, facts.settings.dtype, candidate.to_try
+    mixed, culprit, trial = diagnosis.mixed, diagnosis.culprit, _trial(facts, candidate)
+    if mixed and (patch := diagnosis.patches.get(candidate.key)):
+        return patch.advice, confirmation.of_patch(patch, mixed)
+    if candidate.confirmed or not (mixed and candidate.nodes) or candidate.severity == "note":
+        return candidate.fix, candidate.confirmed
+    if not (trial and to_try and cures(mixed, trial, dtype)):
+        if not (culprit and culprit.after and culprit.nodes and facts.by_id[culprit.nodes[0]] in candidate.nodes):
+            return candidate.fix, ""
+        to_try, mixed, trial = CandidateFix("float32", culprit.nodes), culprit.before, culprit.after
+    change, fix = to_try.described(facts), candidate.fix
+    if to_try.kind == "float32":
+        fix = f"Keep {change}, with any weights that are used there. `repair()` gives code for such a change."
+    return fix, confirmation.of_change(change, mixed, trial, dtype)

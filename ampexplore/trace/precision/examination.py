@@ -33,64 +33,68 @@ from .measure import measure
 _MOST_TRIALS = 3
 
 
-def diagnose(program: Program, recording: Recording, compiled: bool | None) -> Diagnosis:
+def diagnose(
+    program: Program, recording: Recording, compiled: bool | None, add_patches: Callable[[Examination], None]
+) -> Diagnosis:
     """With `compiled=None`, the compiled code is compared only if the user compiles."""
     with progress.shown("Diagnosing") as report:
-        diagnosis, mixed = Diagnosis(), None
+        diagnosis, mixed, examination = Diagnosis(), None, None
         if not recording.settings.fake:
             recording.evidence.peaks = recording.evidence.peaks or measure_peaks(program, recording)
             examination = Examination(program, recording, report)
             examination.add_hidden_overflows()
-            examination.try_remedies()
+            examination.try_fixes()
             examination.find_culprit()
             diagnosis, mixed = examination.diagnosis, examination.mixed
         if recording.uses_compile if compiled is None else compiled:
             compare_compiled(program, recording, mixed, diagnosis, report)
         else:
             diagnosis.unchecked.append("The compiled code: diagnose(compiled=True) compares it with this.")
+        if examination:
+            add_patches(examination)
     return diagnosis
 
 
 class Examination:
     def __init__(self, program: Program, recording: Recording, report: Callable[[str], None]) -> None:
-        self._runs, self._recording = Comparison(with_fair_scale(program, recording), recording, report), recording
-        self._program, self._facts = program, Facts(recording)
-        self._floors = bisection.noise_floors(self._facts)
-        self.mixed, self._reference = self._runs.mixed, self._runs.reference
-        self._runs.keep(self._reference, self.mixed)
-        mixed, float32 = (trial_of(run, self._reference, self._floors) for run in (self.mixed, self._reference))
+        self.runs, self._recording = Comparison(with_fair_scale(program, recording), recording, report), recording
+        self.program, self._facts = program, Facts(recording)
+        self.floors = bisection.noise_floors(self._facts)
+        self.mixed, self.reference = self.runs.mixed, self.runs.reference
+        self.runs.keep(self.reference, self.mixed)
+        mixed, float32 = (trial_of(run, self.reference, self.floors) for run in (self.mixed, self.reference))
         self.diagnosis = Diagnosis(mixed, float32)
         if mixed.failure and not self._facts.failure:
             reason = f"Accuracy: run a second time, the code raises {mixed.failure.kind}. It may keep state in Python."
             self.diagnosis = Diagnosis(unchecked=[reason])
         elif float32.failure and not mixed.failure:
             self.diagnosis.unchecked.append(f"Accuracy: in float32 the code raises {float32.failure.kind}.")
-        elif not (mixed.failure or self._reference.outputs or self._reference.gradients):
+        elif not (mixed.failure or self.reference.outputs or self.reference.gradients):
             self.diagnosis.unchecked.append("Accuracy: the code returns no tensor or number to compare.")
 
     def add_hidden_overflows(self) -> None:
         """A first overflow hides the later ones. The float32 run shows them all."""
         diagnosis, recording = self.diagnosis, self._recording
         if diagnosis.mixed and not diagnosis.mixed.finite_outputs and checks.has_overflow(recording):
-            for site in measure(self._program, recording).sites:
+            for site in measure(self.program, recording).sites:
                 if site.nodes and site.max_abs and site.dtype == "float16" and (site.headroom or 1) < 1:
                     diagnosis.peaks[principal([recording.by_id[node] for node in site.nodes]).id] = site.max_abs
 
-    def try_remedies(self) -> None:
+    def try_fixes(self) -> None:
         """A fix counts as confirmed only if the code has run with it."""
         mixed = self.diagnosis.mixed
         if mixed is None or checks.is_healthy(mixed, self._recording.settings.dtype):
             return
         candidates = checks.candidates(replace(self._recording, diagnosis=self.diagnosis))
         in_doubt = not any(map(bisection.explains, candidates))
-        remedies = [
+        fixes = [
             (candidate.nodes[0], candidate.to_try)
             for candidate in candidates
             if candidate.nodes and candidate.to_try
             if candidate.severity != "note" or (in_doubt and candidate.if_harmed)
         ]
-        for node, remedy in remedies[:_MOST_TRIALS]:
-            self.diagnosis.trials[node.id] = trial_of(self._with(remedy), self._reference, self._floors)
+        for node, fix in fixes[:_MOST_TRIALS]:
+            self.diagnosis.trials[node.id] = trial_of(self._with(fix), self.reference, self.floors)
 
     def find_culprit(self) -> None:
         """Where the results are finite and far off, and no fix so far has helped, search the lines."""
@@ -102,12 +106,12 @@ class Examination:
         candidates = checks.candidates(replace(self._recording, diagnosis=self.diagnosis))
         if any(map(bisection.explains, candidates)):
             return
-        runs, harm = self._runs, bisection.harm(self._facts, mixed)
+        runs, harm = self.runs, bisection.harm(self._facts, mixed)
         if harm == "gradients" and (count := bisection.plainly_summed(self._facts)):
             # After a softmax or a norm, a plain sum has no gradient, only noise.
             program = replace(runs.program.variant(loss_scale=float(count)), loss=None)
             runs = Comparison(program, self._recording, runs.announce)
-            mixed = trial_of(runs.mixed, runs.reference, self._floors)
+            mixed = trial_of(runs.mixed, runs.reference, self.floors)
             harm = bisection.harm(self._facts, mixed)
         if harm is None:
             return
@@ -115,29 +119,29 @@ class Examination:
         def in_float32(nodes: list[Node]) -> Trial:
             plan = runs.plan(CallSite.of(node.call) for node in nodes)
             run = runs.run(f"trying {len(plan.sites)} call sites in float32", plan)
-            return trial_of(run, runs.reference, self._floors)
+            return trial_of(run, runs.reference, self.floors)
 
         nodes, trial = bisection.search(self._facts, mixed, harm, in_float32)
         culprit = self.diagnosis.culprit = Culprit(tuple(node.id for node in nodes), harm, mixed, trial)
         if harm == "outputs" and trial is None:
             # A write into a half-precision tensor from outside cannot be tried in float32.
-            top = max(measure(self._program, self._recording).sites, key=lambda s: abs(s.share or 0), default=None)
+            top = max(measure(self.program, self._recording).sites, key=lambda s: abs(s.share or 0), default=None)
             if top and (share := abs(top.share or 0)) > 0.5:
                 culprit.nodes, culprit.share = top.nodes, min(share, 1.0)
 
-    def _with(self, remedy: CandidateFix) -> Rerun:
-        runs, doing = self._runs, f"trying {remedy.described(self._facts)}"
-        if remedy.kind == "float32":
-            return runs.run(doing, runs.plan(CallSite.of(self._recording.by_id[node].call) for node in remedy.nodes))
-        if remedy.kind == "loss_scale":
-            return runs.run(doing, program=runs.program.variant(loss_scale=remedy.scale))
-        if remedy.kind == "backward_outside":
+    def _with(self, fix: CandidateFix) -> Rerun:
+        runs, doing = self.runs, f"trying {fix.described(self._facts)}"
+        if fix.kind == "float32":
+            return runs.run(doing, runs.plan(CallSite.of(self._recording.by_id[node].call) for node in fix.nodes))
+        if fix.kind == "loss_scale":
+            return runs.run(doing, program=runs.program.variant(loss_scale=fix.scale))
+        if fix.kind == "backward_outside":
             return runs.run(doing, program=runs.program.variant(backward_in_autocast=False))
-        calls = {call.forward: call for call in self._recording.evidence.functions if call.name == remedy.function}
+        calls = {call.forward: call for call in self._recording.evidence.functions if call.name == fix.function}
         device = runs.program.settings.device
         with ExitStack() as stack:
             for call in calls.values():
-                stack.enter_context(decorators.redecorated(call, device, remedy.kind == "cast_inputs"))
+                stack.enter_context(decorators.redecorated(call, device, fix.kind == "cast_inputs"))
             return runs.run(doing)
 
 

@@ -27,7 +27,7 @@ export function findingCard(finding, app) {
       cause ? h("button", { class: "link", onclick: () => app.select(cause) }, prose(finding.title)) : h("b", {}, prose(finding.title)),
       h("p", { class: "muted" }, where),
       finding.rest && h("p", {}, prose(finding.rest)),
-      finding.fix && h("p", {}, h("b", {}, "Fix: "), prose(finding.fix)),
+      finding.fix && h("p", {}, h("b", {}, `${finding.heading} `), prose(finding.fix)),
       finding.code && h("pre", { class: "code" }, breakable(finding.code, AFTER_BRACKET)),
       finding.confirmed && h("p", {}, h("b", {}, "Confirmed: "), finding.confirmed)));
 }

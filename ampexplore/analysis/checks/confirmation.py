@@ -1,0 +1,47 @@
+"""Says what a run with a fix has shown, and no more than was compared."""
+
+from __future__ import annotations
+
+from ...model.dtypes import is_float
+from ...model.finding import SourcePatch, Trial
+from ...model.thresholds import THRESHOLDS
+from ..words import listing, percent
+
+
+def of_change(change: str, before: Trial, after: Trial, dtype: str) -> str:
+    """For a change that has cured the run."""
+    if before.failure:
+        return f"With {change}, the code runs through."
+    if not before.sound:
+        compared = {"outputs": _has_floats(after), "gradients": after.grad_error is not None}
+        finite = [what for what, was_compared in compared.items() if was_compared]
+        return f"With {change}, {f'all {listing(finite)} are finite' if finite else 'the code runs through'}."
+    in_outputs = (after.output_error or 0) * 3 < (before.output_error or 0) > THRESHOLDS[dtype].harmless
+    old, new = (run.output_error if in_outputs else run.grad_error for run in (before, after))
+    what = "gradients" if not in_outputs else "output" if _has_floats(after) else "integer output"
+    return f"With {change}, the error of the {what} falls from {percent(old or 0)} to {percent(new or 0)}."
+
+
+def of_patch(patch: SourcePatch, before: Trial) -> str:
+    after = patch.trial
+    gone = "the code runs through" if before.failure else "this finding is gone"
+    if not before.failure and not before.finite_outputs:
+        gone = "the outputs are finite"
+    elif not (before.failure or before.finite_gradients) and after.grad_error is not None:
+        gone = "the gradients are finite"
+    figures = [("output", after.output_error if _has_floats(after) else None), ("gradients", after.grad_error)]
+    distances = [f"{percent(error)} in the {what}" for what, error in figures if error is not None]
+    said = [f"With this patch, {gone}."]
+    if distances:
+        said.append(f"The distance from float32 is {listing(distances)}.")
+    if after.dtypes and not _has_floats(after):
+        said.append("The outputs are integers, so only those were compared with float32's.")
+    if not after.finite_gradients:
+        said.append("The gradients overflow, as they can under a loss scale, and were not compared.")
+    if patch.folder:
+        said.append(f"Apply it in {patch.folder}.")
+    return " ".join(said)
+
+
+def _has_floats(run: Trial) -> bool:
+    return any(is_float(dtype) or dtype.startswith("complex") for dtype in run.dtypes.values())

@@ -1,0 +1,89 @@
+"""The patch for a broken program is applied with git, and the patched program is compared with the fixed one."""
+
+import runpy
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import programs
+import pytest
+import torch
+from helpers import skip_if_torch_cures
+from torch._functorch import config as aot_config
+from torch.utils._pytree import tree_leaves
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+BROKEN = [program for program in (*programs.samples(), *programs.further()) if program.culprits]
+# One for each kind of edit.
+QUICK = """
+    attention_scores_overflow autocast_other_device backward_inside_region bce_banned_cuda clamp_below_one
+    clip_before_unscale custom_fwd_on_backward expert_index_put mask_fill_constant matmul_out_argument
+    reference_weight_swap rotary_float_undone selective_checkpoint_cache timestep_cast
+    """.split()
+# The cure is a setting, other data, another dtype for stored tensors, or a change that no edit of ours makes.
+WITHOUT_PATCH = """
+    encoder_fast_path_dtype large_loss_backward_overflow no_loss_scaling scaler_with_half_params
+    assorted.weight_gradient_sums_over_a_long_batch assorted.gradients_accumulate_in_bfloat16
+    assorted.teacher_follows_the_student assorted.running_statistics_by_lerp assorted.decorators_swapped
+    assorted.replay_under_the_default_dtype assorted.deep_stack_of_sigmoids digits.frequencies_converted_with_the_model
+    digits.moving_average_of_weights digits.small_steps_on_bfloat16_weights edges.float8_without_a_scale
+    edges.fault_in_every_layer edges.attention_fast_path edges.other_order_while_compiling
+    errors.float16_cache_under_bfloat16 errors.kernel_wants_half_after_a_norm errors.wrong_shape errors.float_indices
+    functions.decorators_with_setup_context ranges.adam_on_float16_weights ranges.tiny_auxiliary_weight
+    ranges.mean_over_many_pixels ranges.nan_in_the_batch ranges.whole_row_masked state.decorator_for_cuda
+    state.island_differentiated_in_half state.branch_on_a_flag_that_changes state.unscale_amid_accumulation
+    state.unscale_of_half_parameters state.other_path_while_compiling state.half_only_while_compiling
+    ranges.float32_mask_cast_by_autocast
+    """.split()
+# Their fixed versions have other data or another constant, so they give other numbers.
+FIXED_DIFFERS = """
+    ranges.raw_feature_too_large ranges.additive_mask_with_an_empty_row
+    """.split()
+
+
+@pytest.fixture(autouse=True)
+def the_setting_that_a_patch_changes_is_put_back():
+    with aot_config.patch(backward_pass_autocast=aot_config.backward_pass_autocast):
+        yield
+
+
+def loaded(program, file, monkeypatch):
+    """The same program, from a copy of its file."""
+    monkeypatch.setattr(programs, "PROGRAMS", [])
+    names = runpy.run_path(str(file))
+    if "build" in names:
+        return replace(program, build=lambda fixed: names["build"]())
+    return next(other for other in programs.PROGRAMS if other.name == program.name)
+
+
+def numbers(run):
+    leaves = (torch.as_tensor(leaf) for leaf in tree_leaves(run.output) if leaf is not None)
+    return torch.cat([torch.empty(0), *(leaf.flatten().double() for leaf in leaves)])
+
+
+@pytest.mark.parametrize(
+    "program",
+    [pytest.param(p, id=p.name, marks=[] if p.name in QUICK else pytest.mark.slow) for p in BROKEN],
+)
+def test_a_patched_program_is_sound_and_agrees_with_the_fixed_one(program, tmp_path, monkeypatch):
+    skip_if_torch_cures(program.name)
+    monkeypatch.chdir(tmp_path)
+    file = Path(shutil.copy(program.file, tmp_path))
+    found = loaded(program, file, monkeypatch).capture(False).diagnose()
+    if not found and program.name == "lstm_no_kernel":
+        pytest.skip("this CPU runs the LSTM in bfloat16")
+    assert file.read_bytes() == Path(program.file).read_bytes()
+    assert (found[0].patch is None) == (program.name in WITHOUT_PATCH or found[0].severity == "note"), (
+        "whether it has one"
+    )
+    if found[0].patch is None:
+        return
+    subprocess.run(["git", "apply", "-"], input=found[0].patch.encode(), check=True)
+    run = loaded(program, file, monkeypatch).capture(False)
+    assert run.exception is None and numbers(run).isfinite().all()
+    assert programs.alarms(run.diagnose()) == []
+    if program.name not in FIXED_DIFFERS:
+        wanted = numbers(program.capture(True))
+        assert (numbers(run) - wanted).norm() <= 0.05 * wanted.norm()
