@@ -12,7 +12,7 @@ from ..model.repair import Errors
 from .accuracy import is_trusted, suspects, weight
 
 
-class Leads(NamedTuple):
+class Measurements(NamedTuple):
     """`dtype_from` leads from a site to the one that decides its dtype. `deciders` feed choices that flipped."""
 
     accuracy: Accuracy
@@ -20,9 +20,9 @@ class Leads(NamedTuple):
     deciders: Collection[CallSite]
 
 
-def ranking(leads: Leads, bounds: Errors) -> list[CallSite]:
+def ranking(measured: Measurements, bounds: Errors) -> list[CallSite]:
     """The float32 sites likeliest to help come first."""
-    accuracy, dtype_from, deciders = leads
+    accuracy, dtype_from, deciders = measured
     sites = [found for found in accuracy.sites if found.site in dtype_from]
     # Where a run goes non-finite or raises, what it did just before is to blame.
     broken = next((index for index, found in enumerate(sites) if found.rel_error == math.inf), len(sites))
@@ -36,8 +36,8 @@ def ranking(leads: Leads, bounds: Errors) -> list[CallSite]:
     def urgency(found: SiteError) -> tuple[float, ...]:
         if has_shares and outputs_are_off:
             return (-suspicion.get(found.site, len(suspicion)),)
-        has_no_lead = not has_shares or broken < len(sites)
-        return _is_out_of_range(found), _is_unusual(found), nearness[found.site] if has_no_lead else weight(found)
+        has_no_suspect = not has_shares or broken < len(sites)
+        return _is_out_of_range(found), _is_unusual(found), nearness[found.site] if has_no_suspect else weight(found)
 
     return list(dict.fromkeys(dtype_from[found.site] for found in sorted(sites, key=urgency, reverse=True)))
 
@@ -52,10 +52,12 @@ def _is_unusual(found: SiteError) -> bool:
     return (found.local_error or 0) > (4 * spacing(1, found.dtype) if found.dtype in HALVES else 0)
 
 
-def few_suspects(leads: Leads) -> list[CallSite]:
+def few_suspects(measured: Measurements) -> list[CallSite]:
     """The float32 sites for the likeliest causes: one site in twenty, and at least three."""
-    sites = [found.site for found in suspects(leads.accuracy, leads.deciders) if found.site in leads.dtype_from]
-    return list(dict.fromkeys(leads.dtype_from[site] for site in sites[: max(3, len(sites) // 20)]))
+    sites = [
+        found.site for found in suspects(measured.accuracy, measured.deciders) if found.site in measured.dtype_from
+    ]
+    return list(dict.fromkeys(measured.dtype_from[site] for site in sites[: max(3, len(sites) // 20)]))
 
 
 def sizes(accuracy: Accuracy, bounds: Errors, count: int) -> Iterator[int]:

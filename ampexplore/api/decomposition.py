@@ -63,8 +63,8 @@ def decompose_call(run: Captured, arguments: Any) -> Decomposition:
     failure = recording.stages["eager"].failure
     if run.exception and failure and failure.phase == "forward" and not _reached_a_kernel(recording):
         raise run.exception
-    wholes = [w for w in CallIndex(recording).all if w.parent is None and w.head.call.phase == "forward"]
-    calls = [_placed(recording, whole, tree) for whole, tree in zip(wholes, _grown(run, wholes), strict=True)]
+    outermost = [call for call in CallIndex(recording).all if call.parent is None and call.head.call.phase == "forward"]
+    calls = [_placed(recording, call, tree) for call, tree in zip(outermost, _grown(run, outermost), strict=True)]
     own_line = recording.code(run.runnable("decompose()", values=False).site)
     calls = [call._replace(code="") if call.code == own_line else call for call in calls]
     if not calls:
@@ -85,14 +85,14 @@ def decompose_node(run: Captured, id: str) -> Decomposition:
     recording = run.recording
     if not isinstance(id, str) or id not in recording.by_id:
         raise ValueError(f"No node has the id {id!r}. See the id column of table().")
-    wholes, node, found = CallIndex(recording), recording.by_id[id], recording.decompositions
-    _link(run, wholes, [node])
+    index, node, found = CallIndex(recording), recording.by_id[id], recording.decompositions
+    _link(run, index, [node])
     if id not in found.tree_of:
         raise RuntimeError(
             f"This capture was saved before the call of {id} was decomposed, and a file does not hold the "
             "arguments of calls. Call decompose() or to_html() before save()."
         )
-    call = _placed(recording, wholes.of(node), found.trees[found.tree_of[id]])
+    call = _placed(recording, index.of(node), found.trees[found.tree_of[id]])
     return Decomposition([call], recording)
 
 
@@ -102,28 +102,28 @@ def decompose_all(run: Captured) -> None:
     _link(run, CallIndex(recording), recording.by_id.values())
 
 
-def _link(run: Captured, wholes: CallIndex, nodes: Iterable[Node]) -> None:
+def _link(run: Captured, index: CallIndex, nodes: Iterable[Node]) -> None:
     found = run.recording.decompositions
-    owners = {node.id: wholes.of(node) for node in nodes if node.id not in found.tree_of}
-    missing = [whole for whole in dict.fromkeys(owners.values()) if whole.head.id not in found.tree_of]
+    owners = {node.id: index.of(node) for node in nodes if node.id not in found.tree_of}
+    missing = [call for call in dict.fromkeys(owners.values()) if call.head.id not in found.tree_of]
     if missing and found.noted:
-        indices = {tree: index for index, tree in enumerate(found.trees)}
-        for whole, tree in zip(missing, _grown(run, missing), strict=True):
-            index = found.tree_of[whole.head.id] = indices.setdefault(tree, len(found.trees))
-            if index == len(found.trees):
+        places = {tree: place for place, tree in enumerate(found.trees)}
+        for call, tree in zip(missing, _grown(run, missing), strict=True):
+            place = found.tree_of[call.head.id] = places.setdefault(tree, len(found.trees))
+            if place == len(found.trees):
                 found.trees.append(tree)
     found.tree_of.update((id, found.tree_of[w.head.id]) for id, w in owners.items() if w.head.id in found.tree_of)
 
 
-def _grown(run: Captured, wholes: list[CallNodes]) -> list[Tree]:
+def _grown(run: Captured, calls: list[CallNodes]) -> list[Tree]:
     from ..trace.decomposition.trees import grow
 
     rules = run.program.compile_options.rules_to_apply() if run.program else []
-    return grow(wholes, run.recording, run.graphs, rules)
+    return grow(calls, run.recording, run.graphs, rules)
 
 
-def _placed(recording: Recording, whole: CallNodes, tree: Tree) -> view.Placed:
-    call = whole.head.call
+def _placed(recording: Recording, nodes: CallNodes, tree: Tree) -> view.Placed:
+    call = nodes.head.call
     return view.Placed(tree, call.module, recording.code(call.site))
 
 

@@ -79,7 +79,7 @@ class Search:
         self._comparison = Comparison(self._program, recording, self._budget.spend)
         self._owners = PatchTargets(self._program.variant())  # A Repair holds it, and must not hold the float32 run.
         self._verdicts: dict[frozenset[CallSite], _Verdict] = {}
-        self._measured: tuple[list[CallSite], order.Leads] | None = None
+        self._measured: tuple[list[CallSite], order.Measurements] | None = None
         self._found: _Verdict | None = None
         self._loss_scales: ScaleRange | None = None
 
@@ -178,11 +178,11 @@ class Search:
             if few.excess(self._bounds) > errors.excess(self._bounds) / _SENSITIVITY_FACTOR:
                 self._bounds = wider
 
-    def _measure(self, sites: list[CallSite]) -> order.Leads:
+    def _measure(self, sites: list[CallSite]) -> order.Measurements:
         if not self._measured or self._measured[0] != sites:
             self._budget.spend("measuring each call", runs=2)
             measured = Measurement(Comparison(self._program, self._recording, lambda _: None), sites)
-            self._measured = sites, order.Leads(measured.accuracy, measured.dtype_from, measured.deciders)
+            self._measured = sites, order.Measurements(measured.accuracy, measured.dtype_from, measured.deciders)
         return self._measured[1]
 
     def _trial(self, chosen: list[CallSite], rescues: bool = False) -> _Verdict:
