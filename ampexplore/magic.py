@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import argparse
 import ast
+import builtins
+import difflib
 import keyword
 import re
+import symtable
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
@@ -21,10 +27,12 @@ from .model.destination import check_destination
 from .model.dtypes import parse_autocast_dtype
 from .model.recording import MODES, RULES
 from .trace.internals.frames import outward
-from .trace.program.expression import split_expression
+from .trace.program.expression import FILE_PREFIX, is_reference, source_file, split_expression
 
 _WORD = re.compile(r"""\s*((?:"[^"]*"|'[^']*'|[^\s"'])+)""")
 _FOR_CELLS = ("--rules", "--out", "--html", "--static")
+_STRING = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
+_ARGUMENT = re.compile(r"""(?<![\w`(])(?:autocast=False|fake=True|(loss|loss_scale|mode|rules)=(?:['"](\w+)['"])?)""")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -73,12 +81,28 @@ def _split_flags(line: str) -> tuple[list[str], str]:
     while match := _WORD.match(line, at):
         word, is_value = match.group(1), bool(words) and words[-1] in _TAKE_VALUE
         if word == "--":
-            return words, line[match.end() :].strip()
+            at = match.end()
+            break
         if not is_value and not word.startswith("--") and line[at:].strip() != "-h":
             break
         words.append(re.sub(r"""(["'])(.*?)\1""", r"\2", word))
         at = match.end()
-    return words, line[at:].strip()
+    return words, _without_comment(line[at:]).rstrip("; ")
+
+
+def _without_comment(line: str) -> str:
+    return re.sub(f"({_STRING})|#.*", r"\1", line).strip()
+
+
+def _in_flags(advice: str) -> str:
+    """Advice that names arguments of `capture`, with the flags that set them."""
+
+    def flag(match: re.Match[str]) -> str:
+        if match[1]:
+            return f"--{match[1].replace('_', '-')} {match[2] or ''}".rstrip()
+        return "--fake" if match[0] == "fake=True" else "--no-autocast"
+
+    return _ARGUMENT.sub(flag, advice)
 
 
 def _check_flags(flags: argparse.Namespace) -> None:
@@ -90,11 +114,11 @@ def _check_flags(flags: argparse.Namespace) -> None:
         if flags.dtype is not None:
             parse_autocast_dtype(flags.dtype)
     except (OSError, ValueError) as mistake:
-        raise UsageError(f"%ampgraph: {mistake}") from None
+        raise UsageError(f"%ampgraph: {_in_flags(str(mistake))}") from None
 
 
 def _check_cell_flags(words: list[str], source: str) -> None:
-    if source and not source.startswith("#"):
+    if source:
         _PARSER.error(f"%%ampgraph takes only flags on its line. Put {source!r} on the next one")
     for flag in (word.partition("=")[0] for word in words):
         if flag in _PARSER._option_string_actions and flag not in _FOR_CELLS:
@@ -104,13 +128,29 @@ def _check_cell_flags(words: list[str], source: str) -> None:
             )
 
 
-def _check_syntax(source: str) -> None:
-    if any(word.partition("=")[0] in _PARSER._option_string_actions for word in source.split() if word != "-h"):
+def _checked_expression(source: str, namespace: dict[str, Any]) -> ast.expr:
+    words = re.sub(_STRING, "''", source).split()
+    if any(word.partition("=")[0] in _PARSER._option_string_actions for word in words if word != "-h"):
         _PARSER.error("flags go before the expression")
     try:
-        ast.parse(source, mode="eval")
+        body = ast.parse(source, mode="eval").body
     except SyntaxError as error:
         _PARSER.error(f"{source!r} is not a Python expression ({error.msg})")
+    known, scopes = [*namespace, *vars(builtins)], [symtable.symtable(source, "", "eval")]
+    for scope in scopes:
+        scopes += scope.get_children()
+    symbols = [symbol for scope in scopes for symbol in scope.get_symbols()]
+    known += [symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_parameter()]
+    if name := next((symbol.get_name() for symbol in symbols if symbol.get_name() not in known), None):
+        problem = f"name {name!r} is not defined"
+        guess = "".join(f"Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, 1))
+        raise UsageError(f"%ampgraph: {problem}. {import_hint(problem) or guess}".rstrip())
+    return body
+
+
+def _evaluated(source: str, namespace: dict[str, Any]) -> Any:
+    _checked_expression(source, namespace)
+    return eval(compile(source, source_file(source), "eval"), namespace)
 
 
 @magics_class
@@ -120,65 +160,96 @@ class AmpMagics(Magics):
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
-    def ampgraph(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> None:
+    def ampgraph(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
         words, source = _split_flags(line)
         flags = _PARSER.parse_args(words)
         if flags.help:
             print(_PARSER.format_help())
-            return
+            return None
         _check_flags(flags)
-        try:
-            if cell is None:
-                self._capture_line(flags, source, local_ns or {})
-            else:
-                _check_cell_flags(words, source)
-                self._record_cell(flags, cell, local_ns)
-        except NameError as error:
-            if hint := import_hint(str(error)):
-                print(hint, file=sys.stderr)
-            raise
+        if cell is not None:
+            _check_cell_flags(words, source)
+            return self._record_cell(flags, cell, local_ns)
+        if not source:
+            _PARSER.error("give a call or an expression after the flags, as in %ampgraph model(x)")
+        self._show(self._capture(flags, source, self.shell.user_ns | (local_ns or {})), flags)
+        return None
 
     ampgraph.__doc__ = _PARSER.format_help()
 
-    def _capture_line(self, flags: argparse.Namespace, source: str, local_ns: dict[str, Any]) -> None:
-        if not source:
-            _PARSER.error("give a call or an expression after the flags, as in %ampgraph model(x)")
-        _check_syntax(source)
-        namespace = self.shell.user_ns | local_ns
-        expression = split_expression(source, namespace)
-        run = capture(
-            expression.fn,
-            expression.args,
-            expression.kwargs,
-            dtype=flags.dtype,
-            mode=flags.mode,
-            rules=flags.rules,
-            loss=eval(flags.loss, namespace) if flags.loss else None,
-            loss_scale=eval(flags.loss_scale, namespace),
-            autocast=not flags.no_autocast,
-            backward_in_autocast=flags.backward_in_autocast,
-            fake=flags.fake,
-        )
+    def _capture(self, flags: argparse.Namespace, source: str, namespace: dict[str, Any]) -> Capture:
+        body = _checked_expression(source, namespace)
+        with self._traceback_from(FILE_PREFIX):
+            is_uncalled = is_reference(body) and callable(_evaluated(source, namespace))
+            if is_uncalled or isinstance(body, (ast.Name, ast.Lambda)):
+                call = f"{source if is_uncalled else 'model'}(x)"
+                raise UsageError(f"%ampgraph: {source} runs nothing by itself. Give a call, as in %ampgraph {call}")
+            expression = split_expression(source, namespace)
+            loss, loss_scale = (_evaluated(text or "None", namespace) for text in (flags.loss, flags.loss_scale))
+        try:
+            run = capture(
+                expression.fn,
+                expression.args,
+                expression.kwargs,
+                dtype=flags.dtype,
+                mode=flags.mode,
+                rules=flags.rules,
+                loss=loss,
+                loss_scale=loss_scale,
+                autocast=not flags.no_autocast,
+                backward_in_autocast=flags.backward_in_autocast,
+                fake=flags.fake,
+            )
+        except (TypeError, ValueError) as mistake:  # What the user's code raises is in the capture.
+            raise UsageError(f"%ampgraph: {_in_flags(str(mistake))}") from mistake
         recording = run._captured.recording
         recording.title = expression.title or recording.title
         recording.notes += expression.notes
-        self._show(run, flags)
+        return run
 
-    def _record_cell(self, flags: argparse.Namespace, cell: str, local_ns: dict[str, Any] | None) -> None:
+    def _record_cell(self, flags: argparse.Namespace, cell: str, local_ns: dict[str, Any] | None) -> Any:
+        """Gives the value of the cell's last expression."""
         shell = self.shell
-        source = "\n" + shell.transform_cell(cell)  # The magic is the cell's first line.
+        source = "\n" * _lines_above(shell, cell) + shell.transform_cell(cell)
         file = shell.compile.cache(source, _cell_number(shell), raw_code=source)
-        code = shell.compile(shell.transform_ast(shell.compile.ast_parse(source, file)), file, "exec")
+        tree = shell.transform_ast(shell.compile.ast_parse(source, file))
+        last = tree.body[-1] if tree.body else None
+        value: ast.expr = ast.Constant(None)
+        if isinstance(last, ast.Expr) and not _without_comment(source.split("\n")[last.end_lineno - 1]).endswith(";"):
+            value = tree.body.pop().value
+        statements = shell.compile(tree, file, "exec")
+        result = shell.compile(ast.fix_missing_locations(ast.Expression(value)), file, "eval")
+        scopes = shell.user_global_ns, shell.user_ns if local_ns is None else local_ns
         run = None
         try:
-            with record(rules=flags.rules) as run:
-                exec(code, shell.user_global_ns, shell.user_ns if local_ns is None else local_ns)
+            with self._traceback_from(file), record(rules=flags.rules) as run:
+                exec(statements, *scopes)
+                return eval(result, *scopes)
         finally:
             if run and run.stages:
                 run._captured.recording.title = "recorded cell"
                 self._show(run, flags)
 
+    @contextmanager
+    def _traceback_from(self, file: str) -> Iterator[None]:
+        """An exception of the user's code is shown as in any cell, without the frames of the magic."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, NameError) and (hint := import_hint(str(error))):
+                print(hint, file=sys.stderr)
+            frames = error.__traceback__
+            while frames and not frames.tb_frame.f_code.co_filename.startswith(file):
+                frames = frames.tb_next
+            if frames and not hasattr(error, "_render_traceback_"):
+                lines = self.shell.InteractiveTB.structured_traceback(type(error), error, frames, tb_offset=0)
+                vars(error)["_render_traceback_"] = partial(list, lines)
+            raise
+
     def _show(self, run: Capture, flags: argparse.Namespace) -> None:
+        recording = run._captured.recording
+        for notes in (recording.notes, recording.stages["eager"].notes):
+            notes[:] = map(_in_flags, notes)
         if flags.out:
             self.shell.user_ns[flags.out] = run
         if flags.html:
@@ -187,6 +258,13 @@ class AmpMagics(Magics):
             display(static_output(run._captured), raw=True)
         else:
             display(run)
+
+
+def _lines_above(shell: Any, cell: str) -> int:
+    """The magic's own line, and the blank lines before and after it, which IPython drops."""
+    typed = shell.history_manager.input_hist_raw[-1]
+    above = typed if typed.lstrip().startswith("%%ampgraph") and cell.strip() in typed else ""
+    return 1 + sum(text[: len(text) - len(text.lstrip())].count("\n") for text in (above, cell))
 
 
 def _cell_number(shell: Any) -> int:

@@ -103,11 +103,55 @@ def test_help_covers_every_flag(shell):
         ("--html nowhere/r.html model(x)", "no folder"),
         ("model(x) --dtype fp16", "flags go before"),
         ("model(x", "not a Python expression"),
+        ("model(x) --fake", "flags go before"),
+        ("# model(x)", "give a call"),
+        ("model", r"runs nothing by itself.*%ampgraph model\(x\)"),
+        ("model[0].forward", r"runs nothing by itself.*%ampgraph model\[0\].forward\(x\)"),
+        ("x", "runs nothing by itself"),
+        ("modle(x)", "'modle' is not defined. Did you mean 'model'"),
+        ("[model(a) for a in (x, y)][0].sum()", "'y' is not defined"),
+        ("--loss totl model(x)", "'totl' is not defined"),
+        ("--dtype fp32 model(x)", "pass --no-autocast"),
+        ("--loss x model(x)", "--loss must be a function"),
+        ("--loss-scale 0 model(x)", "--loss-scale must be a positive"),
+        ("model(x.to('meta'))", "Pass --fake to"),
     ],
 )
 def test_mistakes(shell, line, words):
     with pytest.raises(UsageError, match=words):
         ampgraph(shell, line)
+
+
+@pytest.mark.parametrize("ending", ["  # with --dtype fp16, it's worse", "#--fake", ";", "; # done"])
+def test_what_follows_the_expression(shell, ending):
+    shell.user_ns["batch"] = {"# --fake": torch.ones(2, 2)}
+    run, _ = ampgraph(shell, f"x @ batch['# --fake']{ending}")
+    assert "x @ batch['# --fake']: bfloat16 autocast" in str(run)
+    assert run.output.tolist() == [[2, 2], [2, 2]]
+
+
+def test_notes_name_flags(shell):
+    text = " ".join(str(ampgraph(shell, "model(x)")[0]).split())
+    assert "Pass --loss to use your own" in text and "--rules cuda imitates" in text
+
+
+@pytest.mark.parametrize(
+    ("cell", "error"),
+    [
+        ("%ampgraph model.encodr(x)", AttributeError),
+        ("%ampgraph model({}['ids'])", KeyError),
+        ("%%ampgraph\ny = x + 1\nmodle(y)", NameError),
+    ],
+)
+def test_a_traceback_begins_at_the_users_line(shell, cell, error, monkeypatch):
+    printed = []
+    monkeypatch.setattr(shell, "_showtraceback", lambda kind, value, lines: printed.extend(lines))
+    shell.run_line_magic("colors", "nocolor")
+    with capture_output():
+        assert isinstance(shell.run_cell(cell, store_history=True).error_in_exec, error)
+    text = "\n".join(printed)
+    assert cell.split()[-1] in text
+    assert [file for file in ("magic.py", "expression.py", "interactiveshell.py") if file in text] == []
 
 
 def test_the_widgets_traits():
@@ -142,6 +186,22 @@ def test_a_cell_is_recorded_and_its_effects_stand(shell, tmp_path):
     assert (row.out_dtypes, row.line, run._captured.recording.sources[row.file].label) == (("float32",), 3, "In[1]")
     assert set(run.table().phase) == {"forward", "backward", "optimizer"}
     assert len(shown.outputs) == 1 and (tmp_path / "r.html").exists()
+
+
+@pytest.mark.parametrize("start", ["%%ampgraph --out run\n\n", "\n%%ampgraph --out run # --fake\n \n\n"])
+def test_blank_lines_at_the_top_of_a_cell_are_counted(shell, start):
+    with capture_output():
+        shell.run_cell(f"{start}y = x @ x", store_history=True).raise_error()
+    assert one(shell.user_ns["run"].table(), op="aten.mm.default").line == start.count("\n") + 1
+
+
+@pytest.mark.parametrize(
+    ("last", "value"), [("y.sum().item()  # ;", 8), ("y.sum();  # quiet", None), ("z = y.sum()", None)]
+)
+def test_a_cells_last_value_is_its_result(shell, last, value):
+    with capture_output():
+        assert shell.run_cell(f"%%ampgraph --out run\ny = x @ x\n{last}", store_history=True).result == value
+    assert one(shell.user_ns["run"].table(), call="sum").line == 3
 
 
 def test_a_cell_that_raises_is_shown_and_still_raises(shell):

@@ -33,5 +33,4 @@ def test_a_notebook_runs(path, tmp_path, dot, pretrained):
     nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert [cell.source for cell in cells if ends_in_expression(cell) and not any(map(is_shown, cell.outputs))] == []
-    # A repr that raises does not stop a cell.
     assert [output for cell in cells for output in cell.outputs if is_error(output)] == []

@@ -15,6 +15,7 @@ from torch import nn
 
 from ..internals.structures import named_tensors
 
+FILE_PREFIX = "<ampgraph "
 _numbers = itertools.count(1)
 
 
@@ -27,16 +28,22 @@ class Expression:
     notes: list[str] = field(default_factory=list)
 
 
+def source_file(source: str) -> str:
+    """A file name under which tracebacks and captures find this line."""
+    file = f"{FILE_PREFIX}{next(_numbers)}>"
+    linecache.cache[file] = (len(source), None, [source + "\n"], file)
+    return file
+
+
 def split_expression(source: str, namespace: dict[str, Any]) -> Expression:
     """Arguments are evaluated here, once, so that `model(next(batches))` reruns on the same batch.
 
     An argument that runs a model or a matrix product is a part of what the user wants to see, and stays in.
     """
-    file = f"<ampgraph {next(_numbers)}>"
-    linecache.cache[file] = (len(source), None, [source + "\n"], file)
+    file = source_file(source)
     body = ast.parse(source, file, "eval").body
     splitter = _Splitter(file, namespace)
-    if isinstance(body, ast.Call) and _is_reference(body.func) and splitter.is_plain_call(body):
+    if isinstance(body, ast.Call) and is_reference(body.func) and splitter.is_plain_call(body):
         fn = splitter.evaluate(body.func)
         gather = ast.copy_location(ast.Call(ast.Name("__gather", ast.Load()), body.args, body.keywords), body)
         args, kwargs = splitter.evaluate(gather, __gather=lambda *args, **kwargs: (args, kwargs))
@@ -52,12 +59,12 @@ def split_expression(source: str, namespace: dict[str, Any]) -> Expression:
     return Expression(fn, tuple(values.values()), title=source, notes=splitter.notes)
 
 
-def _is_reference(node: ast.AST) -> bool:
+def is_reference(node: ast.AST) -> bool:
     """`model`, `model.encoder` or `layers[0]`: naming it runs nothing."""
     if isinstance(node, ast.Attribute):
-        return _is_reference(node.value)
+        return is_reference(node.value)
     if isinstance(node, ast.Subscript):
-        return _is_reference(node.value) and not any(isinstance(part, ast.Call) for part in ast.walk(node.slice))
+        return is_reference(node.value) and not any(isinstance(part, ast.Call) for part in ast.walk(node.slice))
     return isinstance(node, ast.Name)
 
 
@@ -125,7 +132,7 @@ class _Splitter(ast.NodeTransformer):
         while isinstance(root, (ast.Attribute, ast.Subscript)):
             root = root.value
         is_known = isinstance(root, ast.Name) and (root.id in self._namespace or hasattr(builtins, root.id))
-        return self.evaluate(call.func) if is_known and _is_reference(call.func) else None
+        return self.evaluate(call.func) if is_known and is_reference(call.func) else None
 
     @staticmethod
     def _is_model(target: Any) -> bool:
