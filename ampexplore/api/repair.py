@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import progress
 from ..model.recording import Recording
-from ..model.repair import Result
+from ..model.repair import Result, SavedRepair
 from ..view import pasted
 from ..view import repair as view
 from .captured import Captured
@@ -35,15 +35,14 @@ class Repair:
     """
 
     def __init__(
-        self, result: Result, recording: Recording, applier: Callable[[], AbstractContextManager[Any]]
+        self, saved: SavedRepair, recording: Recording, applier: Callable[[], AbstractContextManager[Any]] | None
     ) -> None:
-        self.ok = result.ending in ("healthy", "repaired")
-        self.sites, self.minimal, self.runs = result.sites, result.minimal and self.ok, result.runs
-        self.rel_error, self.grad_error = result.after.rel_error, result.after.grad_error
-        self.code = result.code or f"# Nothing to change: {'all is well' if self.ok else 'no repair was found'}.\n"
-        self.alternatives = result.alternatives
-        self.notes = [view.headline(result), *view.notes(result, recording)]
-        self._rows, self._applier = view.rows(result, recording), applier
+        self.ok, self.minimal, self.runs = saved.ok, saved.minimal, saved.runs
+        self.sites, self.alternatives, self.notes = list(saved.sites), list(saved.alternatives), list(saved.notes)
+        self.rel_error, self.grad_error = saved.rel_error, saved.grad_error
+        self.code, self.patch = saved.code, saved.patch
+        self._text, self._html = view.text(saved, recording), view.html(saved, recording)
+        self._applier = applier
 
     @contextmanager
     def apply(self) -> Iterator[None]:
@@ -51,14 +50,16 @@ class Repair:
 
         Open your autocast region as usual. Keep backward in the block too, if it recomputes.
         """
+        if self._applier is None:
+            raise RuntimeError("apply() needs the captured code, and this repair was kept without it. Paste `code`.")
         with self._applier():
             yield
 
     def __repr__(self) -> str:
-        return view.text(self.notes[0], self._rows, self.notes[1:])
+        return self._text
 
     def _repr_html_(self) -> str:
-        return view.html(self.notes[0], self._rows, self.notes[1:], self.code)
+        return self._html
 
 
 def repair(run: Captured, tolerance: float | None, grad_tolerance: float | None, max_runs: int | None) -> Repair:
@@ -68,11 +69,30 @@ def repair(run: Captured, tolerance: float | None, grad_tolerance: float | None,
             raise ValueError(f"{name}= bounds a relative error, so it must be a positive number, not {bound!r}.")
     if max_runs is not None and not (isinstance(max_runs, numbers.Integral) and max_runs >= 2):
         raise ValueError(f"max_runs= must be a whole number, at least 2, not {max_runs!r}.")
-    program, recording = run.runnable("repair()"), run.recording
+    recording = run.recording
+    if recording.repair and not run.program and (tolerance, grad_tolerance, max_runs) == (None, None, None):
+        return Repair(recording.repair, recording, None)
+    program = run.runnable("repair()")
 
     from ..trace.precision.search import Search
 
     with progress.shown("Repairing") as report:
         search = Search(program, recording, (tolerance, grad_tolerance), int(max_runs or _DEFAULT_RUNS), report)
         result, patch_builder = search.run(run.output, run.exception, partial(pasted.source, recording=recording))
-    return Repair(result, recording, patch_builder.applied)
+    recording.repair = _saved(result, recording)
+    return Repair(recording.repair, recording, patch_builder.applied)
+
+
+def _saved(result: Result, recording: Recording) -> SavedRepair:
+    ok = result.ending in ("healthy", "repaired")
+    return SavedRepair(
+        ok,
+        notes=[view.headline(result), *view.notes(result, recording)],
+        rel_error=result.after.rel_error,
+        grad_error=result.after.grad_error,
+        sites=result.sites,
+        minimal=result.minimal and ok,
+        runs=result.runs,
+        alternatives=result.alternatives,
+        pieces=(result.code or f"# Nothing to change: {'all is well' if ok else 'no repair was found'}.\n",),
+    )

@@ -10,6 +10,7 @@ from .decomposition import Decompositions
 from .evidence import Evidence
 from .finding import Diagnosis
 from .graph import Node, Site, Stage, Value
+from .repair import SavedRepair
 
 MODES = ("train", "no_grad", "inference")
 RULES = ("cpu", "cuda", "xpu", "mps")
@@ -107,6 +108,7 @@ class Recording:
     tf32: tuple[str, ...] = ()
     fused_dropout: tuple[str, ...] = ()
     graph_replays: int = 0
+    repair: SavedRepair | None = None
     by_id: dict[str, Node] = field(default_factory=dict)
 
     def add(self, stage: Stage) -> None:

@@ -87,3 +87,34 @@ class Result:
     fault: str | None = None
     leak: str | None = None
     compared_nothing: bool = False
+
+
+@dataclass(slots=True)
+class SavedRepair:
+    """What a capture keeps of its latest repair. The fields that `Repair` has too mean the same.
+
+    - `pieces`: the code to paste, cut at each place where it names `variable`, the captured model or function.
+    - `own_code`: that code under the names of the notebook that made the capture, if those are known and differ.
+    """
+
+    ok: bool
+    notes: list[str]
+    rel_error: float
+    grad_error: float | None = None
+    sites: list[CallSite] = field(default_factory=list)
+    minimal: bool = False
+    runs: int = 0
+    alternatives: list[Alternative] = field(default_factory=list)
+    pieces: tuple[str, ...] = ()
+    variable: str = "model"
+    own_code: str = ""
+    patch: str | None = None
+
+    @property
+    def code(self) -> str:
+        return self.variable.join(self.pieces)
+
+    @property
+    def shown_code(self) -> str:
+        """What the explorer and a report offer to paste."""
+        return self.own_code or self.code

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from html import escape
 
 from ..analysis.accuracy import about_leak, line_of
+from ..analysis.words import count
 from ..model.recording import Recording
-from ..model.repair import Errors, Result
+from ..model.repair import Errors, Result, SavedRepair
 from .wording import NO_MATH, wrapped
 
 Row = tuple[str, str, str, str]
@@ -25,8 +26,7 @@ def headline(result: Result) -> str:
         fault = " ".join(f"{result.fault}".split())[:300].rstrip(".")
         return f"Not repaired: precision is not the cause, since the float32 run {fault}."
     if result.ending == "repaired":
-        count = len(result.sites)
-        return f"Keep {count} call site{'s' * (count != 1)} in float32. Before: {before}. After: {after}."
+        return f"Keep {count(len(result.sites), 'call site')} in float32. Before: {before}. After: {after}."
     best = f" The nearest: {_state(result.best)}." if result.best else ""
     if result.ending == "out of runs":
         return f"Not repaired within {result.runs} runs; raise max_runs. As it is: {before}.{best}"
@@ -86,14 +86,15 @@ def _state(errors: Errors) -> str:
     )
 
 
-def rows(result: Result, recording: Recording) -> list[Row]:
+def rows(repair: SavedRepair, recording: Recording) -> list[Row]:
     """Each site's module, call, place and line of code."""
-    found = [(s.module, s.call, recording.place(line_of(s)), recording.code(line_of(s))) for s in result.sites]
+    found = [(s.module, s.call, recording.place(line_of(s)), recording.code(line_of(s))) for s in repair.sites]
     more = len(found) - _MOST_ROWS
     return [*found[:_MOST_ROWS], (f"and {more} more", "", "", "")] if more > 0 else found
 
 
-def text(title: str, sites: list[Row], remarks: list[str]) -> str:
+def text(repair: SavedRepair, recording: Recording) -> str:
+    (title, *remarks), sites = repair.notes or [""], rows(repair, recording)
     widths = [max(len(row[column]) for row in sites) for column in range(4)] if sites else []
     table = ["  " + "  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True) if w).rstrip() for row in sites]
     if sites:
@@ -101,8 +102,9 @@ def text(title: str, sites: list[Row], remarks: list[str]) -> str:
     return "\n".join([wrapped(title), *table, *map(wrapped, remarks)])
 
 
-def html(title: str, sites: list[Row], remarks: list[str], code: str) -> str:
+def html(repair: SavedRepair, recording: Recording) -> str:
     """No script and no colour of its own, so it suits any theme and survives in an untrusted notebook."""
+    (title, *remarks), sites = repair.notes or [""], rows(repair, recording)
     parts = [f"<p><b>{escape(title)}</b></p>"]
     if sites:
         head = "".join(f'<th style="{_CELL}">{name}</th>' for name in ("module", "call", "where", "line"))
@@ -110,9 +112,9 @@ def html(title: str, sites: list[Row], remarks: list[str], code: str) -> str:
         parts.append(f"<table><tr>{head}</tr>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>")
     parts += [f"<p>{_with_code(remark)}</p>" for remark in remarks]
     if sites:
-        parts.append(
-            f"<details><summary>Code to paste, which needs only torch</summary><pre>{escape(code)}</pre></details>"
-        )
+        if repair.patch:
+            parts.append(f"<p>A patch of your source:</p><pre>{escape(repair.patch)}</pre>")
+        parts.append(f"<p>Code to paste, which needs only torch:</p><pre>{escape(repair.shown_code)}</pre>")
     return f'<div class="{NO_MATH}">{"".join(parts)}</div>'
 
 

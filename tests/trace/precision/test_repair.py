@@ -65,6 +65,19 @@ def test_finds_the_layers_that_overflow(options):
     assert in_half(model, x).isnan().any() and "forward" not in vars(model[1].down)
 
 
+def test_a_repair_is_saved_with_its_capture(tmp_path):
+    model, x = loud_stack()
+    run = ax.capture(model, x, dtype="fp16", mode="no_grad")
+    fix, loaded = run.repair(), ax.load(run.save(tmp_path / "run.ampx"))
+    again = loaded.repair()
+    assert (again.sites, again.code, again.patch, repr(again)) == (fix.sites, fix.code, fix.patch, repr(fix))
+    assert in_half(pasted(again, model=model)["model"], x).isfinite().all()
+    with pytest.raises(RuntimeError, match="Paste `code`"), again.apply():
+        pass
+    with pytest.raises(RuntimeError, match="loaded from a file"):
+        loaded.repair(tolerance=1e-4)
+
+
 def test_runs_are_counted():
     model, x = loud_stack()
     run, calls = ax.capture(model, x, dtype="fp16", mode="no_grad"), []
