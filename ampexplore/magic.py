@@ -205,6 +205,8 @@ class AmpMagics(Magics):
         recording = run._captured.recording
         recording.title = expression.title or recording.title
         recording.notes += expression.notes
+        if program := run._captured.program:
+            program.names.spelled = expression.spelled
         return run
 
     def _record_cell(self, flags: argparse.Namespace, cell: str, local_ns: dict[str, Any] | None) -> Any:

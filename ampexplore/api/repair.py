@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import math
 import numbers
 from collections.abc import Callable, Iterator
@@ -29,7 +30,7 @@ class Repair:
             and of all gradients. `grad_error` is None where there are none.
         minimal: each site was left out in turn, and was needed.
         runs: how often the code ran.
-        code: source that makes the repair with torch alone.
+        code: source that makes the repair with torch alone. It calls the captured module `model`; see `code_for`.
         alternatives: simpler cures that were tried, each with `change`, `ok`, `rel_error`, `grad_error`.
         notes: all that must be said about it, the verdict first.
     """
@@ -42,7 +43,19 @@ class Repair:
         self.rel_error, self.grad_error = saved.rel_error, saved.grad_error
         self.code, self.patch = saved.code, saved.patch
         self._text, self._html = view.text(saved, recording), view.html(saved, recording)
-        self._applier = applier
+        self._pieces, self._applier = saved.pieces, applier
+
+    def code_for(self, name: str) -> str:
+        """`code`, for a model or function that you call `name`, such as "net" or "self.model.encoder"."""
+        if not isinstance(name, str):
+            raise TypeError(f"code_for() takes the model's name as a string, not {type(name).__name__}.")
+        try:
+            body = ast.parse(name.strip(), mode="eval").body
+        except (SyntaxError, ValueError):
+            body = None
+        if not isinstance(body, (ast.Name, ast.Attribute, ast.Subscript)):
+            raise ValueError(f"{name!r} does not name a variable. Give a name such as 'net' or 'self.model'.")
+        return ast.unparse(body).join(self._pieces)
 
     @contextmanager
     def apply(self) -> Iterator[None]:
@@ -74,13 +87,19 @@ def repair(run: Captured, tolerance: float | None, grad_tolerance: float | None,
         return Repair(recording.repair, recording, None)
     program = run.runnable("repair()")
 
+    from ..trace.precision.patch_names import spellings
     from ..trace.precision.search import Search
 
     with progress.shown("Repairing") as report:
         search = Search(program, recording, (tolerance, grad_tolerance), int(max_runs or _DEFAULT_RUNS), report)
         result, patch_builder = search.run(run.output, run.exception, partial(pasted.source, recording=recording))
-    recording.repair = _saved(result, recording)
-    return Repair(recording.repair, recording, patch_builder.applied)
+    saved = recording.repair = _saved(result, recording)
+    if patches := result.patches:
+        saved.variable = patch_builder.owners.subject(patches)
+        saved.pieces = pasted.pieces(patches, recording, saved.variable)
+        own_code = pasted.source(patches, recording, spellings(patch_builder.owners.variables, program.names))
+        saved.own_code = "" if own_code == saved.code else own_code
+    return Repair(saved, recording, patch_builder.applied)
 
 
 def _saved(result: Result, recording: Recording) -> SavedRepair:
@@ -94,5 +113,5 @@ def _saved(result: Result, recording: Recording) -> SavedRepair:
         minimal=result.minimal and ok,
         runs=result.runs,
         alternatives=result.alternatives,
-        pieces=(result.code or f"# Nothing to change: {'all is well' if ok else 'no repair was found'}.\n",),
+        pieces=(f"# Nothing to change: {'all is well' if ok else 'no repair was found'}.\n",),
     )

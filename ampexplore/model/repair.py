@@ -9,6 +9,9 @@ from typing import Literal, NamedTuple
 from .accuracy import CallSite
 
 Ending = Literal["healthy", "repaired", "float32 is bad", "nothing helps", "out of runs"]
+# Pasted code looks through these classes, and defines these functions. Their frames are never a call's site.
+MODULE_WRAPPERS = ("OptimizedModule", "DistributedDataParallel", "DataParallel")
+PASTED_FRAMES = frozenset(["widen_operand", "in_float32", "run_with_float32_calls", "__torch_function__"])
 
 
 class Errors(NamedTuple):
@@ -48,14 +51,27 @@ class Patch:
 
     `calls` maps a torch function's name to which of its calls run in float32, counted from 1 in
     each run of the wrapped function; None is all of them. Without `calls`, the whole function does.
+    `kind` is the name of the variable's class if it is a module, and else its own.
     """
 
     variable: str
+    kind: str
     path: str = ""
     method: str = ""
     calls: tuple[tuple[str, tuple[int, ...] | None], ...] = ()
     sites: tuple[CallSite, ...] = ()
     is_static: bool = False
+
+    @property
+    def in_module(self) -> bool:
+        return bool(self.method) and not self.is_static
+
+
+class Spelling(NamedTuple):
+    """How the user writes a variable of the pasted code. `definition`: the lines that make it, if it is new."""
+
+    name: str
+    definition: str = ""
 
 
 @dataclass(slots=True)

@@ -98,7 +98,8 @@ def text(repair: SavedRepair, recording: Recording) -> str:
     widths = [max(len(row[column]) for row in sites) for column in range(4)] if sites else []
     table = ["  " + "  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True) if w).rstrip() for row in sites]
     if sites:
-        remarks = [*remarks, "Run it repaired under `apply()`, or paste `code`."]
+        source = "`code`" if repair.shown_code == repair.code else "`code_for(name)` with your model's name"
+        remarks = [*remarks, f"Run it repaired under `apply()`, or paste {source}."]
     return "\n".join([wrapped(title), *table, *map(wrapped, remarks)])
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from ...model.graph import NodeKind, Site
+from ...model.repair import PASTED_FRAMES
 from ..eager.calls import call_name
 from ..internals import frames
 from ..internals.ops import describe, tensors_among
@@ -109,8 +110,8 @@ def names_dtype(node: fx.Node) -> bool:
 
 def stack_of(node: fx.Node) -> list[tuple[str, int]]:
     """The files and lines that were running when it was traced, the innermost first."""
-    stack = re.findall(r'^\s*File "(.*)", line (\d+)', node.meta.get("stack_trace") or "", re.MULTILINE)
-    return [(file, int(line)) for file, line in reversed(stack)]
+    stack = re.findall(r'^\s*File "(.*)", line (\d+)(?:, in (\w+))?', node.meta.get("stack_trace") or "", re.MULTILINE)
+    return [(file, int(line)) for file, line, name in reversed(stack) if name not in PASTED_FRAMES]
 
 
 def sites(node: fx.Node) -> tuple[Site | None, Site | None]:

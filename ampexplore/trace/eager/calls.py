@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ...model.graph import GRADIENT_STORE, GRADIENT_SUM, Call, Node, Phase, Scope, Site, engine_call
+from ...model.repair import PASTED_FRAMES
 from ..internals import frames
 from ..internals.compat import BACKWARD_CALLS, C
 from ..internals.ops import Args, Kwargs, describe
@@ -162,7 +163,7 @@ class Calls:
             if frame is entry:
                 return lines + beyond[-1:] if lines else beyond, roles
             file = frame.f_code.co_filename
-            if (role := _ROLES.get(file) or _role_of(file)) == "plain":
+            if (role := _ROLES.get(file) or _role_of(file)) == "plain" or frame.f_code.co_name in PASTED_FRAMES:
                 pass
             elif role == "user" or (role == "library" and not lines):
                 lines += ((file, frame.f_lineno),)

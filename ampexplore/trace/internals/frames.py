@@ -19,6 +19,7 @@ import torch
 from ...errors import TorchTooDifferent, missing_api
 from ...model.graph import Site, Stage
 from ...model.recording import Source
+from ...model.repair import PASTED_FRAMES
 
 Owner = Literal["ours", "torch", "python", "library", "user"]
 
@@ -71,8 +72,8 @@ def caller_site() -> Site | None:
 
 
 def raised_at(error: BaseException) -> Site | None:
-    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    return pick_sites(reversed(frames))[0]
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    return pick_sites((f.f_code.co_filename, line) for f, line in frames if f.f_code.co_name not in PASTED_FRAMES)[0]
 
 
 def lacking_in_torch(feature: str, error: BaseException) -> TorchTooDifferent | None:

@@ -15,18 +15,18 @@ from ..replay.plan import Plan, PlanMode
 from ..replay.rerun import Rerun
 from ..replay.sites import Locator
 from .comparison import Comparison
-from .patch_targets import PatchTargets, Reached, Survey, is_whole, patch_of
+from .patch_targets import PatchTargets, Reached, Survey, is_whole
 
 
 class PatchBuilder:
     """Fills in the `patches` and `code` of a result. It keeps no tensor of the search alive."""
 
     def __init__(self, result: Result, reached: Reached, owners: PatchTargets, locator: Locator) -> None:
-        self._result, self._reached, self._owners, self._locator = result, reached, owners, locator
+        self._result, self._reached, self.owners, self._locator = result, reached, owners, locator
 
     def write_and_run(self, runs: Comparison, write_code: Callable[[list[Patch]], str]) -> Rerun:
         """There is some code even if the runs are used up."""
-        result, owners, recording = self._result, self._owners, runs.recording
+        result, owners, recording = self._result, self.owners, runs.recording
         counted = [owner for owner, sites in self._reached.items() if not is_whole(owner, sites, recording)]
         survey = Survey(self._locator, result.sites, owners)
         try:
@@ -34,7 +34,7 @@ class PatchBuilder:
                 with owners.changed(counted, partial(survey.wrap, counted)) as program:
                     runs.run("numbering the calls", survey, owners.tracking(program))
         finally:
-            result.patches = [patch_of(o, at, survey if o in counted else None) for o, at in self._reached.items()]
+            result.patches = [owners.patch(o, at, survey if o in counted else None) for o, at in self._reached.items()]
             result.code = write_code(result.patches)
         with self._pasted() as program:
             return runs.run("the code to paste", program=program)
@@ -50,7 +50,7 @@ class PatchBuilder:
         return self._applied_by_line()
 
     def _pasted(self) -> AbstractContextManager[Program]:
-        return self._owners.changed(self._reached, partial(exec, compile(self._result.code, "<repair>", "exec")))
+        return self.owners.changed(self._reached, partial(exec, compile(self._result.code, "<repair>", "exec")))
 
     @contextmanager
     def _applied_by_line(self) -> Iterator[None]:

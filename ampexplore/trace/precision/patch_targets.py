@@ -19,7 +19,7 @@ from torch.autograd.function import BackwardCFunction
 
 from ...model.accuracy import CallSite
 from ...model.recording import Recording
-from ...model.repair import Patch
+from ...model.repair import MODULE_WRAPPERS, PASTED_FRAMES, Patch
 from ..internals import frames
 from ..internals.compat import HALF_DTYPES
 from ..internals.ops import Args, Kwargs
@@ -28,7 +28,8 @@ from ..replay.plan import Plan
 from ..replay.sites import Locator, in_backward, is_outside_torch, users_frames
 from ..replay.upcast import in_float32, writes_half
 
-_TAKEN = frozenset("functools torch HALF widen in_float32 Float32Calls run_with with_float32_calls path layer".split())
+TAKEN_NAMES = PASTED_FRAMES | {"contextlib", "functools", "torch", "tree_map", "Float32Calls", "with_float32_calls"}
+_UNFIT = ("self", "apply", "path", "layer")
 
 
 class PatchTarget(NamedTuple):
@@ -52,9 +53,9 @@ class PatchTargets:
         self._modules: dict[int, PatchTarget] = {}
         roots = [("model", fn), ("model", getattr(fn, "__self__", None)), *program.names.reachable]
         for name, root in [*roots, ("loss_fn", program.loss)]:
-            if isinstance(root, nn.Module) and id(root) not in self._modules:
+            if isinstance(root, nn.Module) and id(unwrapped(root)) not in self._modules:
                 variable = self._variable(name, "model", root)
-                for path, module in root.named_modules():
+                for path, module in unwrapped(root).named_modules():
                     self._modules.setdefault(id(module), PatchTarget(variable, module, path))
         self._fn = PatchTarget(self._variable(getattr(fn, "__name__", ""), "fn", fn))
         self._loss = PatchTarget(self._variable(getattr(program.loss, "__name__", ""), "loss_fn", program.loss))
@@ -89,10 +90,25 @@ class PatchTargets:
                 return self._modules[id(first)]._replace(method=code.co_name)
         return None if in_backward() else self._loss if self._in_loss else self._fn
 
+    def patch(self, owner: PatchTarget, sites: dict[CallSite, str], survey: Survey | None) -> Patch:
+        """Without a survey, the whole of the owner runs in float32."""
+        calls = tuple((name, survey.numbers(owner, name)) for name in dict.fromkeys(sites.values())) if survey else ()
+        thing = unwrapped(self.variables[owner.variable])
+        kind = (
+            type(thing).__name__ if isinstance(thing, nn.Module) else getattr(thing, "__name__", type(thing).__name__)
+        )
+        is_static = isinstance(owner.holder, type)
+        return Patch(owner.variable, kind, owner.path, owner.method, calls, tuple(sites), is_static)
+
+    def subject(self, patches: list[Patch]) -> str:
+        """The variable that users know as their model: the first module that is patched, or else the function."""
+        patched = {patch.variable for patch in patches if patch.in_module} - {self._loss.variable}
+        return next((variable for variable in self.variables if variable in patched), self._fn.variable)
+
     def _variable(self, name: str, otherwise: str, thing: Any) -> str:
         if known := next((name for name, other in self.variables.items() if other is thing), None):
             return known
-        if not name.isidentifier() or keyword.iskeyword(name) or name in _TAKEN or name in ("self", "apply"):
+        if not name.isidentifier() or keyword.iskeyword(name) or name in TAKEN_NAMES or name in _UNFIT:
             name = otherwise
         while name in self.variables:
             name += "_"
@@ -112,6 +128,13 @@ class PatchTargets:
             is_method = isinstance(fn, types.MethodType) and id(fn.__self__) in self._modules
             fn = vars(fn.__self__).get(fn.__name__, fn) if is_method else fn
             yield replace(self._program, fn=fn, loss=variables[self._loss.variable])
+
+
+def unwrapped(thing: Any) -> Any:
+    """The module within compile and DDP wrappers, as pasted code finds it."""
+    while type(thing).__name__ in MODULE_WRAPPERS:
+        (thing,) = thing.children()
+    return thing
 
 
 @contextmanager
@@ -183,9 +206,3 @@ class Survey(Plan):
             return fn(*args, **kwargs)
         finally:
             self._running.pop()
-
-
-def patch_of(owner: PatchTarget, sites: dict[CallSite, str], survey: Survey | None) -> Patch:
-    """Without a survey, the whole of the owner runs in float32."""
-    calls = tuple((name, survey.numbers(owner, name)) for name in dict.fromkeys(sites.values())) if survey else ()
-    return Patch(owner.variable, owner.path, owner.method, calls, tuple(sites), isinstance(owner.holder, type))

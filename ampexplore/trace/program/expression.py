@@ -7,12 +7,14 @@ import builtins
 import itertools
 import linecache
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
+from ...model.repair import Spelling
 from ..internals.structures import named_tensors
 
 FILE_PREFIX = "<ampgraph "
@@ -26,6 +28,7 @@ class Expression:
     kwargs: dict[str, Any] = field(default_factory=dict)
     title: str = ""
     notes: list[str] = field(default_factory=list)
+    spelled: list[tuple[Any, Spelling]] = field(default_factory=list)
 
 
 def source_file(source: str) -> str:
@@ -43,12 +46,16 @@ def split_expression(source: str, namespace: dict[str, Any]) -> Expression:
     file = source_file(source)
     body = ast.parse(source, file, "eval").body
     splitter = _Splitter(file, namespace)
+    spelled = splitter.modules_in(body)
     if isinstance(body, ast.Call) and is_reference(body.func) and splitter.is_plain_call(body):
         fn = splitter.evaluate(body.func)
         gather = ast.copy_location(ast.Call(ast.Name("__gather", ast.Load()), body.args, body.keywords), body)
         args, kwargs = splitter.evaluate(gather, __gather=lambda *args, **kwargs: (args, kwargs))
         splitter.note_history("An argument", (args, kwargs), unless=all(map(_is_simple, _arguments(body))))
-        return Expression(fn, args, kwargs, notes=splitter.notes)
+        callee = ast.unparse(body.func)
+        # A repair rebinds a function's name, which must not be one of torch's or of a class.
+        own = Spelling(callee) if callee.isidentifier() else _repaired(callee, f"repaired = {callee}")
+        return Expression(fn, args, kwargs, notes=splitter.notes, spelled=[*spelled, (fn, own)])
     body = splitter.visit(body)
     # As parameters, the names keep today's objects when a later stage is captured.
     names = dict.fromkeys(node.id for node in ast.walk(body) if isinstance(node, ast.Name))
@@ -56,7 +63,13 @@ def split_expression(source: str, namespace: dict[str, Any]) -> Expression:
     values = {name: known[name] for name in names if name in known}
     parameters = ast.arguments([], [ast.arg(name) for name in values], None, [], [], None, [])
     fn = splitter.evaluate(ast.copy_location(ast.Lambda(parameters, body), body))
-    return Expression(fn, tuple(values.values()), title=source, notes=splitter.notes)
+    defaults = ", ".join(f"{name}={text}" for name, text in splitter.hoisted_code.items())
+    spelled.append((fn, _repaired("the expression", f"def repaired({defaults}):\n    return {ast.unparse(body)}")))
+    return Expression(fn, tuple(values.values()), title=source, notes=splitter.notes, spelled=spelled)
+
+
+def _repaired(what: str, definition: str) -> Spelling:
+    return Spelling("repaired", f"# Call `repaired` in place of {what}.\n{definition}\n")
 
 
 def is_reference(node: ast.AST) -> bool:
@@ -80,11 +93,23 @@ class _Splitter(ast.NodeTransformer):
     def __init__(self, file: str, namespace: dict[str, Any]) -> None:
         self._file, self._namespace = file, namespace
         self.hoisted: dict[str, Any] = {}
+        self.hoisted_code: dict[str, str] = {}
         self.notes: list[str] = []
 
     def evaluate(self, node: ast.expr, **extra: Any) -> Any:
         code = compile(ast.fix_missing_locations(ast.Expression(node)), self._file, "eval")
         return eval(code, self._namespace | extra)
+
+    def modules_in(self, body: ast.expr) -> list[tuple[Any, Spelling]]:
+        """The modules that the expression calls or passes, and those whose methods it calls."""
+        found = []
+        for call in (node for node in ast.walk(body) if isinstance(node, ast.Call)):
+            plain = (argument for argument in _arguments(call) if isinstance(argument, ast.Name))
+            for node in filter(is_reference, [call.func, getattr(call.func, "value", call), *plain]):
+                with suppress(Exception):  # A comprehension's variable, or a mistake that the run will show.
+                    if isinstance(thing := self.evaluate(node), nn.Module):
+                        found.append((thing, Spelling(ast.unparse(node))))
+        return found
 
     def is_plain_call(self, call: ast.Call) -> bool:
         return not any(map(self._runs_model, _arguments(call)))
@@ -110,7 +135,7 @@ class _Splitter(ast.NodeTransformer):
         if self._runs_model(node) or not any(isinstance(part, ast.Call) for part in ast.walk(node)):
             return self.visit(node)
         name = f"argument_{len(self.hoisted) + 1}"
-        self.hoisted[name] = self.evaluate(node)
+        self.hoisted[name], self.hoisted_code[name] = self.evaluate(node), ast.unparse(node)
         self.note_history(f"The argument {ast.unparse(node)}", self.hoisted[name])
         return ast.copy_location(ast.Name(name, ast.Load()), node)
 

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from ...model.graph import Role
+from ...model.repair import Spelling
 from ..internals.ops import Args, Kwargs
 from ..internals.structures import all_tensors
 
@@ -91,6 +92,7 @@ class Names:
 
     The main module's paths have no prefix. Where the code runs several unrelated modules, the
     others are prefixed with their variable's name, or else their class.
+    `spelled` is how a magic's expression writes the callables that it names or makes.
     """
 
     def __init__(self, fn: Any, args: Args, kwargs: Kwargs) -> None:
@@ -98,6 +100,7 @@ class Names:
         self.reachable = [*self.arguments.items(), *within_reach(fn)]
         main = fn if isinstance(fn, nn.Module) else getattr(fn, "__self__", None)
         self._main = main if isinstance(main, nn.Module) else None
+        self.spelled: list[tuple[Any, Spelling]] = []
         self._paths = _ByIdentity()
         self._tensors = _ByIdentity()
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ...model.accuracy import CallSite
+from ...model.repair import PASTED_FRAMES
 from ..internals import frames
 from ..internals.compat import C
 from ..program.program import Program
@@ -36,10 +37,11 @@ def in_backward() -> bool:
 
 
 def users_frames() -> Iterator[FrameType]:
-    """The frames from here out to where the run, or its backward, began."""
+    """The frames from here out to where the run, or its backward, began, without those of a repair's code."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not _OUTERMOST[0] and frame.f_code is not _OUTERMOST[1]:
-        yield frame
+        if frame.f_code.co_name not in PASTED_FRAMES:
+            yield frame
         frame = frame.f_back
 
 

@@ -78,6 +78,56 @@ def test_a_repair_is_saved_with_its_capture(tmp_path):
         loaded.repair(tolerance=1e-4)
 
 
+class Scores(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qk = nn.Linear(8, 8)
+
+    def forward(self, x):
+        q = self.qk(x)
+        weights = (q @ q.mT).softmax(-1)
+        return weights @ q
+
+
+def test_pasted_code_takes_a_name_refuses_other_classes_and_looks_through_wrappers():
+    net, x = Scores(), torch.randn(6, 8) * 400
+    fix = ax.capture(net, x, dtype="fp16", mode="no_grad").repair()
+    for other in (nn.Sequential(Scores()), 3):
+        with pytest.raises(TypeError, match=f"for the class Scores, not {type(other).__name__}"):
+            pasted(fix, model=other)
+    compiled = torch.compile(net, backend="eager", fullgraph=True)
+    assert in_half(compiled, x).isnan().any()
+    variables = {"nets": {"a": nn.DataParallel(compiled)}, "model": 1, "layer": 2, "path": 3}
+    exec(fix.code_for(' nets["a"]\n'), variables)
+    assert apart(in_half(compiled, x), net(x)) < 0.01
+    assert [variables[name] for name in ("model", "layer", "path")] == [1, 2, 3]
+    with pytest.raises(ValueError, match="does not name a variable"):
+        fix.code_for("my net")
+    with pytest.raises(TypeError, match="as a string"):
+        fix.code_for(net)
+
+
+def test_pasted_code_refuses_another_function():
+    x = torch.randn(6, 8) * 400
+    fix = ax.capture(step := lambda x: (x @ x.T).softmax(-1), x, dtype="fp16", mode="no_grad").repair()
+    with pytest.raises(TypeError, match="for <lambda>"):
+        pasted(fix, fn=Scores())
+    exec(fix.code_for("step"), variables := {"step": step})
+    assert apart(in_half(variables["step"], x), step(x)) < 0.01
+
+
+def test_a_later_capture_blames_the_users_lines_and_not_the_pasted_code():
+    model, x = nn.Sequential(Scores(), nn.Linear(8, 8)), torch.randn(6, 8) * 400
+    model[1].weight.data *= 1e4
+    pasted(ax.capture(model, x, dtype="fp16", mode="no_grad").repair(), model=model)
+    run = ax.capture(model, x, dtype="fp16", mode="no_grad")
+    for table in (run.table(), run.table("dynamo"), run.accuracy()):
+        assert set(table.file.dropna()) == {__file__}
+        assert list(table[table.call == "softmax"].line.unique()) == [line_of(Scores, "softmax")]
+    wrong = ax.capture(model, x[:, :3], dtype="fp16", mode="no_grad")._captured.recording.stages["eager"].failure
+    assert wrong.site == (__file__, line_of(Scores, "self.qk(x)"))
+
+
 def test_runs_are_counted():
     model, x = loud_stack()
     run, calls = ax.capture(model, x, dtype="fp16", mode="no_grad"), []
@@ -128,7 +178,7 @@ def test_pasted_code_compiles_whole_and_survives_a_deep_copy():
         ("mask_fill_constant", "masked_fill"),
     ],
 )
-def test_functional_calls_are_pinned_by_apply_and_by_pasted_code(name, call):
+def test_functional_calls_are_kept_in_float32_by_apply_and_by_pasted_code(name, call):
     skip_if_torch_cures(name)
     case = load_case(name)
     (fn, args), dtype = case.build(), getattr(torch, case.SETTINGS["dtype"])

@@ -15,6 +15,7 @@ import torch
 
 from ....model.evidence import Region, StaleCast
 from ....model.graph import Node, Site, Stage
+from ....model.repair import PASTED_FRAMES
 from ...internals import decorators, frames
 from ...internals.dispatcher import unobserved
 from ...internals.hook_points import AUTOCAST_FRAME, hook
@@ -65,6 +66,8 @@ class AutocastCollector(Collector):
             code = frame.f_code
             if code.co_name == AUTOCAST_FRAME:
                 return decorators.decorator_line(frame.f_locals["func"], "autocast") or calling_site()
+            if code.co_name in PASTED_FRAMES:
+                return calling_site()
             if frames.owner(code.co_filename) in ("user", "library"):
                 return Site(code.co_filename, frame.f_lineno)
             if frames.owner(code.co_filename) == "torch" and code.co_name not in ("__enter__", "_fn", "inner"):

@@ -13,6 +13,7 @@ from torch.optim import optimizer as optimizers
 
 from ....model.evidence import Event, EventKind, FunctionCall, Method
 from ....model.graph import Node, Site, Stage
+from ....model.repair import PASTED_FRAMES
 from ...internals import decorators, frames
 from ...internals.ops import Args
 from ...program.run import Run
@@ -67,4 +68,6 @@ class EventCollector(Collector):
 def calling_site() -> Site | None:
     """None where the capture itself, and not the code, makes the call."""
     within = takewhile(lambda frame: frame.f_code is not Run.attempt.__code__, frames.outward(sys._getframe(1)))
-    return frames.pick_sites((frame.f_code.co_filename, frame.f_lineno) for frame in within)[0]
+    return frames.pick_sites(
+        (f.f_code.co_filename, f.f_lineno) for f in within if f.f_code.co_name not in PASTED_FRAMES
+    )[0]
