@@ -1,7 +1,8 @@
-"""Says what long work is doing: in a tqdm bar, or to a widget that listens."""
+"""Says what long work is doing: in a tqdm bar, in a line of a notebook, or to a widget that listens."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -28,7 +29,26 @@ def shown(work: str) -> Iterator[Report]:
         listener(work)
         yield lambda doing: listener(f"{work}: {doing}")
         return
-    from tqdm.auto import tqdm
+    is_notebook = "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+    with (_line if is_notebook else _bar)(work) as show, sent_to(show):
+        yield lambda doing: show(f"{work}: {doing}")
 
-    with tqdm(desc=work, bar_format="{desc} [{elapsed}]", leave=False) as bar, sent_to(bar.set_description_str):
-        yield lambda doing: bar.set_description_str(f"{work}: {doing}")
+
+@contextmanager
+def _bar(work: str) -> Iterator[Report]:
+    from tqdm import tqdm
+
+    with tqdm(desc=work, bar_format="{desc} [{elapsed}]", leave=False) as bar:
+        yield bar.set_description_str
+
+
+@contextmanager
+def _line(work: str) -> Iterator[Report]:
+    """A notebook's tqdm bar is a widget, which leaves an error in its place when the notebook is opened again."""
+    from IPython.display import display
+
+    line = display({"text/plain": f"{work}…"}, raw=True, display_id=True)
+    try:
+        yield lambda step: line.update({"text/plain": f"{step}…"}, raw=True)
+    finally:
+        line.update({"text/plain": ""}, raw=True)

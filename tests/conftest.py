@@ -11,7 +11,14 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 
 # These start first, so that no process is left alone with one at the end.
-LONG_FILES = ("test_notebooks.py", "test_jupyterlab.py", "test_report.py", "test_command.py", "test_ranks.py")
+LONG_FILES = (
+    "test_notebooks.py",
+    "test_jupyterlab.py",
+    "test_controls.py",
+    "test_report.py",
+    "test_command.py",
+    "test_ranks.py",
+)
 
 
 def pytest_collection_modifyitems(items):

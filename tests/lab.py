@@ -90,11 +90,32 @@ def command(page, name, **arguments):
     )
 
 
+def start_cell(page, source):
+    """Put this in the notebook's last cell and run it, without waiting for its end."""
+    script = """(source) => {
+      const notebook = window.jupyterapp.shell.currentWidget.content;
+      notebook.activeCellIndex = notebook.widgets.length - 1;
+      notebook.activeCell.model.sharedModel.setSource(source);
+      notebook.activeCell.model.clearExecution();
+      window.jupyterapp.commands.execute("notebook:run-cell");
+    }"""
+    page.evaluate(script, source)
+
+
 def reopen_with_a_new_kernel(page):
     command(page, "docmanager:save")
     page.evaluate("() => window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
     page.reload()
     page.wait_for_function(KERNEL_IS_READY, timeout=120_000)
+
+
+def until(page, expression, wanted):
+    """A click reaches Python a moment later."""
+    for _ in range(300):
+        if (found := evaluate(page, expression)) == wanted:
+            return
+        page.wait_for_timeout(100)
+    assert found == wanted
 
 
 def evaluate(page, expression):

@@ -38,6 +38,21 @@ def viewer_of(page):
     return page.locator(".ampexplore")
 
 
+def press(within, name):
+    """As a hand does it, with a pause between press and release."""
+    within.get_by_role("button", name=name, exact=True).click(delay=120)
+
+
+def copied(within):
+    """What the first Copy button puts on the clipboard, as a paste brings it back."""
+    within.get_by_role("button", name="Copy", exact=True).first.click(delay=120)
+    expect(within.get_by_role("button", name="Copied")).to_be_visible()
+    area = within.page.evaluate_handle("document.body.appendChild(document.createElement('textarea'))")
+    area.evaluate("area => area.focus({ preventScroll: true })")
+    within.page.keyboard.press("ControlOrMeta+v")
+    return area.evaluate("area => (area.remove(), area.value)")
+
+
 def settle(viewer):
     viewer.and_(viewer.page.locator("[data-ready]")).wait_for(timeout=120_000)
 

@@ -14,6 +14,15 @@ from .decomposition import decompose_all
 _FRAME = (
     'sandbox="allow-scripts allow-downloads" title="ampexplore" style="width:100%;height:780px;border:1px solid #8886"'
 )
+# A frame cannot see the notebook's theme, but takes its `color-scheme` for the system's.
+_THEME = """<style>
+:is([data-jp-theme-light=true], .vscode-light) iframe[title=ampexplore] { color-scheme: light; }
+:is([data-jp-theme-light=false], .vscode-dark) iframe[title=ampexplore] { color-scheme: dark; }
+</style>"""
+# Where a widget has lost its kernel, JupyterLab writes "Error displaying widget". The verdict above it says more.
+_NO_DEAD_WIDGET = """<style>
+.jp-OutputArea-child:has(.ampexplore-verdict) + * .jp-OutputArea-output.jupyter-widgets:not(:has(*)) { display: none; }
+</style>"""
 
 
 def page(run: Captured, names: Iterable[str] | str | None = None, source: bool = True) -> str:
@@ -35,7 +44,9 @@ def page(run: Captured, names: Iterable[str] | str | None = None, source: bool =
 
 def verdict_output(run: Captured, name: str) -> dict[str, str]:
     """A widget hides the element of this class name for as long as it lives."""
-    return _output(run, f'<div class="{name}">{report.verdict(run.recording, findings.shown(run.recording))}</div>')
+    verdict = report.verdict(run.recording, findings.shown(run.recording))
+    hint = "<p><i>The explorer needs a running kernel. Run the cell again to open it.</i></p>"
+    return _output(run, f'<div class="ampexplore-verdict {name}">{verdict}{hint}{_NO_DEAD_WIDGET}</div>')
 
 
 def static_output(run: Captured) -> dict[str, str]:
@@ -43,7 +54,7 @@ def static_output(run: Captured) -> dict[str, str]:
     frame = f'<iframe {_FRAME} srcdoc="{html.escape(page(run))}"></iframe>'
     found = findings.shown(run.recording)
     summary, verdict = html.escape(findings.verdict(found)), report.verdict(run.recording, found)
-    return _output(run, f"<div>{frame}<details><summary>{summary}</summary>{verdict}</details></div>")
+    return _output(run, f"<div>{frame}<details><summary>{summary}</summary>{verdict}</details>{_THEME}</div>")
 
 
 def _output(run: Captured, markup: str) -> dict[str, str]:

@@ -18,12 +18,10 @@ from .. import progress
 from ..model.dtypes import HALVES
 from ..model.recording import MODES, RULES, Settings
 from ..view import assets, payload
-from ..view.findings import shown
+from ..view.findings import shown, verdict
 from .captured import Captured
 from .diff import Diff, side
 from .outputs import verdict_output
-
-_WAITING = "Waiting for the running cell"
 
 
 class Explorer(anywidget.AnyWidget):
@@ -41,17 +39,17 @@ class Explorer(anywidget.AnyWidget):
     selected = traitlets.Unicode("").tag(sync=True)
     _head = traitlets.Dict().tag(sync=True)
     _packs = traitlets.Dict().tag(sync=True)  # The first picture. The viewer asks for the rest by message.
-    _result = traitlets.Dict().tag(sync=True)
+    _result = traitlets.Unicode("").tag(sync=True)  # Which one the view "result" shows.
     _progress = traitlets.Unicode("").tag(sync=True)
-    _trouble = traitlets.Unicode("").tag(sync=True)
 
     def __init__(self, capture: Any, stage: str, view: str, alone: bool) -> None:
         self.capture, self._alone = capture, alone
         self.result: Any = None
         self._previous: Captured | None = None
+        self._results: dict[str, dict[str, str]] = {}
         self._edition = 0
         self._stopping = False
-        self._verdict_name = f"ampexplore-verdict-{uuid.uuid4().hex}"
+        self._name = f"ampexplore-{uuid.uuid4().hex}"
         self._verdicts: list[DisplayHandle] = []
         super().__init__(_head=self._make_head(), _packs=_first_pack(self._run, stage), stage=stage, view=view)
         self.on_msg(self._receive)
@@ -69,8 +67,7 @@ class Explorer(anywidget.AnyWidget):
 
     def _ipython_display_(self) -> None:
         """A widget is dead in a notebook that is opened again, so the verdict is an output of its own."""
-        verdict = verdict_output(self._run, self._verdict_name)
-        self._verdicts.append(display(verdict, raw=True, display_id=True))
+        self._verdicts.append(display(verdict_output(self._run, self._name), raw=True, display_id=True))
         data, metadata = self._repr_mimebundle_() or ({}, {})
         display({**data, "text/plain": "The explorer needs a running kernel."}, metadata=metadata, raw=True)
 
@@ -98,38 +95,42 @@ class Explorer(anywidget.AnyWidget):
         settings, self._shown = run.recording.settings, _measurements(run)
         can_rerun = run.program is not None and not self._alone
         works = ["diagnose", "accuracy", "repair"] if can_rerun and not settings.fake else []
-        return payload.head(run.recording, shown(run.recording), run.stages) | {
+        head = payload.head(run.recording, shown(run.recording), run.stages)
+        return head | {
             "alone": self._alone,
             "edition": self._edition,
-            "verdict": self._verdict_name,
+            "name": self._name,
             "choices": _choices(settings) if can_rerun else [],
-            "waiting": _WAITING,
+            "results": head["results"] | self._results,
             "works": [*works, *(["compare"] if self._previous else [])],
         }
 
     def _receive(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
+        """Every message but "stop" has a key, and gets one answer under it."""
+        key = message.get("key", "")
         if "stop" in message:
             self._stopping = True
-        elif "work" in message:
-            self._when_idle(lambda: self._work(message["work"], message.get("settings", {})))
-        elif message["key"].partition("/")[2].partition("/")[0] in self._run.recording.stages:
-            self._answer(message["key"])
+        elif key == "turn":
+            self._when_idle(key, lambda: None)
+        elif key == "work":
+            self._when_idle(key, lambda: self._work(message["work"], message.get("settings", {})))
+        elif key.partition("/")[2].partition("/")[0] in self._run.recording.stages:
+            self._answer(key, lambda: payload.pack(self._run.recording, key))
         else:
-            self._when_idle(lambda: self._answer(message["key"], self._prepare))
+            self._when_idle(key, lambda: payload.pack(self._run.recording, self._prepare(key)))
 
-    def _when_idle(self, task: Callable[[], None]) -> None:
+    def _when_idle(self, key: str, task: Callable[[], Any]) -> None:
         loop = getattr(getattr(get_ipython(), "kernel", None), "io_loop", None)
         self._stopping = False
         if loop is None or threading.current_thread() is threading.main_thread():
-            task()
+            self._answer(key, task)
         else:
             # JupyterLab may deliver clicks on another thread, where a rerun could meet a running cell.
-            self._progress = _WAITING
-            loop.add_callback(task)
+            loop.add_callback(self._answer, key, task)
 
-    def _answer(self, key: str, prepare: Callable[[str], str] = str) -> None:
+    def _answer(self, key: str, task: Callable[[], Any]) -> None:
         try:
-            self.send({"key": key, "pack": payload.pack(self._run.recording, prepare(key))})
+            self.send({"key": key, "answer": task()})
         except (Exception, KeyboardInterrupt) as error:
             self.send({"key": key, "error": _described(error)})
 
@@ -144,19 +145,27 @@ class Explorer(anywidget.AnyWidget):
             self._head = self._make_head()
         return key
 
-    def _work(self, name: str, settings: dict[str, str]) -> None:
-        self._trouble = ""
-        try:
-            with self._working("Capturing" if name == "change" else f"Running {name}"):
-                if name == "change":
-                    self._show(self._run.again(**settings))
-                elif name == "diagnose":
-                    self.capture.diagnose()
-                else:
-                    self._keep_result(name)
-            self._renew()
-        except (Exception, KeyboardInterrupt) as error:
-            self._trouble = _described(error)
+    def _work(self, name: str, settings: dict[str, str]) -> dict[str, Any] | None:
+        """Gives what must be said when it has ended, unless the view shows that."""
+        notice: dict[str, Any] | None = None
+        with self._working("Capturing" if name == "change" else f"Running {name}"):
+            if name == "change":
+                self._show(self._run.again(**settings))
+                if warning := self._what_else_changed():
+                    notice = {"text": warning, "isAlarm": True}
+            elif name == "diagnose":
+                notice = {"text": f"The diagnosis has ended. {verdict(self.capture.diagnose())}."}
+            else:
+                self._keep_result(name)
+        self._renew()
+        return notice
+
+    def _what_else_changed(self) -> str:
+        """A warning, if a cell changed the weights or inputs between the last two captures."""
+        before, now = (run and run.program and run.program.fingerprint for run in (self._previous, self._run))
+        if before and now and (change := before.difference(now)):
+            return f"{change} between the two captures, so what differs may not be due to the setting."
+        return ""
 
     def _catch_up(self, _: Any = None) -> None:
         """A cell may have called `diagnose` or `accuracy`."""
@@ -166,26 +175,30 @@ class Explorer(anywidget.AnyWidget):
     def _renew(self) -> None:
         self._head = self._make_head()
         for handle in self._verdicts:
-            handle.update(verdict_output(self._run, self._verdict_name), raw=True)
+            handle.update(verdict_output(self._run, self._name), raw=True)
 
     def _show(self, run: Captured) -> None:
         packs = _first_pack(run, "eager")
         self._previous, self.capture, self._edition = self._run, type(self.capture)(run), self._edition + 1
         with self.hold_sync():
-            self._head, self._packs, self._result = self._make_head(), packs, {}
+            self._results = {}
+            self._head, self._packs = self._make_head(), packs
             self.stage, self.selected, self.view = "eager", "", "graph" if self.view == "result" else self.view
 
     def _keep_result(self, name: str) -> None:
+        title = {"accuracy": "Accuracy", "compare": "Comparison", "repair": "Repair"}[name]
         if name == "accuracy":
-            self.result = self.capture.accuracy()
-            self._result = {"title": "Accuracy"}  # The viewer lists the sites itself, so that they can be picked.
+            self.result = self.capture.accuracy()  # The viewer lists the sites itself, so that they can be picked.
         elif name == "compare" and self._previous:
             self.result = Diff(side(self._previous), side(self._run))
-            self._result = {"title": "Comparison", "html": self.result._repr_html_()}
+            self._results[title] = {"html": self.result._repr_html_(), "warning": self._what_else_changed()}
         else:
             self.result = self.capture.repair()
-            self._result = {"title": "Repair", "html": self.result._repr_html_()}
-        self.view = "result"
+            self._results[title] = {"html": self.result._repr_html_()}
+        with self.hold_sync():
+            self._head, self._result, self.view = self._make_head(), title, "result"
+            if name == "accuracy":
+                self.stage = "eager"  # Its sites are that stage's calls.
 
     @contextmanager
     def _working(self, doing: str) -> Iterator[None]:

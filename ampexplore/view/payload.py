@@ -38,6 +38,8 @@ def head(recording: Recording, findings: list[Finding], offered: tuple[str, ...]
             for n in offered
         ],
         "findings": [_finding(recording, finding) for finding in findings],
+        "isDiagnosed": bool(recording.diagnosis and recording.diagnosis.mixed),
+        "results": {"Accuracy": {}} if recording.accuracy else {},
         "errorNotes": recording.accuracy.notes if recording.accuracy else [],
         "errors": [
             _lean(nodes=site.nodes, share=_rounded(site.share), local=_rounded(site.local_error)) for site in sites

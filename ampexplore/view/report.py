@@ -39,9 +39,13 @@ def page(recording: Recording, names: tuple[str, ...], source: bool) -> str:
     if not source:
         recording, findings = redacted(recording, findings)
     keys = [f"{kind}/{name}" for name in names for kind in ("stage", "table", "levels")]
+    packs = {key: payload.pack(recording, key) for key in (*keys, "trees")}
+    head = payload.head(recording, findings, names)
+    # A reload goes back to what was on show, unless another report has taken the file's place.
+    name = hashlib.sha256(json.dumps([head, packs]).encode()).hexdigest()
     state = {
-        "_head": payload.head(recording, findings, names) | {"fill": True},
-        "_packs": {key: payload.pack(recording, key) for key in (*keys, "trees")},
+        "_head": head | {"fill": True, "edition": 0, "name": f"ampexplore-{name}"},
+        "_packs": packs,
         "stage": names[0],
         "view": "graph",
         "selected": "",

@@ -7,26 +7,13 @@ import sys
 import pages
 import pytest
 from helpers import load_case
-from lab import command, evaluate, reopen_with_a_new_kernel, running_notebook
-from pages import check_every_stage, pick_stage, viewer_of, visit
+from lab import command, evaluate, reopen_with_a_new_kernel, running_notebook, until
+from pages import check_every_stage, pick_stage, press, viewer_of, visit
 from playwright.sync_api import expect
 
 NARROW = "tf.GPT2LMHeadModel(tf.GPT2Config(n_layer=2, n_embd=16, n_head=2, vocab_size=200))"
 SLOW_STAGE = 600_000
 OVERFLOW = inspect.getsource(load_case("attention_scores_overflow"))
-
-
-def until(page, expression, wanted):
-    """A click reaches Python a moment later."""
-    for _ in range(300):
-        if (found := evaluate(page, expression)) == wanted:
-            return
-        page.wait_for_timeout(100)
-    assert found == wanted
-
-
-def press(viewer, name):
-    viewer.get_by_role("button", name=name, exact=True).click()
 
 
 def see_five_stages(browser, folder, model):
@@ -95,24 +82,6 @@ def test_a_users_tasks_and_the_controls(browser, tmp_path):
         expect(viewer.locator(".app")).to_have_css("background-color", "rgb(21, 23, 28)")
 
 
-PRICED = """
-import torch, ampexplore as ax
-def cost(x):
-    return x @ x  # between $5 and $6
-x = torch.full((4, 4), 200.0)
-run, other = (ax.capture(cost, x, dtype=dtype, mode="no_grad") for dtype in ("fp16", "bf16"))
-ax.diff(run, other)
-"""
-
-
-def test_other_outputs_keep_their_dollars_and_a_later_cell_reaches_the_explorer(browser, tmp_path):
-    with running_notebook(browser, tmp_path, PRICED, "run", "found = run.diagnose()") as page:
-        viewer = viewer_of(page)
-        viewer.locator(".box[data-node]").last.click()
-        expect(viewer.locator("aside")).to_contain_text("Confirmed", timeout=60_000)
-        expect(page.locator(".jp-RenderedHTML", has_text="against")).to_contain_text("between $5 and $6")
-
-
 SEVERAL = """
 import threading, time, torch, ipywidgets, ampexplore as ax
 threads, pause = set(), 0
@@ -166,12 +135,17 @@ def test_what_outlives_the_kernel(browser, tmp_path):
     line = "%ampgraph --dtype fp16 --mode no_grad"
     cells = setup, f"{line} model(x)", f"{line} --static model(x)"
     # JupyterLab says this of every widget whose kernel has gone.
-    with running_notebook(browser, tmp_path, *cells, expected="widget model not found") as page:
+    with running_notebook(browser, tmp_path, *cells, expected="widget model not found", color_scheme="null") as page:
         static = page.frame_locator("iframe[title=ampexplore]")
         static.locator("[data-ready]").wait_for(state="attached", timeout=120_000)
+        command(page, "apputils:change-theme", theme="JupyterLab Dark")
+        expect(static.locator(".app")).to_have_css("background-color", "rgb(21, 23, 28)")
         reopen_with_a_new_kernel(page)
         verdict = page.locator(".jp-CodeCell", has_text="no_grad model(x)").locator(".jp-RenderedHTML")
         expect(verdict.get_by_text("float16 ends at 65,504")).to_be_visible()
+        expect(verdict.get_by_text("Run the cell again")).to_be_visible()
+        expect(page.get_by_text("Error displaying widget")).to_have_count(1)
+        expect(page.get_by_text("Error displaying widget")).to_be_hidden()
         page.locator(".jp-CodeCell").last.scroll_into_view_if_needed()
         static.locator("[data-stage=dynamo]").click()
         expect(static.locator("[data-ready=dynamo] .box.selected")).to_contain_text("matmul")

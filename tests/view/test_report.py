@@ -318,6 +318,26 @@ def test_the_keyboard(browser, demo):
         expect(viewer.locator(".selected")).to_have_count(0)
 
 
+def test_keys_work_at_once_and_a_reload_keeps_the_view(browser, tmp_path):
+    run = capture_case("attention_scores_overflow")
+    with visit(browser, report(run, tmp_path)) as page:
+        viewer = viewer_of(page)
+        page.keyboard.press("ArrowDown")
+        expect(viewer.locator(".box.selected b")).to_have_text("mul")
+        for key, view in (("3", "decomposition"), ("5", "table")):
+            page.keyboard.press(key)
+            expect(viewer.locator(f"[data-view={view}]")).to_have_attribute("aria-selected", "true")
+        viewer.get_by_label("Search").fill("mul")
+        page.reload()
+        expect(viewer_of(page).locator(".table .row.here")).to_contain_text("aten.mul")
+        expect(viewer.get_by_label("Search")).to_have_value("mul")
+
+        report(ax.capture(lambda x: x, torch.ones(2)), tmp_path)  # Another report in the same place starts afresh.
+        page.reload()
+        expect(viewer_of(page).locator("[data-view=graph]")).to_have_attribute("aria-selected", "true")
+        expect(viewer.locator(".verdict")).to_contain_text("No op ran")
+
+
 def test_dark_and_700_pixels_wide(browser, demo):
     with visit(browser, demo[1], width=700, color_scheme="dark") as page:
         viewer = viewer_of(page)

@@ -1,14 +1,15 @@
 // The explorer. `model` is a widget's model, or the report's stand-in for one. STYLE comes from assets.py.
 import { annotate, library } from "./data.js";
 import { detailsPanel } from "./details.js";
-import { classes, h, refill } from "./dom.js";
+import { amend, classes, h, keepFocus, refill } from "./dom.js";
 import { verdict } from "./findings.js";
 import { flowView } from "./flow.js";
 import { graphView } from "./graph.js";
 import { headerOf, statusOf } from "./header.js";
+import { kernelOf } from "./kernel.js";
 import { counterparts } from "./links.js";
 import { remarks } from "./remarks.js";
-import { resultView } from "./result.js";
+import { resultOf, resultView } from "./result.js";
 import { sourceView } from "./source.js";
 import { tableView } from "./table.js";
 import { treesView } from "./trees.js";
@@ -16,38 +17,49 @@ import { treesView } from "./trees.js";
 // A view gives its `element`, `refresh()` for a new selection, and perhaps `resize()`. Both may be async.
 const VIEWS = { graph: graphView, flow: flowView, decomposition: treesView, source: sourceView, table: tableView, result: resultView };
 const SIDE_PANEL_FROM = 1120; // In a narrower window the details are a drawer below the picture.
+const TRAITS = ["stage", "view", "selected", "_result"];
+
+/** What outlives a reload of the page. A sandboxed frame has none. */
+function store() {
+  try {
+    return sessionStorage;
+  } catch {
+    return null;
+  }
+}
 
 export function render({ model, el }) {
-  const parts = library(model);
+  const kernel = model.send && kernelOf(model, drawControls);
+  const parts = library(model, kernel);
   const top = h("header", {});
   const status = h("div", { class: "status", role: "status" });
   const main = h("main", {});
   const panel = h("aside", { "aria-label": "Details" });
   const frame = h("div", { tabindex: -1, onkeydown: shortcut }, top, status, h("div", { class: "below" }, main, panel));
-  const { fill, verdict: standIn } = model.get("_head");
+  const { fill, name: ownName } = model.get("_head");
   const size = fill ? "height:100%" : "height:780px;min-height:360px;resize:vertical;overflow:hidden";
   const host = h("div", { class: "ampexplore", style: `width:100%;${size}`, "data-lm-suppress-shortcuts": "true" });
   host.attachShadow({ mode: "open" }).append(h("style", {}, STYLE), frame);
-  el.append(host, standIn ? h("style", {}, `.${standIn} { display: none; }`) : "");
+  el.append(host, kernel ? h("style", {}, `.${ownName} { display: none; }`) : "");
   Object.assign(el.style, { flex: "1 1 auto", minWidth: "0" }); // To share the width of an HBox.
 
   let view = null;
   let shown = [];
   let turn = 0;
-  let greeted = null;
+  let { greeted, pass, wishes, traits } = JSON.parse(store()?.getItem(ownName) ?? "{}");
+  if (!kernel) for (const [name, value] of Object.entries(traits ?? {})) model.set(name, value); // A kernel keeps them itself.
 
   const app = {
     head: model.get("_head"),
     node: undefined, // The selected node, or its counterpart in the stage on show.
-    wishes: { query: "", filter: "", paint: "dtype", everyOp: false, plane: false, listing: false, dark: undefined },
+    wishes: { query: "", filter: "", paint: "dtype", everyOp: false, plane: false, listing: false, dark: undefined, ...wishes },
     get: (name) => model.get(name),
     load: parts.load,
-    send: model.send && ((message) => model.send(message)),
-    kernel: () => model.widget_manager?.kernel, // JupyterLab and Notebook have one.
+    kernel,
     stageOf: (id) => app.head.stages.find(({ prefix }) => prefix === id[0])?.name,
     set(changes) {
       for (const [name, value] of Object.entries(changes)) model.set(name, value);
-      model.save_changes();
+      if (kernel && !kernel.isGone) model.save_changes();
       update();
     },
     select(id) {
@@ -96,7 +108,7 @@ export function render({ model, el }) {
     if (model.get("_head").edition !== app.head.edition) parts.forget();
     app.head = model.get("_head");
     const name = model.get("stage");
-    refill(top, headerOf(app));
+    drawControls();
     if (shown[0]?.name !== name) say("Loading this stage…", "waiting");
     const stage = await parts.load(`stage/${name}`);
     if (!isCurrent() || greet(stage)) return;
@@ -104,17 +116,19 @@ export function render({ model, el }) {
     if (!isCurrent()) return;
     app.node = node;
     annotate(stage, app.head);
+    if (pass) [stage.pass, pass] = [stage.passes.find((one) => one.name === pass), null];
     refill(panel, detailsPanel(stage, app));
     panel.className = node || app.wishes.listing ? "" : "unused";
     if (panel.dataset.about !== String(node?.id)) panel.scrollTop = 0;
     panel.dataset.about = node?.id;
     const wanted = [stage, model.get("view"), app.head, model.get("_result")];
     if (wanted.some((item, at) => item !== shown[at])) {
-      const hadFocus = main.matches(":focus-within");
+      const hadFocus = main.matches(":focus-within") || frame.matches(":focus");
       shown = wanted;
-      view = stage.passes.length ? VIEWS[model.get("view")](stage, app) : null;
-      main.replaceChildren(...[verdict(stage, app), remarks(stage, app), view?.element].filter(Boolean));
-      if (hadFocus) (main.querySelector(".scroller") ?? frame).focus({ preventScroll: true });
+      const isOfCapture = model.get("view") === "result" && resultOf(app) !== "Accuracy"; // It needs no stage.
+      view = stage.passes.length || isOfCapture ? VIEWS[model.get("view")](stage, app) : null;
+      main.replaceChildren(...[verdict(stage, app), !isOfCapture && remarks(stage, app), view?.element].filter(Boolean));
+      if (hadFocus) main.querySelector(".scroller")?.focus({ preventScroll: true });
     }
     await view?.refresh();
     if (isCurrent()) host.setAttribute("data-ready", name);
@@ -152,16 +166,21 @@ export function render({ model, el }) {
     frame.className = classes("app", app.dark && "dark", host.clientWidth < SIDE_PANEL_FROM && "narrow", fill && "fill");
   }
 
-  const drawStatus = () => {
-    refill(status, statusOf(app));
-    refill(top, headerOf(app));
-  };
-  const listeners = [
-    ...["stage", "view", "selected", "_head", "_result"].map((trait) => [`change:${trait}`, update]),
-    ...["_progress", "_trouble"].map((trait) => [`change:${trait}`, drawStatus]),
-    ["msg:custom", parts.receive],
-  ];
-  for (const [event, listener] of listeners) model.on(event, listener);
+  function drawControls() {
+    amend(top, headerOf(app));
+    amend(status, statusOf(app));
+  }
+
+  function remember() {
+    const all = Object.fromEntries(TRAITS.map((name) => [name, model.get(name)]));
+    store()?.setItem(ownName, JSON.stringify({ greeted, pass: shown[0]?.pass?.name, wishes: app.wishes, traits: all }));
+  }
+
+  const changes = [...TRAITS, "_head"].map((trait) => `change:${trait}`);
+  for (const event of changes) model.on(event, update);
+  addEventListener("pagehide", remember);
+  keepFocus(frame);
+  if (fill && window.parent === window) frame.focus(); // A report that is a page of its own begins with the keyboard.
   const resizing = new ResizeObserver(() => requestAnimationFrame(() => {
     fit();
     view?.resize?.();
@@ -171,10 +190,12 @@ export function render({ model, el }) {
   theming.observe(document.body, { attributeFilter: ["data-jp-theme-light", "data-vscode-theme-kind"] });
   darkSystem.addEventListener("change", fit);
   fit();
-  drawStatus();
+  drawControls();
   update();
   return () => {
-    for (const [event, listener] of listeners) model.off(event, listener);
+    for (const event of changes) model.off(event, update);
+    removeEventListener("pagehide", remember);
+    kernel?.leave();
     resizing.disconnect();
     theming.disconnect();
     darkSystem.removeEventListener("change", fit);

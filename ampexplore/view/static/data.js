@@ -1,14 +1,9 @@
 // Fetches the parts of a capture (see payload.py), and indexes a stage.
 
 /** A part comes from the page if it is there, and else from the kernel. */
-export function library(model) {
+export function library(model, kernel) {
   const parts = new Map();
-  const awaited = new Map();
-  const ask = (key) => new Promise((resolve, reject) => {
-    if (!model.send) return reject(new Error("This was left out of the report. The explorer in a notebook can show it."));
-    awaited.set(key, { resolve, reject });
-    model.send({ key });
-  });
+  const ask = (key) => kernel?.ask(key) ?? Promise.reject(new Error("This was left out of the report. The explorer in a notebook can show it."));
   return {
     load(key) {
       if (!parts.has(key)) {
@@ -17,11 +12,6 @@ export function library(model) {
         part.catch(() => parts.delete(key));
       }
       return parts.get(key);
-    },
-    receive({ key, pack, error }) {
-      if (error) awaited.get(key)?.reject(new Error(error));
-      else awaited.get(key)?.resolve(pack);
-      awaited.delete(key);
     },
     forget: () => parts.clear(),
   };

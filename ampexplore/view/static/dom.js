@@ -69,7 +69,40 @@ const FOCUSABLE = "button, select, input, summary, [tabindex]";
 export function refill(parent, ...children) {
   const at = [...parent.querySelectorAll(FOCUSABLE)].indexOf(parent.getRootNode().activeElement);
   parent.replaceChildren(...children.flat(3).filter(Boolean));
-  if (at >= 0) (parent.querySelectorAll(FOCUSABLE)[at] ?? parent.closest("[tabindex]"))?.focus({ preventScroll: true });
+  parent.querySelectorAll(FOCUSABLE)[at]?.focus({ preventScroll: true });
+}
+
+/**
+ * Like `refill`, but what looks the same stays, since a click is lost if its button goes between press and release.
+ * So the listeners of an element may depend only on its text and attributes.
+ */
+export function amend(parent, ...children) {
+  const [old, fresh] = [[...parent.childNodes], children.flat(3).filter(Boolean)];
+  old.slice(fresh.length).forEach((node) => node.remove());
+  fresh.forEach((node, at) => {
+    if (!old[at]) parent.append(node);
+    else if (old[at].nodeName !== node.nodeName || node.nodeType === Node.TEXT_NODE) old[at].replaceWith(node);
+    else if (old[at].isEqualNode(node)) return;
+    else if (!node.matches("button, select") && old[at].cloneNode().isEqualNode(node.cloneNode())) amend(old[at], ...node.childNodes);
+    else {
+      const hadFocus = old[at].matches(":focus");
+      old[at].replaceWith(node);
+      if (hadFocus) node.focus({ preventScroll: true });
+    }
+  });
+}
+
+/** When the focused element is removed or disabled, the keyboard stays in `frame`: in JupyterLab, "d d" deletes a cell. */
+export function keepFocus(frame) {
+  let focused = null;
+  const isLost = (element) => !element.isConnected || element.matches(":disabled");
+  frame.addEventListener("focusin", (event) => { focused = event.target; });
+  frame.addEventListener("focusout", ({ target }) => setTimeout(() => {
+    if (focused === target && frame.getRootNode().activeElement !== target) focused = null;
+  }));
+  new MutationObserver(() => {
+    if (focused && isLost(focused)) frame.focus({ preventScroll: true });
+  }).observe(frame, { childList: true, subtree: true });
 }
 
 /** `options` are [value, text, disabled]. */
@@ -94,6 +127,24 @@ export function download(name, type, text) {
   const href = URL.createObjectURL(new Blob([text], { type }));
   h("a", { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+/** A button for the top of a block of code. */
+export function copyButton(text) {
+  async function onclick({ currentTarget: button }) {
+    const put = (event) => {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+      event.stopPropagation();
+    };
+    // `navigator.clipboard` is missing on a plain HTTP server, and refuses within a frame.
+    addEventListener("copy", put, true);
+    const isDone = document.execCommand("copy") || await navigator.clipboard?.writeText(text).then(() => true, () => false);
+    removeEventListener("copy", put, true);
+    button.textContent = isDone ? "Copied" : "Not copied";
+    setTimeout(() => { button.textContent = "Copy"; }, 2000);
+  }
+  return h("button", { class: "action copy", onclick }, "Copy");
 }
 
 /** Text that may wrap wherever `places` matches, so that it need not break within a word. */

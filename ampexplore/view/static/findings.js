@@ -1,5 +1,5 @@
 // What is wrong: the verdict above every view, a card for each finding, and the badges that refer to them.
-import { breakable, classes, h, plural } from "./dom.js";
+import { breakable, classes, copyButton, h, plural } from "./dom.js";
 
 const AFTER_BRACKET = /(?<=\()/;
 
@@ -28,7 +28,7 @@ export function findingCard(finding, app) {
       h("p", { class: "muted" }, where),
       finding.rest && h("p", {}, prose(finding.rest)),
       finding.fix && h("p", {}, h("b", {}, `${finding.heading} `), prose(finding.fix)),
-      finding.code && h("pre", { class: "code" }, breakable(finding.code, AFTER_BRACKET)),
+      finding.code && [copyButton(finding.code), h("pre", { class: "code" }, breakable(finding.code, AFTER_BRACKET))],
       finding.confirmed && h("p", {}, h("b", {}, "Confirmed: "), finding.confirmed)));
 }
 
@@ -49,7 +49,8 @@ export function verdict(stage, app) {
       h("div", { class: "says" }, h("b", {}, prose(first.title)), " ", h("span", { class: "muted" }, first.place)),
       h("div", { class: "ways" }, show(first.nodes[0]), all));
   }
+  if (stage.name === "eager" && !stage.passes.length) return h("div", { class: "verdict" }, h("b", {}, "No op ran, so nothing was checked"), all);
   const limits = unchecked.length > 0 && h("button", { class: "reference muted", onclick: app.listFindings }, "What was not checked");
   return h("div", { class: "verdict clean" },
-    h("div", { class: "says" }, h("b", {}, "✓ No errors or warnings"), limits && " · ", limits), h("div", { class: "ways" }, all));
+    h("div", { class: "says" }, h("b", {}, "✓ No errors or warnings", app.head.isDiagnosed && ", after a diagnosis"), limits && " · ", limits), h("div", { class: "ways" }, all));
 }

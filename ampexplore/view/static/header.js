@@ -1,5 +1,7 @@
 // The tabs of views and stages and, where there is a kernel, the controls that run the code again.
 import { h, menu, titled } from "./dom.js";
+import { GONE } from "./kernel.js";
+import { resultOf } from "./result.js";
 
 const VIEW_TITLES = { graph: "Graph", flow: "Dtype flow", decomposition: "Decomposition", source: "Source", table: "Table" };
 const WORKS = {
@@ -9,23 +11,31 @@ const WORKS = {
   compare: "Compare with the capture before the last change of a setting",
 };
 
+/** The second click of a double click does nothing. */
+const once = (action) => (event) => event.detail < 2 && action();
+
 export function headerOf(app) {
-  const { head } = app;
+  const { head, kernel } = app;
   const tab = (trait, name, title) => h("button", {
     role: "tab", "aria-selected": String(app.get(trait) === name), [`data-${trait}`]: name, onclick: () => app.set({ [trait]: name }),
   }, title);
-  const views = Object.entries({ ...VIEW_TITLES, result: app.get("_result")?.title }).filter(([, title]) => title);
-  const choice = ([name, value, options]) => menu(titled(name), value, options, (picked) => app.send({ work: "change", settings: { [name]: picked } }));
+  const resultTab = (name) => h("button", {
+    role: "tab", "aria-selected": String(app.get("view") === "result" && resultOf(app) === name), "data-view": "result",
+    onclick: () => app.set({ view: "result", _result: name }),
+  }, name);
+  const views = [Object.entries(VIEW_TITLES).map(([name, title]) => tab("view", name, title)), Object.keys(head.results).map(resultTab)];
+  // Choosing disables the controls, and so redraws the menu with the setting of the results on show.
+  const choice = ([name, value, options]) => menu(titled(name), value, options, (picked) => kernel.work("change", { [name]: picked }));
   const start = (work) => {
     if (work === "diagnose") app.listFindings();
-    app.send({ work });
+    kernel.work(work);
   };
-  const button = (work) => h("button", { class: "action", title: WORKS[work], onclick: () => start(work) }, titled(work));
-  const controls = (items, draw) => items?.length > 0 && h("fieldset", { class: "controls", disabled: Boolean(app.get("_progress")) && "" }, items.map(draw));
+  const button = (work) => h("button", { class: "action", title: WORKS[work], onclick: once(() => start(work)) }, titled(work));
+  const controls = (items, draw) => items?.length > 0 && h("fieldset", { class: "controls", disabled: (kernel.isGone || kernel.isBusy()) && "" }, items.map(draw));
   return [
     h("div", { class: "line" },
       h("b", { class: "brand" }, "ampexplore"),
-      !head.alone && h("nav", { class: "tabs", role: "tablist", "aria-label": "View" }, views.map(([name, title]) => tab("view", name, title))),
+      !head.alone && h("nav", { class: "tabs", role: "tablist", "aria-label": "View" }, views),
       h("span", { class: "about muted", title: `${head.title} · ${head.settings} · torch ${head.torch}` },
         h("span", { class: "name" }, head.title), !head.choices?.length && ` · ${head.settings}`),
       controls(head.choices, choice),
@@ -36,11 +46,15 @@ export function headerOf(app) {
   ];
 }
 
-/** A working kernel reads no message, so it is interrupted. Work that still waits behind a cell is called off. */
-export function statusOf(app) {
-  const [progress, trouble] = [app.get("_progress"), app.get("_trouble")];
-  const button = (text, onclick) => h("button", { class: "action", onclick }, text);
-  if (!progress) return trouble && [h("span", { class: "alarm" }, trouble), button("Dismiss", () => app.set({ _trouble: "" }))];
-  const stop = progress === app.head.waiting ? () => app.send({ stop: true }) : app.kernel() && (() => app.kernel().interrupt());
-  return [h("span", { class: "waiting" }, `${progress}…`), stop ? button("Stop", stop) : h("span", { class: "muted" }, "Interrupt the kernel to stop")];
+export function statusOf({ kernel, get }) {
+  if (!kernel) return null;
+  if (kernel.isGone) return h("span", {}, GONE);
+  const { notice } = kernel;
+  const progress = get("_progress");
+  const button = (text, action) => h("button", { class: "action", onclick: once(action) }, text);
+  if (!progress && !kernel.isAwaited()) return notice && [h("span", { class: notice.isAlarm && "alarm" }, notice.text), button("Dismiss", kernel.dismiss)];
+  return [
+    h("span", { class: "waiting" }, `${progress || "Waiting for the kernel to be free"}…`),
+    progress && !kernel.canInterrupt ? h("span", { class: "muted" }, "Interrupt the kernel to stop") : button("Stop", kernel.stop),
+  ];
 }

@@ -7,6 +7,5 @@ render({
     get: (name) => state[name],
     set: (name, value) => { state[name] = value; },
     on: () => {},
-    save_changes: () => {},
   },
 });

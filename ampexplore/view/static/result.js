@@ -1,13 +1,22 @@
-// What the kernel's last piece of work gave: the call sites by their share of the error, or Python's own HTML.
-import { h, heading, number, percent, pill, plural } from "./dom.js";
+// What Accuracy, Repair and Compare gave: the call sites by their share of the error, or Python's own HTML.
+import { copyButton, h, heading, number, percent, pill, plural } from "./dom.js";
 import { virtualList } from "./list.js";
 
+/** The name of the result that the view shows. */
+export function resultOf(app) {
+  const names = Object.keys(app.head.results);
+  return names.find((name) => name === app.get("_result")) ?? names.at(-1);
+}
+
 export function resultView(stage, app) {
-  const { html, title } = app.get("_result") ?? {};
-  if (title === "Accuracy") return accuracyView(stage, app);
+  const { html, warning } = app.head.results[resultOf(app)] ?? {};
+  if (resultOf(app) === "Accuracy") return accuracyView(stage, app);
   const element = h("div", { class: "scroller result", tabindex: 0 }, "Accuracy, Repair and Compare show their results here.");
-  // The one place that takes markup. It is ampexplore's own, with users' text escaped, and gets a root of its own.
-  if (html) element.attachShadow({ mode: "open" }).innerHTML = html;
+  // The one place that takes markup. It is ampexplore's own, with users' text escaped.
+  if (html) element.innerHTML = html;
+  if (warning) element.prepend(h("p", { class: "alarm" }, h("b", {}, warning)));
+  for (const fold of element.querySelectorAll("details:has(pre)")) fold.open = true;
+  for (const code of element.querySelectorAll("pre")) code.before(copyButton(code.textContent));
   return { element, refresh() {} };
 }
 

@@ -5,7 +5,7 @@ import { h, menu, refill } from "./dom.js";
 const MOST_PINNED = 4;
 
 export function treesView(stage, app) {
-  const holder = h("div", { class: "scroller trees" });
+  const holder = h("div", { class: "scroller trees", tabindex: 0 });
   const tools = h("div", { class: "tools controls" });
   const kindOf = (call) => `${call.label} → ${stage.dtypes[call.dtype]?.short ?? "no tensor"}`;
   const kinds = new Map();
@@ -15,7 +15,8 @@ export function treesView(stage, app) {
 
   async function entry(call) {
     const { id } = call.main;
-    const { trees, treeOf } = await app.load(app.send ? `trees/${id}` : "trees").catch(() => ({ trees: [], treeOf: {} }));
+    const { trees, treeOf, trouble } = await app.load(app.kernel ? `trees/${id}` : "trees").catch((error) => ({ trouble: error.message }));
+    if (trouble) return { trouble: `${call.label} was not decomposed. ${trouble}` };
     // A tree begins with the forward call, and a custom backward has other lines.
     const written = call.main.phase === "backward" ? stage.byId.get(call.main.forward) : call.main;
     const code = stage.sites[written?.site]?.code;
@@ -36,8 +37,9 @@ export function treesView(stage, app) {
     const known = entries.filter(({ tree }) => tree);
     const drawing = h("div", {});
     if (known.length) drawDecomposition(drawing, known);
-    const lacks = !known.length || entries.some(({ tree, selected }) => selected && !tree);
-    refill(holder, lacks && h("p", { class: "nothing" }, `No decomposition could be made of ${node?.row?.label ?? "these calls"}.`), drawing);
+    const troubles = entries.map(({ trouble }) => trouble && h("p", { class: "nothing alarm" }, trouble)).filter(Boolean);
+    const lacks = !(known.length || troubles.length) || entries.some(({ tree, selected }) => selected && !tree);
+    refill(holder, troubles, lacks && h("p", { class: "nothing" }, `No decomposition could be made of ${node?.row?.label ?? "these calls"}.`), drawing);
   }
 
   return { element: h("div", { class: "view" }, holder, tools), refresh };

@@ -1,0 +1,171 @@
+"""The explorer's controls in one JupyterLab, whose page and kernel the tests share."""
+
+import pytest
+from lab import evaluate, running_notebook, start_cell
+from pages import copied, pick_stage, press, viewer_of
+from playwright.sync_api import expect
+
+SETUP = """
+%load_ext ampexplore
+import os, time, torch, ampexplore as ax
+from ampexplore import progress
+
+class Scores(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.proj = torch.nn.Linear(4, 4, bias=False)
+        torch.nn.init.eye_(self.proj.weight)
+
+    def forward(self, x):
+        q = self.proj(x)
+        return (q @ q.T).softmax(-1)  # between $5 and $6
+
+def wait_while(path):
+    with progress.shown("Waiting") as report:
+        while os.path.exists(path):
+            report(str(time.time()))
+            time.sleep(0.03)
+
+runs = []
+def counted(x):
+    runs.append(1)
+    if os.path.exists("slow"):
+        wait_while("slow")
+    return x @ x
+
+x = torch.full((4, 4), 200.0)
+"""
+KERNEL = "window.jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("lab")
+
+
+@pytest.fixture(scope="module")
+def page(browser, folder):
+    with running_notebook(browser, folder, SETUP, "") as page:
+        yield page
+
+
+def shown(page, source):
+    start_cell(page, source)
+    viewer = viewer_of(page)
+    viewer.scroll_into_view_if_needed()
+    return viewer
+
+
+def overflowing(page):
+    capture = "run = ax.capture(net, x, dtype='fp16', mode='no_grad')"
+    return shown(page, f"net = Scores()\n{capture}\nexplorer = run.explore()\nexplorer")
+
+
+def test_stop_answers_a_slow_click_while_progress_is_shown(page, folder):
+    viewer = shown(page, "ax.capture(counted, x)")
+    status = viewer.get_by_role("status")
+    for _ in range(3):
+        (folder / "slow").touch()
+        press(viewer, "Diagnose")
+        expect(status).to_contain_text("Waiting: ")
+        viewer.locator("[data-view=source]").click(delay=200)
+        expect(viewer.locator(".listing")).to_be_visible()
+        press(viewer, "Stop")
+        expect(status).to_contain_text("Stopped.")
+        (folder / "slow").unlink()
+        viewer.locator("[data-view=graph]").click(delay=120)
+    press(viewer, "Diagnose")
+    expect(status).to_contain_text("The diagnosis has ended. No errors or warnings")
+    expect(viewer.locator(".verdict")).to_contain_text("after a diagnosis")
+
+
+def test_a_double_click_starts_the_work_once(page):
+    viewer = shown(page, "explorer = ax.capture(counted, x, dtype='fp16').explore()\nruns.clear()\nexplorer")
+    viewer.get_by_role("button", name="Repair").dblclick(delay=30)
+    expect(viewer.locator(".scroller.result")).to_contain_text("Keep 1 call site")
+    assert evaluate(page, "len(runs) - explorer.result.runs") == "0"
+
+
+@pytest.mark.parametrize("subshells", ["disabled", "perCommTarget"])
+def test_work_behind_a_cell_says_so_and_can_be_called_off(page, folder, subshells):
+    page.evaluate(f"() => {{ {KERNEL}.commsOverSubshells = '{subshells}'; }}")
+    viewer = shown(page, "run = ax.capture(counted, x)\nruns.clear()\nrun")
+    (folder / "cell").touch()
+    page.evaluate(f'() => {{ {KERNEL}.requestExecute({{ code: \'wait_while("cell"); runs.append("cell")\' }}); }}')
+    page.wait_for_function(f"{KERNEL}.status === 'busy'")
+    press(viewer, "Accuracy")
+    expect(viewer.get_by_role("status")).to_contain_text("Waiting for the kernel")
+    expect(viewer.get_by_role("button", name="Repair")).to_be_disabled()
+    press(viewer, "Stop")
+    expect(viewer.get_by_role("status")).to_contain_text("Stopped.")
+    (folder / "cell").unlink()
+    assert evaluate(page, "runs") == "['cell']"
+    press(viewer, "Accuracy")
+    expect(viewer.locator(".row", has_text="matmul")).to_be_visible()
+
+
+def test_the_keyboard_stays_in_the_explorer(page):
+    viewer = overflowing(page)
+    viewer.locator(".box", has_text="softmax").click(delay=120)
+    page.keyboard.press("3")
+    expect(viewer.locator(".dc-grid").first).to_be_visible()
+    page.keyboard.type("dd")
+    press(viewer, "Diagnose")  # It is disabled while it has the focus.
+    page.keyboard.type("dd")
+    press(viewer, "Dismiss")  # And this one goes.
+    page.keyboard.type("dd4")
+    expect(viewer.locator(".listing")).to_be_visible()
+    expect(page.locator(".jp-Cell")).to_have_count(2)
+
+
+def test_a_repair_stays_and_shows_on_an_empty_stage(page):
+    hidden = "net = Scores()\nnet.forward = torch.compiler.disable(net.forward)"
+    viewer = shown(page, f"{hidden}\nax.capture(lambda x: net(x), x, dtype='fp16', mode='no_grad')")
+    pick_stage(viewer, "dynamo", 120_000)
+    expect(viewer.locator(".box")).to_have_count(0)
+    press(viewer, "Repair")
+    expect(viewer.locator(".scroller.result pre").last).to_be_visible()
+    press(viewer, "Accuracy")
+    expect(viewer.locator(".row", has_text="matmul")).to_be_visible()
+    viewer.get_by_role("tab", name="Repair").click(delay=120)
+    code = viewer.locator(".scroller.result pre").first
+    assert copied(viewer.locator(".scroller.result")) == code.text_content()
+
+
+def test_compare_warns_only_if_the_model_has_changed(page):
+    viewer = overflowing(page)
+    for dtype, has_changed in (("bfloat16", False), ("float16", True)):
+        if has_changed:
+            evaluate(page, "net.proj.weight.data.mul_(2)")
+        viewer.get_by_label("Dtype", exact=True).select_option(dtype)
+        press(viewer, "Compare")
+        expect(viewer.locator(".scroller.result")).to_contain_text("against")
+        expect(viewer.get_by_text("proj.weight has changed between the two captures")).to_have_count(int(has_changed))
+
+
+def test_other_outputs_keep_their_dollars_and_a_later_cell_reaches_the_explorer(page):
+    captures = "run, other = (ax.capture(net, x, dtype=dtype, mode='no_grad') for dtype in ('fp16', 'bf16'))"
+    viewer = shown(page, f"net = Scores()\n{captures}\ndisplay(ax.diff(run, other))\nrun")
+    page.evaluate(f"() => {KERNEL}.requestExecute({{ code: 'run.diagnose()' }}).done")
+    expect(viewer.locator("aside")).to_contain_text("Confirmed")
+    expect(page.locator(".jp-RenderedHTML", has_text="against").first).to_contain_text("between $5 and $6")
+
+
+def test_the_decomposition_says_what_went_wrong(page):
+    viewer = overflowing(page)
+    evaluate(page, "setattr(run, 'decompose', lambda id: 1 / 0)")
+    viewer.locator("[data-view=decomposition]").click(delay=120)
+    expect(viewer.locator(".trees")).to_contain_text("matmul was not decomposed. ZeroDivisionError")
+
+
+def test_the_controls_end_with_the_kernel(page):
+    """The last test of this file, since it ends the shared kernel."""
+    viewer = overflowing(page)
+    page.evaluate(f"() => {KERNEL}.restart()")
+    expect(viewer.get_by_role("status")).to_contain_text("has gone")
+    expect(viewer.get_by_label("Dtype", exact=True)).to_be_disabled()
+    expect(viewer.get_by_role("button", name="Repair")).to_be_disabled()
+    viewer.locator("[data-view=decomposition]").click(delay=120)
+    expect(viewer.locator(".trees")).to_contain_text("has gone")
+    viewer.locator("[data-view=graph]").click(delay=120)
+    expect(viewer.locator(".box.selected")).to_contain_text("matmul")
