@@ -152,7 +152,7 @@ def _about_outputs(accuracy: Accuracy, recording: Recording, facts: Facts) -> It
     over = [found for found in accuracy.sites if found.headroom is not None and found.headroom < 1]
     if over:
         first = over[0]
-        more = f". In all, {len(over)} sites have a headroom below 1" if over[1:] else ""
+        more = f". In all, {len(over)} sites have a headroom_ratio below 1" if over[1:] else ""
         yield f"{describe(first.site, recording)} reaches {first.max_abs:,.6g}, more than {first.dtype} holds{more}."
     elif first_bad := next((found for found in accuracy.sites if found.local_error == math.inf), None):
         yield f"{describe(first_bad.site, recording)} gives inf or NaN where float32, on the same inputs, does not."

@@ -77,12 +77,13 @@ class Guard:
         return self._watcher.bad_step
 
     def headroom(self) -> pd.DataFrame:
-        """One row per sampled step and module: `max_abs`, and `headroom`, the doublings left before overflow."""
+        """One row per sampled step and module: `max_abs`, and `headroom_bits`, the doublings left before overflow."""
         import pandas as pd
 
         if self._watcher.headroom_every is None:
             raise RuntimeError("No headroom was sampled. Ask for it with ax.watch(..., headroom_every=100).")
-        return pd.DataFrame(self._watcher.samples, columns=list(headroom.Sample._fields))
+        table = pd.DataFrame(self._watcher.samples, columns=list(headroom.Sample._fields))
+        return table.assign(headroom_ratio=2.0**table.headroom, headroom_bits=table.headroom)
 
     def plot(self) -> Plot:
         """Headroom over the steps, one line a module."""

@@ -6,8 +6,11 @@ import math
 from collections.abc import Iterator
 from html import escape
 
+from ..analysis import checks
 from ..analysis.accuracy import about_leak, line_of
+from ..analysis.checks import compiler
 from ..analysis.words import count
+from ..model.finding import Finding
 from ..model.recording import Recording
 from ..model.repair import Errors, Result, SavedRepair
 from .wording import NO_MATH, wrapped
@@ -15,6 +18,7 @@ from .wording import NO_MATH, wrapped
 Row = tuple[str, str, str, str]
 
 _MOST_ROWS = 30
+_MOST_ALARMS = 3
 _CELL = "text-align:left;padding:2px 16px 2px 0"
 
 
@@ -36,6 +40,8 @@ def headline(result: Result) -> str:
 def notes(result: Result, recording: Recording) -> Iterator[str]:
     if result.ending == "float32 is bad":
         return
+    if result.ending == "healthy":
+        yield from _beside_alarms(result, recording)
     gradients = "" if result.before.grad_error is None else f" and {result.bounds.grad_error:.2g} for gradients"
     made_up = ", whose loss is made up" if gradients and recording.made_up_loss else ""
     yield (
@@ -73,6 +79,36 @@ def notes(result: Result, recording: Recording) -> Iterator[str]:
             yield f"{alternative.change} is a simpler cure, with no site in float32: {state}."
         else:
             yield f"{alternative.change} alone is no cure: {state}."
+
+
+def _beside_alarms(result: Result, recording: Recording) -> Iterator[str]:
+    """Why a step can need no repair, and have a warning or an error all the same."""
+    alarms = [finding for finding in checks.findings(recording) if finding.severity != "note"]
+    for finding in alarms[:_MOST_ALARMS]:
+        place = "".join(f" at {recording.place(site)}" for site in finding.sites[:1])
+        reason = _why_not_repaired(finding, result, recording)
+        yield f"The {finding.severity} `{finding.check}`{place} still stands: {reason}. See the fix in `findings`."
+    if alarms[_MOST_ALARMS:]:
+        yield f"So do {len(alarms) - _MOST_ALARMS} more of the findings."
+    if not alarms and recording.diagnosis is None:
+        yield "Only this step's outputs and gradients were compared. diagnose() also checks what they do not show."
+
+
+def _why_not_repaired(finding: Finding, result: Result, recording: Recording) -> str:
+    mixed = recording.diagnosis and recording.diagnosis.mixed
+    if finding.check in compiler.CHECKS:
+        return "it is about the compiled code, and repair() runs the code uncompiled"
+    if finding.phase == "optimizer":
+        return "it is about the optimizer's step, and repair() compares only outputs and gradients"
+    if mixed and (mixed.output_error or 0) > result.bounds.rel_error:
+        return (
+            f"`{mixed.output}` alone is off by {mixed.output_error:.2g}, and repair() judges all outputs together. "
+            "To repair that one, capture code that returns only it"
+        )
+    return (
+        "what it describes leaves this step's outputs and gradients within the tolerance, but may harm other inputs, "
+        "later steps or state that the code does not return"
+    )
 
 
 def _state(errors: Errors) -> str:

@@ -277,6 +277,7 @@ def test_headroom_is_in_doublings_and_overlooks_masks(mask):
     guard(torch.tensor([65504 / 2**8, 1], dtype=torch.float16, requires_grad=True))
     (row,) = guard.headroom().itertuples()
     assert (row.module, row.dtype, row.headroom) == ("<b>&", "float16", 8)
+    assert (row.headroom_bits, row.headroom_ratio) == (8, 256)
     assert "<b>&" in "".join(ET.fromstring(guard.plot().svg).itertext())
 
 

@@ -245,6 +245,8 @@ def test_headroom_names_the_overflow_behind_the_first():
     x, w = torch.full((2, 4), 100.0), torch.full((4, 4), 200.0)
     table = ax.capture(twice, (x, w), dtype="fp16", mode="no_grad").accuracy()
     assert sorted(table[table.call == "matmul"].headroom) == pytest.approx([65504 / 128000, 65504 / 80000])
+    assert table.headroom_ratio.equals(table.headroom)
+    assert table.headroom_bits.min() == pytest.approx(math.log2(table.headroom.min()))
     assert table.iloc[0].line == line_of(twice, "first = ") and table.share.isna().all()
     assert table.attrs["rel_error"] == math.inf
 

@@ -388,6 +388,30 @@ def test_bfloat16_is_tried_in_the_users_own_region():
     assert fix.alternatives[0].rel_error == pytest.approx(expected, rel=1e-3) and len(fix.sites) == 2
 
 
+def test_nothing_to_repair_says_why_a_warning_stands():
+    layer, x = nn.Linear(8, 8).bfloat16(), torch.randn(4, 8).bfloat16()
+    optimizer = torch.optim.SGD(layer.parameters(), lr=1e-6)
+
+    def step(x):
+        (loss := layer(x).float().square().mean()).backward()
+        optimizer.step()
+        return loss
+
+    run = ax.capture(step, x, autocast=False, dtype="bf16")
+    headline, reason, *_ = run.repair().notes
+    assert headline.startswith("Nothing to repair") and run.findings[0].severity == "warning"
+    assert f"`{run.findings[0].check}`" in reason and "compares only outputs and gradients" in reason
+
+
+def test_nothing_to_repair_says_when_a_large_output_hides_a_bad_one():
+    def step(x, t):
+        return x * 100, (t @ t.new_ones(1, 4)).float().sin()
+
+    run = ax.capture(step, (torch.randn(64, 64), torch.rand(4, 1) * 3000), dtype="bf16", mode="no_grad")
+    assert run.diagnose()[0].severity != "note" and not (fix := run.repair()).sites
+    assert "`output[1]` alone is off" in fix.notes[1]
+
+
 def test_says_when_float32_is_bad_too():
     fix = ax.capture(lambda x: (x @ x - 100).log(), torch.randn(4, 4), mode="no_grad").repair()
     assert not fix.ok and fix.sites == [] and fix.runs == 1
