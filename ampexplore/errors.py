@@ -11,6 +11,17 @@ class StaleCapture(RuntimeError):
     """The weights or inputs have changed since the capture, so running the code again would mislead."""
 
 
+class DoesNotRepeat(StaleCapture):
+    """Run again, the code does something else than it did in the capture."""
+
+    def __init__(self, difference: str) -> None:
+        super().__init__(
+            f"The step does not repeat, so it cannot be compared with another run. {difference} It may keep state in "
+            "Python, such as an iterator, a counter or a cache. Draw the batch outside the function, and pass such "
+            "state as an argument."
+        )
+
+
 class TorchTooDifferent(RuntimeError):
     """A feature rests on a private part of torch that the installed version lacks."""
 

@@ -283,7 +283,7 @@ class Capture:
             from ..trace.internals import frames
 
             for error in frames.causes(self.exception):
-                error.__traceback__ = None  # Its frames lead back to the caller's variables.
+                error.with_traceback(None)  # Its frames lead back to the caller's variables.
 
     def __repr__(self) -> str:
         if not self._captured.recording.stages:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import uuid
 from pathlib import Path
 
@@ -26,6 +27,8 @@ def write_whole(destination: Path, content: bytes) -> Path:
     draft = target.with_name(f".{uuid.uuid4().hex}.part")  # Ranks on several machines can share a pid.
     try:
         with draft.open("xb") as file:
+            if target.exists():  # Before the content, which the earlier file may have kept private.
+                shutil.copymode(target, draft)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

@@ -1,7 +1,8 @@
-"""Hooks on the calls that neither mode sees: those of modules and of compiled functions."""
+"""Hooks on the calls that neither mode sees: those of modules, of thread pools and of compiled functions."""
 
 from __future__ import annotations
 
+import threading
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -16,10 +17,14 @@ from .recorder import Recorder
 
 def hook_modules(stack: ExitStack, recorder: Recorder, modules: dict[Scope, nn.Module]) -> None:
     """Notes the module of each scope. Torch's hooks would miss the module's own, and stay open when it raises."""
+    home = threading.get_ident()
 
     @hook(stack, "torch.nn.Module.__call__")
     def call(call_module: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not recorder.is_active_here():
+        if torch.compiler.is_dynamo_compiling():
+            return call_module(module, *args, **kwargs)
+        if not recorder.is_active_here():
+            recorder.uses_threads |= threading.get_ident() != home and recorder.undo.knows(module)
             return call_module(module, *args, **kwargs)
         recorder.undo.keep(module)
         calls = recorder.calls
@@ -27,6 +32,13 @@ def hook_modules(stack: ExitStack, recorder: Recorder, modules: dict[Scope, nn.M
         if not recorder.unrecorded:
             modules[scope] = module
         return calls.in_module(scope, call_module, (module, *args), kwargs)
+
+
+def hook_thread_pools(stack: ExitStack, recorder: Recorder) -> None:
+    @hook(stack, "concurrent.futures.ThreadPoolExecutor.submit")
+    def submit(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+        recorder.uses_threads |= recorder.is_active_here()
+        return stock(*args, **kwargs)
 
 
 def hook_compiled(stack: ExitStack, recorder: Recorder, recording: Recording) -> None:

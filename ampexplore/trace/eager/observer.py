@@ -17,6 +17,7 @@ from ...model.recording import Recording
 from ..internals import dynamo_tables, frames, hook_points
 from ..internals.control_flow import compiling_for_torch
 from ..internals.dispatcher import unobserved
+from ..program.interrupts import CleanUp
 from ..program.program import Program
 from ..program.run import Outcome, Run
 from . import provisional
@@ -33,7 +34,7 @@ from .collectors.saved import SavedCollector
 from .collectors.scaler import ScalerCollector
 from .collectors.steps import StepCollector
 from .function_mode import CallMode
-from .module_hooks import hook_compiled, hook_modules
+from .module_hooks import hook_compiled, hook_modules, hook_thread_pools
 from .naming import name_everything
 from .optimizer_hooks import hook_optimizers, hook_scalers
 from .paths import path_notes
@@ -56,7 +57,7 @@ def trace_eager(program: Program, recording: Recording, *further: Callable[..., 
     with program.isolated() as isolation:
         run = Run(program, *isolation)
         observer = EagerObserver(run, recording, *further)
-        with ExitStack() as stack:
+        with CleanUp() as stack:
             observer.hook(stack)
             outcome = run.step(program.fn, program.settings.mode, observer)
         if outcome.exception and (refusal := frames.lacking_in_torch("capture()", outcome.exception)):
@@ -101,6 +102,7 @@ class EagerObserver:
         hook_points.replace(stack, "torch.overrides.has_torch_function", self._mode.has_other_overrides)
         compiling_for_torch(stack, self._mode.absent)
         hook_modules(stack, self._recorder, self._modules)
+        hook_thread_pools(stack, self._recorder)
         hook_compiled(stack, self._recorder, self._recording)
         hook_optimizers(stack, self._recorder)
         hook_scalers(stack, self._recorder)
@@ -137,6 +139,9 @@ class EagerObserver:
             self._recording.settings = replace(settings, dtype=dtype)
         if self._mode.initialised_lazy_module:
             stage.notes.append("A lazy module made its weights during this run, and keeps them.")
+        if recorder.uses_threads:
+            undone = "" if settings.recorded else ", and what they write into tensors is not undone"
+            stage.notes.append(f"The code hands work to another thread. Those ops are not recorded{undone}.")
         if self._recording.uses_compile and settings.recorded:
             stage.notes.append("Compiled functions ran uncompiled while they were recorded, so results may differ.")
         stage.notes += path_notes(stage)

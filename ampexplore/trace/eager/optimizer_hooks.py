@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from torch.optim import optimizer as optimizers
 
-from ..internals.hook_points import hook, hook_overrides
+from ..internals.hook_points import hook_overrides
 from ..internals.ops import Args, Kwargs
 from .collectors.base import ScalerMethod
 from .recorder import Recorder
@@ -43,12 +43,12 @@ def hook_optimizers(stack: ExitStack, recorder: Recorder) -> None:
     stack.callback(optimizers.register_optimizer_step_pre_hook(before_step).remove)
     stack.callback(optimizers.register_optimizer_step_post_hook(after_step).remove)
 
-    @hook(stack, "torch.optim.lr_scheduler.LRScheduler.step")
-    def advance(stock: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
+    def advance(stock: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
         if recorder.is_active_here():
             recorder.undo.keep(scheduler)
-            recorder.undo.keep(scheduler.optimizer)
-        stock(scheduler, *args, **kwargs)
+        return stock(scheduler, *args, **kwargs)
+
+    hook_overrides(stack, "torch.optim.lr_scheduler.LRScheduler.step", advance)
 
 
 def hook_scalers(stack: ExitStack, recorder: Recorder) -> None:

@@ -44,6 +44,7 @@ class Recorder(TransparentDispatchMode):
     - `cached_weights`: by the id of a cast that autocast may cache, its weight and that weight's version.
     - `returned`: after `finish`, the tensors in the code's output, by name.
     - `exposures`: the lines that handed a tensor's address to other code.
+    - `uses_threads`: the code has handed work to a thread, where no mode sees it.
     """
 
     def __init__(self, run: Run, with_function_mode: Callable[[], Any]) -> None:
@@ -60,6 +61,7 @@ class Recorder(TransparentDispatchMode):
         self.cached_weights: dict[str, tuple[Any, object]] = {}
         self.collectors: list[Collector] = []
         self.turned_off: dict[str, None] = {}
+        self.uses_threads = False
         self.unrecorded = self._unseen_work = 0
         self._entries = self.log.entries
         self._listeners: dict[Op, list[Listener]] = {}

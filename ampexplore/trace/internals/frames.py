@@ -100,7 +100,7 @@ def tidy_traceback(error: BaseException) -> None:
             file = old.tb_frame.f_code.co_filename
             if owner(file) != "ours" and not in_torch_file(file, *_MODE_PLUMBING):
                 entry = TracebackType(entry, old.tb_frame, old.tb_lasti, old.tb_lineno)
-        link.__traceback__ = entry
+        BaseException.with_traceback(link, entry)  # A frozen dataclass refuses an assignment.
 
 
 def causes(error: BaseException) -> list[BaseException]:

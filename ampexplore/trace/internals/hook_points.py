@@ -52,7 +52,7 @@ TARGETS = {
     "torch.nn.Module": "__call__",
     "torch.nn.parallel.DistributedDataParallel": "__init__ forward",
     "torch.optim.Optimizer": "__init__ step",
-    "torch.optim.lr_scheduler.LRScheduler": "step",
+    "torch.optim.lr_scheduler.LRScheduler": "__init__ step",
     "torch.overrides": "has_torch_function",
     "torch.serialization": "default_restore_location",
     "torch.utils._device.DeviceContext": "__init__",

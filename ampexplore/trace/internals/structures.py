@@ -16,43 +16,63 @@ _MAX_OBJECT_DEPTH = 3
 _NOT_DATA = (nn.Module, torch.optim.Optimizer, type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
-def named_tensors(thing: Any, name: str = "", objects: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
-    """Tensors in pytrees, mappings and dataclasses, and in plain objects `objects` levels deep."""
+def named_tensors(
+    thing: Any, name: str = "", objects: int = 0, around: tuple[int, ...] = ()
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Tensors in pytrees, mappings and dataclasses, and in plain objects `objects` levels deep.
+
+    `around` has the ids of the containers that this one is in, since it may lead back to them.
+    """
     if isinstance(thing, torch.Tensor):
         yield name, thing
-    elif isinstance(thing, Mapping):
+        return
+    if id(thing) in around:
+        return
+    around += (id(thing),)
+    if isinstance(thing, Mapping):
         for key, item in thing.items():
-            yield from named_tensors(item, f"{name}[{key!r}]", objects)
+            yield from named_tensors(item, f"{name}[{key!r}]", objects, around)
     elif not pytree.tree_is_leaf(thing):
         fields = getattr(thing, "_fields", None)
         for index, item in enumerate(_children(thing)[0]):
-            yield from named_tensors(item, f"{name}.{fields[index]}" if fields else f"{name}[{index}]", objects)
+            place = f"{name}.{fields[index]}" if fields else f"{name}[{index}]"
+            yield from named_tensors(item, place, objects, around)
     elif _is_record(thing, objects):
         for key, item in _attributes(thing).items():
-            yield from named_tensors(item, f"{name}.{key}", max(objects - 1, 0))
+            yield from named_tensors(item, f"{name}.{key}", max(objects - 1, 0), around)
 
 
 def all_tensors(thing: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     return named_tensors(thing, name, _MAX_OBJECT_DEPTH)
 
 
-def map_tensors(change: Callable[[torch.Tensor], Any], thing: Any, objects: int = _MAX_OBJECT_DEPTH) -> Any:
-    """A copy with each tensor changed. A container in which nothing changes is not copied."""
+def map_tensors(
+    change: Callable[[torch.Tensor], Any],
+    thing: Any,
+    objects: int = _MAX_OBJECT_DEPTH,
+    must_copy: Callable[[Any], bool] = lambda _: False,
+    around: tuple[int, ...] = (),
+) -> Any:
+    """A copy with each tensor changed. A container in which nothing changes is copied only if it `must_copy`."""
     if isinstance(thing, torch.Tensor):
         return change(thing)
+    if id(thing) in around:
+        return thing
+    around += (id(thing),)
     if not pytree.tree_is_leaf(thing):
         old, spec = _children(thing)
-        new = [map_tensors(change, item, objects) for item in old]
-        return thing if all(a is b for a, b in zip(old, new, strict=True)) else spec.unflatten(new)
+        new = [map_tensors(change, item, objects, must_copy, around) for item in old]
+        is_same = all(a is b for a, b in zip(old, new, strict=True))
+        return thing if is_same and not must_copy(thing) else spec.unflatten(new)
     if isinstance(thing, MutableMapping):
         parts, put = dict(thing), type(thing).__setitem__
     elif _is_record(thing, objects):
         parts, put, objects = _attributes(thing), object.__setattr__, max(objects - 1, 0)
     else:
         return thing
-    mapped = {key: map_tensors(change, item, objects) for key, item in parts.items()}
+    mapped = {key: map_tensors(change, item, objects, must_copy, around) for key, item in parts.items()}
     changed = {key: item for key, item in mapped.items() if item is not parts[key]}
-    result = copy.copy(thing) if changed else thing
+    result = copy.copy(thing) if changed or must_copy(thing) else thing
     for key, item in changed.items():
         put(result, key, item)
     return result

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,7 +18,9 @@ from ..internals.ops import Args, Kwargs
 from .compile_options import CompileOptions
 from .fingerprint import Fingerprint
 from .global_state import GlobalState
+from .interrupts import CleanUp
 from .names import Names
+from .objects import bound_to
 from .undo import Undo
 
 Isolation = tuple[Undo, AutocastKernels]
@@ -95,15 +97,15 @@ class Program:
     @contextmanager
     def isolated(self) -> Iterator[Isolation]:
         """Set torch up for one run; afterwards, undo all that the run did."""
-        with only_capture(), ExitStack() as stack:
+        with only_capture(), CleanUp() as stack:
             undo, kernels = Undo(), AutocastKernels(self.settings)
             stack.enter_context(self.global_state.applied())
             stack.enter_context(self.region())
             modules, tensors = list(self.names.modules()), [tensor for _, tensor in self.names.tensors()]
             stack.enter_context(ranks.alone(modules, tensors))
             stack.callback(undo.restore)
-            for thing in (*modules, *tensors):
-                undo.keep(thing)
+            given = [*modules, *tensors, *self.args, *self.kwargs.values(), *bound_to(self.fn)]
+            undo.keep_at_start(given, code=[self.fn, self.loss, *modules])
             if self.history.rehearsal:
                 self.history.rehearsal(undo)
             stack.enter_context(kernels.installed())

@@ -15,6 +15,7 @@ from ..internals.compat import C
 from ..internals.hook_points import hook
 from ..internals.structures import map_tensors
 from . import loss as losses
+from .interrupts import CleanUp
 from .program import Program
 from .undo import Undo
 
@@ -51,7 +52,7 @@ class Run:
     def step(self, fn: Callable[..., Any], mode: str, observer: Observer) -> Outcome:
         """Run `fn`, which is the program or a compiled form of it. What it raises is part of the outcome."""
         settings, outcome = self.program.settings, self.outcome
-        with ExitStack() as stack:
+        with CleanUp() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
             args, kwargs = self._cut_from_history(self.program.arguments())
@@ -67,17 +68,20 @@ class Run:
                 region.close()
             if start:
                 self._backward(start, observer)
-        outcome.output = map_tensors(self._detached, outcome.output)
+        outcome.output = map_tensors(self._detached, outcome.output, must_copy=self.undo.has_kept)
         return outcome
 
     def attempt(self, observer: Observer, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The user's frames lie above this one."""
         try:
             with observer.watching():
-                return fn(*args, **kwargs)
+                try:
+                    return fn(*args, **kwargs)
+                except Exception as error:  # Caught here, since `contextlib` cannot pass on a frozen exception.
+                    self.outcome.exception = error
         except Exception as error:
             self.outcome.exception = error
-            return None
+        return None
 
     def _start(self, observer: Observer) -> losses.Start | None:
         outcome, program = self.outcome, self.program

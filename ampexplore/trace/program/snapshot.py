@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from ..emulation import emulated_devices
-from ..internals.compat import C
 from ..internals.dispatcher import unobserved
 from ..internals.ops import Args, Kwargs
 from ..internals.storage import is_dense
 from ..internals.structures import map_tensors
 from . import request
+from .generators import generator_types, rewinder
 from .global_state import GlobalState
+from .interrupts import CleanUp
 from .program import Isolation, Program
 
 _PLAIN = (bool, int, float, str, types.NoneType, torch.Tensor)
@@ -69,7 +69,8 @@ class StepSnapshot:
             self._globals = [(name, fn.__globals__[name]) for name in fn.__code__.co_names if name in fn.__globals__]
         variables = [thing for _, thing in (*self._cells, *self._globals)]
         near = [args, kwargs.values(), variables, *(table.values() for _, table in self._attributes)]
-        self._generators = [(one, one.get_state()) for group in near for one in group if type(one) is C.Generator]
+        kinds = frozenset(generator_types())
+        self._generators = [(one, rewinder(one)) for group in near for one in group if type(one) in kinds]
 
     def keep_weights(self, weights: Iterable[torch.Tensor]) -> None:
         """The copies are on the host: an accelerator has no room to spare."""
@@ -94,7 +95,7 @@ class StepSnapshot:
     @contextmanager
     def restored(self) -> Iterator[None]:
         """Within the block the user's own objects are as they were; afterwards, as they are now."""
-        with ExitStack() as stack:
+        with CleanUp() as stack:
             for table, then in self._attributes:
                 for name, thing in then.items():
                     if isinstance(thing, _PLAIN) and not name.startswith("_compiled"):
@@ -106,9 +107,9 @@ class StepSnapshot:
                 stack.callback(setattr if now else delattr, cell, "cell_contents", *now)
                 cell.cell_contents = thing
             with unobserved():
-                for generator, state in self._generators:
-                    stack.callback(generator.set_state, generator.get_state())
-                    generator.set_state(state)
+                for generator, rewind in self._generators:
+                    stack.callback(rewinder(generator))
+                    rewind()
                 for tensor, contents in self._contents:
                     if tensor.is_leaf:
                         stack.callback(setattr, tensor, "grad", tensor.grad)
@@ -123,9 +124,6 @@ class SnapshotProgram(Program):
     """A program that always runs from its snapshot, and so never goes stale."""
 
     snapshot: StepSnapshot
-
-    def arguments(self) -> Any:
-        return pytree.tree_map(lambda leaf: leaf, super().arguments())  # Code may pop from its batch.
 
     def fingerprinted(self) -> Program:
         return self

@@ -1,11 +1,11 @@
-"""Puts tensors, gradients, modules, optimizers, scalers and generators back as they were."""
+"""Puts tensors, gradients, arguments, modules, optimizers, scalers and generators back as they were."""
 
 from __future__ import annotations
 
-import copy
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ from ..internals.dispatcher import unobserved
 from ..internals.hook_points import refill
 from ..internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ..internals.storage import address_of, storage_of
+from . import objects
+from .generators import generator_types, rewinder
 from .names import named_own_tensors
 
 # Compiling a module leaves these on it: the first is torch's, the second Lightning's.
@@ -36,6 +38,8 @@ class Undo:
         self.follows_ops = True
         self._restorers: list[Callable[[], object]] = []
         self._kept: dict[int, Any] = {}
+        self._walked: dict[int, Any] = {}
+        self._rewinders: list[tuple[Any, Callable[[], object]]] = []
         self._made: set[int] = set()  # Storages allocated during the run, by address.
         self._copies: dict[int, tuple[Any, Any]] = {}  # Storages, or tensors that have none.
         self._exposed: list[torch.Tensor] = []
@@ -56,32 +60,55 @@ class Undo:
             shared = {address_of(tensor) for tensor in operands}
             self._made.update({address_of(tensor) for tensor in tensors_among([result])} - shared)
 
+    def keep_at_start(self, given: Iterable[Any], code: Iterable[Any]) -> None:
+        """Remember all that lies in what is `given`, and the generators and torch objects that `code` refers to."""
+        with unobserved():
+            self._keep_all_in([*given, *objects.referred_to(code)])
+        kinds = generator_types()
+        self._rewinders = [(thing, rewinder(thing)) for thing in self._kept.values() if isinstance(thing, kinds)]
+
     def keep(self, thing: Any) -> None:
-        """Remember a tensor's gradient and identity, or the state of an object that holds tensors."""
+        """Remember a tensor's gradient and identity, or the state of an object that the run has just met."""
         if id(thing) not in self._kept:
             with unobserved():
-                self._keep(thing)
+                self._keep(thing, is_midway=True)
 
-    def _keep(self, thing: Any) -> None:
+    def has_kept(self, thing: Any) -> bool:
+        """Whether this is a container or a plain object whose contents will be put back."""
+        return id(thing) in self._walked and id(thing) not in self._kept
+
+    def knows(self, module: nn.Module) -> bool:
+        return id(module) in self._kept
+
+    def _keep(self, thing: Any, is_midway: bool = False) -> None:
         if id(thing) in self._kept or nn.parameter.is_lazy(thing):
             return
         if isinstance(thing, torch.Tensor) and not isinstance(thing, nn.Parameter) and self._is_new(thing):
             return
         self._kept[id(thing)] = thing
-        if isinstance(thing, nn.Module):
+        if isinstance(thing, torch.Tensor):
+            self._restorers.append(_tensor_restorer(thing))
+        elif isinstance(thing, generator_types()):
+            self._restorers.append(rewinder(thing))
+        elif isinstance(thing, nn.Module) and (is_midway or not _may_go_back_whole(thing)):
+            # Its caller may have set a flag or a hook for this call only, which must not be put back.
             restorer, tensors = _module_restorer(thing)
             self._restorers.append(restorer)
             for part in (*tensors, *thing.children()):
-                self._keep(part)
-        elif isinstance(thing, torch.Tensor):
-            self._restorers.append(_tensor_restorer(thing))
-        elif isinstance(thing, torch.Generator):
-            state = thing.get_state()
-            self._restorers.append(lambda: thing.set_state(state))
-        elif isinstance(thing, torch.optim.Optimizer):
-            self._keep_optimizer(thing)
+                self._keep(part, is_midway)
+            if isinstance(thing, torch.jit.ScriptModule):  # A call that is repeated by itself writes them unseen.
+                for buffer in thing.buffers(recurse=False):
+                    self._keep_contents(buffer)
         else:
-            self._restorers.append(_attribute_restorer(thing))
+            self._keep_all_in([vars(thing)])
+
+    def _keep_all_in(self, roots: list[Any]) -> None:
+        own_kinds = (torch.Tensor, *objects.STATEFUL, *generator_types())
+        for thing in objects.owned_by(roots, self._walked):
+            if issubclass(type(thing), own_kinds):
+                self._keep(thing)
+            else:
+                self._restorers += objects.restorers_of(thing)
 
     def keep_exposed(self, tensor: torch.Tensor) -> None:
         """Copy a tensor now, since NumPy or a kernel may write it with no op to warn us."""
@@ -94,27 +121,27 @@ class Undo:
 
     def rehearsal(self) -> Callable[[Undo], None]:
         """Prepares a later run, which cannot be watched as closely, for what this one touched."""
-        kept = [weakref.ref(thing) for thing in self._kept.values() if not isinstance(thing, torch.Generator)]
+        kinds, rewinders = generator_types(), self._rewinders
+        kept = [weakref.ref(thing) for thing in self._kept.values() if not isinstance(thing, kinds)]
         exposed = [weakref.ref(t._base if t._base is not None else t) for t in self._exposed]
 
         def prepare(undo: Undo) -> None:
-            for refs, keep in ((kept, undo.keep), (exposed, undo.keep_exposed)):
-                for ref in refs:
-                    if (thing := ref()) is not None:
-                        keep(thing)
+            with unobserved():
+                undo._keep_all_in([thing for ref in kept if (thing := ref()) is not None])
+                for generator, rewind in rewinders:  # The user may have drawn from it since.
+                    undo._keep(generator)
+                    rewind()
+            for ref in exposed:
+                if (tensor := ref()) is not None:
+                    undo.keep_exposed(tensor)
 
         return prepare
 
     def restore(self) -> None:
-        with C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad(), ExitStack() as stack:
-            for restorer in self._restorers:
-                stack.callback(restorer)
-            for storage, before in self._copies.values():
-                stack.callback(_copy_back, storage, before)
-        self._restorers.clear()
-        self._kept.clear()
-        self._copies.clear()
-        self._exposed.clear()
+        with C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
+            _run_all([*self._restorers, *(partial(_copy_back, *pair) for pair in self._copies.values())])
+        for table in (self._restorers, self._kept, self._walked, self._copies, self._exposed):
+            table.clear()
         self.is_fresh = None
 
     def _is_new(self, tensor: torch.Tensor) -> bool:
@@ -135,22 +162,6 @@ class Undo:
             else:
                 self._copies[address] = tensor, tensor.detach().clone()
 
-    def _keep_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        state = [(param, entry, dict(entry)) for param, entry in optimizer.state.items()]
-        groups = [(group, dict(group)) for group in optimizer.param_groups]
-        for group in optimizer.param_groups:
-            for param in group["params"]:
-                self.keep(param)
-
-        def restore() -> None:
-            optimizer.state.clear()
-            for param, entry, before in state:
-                optimizer.state[param] = refill(entry, before)
-            for group, before in groups:
-                refill(group, before)
-
-        self._restorers += [_attribute_restorer(optimizer), restore]
-
 
 class NoUndo(Undo):
     """For a run whose effects stand."""
@@ -166,6 +177,32 @@ class NoUndo(Undo):
 
     def keep_exposed(self, tensor: torch.Tensor) -> None:
         pass
+
+
+def _run_all(restorers: list[Callable[[], object]]) -> None:
+    """From the last to the first. One that is interrupted is run again, and what was raised waits for the end."""
+    raised: BaseException | None = None
+    interrupted = None
+    while restorers:
+        try:
+            while restorers:
+                restorers[-1]()
+                restorers.pop()
+        except BaseException as error:
+            raised = raised or error
+            if restorers and (isinstance(error, Exception) or interrupted is restorers[-1]):
+                restorers.pop()
+            else:
+                interrupted = restorers[-1] if restorers else None
+    if raised:
+        raise raised
+
+
+def _may_go_back_whole(module: nn.Module) -> bool:
+    """A lazy module keeps the weights that it makes. The others have state outside their attributes."""
+    is_lazy = any(map(nn.parameter.is_lazy, (*module._parameters.values(), *module._buffers.values())))
+    is_parallel = type(module).__module__.startswith(("torch.distributed", "torch.nn.parallel"))
+    return not (is_lazy or is_parallel or isinstance(module, torch.jit.ScriptModule))
 
 
 def _copy_back(memory: Any, before: Any) -> None:
@@ -205,12 +242,12 @@ def _placement(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _module_restorer(module: nn.Module) -> tuple[Callable[[], None], list[torch.Tensor]]:
-    """Also gives the module's own tensors."""
+    """Puts a module's attributes back only if its tensors have been replaced. Also gives those tensors."""
     tables: list[dict[str, Any]] = [vars(module), module._parameters, module._buffers]
     held = named_own_tensors(module)
     tensors = [tensor for _, tensor in held]
     if not all(isinstance(table, dict) for table in tables):  # TorchScript keeps its own.
-        return lambda: None, tensors
+        return partial(_set_in_script, module, held), tensors
     before = [dict(table) for table in tables]
     is_lazy = any(map(nn.parameter.is_lazy, tensors))
 
@@ -227,10 +264,7 @@ def _module_restorer(module: nn.Module) -> tuple[Callable[[], None], list[torch.
     return restore, tensors
 
 
-def _attribute_restorer(thing: Any) -> Callable[[], object]:
-    """For scalers, schedulers and optimizers."""
-    before = dict(vars(thing))
-    if "_per_optimizer_states" in before:
-        states = before["_per_optimizer_states"] = copy.copy(before["_per_optimizer_states"])
-        states.update({key: dict(state) for key, state in states.items()})
-    return lambda: refill(vars(thing), before)
+def _set_in_script(module: nn.Module, held: list[tuple[str, torch.Tensor]]) -> None:
+    for name, tensor in held:
+        if getattr(module, name) is not tensor:
+            setattr(module, name, tensor)

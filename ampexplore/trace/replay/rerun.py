@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from ..internals.keys import Caller
 from ..internals.ops import Args, Kwargs, Op
 from ..internals.structures import all_tensors, named_tensors
 from ..program.dispatch import TransparentDispatchMode
+from ..program.interrupts import CleanUp
 from ..program.program import Program
 from ..program.run import Run
 from ..stats.distance import at_least_float32
@@ -66,7 +67,7 @@ def rerun(
     """
     result = Rerun(draws=RngReplay(recording.stages["eager"].nodes))
     interceptor = Interceptor(plan, watcher) if plan else None
-    with program.isolated() as isolation, torch.compiler.set_stance("force_eager"), ExitStack() as stack:
+    with program.isolated() as isolation, torch.compiler.set_stance("force_eager"), CleanUp() as stack:
         run = Run(program, *isolation)
         observer = _Observer(run, result, interceptor, backward)
         compiling_for_torch(stack, interceptor.absent if interceptor else nullcontext)
@@ -84,7 +85,7 @@ def outputs_in(output: Any) -> dict[str, torch.Tensor]:
     """What counts as the result. Plain objects, such as caches, do only if there is nothing else."""
     found = dict(named_tensors(output, "output")) or dict(all_tensors(output, "output"))
     for path, leaf in pytree.tree_leaves_with_path(output):
-        if isinstance(leaf, float) or getattr(getattr(leaf, "dtype", None), "kind", "") == "f":
+        if isinstance(leaf, float) or (hasattr(type(leaf), "dtype") and getattr(leaf.dtype, "kind", "") == "f"):
             found[f"output{pytree.keystr(path)}"] = torch.tensor(leaf, dtype=torch.float64, device="cpu")
     return found
 
