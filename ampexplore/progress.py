@@ -36,9 +36,10 @@ def shown(work: str) -> Iterator[Report]:
 
 @contextmanager
 def _bar(work: str) -> Iterator[Report]:
+    """It redraws its line, which would fill a log, so only a terminal gets it."""
     from tqdm import tqdm
 
-    with tqdm(desc=work, bar_format="{desc} [{elapsed}]", leave=False) as bar:
+    with tqdm(desc=work, bar_format="{desc} [{elapsed}]", leave=False, disable=None) as bar:
         yield bar.set_description_str
 
 

@@ -15,6 +15,7 @@ from ..model.graph import Failure, Stage
 from ..model.recording import Recording, stages_of
 from .eager.observer import trace_eager
 from .internals import frames
+from .program.outputs import outputs_in, sample_of
 from .program.program import Program
 from .program.run import Outcome
 
@@ -36,7 +37,7 @@ def usual(program: Program) -> tuple[str, ...]:
 
 
 def add_eager(program: Program, recording: Recording) -> tuple[Program, Outcome]:
-    """Also gives the program as it was captured: with the dtype that it used, and a fingerprint."""
+    """Also gives the program as it was captured: with the dtype that it used, a fingerprint and a sample."""
     recording.site = program.site
     stage, outcome = trace_eager(program, recording)
     links.link_recomputation(stage)
@@ -44,7 +45,10 @@ def add_eager(program: Program, recording: Recording) -> tuple[Program, Outcome]
     if outcome.exception:
         frames.tidy_traceback(outcome.exception)
     program = replace(program, settings=recording.settings)
-    return (program if recording.evidence.device_lost else program.fingerprinted()), outcome
+    if recording.evidence.device_lost:
+        return program, outcome
+    sample = {} if program.settings.fake else sample_of(outputs_in(outcome.output))
+    return replace(program.fingerprinted(), output_sample=sample), outcome
 
 
 def add_compiled(name: str, program: Program, recording: Recording) -> Graphs:

@@ -17,7 +17,7 @@ from ..internals.structures import map_tensors
 from ..program.program import Program
 from ..stats.ranges import has_plain_values
 from .collectors.base import Collector, Listener
-from .observer import trace_eager
+from .repetition import record_again
 
 _MOST_PEAKS = 200
 
@@ -32,8 +32,7 @@ def measure_peaks(program: Program, recording: Recording) -> dict[str, float]:
             targets[node.op, runs[node.op]] = node
     peaks: dict[str, float] = {}
     if targets:
-        scratch = Recording(recording.title, recording.settings, recording.torch_version)
-        trace_eager(program.variant(), scratch, partial(_PeakCollector, targets, peaks))
+        record_again(program, recording, partial(_PeakCollector, targets, peaks))
     return peaks
 
 
@@ -66,7 +65,7 @@ class _PeakCollector(Collector):
         index, value = next((index, value) for index, value in enumerate(node.outputs) if value.nonfinite)
         tensor = tensors_among([result])[index]
         if not has_plain_values(tensor) or (~tensor.isfinite()).sum() != value.nonfinite:
-            return  # This run has not repeated the capture.
+            return  # Noise has moved this overflow.
         with suppress(RuntimeError, NotImplementedError):
             wide_args, wide_kwargs = map_tensors(lambda t: t.float() if t.dtype is torch.float16 else t, (args, kwargs))
             if wide_kwargs.get("dtype") is torch.float16:

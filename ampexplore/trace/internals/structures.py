@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 import types
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -79,7 +80,8 @@ def map_tensors(
 
 
 def _children(tree: Any) -> tuple[list[Any], Any]:
-    return pytree.tree_flatten(tree, is_leaf=lambda item: item is not tree)
+    asked = itertools.count()  # The first question is about the tree itself, which may also be its own child.
+    return pytree.tree_flatten(tree, is_leaf=lambda _: next(asked) > 0)
 
 
 def _is_record(thing: Any, objects: int) -> bool:

@@ -8,8 +8,13 @@ from typing import Any
 
 import torch
 
+from ...analysis import checks
+from ...errors import DoesNotRepeat
 from ...model.accuracy import CallSite
+from ...model.finding import Trial
 from ...model.recording import Recording
+from ...model.thresholds import THRESHOLDS
+from ..eager.repetition import gives_captured_outputs, other_output, record_again
 from ..emulation import fused_dropout
 from ..internals.storage import is_dense
 from ..program.program import Program
@@ -18,7 +23,7 @@ from ..replay.rerun import Rerun, rerun
 from ..replay.sites import Locator
 from ..replay.widening import AllInFloat32
 from ..stats.distance import plain, total_norm
-from .judge import fault_of
+from .judge import fault_of, trial_of
 
 _MOST_KEPT_BYTES = 2**30
 
@@ -48,6 +53,32 @@ class Comparison:
             return _moved(*kept[1:])
         return self.run("running in float32", self.plan(default=AllInFloat32()))
 
+    def check_repeats(self, reference: Rerun, mixed: Rerun) -> None:
+        """Raise `DoesNotRepeat` unless both are runs of the captured step. Call it before concluding from them.
+
+        It costs no run if `mixed` is a rerun that has the capture's outputs and is close to float32.
+        """
+        recording, program = self.recording, self.program
+        dtype, trial = recording.settings.dtype, trial_of(mixed, reference, {})
+        is_healthy = checks.is_healthy(trial, dtype) and not reference.exception
+        if mixed.is_rerun and is_healthy and gives_captured_outputs(program, mixed.outputs):
+            return
+        error = trial.output_error or 0.0
+        noise = max(THRESHOLDS[dtype].harmless, error / 2 if error < math.inf else 0.0)
+        self.announce("checking that the step repeats")
+        record_again(program, recording, noise=noise)
+        # What changes only every few calls, as gradient accumulation does, may have struck one of the two alone.
+        if mixed.exception and not recording.stages["eager"].failure:
+            raise DoesNotRepeat(f"Run again, the code raises {type(mixed.exception).__name__}.")
+        is_comparable = not (recording.fused_dropout or recording.stages["eager"].failure)
+        if is_comparable and (name := other_output(program, mixed.outputs, noise)):
+            raise DoesNotRepeat(f"In one of two further runs, `{name}` differs from the capture's.")
+        if trial.sound and (_is_far(trial, dtype) or reference.exception):
+            second = self.run("checking that the float32 run repeats", self.plan(default=AllInFloat32()))
+            has_other_ending = (fault_of(second) is None) != (fault_of(reference) is None)
+            if has_other_ending or _differ_as_much(trial_of(second, reference, {}), trial, dtype):
+                raise DoesNotRepeat("Two runs in float32 differ from each other.")
+
     def keep(self, reference: Rerun, mixed: Rerun) -> None:
         """Keep the float32 run on the host, for as long as the program lives."""
         tensors = [*reference.outputs.values(), *reference.gradients.values()]
@@ -70,6 +101,19 @@ def with_fair_scale(program: Program, recording: Recording) -> Program:
     read = (value for node in recording.stages["eager"].nodes for value in node.inputs)
     count = next((value.numel for value in read if value.role == "gradient"), None) or 1
     return replace(program, settings=replace(settings, loss_scale=2.0 ** int(0.75 * math.log2(count))))
+
+
+def _is_far(trial: Trial, dtype: str) -> bool:
+    """Whether its distance from float32 is enough for an alarm or a repair."""
+    bounds = THRESHOLDS[dtype]
+    return (trial.output_error or 0) > bounds.tolerance or (trial.grad_error or 0) > bounds.grad_tolerance
+
+
+def _differ_as_much(twin: Trial, mixed: Trial, dtype: str) -> bool:
+    """Whether a second float32 run is so far from the first that this could account for the mixed run's error."""
+    pairs = (twin.output_error, mixed.output_error), (twin.grad_error, mixed.grad_error)
+    harmless = THRESHOLDS[dtype].harmless
+    return any(apart and error and apart > harmless and apart >= error / 4 for apart, error in pairs)
 
 
 def _digest(run: Rerun) -> object:

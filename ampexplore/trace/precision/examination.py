@@ -13,6 +13,7 @@ from ... import progress
 from ...analysis import checks
 from ...analysis.checks import bisection, compiler, errors
 from ...analysis.checks.facts import CandidateFix, Facts
+from ...errors import DoesNotRepeat
 from ...model.accuracy import CallSite
 from ...model.diff import Difference
 from ...model.finding import Culprit, Diagnosis, Trial
@@ -40,8 +41,10 @@ def diagnose(
     with progress.shown("Diagnosing") as report:
         diagnosis, mixed, examination = Diagnosis(), None, None
         if not recording.settings.fake:
-            recording.evidence.peaks = recording.evidence.peaks or measure_peaks(program, recording)
-            examination = Examination(program, recording, report)
+            try:
+                examination = Examination(program, recording, report)
+            except DoesNotRepeat as refusal:
+                return Diagnosis(unchecked=[f"Accuracy against float32, fixes, and the compiler. {refusal}"])
             examination.add_hidden_overflows()
             examination.try_fixes()
             examination.find_culprit()
@@ -57,17 +60,16 @@ def diagnose(
 
 class Examination:
     def __init__(self, program: Program, recording: Recording, report: Callable[[str], None]) -> None:
+        recording.evidence.peaks = recording.evidence.peaks or measure_peaks(program, recording)
         self.runs, self._recording = Comparison(with_fair_scale(program, recording), recording, report), recording
         self.program, self._facts = program, Facts(recording)
         self.floors = bisection.noise_floors(self._facts)
         self.mixed, self.reference = self.runs.mixed, self.runs.reference
+        self.runs.check_repeats(self.reference, self.mixed)
         self.runs.keep(self.reference, self.mixed)
         mixed, float32 = (trial_of(run, self.reference, self.floors) for run in (self.mixed, self.reference))
         self.diagnosis = Diagnosis(mixed, float32)
-        if mixed.failure and not self._facts.failure:
-            reason = f"Accuracy: run a second time, the code raises {mixed.failure.kind}. It may keep state in Python."
-            self.diagnosis = Diagnosis(unchecked=[reason])
-        elif float32.failure and not mixed.failure:
+        if float32.failure and not mixed.failure:
             self.diagnosis.unchecked.append(f"Accuracy: in float32 the code raises {float32.failure.kind}.")
         elif not (mixed.failure or self.reference.outputs or self.reference.gradients):
             self.diagnosis.unchecked.append("Accuracy: the code returns no tensor or number to compare.")
@@ -76,7 +78,7 @@ class Examination:
         """A first overflow hides the later ones. The float32 run shows them all."""
         diagnosis, recording = self.diagnosis, self._recording
         if diagnosis.mixed and not diagnosis.mixed.finite_outputs and checks.has_overflow(recording):
-            for site in measure(self.program, recording).sites:
+            for site in measure(self.program, recording, is_checked=True).sites:
                 if site.nodes and site.max_abs and site.dtype == "float16" and (site.headroom or 1) < 1:
                     diagnosis.peaks[principal([recording.by_id[node] for node in site.nodes]).id] = site.max_abs
 
@@ -125,7 +127,8 @@ class Examination:
         culprit = self.diagnosis.culprit = Culprit(tuple(node.id for node in nodes), harm, mixed, trial)
         if harm == "outputs" and trial is None:
             # A write into a half-precision tensor from outside cannot be tried in float32.
-            top = max(measure(self.program, self._recording).sites, key=lambda s: abs(s.share or 0), default=None)
+            sites = measure(self.program, self._recording, is_checked=True).sites
+            top = max(sites, key=lambda s: abs(s.share or 0), default=None)
             if top and (share := abs(top.share or 0)) > 0.5:
                 culprit.nodes, culprit.share = top.nodes, min(share, 1.0)
 
@@ -154,9 +157,6 @@ def compare_compiled(
         # torch.compile unwraps what it is given, so the barrier must lie one call deeper.
         uncompiled = torch.compiler.disable(lambda *args, **kwargs: fn(*args, **kwargs))
         program = replace(program, fn=lambda *args, **kwargs: uncompiled(*args, **kwargs))
-    if eager and eager.exception and not recording.stages["eager"].failure:
-        diagnosis.unchecked.append("The compiled code, for the same reason.")
-        return
     diagnosis.compiled, diagnosis.differences = _compiled(program, recording, eager, report)
     if any(map(compiler.is_demoted, diagnosis.differences)) and hasattr(aot_config, "backward_pass_autocast"):
         with aot_config.patch(backward_pass_autocast="off"):

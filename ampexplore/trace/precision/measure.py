@@ -27,11 +27,15 @@ from .shares import Sweep, output_errors
 _MOST_CONFIRMED = 3
 
 
-def measure(program: Program, recording: Recording) -> Accuracy:
-    """All that `Capture.accuracy` shows, kept in the recording. The code runs twice, or more if shares are in doubt."""
+def measure(program: Program, recording: Recording, is_checked: bool = False) -> Accuracy:
+    """All that `Capture.accuracy` shows, kept in the recording. The code runs twice, or more if shares are in doubt.
+
+    `is_checked`: the caller has already seen that the step repeats.
+    """
     if recording.accuracy is None:
         with progress.shown("Measuring accuracy") as report:
-            measurement = Measurement(Comparison(with_fair_scale(program, recording), recording, report))
+            runs = Comparison(with_fair_scale(program, recording), recording, report)
+            measurement = Measurement(runs, is_checked=is_checked)
             measurement.confirm_doubtful_shares()
         recording.accuracy = measurement.accuracy
     return recording.accuracy
@@ -40,7 +44,7 @@ def measure(program: Program, recording: Recording) -> Accuracy:
 class Measurement:
     """Of the program with some sites in float32. `dtype_from` is the tape's."""
 
-    def __init__(self, runs: Comparison, float32_sites: Sequence[CallSite] = ()) -> None:
+    def __init__(self, runs: Comparison, float32_sites: Sequence[CallSite] = (), is_checked: bool = True) -> None:
         self._runs, self._recording, self.accuracy = runs, runs.recording, Accuracy()
         tape = Tape(runs.locator)
         self.mixed = runs.run("running in mixed precision", runs.plan(float32_sites), watcher=tape)
@@ -48,6 +52,8 @@ class Measurement:
         self._list_sites(tape)
         watcher = ReferenceRun(tape)
         self.reference = runs.run("running in float32", runs.plan(default=AllInFloat32()), watcher=watcher)
+        if not is_checked:
+            runs.check_repeats(self.reference, self.mixed)
         if not float32_sites:
             runs.keep(self.reference, self.mixed)
         self._compare_sites(watcher)

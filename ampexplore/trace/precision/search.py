@@ -91,6 +91,8 @@ class Search:
         fault, mixed = fault_of(reference), Rerun(outputs_in(output), exception=exception)
         if (reference.gradients or self._recording.fused_dropout) and not fault:
             runs.keep(reference, mixed := runs.mixed)
+        with suppress(_OutOfRuns):  # Then none is left for a search either.
+            runs.check_repeats(reference, mixed)
         before = errors_of(mixed, reference)
         mixed.gradients, mixed.outputs = {}, {}  # They would take the device's memory for the whole search.
         result = Result("float32 is bad" if fault else "healthy", self._bounds, before, before)

@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from ...errors import StaleCapture
 from ...model.graph import Site
 from ...model.recording import Settings
@@ -60,6 +62,7 @@ class Program:
     - `was_compiled`: the user gave the result of `torch.compile`, and `fn` is what it wraps.
     - `region`: entered around each run.
     - `fingerprint`: of the weights and inputs, once they have been captured.
+    - `output_sample`: of what the captured run returned.
     """
 
     fn: Callable[..., Any]
@@ -74,6 +77,7 @@ class Program:
     compile_options: CompileOptions = field(default_factory=CompileOptions)
     region: Callable[[], AbstractContextManager[None]] = nullcontext
     fingerprint: Fingerprint | None = None
+    output_sample: dict[str, torch.Tensor] = field(default_factory=dict)
     history: History = field(default_factory=History)
 
     def variant(self, **settings: Any) -> Program:

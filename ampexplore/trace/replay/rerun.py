@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from ...model.graph import Phase
 from ...model.recording import Recording
@@ -18,9 +17,9 @@ from ..internals.control_flow import compiling_for_torch
 from ..internals.dispatcher import unobserved
 from ..internals.keys import Caller
 from ..internals.ops import Args, Kwargs, Op
-from ..internals.structures import all_tensors, named_tensors
 from ..program.dispatch import TransparentDispatchMode
 from ..program.interrupts import CleanUp
+from ..program.outputs import outputs_in as outputs_in
 from ..program.program import Program
 from ..program.run import Run
 from ..stats.distance import at_least_float32
@@ -39,6 +38,7 @@ class Rerun:
       float32 and with the capture's loss scale divided out.
     - `phase`: where `exception` was raised. `ran_own_backward`: the code called backward itself.
     - `leak`: the first operator that computed in half precision. A float32 run has one only where no mode reaches.
+    - `is_rerun`: False where the capture's own results stand in for a run.
     """
 
     outputs: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -47,6 +47,7 @@ class Rerun:
     phase: Phase = "forward"
     ran_own_backward: bool = False
     leak: str | None = None
+    is_rerun: bool = False
     draws: RngReplay = field(default_factory=lambda: RngReplay([]))
 
 
@@ -65,7 +66,7 @@ def rerun(
 
     `backward=False` leaves out the backward pass that would be added after the user's code.
     """
-    result = Rerun(draws=RngReplay(recording.stages["eager"].nodes))
+    result = Rerun(is_rerun=True, draws=RngReplay(recording.stages["eager"].nodes))
     interceptor = Interceptor(plan, watcher) if plan else None
     with program.isolated() as isolation, torch.compiler.set_stance("force_eager"), CleanUp() as stack:
         run = Run(program, *isolation)
@@ -79,15 +80,6 @@ def rerun(
     result.exception = None if isinstance(outcome.exception, _NoBackward) else outcome.exception
     result.outputs, result.phase = outputs_in(outcome.output), outcome.phase
     return result
-
-
-def outputs_in(output: Any) -> dict[str, torch.Tensor]:
-    """What counts as the result. Plain objects, such as caches, do only if there is nothing else."""
-    found = dict(named_tensors(output, "output")) or dict(all_tensors(output, "output"))
-    for path, leaf in pytree.tree_leaves_with_path(output):
-        if isinstance(leaf, float) or (hasattr(type(leaf), "dtype") and getattr(leaf.dtype, "kind", "") == "f"):
-            found[f"output{pytree.keystr(path)}"] = torch.tensor(leaf, dtype=torch.float64, device="cpu")
-    return found
 
 
 class _Observer(TransparentDispatchMode):

@@ -58,7 +58,7 @@ def test_finds_the_layers_that_overflow(options):
     with progress.sent_to(steps.append):
         fix = ax.capture(model, x, dtype="fp16", **options).repair(grad_tolerance=0.5)
     assert [(site.module, site.call) for site in fix.sites] == [("1.down", "linear"), ("3.down", "linear")]
-    assert fix.ok and fix.minimal and fix.runs <= 8 and len(steps) == fix.runs + 1
+    assert fix.ok and fix.minimal and fix.runs <= 9 and len(steps) == fix.runs + 1
     assert fix.sites[0].line == line_of(Block, "return x +")
     with fix.apply():
         assert apart(in_half(model, x), exact) == pytest.approx(fix.rel_error, rel=0.5)
@@ -148,8 +148,8 @@ def test_the_float32_run_is_shared_until_the_code_changes():
         getattr(run, first)()
         assert run.repair().runs == 1 and not run.diagnose() and dtypes.count(torch.float32) == 1
     factor[0] = 2.0  # The kept run would now make the outputs look wholly wrong.
-    fix = run.repair()
-    assert fix.rel_error < 0.02 and dtypes.count(torch.float32) == 2
+    with pytest.raises(ax.StaleCapture, match="a number is 1 in the capture and 2 in a second run"):
+        run.repair()
     kept = weakref.ref(run._captured.program.history.float32_run[1].outputs["output"])
     run.release()
     gc.collect()
@@ -414,17 +414,12 @@ def test_nothing_to_repair_says_when_a_large_output_hides_a_bad_one():
 
 def test_says_when_float32_is_bad_too():
     fix = ax.capture(lambda x: (x @ x - 100).log(), torch.randn(4, 4), mode="no_grad").repair()
-    assert not fix.ok and fix.sites == [] and fix.runs == 1
+    assert not fix.ok and fix.sites == [] and fix.runs == 2
     assert "the float32 run has inf or NaN in output" in fix.notes[0]
 
 
 def test_says_when_nothing_helps():
-    def moody(x):
-        y = x @ x
-        return y + next(moods)
-
-    moods = iter(range(100))
-    fix = ax.capture(moody, torch.randn(4, 4), mode="no_grad").repair()
+    fix = ax.capture(lambda x: x @ x + x.element_size(), torch.randn(4, 4).bfloat16(), mode="no_grad").repair()
     assert not fix.ok and fix.sites == [] and "no choice of call sites meets the tolerance" in fix.notes[0]
 
 
@@ -432,7 +427,7 @@ def test_says_when_nothing_helps():
 def test_keeps_to_its_budget(max_runs):
     case = load_case("attention_scores_overflow")
     fix = ax.capture(*case.build(), **case.SETTINGS).repair(max_runs=max_runs)
-    assert fix.runs <= max_runs and fix.ok == (max_runs > 2) == (fix.rel_error < math.inf)
+    assert fix.runs <= max_runs and fix.ok == (max_runs > 4) == (fix.rel_error < math.inf)
     assert ("max_runs" in repr(fix)) == (not fix.minimal)
     compile(fix.code, "pasted", "exec")
 
