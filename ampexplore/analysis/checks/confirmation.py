@@ -34,6 +34,8 @@ def of_patch(patch: SourcePatch, before: Trial) -> str:
     said = [f"With this patch, {gone}."]
     if distances:
         said.append(f"The distance from float32 is {listing(distances)}.")
+    if _has_floats(after) and after.bulk_error is not None and after.bulk_error < (after.output_error or 0) / 2:
+        said.append(f"Without its few worst rows, that of the output is {percent(after.bulk_error)}.")
     if after.dtypes and not _has_floats(after):
         said.append("The outputs are integers, so only those were compared with float32's.")
     if not after.finite_gradients:

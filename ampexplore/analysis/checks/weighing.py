@@ -194,7 +194,8 @@ def _fix(facts: Facts, candidate: Candidate) -> tuple[str, str]:
         return candidate.fix, candidate.confirmed
     if not (trial and to_try and cures(mixed, trial, dtype)):
         if not (culprit and culprit.after and culprit.nodes and facts.by_id[culprit.nodes[0]] in candidate.nodes):
-            return candidate.fix, ""
+            tried = f"A run with {to_try.described(facts)} was not enough by itself. " if trial and to_try else ""
+            return f"{tried}{candidate.fix}", ""
         to_try, mixed, trial = CandidateFix("float32", culprit.nodes), culprit.before, culprit.after
     change, fix = to_try.described(facts), candidate.fix
     if to_try.kind == "float32":

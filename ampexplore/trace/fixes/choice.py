@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -45,9 +46,12 @@ def nodes_to_widen(facts: Facts, candidate: Candidate) -> list[Node]:
 
 
 def proposals(editors: dict[str, Editor], facts: Facts, candidate: Candidate, site: Site) -> Iterator[Proposal]:
-    for family in _families(editors, facts, candidate, site):
-        with suppress(CannotEdit):
-            yield from family
+    try:
+        for family in _families(editors, facts, candidate, site):
+            with suppress(CannotEdit):
+                yield from family
+    except Exception as error:  # Python has much syntax, and the diagnosis must not be lost for want of a patch.
+        warnings.warn(f"ampexplore could not make a patch for {facts.place(site)}: {error!r}", stacklevel=2)
 
 
 def _families(editors: dict[str, Editor], facts: Facts, found: Candidate, site: Site) -> Iterator[Iterator[Proposal]]:

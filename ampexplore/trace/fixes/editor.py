@@ -71,6 +71,9 @@ class Editor:
         here = (node for node in found if node in self.source and node.lineno <= line <= last_line(node))
         return sorted(here, key=lambda node: (self.source.start(node), -self.source.end(node)))
 
+    def scope(self, node: ast.AST) -> ast.AST:
+        return next(self.source.around(node, ast.FunctionDef, ast.Lambda), self.source.tree)
+
     def function(self, node: ast.AST) -> ast.FunctionDef:
         if (found := next(self.source.around(node, ast.FunctionDef), None)) is None:
             raise CannotEdit
@@ -87,7 +90,7 @@ class Editor:
     def definition(self, name: ast.Name) -> ast.Assign | None:
         """The last `name = ...` that ran above a use of the name, if nothing but `+=` and its kin sets it between."""
         use = next(self.source.around(name, ast.stmt))
-        for store in reversed(self.mentions(name.id, self.function(name), ast.Store)):
+        for store in reversed(self.mentions(name.id, self.scope(name), ast.Store)):
             setter = self.source.parent(store)
             if store.lineno < use.lineno and not isinstance(setter, ast.AugAssign):
                 if not isinstance(setter, ast.Assign) or len(setter.targets) > 1:

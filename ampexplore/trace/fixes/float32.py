@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import FunctionType
 from typing import TypeGuard
@@ -59,7 +59,7 @@ def lowers(node: Node) -> bool:
 class _Plan:
     """The statements of one file to compute in float32.
 
-    A `reach` of 1 adds the statements that read their results, and 2 also those that make their operands.
+    A `reach` of 1 adds the layers and statements that read their results, and 2 also those that make their operands.
     """
 
     def __init__(self, editor: Editor, nodes: list[Node], lowered: Lowered, islands: bool, reach: int) -> None:
@@ -74,6 +74,7 @@ class _Plan:
         for node in {(node.call.site, node.call.name, node.op): node for node in nodes}.values():
             self._add(node, islands)
         for statement in list(self._targets) if reach else ():
+            self._targets[statement] += self._layers_around(statement)
             for other in [*self._readers(statement), *(self._makers(statement) if reach > 1 else ())]:
                 self._targets[other].append(other)
                 if islands and not self._products.isdisjoint(parts(other)):
@@ -94,6 +95,12 @@ class _Plan:
                 # Converting another name for a tensor, or a slice of it, would lose the write.
                 if definition and not isinstance(definition.value, (ast.Name, ast.Attribute, ast.Subscript)):
                     self._targets[definition].append(definition)
+
+    def _layers_around(self, statement: ast.stmt) -> list[ast.Call]:
+        """The calls of layers with half-precision weights that would get a float32 argument, from the inside out."""
+        editor, targets = self._editor, self._targets[statement]
+        calls = (call for target in targets for call in editor.source.around(target, ast.Call) if call not in targets)
+        return [call for call in calls if len(call.args) == 1 and _has_half_weights(editor.values(call.func))]
 
     def _makers(self, statement: ast.stmt) -> Iterator[ast.stmt]:
         names = (name for name in parts(statement) if isinstance(name, ast.Name) and self._editor.is_half(name))
@@ -186,7 +193,7 @@ class _Plan:
             self._edits.append(editor.with_keyword(call, "dtype", editor.spelled("torch.float32")))
         elif any(map(_is_users, editor.values(call.func))) and not is_island:
             self._convert(call)
-        elif any(p.dtype in HALF_DTYPES for module in modules for p in module.parameters()):
+        elif _has_half_weights(modules):
             is_wanted = any(part in targets for targets in self._targets.values() for part in parts(call))
             if is_wanted or any(map(self._is_wide, parts(call))):
                 self._widen_weights(call, modules, is_island)
@@ -246,10 +253,12 @@ class _Plan:
         halves = [name for name in editor.tensors(statement) if editor.is_half(name) and not self._is_wide(name)]
         earlier = [name for other in self._targets for name in editor.tensors(other) if editor.is_half(name)]
         stored = {name.id for other in self._targets for name in parts(other) if _is_store(name)}
-        halves += [
-            n for n in earlier if editor.code(n) not in stored and editor.function(n) is editor.function(statement)
-        ]
-        if not (isinstance(statement, (ast.Assign, ast.Return)) and value and editor.is_half(value)):
+        halves += [n for n in earlier if editor.code(n) not in stored and editor.scope(n) is editor.scope(statement)]
+        if layers := self._layers_around(statement):
+            value = layers[0].args[0]
+        elif not isinstance(statement, (ast.Assign, ast.AnnAssign, ast.Return)):
+            raise CannotEdit
+        if not (value and editor.is_half(value)):
             raise CannotEdit
         dtype = f"{editor.code(halves[0])}.dtype" if halves else editor.spelled(f"torch.{editor.dtype(value)}")
         opening, *closing = editor.suffixed(value, f".to({dtype})")
@@ -274,6 +283,11 @@ def _is_store(node: ast.AST) -> TypeGuard[ast.Name]:
 def _is_plain(node: ast.AST) -> bool:
     """Whether reading it twice does no harm."""
     return not isinstance(node, (ast.Call, ast.NamedExpr))
+
+
+def _has_half_weights(values: Iterable[object]) -> bool:
+    modules = (value for value in values if isinstance(value, nn.Module))
+    return any(weight.dtype in HALF_DTYPES for module in modules for weight in module.parameters())
 
 
 def _is_half_dtype(value: object) -> bool:

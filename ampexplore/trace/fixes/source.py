@@ -75,6 +75,15 @@ class SourceFile:
         has_bare_returns = re.search(r"\r(?!\n)", source.text)  # Python ends a line there, and git does not.
         return source if frames.digest(source.lines) == recorded.digest and not has_bare_returns else None
 
+    def with_text(self, text: str) -> SourceFile:
+        return SourceFile(self.file, text, self._encoding, self._label)
+
+    def own_line(self, text: str, line: int) -> int | None:
+        """The number here of a line of an edited text, unless the edit has changed more than its indentation."""
+        old, new = ([line.strip() for line in lines] for lines in (self.lines, lines_of(text)))
+        blocks = difflib.SequenceMatcher(None, old, new).get_matching_blocks()
+        return next((here + line - there for here, there, size in blocks if there < line <= there + size), None)
+
     def __contains__(self, node: ast.AST) -> bool:
         return node in self._parents
 

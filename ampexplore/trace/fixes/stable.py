@@ -89,7 +89,10 @@ class _Rewrite:
                 if is_unused:
                     edits.append(editor.replaced(definition, line))
                 else:
-                    edits += [editor.line_before(definition, line), editor.replaced(operand, name)]
+                    start, end = editor.source.start(operand), editor.source.end(operand)
+                    if editor.is_in_parentheses(operand):
+                        start, end = start - 1, end + 1
+                    edits += [editor.line_before(definition, line), editor.span(start, end, name)]
             elif is_unused:
                 edits.append(editor.removed(definition))
         return edits

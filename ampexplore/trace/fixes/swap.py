@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import gc
 import inspect
 import linecache
@@ -27,23 +28,27 @@ class CannotRun(Exception):
 class LiveCode:
     """The functions in this process that were compiled from a file's present text."""
 
-    def __init__(self, source: SourceFile) -> None:
-        self.source, self._definitions = source, _definitions(source.tree)
+    def __init__(self, source: SourceFile, functions: list[tuple[FunctionType, Path]]) -> None:
+        self.source, self._functions, self._definitions = source, functions, _definitions(source.tree)
+
+    @classmethod
+    def find(cls, source: SourceFile) -> LiveCode | None:
         # A notebook compiles each statement by itself, which gives other bytecode for calls of imported names.
         parts = [compiled(ast.Module([statement], []), source.file) for statement in source.tree.body]
         whole = compiled(source.tree, source.file)
         apart = whole.replace(co_consts=tuple(constant for part in parts for constant in part.co_consts))
         paths = {_content(code): path for top in (apart, whole) for path, code in _nested(top)}
-        self._functions = [
+        functions = [
             (thing, path)
             for thing in gc.get_objects()
             if type(thing) is FunctionType and thing.__code__.co_filename == source.file
             if (path := paths.get(_content(thing.__code__)))
         ]
+        return cls(source, functions) if functions else None
 
-    @property
-    def is_in_use(self) -> bool:
-        return bool(self._functions)
+    def reading(self, text: str) -> LiveCode:
+        """The same functions, while they have the code of this edited text."""
+        return LiveCode(self.source.with_text(text), self._functions)
 
     @contextmanager
     def running(self, module: CodeType) -> Iterator[None]:
@@ -77,7 +82,7 @@ class LiveCode:
             linecache.cache[file] = (len(text), None, lines_of(text.replace("\r\n", "\n")), file)
             added = _simple_statements(tree) - _simple_statements(self.source.tree)
             for statement in tree.body:
-                if isinstance(statement, (ast.Import, ast.Assign)) and ast.unparse(statement) in added:
+                if isinstance(statement, (ast.Import, ast.Assign)) and _without_lambdas(statement) in added:
                     self._run_at_top(stack, statement)
             for old, new in pairs:
                 if list(map(ast.dump, old.decorator_list)) != list(map(ast.dump, new.decorator_list)):
@@ -148,7 +153,16 @@ def _content(code: CodeType) -> tuple[object, ...]:
 
 
 def _simple_statements(tree: ast.Module) -> set[str]:
-    return {ast.unparse(statement) for statement in tree.body if isinstance(statement, (ast.Import, ast.Assign))}
+    return {_without_lambdas(statement) for statement in tree.body if isinstance(statement, (ast.Import, ast.Assign))}
+
+
+def _without_lambdas(statement: ast.stmt) -> str:
+    """An edit within a lambda takes effect as one within any function does."""
+    bare = copy.deepcopy(statement)
+    for node in ast.walk(bare):
+        if isinstance(node, ast.Lambda):
+            node.body = ast.Constant(None)
+    return ast.dump(bare)
 
 
 def _definitions(tree: ast.Module) -> list[ast.FunctionDef]:

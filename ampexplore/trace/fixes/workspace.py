@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
+from ...model.graph import Site
 from ...model.recording import Recording
 from ..program.program import Program
 from .editor import CannotEdit, Editor
@@ -25,11 +26,21 @@ class Change(NamedTuple):
 
 
 class Workspace:
-    """`editors` has those of the files that can be edited. If there are any, making it runs the code once."""
+    """`editors` has those of the files that can be edited. If there are any, making it runs the code once.
 
-    def __init__(self, program: Program, recording: Recording, files: Iterable[str]) -> None:
-        sources = filter(None, (SourceFile.read(file, recording.sources.get(file)) for file in dict.fromkeys(files)))
-        self._live = {source.file: live for source in sources if (live := LiveCode(source)).is_in_use}
+    A workspace can be opened `within` another whose edit is in place. Its diffs then hold both edits.
+    """
+
+    def __init__(
+        self, program: Program, recording: Recording, files: Iterable[str], within: Workspace | None = None
+    ) -> None:
+        self._saved: dict[str, SourceFile] = dict(within._saved) if within else {}
+        self._live: dict[str, LiveCode] = within._as_edited() if within else {}
+        self._in_place: dict[str, str] = {}
+        for file in dict.fromkeys(files):
+            source = None if file in self._live else SourceFile.read(file, recording.sources.get(file))
+            if source and (live := LiveCode.find(source)):
+                self._saved[file], self._live[file] = source, live
         self.editors: dict[str, Editor] = {}
         if self._live:
             with suppress(CannotRun):
@@ -54,6 +65,13 @@ class Workspace:
                 break
         return None
 
+    def before_the_edit(self, site: Site) -> Site | None:
+        """Where a line was without the edit that is in place. None for a line that the edit has written."""
+        if site.file not in self._in_place:
+            return site
+        line = self._live[site.file].source.own_line(self._in_place[site.file], site.line)
+        return Site(site.file, line) if line else None
+
     def _texts(self, proposal: Proposal) -> dict[str, str]:
         texts = {}
         for file, editor in self.editors.items():
@@ -62,18 +80,27 @@ class Workspace:
                 raise CannotEdit
             if text != editor.source.text:
                 texts[file] = text
+        if not texts:
+            raise CannotEdit
         return texts
 
     def _change(self, proposal: Proposal, texts: dict[str, str]) -> Change:
-        sources = [self.editors[file].source for file in texts]
-        diffs, folders = [source.diff(texts[source.file]) for source in sources], {source.folder for source in sources}
+        final = {file: live.source.text for file, live in self._live.items()} | texts
+        changed = [source for file, source in self._saved.items() if final[file] != source.text]
+        diffs, folders = [source.diff(final[source.file]) for source in changed], {source.folder for source in changed}
         if not all(diffs) or len(folders) != 1:
             raise CannotEdit
         return Change(proposal, "".join(filter(None, diffs)), str(folder) if (folder := folders.pop()) else None)
+
+    def _as_edited(self) -> dict[str, LiveCode]:
+        edited = {file: self._live[file].reading(text) for file, text in self._in_place.items()}
+        return self._live | edited
 
     @contextmanager
     def _edited(self, texts: dict[str, str]) -> Iterator[None]:
         with ExitStack() as stack:
             for file, text in texts.items():
                 stack.enter_context(self._live[file].edited(text))
+            stack.callback(self._in_place.clear)
+            self._in_place.update(texts)
             yield
