@@ -15,6 +15,7 @@ from . import wording
 
 _MOST_IN_SUMMARY = 3
 _COLOURS = {"error": "#d1242f", "warning": "#bf8700", "note": "#8d949e"}
+_DIFF_COLOURS = {"-": "rgba(209,36,47,.18)", "+": "rgba(26,127,55,.2)"}
 _CODE_STYLE = "margin:4px 0;padding:6px 8px;background:rgba(127,127,127,.12);border-radius:4px;white-space:pre-wrap"
 
 
@@ -106,6 +107,14 @@ def _where(recording: Recording, finding: Finding) -> str:
     return " ".join(filter(None, parts))
 
 
+def _diff_html(diff: str) -> str:
+    lines = []
+    for line in diff.splitlines(keepends=True):
+        colour = None if line.startswith(("--- a/", "+++ b/")) else _DIFF_COLOURS.get(line[:1])
+        lines.append(f'<span style="background:{colour}">{escape(line)}</span>' if colour else escape(line))
+    return "".join(lines)
+
+
 def _html(recording: Recording, finding: Finding) -> str:
     colour = _COLOURS[finding.severity]
     parts = [
@@ -123,7 +132,7 @@ def _html(recording: Recording, finding: Finding) -> str:
     if advice:
         parts.append(f'<div style="margin-top:4px"><b>{heading}</b> {escape(advice)}</div>')
     if code:
-        parts.append(f'<pre style="{_CODE_STYLE}">{escape(code)}</pre>')
+        parts.append(f'<pre style="{_CODE_STYLE}">{_diff_html(code) if finding.patch else escape(code)}</pre>')
     if finding.confirmed:
         parts.append(f"<div><b>Confirmed:</b> {escape(finding.confirmed)}</div>")
     return f'<div style="border-left:3px solid {colour};padding:2px 10px;margin:10px 0">{"".join(parts)}</div>'

@@ -59,7 +59,7 @@ def test_a_fix_that_does_not_work_is_not_confirmed():
     square = eval("lambda h: (h * h).half() * 1")  # It has no source to patch.
     run = ax.capture(square, (torch.tensor([300.0]).half(),), dtype="float16")
     assert (run.diagnose()[0].check, run.findings[0].confirmed, run.findings[0].patch) == ("overflow", "", None)
-    assert "Fix (not run): " in repr(run.findings)
+    assert "Fix (not run): A run with " in repr(run.findings) and "was not enough" in run.findings[0].fix
 
 
 def test_twelve_equal_layers_make_one_finding():
@@ -164,10 +164,10 @@ def test_trying_the_decorators_leaves_the_function_as_it_was():
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("compiled_backward_overflow", "With this patch, this finding is gone."),
-        ("functions.overflow_in_a_handwritten_backward", "% in the gradients."),
+        ("compiled_backward_overflow", "With this patch, the finding is gone."),
+        ("functions.overflow_in_a_handwritten_backward", "% in the gradients"),
         ("no_loss_scaling", "the error of the gradients falls from 100%"),
-        ("running_loss_total", "With this patch, this finding is gone."),
+        ("running_loss_total", "With this patch, the finding is gone."),
     ],
 )
 def test_each_kind_of_fix_is_run(name, said):

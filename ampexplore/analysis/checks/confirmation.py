@@ -7,6 +7,8 @@ from ...model.finding import SourcePatch, Trial
 from ...model.thresholds import THRESHOLDS
 from ..words import listing, percent
 
+_LEAST_FALL = 0.01
+
 
 def of_change(change: str, before: Trial, after: Trial, dtype: str) -> str:
     """For a change that has cured the run."""
@@ -24,13 +26,19 @@ def of_change(change: str, before: Trial, after: Trial, dtype: str) -> str:
 
 def of_patch(patch: SourcePatch, before: Trial) -> str:
     after = patch.trial
-    gone = "the code runs through" if before.failure else "this finding is gone"
-    if not before.failure and not before.finite_outputs:
+    if before.failure:
+        gone = "the code runs through"
+    elif not before.finite_outputs:
         gone = "the outputs are finite"
-    elif not (before.failure or before.finite_gradients) and after.grad_error is not None:
+    elif not before.finite_gradients and after.grad_error is not None:
         gone = "the gradients are finite"
-    figures = [("output", after.output_error if _has_floats(after) else None), ("gradients", after.grad_error)]
-    distances = [f"{percent(error)} in the {what}" for what, error in figures if error is not None]
+    else:
+        gone = "the finding is gone"
+    distances = []
+    if after.output_error is not None and _has_floats(after):
+        distances.append(_distance("output", before.output_error, after.output_error))
+    if after.grad_error is not None:
+        distances.append(_distance("gradients", before.grad_error, after.grad_error))
     said = [f"With this patch, {gone}."]
     if distances:
         said.append(f"The distance from float32 is {listing(distances)}.")
@@ -43,6 +51,11 @@ def of_patch(patch: SourcePatch, before: Trial) -> str:
     if patch.folder:
         said.append(f"Apply it in {patch.folder}.")
     return " ".join(said)
+
+
+def _distance(what: str, old: float | None, new: float) -> str:
+    said = f"{percent(new)} in the {what}"
+    return f"{said} (down from {percent(old)})" if old and old > max(3 * new, _LEAST_FALL) else said
 
 
 def _has_floats(run: Trial) -> bool:

@@ -245,9 +245,25 @@ def _no_kernel(facts: Facts, failure: Failure, node: Node, half: str, nodes: lis
 
 
 def has_half_weights(facts: Facts, node: Node) -> bool:
-    """Such a layer refuses a float32 input."""
-    sources = map(facts.recording.origin, node.inputs)
-    return node.kind == "op" and any(value.role == "parameter" and value.dtype in HALVES for value in sources)
+    """Whether a node's call is that of a layer which refuses a float32 input."""
+    return any(_needs_half(facts, other) for other in facts.same_call(node))
+
+
+def _needs_half(facts: Facts, node: Node) -> bool:
+    if node.kind != "op" or node.promotes:
+        return False
+    return any(
+        value.role == "parameter" and value.dtype in HALVES for value in map(facts.recording.origin, node.inputs)
+    )
+
+
+def upcast_code(facts: Facts) -> str:
+    """Without autocast, nothing converts a float32 value back for the layers that follow."""
+    if any(node.autocast is None and node.call.phase == "forward" and _needs_half(facts, node) for node in facts.nodes):
+        return (
+            "dtype, x = x.dtype, x.float()\n...\ny = y.to(dtype)  # Before the next layer with half-precision weights."
+        )
+    return "x = x.float()"
 
 
 def rules_hint(facts: Facts, device: str) -> str:

@@ -114,7 +114,9 @@ def overflow(facts: Facts, node: Node) -> Candidate:
     elif node.kind == "cast":
         fix = "Keep this value in float32 until it has been scaled down, or use bfloat16, which has float32's range."
     else:
-        fix = "Convert its operand first, and keep float32 until the value is small again:\nx = x.float()"
+        fix = (
+            f"Convert its operand first, and keep float32 until the value is small again:\n{errors.upcast_code(facts)}"
+        )
     message = f"{subject} {size}, and {outcome}"
     if node.listed and was_upcast(facts, node):
         message += f" Its operands were converted to float32, but autocast runs {name} in float16 all the same."
@@ -153,7 +155,7 @@ def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: st
     if (forward := facts.by_id.get(node.forward_id or "")) and singular.is_steep(facts, forward):
         fix = (
             f"The slope of {forward.call.name} is steep near zero. Compute its operand in float32, or use a fused "
-            "form:\nx = x.float()"
+            f"form:\n{errors.upcast_code(facts)}"
         )
         return Candidate("overflow", "error", message, fix, [node], to_try=singular.float32_path(facts, forward))
     return Candidate(

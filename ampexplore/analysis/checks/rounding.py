@@ -70,7 +70,7 @@ def _culprit(facts: Facts) -> Iterator[Candidate]:
     line = [node for node in nodes if node.call.site == nodes[0].call.site and is_half(node)] or nodes
     first = principal([node for node in line if node.call is line[0].call])
     check, how = "ruinous-rounding", _why_it_matters(facts, first, nodes)
-    fix = "Convert the operands of this line first:\nx = x.float()"
+    fix = f"Convert the operands of this line first:\n{errors.upcast_code(facts)}"
     if culprit.share:
         how += f" It has {percent(culprit.share)} of that error."
     if in_place(first) and facts.states.get(first.id):
@@ -82,6 +82,8 @@ def _culprit(facts: Facts) -> Iterator[Candidate]:
             how = (
                 f" Its operands are float32, but autocast runs {product.call.name} in half precision all the same.{how}"
             )
+    if any(errors.has_half_weights(facts, node) for node in line if node.call is first.call):
+        fix = errors.STORE_IN_FLOAT32
     if others := [facts.place(node.call.site) for node in nodes if node.call.site != first.call.site]:
         fix += f"\n# Stay in float32 through {listing(others)}."
     yield Candidate(

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from ...model.dtypes import FLOAT16_TINY, HALVES, rounded, spacing
 from ...model.graph import Node, Value
 from ..words import figure
+from .errors import upcast_code
 from .facts import MATRIX_OPS, Candidate, CandidateFix, Facts, base, floats, in_float32, is_half
 
 _AT_ZERO = frozenset("div reciprocal rsqrt sqrt log log2 log10 pow addcdiv xlogy remainder fmod".split())
@@ -85,7 +86,7 @@ def idle_guards(facts: Facts) -> Iterator[Candidate]:
                     f"The eps of {figure(eps)} in {node.call.name} is 0 in float16. No zero reached "
                     f"{guarded.call.name} this time."
                 )
-                yield Candidate("eps-lost", "note", message, _eps_fix(node), [node, guarded])
+                yield Candidate("eps-lost", "note", message, _eps_fix(facts, node), [node, guarded])
 
 
 def _operands(node: Node) -> list[Value]:
@@ -120,16 +121,18 @@ def _lost_constants(facts: Facts, path: list[Node], event: str) -> Iterator[Cand
     for node in path:
         if is_half(node) and (loss := _loss(facts, node, near_one)):
             message = f"{loss} in {node.outputs[0].dtype}, so it guards nothing: {event}."
-            yield Candidate("eps-lost", "error", message, _eps_fix(node), [node])
+            yield Candidate("eps-lost", "error", message, _eps_fix(facts, node), [node])
         near_one = near_one or base(node) in _SUBTRACTING
 
 
-def _eps_fix(node: Node) -> str:
+def _eps_fix(facts: Facts, node: Node) -> str:
     if node.call.phase == "optimizer":
         return "Keep the parameters in float32, and with them the optimizer's state. Autocast makes the half copies."
     if node.kind == "cast":
         return "Keep the value in float32 until after the op that the bound protects."
-    return "Convert the operand before this line, and stay in float32 for the op that is guarded:\nx = x.float()"
+    return (
+        f"Convert the operand before this line, and stay in float32 for the op that is guarded:\n{upcast_code(facts)}"
+    )
 
 
 def _loss(facts: Facts, node: Node, near_one: bool) -> str | None:
@@ -166,7 +169,7 @@ def _exactly(value: float) -> str:
 
 def _coarse_operands(facts: Facts, path: list[Node], halves: list[Node], event: str) -> Iterator[Candidate]:
     node, check = path[0], "rounded-to-singularity"
-    upcast = "Convert to float32 before this value is computed, not after:\nx = x.float()"
+    upcast = f"Convert to float32 before this value is computed, not after:\n{upcast_code(facts)}"
     for other in halves:
         result, name = other.outputs[0], base(other)
         if other is node or result.low is None or other.call.phase == "backward":

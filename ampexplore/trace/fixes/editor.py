@@ -12,6 +12,7 @@ from .probe import Seen
 from .source import Edit, Located, SourceFile, last_line
 
 _POSTFIXABLE = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
+Assignment = ast.Assign | ast.AnnAssign
 SIMPLE_STATEMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr)
 
 
@@ -87,15 +88,15 @@ class Editor:
         found = (n for n in ast.walk(within) if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, kind))
         return sorted(found, key=self.source.start)
 
-    def definition(self, name: ast.Name) -> ast.Assign | None:
+    def definition(self, name: ast.Name) -> Assignment | None:
         """The last `name = ...` that ran above a use of the name, if nothing but `+=` and its kin sets it between."""
         use = next(self.source.around(name, ast.stmt))
         for store in reversed(self.mentions(name.id, self.scope(name), ast.Store)):
             setter = self.source.parent(store)
             if store.lineno < use.lineno and not isinstance(setter, ast.AugAssign):
-                if not isinstance(setter, ast.Assign) or len(setter.targets) > 1:
+                if not isinstance(setter, Assignment) or len(getattr(setter, "targets", ())) > 1:
                     return None
-                if self.ran(setter.value):
+                if setter.value and self.ran(setter.value):
                     return setter
         return None
 

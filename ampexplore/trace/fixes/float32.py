@@ -66,7 +66,7 @@ class _Plan:
         self._editor = editor
         self._targets: dict[ast.stmt, list[ast.AST]] = defaultdict(list)
         self.islands: set[ast.stmt] = set()
-        self._wide: set[ast.stmt] = set()  # The assignments whose value is float32 by now.
+        self._wide: set[ast.stmt] = set()  # The statements whose value is float32 by now.
         self._edits: list[Edit] = []
         # Autocast decides the dtype of these expressions, whatever their operands are.
         here = [(site.line, name) for site, name in lowered if site and site.file == editor.source.file]
@@ -140,9 +140,9 @@ class _Plan:
         for target in dict.fromkeys(targets):
             if not any(outer in targets for outer in editor.source.around(target, ast.expr)):
                 self._widen(target, is_island)
+        if len(self._edits) > count or is_island or any(map(self._is_wide, parts(statement))):
+            self._wide.add(statement)
         if isinstance(statement, ast.Assign):
-            if len(self._edits) > count or is_island or any(map(self._is_wide, parts(statement))):
-                self._wide.add(statement)
             kept = editor.source.edited(self._edits[count:]) or ""
             name, start = editor.code(statement.targets[0]), editor.source.start(statement)
             if not is_island and kept[start:].split("\n")[0].split("#")[0].split() == [name, "=", name]:
@@ -170,6 +170,10 @@ class _Plan:
             self._convert(node)
         elif isinstance(node, ast.Call):
             self._widen_call(node, is_island)
+        elif isinstance(node, ast.Compare):
+            for side in (node.left, *node.comparators):
+                if not is_reference(side):  # It has been rounded already.
+                    self._widen(side, is_island)
         elif isinstance(node, ast.IfExp):
             self._widen(node.body, is_island)
             self._widen(node.orelse, is_island)

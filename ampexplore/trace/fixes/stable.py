@@ -8,10 +8,11 @@ from contextlib import suppress
 
 from torch import nn
 
-from .editor import CannotEdit, Editor, called, is_reference, parts
+from .editor import Assignment, CannotEdit, Editor, called, is_reference, parts
 from .source import Edit, Proposal
 
 _FUNCTIONAL = "torch.nn.functional"
+_PRODUCTS = frozenset("matmul mm bmm einsum".split())
 
 
 def proposals(editor: Editor, line: int) -> Iterator[Proposal]:
@@ -31,9 +32,9 @@ class _Rewrite:
     def __init__(self, editor: Editor, statement: ast.stmt) -> None:
         self.editor, self._statement = editor, statement
         self._edits: list[Edit] = []
-        self._passed: dict[ast.expr, tuple[ast.Name, ast.Assign]] = {}
-        self._skipped: dict[ast.Assign, list[ast.Name]] = {}
-        self._named: dict[ast.Assign, tuple[ast.expr, str]] = {}
+        self._passed: dict[ast.expr, tuple[ast.Name, Assignment]] = {}
+        self._skipped: dict[Assignment, list[ast.Name]] = {}
+        self._named: dict[Assignment, tuple[ast.expr, str]] = {}
 
     def call(self, node: ast.expr, name: str) -> tuple[ast.expr, list[str]] | None:
         """The operand, and the code of the other arguments, if this is `torch.name(x, ...)` or `x.name(...)`."""
@@ -52,7 +53,7 @@ class _Rewrite:
         if not isinstance(node, ast.Name):
             return self.call(node, name)
         definition = self.editor.definition(node)
-        if definition not in self.editor.block(self._statement) or not definition:
+        if not (definition and definition.value and definition in self.editor.block(self._statement)):
             return None
         if found := self.call(definition.value, name):
             self._passed[found[0]] = node, definition
@@ -181,11 +182,19 @@ def _scaled_first(rewrite: _Rewrite, node: ast.expr) -> str | None:
     if not (isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Mult, ast.Div))):
         return None
     product, factor, divides = node.left, editor.number(node.right), isinstance(node.op, ast.Div)
-    if not (isinstance(product, ast.BinOp) and isinstance(product.op, ast.MatMult) and factor):
-        return None
-    if (abs(factor) > 1) != divides:
+    if not factor or (abs(factor) > 1) != divides:
         return None
     is_power = isinstance(node.right, ast.BinOp) and isinstance(node.right.op, ast.Pow)
     scale = f"{'/' if divides else '*'} {editor.code(node.right) if is_power else editor.operand(node.right)}"
-    rewrite.put_text(node, f"({editor.operand(product.left)} {scale}) @ {editor.operand(product.right)}")
+    if isinstance(product, ast.BinOp) and isinstance(product.op, ast.MatMult):
+        rewrite.put_text(node, f"({editor.operand(product.left)} {scale}) @ {editor.operand(product.right)}")
+    elif isinstance(product, ast.Call) and called(product) in _PRODUCTS & editor.calls(product):
+        if (first := next(filter(editor.is_float, product.args), None)) is None:
+            return None
+        source = editor.source
+        head = source.text[source.start(product) : source.start(first)]
+        tail = source.text[source.end(first) : source.end(product)]
+        rewrite.put_text(node, f"{head}{editor.operand(first)} {scale}{tail}")
+    else:
+        return None
     return "Scale an operand before the product, not the result after it."

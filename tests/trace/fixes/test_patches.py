@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 import subprocess
 import textwrap
 
@@ -46,8 +47,8 @@ def saved(path, source):
     return path
 
 
-def applied(patch, file, folder="."):
-    subprocess.run(["git", "apply", "-"], input=patch.encode(), check=True, cwd=folder, capture_output=True)
+def applied(patch, file, folder=".", command=("git", "apply", "-")):
+    subprocess.run(command, input=patch.encode(), check=True, cwd=folder, capture_output=True)
     return runpy.run_path(str(file))
 
 
@@ -64,9 +65,12 @@ def applied(patch, file, folder="."):
 )
 def test_a_file_stays_as_it_was_saved(save, tmp_path):
     file = saved(tmp_path / "my módels" / "a model.py", save(ROTARY))
-    applied(captured(file, "bf16").diagnose()[0].patch, file)
+    patch = captured(file, "bf16").diagnose()[0].patch
     island = f"    with torch.autocast(x.device.type, enabled=False):\n    {ANGLE}"
-    assert file.read_bytes() == save(ROTARY.replace(ANGLE, island))
+    for command in (["git", "apply", "-"], ["patch", "-p1"]):
+        if shutil.which(command[0]):
+            applied(patch, saved(file, save(ROTARY)), command=command)
+            assert file.read_bytes() == save(ROTARY.replace(ANGLE, island))
 
 
 def test_columns_are_counted_past_other_alphabets(tmp_path):
@@ -170,6 +174,126 @@ def test_a_stable_form_keeps_the_meaning(formula, fused, values, tmp_path):
     after = applied(run.diagnose()[0].patch, file)
     assert file.read_text().endswith(f"return {fused}\n")
     torch.testing.assert_close(after["fn"](after["x"]).double(), before["fn"](after["x"].double()), rtol=2e-3, atol=0)
+
+
+HEAD = "import torch\nfrom torch import nn\ntorch.manual_seed(0)\n"
+HABITS = {
+    "a lambda at the top of the file": (
+        "fn = lambda h: (h * h).mean().sqrt()",
+        {"(h * h)": "(h.float() * h.float())"},
+    ),
+    "a decorated closure with a continued line": (
+        """
+        def make(eps):
+            @torch.no_grad()
+            def norm(h: torch.Tensor, *, dim=-1):
+                power: torch.Tensor = h.pow(2) \\
+                    .mean(dim)
+                return torch.sqrt(power + eps)
+            return norm
+        fn = make(1e-6)
+        """,
+        {"h.pow": "h.float().pow"},
+    ),
+    "a class method with a comprehension": (
+        """
+        class Norms:
+            __eps = 1e-3
+            @classmethod
+            def of(cls, rows):
+                return torch.stack([(row ** 2).sum().sqrt() + cls.__eps for row in rows])
+        fn = Norms.of
+        """,
+        {"(row **": "(row.float() **"},
+    ),
+    "a call over several lines": (
+        """
+        def fn(q):
+            return torch.matmul(
+                q,  # Queries.
+                q.T,
+            ) / 64
+        """,
+        {"q,  #": "q / 64,  #", ") / 64": ")"},
+    ),
+    "a second fault in another function": (
+        """
+        def size(h):
+            return (h * h).mean().sqrt()
+        def fn(h):
+            return size(h), torch.log(1 - torch.sigmoid(h / 40))
+        """,
+        {
+            "(h * h)": "(h.float() * h.float())",
+            "torch.log(1 - torch.sigmoid(h / 40))": "nn.functional.logsigmoid(-(h / 40))",
+        },
+    ),
+    "a crash that hides the next": (
+        """
+        def fn(h):
+            rows, out = torch.arange(2), torch.zeros(4, 2)
+            out[rows] = h
+            out[rows + 2] = h / 2
+            return out
+        """,
+        {"= h\n": "= h.to(out.dtype)\n", "h / 2": "(h / 2).to(out.dtype)"},
+    ),
+}
+
+
+@pytest.mark.parametrize(("source", "edits"), HABITS.values(), ids=HABITS)
+def test_other_habits(source, edits, tmp_path):
+    source = f"{HEAD}x = torch.tensor([[400.0, 4.0], [-3.0, 20.0]]).half()\n{textwrap.dedent(source)}"
+    file = saved(tmp_path / "model.py", source)
+    before = runpy.run_path(str(file))
+    after = applied(captured(file).diagnose()[0].patch, file)
+    for old, new in edits.items():
+        source = source.replace(old, new)
+    assert file.read_text() == source
+    got, wanted = after["fn"](after["x"]), before["fn"](after["x"].float())
+    torch.testing.assert_close(got, wanted, rtol=5e-3, atol=1e-4, check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    ("body", "edited"),
+    [
+        ("last(x * (x * x).mean().rsqrt())", "last((x.float() * (x.float() * x.float()).mean().rsqrt()).to(x.dtype))"),
+        ("last(x * x)", "nn.functional.linear(x.float() * x.float(), last.weight.float()).to(x.dtype)"),
+    ],
+    ids=["small again before the layer", "small again after it"],
+)
+def test_a_half_layer_around_the_fault(body, edited, tmp_path):
+    source = f"""{HEAD}last = nn.Linear(2, 2, bias=False).half()
+nn.init.constant_(last.weight, 0.01)
+x = torch.tensor([400.0, 4.0]).half()
+def fn(x):
+    return {body}
+"""
+    file = saved(tmp_path / "model.py", source)
+    run, before = captured(file, autocast=False), runpy.run_path(str(file))
+    assert "y.to(dtype)" in run.findings[0].fix
+    after = applied(run.diagnose()[0].patch, file)
+    assert file.read_text() == source.replace(body, edited)
+    before["last"].float()
+    torch.testing.assert_close(after["fn"](after["x"]), before["fn"](after["x"].float()).half(), rtol=5e-3, atol=0)
+
+
+def test_it_says_so_if_one_statement_takes_other_layers_to_float32(tmp_path):
+    source = f"""{HEAD}net = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(3)))
+for layer, size in zip(net, (1, 1000, 0.001)):
+    nn.init.constant_(layer.weight, size)
+x = torch.tensor([400.0, 4.0])
+def fn(x):
+    return net(x)
+"""
+    assert "3 of 3 matrix products" in captured(saved(tmp_path / "model.py", source)).diagnose()[0].fix
+
+
+def test_a_mistake_in_making_an_edit_does_not_cost_the_diagnosis(tmp_path, monkeypatch):
+    monkeypatch.setattr("ampexplore.trace.fixes.stable.proposals", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="could not make a patch for model.py:4: ZeroDivisionError"):
+        finding = captured(saved(tmp_path / "model.py", SQUARES)).diagnose()[0]
+    assert (finding.check, finding.patch) == ("overflow", None)
 
 
 def test_a_write_is_not_lost_in_a_converted_copy(tmp_path):
