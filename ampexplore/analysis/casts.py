@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ..model.dtypes import bits, is_float
-from ..model.graph import Node, Reason, Stage, Value
+from ..model.graph import Node, NodeKind, Reason, Stage, Value
 from ..model.recording import Recording
+from .gradients import Gradients
 
 LIST_TITLES = {
     "lower_precision": "lower-precision list",
@@ -26,6 +27,7 @@ _WRITES = ("setitem", "copy_", "copy")
 
 def explain(stage: Stage, recording: Recording) -> None:
     """The tracers have marked the casts that only they can tell apart; this does the rest."""
+    gradients = Gradients(recording, stage)
     for node in stage.nodes:
         if node.kind == "placeholder" or not node.outputs or _is_uneventful(node):
             continue
@@ -33,7 +35,7 @@ def explain(stage: Stage, recording: Recording) -> None:
             node.reason = None
         elif node.reason is None and changes_dtype(node):
             node.reason = _reason(node)
-        sentences = [_sentence(node, recording)] if node.reason else []
+        sentences = [_sentence(node, recording, gradients)] if node.reason else []
         for cast_id in node.reused:
             cast = recording.by_id[cast_id]
             sentences.append(
@@ -70,9 +72,9 @@ def changes_dtype(node: Node) -> bool:
     return before != after or len(before) > 1
 
 
-def label(value: Value, recording: Recording) -> str:
+def label(value: Value, recording: Recording, through: tuple[NodeKind, ...] = ("view", "cast")) -> str:
     """A value as the user would point to it."""
-    origin = recording.origin(value)
+    origin = recording.origin(value, through)
     if origin.name:
         return origin.name
     if origin.producer is None:
@@ -110,7 +112,7 @@ def _reason(node: Node) -> Reason:
     return "internal"
 
 
-def _sentence(node: Node, recording: Recording) -> str:
+def _sentence(node: Node, recording: Recording, gradients: Gradients) -> str:
     sources, result = operands(node), node.outputs[0].dtype
     before, after = _dtypes(sources), _dtypes(node.outputs)
     what = label(sources[0], recording) if sources else "its result"
@@ -127,7 +129,8 @@ def _sentence(node: Node, recording: Recording) -> str:
         before = _dtypes(value for value in sources if value.dtype != result)
         return f"FSDP casts {before} to {result}, as its MixedPrecisionPolicy asks. This is not autocast."
     if node.reason == "autograd":
-        return f"Autograd casts this {before} gradient to {result}, the dtype of the tensor that it belongs to."
+        owner = _owner(node, recording, gradients)
+        return f"Autograd casts the gradient for {owner} from {before} to {result}, the dtype of that tensor."
     if node.reason == "promotion":
         return _promotion_sentence(node, sources, recording)
     if node.kind == "cast":
@@ -135,6 +138,15 @@ def _sentence(node: Node, recording: Recording) -> str:
     if node.kind == "opaque":
         return f"{node.call.name} takes {before} and returns {after}; its kernel cannot be seen."
     return f"{node.short_op} itself takes {before} and returns {after}."
+
+
+def _owner(cast: Node, recording: Recording, gradients: Gradients) -> str:
+    if owner := gradients.owner(cast, cast.outputs[0]):
+        return label(owner, recording, through=("view",))
+    forward = recording.by_id.get(cast.forward_id or "")
+    if forward and forward.kind == "cast" and forward.inputs and forward.inputs[-1].dtype == cast.outputs[0].dtype:
+        return label(forward.inputs[-1], recording, through=("view",))
+    return f"a {cast.outputs[0].dtype} operand" + (f" of {forward.call.name}" if forward else "")
 
 
 def _dtypes(values: Iterable[Value]) -> str:

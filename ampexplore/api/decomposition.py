@@ -99,27 +99,32 @@ def decompose_node(run: Captured, id: str) -> Decomposition:
 def decompose_all(run: Captured) -> None:
     """Give every node captured so far its tree, so that they can be shown with no kernel."""
     recording = run.recording
-    _link(run, CallIndex(recording), recording.by_id.values())
+    _link(run, CallIndex(recording), recording.by_id.values(), for_report=True)
 
 
-def _link(run: Captured, index: CallIndex, nodes: Iterable[Node]) -> None:
+def _link(run: Captured, index: CallIndex, nodes: Iterable[Node], for_report: bool = False) -> None:
     found = run.recording.decompositions
-    owners = {node.id: index.of(node) for node in nodes if node.id not in found.tree_of}
-    missing = [call for call in dict.fromkeys(owners.values()) if call.head.id not in found.tree_of]
+    owners = {node.id: index.of(node) for node in nodes}
+    wants_aot = not for_report or len(run.recording.stages) > 1
+    will_do = [not (wants_aot and tree.lacks_aot) and (for_report or not tree.is_borrowed) for tree in found.trees]
+    places = {call: found.tree_of.get(call.head.id) for call in owners.values()}
+    missing = [call for call, place in places.items() if place is None or not will_do[place]]
     if missing and found.noted:
-        places = {tree: place for place, tree in enumerate(found.trees)}
-        for call, tree in zip(missing, _grown(run, missing), strict=True):
-            place = found.tree_of[call.head.id] = places.setdefault(tree, len(found.trees))
-            if place == len(found.trees):
-                found.trees.append(tree)
-    found.tree_of.update((id, found.tree_of[w.head.id]) for id, w in owners.items() if w.head.id in found.tree_of)
+        trees = _grown(run, missing, for_report)
+        known = {tree: place for place, tree in enumerate(found.trees)}
+        distinct = {id(tree): tree for tree in trees}  # A tree takes long to hash.
+        place_of = {key: known.setdefault(tree, len(known)) for key, tree in distinct.items()}
+        found.trees[:] = known
+        for call, tree in zip(missing, trees, strict=True):
+            places[call] = found.tree_of[call.head.id] = place_of[id(tree)]
+    found.tree_of.update((node_id, place) for node_id, call in owners.items() if (place := places[call]) is not None)
 
 
-def _grown(run: Captured, calls: list[CallNodes]) -> list[Tree]:
-    from ..trace.decomposition.trees import grow
+def _grown(run: Captured, calls: list[CallNodes], for_report: bool = False) -> list[Tree]:
+    from ..trace.decomposition.trees import grow, grow_for_report
 
     rules = run.program.compile_options.rules_to_apply() if run.program else []
-    return grow(calls, run.recording, run.graphs, rules)
+    return (grow_for_report if for_report else grow)(calls, run.recording, run.graphs, rules)
 
 
 def _placed(recording: Recording, nodes: CallNodes, tree: Tree) -> view.Placed:

@@ -12,6 +12,11 @@ LEVEL_TITLES: dict[Level, str] = {"core": "Core ATen", "inductor": "Inductor", "
 
 HIDDEN_UPCAST = "hidden upcast"
 ROUNDED = "rounded"
+BORROWED = (
+    "The reference columns and the modes were traced on an earlier call that ran the same ops in the same dtypes, "
+    "with other sizes, indices or scalars. Capture.decompose(id) traces this very call."
+)
+NO_COMPILER = "no compiled stage had been captured. Capture.decompose(id) traces it"
 
 
 class Why(NamedTuple):
@@ -101,6 +106,14 @@ class Tree:
     differences: tuple[Why, ...] = ()
     registrations: tuple[Registration, ...] = ()
     notes: tuple[str, ...] = ()
+
+    @property
+    def is_borrowed(self) -> bool:
+        return BORROWED in self.notes
+
+    @property
+    def lacks_aot(self) -> bool:
+        return any(route.error == NO_COMPILER for route in self.routes)
 
 
 @dataclass(eq=False)

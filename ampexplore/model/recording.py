@@ -9,7 +9,7 @@ from .accuracy import Accuracy
 from .decomposition import Decompositions
 from .evidence import Evidence
 from .finding import Diagnosis
-from .graph import Node, Site, Stage, Value
+from .graph import Node, NodeKind, Site, Stage, Value
 from .repair import SavedRepair
 
 MODES = ("train", "no_grad", "inference")
@@ -126,11 +126,11 @@ class Recording:
         source = site and self.sources.get(site.file)
         return source.lines.get(site.line, "").strip() if site and source else ""
 
-    def origin(self, value: Value) -> Value:
+    def origin(self, value: Value, through: tuple[NodeKind, ...] = ("view", "cast")) -> Value:
         """The value that this one is a mere view or cast of."""
         while value.producer and not value.name and value.role != "gradient":
             node = self.by_id[value.producer]
-            if node.kind not in ("view", "cast") or len(node.inputs) != 1:
+            if node.kind not in through or len(node.inputs) != 1:
                 break
             value = node.inputs[0]
         return value

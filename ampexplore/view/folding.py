@@ -67,6 +67,9 @@ def _finish(group: Row) -> list[Row]:
 def _summed(group: Row, children: list[Row]) -> Row:
     loud = [child for child in children if not child.quiet] or children
     group.dtype, group.failed = loud[-1].dtype, any(child.failed for child in children)
+    group.end = children[-1].end
+    group.edges = sorted(edge for child in children for edge in child.edges if edge.reader > group.end)
+    group.follow_edges()
     group.signature = hash((group.kind, group.detail, *(child.signature for child in loud)))
     for child in children:
         group.tally.update(child.tally)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ..model.graph import GRADIENT_STORE, Node, Stage, Value
 from ..model.recording import Recording
+from .edges import edges_of
 from .folding import nest, open_some
 from .rows import Row, call_row, forward_call
 
@@ -29,19 +30,11 @@ def outline(recording: Recording, stage: Stage) -> list[Pass]:
     for nodes in _merged_calls(recording, stage):
         phase = nodes[0].call.phase
         passes.setdefault("backward" if phase == "recompute" else phase, []).append(nodes)
-    home = {node.id: index for calls in passes.values() for index, nodes in enumerate(calls) for node in nodes}
-    escaping = {
-        value
-        for calls in passes.values()
-        for index, nodes in enumerate(calls)
-        for node in nodes
-        for value in node.inputs
-        if value.producer and home.get(value.producer) != index
-    }
     many_graphs = len({node.call.graph for node in stage.nodes}) > 1
     result = []
     for name, calls in passes.items():
-        rows = nest([call_row(recording, nodes, escaping) for nodes in calls], many_graphs)
+        edges = edges_of(recording, [node for nodes in calls for node in nodes])
+        rows = nest([call_row(recording, nodes, edges) for nodes in calls], many_graphs)
         open_some(rows)
         result.append(Pass(name, rows, _inputs(recording, calls, name)))
     return result

@@ -9,9 +9,10 @@ from typing import Literal
 
 from ..analysis.casts import listed_name, operands
 from ..model.dtypes import is_float, short
-from ..model.graph import Call, Node, Value, principal
+from ..model.graph import GRADIENT_STORE, Call, Node, Value, position, principal
 from ..model.recording import Recording
 from . import wording
+from .edges import Edge
 
 
 @dataclass(slots=True)
@@ -29,6 +30,7 @@ class Row:
     """A call with its `nodes`, or a group with its `children`.
 
     - `main`: the node that stands for a call.
+    - `edges`: those that leave it, the foremost first. `end`: the position of its last node.
     - `sides`: operands that come from outside the flow, such as weights: name, dtype, and dtype after a cast.
     - `quiet`: only views, which the picture leaves out until asked.
     - `tally`: the calls in it, counted by the reason for their change of precision; "" for none.
@@ -43,6 +45,8 @@ class Row:
     main: Node | None = None
     children: list[Row] = field(default_factory=list)
     dtype: str | None = None
+    edges: list[Edge] = field(default_factory=list)
+    end: int = 0
     change: Change | None = None
     sides: list[tuple[str, str, str]] = field(default_factory=list)
     tally: Counter[str] = field(default_factory=Counter)
@@ -52,6 +56,11 @@ class Row:
     opaque: bool = False
     failed: bool = False
     open: bool = False
+
+    def follow_edges(self) -> None:
+        """Take the dtype of the foremost edge, unless one that is as important has the present dtype."""
+        if self.edges and all(e.dtype != self.dtype for e in self.edges if e.is_final == self.edges[0].is_final):
+            self.dtype = self.edges[0].dtype
 
     def leaves(self) -> Iterator[Row]:
         if self.nodes:
@@ -68,36 +77,40 @@ def forward_call(recording: Recording, node: Node) -> Call | None:
     return None
 
 
-def call_row(recording: Recording, nodes: list[Node], escaping: set[Value]) -> Row:
+def call_row(recording: Recording, nodes: list[Node], edges: dict[Value, list[Edge]]) -> Row:
     main = principal(nodes)
     forward = forward_call(recording, nodes[0])
-    row = Row("call", f"{forward.name} backward" if forward else main.call.name, nodes=nodes)
-    row.module = main.call.module
+    row = Row("call", f"{forward.name} backward" if forward else main.call.name, nodes=nodes, main=main)
+    row.module, row.end = main.call.module, position(nodes[-1])
     results = [value for node in nodes for value in node.outputs]
-    passed_on = [value for value in results if value in escaping]
-    if forward is None and main.outputs and nodes[-1].kind != "cast":
-        row.dtype = main.outputs[0].dtype
-    elif results and not main.error:
-        row.dtype = (passed_on or results)[-1].dtype
+    leaving = {edge: value for value in results for edge in edges[value] if edge.reader > row.end}
+    row.edges = sorted(leaving)
     if main.kind in ("group", "opaque") and main.call.group:
-        row.label = "returns" if main.kind == "group" else "opaque kernel"
+        row.label = main.short_op if main.error else "returns" if main.kind == "group" else "opaque kernel"
     row.detail = "recomputed" if main.call.phase == "recompute" else ""
     row.opaque, row.failed = main.kind == "opaque", main.error is not None
     row.quiet = not row.failed and all(node.kind == "view" and not node.reason for node in nodes)
 
+    for_weights: set[Node] = set()
+    if forward and not row.failed and (work := _derivative_op(nodes, edges, leaving)):
+        row.main = work
+        row.dtype = row.edges[0].dtype if row.edges else work.outputs[0].dtype
+        passed_on = [leaving[edge] for edge in row.edges if edge.is_final == row.edges[0].is_final]
+        for_weights = set(nodes).difference(_feeding(nodes, passed_on), [work])
+    elif results and not row.failed:
+        row.dtype = (main.outputs[0] if main.outputs and nodes[-1].kind != "cast" else results[-1]).dtype
+        # A recomputed call may be run only for what it saves, which is not its result.
+        if main.call.phase != "recompute":
+            row.follow_edges()
+
     sides = _side_operands(recording, nodes)
-    feeding = {value.producer for value in passed_on}  # The rest of a derivative is for the weights.
-    for node in reversed(nodes):
-        feeding.update(node.reads if node.id in feeding else ())
-    for_input = [node for node in nodes if node.id in feeding and node.kind == "op"]
-    row.main = principal(for_input) if forward and for_input and not main.error else main
     changes = []
     for node in filter(wording.changes_precision, nodes):
         result = node.outputs[0].dtype
         cast = [recording.origin(v) for v in operands(node) if is_float(v.dtype) and v.dtype != result]
         if node.reason == "autocast" and cast and all(source in sides for source in cast):
             sides.update({source: (*sides[source][:2], result) for source in cast})
-        elif forward and passed_on and node.id not in feeding:
+        elif node in for_weights and node.kind == "cast":
             sides[results[0]] = ("grads", node.inputs[0].dtype, node.outputs[0].dtype)
         else:
             changes.append(node)
@@ -112,6 +125,24 @@ def call_row(recording: Recording, nodes: list[Node], escaping: set[Value]) -> R
     facts = [(n.op, n.reason, n.error, *((v.dtype, bool(v.nonfinite)) for v in n.outputs)) for n in working]
     row.signature = hash((row.label, main.call.site, *facts))
     return row
+
+
+def _derivative_op(nodes: list[Node], edges: dict[Value, list[Edge]], leaving: dict[Edge, Value]) -> Node | None:
+    """The op that makes the gradient which goes on. If all are only stored, the largest: not a bias's `sum`."""
+    ops = [node for node in nodes if node.kind == "op" and node.outputs and node.call.name != GRADIENT_STORE]
+    if leaving and not (first := min(leaving)).is_final:
+        feeding = _feeding(nodes, [leaving[first]])
+        return next((node for node in reversed(ops) if node in feeding), ops[-1] if ops else None)
+    last = [node for node in ops if all(edge.is_final for value in node.outputs for edge in edges[value])]
+    return max(reversed(last), key=lambda node: node.outputs[0].numel or 0, default=None)
+
+
+def _feeding(nodes: list[Node], results: list[Value]) -> set[Node]:
+    """Those of a call's nodes that these results are computed by."""
+    wanted = {value.producer for value in results}
+    for node in reversed(nodes):
+        wanted.update(node.reads if node.id in wanted else ())
+    return {node for node in nodes if node.id in wanted}
 
 
 def _side_operands(recording: Recording, nodes: list[Node]) -> dict[Value, tuple[str, str, str]]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from ..model.graph import Node, Stage
 from ..model.recording import Recording
 from . import wording
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def _max_abs(node: Node) -> float | None:
@@ -57,6 +58,8 @@ _NUMERIC = {"graph": "int64", "line": "Int64", "bytes": "Int64", "max_abs": "flo
 
 
 def frame(columns: dict[str, list[Any]]) -> pd.DataFrame:
+    import pandas as pd  # A report needs the columns, and can do without this slow import.
+
     return pd.DataFrame({name: pd.Series(cells, dtype=_NUMERIC.get(name, object)) for name, cells in columns.items()})
 
 

@@ -13,7 +13,7 @@ from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from ...model.decomposition import Route, Step
+from ...model.decomposition import NO_COMPILER, Route, Step
 from ...model.dtypes import name_of
 from ...model.recording import MODES, Settings
 from .. import overrides
@@ -73,7 +73,7 @@ class Replayer:
         with GlobalState(self._settings.device).applied(), _disable_current_modes(), self._kernels.installed():
             yield self
 
-    def replay(self, request: Request) -> Replay:
+    def replay(self, request: Request, with_aot: bool) -> Replay:
         replay = Replay(takes=tuple(name_of(spec.dtype) for spec in request.called.tensors()))
         replay.rules = tuple(rule for rule in overrides.in_force() if rule.device in (None, self._settings.device))
         for mode in MODES:
@@ -82,6 +82,9 @@ class Replayer:
             except Exception as error:
                 replay.routes.append(Route("eager", mode, error=trouble(error)))
         for mode in MODES:
+            if not with_aot:
+                replay.routes.append(Route("aot", mode, error=NO_COMPILER))
+                continue
             if mode == "inference" and getattr(torch._dynamo.config, "fake_tensor_disable_inference_mode", False):
                 replay.routes.append(replace(replay.routes[-1], mode=mode))  # Dynamo traces it as no_grad.
                 continue

@@ -13,7 +13,7 @@ from torch import fx
 from ... import progress
 from ...analysis import upcasts
 from ...analysis.call_nodes import CallNodes, enclosing, is_boundary, outside_in
-from ...model.decomposition import HIDDEN_UPCAST, Branch, Step, Tree, Why
+from ...model.decomposition import BORROWED, HIDDEN_UPCAST, Branch, Step, Tree, Why
 from ...model.dtypes import name_of
 from ...model.graph import Node
 from ...model.recording import ID_PREFIXES, Recording
@@ -22,6 +22,7 @@ from ..eager.arguments import arguments_of
 from ..eager.specs import Invocation, invocation, quiet, trouble
 from ..program.program import only_capture
 from . import reasons
+from .likeness import examples
 from .reference import References
 from .registry import Registry, op_of
 from .routes import Replay, Replayer, Request
@@ -33,13 +34,15 @@ _CALLS_WORTH_A_BAR = 30
 _COLLECTIVES = ("c10d", "_c10d", "_dtensor", "fsdp")
 
 
-def grow(calls: list[CallNodes], recording: Recording, graphs: Graphs, rules: list[overrides.Rule]) -> list[Tree]:
+def grow(
+    calls: list[CallNodes], recording: Recording, graphs: Graphs, rules: list[overrides.Rule], with_aot: bool = True
+) -> list[Tree]:
     """The tree of each call. One that cannot be worked out says why. `rules` hold for AOTAutograd's tracing."""
     grower, trees = _Grower(recording, graphs), []
     bar = progress.shown("Decomposing") if len(calls) >= _CALLS_WORTH_A_BAR else nullcontext(lambda _: None)
     with only_capture(), quiet(), bar as report:
         with overrides.applied(rules):
-            replays = grower.replays(calls, report)
+            replays = grower.replays(calls, report, with_aot)
         for call in calls:
             try:
                 trees.append(grower.tree(call, replays.get(call) or Replay()))
@@ -48,13 +51,30 @@ def grow(calls: list[CallNodes], recording: Recording, graphs: Graphs, rules: li
     return trees
 
 
+def grow_for_report(
+    calls: list[CallNodes], recording: Recording, graphs: Graphs, rules: list[overrides.Rule]
+) -> list[Tree]:
+    """As `grow`, with two savings that each tree owns up to.
+
+    A call that differs from an earlier one in its numbers alone borrows that tree. AOTAutograd, which would take
+    most of the time, traces only for a capture that has a compiled stage.
+    """
+    with only_capture():
+        found = examples(calls, arguments_of(recording))
+    firsts = list(dict.fromkeys(example for example, _ in found.values()))
+    with_aot = len(recording.stages) > 1
+    own = dict(zip(firsts, grow(firsts, recording, graphs, rules, with_aot), strict=True))
+    lent = {call: replace(tree, notes=(*tree.notes, BORROWED)) for call, tree in own.items()}
+    return [(own if is_equal else lent)[example] for example, is_equal in found.values()]
+
+
 class _Grower:
     def __init__(self, recording: Recording, graphs: Graphs) -> None:
         self._recording, self._graphs, self._arguments = recording, graphs, arguments_of(recording)
         self._registry = Registry(recording.settings.device)
         self._references = References(self._registry)
 
-    def replays(self, calls: list[CallNodes], report: progress.Report) -> dict[CallNodes, Replay]:
+    def replays(self, calls: list[CallNodes], report: progress.Report, with_aot: bool) -> dict[CallNodes, Replay]:
         requests = {call: request for call in calls if (request := self._request(call))}
         done: dict[Any, Replay] = {}
         if requests:
@@ -62,7 +82,7 @@ class _Grower:
                 for call, request in requests.items():
                     if request.key not in done:
                         report(call.head.call.name)
-                        done[request.key] = replayer.replay(request)
+                        done[request.key] = replayer.replay(request, with_aot)
         return {call: done[request.key] for call, request in requests.items()}
 
     def tree(self, call: CallNodes, replay: Replay) -> Tree:

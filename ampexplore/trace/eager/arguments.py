@@ -79,6 +79,10 @@ class Arguments:
             if numbers:
                 yield node, numbers
 
+    def outline_of(self, node: Node) -> Any:
+        """Enough to tell two ops' arguments apart, but for the dtypes and shapes that their nodes have."""
+        return self._outlines[node][1] if node in self._outlines else self.operators.get(node)
+
     def of(self, node: Node) -> Invocation | None:
         if node not in self._outlines:
             return self.operators.get(node)
