@@ -94,6 +94,7 @@ class Call:
       packages too, where that is another one.
     - `graph`: which graph of the stage; graph breaks make several.
     - `names_dtype`: the call was given a dtype as an argument.
+    - `routine`: in the optimizer's phase, what it is a part of: "unscale", "clip", "AdamW.step", "update".
     """
 
     name: str
@@ -103,6 +104,7 @@ class Call:
     user_site: Site | None = None
     graph: int = 0
     names_dtype: bool = False
+    routine: str = ""
 
     @property
     def module(self) -> str:

@@ -19,6 +19,7 @@ from .rows import Row
 
 _MOST_INPUTS = 8
 _GREY = "#5f6368"
+_NOT_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def level_graph(recording: Recording, stage: Stage, module: str) -> graphviz.Digraph:
@@ -56,7 +57,8 @@ def _level(rows: list[Row], module: str) -> list[Row]:
     found = []
     for row in rows:
         is_below = row.module.startswith(f"{module}.") if module else bool(row.module)
-        if row.nodes or (row.kind == "module" and is_below) or (row.opaque and row.module == module):
+        is_closed = (row.kind == "module" and is_below) or (row.opaque and row.module == module)
+        if row.nodes or is_closed or row.kind == "routine":
             found += [row] if is_below or row.module == module else []
         elif row.kind == "repeat" and all(_is_within(leaf.module, module) for leaf in row.leaves()):
             found.append(row)
@@ -111,5 +113,5 @@ def _colour(dtype: str | None) -> str:
 
 
 def _text(text: str) -> str:
-    """Users' text inside an HTML-like label, where Graphviz would expand `\\N` and refuse control characters."""
-    return html.escape(re.sub(r"[\x00-\x1f]", " ", text)).replace("\\", "\\\\") or " "
+    """Users' text inside an HTML-like label, where Graphviz would expand `\\N` and refuse what XML forbids."""
+    return html.escape(_NOT_XML.sub(" ", text)).replace("\\", "\\\\") or " "

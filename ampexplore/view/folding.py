@@ -8,18 +8,22 @@ from .rows import Change, Row
 _LONGEST_PERIOD = 8
 _OPEN_ROWS = 44
 
+_Key = Scope | int | str  # A module or Function, a graph, or a routine of the optimizer.
+
 
 def nest(calls: list[Row], many_graphs: bool) -> list[Row]:
     """Consecutive calls of one scope make a group."""
     top = Row("graph", "")
-    trail: list[tuple[Scope | int, Row]] = []
+    trail: list[tuple[_Key, Row]] = []
     for row in calls:
         call = row.nodes[0].call
         scopes = call.scope.lineage() if call.scope else []
         # The model itself is the whole picture, and needs no frame.
-        wanted: list[Scope | int] = [s for s in scopes if s.kind != "module" or s.parent or s.module]
+        wanted: list[_Key] = [s for s in scopes if s.kind != "module" or s.parent or s.module]
         if many_graphs:
             wanted.insert(0, call.graph)
+        if call.phase == "optimizer":
+            wanted.append(call.routine or "optimizer")
         if call.name == GRADIENT_SUM and trail and sum(not r.quiet for r in trail[-1][1].children) == 1:
             wanted = wanted[:-1] or wanted  # It would turn a layer of one call into a group.
         shared = 0
@@ -34,7 +38,9 @@ def nest(calls: list[Row], many_graphs: bool) -> list[Row]:
     return _fold_repeats([row for child in top.children for row in _finish(child)])
 
 
-def _group_row(key: Scope | int, around: str) -> Row:
+def _group_row(key: _Key, around: str) -> Row:
+    if isinstance(key, str):
+        return Row("routine", key, module=around)
     if isinstance(key, int):
         return Row("graph", f"graph {key}")
     if key.kind != "module":
@@ -61,7 +67,14 @@ def _finish(group: Row) -> list[Row]:
     group.children = _fold_repeats(children)
     group.opaque = group.kind == "function" and children[-1].opaque
     group.quiet = not loud
+    if group.kind == "routine":
+        group.main = max((leaf for leaf in group.leaves() if leaf.main), key=_prominence).main
     return [_summed(group, children)]
+
+
+def _prominence(row: Row) -> tuple[bool, ...]:
+    """Which call a click on a closed routine selects: one that raised, the first with inf or NaN, or else the first."""
+    return row.failed, not row.quiet, any(value.nonfinite for node in row.nodes for value in node.outputs)
 
 
 def _summed(group: Row, children: list[Row]) -> Row:
@@ -129,6 +142,6 @@ def open_some(rows: list[Row]) -> None:
         more = sum(not child.quiet for child in row.children)
         is_worth = all_fits or row.change or row.kind != "module"
         fits = shown <= 3 or (is_worth and shown + more <= _OPEN_ROWS)
-        if row.failed or (row.kind != "repeat" and not row.opaque and fits):
+        if row.failed or (row.kind not in ("repeat", "routine") and not row.opaque and fits):
             row.open, shown = True, shown + more
             waiting += [child for child in row.children if child.children]

@@ -29,7 +29,7 @@ class Change:
 class Row:
     """A call with its `nodes`, or a group with its `children`.
 
-    - `main`: the node that stands for a call.
+    - `main`: the node that stands for a call, or for a routine of the optimizer.
     - `edges`: those that leave it, the foremost first. `end`: the position of its last node.
     - `sides`: operands that come from outside the flow, such as weights: name, dtype, and dtype after a cast.
     - `quiet`: only views, which the picture leaves out until asked.
@@ -37,7 +37,7 @@ class Row:
     - `signature`: equal for rows with the same ops, lines and dtypes.
     """
 
-    kind: Literal["call", "module", "function", "subgraph", "graph", "repeat"]
+    kind: Literal["call", "module", "function", "subgraph", "graph", "repeat", "routine"]
     label: str
     detail: str = ""
     module: str = ""

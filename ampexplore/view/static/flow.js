@@ -1,5 +1,5 @@
 // The flow view: the whole step under a strip of modules, its ranges, a lane per dtype, and a zoom.
-import { widestFirst } from "./data.js";
+import { lineage, widestFirst } from "./data.js";
 import { clamp, h, heading, plural, refill, s, titled, tone } from "./dom.js";
 import { saveSvg } from "./picture.js";
 import { callout, peakOf, rangeChart } from "./ranges.js";
@@ -12,8 +12,13 @@ const LANE = 17;
 const FUNNEL = 20;
 const CALLOUT = 22;
 
+/** A routine of the optimizer takes the room of one call, however many parameters it loops over. */
+function columnOf(call) {
+  return lineage(call).find((row) => row.kind === "routine") ?? call;
+}
+
 export function flowView(stage, app) {
-  const calls = stage.calls.filter((call) => !call.quiet);
+  const calls = [...new Set(stage.calls.filter((call) => !call.quiet).map(columnOf))];
   const placeOf = new Map(calls.map((call, at) => [call, at]));
   const lanes = widestFirst(stage, calls.map(laneOf));
   const holder = h("div", { class: "scroller", tabindex: 0, "aria-label": "Calls", onkeydown: move });
@@ -23,7 +28,7 @@ export function flowView(stage, app) {
   /** A folded view stands at the next call. */
   function selectedAt() {
     const { node } = app;
-    return node?.row ? placeOf.get(node.row) ?? calls.findIndex((call) => call.main.index > node.index) : -1;
+    return node?.row ? placeOf.get(columnOf(node.row)) ?? calls.findIndex((call) => call.main.index > node.index) : -1;
   }
 
   function move(event) {
@@ -110,7 +115,7 @@ export function flowView(stage, app) {
       s("g", {}, [...upper.children]), s("g", { transform: `translate(0 ${heightOf(upper)})` }, [...lower.children]));
   }
 
-  const counted = `${plural(calls.length, "call")} in execution order`;
+  const counted = `${plural(calls.reduce((sum, call) => sum + (call.calls ?? 1), 0), "call")} in execution order`;
   const legend = stage.format ? [counted, `bars: median to largest |value|, pale if not ${stage.dtypes[stage.format].short}`] : ["No values here, so no ranges", "● call", "◇ with a cast", "◎ shares the selected dtype"];
   const isMadeUp = stage.format && app.head.madeUpLoss && stage.passes.some((pass) => pass.name === "backward");
   const bar = heading(stage.rangeLine || counted, [...legend, isMadeUp && "made-up loss"].filter(Boolean).join(" · "),

@@ -1,7 +1,9 @@
 // Boxes as SVG, and saving an SVG so that it looks the same in any program.
+import { isHarmed } from "./data.js";
 import { classes, clipped, download, plural, s, tone } from "./dom.js";
 
 const LETTER = 7.2;
+const NOT_XML = /[\0-\x08\v\f\x0e-\x1f\ud800-\udfff\ufffe\uffff]/gu;
 const LOOKS = ["fill", "fill-opacity", "stroke", "stroke-width", "stroke-dasharray", "opacity", "font-size", "font-weight"];
 
 export function edgeClasses(stage, dtype) {
@@ -17,6 +19,23 @@ export function changeText(stage, change) {
   if (!change) return "";
   const { before, after, reason, text } = change;
   return before ? `${stage.dtypes[before].short} → ${stage.dtypes[after].short} ${reason}` : `${reason}: ${text ?? ""}`;
+}
+
+/** The number of a finding in a circle. */
+export function svgFlag(stage, finding, x, y, isCause = true) {
+  return s("g", { class: classes("flag", finding.severity, !isCause && "faded"), transform: `translate(${x} ${y})` },
+    s("title", {}, finding.title), s("circle", { r: 9 }), s("text", { y: 4, "text-anchor": "middle" }, String(stage.head.findings.indexOf(finding) + 1)));
+}
+
+/** What the top edge of a box says of a row or node: the findings about it, and that it holds inf or NaN. */
+export function svgMarks(stage, thing, right, y) {
+  const marks = [...(stage.marks.get(thing) ?? [])].filter(([finding, isCause]) => isCause || finding.severity !== "note").slice(0, 3);
+  const end = right - 20 * marks.length + (marks.length ? 6 : 0);
+  return [
+    (thing.nonfinite ?? thing.outs?.some((value) => value.nonfinite)) && s("g", { class: classes("flag", isHarmed(stage, thing.row ?? thing) ? "error" : "note") },
+      s("rect", { x: end - 70, y: y - 9, width: 70, height: 14, rx: 7 }), s("text", { x: end - 35, y: y + 2, "text-anchor": "middle" }, "inf or NaN")),
+    marks.map(([finding, isCause], at) => svgFlag(stage, finding, right - 20 * at, y, isCause)),
+  ];
 }
 
 /** `thing` is a row, or an input with a `name`. A tall box has a second line for its change of precision. */
@@ -41,9 +60,12 @@ export function svgBox(stage, thing, paint, [x, y, width, height], attributes = 
 export function saveSvg(parent, svg, name, head) {
   if (!svg) return;
   const caption = `${head.title} · ${name} · ${head.settings}`;
-  const width = Math.max(svg.getAttribute("width"), caption.length * LETTER + 16);
-  const height = Number(svg.getAttribute("height")) + 24;
-  svg.append(s("text", { x: 8, y: height - 8 }, caption));
+  const width = Math.max(svg.getAttribute("width"), caption.length * LETTER + 16, head.findings.length && 720);
+  const findings = head.findings.flatMap(({ severity, title, place }, at) =>
+    linesOf(`${at + 1}. ${severity}: ${title} ${place}`, Math.floor((width - 16) / LETTER)).map((line) => [line, severity !== "note" && "strong"]));
+  const top = Number(svg.getAttribute("height")) + 16;
+  const height = top + 18 * findings.length + 8;
+  svg.append(...[...findings, [caption]].map(([line, kind], at) => s("text", { class: kind, x: 8, y: top + 18 * at }, line)));
   svg.prepend(s("rect", { class: "paper", width, height }));
   svg.style.display = "none";
   parent.append(svg);
@@ -57,6 +79,9 @@ export function saveSvg(parent, svg, name, head) {
   for (const text of svg.querySelectorAll("text")) text.setAttribute("stroke", "none");
   const frame = { width, height, viewBox: `0 0 ${width} ${height}`, style: "font-family:system-ui,sans-serif" };
   for (const [attribute, value] of Object.entries(frame)) svg.setAttribute(attribute, value);
-  // XML has no way to write control characters.
-  download(`${name}.svg`, "image/svg+xml", new XMLSerializer().serializeToString(svg).replace(/[\0-\x08\v\f\x0e-\x1f]/g, " "));
+  download(`${name}.svg`, "image/svg+xml", new XMLSerializer().serializeToString(svg).replace(NOT_XML, " "));
+}
+
+function linesOf(text, length) {
+  return text.match(new RegExp(`\\S.{0,${length - 1}}(?=\\s|$)|\\S{1,${length}}`, "gu"));
 }

@@ -1,7 +1,7 @@
 // One level of the graph in Graphviz's two-dimensional layout (see levels.py), with pan and zoom.
 import { lineage } from "./data.js";
 import { clamp, classes, h, refill, s, titled, tone } from "./dom.js";
-import { edgeClasses, svgBox } from "./picture.js";
+import { edgeClasses, svgBox, svgMarks } from "./picture.js";
 
 const [WIDTH, HEIGHT] = [232, 46];
 const PAD = 16;
@@ -71,7 +71,6 @@ export function planePicture(stage, app, scene) {
     const boxes = page.boxes.map((box, at) => {
       const [x, y] = layout.boxes[at];
       const row = stage.rows[box];
-      const causes = [...(stage.marks.get(row) ?? [])].filter(([, isCause]) => isCause).slice(0, 1);
       const attributes = row && {
         class: classes(selected.includes(row) && "selected", scene.found && !scene.found.rows.has(row) && "faded"),
         "data-node": row.main?.id, role: "button", tabindex: 0,
@@ -79,8 +78,7 @@ export function planePicture(stage, app, scene) {
       };
       return [
         svgBox(stage, row ?? box, scene.paint, [x - WIDTH / 2, y - HEIGHT / 2, WIDTH, HEIGHT], attributes),
-        causes.map(([finding]) => s("g", { class: `flag ${finding.severity}`, transform: `translate(${x + WIDTH / 2} ${y - HEIGHT / 2})` },
-          s("circle", { r: 9 }), s("text", { y: 4, "text-anchor": "middle" }, String(app.head.findings.indexOf(finding) + 1)))),
+        row && s("g", {}, svgMarks(stage, row, x + WIDTH / 2, y - HEIGHT / 2)),
       ];
     });
     return s("g", { transform: `translate(${PAD} ${PAD})` }, edges, boxes);

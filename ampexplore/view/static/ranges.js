@@ -1,6 +1,7 @@
 // The sizes of values over the whole step, on a logarithmic axis, against the limits of the narrow format.
 import { isBlamed, widestFirst } from "./data.js";
 import { clamp, classes, number, s, tone } from "./dom.js";
+import { svgFlag } from "./picture.js";
 
 const BIN = 3; // Pixels. The calls within one share a bar.
 const SPOILED_ROW = 16;
@@ -92,8 +93,7 @@ export function rangeChart(stage, calls, x, top, height) {
   const flagged = [...flags].filter(([finding]) => finding.severity !== "note").sort((a, b) => a[1] - b[1]).map(([finding, at]) => {
     const place = Math.max(x(at + 0.5) + 13, free);
     free = place + 20;
-    return s("g", { class: `flag ${finding.severity}`, transform: `translate(${Math.min(place, right - 9)} ${ceiling + 11})` },
-      s("circle", { r: 9 }), s("text", { y: 4, "text-anchor": "middle" }, String(stage.head.findings.indexOf(finding) + 1)));
+    return svgFlag(stage, finding, Math.min(place, right - 9), ceiling + 11);
   });
   const shapes = s("g", { class: "ranges" }, axis, zones, series,
     ceiling > top && s("text", { x: left - 8, y: top + 11, "text-anchor": "end" }, "inf, NaN"),

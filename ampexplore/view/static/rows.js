@@ -3,7 +3,7 @@ import { isHarmed, lineage } from "./data.js";
 import { clamp, classes, h, pill, s, tone } from "./dom.js";
 import { badges } from "./findings.js";
 import { BOX_HEIGHT, layOut } from "./layout.js";
-import { changeText, detailOf, edgeClasses, svgBox } from "./picture.js";
+import { changeText, detailOf, edgeClasses, svgBox, svgMarks } from "./picture.js";
 
 const RAIL_PITCH = 11;
 const FRAME_PITCH = 6;
@@ -118,7 +118,8 @@ export function rowsPicture(stage, app, scene) {
         s("text", { class: "strong", x: left - out + 8, y: top + 17 }, row.label));
     });
     const boxes = layout.boxes.map(({ row, node, value, y }) => [
-      svgBox(stage, node ? { label: node.short, dtype: node.outs[0]?.dtype } : row ?? value, scene.paint, [left, y, width, BOX_HEIGHT]),
+      svgBox(stage, node ? { label: node.short, dtype: node.outs[0]?.dtype, failed: node.error } : row ?? value, scene.paint, [left, y, width, BOX_HEIGHT]),
+      row && s("g", {}, svgMarks(stage, node ?? row, left + width, y - 2)),
       row && s("text", { x: left + width + inset + 14, y: y + 19 }, changeText(stage, node ? node.reason && changeAt(node) : row.change)),
     ]);
     return s("svg", { width: 1000, height: layout.height }, s("g", {}, frames), s("g", {}, drawEdges(geometry, () => true)), s("g", {}, boxes));

@@ -3,13 +3,14 @@ import { lineage, widestFirst } from "./data.js";
 import { h, menu } from "./dom.js";
 
 const MOST_OPENED = 24; // With more matches than this, repeated blocks stay folded.
+const NONFINITE = /^(nans?|[+-]?inf(s|inity|inite)?|non-?finite)$/;
 
 /**
  * Null if nothing is asked for. Otherwise the matching `calls` in execution order, and `rows`:
  * those calls and the groups around them, each with an open state of its own.
  */
 export function find(stage, { query, filter, everyOp }) {
-  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
+  const words = query.toLowerCase().replace("inf or nan", "nan").split(/\s+/).filter(Boolean);
   if (!words.length && !filter) return null;
   const passes = {
     "": () => true,
@@ -20,7 +21,7 @@ export function find(stage, { query, filter, everyOp }) {
   const kept = stage.calls.filter((call) => (words.length || everyOp || !call.quiet || stage.marks.has(call)) && passes(call));
   // A number is a line, and ":15" must not find line 150.
   const terms = words.map((word) => (/^\d+$/.test(word) ? `:${word} ` : /:\d+$/.test(word) ? `${word} ` : word));
-  const having = (textOf) => kept.filter((call) => terms.every((term) => textOf(call).includes(term)));
+  const having = (textOf) => kept.filter((call) => terms.every((term) => textOf(call).includes(term) || (call.nonfinite && NONFINITE.test(term))));
   let calls = having((call) => names(stage, call));
   if (!calls.length) calls = having((call) => `${names(stage, call)} ${stage.sites[call.main.site]?.code?.toLowerCase() ?? ""}`);
   const rows = new Map();
@@ -55,7 +56,7 @@ export function searchControls(stage, app, onchange) {
   const dtypes = widestFirst(stage, Object.keys(stage.dtypes)).map((dtype) => [dtype, `Only ${stage.dtypes[dtype].short}`]);
   return [
     h("input", {
-      type: "search", value: wishes.query, placeholder: "Find op, module, line", "aria-label": "Search",
+      type: "search", value: wishes.query, placeholder: "Find op, module, line, NaN", "aria-label": "Search",
       oninput: (event) => change("query", event.target.value), onkeydown: step,
     }),
     menu("Filter", wishes.filter, [["", "All calls"], ["changes", "Only changes"], ["casts", "Only casts"], ["findings", "Only findings"], ...dtypes], (value) => change("filter", value)),

@@ -1,5 +1,5 @@
 // A few calls of the flow, each in the lane of its result, with the reason of each change.
-import { isBlamed, widestFirst } from "./data.js";
+import { isBlamed, lineage, widestFirst } from "./data.js";
 import { clamp, classes, clipped, s, tone } from "./dom.js";
 import { dtypeFate, dtypeSource } from "./links.js";
 import { callout } from "./ranges.js";
@@ -49,7 +49,7 @@ export function zoomPicture(stage, app, calls, { left, right, width }) {
     isAbove = isCrowded ? !isAbove : (points[at - 1] ?? points[1] ?? points[0])[1] >= cy;
     const name = `${call.mayDiffer ? "≈ " : ""}${clipped(call.label.replace(/ backward$/, isRoomy ? "$&" : " bwd"), isRoomy ? 18 : call.mayDiffer ? 14 : 16)}`;
     return s("g", {
-      class: classes("dot", tone(stage, laneOf(call)), app.node?.row === call && "selected", (call.failed || isBlamed(stage, call)) && "failed"),
+      class: classes("dot", tone(stage, laneOf(call)), lineage(app.node?.row).includes(call) && "selected", (call.failed || isBlamed(stage, call)) && "failed"),
       "data-node": call.main.id,
       onclick: () => app.select(call.main.id),
     },
