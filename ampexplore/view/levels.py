@@ -12,9 +12,9 @@ import subprocess
 from collections.abc import Iterator
 from typing import Any
 
-from ..model.graph import WEIGHT_ROLES, Stage, Value
+from ..model.graph import WEIGHT_ROLES, Value
 from ..model.recording import Recording
-from .outline import Pass, outline
+from .outline import Pass
 from .rows import Row
 
 NO_DOT = (
@@ -53,11 +53,11 @@ def _through_views(recording: Recording, value: Value, home: dict[str, int]) -> 
     return value
 
 
-def levels(recording: Recording, stage: Stage) -> dict[str, Any]:
+def levels(recording: Recording, passes: list[Pass]) -> dict[str, Any]:
     """The pages of every level, and as many of their layouts as fit the budget, outer levels first."""
     if not shutil.which("dot"):
         return {"missing": NO_DOT}
-    pages, sources = _pages(recording, stage)
+    pages, sources = _pages(recording, passes)
     chosen, lines = {}, 0
     for key, source in sources.items():
         if lines + source.count("\n") <= _MOST_LINES:
@@ -65,9 +65,9 @@ def levels(recording: Recording, stage: Stage) -> dict[str, Any]:
     return {"pages": pages, "layouts": _lay_out(chosen)}
 
 
-def layout(recording: Recording, stage: Stage, key: str) -> dict[str, Any]:
+def layout(recording: Recording, passes: list[Pass], key: str) -> dict[str, Any]:
     """One that did not fit."""
-    found = _lay_out({key: _pages(recording, stage)[1][key]})
+    found = _lay_out({key: _pages(recording, passes)[1][key]})
     if key not in found:
         raise TimeoutError(f"dot gave no layout of this level within {_SECONDS} s.")
     return found[key]
@@ -84,8 +84,7 @@ def numbered(passes: list[Pass]) -> dict[Row, int]:
     return {row: index for index, row in enumerate(walk([row for one in passes for row in one.rows]))}
 
 
-def _pages(recording: Recording, stage: Stage) -> tuple[dict[str, list[dict[str, Any]]], dict[str, str]]:
-    passes = outline(recording, stage)
+def _pages(recording: Recording, passes: list[Pass]) -> tuple[dict[str, list[dict[str, Any]]], dict[str, str]]:
     numbers = numbered(passes)
     pages: dict[str, list[dict[str, Any]]] = {}
     sources = {}

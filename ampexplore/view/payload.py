@@ -8,10 +8,15 @@ import json
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from ..analysis import checks, words
+from ..analysis.casts import label
+from ..analysis.gradients import Gradients
 from ..model import dtypes
+from ..model.accuracy import SiteError
 from ..model.finding import Finding
 from ..model.graph import WEIGHT_ROLES, Node, Site, Stage, Value
 from ..model.recording import ID_PREFIXES, STAGE_TITLES, Recording
@@ -41,27 +46,46 @@ def head(recording: Recording, findings: list[Finding], offered: tuple[str, ...]
         "isDiagnosed": bool(recording.diagnosis and recording.diagnosis.mixed),
         "results": {"Accuracy": {}} if recording.accuracy else {},
         "errorNotes": recording.accuracy.notes if recording.accuracy else [],
-        "errors": [
-            _lean(nodes=site.nodes, share=_rounded(site.share), local=_rounded(site.local_error)) for site in sites
-        ],
+        "errors": [_site_error(site) for site in sites],
     }
 
 
 def pack(recording: Recording, key: str) -> str:
     """One part of the data as gzipped JSON in base64: a tenth of the size, and no text that HTML could misread."""
-    text = json.dumps(_part(recording, *key.split("/")), separators=(",", ":"), allow_nan=False)
+    return packs(recording, [key])[key]
+
+
+def packs(recording: Recording, keys: list[str]) -> dict[str, str]:
+    """Several parts, which share the work of outlining a stage."""
+    passes_of = lru_cache(1)(lambda name: outline(recording, recording.stages[name]))
+    return {key: _packed(_part(recording, passes_of, *key.split("/"))) for key in keys}
+
+
+def _packed(part: Any) -> str:
+    text = json.dumps(part, separators=(",", ":"), allow_nan=False)
     return base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
 
 
-def _part(recording: Recording, kind: str, *names: str) -> Any:
+def _part(recording: Recording, passes_of: Callable[[str], list[Pass]], kind: str, *names: str) -> Any:
     if kind == "trees":
         return decomposition.payload(recording)
     stage = recording.stages[names[0]]
-    if kind == "stage":
-        return _StageWriter(recording, stage).data()
     if kind == "table":
         return table.plain_columns(stage)
-    return levels.levels(recording, stage) if kind == "levels" else levels.layout(recording, stage, names[1])
+    passes = passes_of(stage.name)
+    if kind == "stage":
+        return _StageWriter(recording, stage).data(passes)
+    return levels.levels(recording, passes) if kind == "levels" else levels.layout(recording, passes, names[1])
+
+
+def _site_error(site: SiteError) -> dict[str, Any]:
+    return _lean(
+        nodes=site.nodes,
+        share=_rounded(site.share),
+        local=_rounded(site.local_error),
+        spoils=site.local_error == math.inf,
+        exceeds=site.headroom is not None and site.headroom < 1,
+    )
 
 
 def _finding(recording: Recording, finding: Finding) -> dict[str, Any]:
@@ -100,7 +124,8 @@ def _headline(one: Pass) -> str:
     tally = one.tally
     changed, calls = tally.total() - tally[""], words.count(tally.total(), "call")
     if failed := [leaf for row in one.rows if row.failed for leaf in row.leaves() if leaf.failed]:
-        return f"{failed[-1].label} raised in {one.name}"
+        name = failed[-1].label
+        return f"{name} raised" + ("" if name.endswith(one.name) else f" in {one.name}")
     return f"Precision changes at {changed:,} of {calls}" if changed else f"No change of precision in {calls}"
 
 
@@ -129,11 +154,12 @@ class _StageWriter:
         self._index = {node.id: index for index, node in enumerate(stage.nodes)}
         self._nonfinite = set(wording.nonfinite_results(stage))
         self._kept = _kept_bytes(recording, stage)
+        self._gradients = Gradients(recording, stage)
         self._values: dict[Value, int] = {}
         self._sites: dict[Site, int] = {}
         self._files: dict[str, int] = {}
 
-    def data(self) -> dict[str, Any]:
+    def data(self, passes: list[Pass]) -> dict[str, Any]:
         recording, stage = self._recording, self._stage
         data = {
             "name": stage.name,
@@ -144,7 +170,7 @@ class _StageWriter:
             "rangeLine": magnitudes.headline(recording, stage),
             "savedLine": wording.saved_line(stage),
             "saved": [self._saved(node) for node in stage.saved()],
-            "passes": [self._pass(one) for one in outline(recording, stage)],
+            "passes": [self._pass(one) for one in passes],
             "nodes": [self._node(node) for node in stage.nodes],
         }
         names = {value.dtype for value in self._values}
@@ -186,8 +212,9 @@ class _StageWriter:
 
     def _row(self, row: Row) -> dict[str, Any]:
         change = row.change
-        spans = magnitudes.spans(self._recording, row.nodes)
-        is_nonfinite = not self._nonfinite.isdisjoint(row.nodes)
+        nodes = [node for leaf in row.leaves() for node in leaf.nodes] if row.kind == "routine" else row.nodes
+        spans = magnitudes.spans(self._recording, nodes)
+        is_nonfinite = not self._nonfinite.isdisjoint(nodes)
         return _lean(
             kind=row.kind,
             label=row.label,
@@ -202,7 +229,7 @@ class _StageWriter:
             sides=row.sides,
             spans={dtype: list(map(_rounded, span)) for dtype, span in spans.items()},
             nonfinite=is_nonfinite,
-            spoils=is_nonfinite and any(map(magnitudes.makes_nonfinite, row.nodes)),
+            spoils=is_nonfinite and any(map(magnitudes.makes_nonfinite, nodes)),
             casts=row.casts,
             quiet=row.quiet,
             opaque=row.opaque,
@@ -211,7 +238,11 @@ class _StageWriter:
         )
 
     def _node(self, node: Node) -> dict[str, Any]:
-        call = node.call
+        call, failure = node.call, self._stage.failure
+        site, user_site = call.site, call.user_site
+        if failure and failure.node_id == node.id and failure.site not in (None, site):
+            # A Function's own Python has raised. Only in forward is the call's line one that led there.
+            site, user_site = failure.site, user_site or (site if call.phase == "forward" else None)
         roles = [wording.operand_name(self._recording, node, value) for value in node.inputs] if node.error else None
         return _lean(
             id=node.id,
@@ -223,14 +254,15 @@ class _StageWriter:
             phase=call.phase,
             module=call.module,
             group=call.group,
-            site=self._site(call.site),
-            userSite=self._site(call.user_site),
+            site=self._site(site),
+            userSite=self._site(user_site),
             ins=[self._value(value) for value in node.inputs],
             outs=[self._value(value) for value in node.outputs],
             after=[self._index[other] for other in node.after],
             autocast=node.autocast,
             reason=node.reason,
             why=node.why,
+            computes=self._computed_gradient(node),
             reused=bool(node.reused),
             forward=node.forward_id,
             source=node.source_id,
@@ -242,6 +274,11 @@ class _StageWriter:
             tf32=node.math_mode == "tf32",
             kept=self._kept[node.id] or None,
         )
+
+    def _computed_gradient(self, node: Node) -> str | None:
+        is_derivative = node.kind == "op" and node.call.phase == "backward" and node.outputs
+        owner = self._gradients.owner(node, node.outputs[0]) if is_derivative else None
+        return owner and label(owner, self._recording)
 
     def _value(self, value: Value) -> int:
         return self._values.setdefault(value, len(self._values))

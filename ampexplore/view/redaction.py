@@ -45,7 +45,9 @@ def redacted(recording: Recording) -> tuple[Recording, list[Finding]]:
     shared, findings = _copied((bare, checks.findings(nameless)), cache(redactor.text), keeps_places=False)
     for finding in findings:
         plain = fixes.get((finding.check, finding.nodes))
-        finding.fix, finding.confirmed = map(redactor.without_places, (plain.fix, plain.confirmed) if plain else ("", ""))
+        finding.fix, finding.confirmed = map(
+            redactor.without_places, (plain.fix, plain.confirmed) if plain else ("", "")
+        )
         finding.patch = None
     if shared.repair and recording.repair:
         shared.repair.pieces = tuple(_COMMENT.sub("", piece) for piece in recording.repair.pieces)

@@ -35,11 +35,9 @@ _PAGE = """<!doctype html>
 
 
 def page(recording: Recording, names: tuple[str, ...], source: bool) -> str:
-    findings: list[Finding] = shown(recording)
-    if not source:
-        recording, findings = redacted(recording, findings)
+    recording, findings = (recording, list(shown(recording))) if source else redacted(recording)
     keys = [f"{kind}/{name}" for name in names for kind in ("stage", "table", "levels")]
-    packs = {key: payload.pack(recording, key) for key in (*keys, "trees")}
+    packs = payload.packs(recording, [*keys, "trees"])
     head = payload.head(recording, findings, names)
     # A reload goes back to what was on show, unless another report has taken the file's place.
     name = hashlib.sha256(json.dumps([head, packs]).encode()).hexdigest()

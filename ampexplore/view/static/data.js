@@ -52,9 +52,9 @@ function indexed(stage) {
 
 function adopt(stage, pass, row, parent) {
   Object.assign(row, { parent, pass, first: pass.calls.length, number: stage.rows.push(row) - 1 });
+  row.main = stage.nodes[row.main];
   if (row.nodes) {
     row.nodes = row.nodes.map((at) => stage.nodes[at]);
-    row.main = stage.nodes[row.main];
     row.mayDiffer = row.nodes.find((node) => node.mayDiffer)?.mayDiffer;
     for (const node of row.nodes) node.row = row;
     pass.calls.push(row);

@@ -136,7 +136,7 @@ function dcChain(tree, steps) {
     const cast = step.kind === "cast" && step.from !== step.dtype;
     const text = cast ? `${tree.dtypes[step.from][0]} → ${tree.dtypes[step.dtype][0]}` : step.name;
     return h("span", { class: classes("dc-chip", dcTone(tree, step.dtype)), title: dcTitle(tree, step) },
-      text + repeats, step.mark && h("b", {}, ` ${step.mark}`));
+      dcBreakable(text + repeats), step.mark && h("b", {}, ` ${step.mark}`));
   };
   const chain = h("div", { class: "dc-chain" });
   if (runs.length <= DC_MOST_CHIPS + 2) chain.append(...runs.map(draw));

@@ -36,6 +36,7 @@ function story(stage, node, app) {
   return [
     h("h3", {}, call.length > 1 ? node.row.label : node.call, " ", where && h("span", { class: "muted" }, `in ${where}`)),
     h("p", { class: "muted" }, `${node.phase} · ${node.autocast ? `${node.autocast} autocast` : "autocast off"}`),
+    node.computes && h("p", {}, `${node.short} computes the gradient for ${node.computes}, in ${node.outs[0].dtype}.`),
     ownWords && h("p", { class: node.error && "alarm" }, ownWords),
     [...others.values()].map((why) => h("p", {}, why)),
     [...new Set(call.map((one) => one.mathMode))].map((sentence) => sentence && h("p", {}, sentence)),

@@ -4,6 +4,10 @@ import { bytes, clamp, number, percent } from "./dom.js";
 
 const ROOMY_BITS = 12; // A value this many doublings below its limit is left uncoloured.
 
+export function hasShares(stage) {
+  return [...stage.errors.values()].some((site) => site.share !== undefined);
+}
+
 function share(stage, row) {
   const sites = new Set(nodesOf(row).map((node) => stage.errors.get(node)).filter((site) => site?.share !== undefined));
   const total = [...sites].reduce((sum, site) => sum + site.share, 0);
@@ -31,9 +35,9 @@ function saved(stage, row) {
 
 const PAINTS = {
   dtype: { title: "dtype", has: () => true, legend: "◇ cast · thick line 32 bits, thin line 16" },
-  share: { title: "share of error", of: share, has: (stage) => stage.errors.size > 0, lacks: "run accuracy first", legend: "More colour: more of the output's error against float32" },
-  headroom: { title: "headroom", of: headroom, has: (stage) => Boolean(stage.format), lacks: "no values here", legend: "More colour: closer to the largest value of its format" },
-  saved: { title: "saved bytes", of: saved, has: (stage) => stage.nodes.some((node) => node.kept), lacks: "none here", legend: "More colour: more memory kept for backward" },
+  share: { title: "share of error", of: share, has: hasShares, lacks: (stage) => (stage.errors.size ? "none measured" : "run accuracy first"), legend: "More colour: more of the output's error against float32" },
+  headroom: { title: "headroom", of: headroom, has: (stage) => Boolean(stage.format), lacks: () => "no values here", legend: "More colour: closer to the largest value of its format" },
+  saved: { title: "saved bytes", of: saved, has: (stage) => stage.nodes.some((node) => node.kept), lacks: () => "none here", legend: "More colour: more memory kept for backward" },
 };
 
 export function paintOf(stage, name) {
@@ -42,5 +46,5 @@ export function paintOf(stage, name) {
 
 export function paintOptions(stage) {
   return Object.entries(PAINTS).map(([name, { title, has, lacks }]) =>
-    (has(stage) ? [name, `Colour: ${title}`] : [name, `Colour: ${title} (${lacks})`, true]));
+    (has(stage) ? [name, `Colour: ${title}`] : [name, `Colour: ${title} (${lacks(stage)})`, true]));
 }
