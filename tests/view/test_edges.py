@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import line_of
+from steps import mlp, recorded, training_step
 from torch import nn
 
 import ampexplore as ax
@@ -41,29 +42,6 @@ def random_model(seed):
     kinds = [lambda: nn.Linear(8, 8), lambda: tied, lambda: nn.LayerNorm(8), nn.GELU, Attend, Gate]
     kinds.append(lambda: Residual(*(pick.choice(kinds[:6])() for _ in range(2))))
     return nn.Sequential(nn.Linear(8, 8), *(pick.choice(kinds)() for _ in range(5)))
-
-
-def training_step(model, dtype, optimizer):
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0)
-
-    def step(x):
-        with torch.autocast("cpu", dtype):
-            loss = model(x).float().square().mean()
-        scaler.scale(loss).backward()
-        if optimizer:
-            scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            scaler.step(optimizer)
-            scaler.update()
-
-    return step
-
-
-def recorded(model, dtype=torch.float16, with_optimizer=True, **settings):
-    step = training_step(model, dtype, torch.optim.AdamW(model.parameters()) if with_optimizer else None)
-    with ax.record(**settings) as run:
-        step(torch.randn(4, 8))
-    return run
 
 
 def passes(run, stage="eager"):
@@ -107,10 +85,6 @@ def test_in_captures_and_recorded_steps_with_and_without_an_optimizer(seed):
     assert all(check_rows(run) >= 10 for run in runs)
     if seed == 0:
         assert check_rows(runs[0], "aot_forward") and check_rows(runs[0], "aot_backward")
-
-
-def mlp():
-    return nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))
 
 
 @pytest.mark.parametrize("with_optimizer", [False, True])

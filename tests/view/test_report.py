@@ -448,6 +448,25 @@ def test_a_report_for_sharing_has_no_source_and_no_paths(browser, tmp_path):
         expect(viewer.locator(".nothing")).to_contain_text("left out")
 
 
+def test_a_report_for_sharing_keeps_fixes_and_has_no_local_names_or_patches(browser, tmp_path):
+    def confidential(clandestine, undercover):
+        hush_hush = clandestine @ undercover
+        torch._dynamo.graph_break()
+        furtive = (hush_hush * hush_hush).sum()
+        return furtive.rsqrt() * hush_hush
+
+    run = ax.capture(confidential, (torch.full((2, 2), 20.0), torch.full((2, 2), 20.0).requires_grad_()), dtype="fp16")
+    assert run.diagnose(compiled=False)[0].patch and run.repair().ok
+    run.accuracy()
+    secrets = ["clandestine", "undercover", "hush_hush", "furtive", "@@ -"]
+    whole = all_text(run.to_html(tmp_path / "whole.html", ["eager", "dynamo", "aot_forward"]))
+    assert [secret for secret in secrets if secret not in whole] == []
+    shared = run.to_html(tmp_path / "shared.html", ["eager", "dynamo", "aot_forward"], source=False)
+    assert [secret for secret in (*secrets, Path(__file__).name) if secret in all_text(shared)] == []
+    with visit(browser, shared.as_uri()) as page:
+        expect(viewer_of(page).locator(".card pre").first).to_contain_text("x.float()")
+
+
 def test_a_report_holds_no_tensor_values(tmp_path):
     x = torch.arange(1.0, 10.0) * 1111
     text = all_text(ax.capture(torch.neg, x).to_html(tmp_path / "r.html", "eager"))

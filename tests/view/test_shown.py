@@ -9,8 +9,8 @@ import torch
 from helpers import line_of
 from pages import downloaded, pick_view, press, search, settle, viewer_of, visit
 from playwright.sync_api import expect
+from steps import mlp, recorded
 from torch import nn
-from view.test_edges import mlp, recorded
 
 import ampexplore as ax
 

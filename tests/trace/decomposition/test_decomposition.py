@@ -348,9 +348,44 @@ def test_equal_calls_are_decomposed_once(library):
     assert work(1) == work(20) and traced
 
 
+def test_a_loop_over_indices_and_sizes_is_decomposed_once_and_says_so(library):
+    traced = []
+    library.define("grown(Tensor x) -> Tensor")
+    library.impl("grown", lambda x: x.clone(), "CPU")
+    torch.library.register_fake("decomposed::grown", lambda x: traced.append(1) or torch.empty_like(x), lib=library)
+
+    def fill(out):
+        for i in range(2, len(out)):
+            out[i] = torch.ops.decomposed.grown(out[:i]).sum()
+
+    def work(length):
+        traced.clear()
+        run = ax.capture(fill, torch.ones(length))
+        decompose_all(run._captured)
+        return len(traced), run
+
+    (few, _), (many, run) = work(4), work(20)
+    assert few == many > 0
+    first, *_, last = (row.id for row in rows(run.table(), op="aten.sum.default"))
+    data = payload(run._captured.recording)
+    shared = [data["trees"][data["treeOf"][id]] for id in (first, last)]
+    assert ["other sizes" in " ".join(tree["notes"]) for tree in shared] == [False, True]
+    assert "no compiled stage" in shared[0]["routes"][-1]["error"]
+    own = run.decompose(last)
+    assert "other sizes" not in repr(own) and set(own.modes().ops) == {("aten.sum.default",)}
+
+
+def test_calls_that_differ_in_more_than_numbers_share_no_tree():
+    run = ax.capture(lambda x: [F.gelu(x, approximate=how) for how in ("none", "tanh")], torch.ones(2))
+    decompose_all(run._captured)
+    exact, tanh = map(repr, run._captured.recording.decompositions.trees)
+    assert "prims.erf" in exact and "prims.tanh" in tanh
+
+
 def test_equal_scalars_of_different_types_are_not_equal_calls():
     run = ax.capture(lambda x: (x + 1, x + 1.0), torch.ones(2, dtype=torch.int32))
     decompose_all(run._captured)
+    assert [tree.out_dtypes for tree in run._captured.recording.decompositions.trees] == [("int32",), ("float32",)]
     results = [rows(run.decompose(id).table(), level="prims")[-1].out_dtypes for id in run.table().id]
     assert results == [("int32",), ("float32",)]
 

@@ -258,3 +258,12 @@ def test_the_typical_magnitude_ignores_zeros_and_outliers():
     x[:, 0], x[::2] = 1e4, 0
     (node,) = ax.capture(torch.neg, x)._captured.recording.stages["eager"].nodes
     assert (node.outputs[0].typical, node.outputs[0].max_abs) == (0.25, 1e4)
+
+
+def test_a_librarys_file_is_shown_with_its_package():
+    from transformers.activations import NewGELUActivation
+    from transformers.models.llama.modeling_llama import rotate_half
+
+    for fn, label in ((NewGELUActivation(), "activations.py"), (rotate_half, ".../modeling_llama.py")):
+        recording = ax.capture(fn, torch.ones(2))._captured.recording
+        assert recording.place(recording.by_id["e0"].call.site).startswith(f"transformers/{label}:")

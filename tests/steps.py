@@ -1,0 +1,33 @@
+"""Steps of a training loop, with a scaler and clipping."""
+
+import torch
+from torch import nn
+
+import ampexplore as ax
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))
+
+
+def training_step(model, dtype, optimizer):
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0)
+
+    def step(x):
+        with torch.autocast("cpu", dtype):
+            loss = model(x).float().square().mean()
+        scaler.scale(loss).backward()
+        if optimizer:
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+
+    return step
+
+
+def recorded(model, dtype=torch.float16, with_optimizer=True, **settings):
+    step = training_step(model, dtype, torch.optim.AdamW(model.parameters()) if with_optimizer else None)
+    with ax.record(**settings) as run:
+        step(torch.randn(4, 8))
+    return run
