@@ -25,6 +25,13 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in LONG_FILES)
 
 
+def pytest_generate_tests(metafunc):
+    """The sweep opens the reports in Firefox too."""
+    if "browser" in metafunc.fixturenames and metafunc.definition.path.parent.name == "view":
+        browsers = ["chromium", pytest.param("firefox", marks=pytest.mark.slow)]
+        metafunc.parametrize("browser", browsers, indirect=True, scope="module")
+
+
 def require(found, what):
     """Skip where something is missing, except in CI."""
     if not found:
@@ -78,18 +85,26 @@ def pretrained_gpt2(pretrained):
 
 
 @pytest.fixture(scope="module")
-def browser():
+def browser(request):
     from playwright.sync_api import sync_playwright
 
-    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
-    path = require(next(filter(None, map(shutil.which, names)), None), "Chromium on PATH, or in $CHROMIUM")
-    quiet = [
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-        "--disable-quic",
-    ]
+    def program(what, *names):
+        return require(next(filter(None, map(shutil.which, names)), None), what)
+
     with sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(executable_path=path, args=quiet)
-        yield chromium
-        chromium.close()
+        if getattr(request, "param", "chromium") == "firefox":
+            # This channel drives an ordinary Firefox, over WebDriver BiDi.
+            path = program("Firefox on PATH", "firefox-esr", "firefox")
+            launched = playwright.firefox.launch(executable_path=path, channel="moz-firefox")
+        else:
+            names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+            quiet = [
+                "--disable-background-networking",
+                "--disable-component-update",
+                "--disable-sync",
+                "--disable-quic",
+            ]
+            path = program("Chromium on PATH, or in $CHROMIUM", *names)
+            launched = playwright.chromium.launch(executable_path=path, args=quiet)
+        yield launched
+        launched.close()

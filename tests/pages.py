@@ -1,4 +1,4 @@
-"""Drives the viewer in Chromium."""
+"""Drives the viewer in a browser."""
 
 from contextlib import contextmanager
 
@@ -47,10 +47,15 @@ def copied(within):
     """What the first Copy button puts on the clipboard, as a paste brings it back."""
     within.get_by_role("button", name="Copy", exact=True).first.click(delay=120)
     expect(within.get_by_role("button", name="Copied")).to_be_visible()
-    area = within.page.evaluate_handle("document.body.appendChild(document.createElement('textarea'))")
-    area.evaluate("area => area.focus({ preventScroll: true })")
+    script = """() => {
+      const area = document.body.appendChild(document.createElement("textarea"));
+      area.focus({ preventScroll: true });
+      window.pasted = new Promise((done) => { area.onpaste = (event) => done(event.clipboardData.getData("text")); });
+      window.pasted.then(() => area.remove());
+    }"""
+    within.page.evaluate(script)
     within.page.keyboard.press("ControlOrMeta+v")
-    return area.evaluate("area => (area.remove(), area.value)")
+    return within.page.evaluate("window.pasted")
 
 
 def settle(viewer):

@@ -46,7 +46,7 @@ class Explorer(anywidget.AnyWidget):
         self.capture, self._alone = capture, alone
         self.result: Any = None
         self._previous: Captured | None = None
-        self._results: dict[str, dict[str, str]] = {}
+        self._comparison: dict[str, dict[str, str]] = {}
         self._edition = 0
         self._stopping = False
         self._name = f"ampexplore-{uuid.uuid4().hex}"
@@ -101,7 +101,7 @@ class Explorer(anywidget.AnyWidget):
             "edition": self._edition,
             "name": self._name,
             "choices": _choices(settings) if can_rerun else [],
-            "results": head["results"] | self._results,
+            "results": head["results"] | self._comparison,
             "works": [*works, *(["compare"] if self._previous else [])],
         }
 
@@ -168,7 +168,7 @@ class Explorer(anywidget.AnyWidget):
         return ""
 
     def _catch_up(self, _: Any = None) -> None:
-        """A cell may have called `diagnose` or `accuracy`."""
+        """A cell may have called `diagnose`, `accuracy` or `repair`."""
         if any(then is not now for then, now in zip(self._shown, _measurements(self._run), strict=True)):
             self._renew()
 
@@ -181,20 +181,17 @@ class Explorer(anywidget.AnyWidget):
         packs = _first_pack(run, "eager")
         self._previous, self.capture, self._edition = self._run, type(self.capture)(run), self._edition + 1
         with self.hold_sync():
-            self._results = {}
+            self._comparison = {}
             self._head, self._packs = self._make_head(), packs
             self.stage, self.selected, self.view = "eager", "", "graph" if self.view == "result" else self.view
 
     def _keep_result(self, name: str) -> None:
         title = {"accuracy": "Accuracy", "compare": "Comparison", "repair": "Repair"}[name]
-        if name == "accuracy":
-            self.result = self.capture.accuracy()  # The viewer lists the sites itself, so that they can be picked.
-        elif name == "compare" and self._previous:
+        if name == "compare" and self._previous:
             self.result = Diff(side(self._previous), side(self._run))
-            self._results[title] = {"html": self.result._repr_html_(), "warning": self._what_else_changed()}
+            self._comparison = {title: {"html": self.result._repr_html_(), "warning": self._what_else_changed()}}
         else:
-            self.result = self.capture.repair()
-            self._results[title] = {"html": self.result._repr_html_()}
+            self.result = self.capture.accuracy() if name == "accuracy" else self.capture.repair()
         with self.hold_sync():
             self._head, self._result, self.view = self._make_head(), title, "result"
             if name == "accuracy":
@@ -228,7 +225,7 @@ def _first_pack(run: Captured, stage: str) -> dict[str, str]:
 
 
 def _measurements(run: Captured) -> tuple[object, ...]:
-    return run.recording.diagnosis, run.recording.accuracy
+    return run.recording.diagnosis, run.recording.accuracy, run.recording.repair
 
 
 def _choices(settings: Settings) -> list[Any]:

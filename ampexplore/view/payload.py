@@ -20,7 +20,7 @@ from ..model.accuracy import SiteError
 from ..model.finding import Finding
 from ..model.graph import WEIGHT_ROLES, Node, Site, Stage, Value
 from ..model.recording import ID_PREFIXES, STAGE_TITLES, Recording
-from . import decomposition, levels, magnitudes, table, wording
+from . import decomposition, levels, magnitudes, repair, table, wording
 from .findings import fix_parts
 from .outline import Pass, outline
 from .rows import Row
@@ -44,7 +44,7 @@ def head(recording: Recording, findings: list[Finding], offered: tuple[str, ...]
         ],
         "findings": [_finding(recording, finding) for finding in findings],
         "isDiagnosed": bool(recording.diagnosis and recording.diagnosis.mixed),
-        "results": {"Accuracy": {}} if recording.accuracy else {},
+        "results": _results(recording),
         "errorNotes": recording.accuracy.notes if recording.accuracy else [],
         "errors": [_site_error(site) for site in sites],
     }
@@ -88,6 +88,14 @@ def _site_error(site: SiteError) -> dict[str, Any]:
     )
 
 
+def _results(recording: Recording) -> dict[str, dict[str, str]]:
+    """Each has a tab. The viewer lists the sites of the accuracy itself, so that they can be picked."""
+    results: dict[str, dict[str, str]] = {"Accuracy": {}} if recording.accuracy else {}
+    if recording.repair:
+        results["Repair"] = {"html": repair.html(recording.repair, recording)}
+    return results
+
+
 def _finding(recording: Recording, finding: Finding) -> dict[str, Any]:
     title, *rest = re.split(r"(?<=[^.\s]\.)\s+", finding.message, maxsplit=1)
     heading, advice, code = fix_parts(finding)
@@ -97,7 +105,7 @@ def _finding(recording: Recording, finding: Finding) -> dict[str, Any]:
         "title": title,
         "rest": "".join(rest),
         "fix": advice,
-        "code": code,
+        "code": finding.patch or code,  # A patch needs its last line end.
         "heading": heading,
         "confirmed": finding.confirmed,
         "place": ", called from ".join(map(recording.place, finding.sites)),

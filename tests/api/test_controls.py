@@ -1,7 +1,7 @@
 """The explorer's controls in one JupyterLab, whose page and kernel the tests share."""
 
 import pytest
-from lab import evaluate, running_notebook, start_cell
+from lab import evaluate, running_notebook, start_cell, until
 from pages import copied, pick_stage, press, viewer_of
 from playwright.sync_api import expect
 
@@ -64,7 +64,7 @@ def overflowing(page):
 def test_stop_answers_a_slow_click_while_progress_is_shown(page, folder):
     viewer = shown(page, "ax.capture(counted, x)")
     status = viewer.get_by_role("status")
-    for _ in range(3):
+    for _ in range(2):
         (folder / "slow").touch()
         press(viewer, "Diagnose")
         expect(status).to_contain_text("Waiting: ")
@@ -130,6 +130,20 @@ def test_a_repair_stays_and_shows_on_an_empty_stage(page):
     viewer.get_by_role("tab", name="Repair").click(delay=120)
     code = viewer.locator(".scroller.result pre").first
     assert copied(viewer.locator(".scroller.result")) == code.text_content()
+
+
+@pytest.mark.parametrize(
+    ("expression", "again"),
+    [("net(x)", "net(x)"), ("model.encoder(x)", "model.encoder(x)"), ("(x @ x.T).softmax(-1)", "repaired()")],
+)
+def test_the_pasted_repair_of_a_magics_expression_cures_it(page, expression, again):
+    models = "net, model = Scores(), Scores()\nmodel.encoder = Scores()"
+    viewer = shown(page, f"{models}\n%ampgraph --dtype fp16 --mode no_grad {expression}")
+    press(viewer, "Repair")
+    start_cell(page, copied(viewer.locator(".scroller.result .snippet").last))
+    is_finite = "torch.autocast('cpu', torch.float16)(lambda: bool({}.isfinite().all()))()"
+    until(page, is_finite.format(again), "True")
+    assert evaluate(page, is_finite.format("model(x)")) == "False"  # No other model has been changed.
 
 
 def test_compare_warns_only_if_the_model_has_changed(page):

@@ -1,4 +1,4 @@
-"""The report, opened from disk in Chromium."""
+"""The report, opened from disk in a browser."""
 
 import base64
 import csv
@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,7 @@ import pytest
 import torch
 from helpers import line_of, load_case, one, rows
 from models import gpt2
-from pages import check_every_stage, downloaded, pick_stage, pick_view, search, viewer_of, visit
+from pages import check_every_stage, copied, downloaded, pick_stage, pick_view, search, viewer_of, visit
 from playwright.sync_api import expect
 from torch import nn
 
@@ -391,6 +392,45 @@ def test_stages_without_a_graph_say_why(browser, tmp_path):
         viewer = viewer_of(page)
         pick_stage(viewer, "dynamo")
         expect(viewer.locator(".nothing")).to_contain_text("Dynamo skipped")
+
+
+SCORES = """\
+import torch
+
+
+class Scores(torch.nn.Module):
+    def forward(self, q):
+        scores = q @ q.T
+        return scores.softmax(-1)
+"""
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"], ids=["lf", "crlf"])
+def test_the_fixes_that_a_report_hands_over_work(browser, tmp_path, monkeypatch, line_end):
+    monkeypatch.chdir(tmp_path)
+    file, x = tmp_path / "scores.py", torch.full((4, 4), 200.0)
+    file.write_text(SCORES, newline=line_end)
+
+    def is_finite(model):
+        with torch.autocast("cpu", torch.float16):
+            return bool(model(x).isfinite().all())
+
+    model = runpy.run_path(str(file))["Scores"]()
+    run = ax.capture(model, x, dtype="fp16", mode="no_grad")
+    finding, repair = run.diagnose(compiled=False)[0], run.repair()
+    with visit(browser, report(ax.load(run.save("run.ampx")), tmp_path)) as page:
+        viewer = viewer_of(page)
+        patch = copied(viewer.locator(".card"))
+        viewer.get_by_role("tab", name="Repair").click(delay=120)
+        expect(viewer.locator(".scroller.result")).to_contain_text("Keep 1 call site in float32")
+        pieces = [copied(block) for block in viewer.locator(".scroller.result .snippet").all()]
+    assert patch == finding.patch
+    assert pieces == [piece for piece in (repair.patch, repair.code) if piece]
+    assert not is_finite(model)
+    exec(pieces[-1], {"model": model})
+    assert is_finite(model)
+    subprocess.run(["git", "apply"], input=patch.encode(), check=True)
+    assert is_finite(runpy.run_path(str(file))["Scores"]())
 
 
 def test_users_text_stays_text(browser, tmp_path, dot):

@@ -129,8 +129,7 @@ export function download(name, type, text) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-/** A button for the top of a block of code. */
-export function copyButton(text) {
+function copyButton(text) {
   async function onclick({ currentTarget: button }) {
     const put = (event) => {
       event.clipboardData.setData("text/plain", text);
@@ -145,6 +144,14 @@ export function copyButton(text) {
     setTimeout(() => { button.textContent = "Copy"; }, 2000);
   }
   return h("button", { class: "action copy", onclick }, "Copy");
+}
+
+/** Code or a diff, with a button that copies it exactly. */
+export function codeBlock(text) {
+  const isDiff = /^--- .*\n\+\+\+ /m.test(text);
+  const kind = (line) => isDiff && (/^(--- |\+\+\+ |@@ )/.test(line) ? "muted" : { "+": "added", "-": "removed" }[line[0]]);
+  const lines = text.split(/(?<=\n)/).map((line) => h("span", { class: kind(line) }, breakable(line, /(?<=\()/)));
+  return h("div", { class: "snippet" }, copyButton(text), h("pre", { class: "code" }, lines));
 }
 
 /** Text that may wrap wherever `places` matches, so that it need not break within a word. */

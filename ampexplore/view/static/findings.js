@@ -1,7 +1,5 @@
 // What is wrong: the verdict above every view, a card for each finding, and the badges that refer to them.
-import { breakable, classes, copyButton, h, plural } from "./dom.js";
-
-const AFTER_BRACKET = /(?<=\()/;
+import { classes, codeBlock, h, plural } from "./dom.js";
 
 export function badge(head, finding, isCause = true) {
   const title = `${finding.severity}${isCause ? "" : " that involves this"}: ${finding.title}`;
@@ -28,7 +26,7 @@ export function findingCard(finding, app) {
       h("p", { class: "muted" }, where),
       finding.rest && h("p", {}, prose(finding.rest)),
       finding.fix && h("p", {}, h("b", {}, `${finding.heading} `), prose(finding.fix)),
-      finding.code && [copyButton(finding.code), h("pre", { class: "code" }, breakable(finding.code, AFTER_BRACKET))],
+      finding.code && codeBlock(finding.code),
       finding.confirmed && h("p", {}, h("b", {}, "Confirmed: "), finding.confirmed)));
 }
 

@@ -1,5 +1,5 @@
 // What Accuracy, Repair and Compare gave: the call sites by their share of the error, or Python's own HTML.
-import { classes, copyButton, h, heading, number, percent, pill, plural } from "./dom.js";
+import { classes, codeBlock, h, heading, number, percent, pill, plural } from "./dom.js";
 import { virtualList } from "./list.js";
 import { hasShares } from "./paints.js";
 
@@ -14,10 +14,9 @@ export function resultView(stage, app) {
   if (resultOf(app) === "Accuracy") return accuracyView(stage, app);
   const element = h("div", { class: "scroller result", tabindex: 0 }, "Accuracy, Repair and Compare show their results here.");
   // The one place that takes markup. It is ampexplore's own, with users' text escaped.
-  if (html) element.innerHTML = html;
+  if (html) element.innerHTML = html.replaceAll("\r", "&#13;"); // A patch keeps its file's line ends.
   if (warning) element.prepend(h("p", { class: "alarm" }, h("b", {}, warning)));
-  for (const fold of element.querySelectorAll("details:has(pre)")) fold.open = true;
-  for (const code of element.querySelectorAll("pre")) code.before(copyButton(code.textContent));
+  for (const code of element.querySelectorAll("pre")) code.replaceWith(codeBlock(code.textContent));
   return { element, refresh() {} };
 }
 
