@@ -217,8 +217,11 @@ class AmpMagics(Magics):
         tree = shell.transform_ast(shell.compile.ast_parse(source, file))
         last = tree.body[-1] if tree.body else None
         value: ast.expr = ast.Constant(None)
-        if isinstance(last, ast.Expr) and not _without_comment(source.split("\n")[last.end_lineno - 1]).endswith(";"):
-            value = tree.body.pop().value
+        if isinstance(last, ast.Expr):
+            last_line = source.split("\n")[(last.end_lineno or last.lineno) - 1]
+            if not _without_comment(last_line).endswith(";"):
+                value = last.value
+                tree.body.pop()
         statements = shell.compile(tree, file, "exec")
         result = shell.compile(ast.fix_missing_locations(ast.Expression(value)), file, "eval")
         scopes = shell.user_global_ns, shell.user_ns if local_ns is None else local_ns

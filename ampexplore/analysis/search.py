@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from ..model.accuracy import Accuracy, CallSite, SiteError
 from ..model.dtypes import FLOAT16_MAX, HALVES, spacing
 from ..model.repair import Errors
 from .accuracy import is_trusted, suspects, weight
+
+_MANY_LAYERS = 4
 
 
 class Measurements(NamedTuple):
@@ -20,7 +23,7 @@ class Measurements(NamedTuple):
     deciders: Collection[CallSite]
 
 
-def ranking(measured: Measurements, bounds: Errors) -> list[CallSite]:
+def ranking(measured: Measurements, bounds: Errors, margin: float) -> list[CallSite]:
     """The float32 sites likeliest to help come first."""
     accuracy, dtype_from, deciders = measured
     sites = [found for found in accuracy.sites if found.site in dtype_from]
@@ -37,13 +40,14 @@ def ranking(measured: Measurements, bounds: Errors) -> list[CallSite]:
         if has_shares and outputs_are_off:
             return (-suspicion.get(found.site, len(suspicion)),)
         has_no_suspect = not has_shares or broken < len(sites)
-        return _is_out_of_range(found), _is_unusual(found), nearness[found.site] if has_no_suspect else weight(found)
+        likelihood = nearness[found.site] if has_no_suspect else weight(found)
+        return _is_out_of_range(found, margin), _is_unusual(found), likelihood
 
     return list(dict.fromkeys(dtype_from[found.site] for found in sorted(sites, key=urgency, reverse=True)))
 
 
-def _is_out_of_range(found: SiteError) -> bool:
-    if found.headroom is not None and found.headroom < 1:
+def _is_out_of_range(found: SiteError, margin: float) -> bool:
+    if found.headroom is not None and found.headroom < margin:
         return True
     return found.dtype == "float16" and ((found.grad_max_abs or 0) > FLOAT16_MAX or (found.grad_flushed or 0) > 0.1)
 
@@ -72,6 +76,14 @@ def sizes(accuracy: Accuracy, bounds: Errors, count: int) -> Iterator[int]:
         yield size
         size *= 2
     yield count
+
+
+def between_their_like(overflowing: list[CallSite]) -> list[CallSite]:
+    """Where one line overflows in many layers, all of them but the first and the last."""
+    lines: dict[CallSite, list[CallSite]] = defaultdict(list)
+    for site in overflowing:
+        lines[site._replace(module="")].append(site)
+    return [site for sites in lines.values() if len(sites) >= _MANY_LAYERS for site in sites[1:-1]]
 
 
 def shrink(sites: list[CallSite], suffices: Callable[[list[CallSite]], bool], chunk: int) -> None:

@@ -17,6 +17,7 @@ from ..model.graph import Stage
 from ..view import text, wording
 from ..view.findings import shown
 from ..view.saved import saved_table
+from .batches import worst_accuracy
 from .captured import Captured, quoted
 from .decomposition import Decomposition, decompose_call, decompose_node
 from .diff import Diff, side
@@ -212,12 +213,15 @@ class Capture:
             self._captured.diagnose(compiled)
         return self.findings
 
-    def accuracy(self) -> pd.DataFrame:
-        """One row per call site, with its error against a float32 run and its share of the final error."""
+    def accuracy(self, inputs: Iterable[Any] | None = None) -> pd.DataFrame:
+        """One row per call site, with its error against a float32 run and its share of the final error.
+
+        With further batches as `inputs`, each row has its worst figures over all batches.
+        """
         from ..view.accuracy import site_table
 
         with resting_on_torch("accuracy()"):
-            return site_table(self._captured.measured("accuracy()"))
+            return site_table(worst_accuracy(self._captured, inputs))
 
     def gradient_errors(self) -> pd.DataFrame:
         """One row per parameter, with its gradient's error against a float32 run and the share that float16 flushes."""
@@ -229,11 +233,24 @@ class Capture:
             return gradient_table(self._captured.measured("gradient_errors()"))
 
     def repair(
-        self, tolerance: float | None = None, grad_tolerance: float | None = None, *, max_runs: int | None = None
+        self,
+        tolerance: float | None = None,
+        grad_tolerance: float | None = None,
+        *,
+        max_runs: int | None = None,
+        inputs: Iterable[Any] | None = None,
+        margin: float = 1,
     ) -> Repair:
-        """Find the fewest call sites to run in float32, and confirm them by running the code."""
+        """Find the fewest call sites to run in float32, and confirm them by running the code.
+
+        Args:
+            tolerance, grad_tolerance: the largest relative error of the outputs, and of the gradients.
+            max_runs: how often the code may run.
+            inputs: further batches that the repair must hold for, each an `args` tuple, a tensor or `kwargs`.
+            margin: no value of forward may overflow if it is this many times as large.
+        """
         with resting_on_torch("repair()"):
-            return repair(self._captured, tolerance, grad_tolerance, max_runs)
+            return repair(self._captured, tolerance, grad_tolerance, max_runs, inputs, margin)
 
     def decompose(self, id: str) -> Decomposition:
         """What the call of one node is made of, down to prims."""

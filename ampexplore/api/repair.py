@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import math
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -15,9 +15,8 @@ from ..model.recording import Recording
 from ..model.repair import Result, SavedRepair
 from ..view import pasted
 from ..view import repair as view
+from .batches import captures_on
 from .captured import Captured
-
-_DEFAULT_RUNS = 60
 
 
 class Repair:
@@ -31,6 +30,7 @@ class Repair:
         minimal: each site was left out in turn, and was needed.
         runs: how often the code ran.
         code: source that makes the repair with torch alone. It calls the captured module `model`; see `code_for`.
+        patch: a unified diff of your own source that makes the repair, and has been run; or None.
         alternatives: simpler cures that were tried, each with `change`, `ok`, `rel_error`, `grad_error`.
         notes: all that must be said about it, the verdict first.
     """
@@ -75,24 +75,40 @@ class Repair:
         return self._html
 
 
-def repair(run: Captured, tolerance: float | None, grad_tolerance: float | None, max_runs: int | None) -> Repair:
+def repair(
+    run: Captured,
+    tolerance: float | None,
+    grad_tolerance: float | None,
+    max_runs: int | None,
+    inputs: Iterable[Any] | None,
+    margin: float,
+) -> Repair:
     for name, bound in (("tolerance", tolerance), ("grad_tolerance", grad_tolerance)):
-        is_number = isinstance(bound, numbers.Real) and not isinstance(bound, bool)
-        if bound is not None and not (is_number and 0 < bound < math.inf):
+        if bound is not None and not (_is_number(bound) and 0 < bound < math.inf):
             raise ValueError(f"{name}= bounds a relative error, so it must be a positive number, not {bound!r}.")
     if max_runs is not None and not (isinstance(max_runs, numbers.Integral) and max_runs >= 2):
         raise ValueError(f"max_runs= must be a whole number, at least 2, not {max_runs!r}.")
+    if not (_is_number(margin) and 1 <= margin < math.inf):
+        raise ValueError(f"margin= is how many times as large values may grow, so at least 1, not {margin!r}.")
     recording = run.recording
-    if recording.repair and not run.program and (tolerance, grad_tolerance, max_runs) == (None, None, None):
+    is_default = margin == 1 and all(given is None for given in (tolerance, grad_tolerance, max_runs, inputs))
+    if recording.repair and not run.program and is_default:
         return Repair(recording.repair, recording, None)
     program = run.runnable("repair()")
 
+    from ..trace.fixes.sites import patch_for
+    from ..trace.precision.batches import Batch
     from ..trace.precision.patch_names import spellings
-    from ..trace.precision.search import Search
+    from ..trace.precision.search import Goal, Search
 
+    runs = [run, *captures_on(() if inputs is None else inputs, program, recording.title)]
+    batches = [Batch(one.runnable("repair()"), one.recording, one.output, one.exception) for one in runs]
+    if max_runs and len(runs) > 1 and max_runs < 4 * len(runs):
+        raise ValueError(f"max_runs= counts the runs of all {len(runs)} batches, so give at least {4 * len(runs)}.")
+    goal = Goal(tolerance, grad_tolerance, float(margin), max_runs and int(max_runs))
     with progress.shown("Repairing") as report:
-        search = Search(program, recording, (tolerance, grad_tolerance), int(max_runs or _DEFAULT_RUNS), report)
-        result, patch_builder = search.run(run.output, run.exception, partial(pasted.source, recording=recording))
+        write_code = partial(pasted.source, recording=recording)
+        result, patch_builder = Search(batches, goal, report).run(write_code, patch_for)
     saved = recording.repair = _saved(result, recording)
     if patches := result.patches:
         saved.variable = patch_builder.owners.subject(patches)
@@ -100,6 +116,10 @@ def repair(run: Captured, tolerance: float | None, grad_tolerance: float | None,
         own_code = pasted.source(patches, recording, spellings(patch_builder.owners.variables, program.names))
         saved.own_code = "" if own_code == saved.code else own_code
     return Repair(saved, recording, patch_builder.applied)
+
+
+def _is_number(given: object) -> bool:
+    return isinstance(given, numbers.Real) and not isinstance(given, bool)
 
 
 def _saved(result: Result, recording: Recording) -> SavedRepair:
@@ -113,5 +133,6 @@ def _saved(result: Result, recording: Recording) -> SavedRepair:
         minimal=result.minimal and ok,
         runs=result.runs,
         alternatives=result.alternatives,
+        patch=result.diff,
         pieces=(f"# Nothing to change: {'all is well' if ok else 'no repair was found'}.\n",),
     )

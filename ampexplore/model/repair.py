@@ -18,17 +18,20 @@ class Errors(NamedTuple):
     """Relative L2 distances from float32, of all outputs and of all gradients; or bounds on them.
 
     `grad_error` is None where there are no gradients. `raised` names what ended the run.
-    `vanished`: the gradients have lost most of their norm.
+    `vanished`: the gradients have lost most of their norm. `tight`: a site that lacks the margin that was asked for.
+    `batch`: the worst one, where 0 is the capture's own and those of `inputs=` follow.
     """
 
     rel_error: float
     grad_error: float | None = None
     raised: str | None = None
     vanished: bool = False
+    tight: CallSite | None = None
+    batch: int = 0
 
     def excess(self, bounds: Errors) -> float:
         """The worse of the two errors, as a multiple of its bound."""
-        if self.raised:
+        if self.raised or self.tight:
             return math.inf
         return max(self.rel_error / bounds.rel_error, (self.grad_error or 0.0) / (bounds.grad_error or math.inf))
 
@@ -80,8 +83,10 @@ class Result:
 
     - `before`, `after`: with no site in float32, and with `sites`. `best`: the nearest that a failed search came.
     - `minimal`: each of `sites` was left out in turn, and was needed.
+    - `presumed`: how many were not left out, since they overflow on the same line as one that was needed.
     - `followers`: how many of them are there only since they would raise on the results of the others.
     - `code_errors`: of a run with the pasted code, unless the runs were used up.
+    - `diff`: an edit of the user's source that met the bounds. `folder`: where to apply it, if not in the working one.
     - `sensitivity`: the errors that merely rounding the weights makes, if `bounds` were widened for them.
     - `fault`: what is wrong with the float32 run. `leak`: an operator that stayed in half precision there.
     """
@@ -93,11 +98,16 @@ class Result:
     best: Errors | None = None
     sites: list[CallSite] = field(default_factory=list)
     minimal: bool = True
+    presumed: int = 0
     followers: int = 0
+    batches: int = 1
+    margin: float = 1.0
     runs: int = 0
     patches: list[Patch] = field(default_factory=list)
     code: str = ""
     code_errors: Errors | None = None
+    diff: str | None = None
+    folder: str | None = None
     alternatives: list[Alternative] = field(default_factory=list)
     sensitivity: Errors | None = None
     fault: str | None = None

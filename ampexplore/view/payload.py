@@ -286,7 +286,7 @@ class _StageWriter:
     def _computed_gradient(self, node: Node) -> str | None:
         is_derivative = node.kind == "op" and node.call.phase == "backward" and node.outputs
         owner = self._gradients.owner(node, node.outputs[0]) if is_derivative else None
-        return owner and label(owner, self._recording)
+        return label(owner, self._recording) if owner else None
 
     def _value(self, value: Value) -> int:
         return self._values.setdefault(value, len(self._values))

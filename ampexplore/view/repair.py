@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from html import escape
 
 from ..analysis import checks
-from ..analysis.accuracy import about_leak, line_of
+from ..analysis.accuracy import about_leak, describe, line_of
+from ..analysis.batches import batch_name
 from ..analysis.checks import compiler
 from ..analysis.words import count
 from ..model.finding import Finding
@@ -48,6 +49,7 @@ def notes(result: Result, recording: Recording) -> Iterator[str]:
         f"Errors are relative L2 distances from a float32 run. The tolerance is {result.bounds.rel_error:.2g} for "
         f"outputs{gradients}{made_up}. The code ran {'once' if result.runs == 1 else f'{result.runs} times'}."
     )
+    yield from _about_other_inputs(result, recording)
     if result.sensitivity:
         yield (
             "That is above the default, since this model is sensitive: rounding its weights alone leaves "
@@ -58,11 +60,7 @@ def notes(result: Result, recording: Recording) -> Iterator[str]:
     if result.compared_nothing:
         yield "The code returns no tensor and makes no gradient, so only whether it raises was checked."
     if result.sites:
-        yield (
-            "None of the sites can be left out."
-            if result.minimal
-            else ("The runs were used up before each site was shown to be needed; raise max_runs.")
-        )
+        yield _about_need(result)
         if result.followers:
             hint = "" if recording.settings.autocast else " Under autocast, fewer would."
             yield f"{result.followers} of them would raise on the float32 results of the others.{hint}"
@@ -73,12 +71,37 @@ def notes(result: Result, recording: Recording) -> Iterator[str]:
                 f"`code` does not reach these calls as `apply()` does: with it, {_state(result.code_errors)}. "
                 "Edit those lines: call .float() on their operands, in a region with autocast off."
             )
+        if result.folder:
+            yield f"Apply `patch` in {result.folder}."
     for alternative in result.alternatives:
         state = _state(Errors(alternative.rel_error, alternative.grad_error))
         if alternative.ok:
             yield f"{alternative.change} is a simpler cure, with no site in float32: {state}."
         else:
             yield f"{alternative.change} alone is no cure: {state}."
+
+
+def _about_need(result: Result) -> str:
+    if result.minimal:
+        return "None of the sites can be left out."
+    if result.presumed:
+        return (
+            "Each site leaves its range. Where one line does so in many layers, only the first and the last were "
+            f"shown to be needed; pass max_runs= to try leaving out the other {result.presumed} too."
+        )
+    return "The runs were used up before each site was shown to be needed; raise max_runs."
+
+
+def _about_other_inputs(result: Result, recording: Recording) -> Iterator[str]:
+    if result.batches > 1:
+        worst = batch_name(result.before.batch)
+        yield f"Each error is the worst of {result.batches} batches. As the code stands, {worst} does worst."
+    if result.margin > 1:
+        larger = f"on values {result.margin:g} times as large"
+        if result.ending in ("healthy", "repaired"):
+            yield f"No call of forward that ran would overflow {larger}. Gradients were given no margin."
+        elif tight := (result.best or result.before).tight:
+            yield f"{describe(tight, recording)} would overflow {larger}, and cannot be kept in float32."
 
 
 def _beside_alarms(result: Result, recording: Recording) -> Iterator[str]:
@@ -119,7 +142,7 @@ def _state(errors: Errors) -> str:
         f"{name} inf or NaN" if error == math.inf else f"{name} off by {error:.2g}"
         for name, error in parts
         if error is not None
-    )
+    ) + (", and short of the margin" if errors.tight else "")
 
 
 def rows(repair: SavedRepair, recording: Recording) -> list[Row]:
@@ -136,7 +159,8 @@ def text(repair: SavedRepair, recording: Recording) -> str:
     if sites:
         source = "`code`" if repair.shown_code == repair.code else "`code_for(name)` with your model's name"
         remarks = [*remarks, f"Run it repaired under `apply()`, or paste {source}."]
-    return "\n".join([wrapped(title), *table, *map(wrapped, remarks)])
+    patch = ["Or apply `patch`, which has been run too:", repair.patch.rstrip("\n")] if repair.patch else []
+    return "\n".join([wrapped(title), *table, *map(wrapped, remarks), *patch])
 
 
 def html(repair: SavedRepair, recording: Recording) -> str:

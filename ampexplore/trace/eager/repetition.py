@@ -53,7 +53,7 @@ def record_again(
     if then != now:
         ending = f"raises {now}" if now else f"no longer raises {then}"
         first = f" {parting.sentence}" if parting and parting.is_mutual else ""
-        where = recording.place(stage.failure and stage.failure.site)
+        where = recording.place(stage.failure.site if stage.failure else None)
         raise DoesNotRepeat(f"Run again, the code {ending}{f' at {where}' if where else ''}.{first}")
     if any(recording.by_id[node].short_op == "_cudnn_rnn" for node in recording.fused_dropout):
         return  # Its masks come from a state of cuDNN's own, and the runs that are compared have none.

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
-from ...model.repair import Patch, Result
+from ...model.repair import Errors, Patch, Result
 from ..program.program import Program
 from ..replay.plan import Plan, PlanMode
-from ..replay.rerun import Rerun
 from ..replay.sites import Locator
-from .comparison import Comparison
+from .batches import Batches
 from .patch_targets import PatchTargets, Reached, Survey, is_whole
 
 
@@ -24,20 +23,20 @@ class PatchBuilder:
     def __init__(self, result: Result, reached: Reached, owners: PatchTargets, locator: Locator) -> None:
         self._result, self._reached, self.owners, self._locator = result, reached, owners, locator
 
-    def write_and_run(self, runs: Comparison, write_code: Callable[[list[Patch]], str]) -> Rerun:
+    def write_and_run(self, batches: Batches, write_code: Callable[[list[Patch]], str]) -> Errors:
         """There is some code even if the runs are used up."""
-        result, owners, recording = self._result, self.owners, runs.recording
+        result, owners, recording = self._result, self.owners, batches.comparisons[0].recording
         counted = [owner for owner, sites in self._reached.items() if not is_whole(owner, sites, recording)]
         survey = Survey(self._locator, result.sites, owners)
         try:
             if counted:
-                with owners.changed(counted, partial(survey.wrap, counted)) as program:
-                    runs.run("numbering the calls", survey, owners.tracking(program))
+                with owners.changed(counted, partial(survey.wrap, counted)) as wrapped:
+                    batches.errors("numbering the calls", lambda: survey, lambda p: owners.tracking(wrapped(p)))
         finally:
             result.patches = [owners.patch(o, at, survey if o in counted else None) for o, at in self._reached.items()]
             result.code = write_code(result.patches)
-        with self._pasted() as program:
-            return runs.run("the code to paste", program=program)
+        with self._pasted() as pasted:
+            return batches.errors("the code to paste", change=pasted)
 
     def applied(self) -> AbstractContextManager[Any]:
         """Pasted code costs least and compiles, but only lines find the right calls on any path."""
@@ -49,7 +48,7 @@ class PatchBuilder:
             return self._pasted()
         return self._applied_by_line()
 
-    def _pasted(self) -> AbstractContextManager[Program]:
+    def _pasted(self) -> AbstractContextManager[Callable[[Program], Program]]:
         return self.owners.changed(self._reached, partial(exec, compile(self._result.code, "<repair>", "exec")))
 
     @contextmanager

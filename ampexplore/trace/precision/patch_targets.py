@@ -48,7 +48,7 @@ class PatchTargets:
     """`variables` are what pasted code refers to, under the user's own names as far as they are known."""
 
     def __init__(self, program: Program) -> None:
-        self._program, fn = program, program.fn
+        fn = program.fn
         self.variables: dict[str, Any] = {}
         self._modules: dict[int, PatchTarget] = {}
         roots = [("model", fn), ("model", getattr(fn, "__self__", None)), *program.names.reachable]
@@ -116,8 +116,10 @@ class PatchTargets:
         return name
 
     @contextmanager
-    def changed(self, owners: Iterable[PatchTarget], change: Callable[[dict[str, Any]], None]) -> Iterator[Program]:
-        """The program after `change`, which may assign to the variables and to these owners' methods."""
+    def changed(
+        self, owners: Iterable[PatchTarget], change: Callable[[dict[str, Any]], None]
+    ) -> Iterator[Callable[[Program], Program]]:
+        """`change` may assign to the variables and to these owners' methods. Gives what makes a program use them."""
         with ExitStack() as stack:
             for owner in owners:
                 if owner.holder is not None:
@@ -127,7 +129,7 @@ class PatchTargets:
             fn = variables[self._fn.variable]
             is_method = isinstance(fn, types.MethodType) and id(fn.__self__) in self._modules
             fn = vars(fn.__self__).get(fn.__name__, fn) if is_method else fn
-            yield replace(self._program, fn=fn, loss=variables[self._loss.variable])
+            yield lambda program: replace(program, fn=fn, loss=variables[self._loss.variable])
 
 
 def unwrapped(thing: Any) -> Any:

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ...analysis import search as order
 from ...analysis.accuracy import half_dtypes, power_of_two
 from ...model.accuracy import CallSite, ScaleRange
-from ...model.recording import Recording
 from ...model.repair import Alternative, Errors, Patch, Result
 from ...model.thresholds import THRESHOLDS
-from ..program.program import Program
-from ..replay.plan import Plan
 from ..replay.rerun import Rerun, outputs_in
 from ..replay.widening import AllInBfloat16, NoisyWeights
-from .comparison import Comparison, with_fair_scale
+from .batches import Batch, Batches, worst
+from .comparison import Comparison
 from .growing_plan import GrowingPlan
 from .judge import errors_of, fault_of
 from .measure import Measurement
@@ -28,7 +26,20 @@ from .patch_builder import PatchBuilder
 from .patch_targets import PatchTargets, Reached
 
 _SENSITIVITY_FACTOR = 3
-_KEPT_FOR_CONFIRMING = 4  # Runs: two for the pasted code, two for simpler cures.
+_DEFAULT_RUNS = 60  # For each batch.
+_KEPT_FOR_CONFIRMING = 4  # Runs of each batch: two for the pasted code, two for simpler cures.
+
+# Gives the diff and the folder of an edit that keeps the sites in float32, if the callable passes the edited code.
+FindPatch = Callable[[Comparison, Collection[CallSite], Callable[[], bool]], tuple[str, str | None] | None]
+
+
+class Goal(NamedTuple):
+    """The arguments of `Capture.repair`."""
+
+    tolerance: float | None
+    grad_tolerance: float | None
+    margin: float
+    max_runs: int | None
 
 
 class _OutOfRuns(Exception):
@@ -36,11 +47,12 @@ class _OutOfRuns(Exception):
 
 
 class _Budget:
-    """Until `limit` is raised to `most`, a few runs are held back to confirm the result."""
+    """A search lowers `limit` by the runs that are needed `for_confirming` its result."""
 
-    def __init__(self, most: int, report: Callable[[str], None]) -> None:
-        self.most, self._report = most, report
-        self.spent, self.limit = 0, most - min(_KEPT_FOR_CONFIRMING, most // 4)
+    def __init__(self, most: int | None, batches: int, report: Callable[[str], None]) -> None:
+        self.most, self._report = most or _DEFAULT_RUNS * batches, report
+        self.spent, self.limit = 0, self.most
+        self.for_confirming = min(_KEPT_FOR_CONFIRMING * batches, self.most // 4)
 
     def spend(self, doing: str, runs: int = 1) -> None:
         if self.spent + runs > self.limit:
@@ -60,68 +72,79 @@ class _Verdict:
 
 
 class Search:
-    def __init__(
-        self,
-        program: Program,
-        recording: Recording,
-        tolerances: tuple[float | None, float | None],
-        max_runs: int,
-        report: Callable[[str], None],
-    ) -> None:
-        self._program, self._recording = with_fair_scale(program, recording), recording
-        self._tolerances, self._budget = tolerances, _Budget(max_runs, report)
+    """The first of `batches` is the capture's own."""
+
+    def __init__(self, batches: Sequence[Batch], goal: Goal, report: Callable[[str], None]) -> None:
+        self._given, self._goal, self._budget = batches, goal, _Budget(goal.max_runs, len(batches), report)
+        self._batches = Batches(batches, self._budget.spend)
+        self._comparison = self._batches.comparisons[0]
+        self._program = self._comparison.program
+        self._recording = recording = self._comparison.recording
         halves = half_dtypes(recording) or {recording.settings.dtype}
         self._dtype = "bfloat16" if "bfloat16" in halves else "float16"
         self._bounds = self._bounds_for(self._dtype)
         self._sensitivity: Errors | None = None
         values = (value for node in recording.stages["eager"].nodes for value in node.inputs)
         self._has_weights = any(value.role == "parameter" for value in values)
-        self._comparison = Comparison(self._program, recording, self._budget.spend)
         self._owners = PatchTargets(self._program.variant())  # A Repair holds it, and must not hold the float32 run.
         self._verdicts: dict[frozenset[CallSite], _Verdict] = {}
-        self._measured: tuple[list[CallSite], order.Measurements] | None = None
+        self._measured: tuple[tuple[list[CallSite], int], order.Measurements] | None = None
         self._found: _Verdict | None = None
         self._loss_scales: ScaleRange | None = None
 
-    def run(
-        self, output: Any, exception: Exception | None, write_code: Callable[[list[Patch]], str]
-    ) -> tuple[Result, PatchBuilder]:
-        """The capture's own `output` and `exception` spare a run where there are no gradients."""
-        runs, reference = self._comparison, self._comparison.reference
-        fault, mixed = fault_of(reference), Rerun(outputs_in(output), exception=exception)
-        if (reference.gradients or self._recording.fused_dropout) and not fault:
-            runs.keep(reference, mixed := runs.mixed)
-        with suppress(_OutOfRuns):  # Then none is left for a search either.
-            runs.check_repeats(reference, mixed)
-        before = errors_of(mixed, reference)
-        mixed.gradients, mixed.outputs = {}, {}  # They would take the device's memory for the whole search.
-        result = Result("float32 is bad" if fault else "healthy", self._bounds, before, before)
-        result.fault, result.leak = fault, reference.leak
-        result.compared_nothing = not (fault or reference.outputs or reference.gradients)
-        if not fault and not before.meets(self._bounds):
+    def run(self, write_code: Callable[[list[Patch]], str], find_patch: FindPatch) -> tuple[Result, PatchBuilder]:
+        budget, result = self._budget, self._as_it_is()
+        budget.limit = budget.most - budget.for_confirming
+        if not result.fault and (self._goal.margin > 1 or not result.before.meets(self._bounds)):
             self._search(result)
-        patch_builder = PatchBuilder(result, self._found.reached if self._found else {}, self._owners, runs.locator)
+        reached = self._found.reached if self._found else {}
+        patch_builder = PatchBuilder(result, reached, self._owners, self._comparison.locator)
         if result.ending not in ("healthy", "float32 is bad"):
-            self._budget.limit = self._budget.most
+            budget.limit = budget.most
             with suppress(_OutOfRuns):
                 if self._found:
-                    result.code_errors = errors_of(patch_builder.write_and_run(runs, write_code), reference)
+                    result.code_errors = patch_builder.write_and_run(self._batches, write_code)
                 self._try_alternatives(result)
+                if patch := find_patch(self._comparison, result.sites, self._passes_as_it_stands):
+                    result.diff, result.folder = patch
         if self._bounds != result.bounds:
             result.bounds, result.sensitivity = self._bounds, self._sensitivity
-        result.runs = self._budget.spent
+        result.runs = budget.spent
         return result, patch_builder
+
+    def _as_it_is(self) -> Result:
+        """A capture's own output spares a run where there are no gradients."""
+        found: list[Errors] = []
+        for index, (batch, runs) in enumerate(zip(self._given, self._batches.comparisons, strict=True)):
+            reference = runs.reference
+            fault, mixed = fault_of(reference), Rerun(outputs_in(batch.output), exception=batch.exception)
+            if (reference.gradients or runs.recording.fused_dropout) and not fault:
+                runs.keep(reference, mixed := runs.mixed)
+            if index == 0:
+                with suppress(_OutOfRuns):  # Then none is left for a search either.
+                    runs.check_repeats(reference, mixed)
+            found.append(errors_of(mixed, reference))
+            mixed.gradients, mixed.outputs = {}, {}  # They would take the device's memory for the whole search.
+            if fault:
+                fault = f"on inputs[{index - 1}] {fault}" if index else fault
+                break
+        result = Result("float32 is bad" if fault else "healthy", self._bounds, worst(found), worst(found))
+        result.fault, result.leak = fault, reference.leak
+        result.batches, result.margin = len(self._given), self._goal.margin
+        result.compared_nothing = not (fault or reference.outputs or reference.gradients)
+        return result
 
     def _search(self, result: Result) -> None:
         try:
+            if self._goal.margin > 1 and result.before.excess(self._bounds) < math.inf:
+                result.before = result.before._replace(tight=self._trial([]).errors.tight)
             if self._meets(result.before, []):
                 return
             result.ending, result.minimal = "nothing helps", False
             is_lean = self._grow()
             if self._found:
-                chosen = self._found.chosen
-                order.shrink(chosen, self._suffices, 1 if is_lean else max(1, len(chosen) // 2))
-                result.minimal = True
+                result.presumed = self._shrink(self._found, is_lean)
+                result.minimal = not result.presumed
         except _OutOfRuns:
             result.ending = "out of runs"
         if self._found:
@@ -132,15 +155,26 @@ class Search:
             tried = (verdict.errors for verdict in self._verdicts.values())
             result.best = min(tried, key=lambda errors: errors.excess(self._bounds), default=None)
 
+    def _shrink(self, found: _Verdict, is_lean: bool) -> int:
+        """How many sites were spared their run. Whoever gives `max_runs` gets a run for each."""
+        if is_lean and self._goal.max_runs is None and (spared := order.between_their_like(found.chosen)):
+            tried = (site for site in found.chosen if site not in spared)
+            if not any(self._suffices([site for site in found.chosen if site != one]) for one in tried):
+                return len(spared)
+        chosen = (self._found or found).chosen
+        order.shrink(chosen, self._suffices, 1 if is_lean else max(1, len(chosen) // 2))
+        return 0
+
     def _grow(self) -> bool:
         """Add sites until they suffice. True if those that left their range did, which are likely all needed."""
         verdict = self._trial([], rescues=True)
         if self._suffices(verdict.chosen):
             return True
         while True:
-            measured = self._measure(verdict.sites)
+            measured = self._measure(verdict.sites, verdict.errors.batch)
             self._loss_scales = self._loss_scales or measured.accuracy.loss_scales
-            ranked = [site for site in order.ranking(measured, self._bounds) if site not in verdict.sites]
+            ranking = order.ranking(measured, self._bounds, self._goal.margin)
+            ranked = [site for site in ranking if site not in verdict.sites]
             if not ranked:
                 return False
             chosen = verdict.chosen
@@ -172,51 +206,70 @@ class Search:
         """
         if not self._has_weights or not errors.meets(self._bounds_for(self._dtype, Errors(math.inf, math.inf))):
             return
-        noisy = self._comparison.plan(default=NoisyWeights(getattr(torch, self._dtype)))
-        self._sensitivity = self._try("float32 with rounded weights", noisy)
+        self._sensitivity = self._batches.errors(
+            "float32 with rounded weights",
+            lambda: self._comparison.plan(default=NoisyWeights(getattr(torch, self._dtype))),
+        )
         wider = self._bounds_for(self._dtype, self._sensitivity)
         if self._sensitivity.excess(self._bounds) < math.inf and errors.meets(wider):
-            few = self._trial(chosen + order.few_suspects(self._measure(chosen))).errors
+            few = self._trial(chosen + order.few_suspects(self._measure(chosen, errors.batch))).errors
             if few.excess(self._bounds) > errors.excess(self._bounds) / _SENSITIVITY_FACTOR:
                 self._bounds = wider
 
-    def _measure(self, sites: list[CallSite]) -> order.Measurements:
-        if not self._measured or self._measured[0] != sites:
+    def _measure(self, sites: list[CallSite], batch: int) -> order.Measurements:
+        if not self._measured or self._measured[0] != (sites, batch):
             self._budget.spend("measuring each call", runs=2)
-            measured = Measurement(Comparison(self._program, self._recording, lambda _: None), sites)
-            self._measured = sites, order.Measurements(measured.accuracy, measured.dtype_from, measured.deciders)
+            runs = self._batches.comparisons[batch]
+            found = Measurement(Comparison(runs.program, runs.recording, lambda _: None), sites)
+            self._measured = (sites, batch), order.Measurements(found.accuracy, found.dtype_from, found.deciders)
         return self._measured[1]
 
     def _trial(self, chosen: list[CallSite], rescues: bool = False) -> _Verdict:
-        if known := self._verdicts.get(frozenset(chosen)):
+        if not rescues and (known := self._verdicts.get(frozenset(chosen))):
             return known
         sites = chosen
         while True:
-            trial = GrowingPlan(self._comparison.locator, sites, self._owners, rescues)
             doing = "looking for overflows" if rescues else f"sites in float32: {len(sites)}"
-            errors = self._try(doing, trial, self._owners.tracking(self._program))
+            trial, errors = self._run_with(sites, doing, rescues)
             if trial.rescued:  # Those calls ran twice, so this run proves nothing.
                 return self._trial(chosen + trial.rescued)
-            if not errors.raised or len(trial.sites) == len(sites):
+            if len(trial.sites) == len(sites) or not (errors.raised or len(self._given) > 1):
                 break
-            sites = list(trial.sites)  # A checkpoint may have noticed that a call was made again.
+            # A checkpoint may have noticed that a call was made again, and earlier batches ran without these sites.
+            sites = list(trial.sites)
         verdict = _Verdict(chosen, list(trial.used | trial.sites), errors, trial.reached)
         self._verdicts[frozenset(chosen)] = verdict
         return verdict
 
-    def _try_alternatives(self, result: Result) -> None:
+    def _run_with(self, sites: list[CallSite], doing: str, rescues: bool = False) -> tuple[GrowingPlan, Errors]:
+        plan = GrowingPlan(self._comparison.locator, sites, self._owners, rescues, self._goal.margin)
+        errors = self._batches.errors(doing, lambda: plan, self._owners.tracking, stops_early=not rescues)
+        return plan, errors._replace(tight=plan.tight)
+
+    def _passes_as_it_stands(self) -> bool:
+        plan, errors = self._run_with([], "trying a patch")
+        return errors.meets(self._bounds) and not plan.sites
+
+    def _with_settings(self, doing: str, settings: dict[str, Any]) -> Errors:
         devices = self._program.settings.device, self._program.settings.rules
+        return self._batches.errors(
+            doing,
+            lambda: self._comparison.plan(default=AllInBfloat16(devices)) if "dtype" in settings else None,
+            lambda program: program.variant(**settings),
+        )
+
+    def _try_alternatives(self, result: Result) -> None:
         for change, settings in self._simpler_cures(result.before):
-            swap = self._comparison.plan(default=AllInBfloat16(devices)) if "dtype" in settings else None
-            errors = self._try(change, swap, self._program.variant(**settings))
+            errors = self._with_settings(change, settings)
             if not errors.raised:
-                ok = errors.meets(self._bounds_for("bfloat16" if swap else self._dtype))
+                ok = errors.meets(self._bounds_for(settings.get("dtype", self._dtype)))
                 ok = ok or (errors.meets(self._bounds) and not errors.vanished)
                 result.alternatives.append(Alternative(change, ok, *errors[:2]))
 
     def _simpler_cures(self, before: Errors) -> Iterator[tuple[str, dict[str, Any]]]:
         settings, is_float16 = self._program.settings, "float16" in half_dtypes(self._recording)
-        if before.rel_error <= self._bounds.rel_error and not self._comparison.reference.ran_own_backward:
+        is_forward_fine = before.rel_error <= self._bounds.rel_error and not before.tight
+        if is_forward_fine and not self._comparison.reference.ran_own_backward:
             if settings.backward_in_autocast:
                 yield "backward_in_autocast=False", {"backward_in_autocast": False}
             if is_float16 and self._loss_scales and not before.raised:
@@ -228,15 +281,12 @@ class Search:
         if is_float16:
             yield "bfloat16", {"dtype": "bfloat16"}
 
-    def _try(self, doing: str, plan: Plan | None, program: Program | None = None) -> Errors:
-        return errors_of(self._comparison.run(doing, plan, program), self._comparison.reference)
-
     def _bounds_for(self, dtype: str, sensitivity: Errors | None = None) -> Errors:
         """The user's tolerances, or else the defaults, widened for a model's sensitivity."""
         defaults = THRESHOLDS[dtype].tolerance, THRESHOLDS[dtype].grad_tolerance
         floors = sensitivity[:2] if sensitivity else (0.0, 0.0)
         outputs, gradients = (
             given or max(default, _SENSITIVITY_FACTOR * (floor or 0.0))
-            for given, default, floor in zip(self._tolerances, defaults, floors, strict=True)
+            for given, default, floor in zip(self._goal[:2], defaults, floors, strict=True)
         )
         return Errors(outputs, gradients)

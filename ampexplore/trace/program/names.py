@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import types
@@ -103,6 +104,13 @@ class Names:
         self.spelled: list[tuple[Any, Spelling]] = []
         self._paths = _ByIdentity()
         self._tensors = _ByIdentity()
+
+    def with_arguments(self, fn: Any, args: Args, kwargs: Kwargs) -> Names:
+        """For another batch of the same code. Modules keep their paths."""
+        names = copy.copy(self)
+        names.arguments = named_arguments(fn, args, kwargs)
+        names.reachable = [*names.arguments.items(), *self.reachable[len(self.arguments) :]]
+        return names
 
     def modules(self) -> list[nn.Module]:
         found = [self._main, *(thing for _, thing in self.reachable)]

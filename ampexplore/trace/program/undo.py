@@ -200,7 +200,8 @@ def _run_all(restorers: list[Callable[[], object]]) -> None:
 
 def _may_go_back_whole(module: nn.Module) -> bool:
     """A lazy module keeps the weights that it makes. The others have state outside their attributes."""
-    is_lazy = any(map(nn.parameter.is_lazy, (*module._parameters.values(), *module._buffers.values())))
+    weights = (*module._parameters.values(), *module._buffers.values())
+    is_lazy = any(weight is not None and nn.parameter.is_lazy(weight) for weight in weights)
     is_parallel = type(module).__module__.startswith(("torch.distributed", "torch.nn.parallel"))
     return not (is_lazy or is_parallel or isinstance(module, torch.jit.ScriptModule))
 

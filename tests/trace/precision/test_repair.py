@@ -487,6 +487,31 @@ assert "ampexplore" not in sys.modules
 """
 
 
+def test_a_line_that_overflows_in_many_layers_is_not_tried_in_each():
+    class Block(nn.Module):
+        def forward(self, x):
+            return (x * 300).float().div(300).half()
+
+    run = ax.capture(nn.Sequential(*(Block() for _ in range(9))), torch.full((4,), 300.0).half(), mode="no_grad")
+    quick, thorough = run.repair(), run.repair(max_runs=60)
+    assert [site.module for site in quick.sites] == list("012345678") and quick.sites == thorough.sites
+    assert thorough.runs - quick.runs == 7 and thorough.minimal
+    assert quick.ok and not quick.minimal and "the other 7" in " ".join(quick.notes)
+
+
+@pytest.mark.slow
+def test_flan_t5_base_takes_at_most_8_runs(pretrained):
+    pretrained("google/flan-t5-base")
+    exec(T5.replace("flan-t5-small", "flan-t5-base"), loaded := {})
+    model, batch = loaded["model"], loaded["batch"]
+    run = ax.capture(model, (), batch, dtype="fp16", mode="no_grad", rules="cuda")
+    fix = run.repair()
+    assert run.output.loss.isnan() and fix.ok and fix.runs <= 8
+    exec(fix.code, {"model": model})
+    with torch.no_grad(), torch.autocast("cpu", torch.float16):
+        assert model(**batch).loss.item() == pytest.approx(loaded["exact"].loss.item(), rel=0.01)
+
+
 @pytest.mark.slow
 def test_flan_t5_small(pretrained):
     pretrained("google/flan-t5-small")
