@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from .api.assertion import assert_clean as assert_clean
     from .api.capture import Capture as Capture
     from .api.capture import capture as capture
+    from .api.capture import compare as compare
     from .api.capture import decompose as decompose
     from .api.capture import diff as diff
     from .api.capture import load as load
+    from .api.comparison import Comparison as Comparison
     from .api.decomposition import Decomposition as Decomposition
     from .api.diff import Diff as Diff
     from .api.policy import policy as policy
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "Capture": ".api.capture",
     "capture": ".api.capture",
+    "compare": ".api.capture",
+    "Comparison": ".api.comparison",
     "decompose": ".api.capture",
     "load": ".api.capture",
     "Decomposition": ".api.decomposition",

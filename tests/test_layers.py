@@ -22,6 +22,7 @@ FLOORS = {
     "ampexplore.trace": [
         "training",
         "fixes",
+        "compare",
         "precision",
         "replay",
         "stages",

@@ -19,6 +19,7 @@ from ..view.findings import shown
 from ..view.saved import saved_table
 from .batches import worst_accuracy
 from .captured import Captured, quoted
+from .comparison import Comparison, compared
 from .decomposition import Decomposition, decompose_call, decompose_node
 from .diff import Diff, side
 from .repair import Repair, repair
@@ -125,6 +126,21 @@ def diff(a: Capture | tuple[Capture, str], b: Capture | tuple[Capture, str]) -> 
             stands for AOTAutograd's forward and backward together.
     """
     return Diff(_side(a, "a"), _side(b, "b"))
+
+
+def compare(a: Capture, b: Capture) -> Comparison:
+    """Say whether the values of two runs differ by more than rounding, why, and where they first part.
+
+    Both sides run again, as captured and in float32. Compiled code runs with its real backend.
+    Raises ValueError if the outputs cannot be matched.
+
+    Args:
+        a, b: captures, or files that were saved with `sketches=True` and loaded.
+    """
+    for argument, run in (("a", a), ("b", b)):
+        if not isinstance(run, Capture):
+            raise TypeError(f"{argument} must be a capture, such as ax.capture(model, (x,)), not {type(run).__name__}.")
+    return compared(a._captured, b._captured)
 
 
 def _side(given: object, argument: str) -> Side:

@@ -27,6 +27,7 @@ TARGETS = {
     "torch._dynamo.compiled_autograd": "COMPILE_COUNTER",
     "torch._dynamo.eval_frame": "_callback_from_stance",
     "torch._dynamo.output_graph": "uninteresting_files",
+    "torch._dynamo.output_graph.OutputGraph": "call_user_compiler",
     "torch._dynamo.output_graph.SubgraphTracer": "create_node",
     "torch._dynamo.pgo": "_CODE_STATE",
     "torch._dynamo.symbolic_convert.InstructionTranslatorBase": "log_graph_break",

@@ -15,11 +15,15 @@ Table = dict[Any, Callable[..., Any]]
 
 @dataclass(slots=True, frozen=True)
 class CompileOptions:
-    """`rules` are the `preserve` and `override` blocks that were open around `capture`."""
+    """`rules` are the `preserve` and `override` blocks that were open around `capture`.
+
+    `users` is the result of `torch.compile` that was captured, which has the user's backend and options.
+    """
 
     decompositions: Table | str | None = None
     dynamic: bool = False
     rules: tuple[overrides.Rule, ...] = ()
+    users: Callable[..., Any] | None = None
 
     def table(self) -> Table | None:
         if isinstance(self.decompositions, str):
@@ -41,11 +45,11 @@ class CompileOptions:
         return [f"Traced with {' and '.join(parts)}."] if parts else []
 
 
-def from_request(decompositions: Any, dynamic: Any) -> CompileOptions:
+def from_request(decompositions: Any, dynamic: Any, users: Callable[..., Any] | None) -> CompileOptions:
     """Called while `capture` runs."""
     if not isinstance(dynamic, bool):
         raise TypeError(f"dynamic must be True or False, not {dynamic!r}.")
-    return CompileOptions(_checked_table(decompositions), dynamic, overrides.in_force())
+    return CompileOptions(_checked_table(decompositions), dynamic, overrides.in_force(), users)
 
 
 def _checked_table(given: Any) -> Table | str | None:

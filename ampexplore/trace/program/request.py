@@ -70,7 +70,8 @@ def prepare(
     )
     with unset_fake_temporarily() if fake else nullcontext():
         state = GlobalState(device)
-    was_compiled, options = fn is not given and not isinstance(given, type), from_request(decompositions, dynamic)
+    was_compiled = fn is not given and not isinstance(given, type)
+    options = from_request(decompositions, dynamic, given if was_compiled else None)
     program = Program(fn, args, kwargs, names, settings, loss, caller_site(), state, was_compiled, options)
     if fake:
         with resting_on_torch("fake=True"):

@@ -1,0 +1,1 @@
+"""Compares two runs value by value, from their sketches."""

@@ -1,0 +1,42 @@
+"""How large a gap is ordinary for the formats of two runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...model.dtypes import FORMATS, HALVES
+from ...model.graph import Phase
+from ...model.thresholds import THRESHOLDS, Thresholds
+
+TIMES_ORDINARY = 3  # Two runs with independent errors of one size are 1.4 times that apart.
+FEW_ELEMENTS = 16  # The error of fewer is a matter of luck.
+_FLOAT32 = Thresholds(harmless=1e-5, ruinous=1e-3, tolerance=1e-4, grad_tolerance=0.03)
+
+
+def thresholds(dtype: str) -> Thresholds:
+    return THRESHOLDS.get(dtype, _FLOAT32)
+
+
+def roundoff(dtype: str) -> float:
+    return 2.0 ** -(FORMATS[dtype].fraction_bits + 1)
+
+
+def coarsest(formats: Sequence[str]) -> str:
+    return max(formats, key=roundoff)
+
+
+def explained(formats: Sequence[str], errors: Sequence[float], phase: Phase = "forward") -> float:
+    """From each side's distance to its own reference. The better side shows what is ordinary for this model.
+
+    Float32's error says little of half precision's, since its sums round too. Beside it, the level is a typical one.
+    """
+    dtype = coarsest(formats)
+    if dtype in HALVES and not all(name in HALVES for name in formats):
+        errors = [min(error, thresholds(dtype).harmless / TIMES_ORDINARY) for error in errors]
+        level = max(errors) * (1 if phase == "forward" else 10)
+    else:
+        level = min(error * roundoff(dtype) / roundoff(name) for name, error in zip(formats, errors, strict=True))
+    least = 2.25 * roundoff(dtype) if dtype in HALVES else _FLOAT32.harmless
+    if phase != "forward":  # One activation on the other side of a ReLU's kink moves gradients a lot.
+        least = thresholds(dtype).grad_tolerance / 3
+    return max(least, TIMES_ORDINARY * min(level, 0.3))

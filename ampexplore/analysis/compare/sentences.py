@@ -1,0 +1,208 @@
+"""The sentences of a comparison. The first gives the verdict, with the numbers and the place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from ...model.comparison import Compared, Miscompilation, Place
+from ...model.graph import Failure
+from ..words import count, listing, percent
+from .results import Matching, Result
+from .side import Culprit, Runs
+
+
+def number(gap: float | None) -> str:
+    if gap is None or not math.isfinite(gap):
+        return "" if gap is None else "inf"
+    return f"{gap:.2g}" if gap >= 1e-3 or not gap else f"{gap:.1e}".replace("e-0", "e-")
+
+
+def described(found: Compared, place: Place) -> str:
+    """As "`gelu` in blocks.2 (model.py:15)"."""
+    call = f"`{place.call}`" if place.call else "a call"
+    if place.phase == "backward" and not place.call.endswith(".backward"):
+        call = f"the backward of {call}"
+    where = found.where(place)
+    return f"{call}{f' in {place.module}' if place.module else ''}{f' ({where})' if where else ''}"
+
+
+def _places(found: Compared) -> str:
+    said = list(dict.fromkeys(described(found, place) for place in found.places))
+    if len(said) == 1:
+        return said[0] + (f" on side {found.places[0].side}" if len(found.places) == 1 else "")
+    return " and ".join(f"{text} on side {place.side}" for text, place in zip(said, found.places, strict=True))
+
+
+def _named(result: Result) -> str:
+    return f"the {result.name}" if result.name.startswith("output") else result.name
+
+
+def _apart(matching: Matching, result: Result) -> str:
+    if (gap := matching.gap(result)) == math.inf:
+        return f"only one side has inf or NaN in {_named(result)}"
+    return f"the gap in {_named(result)} is {number(gap)}"
+
+
+def _results(matching: Matching) -> str:
+    is_all = not any(matching.unpaired(side, matching.outputs, side.outputs) for side in matching.sides)
+    return f"the outputs{' and gradients' if matching.gradients else ''}{'' if is_all else ' that could be paired'}"
+
+
+def identical(matching: Matching) -> str:
+    return f"The runs are identical: {_results(matching)} are equal, bit for bit."
+
+
+def hidden_by_rounding(matching: Matching, result: Result) -> str:
+    return (
+        f"In float32, however, the gap in {_named(result)} is {number(matching.wide_gap(result))}, so the two sides "
+        "do not compute the same. Capture both with autocast=False to find the place."
+    )
+
+
+def rounding(found: Compared, matching: Matching, limit: float | None, reference: str | None) -> str:
+    said = f"The runs differ only by rounding: the gap is {number(found.rel_error)} in the outputs"
+    if _results(matching).endswith("paired"):
+        said += " that could be paired"
+    if limit and (found.rel_error or 0) <= limit:
+        said += f", where rounding explains up to {number(limit)}"
+    if found.grad_error is not None:
+        said += f", and {number(found.grad_error)} in the gradients"
+    if reference is None:
+        return f"{said}."
+    eagerly = ", run eagerly," if any(side.runs.compiled for side in matching.sides) else ""
+    wide = max(map(matching.wide_gap, matching.outputs))
+    return f"{said}. In {reference} the outputs{eagerly} {f'are {number(wide)} apart' if wide else 'are equal'}."
+
+
+def in_logic(found: Compared, matching: Matching, result: Result, name: str, reference: str | None) -> str:
+    place = _places(found)
+    said = {
+        "inputs": f"The runs differ in their inputs{f', first in {name}' if name else ''}, as read by {place}",
+        "weights": f"The runs differ in their weights{f', first in {name}' if name else ''}, as read by {place}",
+        "random": f"The runs differ in their random numbers, first at {place}",
+        "logic": f"The runs differ in logic, first at {place}",
+        "unknown": f"The runs differ for an unknown cause, first at {place}",
+    }[found.cause or "unknown"]
+    said += f": {_apart(matching, result)}"
+    if reference:
+        said += f", and {number(matching.wide_gap(result))} with both sides in {reference}"
+    if result.phase == "backward":
+        said += ", while the outputs agree"
+    redrawn = " Checkpointing ran that call again with other random numbers than in forward."
+    return f"{said}.{redrawn if found.places[0].phase == 'recompute' else ''}"
+
+
+def in_precision(
+    found: Compared, matching: Matching, result: Result, limit: float, culprit: Culprit | None, reference: str
+) -> str:
+    place = found.places[0]
+    said = (
+        f"The runs differ in precision, at {described(found, place)} on side {place.side}: {_apart(matching, result)}"
+        f"{f', where rounding explains up to {number(limit)}' if limit < matching.gap(result) < math.inf else ''}, "
+        f"and they agree in {reference}. "
+    )
+    if culprit is None:
+        return f"{said}That is where side {place.side} first leaves its own {reference} run."
+    if culprit.left is None:
+        return f"{said}That line causes about {percent(min(culprit.share, 1))} of that side's error."
+    return f"{said}With that line in float32, {percent(culprit.left)} of that side's error is left."
+
+
+def miscompiled(found: Compared, letter: str, fault: Miscompilation) -> str:
+    place = f", first at {_places(found)}" if found.places else f", on side {letter}"
+    result = f"the {fault.result}" if fault.result.startswith("output") else fault.result
+    gap = f"the gap between eager and compiled in {result} is {number(fault.gap)}"
+    if fault.random:
+        return (
+            f"The runs differ in their random numbers{place}: {gap}, because the compiler draws other numbers. "
+            "With torch._inductor.config.fallback_random = True, they agree."
+        )
+    said = f"The runs differ because of the compiler{place}: {'with autocast off, ' * fault.without_autocast}{gap}"
+    said += f", where rounding explains up to {number(fault.explained)}. "
+    return said + bisected(fault)
+
+
+def bisected(fault: Miscompilation) -> str:
+    if fault.site is None:
+        return "The gap stays when dynamo's graphs run with no backend, so it comes from tracing."
+    if fault.suspects > 1:
+        return f"It is one of the {fault.suspects} calls up to that one, which the backend would not compile apart."
+    return (
+        "The results agree while the backend has only the calls before that one, and part once it has that one too "
+        f"({count(fault.compilations, 'compilation')})."
+    )
+
+
+def compiled_in_file(matching: Matching, result: Result) -> str:
+    return (
+        f"The runs differ because of the compiler: {_apart(matching, result)}, and "
+        f"{number(matching.eager_gap(result))} when both run eagerly. To find the line, compare the compiled code with "
+        "the eager code on the machine that it runs on."
+    )
+
+
+def raises(found: Compared, failure: Failure) -> str:
+    place = found.places[0]
+    when = {"compiler": " once it is compiled", "precision": ", which it does not in float32"}.get(
+        found.cause or "", ""
+    )
+    at = f" at {described(found, place)}" if place.site else ""
+    message = failure.message.strip().partition("\n")[0].rstrip(".")
+    return f"The runs differ: side {place.side} raises {failure.kind}{at}{when}: {message}. No values were compared."
+
+
+def both_raise(one: Failure, two: Failure) -> str:
+    return f"Both sides raise, so there are no outputs to compare: a raises {one.kind}, and b raises {two.kind}."
+
+
+def closer(result: Result, one: float, two: float, reference: str) -> str:
+    return f"From its own {reference} run, a is {number(one)} away in {_named(result)}, and b is {number(two)} away."
+
+
+def flipped(found: Compared, place: Place) -> str:
+    return f"Rounding has changed a close choice, first at {described(found, place)}. What follows may differ by more."
+
+
+def sensitive(letter: str, dtype: str, sensitivity: float | None) -> str:
+    if sensitivity is None:
+        return f"The gap is within what healthy models have in {dtype}; a file cannot show whether one line causes it."
+    return f"Rounding only the weights of side {letter} to {dtype} would move its outputs by {number(sensitivity)}."
+
+
+def no_single_line(letter: str, has_searched: bool) -> str:
+    return f"Side {letter} rounds more than the other{', and no single line causes that' if has_searched else ''}."
+
+
+def no_reference(a: Runs, b: Runs) -> str:
+    failures = ((letter, runs.float32.failure) for letter, runs in zip("ab", (a, b), strict=True))
+    return next((f"side {letter} raises {failure.kind} in float32" for letter, failure in failures if failure), "")
+
+
+def caveats(matching: Matching, blur: str, found: Compared) -> Iterator[str]:
+    """What was not compared, or not exactly."""
+    if blur:
+        yield f"A difference in logic as small as rounding could not be seen, because {blur}."
+    for side in matching.sides:
+        if names := matching.unpaired(side, matching.outputs, side.outputs):
+            yield f"Not compared, for lack of a counterpart: {listing(names)} of side {side.letter}."
+    trained = [[i for i in side.leaves if side.values[i].trains and side.values[i].name] for side in matching.sides]
+    modes = [side.runs.recording.settings.mode == "train" for side in matching.sides]
+    if any(modes) and any(trained) and not matching.gradients:
+        yield f"The gradients were not compared: {_why_no_gradients(matching, modes)}."
+    elif matching.gradients:
+        for side, own in zip(matching.sides, trained, strict=True):
+            if names := matching.unpaired(side, matching.gradients, own):
+                yield f"Not compared, for lack of a counterpart: the gradient of {listing(names)} on side {side.letter}."
+    if found.verdict != "identical" and any(map(matching.is_estimated, matching.outputs + matching.gradients)):
+        yield "Some of these gaps are estimated from random projections, to about a third of their size."
+    if any(side.runs.compiled for side in matching.sides):
+        yield "Compiled code gives only its outputs and gradients. Other values are those of the same code run eagerly."
+
+
+def _why_no_gradients(matching: Matching, modes: list[bool]) -> str:
+    if not all(modes):
+        return f"only side {'ab'[modes[1]]} ran backward"
+    if any(side.runs.recording.made_up_loss for side in matching.sides):
+        return "no weight trains on both sides under one loss. Pass the same loss= to both captures"
+    return "no weight that trains has a counterpart"

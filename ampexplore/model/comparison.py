@@ -1,0 +1,96 @@
+"""How the values of two runs differ, and why."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from .accuracy import CallSite
+from .graph import Phase, Site
+from .recording import Source
+
+Verdict = Literal["identical", "rounding", "differs"]
+Cause = Literal["inputs", "weights", "random", "logic", "precision", "compiler", "unknown"]
+Letter = Literal["a", "b"]
+
+
+class Place(NamedTuple):
+    """A call on one `side`. In the backward `phase`, its derivative is meant."""
+
+    module: str
+    call: str
+    file: str | None
+    line: int | None
+    phase: Phase
+    side: Letter
+
+    @property
+    def site(self) -> Site | None:
+        return None if self.file is None or self.line is None else Site(self.file, self.line)
+
+
+@dataclass(slots=True)
+class ValuePair:
+    """A value and its counterpart. The gaps are relative L2 distances, None where a run lacks the value.
+
+    - `name`: of an output, input or weight.
+    - `gap`: as the code ran. `explained`: the most that ordinary rounding gives here.
+    - `float32_gap`: with both sides in float32 or wider.
+    - `parts`: the runs first part here.
+    """
+
+    a: Place
+    b: Place
+    name: str
+    dtypes: tuple[str, str]
+    gap: float | None
+    explained: float
+    float32_gap: float | None
+    parts: bool = False
+
+
+@dataclass(slots=True)
+class Miscompilation:
+    """The first call of dynamo's graphs that, once the backend has it too, takes the results away from eager's.
+
+    - `gap`: of all the compiled code from eager, in `result`. `explained`: the most that rounding gives.
+    - `steps`: for each trial in graph order, the last call that was compiled and the gap.
+    - `suspects`: how many calls up to `site` may be the first, where the backend refused some parts of the graph.
+    - `without_autocast`: it was found with autocast off, since half precision hides it.
+    - `random`: the results agree once the compiler draws eager's random numbers.
+    """
+
+    site: CallSite | None
+    phase: Phase
+    result: str
+    gap: float
+    explained: float
+    steps: list[tuple[CallSite, float]] = field(default_factory=list)
+    compilations: int = 0
+    suspects: int = 1
+    without_autocast: bool = False
+    random: bool = False
+
+
+@dataclass(slots=True)
+class Compared:
+    """What `ax.compare` found. `notes` begin with the verdict, and `sources` are those of a and of b."""
+
+    labels: tuple[str, str]
+    sources: tuple[dict[str, Source], dict[str, Source]]
+    verdict: Verdict = "differs"
+    cause: Cause | None = None
+    places: list[Place] = field(default_factory=list)
+    rel_error: float | None = None
+    grad_error: float | None = None
+    closer: Letter | None = None
+    pairs: list[ValuePair] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def source(self, place: Place) -> Source | None:
+        return self.sources[place.side == "b"].get(place.file or "")
+
+    def where(self, place: Place) -> str:
+        """As "model.py:15"."""
+        source = self.source(place)
+        return f"{source.label if source else place.file}:{place.line}" if place.site else ""

@@ -1,0 +1,73 @@
+"""The values of a run, each reduced to a few numbers from which distances can be estimated."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .accuracy import CallSite
+from .graph import Failure
+
+LEAF_ROLES = ("input", "parameter", "buffer", "constant")
+
+
+@dataclass(slots=True, eq=False)
+class Sketch:
+    """One tensor that a call gave, that came from outside, or that the code returned.
+
+    - `site`: the call that gave it, or for a tensor from outside the first that read it.
+    - `operands`: the positions of the values that it was made from.
+    - `axis`: the one that was projected; each of the other positions is a row.
+    - `moves`: its call is a view or a cast. `random`: its call drew numbers.
+    - `backward`: for the result of a custom Function, the Function's own backward.
+    - `norm`: of a tensor from outside. `trains`: such a tensor needs a gradient.
+    - `digest`: of an output's bytes, or of the gradient of a tensor from outside.
+    - `rows`, `gradient`: NumPy arrays with a few random projections of each row, which are inf for a row that has
+      NaN or +inf. A file has one row for the whole tensor, as `packed` and `packed_gradient`.
+    """
+
+    site: CallSite
+    dtype: str
+    shape: tuple[int, ...]
+    operands: tuple[int, ...] = ()
+    role: Literal["", "input", "parameter", "buffer", "constant", "output"] = ""
+    name: str = ""
+    axis: int = -1
+    moves: bool = False
+    random: bool = False
+    backward: CallSite | None = None
+    norm: float | None = None
+    trains: bool = False
+    digest: str = ""
+    packed: str = ""
+    packed_gradient: str = ""
+    rows: Any = field(init=False, default=None)
+    gradient: Any = field(init=False, default=None)
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.role in LEAF_ROLES
+
+
+@dataclass(slots=True, eq=False)
+class SketchedRun:
+    """The values of one run in the order of their making.
+
+    - `leak`: the first operator that computed in half precision.
+    - `redrawn`: a call that backward ran again, and that drew other random numbers than in forward.
+    """
+
+    values: list[Sketch] = field(default_factory=list)
+    failure: Failure | None = None
+    leak: str | None = None
+    redrawn: CallSite | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Sketches:
+    """The runs of one capture. `compiled` has only the results, with the user's own backend."""
+
+    given: SketchedRun
+    float32: SketchedRun
+    float64: SketchedRun | None = None
+    compiled: SketchedRun | None = None

@@ -1,0 +1,1 @@
+"""Runs two programs for a comparison of their values."""

@@ -1,0 +1,185 @@
+"""One side of a comparison whose code can run again."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from ...analysis.accuracy import line_of, weight
+from ...analysis.checks.compiler import draws_numbers
+from ...analysis.compare.side import Culprit, Runs
+from ...model.accuracy import CallSite, SiteError
+from ...model.comparison import Miscompilation
+from ...model.dtypes import HALVES
+from ...model.recording import Recording
+from ...model.sketches import Sketch, SketchedRun
+from ..internals import frames
+from ..precision.comparison import Comparison, with_fair_scale
+from ..precision.measure import Measurement
+from ..precision.miscompilation import CompiledRuns
+from ..program.program import Program
+from ..replay.rerun import Rerun
+from ..replay.widening import AllInFloat32, NoisyWeights
+from ..stats.distance import distance, plain, relative_error
+from .sketcher import Known, Sketcher, add_results
+from .wider import AllInFloat64, Sources, Unrounded
+
+_MOST_IN_FLOAT64 = 2**29  # Elements of weights, which take 4 GiB.
+
+
+class LiveRuns(Runs):
+    """Of each run it keeps the sketches. Of the run as given it also keeps outputs and gradients, on the host."""
+
+    is_live = True
+    _has_compiled_float32 = False
+
+    def __init__(
+        self, program: Program, recording: Recording, report: Callable[[str], None], known: Known, sources: Sources
+    ) -> None:
+        super().__init__(recording)
+        self.sources = copy.deepcopy(recording.sources)
+        # Dropout stays on, since it may be the very difference.
+        self._runs = Comparison(replace(with_fair_scale(program, recording), region=program.region), recording, report)
+        self._known, self._unrounded = known, sources
+        self.given, self.results = self._sketched("running as captured", None)
+        self._eager = self.results = _on_host(self.results)
+        self.float32 = self._sketched("running in float32", Unrounded(sources))[0]
+        self.compiled = self._sketched_compiled() if recording.uses_compile and not self.given.failure else None
+
+    def float64(self) -> SketchedRun | None:
+        return self._float64
+
+    def distance(self, other: Runs, mine: Sketch, theirs: Sketch) -> tuple[float, float] | None:
+        if not isinstance(other, LiveRuns) or math.prod(mine.shape) != math.prod(theirs.shape):
+            return None
+        x, y = self.result(mine), other.result(theirs)
+        if x is None or y is None:
+            return None
+        if not (x.is_floating_point() or x.is_complex()):
+            x, y = x.double(), y.double()
+        found = distance(plain(y).reshape(-1), plain(x).reshape(-1))
+        return found.difference, found.reference
+
+    def result(self, sketch: Sketch) -> torch.Tensor | None:
+        """An output, or the gradient of a weight or an input."""
+        if sketch.role == "output":
+            return self.results.outputs.get(sketch.name)
+        return self.results.gradients.get(sketch.name) if sketch.is_leaf else None
+
+    def sensitivity(self, dtype: str) -> float | None:
+        runs = self._runs
+        exact, noisy = (
+            runs.run("running with disturbed weights", runs.plan(default=default), backward=False)
+            for default in (AllInFloat32(), NoisyWeights(getattr(torch, dtype)))
+        )
+        return None if exact.exception or noisy.exception else relative_error(noisy.outputs, exact.outputs)
+
+    def culprit(self) -> Culprit | None:
+        """The line with the largest share of the error, in all the modules that run it."""
+        runs = self._runs
+        measurement = Measurement(runs)
+        measurement.confirm_doubtful_shares()
+        lines: dict[object, list[SiteError]] = defaultdict(list)
+        for found in measurement.accuracy.sites:
+            if found.local_error and weight(found):
+                lines[found.site[1:]].append(found)
+        error = measurement.accuracy.rel_error
+        if not lines or not error:
+            return None
+        sites = max(lines.values(), key=lambda sites: sum(map(weight, sites)))
+        # One line of a container such as Sequential runs many layers, of which most are harmless.
+        sites = [found for found in sites if weight(found) >= max(map(weight, sites)) / 100]
+        plan = runs.plan(measurement.dtype_from.get(found.site, found.site) for found in sites)
+        trial = runs.run("trying one line in float32", plan, backward=False)
+        left = None if trial.exception else relative_error(trial.outputs, measurement.reference.outputs) / error
+        first = next(found for found in sites if weight(found) >= max(map(weight, sites)) / 10)
+        return Culprit(first.site, sum(map(weight, sites)), left)
+
+    def miscompilation(self, is_suspected: bool) -> Miscompilation | None:
+        runs, settings = self._runs, self._runs.program.settings
+        fault = None
+        if is_suspected:
+            default = AllInFloat32() if self.format in HALVES else AllInFloat64({})
+            reference = runs.run("running in a wider format", runs.plan(default=default))
+            reference = self._eager if reference.exception else reference
+            fault = self._compiled_runs.miscompilation(self._eager, reference, self.format)
+        if fault is None and self.format in HALVES:
+            fault = self._hidden_miscompilation(runs.program.variant(autocast=False)) if settings.autocast else None
+            if not self._has_compiled_float32:
+                self.notes.append(
+                    "A fault of the compiler that is as small as rounding could not be seen, because the code does "
+                    "not run in float32 when autocast is off."
+                )
+        if fault:
+            if fault.random:
+                fault.site = next((value.site for value in self.given.values if value.random), None)
+            self._add_sources([fault.site, *(site for site, _ in fault.steps)])
+        return fault
+
+    def _hidden_miscompilation(self, program: Program) -> Miscompilation | None:
+        runs = self._runs
+        eager = runs.run("running with autocast off", program=program)
+        if eager.leak or eager.exception:
+            return None
+        settings = {"fallback_random": True} if draws_numbers(self.recording) else {}
+        compiled = CompiledRuns(runs, program, **settings)
+        self._has_compiled_float32 = not compiled.compiled.exception
+        if compiled.compiled.exception or compiled.worst_gap(eager, eager, "float32") is None:
+            return None
+        reference = runs.run("running in float64", runs.plan(default=AllInFloat64({})), program)
+        fault = compiled.miscompilation(eager, eager if reference.exception else reference, "float32")
+        return fault and replace(fault, without_autocast=True)
+
+    def _sketched_compiled(self) -> SketchedRun:
+        self._compiled_runs = CompiledRuns(self._runs)
+        result = self._compiled_runs.compiled
+        if result.ran_own_backward:
+            self._unscale(result)
+        self.results = self._compiled_runs.compiled = _on_host(result)
+        run = SketchedRun([copy.copy(value) for value in self.given.values if value.is_leaf])
+        for value in run.values:
+            value.gradient = None
+        add_results(run, result)
+        if self.recording.settings.imitated:
+            self.notes.append(
+                "The code was compiled for this CPU, so the kernels are not those of the imitated device."
+            )
+        return run
+
+    @cached_property
+    def _float64(self) -> SketchedRun | None:
+        size = sum(math.prod(value.shape) for value in self.given.values if value.is_leaf)
+        if size > _MOST_IN_FLOAT64:
+            return None
+        return self._sketched("running in float64", AllInFloat64(self._unrounded))[0]
+
+    def _sketched(self, doing: str, default: AllInFloat32 | None) -> tuple[SketchedRun, Rerun]:
+        runs = self._runs
+        sketcher = Sketcher(runs.program, runs.locator, self._known, self._unrounded if default else {})
+        result = runs.run(doing, runs.plan(default=default), watcher=sketcher)
+        scale = self._unscale(result) if result.ran_own_backward else runs.program.settings.loss_scale
+        run = sketcher.finish(result, scale)
+        sites: list[CallSite | None] = [site for value in run.values for site in (value.site, value.backward)]
+        self._add_sources([*sites, run.redrawn])
+        return run, result
+
+    def _unscale(self, result: Rerun) -> float:
+        """The code's own GradScaler has scaled the gradients that its backward left."""
+        scale = next((step.scale for step in self.recording.scaler_steps), 1.0)
+        if scale != 1:
+            result.gradients = {name: gradient / scale for name, gradient in result.gradients.items()}
+        return scale
+
+    def _add_sources(self, sites: list[CallSite | None]) -> None:
+        frames.add_sources({line_of(site) for site in sites if site}, self.sources)
+
+
+def _on_host(run: Rerun) -> Rerun:
+    outputs, gradients = ({name: t.cpu() for name, t in tensors.items()} for tensors in (run.outputs, run.gradients))
+    return replace(run, outputs=outputs, gradients=gradients)
