@@ -17,11 +17,12 @@ from typing import Any
 from . import progress
 from ._version import __version__
 from .analysis import fallback, ranks
-from .api.capture import Capture, capture, load
+from .api.capture import Capture, capture, compare, load
 from .model.destination import check_destination
 from .model.dtypes import parse_autocast_dtype
 from .model.finding import Finding
 from .model.recording import RULES
+from .view import comparison as comparison_view
 from .view import ranks as ranks_view
 from .view.text import fallback_lines
 
@@ -88,6 +89,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-source", action="store_true", help="leave source lines and paths out of the report")
     add("--json", action="store_true", help="print the findings as JSON")
 
+    about = "say whether the values of two saved captures differ by more than rounding, and where"
+    add = command("compare", _compare, about, epilog=f"exit status: {CLEAN} they agree, {FINDINGS} they differ")
+    add("files", metavar="FILE", nargs=2, help="saved with run.save(path, sketches=True)")
+    page = "ampexplore-comparison.html"
+    add("--html", metavar="PATH", nargs="?", const=page, help=f"write a report (without a path: {page})")
+    add("--json", action="store_true", help="print the verdict as JSON")
+
     add = command("demo", _demo, "capture a small built-in transformer, print the summary and write a report")
     add("--html", metavar="PATH", default="ampexplore-demo.html", help="default: %(default)s")
     add("--dtype", default="float16", help="float16 or bfloat16 (default: %(default)s)")
@@ -140,6 +148,16 @@ def _show(options: argparse.Namespace) -> int:
     else:
         print(text)
     return _status([finding for finding, _ in merged.findings])
+
+
+def _compare(options: argparse.Namespace) -> int:
+    with _refusing():
+        destination = options.html and _destination(options.html, "report.html", but_not=options.files)
+        comparison = compare(*map(load, options.files))
+        if destination:
+            _say(f"wrote {comparison.to_html(destination)}.")
+    print(comparison_view.as_json(comparison._found) if options.json else comparison)
+    return FINDINGS if comparison.verdict == "differs" else CLEAN
 
 
 def _run(options: argparse.Namespace) -> int:

@@ -20,7 +20,8 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_loca
 from IPython.display import display
 
 from .analysis.checks import import_hint
-from .api.capture import Capture, capture
+from .api.capture import Capture, capture, compare
+from .api.comparison import Comparison
 from .api.outputs import static_output
 from .api.record import record
 from .model.destination import check_destination
@@ -59,7 +60,8 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--no-autocast", action="store_true", help="open no autocast region: the code opens its own")
     add("--backward-in-autocast", action="store_true", help="call backward inside the autocast region")
     add("--fake", action="store_true", help="shapes and dtypes only: no kernel runs")
-    add("--out", metavar="NAME", help="keep the capture in this variable")
+    add("--against", metavar="EXPRESSION", help="compare the values with those of this one; quote it if it has spaces")
+    add("--out", metavar="NAME", help="keep the capture, or the comparison, in this variable")
     add("--html", metavar="PATH", help="also write a one-file report")
     add(
         "--static",
@@ -85,9 +87,14 @@ def _split_flags(line: str) -> tuple[list[str], str]:
             break
         if not is_value and not word.startswith("--") and line[at:].strip() != "-h":
             break
-        words.append(re.sub(r"""(["'])(.*?)\1""", r"\2", word))
+        words.append(_unquoted(word, is_python=words[-1:] == ["--against"] or word.startswith("--against=")))
         at = match.end()
     return words, _without_comment(line[at:]).rstrip("; ")
+
+
+def _unquoted(word: str, is_python: bool) -> str:
+    """Within an expression, as in `model(batch["x"])`, quotes are Python's."""
+    return re.sub(r"""^((?:--against=)?)(["'])(.*)\2$""" if is_python else r"""()(["'])(.*?)\2""", r"\1\3", word)
 
 
 def _without_comment(line: str) -> str:
@@ -108,6 +115,11 @@ def _in_flags(advice: str) -> str:
 def _check_flags(flags: argparse.Namespace) -> None:
     if flags.out is not None and (not flags.out.isidentifier() or keyword.iskeyword(flags.out)):
         _PARSER.error(f"--out needs a variable's name, not {flags.out!r}")
+    if flags.against is not None:
+        try:
+            ast.parse(flags.against, mode="eval")
+        except SyntaxError:
+            _PARSER.error(f"--against got {flags.against!r}, which is no expression. Quote one that has spaces")
     try:
         if flags.html is not None:
             flags.html = check_destination(flags.html).absolute()
@@ -172,7 +184,11 @@ class AmpMagics(Magics):
             return self._record_cell(flags, cell, local_ns)
         if not source:
             _PARSER.error("give a call or an expression after the flags, as in %ampgraph model(x)")
-        self._show(self._capture(flags, source, self.shell.user_ns | (local_ns or {})), flags)
+        namespace = self.shell.user_ns | (local_ns or {})
+        if flags.against is None:
+            self._show(self._capture(flags, source, namespace), flags)
+        else:
+            self._compare(flags, [self._capture(flags, one, namespace) for one in (flags.against, source)])
         return None
 
     ampgraph.__doc__ = _PARSER.format_help()
@@ -208,6 +224,20 @@ class AmpMagics(Magics):
         if program := run._captured.program:
             program.names.spelled = expression.spelled
         return run
+
+    def _compare(self, flags: argparse.Namespace, runs: list[Capture]) -> None:
+        try:
+            comparison = compare(*runs)
+        except (ValueError, RuntimeError) as refusal:
+            raise UsageError(f"%ampgraph: {_in_flags(str(refusal))}") from refusal
+        self._keep(comparison, flags)
+        display(comparison)
+
+    def _keep(self, result: Capture | Comparison, flags: argparse.Namespace) -> None:
+        if flags.out:
+            self.shell.user_ns[flags.out] = result
+        if flags.html:
+            print(f"Wrote {result.to_html(flags.html)}")
 
     def _record_cell(self, flags: argparse.Namespace, cell: str, local_ns: dict[str, Any] | None) -> Any:
         """Gives the value of the cell's last expression."""
@@ -255,10 +285,7 @@ class AmpMagics(Magics):
         recording = run._captured.recording
         for notes in (recording.notes, recording.stages["eager"].notes):
             notes[:] = map(_in_flags, notes)
-        if flags.out:
-            self.shell.user_ns[flags.out] = run
-        if flags.html:
-            print(f"Wrote {run.to_html(flags.html)}")
+        self._keep(run, flags)
         if flags.static:
             display(static_output(run._captured), raw=True)
         else:

@@ -21,8 +21,7 @@ FLOORS = {
     ],
     "ampexplore.trace": [
         "training",
-        "fixes",
-        "compare",
+        "fixes compare",
         "precision",
         "replay",
         "stages",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +18,10 @@ from ..model.graph import Stage
 from ..view import text, wording
 from ..view.findings import shown
 from ..view.saved import saved_table
+from . import comparison
 from .batches import worst_accuracy
 from .captured import Captured, quoted
-from .comparison import Comparison, compared
+from .comparison import Comparison
 from .decomposition import Decomposition, decompose_call, decompose_node
 from .diff import Diff, side
 from .repair import Repair, repair
@@ -120,6 +122,7 @@ def diff(a: Capture | tuple[Capture, str], b: Capture | tuple[Capture, str]) -> 
     """List the calls whose dtypes, casts or success differ, each cause before its consequences.
 
     Calls are paired by their line and module, so the code may have been edited in between.
+    It compares no values; `compare` does.
 
     Args:
         a, b: a capture, which stands for its eager stage, or `(capture, stage)`. The stage "aot"
@@ -140,7 +143,7 @@ def compare(a: Capture, b: Capture) -> Comparison:
     for argument, run in (("a", a), ("b", b)):
         if not isinstance(run, Capture):
             raise TypeError(f"{argument} must be a capture, such as ax.capture(model, (x,)), not {type(run).__name__}.")
-    return compared(a._captured, b._captured)
+    return comparison.compared(a._captured, b._captured)
 
 
 def _side(given: object, argument: str) -> Side:
@@ -304,10 +307,17 @@ class Capture:
         destination = check_destination(path)
         return write_whole(destination, page(self._captured, stages, source).encode("utf-8", "backslashreplace"))
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write all that has been captured so far to a file that `load` opens."""
+    def save(self, path: str | os.PathLike[str], *, sketches: bool = False) -> Path:
+        """Write all that has been captured so far to a file that `load` opens.
+
+        `sketches=True` runs the code again, and adds a few numbers for each value, so that `compare` takes the file.
+        """
         self._captured.checked("eager")
-        return file.save(self._captured.recording, path)
+        if not sketches:
+            return file.save(self._captured.recording, path)
+        check_destination(path, "capture.ampx")
+        found = comparison.sketches(self._captured)
+        return file.save(replace(self._captured.recording, sketches=found), path)
 
     def release(self) -> None:
         """Drop the code, its inputs and its output. The stages captured so far stay."""

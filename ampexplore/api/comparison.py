@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .. import progress
 from ..analysis.compare import verdict
-from ..analysis.compare.side import Runs
+from ..analysis.compare.saved import SavedRuns
 from ..errors import resting_on_torch
 from ..model.comparison import Cause, Compared, Letter, Place, Verdict
+from ..model.destination import check_destination, write_whole
+from ..model.sketches import Sketches
 from ..view import comparison as view
 from .captured import Captured
 
@@ -24,7 +28,7 @@ class Comparison:
 
     @property
     def verdict(self) -> Verdict:
-        """ "identical", "rounding" (the gap is ordinary for these formats) or "differs"."""
+        """One of "identical", "rounding" (the gap is ordinary for these formats) or "differs"."""
         return self._found.verdict
 
     @property
@@ -61,24 +65,40 @@ class Comparison:
         """One row per pair of values, in order, with its `gap` and the gap that rounding has `explained`."""
         return view.as_table(self._found)
 
+    def to_html(self, path: str | os.PathLike[str]) -> Path:
+        """Write a page with the verdict, the plot and the source, which needs neither Python nor a network."""
+        return write_whole(check_destination(path), view.as_page(self._found).encode("utf-8", "backslashreplace"))
+
     def __repr__(self) -> str:
         return view.as_text(self._found)
 
+    def _repr_html_(self) -> str:
+        return view.as_html(self._found)
+
 
 def compared(a: Captured, b: Captured) -> Comparison:
+    """A capture that can run again is compared with a file as if it had been saved too."""
+    for letter, run in zip("ab", (a, b), strict=True):
+        if not (run.program or run.recording.sketches):
+            raise ValueError(
+                f"Side {letter} has no values to compare, and cannot run again: {run.why_no_rerun}. Make it with "
+                "ax.capture, and save it with save(path, sketches=True) if it must go through a file."
+            )
+    if not (a.program and b.program):
+        return Comparison(verdict.compare(*(SavedRuns(run.recording, sketches(run)) for run in (a, b))))
     with resting_on_torch("compare()"), progress.shown("Comparing") as report:
-        return Comparison(verdict.compare(*_live(a, b, report)))
+        from ..trace.compare.live import both_sides
+
+        programs = [(run.runnable("compare()"), run.recording) for run in (a, b)]
+        return Comparison(verdict.compare(*both_sides(programs, report)))
 
 
-def _live(a: Captured, b: Captured, report: progress.Report) -> list[Runs]:
-    from ..trace.compare.live import LiveRuns
-    from ..trace.compare.sketcher import Known
-    from ..trace.compare.wider import unrounded
+def sketches(run: Captured) -> Sketches:
+    """Those of a loaded file, or new ones."""
+    if run.recording.sketches and not run.program:
+        return run.recording.sketches
+    program = run.runnable("Sketching the values")
+    with resting_on_torch("sketches=True"), progress.shown("Sketching") as report:
+        from ..trace.compare.live import sketched
 
-    programs, known = [run.runnable("compare()") for run in (a, b)], Known()
-    return [
-        LiveRuns(
-            mine, run.recording, lambda doing, side=side: report(f"{side}, {doing}"), known, unrounded(mine, other)
-        )
-        for side, run, mine, other in zip("ab", (a, b), programs, reversed(programs), strict=True)
-    ]
+        return sketched(program, run.recording, report)

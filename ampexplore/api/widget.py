@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import signal
 import threading
 import uuid
@@ -20,6 +21,7 @@ from ..model.recording import MODES, RULES, Settings
 from ..view import assets, payload
 from ..view.findings import shown, verdict
 from .captured import Captured
+from .comparison import compared
 from .diff import Diff, side
 from .outputs import verdict_output
 
@@ -189,7 +191,8 @@ class Explorer(anywidget.AnyWidget):
         title = {"accuracy": "Accuracy", "compare": "Comparison", "repair": "Repair"}[name]
         if name == "compare" and self._previous:
             self.result = Diff(side(self._previous), side(self._run))
-            self._comparison = {title: {"html": self.result._repr_html_(), "warning": self._what_else_changed()}}
+            markup = _values_compared(self._previous, self._run) + self.result._repr_html_()
+            self._comparison = {title: {"html": markup, "warning": self._what_else_changed()}}
         else:
             self.result = self.capture.accuracy() if name == "accuracy" else self.capture.repair()
         with self.hold_sync():
@@ -218,6 +221,13 @@ class Explorer(anywidget.AnyWidget):
             if handler is not None:
                 signal.signal(signal.SIGINT, handler)
             self._progress = ""
+
+
+def _values_compared(a: Captured, b: Captured) -> str:
+    try:
+        return compared(a, b)._repr_html_()
+    except (ValueError, RuntimeError) as refusal:  # The dtypes can still be compared.
+        return f"<p>The values were not compared. {html.escape(str(refusal))}</p>"
 
 
 def _first_pack(run: Captured, stage: str) -> dict[str, str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from .accuracy import CallSite
 from .graph import Phase, Site
 from .recording import Source
 
@@ -36,7 +35,7 @@ class ValuePair:
     - `name`: of an output, input or weight.
     - `gap`: as the code ran. `explained`: the most that ordinary rounding gives here.
     - `float32_gap`: with both sides in float32 or wider.
-    - `parts`: the runs first part here.
+    - `parts`: the runs first part here. `is_result`: it is an output, or the gradient of a weight or an input.
     """
 
     a: Place
@@ -47,35 +46,14 @@ class ValuePair:
     explained: float
     float32_gap: float | None
     parts: bool = False
-
-
-@dataclass(slots=True)
-class Miscompilation:
-    """The first call of dynamo's graphs that, once the backend has it too, takes the results away from eager's.
-
-    - `gap`: of all the compiled code from eager, in `result`. `explained`: the most that rounding gives.
-    - `steps`: for each trial in graph order, the last call that was compiled and the gap.
-    - `suspects`: how many calls up to `site` may be the first, where the backend refused some parts of the graph.
-    - `without_autocast`: it was found with autocast off, since half precision hides it.
-    - `random`: the results agree once the compiler draws eager's random numbers.
-    """
-
-    site: CallSite | None
-    phase: Phase
-    result: str
-    gap: float
-    explained: float
-    steps: list[tuple[CallSite, float]] = field(default_factory=list)
-    compilations: int = 0
-    suspects: int = 1
-    without_autocast: bool = False
-    random: bool = False
+    is_result: bool = False
 
 
 @dataclass(slots=True)
 class Compared:
     """What `ax.compare` found. `notes` begin with the verdict, and `sources` are those of a and of b."""
 
+    titles: tuple[str, str]
     labels: tuple[str, str]
     sources: tuple[dict[str, Source], dict[str, Source]]
     verdict: Verdict = "differs"
@@ -86,6 +64,7 @@ class Compared:
     closer: Letter | None = None
     pairs: list[ValuePair] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    reference: str = "float32"  # The format in which both sides ran as well.
 
     def source(self, place: Place) -> Source | None:
         return self.sources[place.side == "b"].get(place.file or "")

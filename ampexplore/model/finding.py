@@ -7,6 +7,7 @@ from typing import Literal
 
 from .diff import Difference
 from .graph import Failure, Phase, Site
+from .miscompilation import Miscompilation
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES = ("error", "warning", "note")  # The gravest first.
@@ -106,6 +107,7 @@ class Diagnosis:
     - `differences`: the calls whose dtypes the compiler changes.
     - `backward_setting_helps`: `backward_pass_autocast = "off"` keeps a float32 backward in float32.
     - `unchecked`: sentences on what could not be run.
+    - `miscompilation`: found with the user's own backend.
     - `patches`: by the check and the first node of their finding.
     """
 
@@ -119,3 +121,4 @@ class Diagnosis:
     backward_setting_helps: bool = False
     unchecked: list[str] = field(default_factory=list)
     patches: dict[str, SourcePatch] = field(default_factory=dict)
+    miscompilation: Miscompilation | None = None

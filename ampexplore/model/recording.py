@@ -11,6 +11,7 @@ from .evidence import Evidence
 from .finding import Diagnosis
 from .graph import Node, NodeKind, Site, Stage, Value
 from .repair import SavedRepair
+from .sketches import Sketches
 
 MODES = ("train", "no_grad", "inference")
 RULES = ("cpu", "cuda", "xpu", "mps")
@@ -86,6 +87,7 @@ class Recording:
     - `tf32`: the kinds of op ("matmul", "conv", "rnn") that ran on CUDA, in any dtype, while TF32 was on for them.
     - `fused_dropout`: the ids of the eager nodes that drew a dropout mask within a fused kernel.
     - `graph_replays`: how often the code replayed a CUDA graph.
+    - `sketches`: only in a file that was saved with them.
     - `by_id` is an index of the stages' nodes.
     """
 
@@ -109,6 +111,7 @@ class Recording:
     fused_dropout: tuple[str, ...] = ()
     graph_replays: int = 0
     repair: SavedRepair | None = None
+    sketches: Sketches | None = None
     by_id: dict[str, Node] = field(default_factory=dict)
 
     def add(self, stage: Stage) -> None:

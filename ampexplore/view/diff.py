@@ -23,6 +23,7 @@ Recordings = tuple[Recording, Recording]
 
 _MOST_CAUSES_IN_TEXT, _MOST_CAUSES_IN_HTML = 8, 40
 _MOST_CONSEQUENCES_IN_TEXT, _MOST_CONSEQUENCES_IN_HTML = 3, 25
+_NO_VALUES = "This compares ops and dtypes, and no values. ax.compare(a, b) compares those."
 
 # Inline styles on the page's own colours: they survive a notebook's sanitiser, and fit any theme.
 _CELL = "text-align:left;vertical-align:top;padding:5px 10px;background:none;overflow-wrap:anywhere;"
@@ -117,7 +118,7 @@ def as_text(comparison: Comparison, recordings: Recordings) -> str:
             lines.append(f"   and {rest:,} more: see table()")
     if len(causes) > _MOST_CAUSES_IN_TEXT:
         lines += ["", f"{len(causes) - _MOST_CAUSES_IN_TEXT:,} more lines with a cause: see table()"]
-    return "\n".join([*lines, "", *map(wrapped, comparison.notes)] if comparison.notes else lines)
+    return "\n".join([*lines, "", *map(wrapped, [*comparison.notes, _NO_VALUES])])
 
 
 def as_html(comparison: Comparison, recordings: Recordings) -> str:
@@ -137,7 +138,7 @@ def as_html(comparison: Comparison, recordings: Recordings) -> str:
                 f"{count(len(entry.consequences), 'consequence')}</summary>"
                 f'<div style="background:rgba(128,128,128,.09)">{_grid(rows)}{rest}</div></details>'
             )
-    parts += map(_remark, [_more(len(causes) - _MOST_CAUSES_IN_HTML), *comparison.notes])
+    parts += map(_remark, [_more(len(causes) - _MOST_CAUSES_IN_HTML), *comparison.notes, _NO_VALUES])
     style = "font:13px/1.45 system-ui,sans-serif;max-width:1000px;width:100%"
     return f'<div class="{NO_MATH}" style="{style}">{"".join(parts)}</div>'
 

@@ -14,7 +14,7 @@ from ..analysis.words import count
 from ..model.finding import Finding
 from ..model.recording import Recording
 from ..model.repair import Errors, Result, SavedRepair
-from .wording import NO_MATH, wrapped
+from .wording import NO_MATH, with_code, wrapped
 
 Row = tuple[str, str, str, str]
 
@@ -171,14 +171,9 @@ def html(repair: SavedRepair, recording: Recording) -> str:
         head = "".join(f'<th style="{_CELL}">{name}</th>' for name in ("module", "call", "where", "line"))
         cells = ("".join(f'<td style="{_CELL}"><code>{escape(cell)}</code></td>' for cell in row) for row in sites)
         parts.append(f"<table><tr>{head}</tr>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>")
-    parts += [f"<p>{_with_code(remark)}</p>" for remark in remarks]
+    parts += [f"<p>{with_code(remark)}</p>" for remark in remarks]
     if sites:
         if repair.patch:
             parts.append(f"<p>A patch of your source:</p><pre>{escape(repair.patch)}</pre>")
         parts.append(f"<p>Code to paste, which needs only torch:</p><pre>{escape(repair.shown_code)}</pre>")
     return f'<div class="{NO_MATH}">{"".join(parts)}</div>'
-
-
-def _with_code(remark: str) -> str:
-    pieces = escape(remark).split("`")
-    return "".join(f"<code>{piece}</code>" if index % 2 else piece for index, piece in enumerate(pieces))

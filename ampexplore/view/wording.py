@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections import Counter
+from html import escape
 
 from ..analysis.casts import autocast_state, label, operands
 from ..analysis.words import count, size
@@ -118,3 +119,9 @@ def rules_notes(settings: Settings) -> list[str]:
     if settings.rules == "cpu":
         return ["These are the CPU's cast lists, which differ from a GPU's. rules='cuda' imitates CUDA's."]
     return []
+
+
+def with_code(remark: str) -> str:
+    """As HTML, in which what stood in backticks is code."""
+    pieces = escape(remark).split("`")
+    return "".join(f"<code>{piece}</code>" if index % 2 else piece for index, piece in enumerate(pieces))

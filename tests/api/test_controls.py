@@ -154,6 +154,7 @@ def test_compare_warns_only_if_the_model_has_changed(page):
         viewer.get_by_label("Dtype", exact=True).select_option(dtype)
         press(viewer, "Compare")
         expect(viewer.locator(".scroller.result")).to_contain_text("against")
+        expect(viewer.get_by_role("img", name="The gap along the model")).to_have_count(int(not has_changed))
         expect(viewer.get_by_text("proj.weight has changed between the two captures")).to_have_count(int(has_changed))
 
 

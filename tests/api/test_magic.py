@@ -72,6 +72,17 @@ def test_lines_of_notebook_cells(shell):
     assert (run._captured.recording.place(site), run._captured.recording.code(site)) == ("In[1]:3", "return b @ b")
 
 
+@pytest.mark.parametrize("against", ["model(batch['x'])", "'model(x + 0)'", "\"model(batch[ 'x' ])\""])
+def test_against_compares_two_expressions(shell, tmp_path, against):
+    shell.user_ns["batch"] = {"x": shell.user_ns["x"]}
+    assert ampgraph(shell, f"--against {against} model(x)")[0].verdict == "identical"
+    found, shown = ampgraph(shell, f"--html gaps.html --against={against} model(x) * 2")
+    assert found.cause == "logic" and "<svg" in shown.outputs[0].data["text/html"]
+    assert "differ in logic" in (tmp_path / "gaps.html").read_text()
+    with pytest.raises(UsageError, match="Quote one that has spaces"):
+        ampgraph(shell, "--against torch.add(x, x) model(x)")
+
+
 def test_loss_and_scale(shell):
     seen = []
     shell.user_ns.update(total=torch.sum, w=torch.ones(2, requires_grad=True))

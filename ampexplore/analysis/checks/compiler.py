@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 
+from ...model.accuracy import CallSite
 from ...model.diff import Difference
 from ...model.dtypes import HALVES
 from ...model.finding import Severity, Trial
 from ...model.graph import Node
+from ...model.miscompilation import Miscompilation
 from ...model.recording import Recording
 from ...model.thresholds import THRESHOLDS
+from ..accuracy import line_of
+from ..compare.sentences import bisected
 from ..diff import BOTH_AOT_STAGES, Side, compare, stages_needed
 from ..words import percent
 from . import errors
@@ -55,6 +60,10 @@ def check(facts: Facts) -> Iterator[Candidate]:
             confirmed="With that setting, backward has eager's dtypes." if diagnosis.backward_setting_helps else "",
         )
     others = [cause for cause in causes if not is_demoted(cause)]
+    fault = diagnosis.miscompilation
+    if fault and not changed and not (demoted and fault.phase == "backward"):
+        yield _miscompiled(facts, fault, severity, others)
+        return
     if not (changed or (harm and not demoted) or others):
         return
     name = changed[0] if changed else compiled.output
@@ -66,11 +75,36 @@ def check(facts: Facts) -> Iterator[Candidate]:
         message = f"The {name} is {mixed.dtypes[name]} in eager mode and {compiled.dtypes[name]} when compiled."
         yield Candidate("compile-dtype-differs", severity, message + harm + why, fix, nodes, site)
     elif harm and not demoted:
-        fix = fix if others else "Compare the two with ax.diff((run, 'eager'), (run, 'aot'))."
+        fix = fix if others else "Capture torch.compile(model) too, and find the line with ax.compare."
         yield Candidate("compile-result-differs", severity, (harm + why).strip(), fix, nodes, site)
     else:
         message = f"The results agree, though some dtypes differ when the code is compiled.{why}"
         yield Candidate("compile-dtype-differs", "note", message, "", nodes, site)
+
+
+def _miscompiled(facts: Facts, fault: Miscompilation, severity: Severity, others: list[Difference]) -> Candidate:
+    size = "inf or NaN on one side only" if fault.gap == math.inf else f"off by {percent(fault.gap)}"
+    result = fault.result.removeprefix("the ")
+    message = (
+        f"Compiled by your backend{' with autocast off' * fault.without_autocast}, the {result} "
+        f"{'are' if result == 'gradients' else 'is'} {size} against eager mode, where rounding explains up to "
+        f"{percent(fault.explained)}. "
+    )
+    site = line_of(fault.site) if fault.site else None
+    if fault.site:
+        message += f"They first part at {'the backward of ' * (fault.phase != 'forward')}{fault.site.call}. "
+    why = "".join(f" {cause.why}" for cause in others[:1] if cause.site == site)
+    at_line = [node for node in facts.nodes if site and node.call.site == site and node.call.phase == fault.phase]
+    nodes = [node for node in at_line if CallSite.of(node.call) == fault.site] or at_line
+    fix, confirmed = "Keep this line out of the graph, in a function of its own:\n@torch.compiler.disable", ""
+    if fault.skips_casts:
+        fix = (
+            "Inductor skips roundings to half precision within a fused kernel. Make it round as eager does:\n"
+            "torch._inductor.config.emulate_precision_casts = True"
+        )
+        confirmed = "With that setting, the compiled results are within rounding of the eager ones."
+    message += bisected(fault) + why
+    return Candidate("compile-result-differs", severity, message, fix, nodes, site, fault.phase, confirmed=confirmed)
 
 
 def dtype_differences(recording: Recording) -> list[Difference]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ...model.dtypes import FORMATS, HALVES
 from ...model.graph import Phase
+from ...model.recording import Recording
 from ...model.thresholds import THRESHOLDS, Thresholds
 
 TIMES_ORDINARY = 3  # Two runs with independent errors of one size are 1.4 times that apart.
@@ -23,6 +24,15 @@ def roundoff(dtype: str) -> float:
 
 def coarsest(formats: Sequence[str]) -> str:
     return max(formats, key=roundoff)
+
+
+def format_of(recording: Recording) -> str:
+    """The coarsest that a run computed in."""
+    nodes = [node for node in recording.stages["eager"].nodes if node.kind != "view"]
+    used = {value.dtype for node in nodes for value in node.outputs} & {*HALVES, "float32"}
+    if any(node.math_mode == "tf32" for node in nodes):
+        used.add("float16")  # TF32 has as many bits.
+    return coarsest([*used] or ["float32"])
 
 
 def explained(formats: Sequence[str], errors: Sequence[float], phase: Phase = "forward") -> float:

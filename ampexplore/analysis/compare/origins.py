@@ -21,9 +21,9 @@ from .side import Side, reached
 
 
 class Parting(NamedTuple):
-    """The first value that differs, its `twin` if it has one, and all that differ on the way to the results."""
+    """The `first` value that differs, its `twin` if it has one, and all that differ on the way to the results."""
 
-    index: int
+    first: int
     twin: int | None
     spoilt: set[int]
 
@@ -47,7 +47,7 @@ def first_spoilt(pairing: Pairing, outputs: list[int]) -> Parting:
 def traced_back(pairing: Pairing, parting: Parting) -> Parting:
     """From an activation on to what it was made from, as far as that is seen to differ from its own twin."""
     x, y = pairing.x, pairing.y
-    found, waiting, seen = [parting[:2]], [parting[:2]], {parting.index}
+    found, waiting, seen = [parting[:2]], [parting[:2]], {parting.first}
     for index, twin in waiting:
         for operand, match in _operands(pairing, index, twin):
             if operand in seen or pairing.agrees(operand, match):
@@ -104,7 +104,13 @@ def _strange_leaves(pairing: Pairing, index: int) -> list[Sketch]:
     """The weights and inputs that a call reads, perhaps through views, and that the other side lacks."""
     values = pairing.x.values
     read = pairing.x.behind([index], lambda other: not (values[other].moves or values[other].is_leaf))
-    return [values[leaf] for leaf in read if values[leaf].is_leaf and not pairing.is_matched(leaf)]
+
+    def is_shared(leaf: int) -> bool:
+        """The same rows in another order are other numbers, if they go by the same name."""
+        namesake = pairing.leaves.get(leaf)
+        return pairing.agrees(leaf, namesake) if namesake else pairing.is_matched(leaf)
+
+    return [values[leaf] for leaf in read if values[leaf].is_leaf and not is_shared(leaf)]
 
 
 class Consumers:
@@ -119,23 +125,24 @@ class Consumers:
 
     def __call__(self, index: int) -> tuple[int, ...]:
         """Within a custom Function or a checkpoint, values have no gradient, and the search goes on."""
-        found, seen, direct = [], {index}, self._direct[index].copy()
+        return tuple(other for other in self._onward(index) if self._side.values[other].gradient is not None)
+
+    def _onward(self, index: int) -> list[int]:
+        found = dict.fromkeys(direct := self._direct[index].copy())
         for other in direct:
-            if other not in seen:
-                seen.add(other)
-                if self._side.values[other].gradient is None:
-                    direct += self._direct[other]
-                else:
-                    found.append(other)
-        return tuple(found)
+            if self._side.values[other].gradient is None:
+                direct += [further for further in self._direct[other] if further not in found]
+                found |= dict.fromkeys(self._direct[other])
+        return list(found)
 
     def blamed(self, index: int) -> CallSite:
-        """The call whose derivative gave a value its gradient. Of several, a custom one or one that gives none."""
+        """The call whose derivative gave a value its gradient. Of several, a custom one, or one that gives none."""
         values = self._side.values
         custom = (site for other in self(index) if (site := values[other].backward))
         direct = [values[other] for other in self._direct[index] if is_float(values[other].dtype)]
         first = min(direct, key=lambda value: (value.gradient is not None, value.moves), default=values[index])
-        return next(custom, first.site)
+        cuts = (values[other].site for other in self._onward(index) if values[other].site.call in ("detach", "data"))
+        return next(custom, None) or next(cuts, first.site)
 
 
 def last_spoilt_gradient(pairing: Pairing, leaves: list[int]) -> tuple[CallSite, set[int]]:

@@ -5,11 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from ...model.comparison import Compared, Miscompilation, Place
+from ...model.comparison import Compared, Place
 from ...model.graph import Failure
+from ...model.miscompilation import Miscompilation
 from ..words import count, listing, percent
 from .results import Matching, Result
 from .side import Culprit, Runs
+
+KEEPS_CASTS = (
+    "Inductor skips roundings to half precision within a fused kernel; with "
+    "torch._inductor.config.emulate_precision_casts = True, the results agree."
+)
 
 
 def number(gap: float | None) -> str:
@@ -120,7 +126,7 @@ def miscompiled(found: Compared, letter: str, fault: Miscompilation) -> str:
         )
     said = f"The runs differ because of the compiler{place}: {'with autocast off, ' * fault.without_autocast}{gap}"
     said += f", where rounding explains up to {number(fault.explained)}. "
-    return said + bisected(fault)
+    return said + bisected(fault) + f" {KEEPS_CASTS}" * fault.skips_casts
 
 
 def bisected(fault: Miscompilation) -> str:
@@ -193,7 +199,7 @@ def caveats(matching: Matching, blur: str, found: Compared) -> Iterator[str]:
     elif matching.gradients:
         for side, own in zip(matching.sides, trained, strict=True):
             if names := matching.unpaired(side, matching.gradients, own):
-                yield f"Not compared, for lack of a counterpart: the gradient of {listing(names)} on side {side.letter}."
+                yield f"Not compared, for lack of a counterpart: the gradient of {listing(names)} in {side.letter}."
     if found.verdict != "identical" and any(map(matching.is_estimated, matching.outputs + matching.gradients)):
         yield "Some of these gaps are estimated from random projections, to about a third of their size."
     if any(side.runs.compiled for side in matching.sides):

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ...model.accuracy import CallSite
-from ...model.comparison import Letter, Miscompilation, Place
-from ...model.dtypes import FORMATS, HALVES
+from ...model.comparison import Letter, Place
 from ...model.graph import Phase
+from ...model.miscompilation import Miscompilation
 from ...model.recording import Recording, Source
 from ...model.sketches import Sketch, SketchedRun
+from .limits import format_of
 
 _NARROW = 4  # Rows of fewer elements are equal by chance.
 
@@ -60,12 +61,7 @@ class Runs:
 
     @cached_property
     def format(self) -> str:
-        """The coarsest that it computed in."""
-        nodes = [node for node in self.recording.stages["eager"].nodes if node.kind != "view"]
-        used = {value.dtype for node in nodes for value in node.outputs} & {*HALVES, "float32"}
-        if any(node.math_mode == "tf32" for node in nodes):
-            used.add("float16")  # TF32 has as many bits.
-        return min(used, key=lambda name: FORMATS[name].fraction_bits, default="float32")
+        return format_of(self.recording)
 
 
 class Layers(NamedTuple):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from ...model.comparison import Miscompilation, Place, ValuePair
+from ...model.comparison import Place, ValuePair
 from ...model.dtypes import is_float
 from ...model.graph import Phase
+from ...model.miscompilation import Miscompilation
 from .limits import explained
 from .pairing import Match, Pairing
 from .results import Matching, Result
@@ -49,7 +50,8 @@ def result_pair(matching: Matching, result: Result, limit: float) -> ValuePair:
     ends = [(side, own[0]) for side, own in matching.of(result)]
     a, b = (side.place(side.values[index].site, result.phase) for side, index in ends)
     one, two = ((side.results[index] or side.values[index]).dtype for side, index in ends)
-    return ValuePair(a, b, result.name, (one, two), matching.gap(result), limit, matching.wide_gap(result))
+    gaps = matching.gap(result), limit, matching.wide_gap(result)
+    return ValuePair(a, b, result.name, (one, two), *gaps, is_result=True)
 
 
 def trial_pairs(fault: Miscompilation) -> list[ValuePair]:

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...model.comparison import Cause, Compared, Miscompilation, Place, ValuePair
+from ...model.comparison import Cause, Compared, Letter, Place, ValuePair
 from ...model.dtypes import HALVES, is_float
 from ...model.graph import Failure
+from ...model.miscompilation import Miscompilation
 from ..diff import sides as diff_sides
 from . import limits, origins, sentences, table
 from .results import Matching, Result
@@ -23,7 +24,13 @@ _RUINED_GRADIENT = 0.3
 
 def compare(a: Runs, b: Runs) -> Compared:
     labels = diff_sides.labels(diff_sides.Side(a.recording), diff_sides.Side(b.recording))
-    found = Compared(labels, (a.sources, b.sources))
+    compiles = [runs.recording.uses_compile for runs in (a, b)]
+    if compiles[0] != compiles[1] and labels == ("a", "b"):
+        labels = ("compiled", "eager") if compiles[0] else ("eager", "compiled")
+    titles = [runs.recording.title for runs in (a, b)]
+    if labels != ("a", "b"):
+        titles = [f"{title} ({label})" for title, label in zip(titles, labels, strict=True)]
+    found = Compared((titles[0], titles[1]), labels, (a.sources, b.sources))
     if not _one_raises(found, a, b):
         _Judge(found, a, b).decide()
     found.notes += [note for runs in (a, b) for note in runs.notes]
@@ -32,7 +39,7 @@ def compare(a: Runs, b: Runs) -> Compared:
 
 
 def _one_raises(found: Compared, a: Runs, b: Runs) -> bool:
-    failures = [runs.given.failure or (runs.compiled and runs.compiled.failure) for runs in (a, b)]
+    failures = [runs.given.failure or (runs.compiled.failure if runs.compiled else None) for runs in (a, b)]
     if failures[0] and failures[1]:
         raise ValueError(sentences.both_raise(failures[0], failures[1]))
     failure = failures[0] or failures[1]
@@ -45,11 +52,12 @@ def _one_raises(found: Compared, a: Runs, b: Runs) -> bool:
     return True
 
 
-def _place_of(failure: Failure, runs: Runs, letter: str) -> Place:
+def _place_of(failure: Failure, runs: Runs, letter: Letter) -> Place:
     recorded = runs.recording.stages["eager"].failure
     node = runs.recording.by_id.get(recorded.node_id or "") if recorded else None
     module, call = (node.call.module, node.call.name) if node else ("", "")
-    return Place(module, call, *(failure.site or (None, None)), failure.phase, "a" if letter == "a" else "b")
+    file, line = failure.site or (None, None)
+    return Place(module, call, file, line, failure.phase, letter)
 
 
 class _Judge:
@@ -90,7 +98,7 @@ class _Judge:
             first = self._blame_logic(differing)
         else:
             first, fault = self._judge_rounding()
-        found.pairs = self._pairs(fault)
+        found.pairs, found.reference = self._pairs(fault), self.reference
         self._mark_place()
         found.notes += [first, *self.remarks, *sentences.caveats(self.matching, self.blur, found)]
 
@@ -163,14 +171,14 @@ class _Judge:
         firsts = [origins.first_spoilt(pairing, own) for pairing, own in zip(pairings, starts, strict=True)]
         for number, (pairing, mine, theirs) in enumerate(zip(pairings, firsts, reversed(firsts.copy()), strict=True)):
             self.spoilt |= {(pairing.x.letter, index) for index in mine.spoilt}
-            is_alike = pairing.x.values[mine.index].site.call == pairing.y.values[theirs.index].site.call
-            if mine.twin is None and is_alike and pairing.same_shape(mine.index, theirs.index):
-                firsts[number] = mine._replace(twin=theirs.index)
+            is_alike = pairing.x.values[mine.first].site.call == pairing.y.values[theirs.first].site.call
+            if mine.twin is None and is_alike and pairing.same_shape(mine.first, theirs.first):
+                firsts[number] = mine._replace(twin=theirs.first)
         partings = list(map(origins.traced_back, pairings, firsts))
         indices = []
         for pairing, mine, theirs in zip(pairings, partings, reversed(partings), strict=True):
             # Among rows that the other side lacks, a side cannot see where it begins to differ.
-            own = [] if pairing.has_extra_rows and theirs.twin is not None else [mine.index]
+            own = [] if pairing.has_extra_rows and theirs.twin is not None else [mine.first]
             indices.append(min(own + ([] if theirs.twin is None else [theirs.twin])))
         values = [side.values[index] for side, index in zip(matching.sides, indices, strict=True)]
         self.spoilt |= set(zip("ab", indices, strict=True))
@@ -276,14 +284,11 @@ class _Judge:
         pairing = self.matching.pairings[self.matching.pairings[0].has_extra_rows]
         x, y = pairing.x, pairing.y
         for index, value in enumerate(x.values):
-            if (
-                not is_float(value.dtype)
-                and x.from_weights[index]
-                and pairing.agrees(index, twin := pairing.twins.get(index))
-            ):
-                assert twin
-                if (gap(x.forward.given[x.span(index)], y.forward.given[twin.rows]) or 0) > 1e-6:
-                    yield x, index
+            twin = pairing.twins.get(index)
+            if is_float(value.dtype) or not (twin and x.from_weights[index] and pairing.agrees(index, twin)):
+                continue
+            if (gap(x.forward.given[x.span(index)], y.forward.given[twin.rows]) or 0) > 1e-6:
+                yield x, index
 
     def _before_first_flip(self) -> Iterator[Result]:
         """Where all outputs are choices, such as tokens, the numbers that the first differing one was made from."""
@@ -291,17 +296,18 @@ class _Judge:
         pairing = self.matching.pairings[side.letter == "b"]
         for index in reversed(range(end)):
             value = side.values[index]
-            if is_float(value.dtype) and side.from_weights[index] and (match := pairing.counterpart(index)):
-                if not np.isnan(pairing.y.forward.given[match.rows]).any():
-                    yield self.matching.result(pairing, index, match, f"the result of `{value.site.call}`", "forward")
-                    return
+            match = pairing.counterpart(index) if is_float(value.dtype) and side.from_weights[index] else None
+            if match and not np.isnan(pairing.y.forward.given[match.rows]).any():
+                yield self.matching.result(pairing, index, match, f"the result of `{value.site.call}`", "forward")
+                return
 
     def _pairs(self, fault: Miscompilation | None) -> list[ValuePair]:
         matching, pairs = self.matching, []
         in_backward = bool(self.found.places) and self.found.places[0].phase != "forward"
-        for phase, results in (("forward", matching.outputs), ("backward", matching.gradients[::-1])):
+        for results in (matching.outputs, matching.gradients[::-1]):
             if results:
-                inner = table.inner_pairs(matching, self.spoilt if in_backward == (phase == "backward") else (), phase)  # type: ignore[arg-type]
+                phase = results[0].phase
+                inner = table.inner_pairs(matching, self.spoilt if in_backward == (phase == "backward") else (), phase)
                 # Of compiled code only the results are its own, and equal eager values would seem to vouch for it.
                 is_hollow = any(runs.compiled for runs in self.runs) and not any(pair.gap for pair in inner)
                 pairs += [] if is_hollow else inner

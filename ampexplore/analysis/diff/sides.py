@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 
+from ...model.dtypes import HALVES
 from ...model.graph import Failure, Stage
 from ...model.recording import Recording, Settings
 from .work import Works
@@ -56,11 +57,20 @@ class Side:
         return Works(self.recording, nodes, failure.node_id if failure else None)
 
 
+def _setting(recording: Recording, name: str) -> object:
+    """With no region of ours, the dtype is a default that the code may never have met."""
+    if name == "dtype" and (not recording.settings.autocast or recording.settings.recorded):
+        values = (value for node in recording.stages["eager"].nodes for value in node.outputs)
+        used = {value.dtype for value in values}
+        return next((dtype for dtype in (recording.settings.dtype, *HALVES, "float32") if dtype in used), "float64")
+    return getattr(recording.settings, name)
+
+
 def labels(a: Side, b: Side) -> tuple[str, str]:
     """What tells the two sides apart."""
     words = [(a.name, b.name)] if a.name != b.name else []
     for name in (field.name for field in fields(Settings) if field.name != "recorded"):
-        ours, theirs = getattr(a.recording.settings, name), getattr(b.recording.settings, name)
+        ours, theirs = (_setting(side.recording, name) for side in (a, b))
         if ours != theirs:
             spelled = _SPELLED.get(name, name + "={}")
             words.append((spelled.format(ours), spelled.format(theirs)))

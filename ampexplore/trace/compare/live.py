@@ -12,23 +12,23 @@ from functools import cached_property
 import torch
 
 from ...analysis.accuracy import line_of, weight
-from ...analysis.checks.compiler import draws_numbers
+from ...analysis.compare.saved import packed
 from ...analysis.compare.side import Culprit, Runs
 from ...model.accuracy import CallSite, SiteError
-from ...model.comparison import Miscompilation
-from ...model.dtypes import HALVES
+from ...model.miscompilation import Miscompilation
 from ...model.recording import Recording
-from ...model.sketches import Sketch, SketchedRun
+from ...model.sketches import Sketch, SketchedRun, Sketches
+from ..eager.repetition import gives_captured_outputs, record_again
 from ..internals import frames
 from ..precision.comparison import Comparison, with_fair_scale
 from ..precision.measure import Measurement
 from ..precision.miscompilation import CompiledRuns
 from ..program.program import Program
 from ..replay.rerun import Rerun
-from ..replay.widening import AllInFloat32, NoisyWeights
+from ..replay.widening import AllInFloat32, AllInFloat64, NoisyWeights, Unrounded
 from ..stats.distance import distance, plain, relative_error
-from .sketcher import Known, Sketcher, add_results
-from .wider import AllInFloat64, Sources, Unrounded
+from .sketcher import Known, Sketcher, add_results, digest
+from .unrounded import Sources, unrounded
 
 _MOST_IN_FLOAT64 = 2**29  # Elements of weights, which take 4 GiB.
 
@@ -37,7 +37,6 @@ class LiveRuns(Runs):
     """Of each run it keeps the sketches. Of the run as given it also keeps outputs and gradients, on the host."""
 
     is_live = True
-    _has_compiled_float32 = False
 
     def __init__(
         self, program: Program, recording: Recording, report: Callable[[str], None], known: Known, sources: Sources
@@ -48,6 +47,9 @@ class LiveRuns(Runs):
         self._runs = Comparison(replace(with_fair_scale(program, recording), region=program.region), recording, report)
         self._known, self._unrounded = known, sources
         self.given, self.results = self._sketched("running as captured", None)
+        if not gives_captured_outputs(program, self.results.outputs):
+            report("checking that the step repeats")
+            record_again(program, recording)
         self._eager = self.results = _on_host(self.results)
         self.float32 = self._sketched("running in float32", Unrounded(sources))[0]
         self.compiled = self._sketched_compiled() if recording.uses_compile and not self.given.failure else None
@@ -102,39 +104,19 @@ class LiveRuns(Runs):
         return Culprit(first.site, sum(map(weight, sites)), left)
 
     def miscompilation(self, is_suspected: bool) -> Miscompilation | None:
-        runs, settings = self._runs, self._runs.program.settings
-        fault = None
-        if is_suspected:
-            default = AllInFloat32() if self.format in HALVES else AllInFloat64({})
-            reference = runs.run("running in a wider format", runs.plan(default=default))
-            reference = self._eager if reference.exception else reference
-            fault = self._compiled_runs.miscompilation(self._eager, reference, self.format)
-        if fault is None and self.format in HALVES:
-            fault = self._hidden_miscompilation(runs.program.variant(autocast=False)) if settings.autocast else None
-            if not self._has_compiled_float32:
-                self.notes.append(
-                    "A fault of the compiler that is as small as rounding could not be seen, because the code does "
-                    "not run in float32 when autocast is off."
-                )
+        fault, unseen = self._compiled_runs.fault(self._eager, is_suspected)
+        self.notes += filter(None, [unseen])
         if fault:
             if fault.random:
                 fault.site = next((value.site for value in self.given.values if value.random), None)
             self._add_sources([fault.site, *(site for site, _ in fault.steps)])
         return fault
 
-    def _hidden_miscompilation(self, program: Program) -> Miscompilation | None:
-        runs = self._runs
-        eager = runs.run("running with autocast off", program=program)
-        if eager.leak or eager.exception:
-            return None
-        settings = {"fallback_random": True} if draws_numbers(self.recording) else {}
-        compiled = CompiledRuns(runs, program, **settings)
-        self._has_compiled_float32 = not compiled.compiled.exception
-        if compiled.compiled.exception or compiled.worst_gap(eager, eager, "float32") is None:
-            return None
-        reference = runs.run("running in float64", runs.plan(default=AllInFloat64({})), program)
-        fault = compiled.miscompilation(eager, eager if reference.exception else reference, "float32")
-        return fault and replace(fault, without_autocast=True)
+    def add_digests(self) -> None:
+        """Of the results, so that two files can be seen to be identical."""
+        for value in (self.compiled or self.given).values:
+            if (result := self.result(value)) is not None:
+                value.digest = digest(result)
 
     def _sketched_compiled(self) -> SketchedRun:
         self._compiled_runs = CompiledRuns(self._runs)
@@ -178,6 +160,24 @@ class LiveRuns(Runs):
 
     def _add_sources(self, sites: list[CallSite | None]) -> None:
         frames.add_sources({line_of(site) for site in sites if site}, self.sources)
+
+
+def both_sides(sides: list[tuple[Program, Recording]], report: Callable[[str], None]) -> list[LiveRuns]:
+    known = Known()
+
+    def side(letter: str, mine: tuple[Program, Recording], other: Program) -> LiveRuns:
+        return LiveRuns(*mine, lambda doing: report(f"{letter}, {doing}"), known, unrounded(mine[0], other))
+
+    return [side("a", sides[0], sides[1][0]), side("b", sides[1], sides[0][0])]
+
+
+def sketched(program: Program, recording: Recording, report: Callable[[str], None]) -> Sketches:
+    """For a file. The recording gains the source lines that only the sketches name."""
+    runs = LiveRuns(program, recording, report, Known(), {})
+    runs.add_digests()
+    sketches = packed(runs)
+    recording.sources = runs.sources
+    return sketches
 
 
 def _on_host(run: Rerun) -> Rerun:

@@ -201,7 +201,7 @@ def digest(tensor: torch.Tensor) -> str:
     """Equal for equal numbers, whatever their dtypes."""
     total = 0
     for part in chunks(tensor):
-        total = zlib.crc32((part.cpu().double() + 0).nan_to_num(math.nan, math.inf, -math.inf).numpy(), total)
+        total = zlib.crc32((part.cpu().double() + 0).nan_to_num(math.nan, math.inf, -math.inf).numpy().data, total)
     return f"{total:08x}"
 
 

@@ -34,6 +34,7 @@ class RealBackend:
         self.calls: list[CallSite] = []
         self.starts: list[int] = []
         self.compilations = 0
+        self.uses_inductor = False
         self._program, self._part, self._around = program, part, around
         self._paths = program.names.paths_by_id()
 
@@ -41,7 +42,7 @@ class RealBackend:
     def installed(self, **inductor_settings: Any) -> Iterator[Program]:
         """Gives the program to run meanwhile."""
         program = self._program
-        compiled = program.compile_options.users or program.fn
+        compiled = program.fn if program.compile_options.users is None else program.compile_options.users
 
         def fn(*args: Any, **kwargs: Any) -> Any:
             with torch.compiler.set_stance("default"):
@@ -67,6 +68,7 @@ class RealBackend:
         else:
             rest = _cut(module, calls[wanted]) if wanted < len(calls) else None
             first = stock(output, module, inputs)
+            self.uses_inductor |= "inductor" in str(getattr(output.compiler_fn, "compiler_name", output.compiler_fn))
             run = (lambda *args: rest(*args, *first(*args))) if rest else first
             self.compilations += 1
         self.starts.append(start)

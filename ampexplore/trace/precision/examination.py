@@ -11,6 +11,7 @@ from torch._functorch import config as aot_config
 
 from ... import progress
 from ...analysis import checks
+from ...analysis.accuracy import line_of
 from ...analysis.checks import bisection, compiler, errors
 from ...analysis.checks.facts import CandidateFix, Facts
 from ...errors import DoesNotRepeat
@@ -23,13 +24,14 @@ from .. import stages
 from ..compiled.assembly import Assembly
 from ..compiled.backend import compile_and_run
 from ..eager.peaks import measure_peaks
-from ..internals import decorators
+from ..internals import decorators, frames
 from ..program.program import Program
 from ..program.run import Outcome
 from ..replay.rerun import Rerun, outputs_in
 from .comparison import Comparison, with_fair_scale
 from .judge import trial_of
 from .measure import measure
+from .miscompilation import CompiledRuns
 
 _MOST_TRIALS = 3
 
@@ -153,6 +155,7 @@ def compare_compiled(
 ) -> None:
     """Compile what the user compiles, since AOT's backward depends on where that begins; else the whole."""
     fn, program = program.fn, with_fair_scale(program, recording)
+    runs = Comparison(program, recording, report)
     if recording.uses_compile and not program.was_compiled:
         # torch.compile unwraps what it is given, so the barrier must lie one call deeper.
         uncompiled = torch.compiler.disable(lambda *args, **kwargs: fn(*args, **kwargs))
@@ -164,8 +167,37 @@ def compare_compiled(
         diagnosis.backward_setting_helps = trial.sound and not any(map(compiler.is_demoted, differences))
     if eager and compiler.draws_numbers(recording):
         diagnosis.compiled.output_error = diagnosis.compiled.grad_error = None
-        diagnosis.unchecked.append("The compiled values: the code draws random numbers.")
-    diagnosis.unchecked.append("Your compiler backend: AOTAutograd's graphs were run as they are.")
+        if not recording.uses_compile:
+            diagnosis.unchecked.append("The compiled values: the code draws random numbers.")
+    if not recording.uses_compile:
+        diagnosis.unchecked.append("A compiler backend: only AOTAutograd ran. Capture torch.compile(model) to run one.")
+    elif eager is None or eager.exception:
+        diagnosis.unchecked.append("Your compiler backend: there are no eager results to compare it with.")
+    else:
+        _run_backend(runs, eager, diagnosis)
+
+
+def _run_backend(runs: Comparison, eager: Rerun, diagnosis: Diagnosis) -> None:
+    """What the user's own backend gives takes the place of what AOTAutograd's graphs gave."""
+    compiled = CompiledRuns(runs)
+    trial, is_imitated = trial_of(compiled.compiled, eager, {}), runs.program.settings.imitated
+    if trial.failure and is_imitated:
+        diagnosis.unchecked.append(f"Your compiler backend: on this CPU it raises {trial.failure.kind}.")
+        return
+    if is_imitated:
+        diagnosis.unchecked.append("Your backend's kernels for the imitated device: the code was compiled for a CPU.")
+    if trial.failure:
+        traced = diagnosis.compiled
+        diagnosis.compiled = traced if traced and traced.failure else trial
+        return
+    fault, unseen = compiled.fault(eager)
+    diagnosis.unchecked += filter(None, [unseen])
+    if fault and not fault.random:
+        diagnosis.miscompilation = fault
+        frames.add_sources({fault.site and line_of(fault.site)}, runs.recording.sources)
+    else:
+        trial.output_error = trial.grad_error = None  # Rounding explains them, or other random numbers.
+    diagnosis.compiled = trial
 
 
 def _compiled(

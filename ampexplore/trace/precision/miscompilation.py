@@ -5,23 +5,30 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from ...analysis.checks.compiler import draws_numbers
 from ...analysis.compare import limits
-from ...model.comparison import Miscompilation
+from ...model.dtypes import HALVES
 from ...model.graph import Phase
+from ...model.miscompilation import Miscompilation
 from ..compiled.real_backend import RealBackend
 from ..program.program import Program
 from ..replay.rerun import Rerun
+from ..replay.widening import AllInFloat32, AllInFloat64
 from ..stats.distance import Distance, distance, mismatches, total_norm
 from .comparison import Comparison
 
 _MOST_REFUSED = 3  # Cuts that the backend fails on.
 _RUINED_GRADIENT, _LEAST_GRADIENT = 0.3, 0.01
 _ALL_GRADIENTS = "the gradients"
+_UNSEEN = (
+    "A fault of the compiler that is as small as rounding could not be seen, because the code does not run in "
+    "float32 when autocast is off."
+)
 
 
 class Gap(NamedTuple):
@@ -43,7 +50,32 @@ class CompiledRuns:
         self.compilations = 0
         self.compiled, self._whole = self._run("running the compiled code", None)
 
-    def worst_gap(self, eager: Rerun, reference: Rerun, dtype: str) -> Gap | None:
+    def fault(self, eager: Rerun, is_suspected: bool = True) -> tuple[Miscompilation | None, str]:
+        """And a sentence on what could not be seen. Half precision may hide a fault, so float32 is tried too."""
+        runs, dtype = self._runs, limits.format_of(self._runs.recording)
+        if is_suspected and self._worst_gap(eager, eager, dtype):
+            wider = AllInFloat32() if dtype in HALVES else AllInFloat64({})
+            reference = runs.run("running in a wider format", runs.plan(default=wider))
+            if fault := self._miscompilation(eager, eager if reference.exception else reference, dtype):
+                return fault, ""
+        if dtype not in HALVES:
+            return None, ""
+        program = self._program.variant(autocast=False)
+        if self._program.settings.autocast:
+            eager = runs.run("running with autocast off", program=program)
+        if not self._program.settings.autocast or eager.leak or eager.exception:
+            return None, _UNSEEN
+        settings = {"fallback_random": True} if draws_numbers(runs.recording) else {}
+        wide = CompiledRuns(runs, program, **settings)
+        if wide.compiled.exception:
+            return None, _UNSEEN
+        if not wide._worst_gap(eager, eager, "float32"):
+            return None, ""
+        reference = runs.run("running in float64", runs.plan(default=AllInFloat64({})), program)
+        fault = wide._miscompilation(eager, eager if reference.exception else reference, "float32")
+        return fault and replace(fault, without_autocast=True), ""
+
+    def _worst_gap(self, eager: Rerun, reference: Rerun, dtype: str) -> Gap | None:
         """The largest that rounding in `dtype` does not explain, in the outputs or else in the gradients."""
         found = []
         for result in _results(eager):
@@ -60,18 +92,22 @@ class CompiledRuns:
                 found.append(result._replace(size=size, explained=explained))
         return max(found, key=lambda gap: (gap.phase == "forward", gap.size), default=None)
 
-    def miscompilation(self, eager: Rerun, reference: Rerun, dtype: str) -> Miscompilation | None:
-        if self.compiled.exception or (gap := self.worst_gap(eager, reference, dtype)) is None:
+    def _miscompilation(self, eager: Rerun, reference: Rerun, dtype: str) -> Miscompilation | None:
+        if self.compiled.exception or (gap := self._worst_gap(eager, reference, dtype)) is None:
             return None
         if not self._settings and draws_numbers(self._runs.recording):
             again = CompiledRuns(self._runs, self._program, fallback_random=True)
-            return again.miscompilation(eager, reference, dtype) or Miscompilation(
+            return again._miscompilation(eager, reference, dtype) or Miscompilation(
                 None, gap.phase, gap.name, gap.size, gap.explained, random=True
             )
-        return self._bisect(gap, eager)
+        fault = self._bisect(gap, eager)
+        if dtype in HALVES and self._whole.uses_inductor:
+            exact = CompiledRuns(self._runs, self._program, **self._settings, emulate_precision_casts=True)
+            fault.skips_casts = not (exact.compiled.exception or exact._worst_gap(eager, reference, dtype))
+        return fault
 
     def _bisect(self, gap: Gap, eager: Rerun) -> Miscompilation:
-        """The backend gets the first n calls, for the least n that shows the gap. Graphs that are cleared run eagerly."""
+        """The backend gets the first n calls, for the least n that shows the gap. Cleared graphs run eagerly."""
         calls, starts = self._whole.calls, self._whole.starts
         sizes, refused = {len(calls): gap.size}, 0
         cuts, sound = list(range(len(calls) + 1)), 0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -120,3 +120,38 @@ class AllInBfloat16(AllInFloat32):
         for device in self._devices:
             torch.set_autocast_dtype(device, torch.bfloat16)
         return super().__call__(func, args, kwargs)
+
+
+class Unrounded(AllInFloat32):
+    """A half-precision weight or input that was rounded from one of the other side's has that one's values."""
+
+    def __init__(self, sources: Mapping[int, torch.Tensor]) -> None:
+        super().__init__()
+        self._sources = sources
+
+    def _values(self, leaf: torch.Tensor) -> torch.Tensor:
+        if (source := self._sources.get(id(leaf))) is None:
+            return super()._values(leaf)
+        return torch.empty_like(leaf, dtype=self._dtype).copy_(source.detach())
+
+
+class AllInFloat64(Unrounded):
+    _dtype = torch.float64
+
+    def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        if func is torch.Tensor.float:
+            func = torch.Tensor.double
+        if func is not torch.Tensor.view or not any(isinstance(arg, torch.dtype) for arg in args):
+            with C.DisableTorchFunction():
+                args, kwargs = map_arguments(self._doubled, args, kwargs)
+        return super().__call__(func, args, kwargs)
+
+    def hook(self, stack: ExitStack, is_active_here: Callable[[], bool]) -> None:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(self._dtype)
+        super().hook(stack, is_active_here)
+
+    def _doubled(self, item: Any) -> Any:
+        if isinstance(item, torch.Tensor) and item.dtype is torch.float32:
+            return self._stand_in(item)
+        return self._dtype if item is torch.float32 else item

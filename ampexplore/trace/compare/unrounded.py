@@ -1,59 +1,18 @@
-"""The reference runs of a comparison: in float32 from the unrounded weights, and in float64."""
+"""Finds the weights and inputs of one side that the other side has rounded to half precision."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from typing import Any
 
 import torch
 
-from ..internals.compat import HALF_DTYPES, C
+from ..internals.compat import HALF_DTYPES
 from ..internals.dispatcher import unobserved
-from ..internals.ops import Args, Kwargs
 from ..internals.storage import is_dense
 from ..program.program import Program
-from ..replay.upcast import map_arguments
-from ..replay.widening import AllInFloat32
 
 Sources = dict[int, torch.Tensor]
 _SAMPLE = 64
-
-
-class Unrounded(AllInFloat32):
-    """A half-precision weight or input that was rounded from one of the other side's has that one's values."""
-
-    def __init__(self, sources: Mapping[int, torch.Tensor]) -> None:
-        super().__init__()
-        self._sources = sources
-
-    def _values(self, leaf: torch.Tensor) -> torch.Tensor:
-        if (source := self._sources.get(id(leaf))) is None:
-            return super()._values(leaf)
-        return torch.empty_like(leaf, dtype=self._dtype).copy_(source.detach())
-
-
-class AllInFloat64(Unrounded):
-    _dtype = torch.float64
-
-    def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        if func is torch.Tensor.float:
-            func = torch.Tensor.double
-        if func is not torch.Tensor.view or not any(isinstance(arg, torch.dtype) for arg in args):
-            with C.DisableTorchFunction():
-                args, kwargs = map_arguments(self._doubled, args, kwargs)
-        return super().__call__(func, args, kwargs)
-
-    def hook(self, stack: ExitStack, is_active_here: Callable[[], bool]) -> None:
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(self._dtype)
-        super().hook(stack, is_active_here)
-
-    def _doubled(self, item: Any) -> Any:
-        if isinstance(item, torch.Tensor) and item.dtype is torch.float32:
-            return self._stand_in(item)
-        return self._dtype if item is torch.float32 else item
 
 
 def unrounded(program: Program, other: Program) -> Sources:
@@ -99,7 +58,7 @@ def _from_rows(rounded: torch.Tensor, finer: list[torch.Tensor]) -> torch.Tensor
         rest = rounded[done:]
         first = rest[:1].reshape(-1)[0]
         for part in parts:
-            column = part[(slice(None), *[0] * (part.dim() - 1))].to(first.device, first.dtype)
+            column = part.reshape(len(part), -1)[:, 0].to(first.device, first.dtype)
             pieces = (part[start : start + len(rest)] for start in (column == first).nonzero()[:_SAMPLE, 0].tolist())
             piece = next((p for p in pieces if p.numel() >= 8 and _rounds_to(p, rest[: len(p)])), None)
             if piece is not None:
