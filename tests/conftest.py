@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from ampexplore.api.captured import Captured
+from ampexplore.trace.internals.tf32 import MathModes
 
 # Test processes, and the kernels and scripts that they start, run side by side on few cores.
 torch.set_num_threads(1)
@@ -51,6 +52,15 @@ def every_capture_is_sound(monkeypatch):
     torch.manual_seed(0)
     yield
     assert [problem for recording in recordings for problem in recording.problems()] == []
+
+
+@pytest.fixture(autouse=True)
+def flags_are_as_in_a_new_process(monkeypatch):
+    """Importing torch's own test helpers forbids setting flags, and libraries under test set TF32 for good."""
+    monkeypatch.setitem(torch.backends.flags_frozen.__globals__, "__allow_nonbracketed_mutation_flag", True)
+    before = MathModes()
+    yield
+    before.set()
 
 
 @pytest.fixture(params=["cpu-path", "accelerator-path"])

@@ -1,5 +1,7 @@
 """The page of a comparison, in a browser."""
 
+from collections import OrderedDict
+
 import torch
 from pages import visit
 from playwright.sync_api import expect
@@ -19,10 +21,10 @@ class Layer(nn.Module):
 
 
 def test_the_place_is_shown_and_a_click_shows_another(browser, tmp_path):
-    a, b = (nn.ModuleDict({"<b>first": Layer(0.1), "second": Layer(slope)}) for slope in (0.1, 0.2))
+    a, b = (nn.Sequential(OrderedDict({"<b>first": Layer(0.1), "second": Layer(slope)})) for slope in (0.1, 0.2))
     b.load_state_dict(a.state_dict())
     x = torch.randn(8, 16)
-    runs = (ax.capture(lambda x, m=m: m["second"](m["<b>first"](x)), x, mode="no_grad") for m in (a, b))
+    runs = (ax.capture(model, x, mode="no_grad") for model in (a, b))
     found = ax.compare(*runs)
     with visit(browser, found.to_html(tmp_path / "gaps.html").as_uri()) as page:
         shown = page.locator("details[open]")

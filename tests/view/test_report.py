@@ -504,7 +504,7 @@ def test_a_report_for_sharing_keeps_fixes_and_has_no_local_names_or_patches(brow
     shared = run.to_html(tmp_path / "shared.html", ["eager", "dynamo", "aot_forward"], source=False)
     assert [secret for secret in (*secrets, Path(__file__).name) if secret in all_text(shared)] == []
     with visit(browser, shared.as_uri()) as page:
-        expect(viewer_of(page).locator(".card pre").first).to_contain_text("x.float()")
+        expect(viewer_of(page).locator(".card").first).to_contain_text("Fix: Keep this line in float32")
 
 
 def test_a_report_holds_no_tensor_values(tmp_path):

@@ -199,5 +199,6 @@ def _fix(facts: Facts, candidate: Candidate) -> tuple[str, str]:
         to_try, mixed, trial = CandidateFix("float32", culprit.nodes), culprit.before, culprit.after
     change, fix = to_try.described(facts), candidate.fix
     if to_try.kind == "float32":
-        fix = f"Keep {change}, with any weights that are used there. `repair()` gives code for such a change."
+        lines = change if len({facts.by_id[node].call.site for node in to_try.nodes}) > 1 else "this line in float32"
+        fix = f"Keep {lines}, with any weights that are used there. `repair()` gives code for such a change."
     return fix, confirmation.of_change(change, mixed, trial, dtype)

@@ -22,6 +22,8 @@ from .sequence import Sequence
 
 _OPTIMIZER_FILES = ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py", "distributed/fsdp/sharded_grad_scaler.py")
 _SCALER_FORWARD = ("scale", "_lazy_init_scale_growth_tracker", "apply_scale")
+# By the first word of a function's name. A scaler's step unscales, and checks for inf, before the optimizer's own.
+_ROUTINES = {"unscale": "unscale", "step": "unscale", "clip": "clip", "update": "update", "zero": "zero_grad"}
 _ROLES: dict[str, str] = {}
 _current_autograd_node = C._current_autograd_node
 
@@ -65,7 +67,7 @@ class _Thread(threading.local):
         self.pending: Pending | None = None
         self.scope: Scope | None = None
         self.entry: tuple[FrameType | None, _Lines] = None, ()
-        self.optimizing = False
+        self.optimizing = ""  # As "AdamW.step", while that runs.
 
 
 class Calls:
@@ -98,6 +100,8 @@ class Calls:
         if site is None:
             site = step.forward.call.site if step and step.forward else self._fallback
         call = Call(name, self._phase(step, pending, roles), self.scope(step), site, user_site)
+        if call.phase == "optimizer":
+            call.routine = self.thread.optimizing or _routine(sys._getframe(2))
         if pending:
             pending.by_custom_fwd = "custom_fwd" in roles
             call.names_dtype = torch.dtype in map(type, (*pending.args, *pending.kwargs.values()))
@@ -218,6 +222,15 @@ def _role_of(file: str) -> str:
         role = "plain"
     _ROLES[file] = role
     return role
+
+
+def _routine(frame: FrameType | None) -> str:
+    """By the innermost of torch's functions that has a name in `_ROUTINES`."""
+    for outer in frames.outward(frame):
+        code = outer.f_code
+        if is_optimizer_code(code) and (found := _ROUTINES.get(code.co_name.strip("_").partition("_")[0])):
+            return found
+    return ""
 
 
 def is_optimizer_code(code: Any) -> bool:

@@ -20,7 +20,7 @@ def hook_optimizers(stack: ExitStack, recorder: Recorder) -> None:
 
         def run() -> Any:
             thread = recorder.calls.thread
-            before, thread.optimizing = thread.optimizing, False
+            before, thread.optimizing = thread.optimizing, ""
             try:
                 return closure()
             finally:
@@ -32,13 +32,13 @@ def hook_optimizers(stack: ExitStack, recorder: Recorder) -> None:
         if not recorder.is_active_here():
             return None
         recorder.undo.keep(optimizer)
-        recorder.calls.thread.optimizing = True
+        recorder.calls.thread.optimizing = f"{type(optimizer).__name__}.step"
         if "closure" in kwargs:
             return args, kwargs | {"closure": apart(kwargs["closure"])}
         return (*args[:1], *map(apart, args[1:2]), *args[2:]), kwargs
 
     def after_step(*_: Any) -> None:
-        recorder.calls.thread.optimizing = False
+        recorder.calls.thread.optimizing = ""
 
     stack.callback(optimizers.register_optimizer_step_pre_hook(before_step).remove)
     stack.callback(optimizers.register_optimizer_step_post_hook(after_step).remove)

@@ -12,7 +12,8 @@ from ..internals.compat import HALF_DTYPES, C
 from ..internals.dispatcher import key_set
 from ..internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ..internals.storage import is_dense
-from .math_modes import math_mode, without_tf32
+from ..internals.tf32 import without_tf32
+from .math_modes import math_mode
 
 _AUTOCAST_CPU = key_set("AutocastCPU")
 # CUDA has half-precision kernels for these and the CPU has none.

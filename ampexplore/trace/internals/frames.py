@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -134,8 +135,13 @@ def digest(lines: Iterable[str]) -> str:
 
 
 def label(file: str) -> str:
-    """A file's short name; for a notebook cell, "In[3]"."""
+    """A file's short name: "model.py", "peft/.../layer.py" in an installed package, "In[3]" for a notebook cell."""
     ipython = sys.modules.get("IPython")
     shell = ipython.get_ipython() if ipython else None
     number = getattr(shell and shell.compile, "_filename_map", {}).get(file)
-    return os.path.basename(file) if number is None else f"In[{number}]"
+    if number is not None:
+        return f"In[{number}]"
+    parts = re.split(r"[\\/]", re.split(r"(?:site|dist)-packages[\\/]", file)[-1])
+    if "-packages" not in file or len(parts) == 1:
+        return os.path.basename(file)
+    return ("/" if len(parts) == 2 else "/.../").join([parts[0], parts[-1]])

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 
 from ...model.recording import RULES
-from ..emulation.math_modes import MathModes
+from ..internals.tf32 import MathModes
 
 
 class GlobalState:

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from ..eager.calls import call_name
-from ..emulation.math_modes import without_tf32
 from ..internals.compat import HALF_DTYPES, C
 from ..internals.dispatcher import AUTOCAST_KEYS
 from ..internals.ops import Args, Kwargs, tensors_among
+from ..internals.tf32 import without_tf32
 
 _T: Any = torch.Tensor
 _HALF_TYPES = (torch.HalfTensor, torch.BFloat16Tensor, "torch.HalfTensor", "torch.BFloat16Tensor")

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from ..emulation.math_modes import without_tf32
+from ..internals.tf32 import without_tf32
 from .distance import plain
 
 _PROJECTIONS = 8

@@ -9,6 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
 import ampexplore as ax
+from ampexplore import progress
 
 
 def run_node_by_node(model, args, kwargs, stage):
@@ -58,14 +59,15 @@ def test_dtypes_equal_those_of_running_each_graph_node_by_node(name):
         assert [isinstance(module, fx.GraphModule) for module in run.fx(stage)] == [True] * len(recorded)
 
 
-def test_stages_are_captured_on_first_use_with_progress(capsys):
-    calls = []
+def test_stages_are_captured_on_first_use_with_progress():
+    calls, said = [], []
     run = ax.capture(lambda x: (calls.append(1), x.sin())[1], torch.ones(2, requires_grad=True))
     assert (len(calls), run.stages) == (1, ("eager", *COMPILED, "compiled_autograd", "inductor"))
-    for stage in COMPILED[:3]:
-        run.table(stage)
+    with progress.sent_to(said.append):
+        for stage in COMPILED[:3]:
+            run.table(stage)
     assert len(calls) == 2
-    assert "tracing with dynamo" in capsys.readouterr().err
+    assert any("tracing with dynamo" in step for step in said)
 
 
 def test_parameters_have_their_real_names_and_saved_tensors_their_bytes():

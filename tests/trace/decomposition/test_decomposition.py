@@ -21,6 +21,7 @@ from torch._inductor.decomposition import select_decomp_table
 
 import ampexplore as ax
 from ampexplore.api.decomposition import decompose_all
+from ampexplore.model.decomposition import NO_COMPILER
 from ampexplore.view.decomposition import payload
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -434,7 +435,7 @@ def test_decomposing_changes_nothing_and_holds_no_tensor():
         route["error"]
         for tree in payload(run._captured.recording)["trees"]
         for route in tree["routes"]
-        if route["error"]
+        if route["error"] and route["error"] != NO_COMPILER
     ] == []
 
 

@@ -17,7 +17,6 @@ from torch.utils.checkpoint import checkpoint
 
 import ampexplore as ax
 from ampexplore.trace.emulation import attention, fused_dropout
-from ampexplore.trace.emulation.math_modes import MathModes
 
 F16, BF16 = torch.float16, torch.bfloat16
 MATMUL = torch.backends.cuda.matmul
@@ -32,13 +31,6 @@ def capture(fn, *args, **settings):
 
 def alarms(findings):
     return [(finding.check, finding.message) for finding in findings if finding.severity != "note"]
-
-
-@pytest.fixture(autouse=True)
-def settings_are_put_back():
-    before = MathModes()
-    yield
-    before.set()
 
 
 def in_place(change):

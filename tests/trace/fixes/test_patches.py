@@ -360,7 +360,7 @@ def test_it_is_printed_saved_and_left_out_of_a_report_without_source(tmp_path, c
     assert ax.load(run.save("run.ampx")).findings[0].patch == found[0].patch
     cli.main(["show", "run.ampx", "--json"])
     assert json.loads(capsys.readouterr().out)["findings"][0]["patch"] == found[0].patch
-    bare, findings = redacted(run._captured.recording, found)
+    bare, findings = redacted(run._captured.recording)
     assert edit not in repr((bare.diagnosis, findings))
 
 

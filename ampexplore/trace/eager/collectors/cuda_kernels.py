@@ -9,9 +9,10 @@ from typing import Any
 from ....analysis.words import count
 from ....model.graph import Stage
 from ....model.op_names import TF32_SETTINGS
-from ...emulation.math_modes import allows_tf32, is_on_cuda, math_mode
+from ...emulation.math_modes import is_on_cuda, math_mode
 from ...internals.hook_points import hook
 from ...internals.ops import Args, Kwargs, Op
+from ...internals.tf32 import allows_tf32
 from .base import Collector, Listener
 
 
