@@ -46,7 +46,7 @@ class Program:
             return "only a note"
         if first.file != self.file or first.line not in self.culprits:
             return f"line {first.line}, not {sorted(self.culprits)}"
-        return f"{first.check}, not {self.check}" if self.check not in (None, first.check) else None
+        return f"{first.check}, not {self.check}" if self.check not in (None, "any", first.check) else None
 
 
 def total(output):
@@ -62,7 +62,7 @@ def _marked(lines, first):
 
 
 def case(check, dtype, mode="no_grad", fixed=None, backend=None, **settings):
-    """`check` is the one that should come first; None for a healthy program."""
+    """`check` is the one that should come first, or "any"; None for a healthy program."""
 
     def register(build):
         file = inspect.getsourcefile(build)

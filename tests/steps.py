@@ -31,3 +31,22 @@ def recorded(model, dtype=torch.float16, with_optimizer=True, **settings):
     with ax.record(**settings) as run:
         step(torch.randn(4, 8))
     return run
+
+
+def full_step(model, loss_of, dtype):
+    """With fused AdamW, a scaler that is low enough to take the step, and clipping."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+
+    def step(*args):
+        with torch.autocast("cpu", dtype):
+            loss = loss_of(*args)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step

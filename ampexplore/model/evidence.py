@@ -93,6 +93,34 @@ class Output:
     nonfinite: int
 
 
+@dataclass(slots=True, frozen=True)
+class LostUpdate:
+    """A write that changed its operand number `index` by less than half as much as it would have in float32.
+
+    Of a sample of the elements, `unmoved` is the share that kept their values. `step` and `size` are the medians of
+    the change that was asked for, and of the elements.
+    """
+
+    node_id: str
+    index: int
+    unmoved: float
+    step: float
+    size: float
+
+
+@dataclass(slots=True, frozen=True)
+class Ties:
+    """In `tied` of some `rows`, a choice found equal scores at its cut.
+
+    `spacing` is that of the dtype's numbers there, and `spread` about the standard deviation of a row's scores.
+    """
+
+    tied: int
+    rows: int
+    spacing: float
+    spread: float
+
+
 @dataclass(eq=False)
 class Evidence:
     """Gathered while the eager stage runs. The dicts are by node id.
@@ -103,6 +131,7 @@ class Evidence:
       Only a second run can tell that, so `diagnose` fills it in.
     - `zero_divisors`: for a float16 division with a non-finite result, how many zeros its divisor holds.
     - `whole`: for a cast to half precision that moved whole numbers, by how much at most.
+    - `lost_updates`: None if the writes were not measured.
     - `device_lost`: the accelerator stopped answering, as it does for good after a device-side assert.
     """
 
@@ -117,3 +146,5 @@ class Evidence:
     events: list[Event] = field(default_factory=list)
     stale_casts: list[StaleCast] = field(default_factory=list)
     device_lost: bool = False
+    lost_updates: list[LostUpdate] | None = None
+    ties: dict[str, Ties] = field(default_factory=dict)

@@ -11,7 +11,7 @@ from .miscompilation import Miscompilation
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES = ("error", "warning", "note")  # The gravest first.
-Harm = Literal["outputs", "gradients", "breakage"]
+Harm = Literal["outputs", "gradients", "breakage", "rows", "one gradient", "changes"]
 
 
 @dataclass(slots=True)
@@ -53,7 +53,9 @@ class Trial:
 
     The errors are relative L2 distances from the run that it is compared with, where both are finite.
     `output` names the worst output, and `bulk_error` is its error without its few worst rows.
-    `dtypes` are those of the outputs, by name.
+    `dtypes` are those of the outputs, by name. `row_error` is that of an output's worst row, if it stands out.
+    `gradient_errors` has each gradient that is more than 1% off, and `typical_grad_error` is the median of the others
+    than the worst. `lost_changes` has the weights and buffers that changed by less than half as much, with the share.
     """
 
     failure: Failure | None = None
@@ -64,6 +66,10 @@ class Trial:
     grad_error: float | None = None
     output: str = ""
     dtypes: dict[str, str] = field(default_factory=dict)
+    row_error: float | None = None
+    gradient_errors: dict[str, float] = field(default_factory=dict)
+    typical_grad_error: float | None = None
+    lost_changes: dict[str, float] = field(default_factory=dict)
 
     @property
     def sound(self) -> bool:
@@ -75,6 +81,7 @@ class Culprit:
     """The calls whose rounding did some harm, with the runs `before` and `after` they were kept in float32.
 
     It has no nodes if no few lines are to blame. Calls that cannot be kept in float32 have a `share` of the error.
+    If the harm `is_spread` over many lines, the nodes are those with the largest share.
     """
 
     nodes: tuple[str, ...]
@@ -82,6 +89,26 @@ class Culprit:
     before: Trial
     after: Trial | None
     share: float | None = None
+    is_spread: bool = False
+
+
+@dataclass(slots=True)
+class Unscaled:
+    """In float32, the gradient of `name` is off by `error` under this loss `scale`. The node is where that begins."""
+
+    name: str
+    error: float
+    scale: float
+    node_id: str | None
+
+
+@dataclass(slots=True)
+class WrongFake:
+    """The fake kernel at `site` gives other `dtypes` than the custom op of an eager node did."""
+
+    node_id: str
+    dtypes: tuple[str, ...]
+    site: Site | None
 
 
 @dataclass(slots=True)
@@ -106,7 +133,7 @@ class Diagnosis:
     - `peaks`: by node id, the magnitudes beyond float16's range that the float32 run has there.
     - `differences`: the calls whose dtypes the compiler changes.
     - `backward_setting_helps`: `backward_pass_autocast = "off"` keeps a float32 backward in float32.
-    - `unchecked`: sentences on what could not be run.
+    - `checked`, `unchecked`: sentences on what was compared, and on what could not be run.
     - `miscompilation`: found with the user's own backend.
     - `patches`: by the check and the first node of their finding.
     """
@@ -122,3 +149,6 @@ class Diagnosis:
     unchecked: list[str] = field(default_factory=list)
     patches: dict[str, SourcePatch] = field(default_factory=dict)
     miscompilation: Miscompilation | None = None
+    unscaled: Unscaled | None = None
+    wrong_fakes: list[WrongFake] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)

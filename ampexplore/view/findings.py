@@ -20,20 +20,25 @@ _CODE_STYLE = "margin:4px 0;padding:6px 8px;background:rgba(127,127,127,.12);bor
 
 
 class Findings(list[Finding]):
-    """A list of findings that shows itself as a verdict. `unchecked` says what they do not cover."""
+    """A list of findings that shows itself as a verdict. `checked` and `unchecked` say what they cover."""
 
     def __init__(self, found: Iterable[Finding], recording: Recording) -> None:
         super().__init__(found)
-        self.unchecked = checks.unchecked(recording)
+        self.checked, self.unchecked = checks.checked(recording), checks.unchecked(recording)
         self._recording = recording
 
     def __repr__(self) -> str:
         lines = [verdict(self)]
         for finding in self:
             lines += ["", *finding_lines(self._recording, finding)]
-        if self.unchecked:
-            lines += ["", "Not checked:", *(wording.wrapped(sentence, "  - ", "    ") for sentence in self.unchecked)]
+        for title, sentences in self._coverage():
+            lines += ["", title, *(wording.wrapped(sentence, "  - ", "    ") for sentence in sentences)]
         return "\n".join(lines)
+
+    def _coverage(self) -> list[tuple[str, list[str]]]:
+        """A clean verdict must say of what."""
+        checked = self.checked if all(finding.severity == "note" for finding in self) else []
+        return [(title, said) for title, said in (("Checked:", checked), ("Not checked:", self.unchecked)) if said]
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
@@ -45,9 +50,9 @@ class Findings(list[Finding]):
         if notes:
             title = words.count(len(notes), "note")
             parts.append(f"<details{'' if alarms else ' open'}><summary>{title}</summary>{''.join(notes)}</details>")
-        if self.unchecked:
-            items = "".join(f"<li>{escape(sentence)}</li>" for sentence in self.unchecked)
-            parts.append(f'<div style="opacity:.75;margin-top:8px">Not checked:<ul style="margin:0">{items}</ul></div>')
+        for title, sentences in self._coverage():
+            items = "".join(f"<li>{escape(sentence)}</li>" for sentence in sentences)
+            parts.append(f'<div style="opacity:.75;margin-top:8px">{title}<ul style="margin:0">{items}</ul></div>')
         return f'<div class="{wording.NO_MATH}" style="max-width:60em;line-height:1.45">{"".join(parts)}</div>'
 
 

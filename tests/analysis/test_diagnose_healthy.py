@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from programs import alarms, total
+from steps import full_step
 from torch import nn
 
 import ampexplore as ax
@@ -62,18 +63,23 @@ ENDS = [
 ]
 
 
-def false_alarms(seed):
+def false_alarms(seed, with_optimizer):
     choose = random.Random(seed)
     torch.manual_seed(seed)
     net = nn.Sequential(linear(), *(choose.choice(LAYERS)() for _ in range(choose.randint(1, 4))))
     end, x = choose.choice(ENDS), torch.randn(choose.choice([2, 4]), choose.choice([3, 8]), WIDTH)
     dtype, rules = choose.choice(["float16", "bfloat16"]), choose.choice(["cpu", "cuda"])
     run = ax.capture(Apply(lambda x, net: end(net(x), x), net), (x,), dtype=dtype, rules=rules, loss=total)
+    if with_optimizer:
+        weights = torch.randn_like(run.output, dtype=torch.float32)
+        step = full_step(net, lambda x: (end(net(x), x).float() * weights).mean(), getattr(torch, dtype))
+        run = ax.capture(step, (x,), rules=rules, autocast=False)
     assert run.exception is None
     return alarms(run.diagnose())
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 200))])
-def test_a_random_network_draws_no_alarm(seed):
-    assert false_alarms(seed) == []
+@pytest.mark.parametrize("with_optimizer", [False, True])
+def test_a_random_network_draws_no_alarm(seed, with_optimizer):
+    assert false_alarms(seed, with_optimizer) == []

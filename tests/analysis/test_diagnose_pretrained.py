@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from programs import alarms
+from steps import full_step
 
 import ampexplore as ax
 
@@ -43,6 +44,16 @@ def test_a_healthy_model_draws_no_alarm(pretrained, name, rules):
     print(run._captured.recording.diagnosis.mixed)
     assert run._captured.recording.diagnosis.mixed.grad_error > 0
     assert alarms(found) == []
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_training_step_draws_no_alarm(pretrained, name, dtype):
+    model, batch = model_and_batch(pretrained(name), HEALTHY[name])
+    run = ax.capture(full_step(model, lambda: model(**batch).loss, dtype), rules="cuda", autocast=False)
+    found = run.diagnose()
+    print(run._captured.recording.scaler_steps, found)
+    assert run.exception is None and alarms(found) == []
 
 
 @pytest.mark.parametrize("rules", ["cuda", "cpu"])

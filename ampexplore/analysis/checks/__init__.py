@@ -8,13 +8,24 @@ from weakref import WeakKeyDictionary
 from ...model.evidence import Evidence
 from ...model.finding import Finding
 from ...model.recording import Recording
-from ..words import listing
+from ..words import count, listing
 from .errors import import_hint
 from .facts import Candidate, Facts
 from .peaks import peak_of
-from .weighing import FAMILIES, as_finding, cures, is_healthy, weighed
+from .weighing import FAMILIES, as_finding, cures, is_flawless, is_healthy, weighed
 
-__all__ = ["CHECKS", "candidates", "cures", "findings", "has_overflow", "import_hint", "is_healthy", "unchecked"]
+__all__ = [
+    "CHECKS",
+    "candidates",
+    "checked",
+    "cures",
+    "findings",
+    "has_overflow",
+    "import_hint",
+    "is_flawless",
+    "is_healthy",
+    "unchecked",
+]
 
 CHECKS = tuple(name for family in FAMILIES for name in family.CHECKS)
 # Front ends ask again and again. An entry goes when its recording's evidence does.
@@ -44,6 +55,17 @@ def has_overflow(recording: Recording) -> bool:
     return any(peak_of(facts, facts.by_id[node_id]) for node_id in recording.evidence.specials)
 
 
+def checked(recording: Recording) -> list[str]:
+    """Sentences on what was measured."""
+    stage, evidence = recording.stages["eager"], recording.evidence
+    phases = [name for name in ("forward", "backward", "optimizer") if any(n.call.phase == name for n in stage.nodes)]
+    what = "dtypes" if recording.settings.fake else "dtypes and ranges"
+    said = [f"The {what} of {count(len(stage.nodes), 'op')}, in {listing(phases)}."] if phases else []
+    if evidence.lost_updates is not None and "optimizer" in phases:
+        said.append("Whether each update to a stored half-precision tensor arrives, on a sample of its elements.")
+    return said + (recording.diagnosis.checked if recording.diagnosis else [])
+
+
 def unchecked(recording: Recording) -> list[str]:
     """Sentences on what the findings do not cover."""
     settings, stage, said = recording.settings, recording.stages["eager"], []
@@ -55,6 +77,12 @@ def unchecked(recording: Recording) -> list[str]:
         said.append("Backward: it did not run.")
     elif recording.made_up_loss and settings.dtype == "float16" and not settings.fake:
         said.append("Overflow and underflow of gradients: the loss is made up. Pass loss=.")
+    if (
+        not (stage.failure or settings.fake)
+        and settings.mode == "train"
+        and not any(node.call.phase == "optimizer" for node in stage.nodes)
+    ):
+        said.append("The optimizer's step: none ran.")
     if opaque := [node.call.name for node in stage.nodes if node.kind == "opaque"]:
         said.append(f"The inside of {listing(opaque)}, which cannot be seen.")
     if recording.graph_replays:

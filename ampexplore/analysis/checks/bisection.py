@@ -12,6 +12,7 @@ from ...model.dtypes import HALVES
 from ...model.finding import Harm, Trial
 from ...model.graph import Node
 from ...model.thresholds import THRESHOLDS
+from . import flaws
 from .facts import MATRIX_OPS, Candidate, Facts, base, floats, is_half, makes_choice
 
 # Errors that say that something broke, and not which rounding broke it.
@@ -47,7 +48,9 @@ def harm(facts: Facts, run: Trial) -> Harm | None:
 def agrees(facts: Facts, run: Trial) -> bool:
     """Whether a run is as near to float32 as healthy code is. What `harm` passes over as noise is no agreement."""
     is_noise = (run.grad_error or 0) >= _NOISE and not plainly_summed(facts)
-    return run.finite_outputs and harm(facts, run) is None and not is_noise
+    dtype, before = facts.settings.dtype, facts.diagnosis.mixed or Trial()
+    keeps_flaw = flaws.of(run, dtype) & flaws.of(before, dtype)
+    return run.finite_outputs and harm(facts, run) is None and not is_noise and not keeps_flaw
 
 
 def noise_floors(facts: Facts) -> dict[str, float]:
@@ -63,6 +66,8 @@ def noise_floors(facts: Facts) -> dict[str, float]:
             factor *= (node.outputs[0].max_abs or 0) / (node.inputs[0].max_abs or 1) if node.kind == "op" else 1
             node = earlier
         terms = floats(node.inputs)[-2:]
+        if _is_remainder(facts, node):
+            floors[output.name] = (terms[0].typical or 0) * math.sqrt(output.numel) * factor
         if output.numel > 8 or not terms or not any((value.low or 0) < 0 < (value.high or 0) for value in terms):
             continue
         size = math.prod(value.typical or 0 for value in terms) * factor
@@ -71,6 +76,13 @@ def noise_floors(facts: Facts) -> dict[str, float]:
         elif base(node) in MATRIX_OPS and isinstance(width := terms[0].shape[-1], int):
             floors[output.name] = 2 * size * math.sqrt(width * output.numel)
     return floors
+
+
+def _is_remainder(facts: Facts, node: Node) -> bool:
+    """`x - x.half()` is the very rounding error, and is zero in float32."""
+    if base(node) != "sub" or len(node.inputs) != 2:
+        return False
+    return facts.recording.origin(node.inputs[0]) is facts.recording.origin(node.inputs[1])
 
 
 def plainly_summed(facts: Facts) -> int:
@@ -104,7 +116,7 @@ def search(
         return in_float32(chosen(start, end))
 
     def mends(start: int, end: int) -> bool:
-        return _mends(mixed, trial(start, end), kind)
+        return _mends(mixed, trial(start, end), kind, facts.settings.dtype)
 
     count = len(lines)
     if not lines or not mends(0, count):
@@ -115,9 +127,15 @@ def search(
     return ([] if _is_most_of_the_model(facts, nodes) else nodes), trial(start, end)
 
 
-def _mends(before: Trial, after: Trial, kind: Harm) -> bool:
+def _mends(before: Trial, after: Trial, kind: Harm, dtype: str) -> bool:
     if not after.sound or kind == "breakage":
         return after.sound
+    if kind == "one gradient":
+        off = flaws.off_gradients(before, dtype)
+        name = max(off, key=off.__getitem__)
+        return after.gradient_errors.get(name, 0.0) < min(off[name], 1.0) / 4
+    if kind in ("rows", "changes"):
+        return flaws.size(after, kind, dtype) < min(flaws.size(before, kind, dtype), 1.0) / 4
     old, new = (run.output_error if kind == "outputs" else run.grad_error for run in (before, after))
     return new is not None and new < min(old or 0, 1.0) / 4
 

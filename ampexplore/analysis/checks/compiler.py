@@ -17,16 +17,43 @@ from ...model.thresholds import THRESHOLDS
 from ..accuracy import line_of
 from ..compare.sentences import bisected
 from ..diff import BOTH_AOT_STAGES, Side, compare, stages_needed
-from ..words import percent
+from ..words import listing, percent
 from . import errors
 from .facts import Candidate, Facts
 
-CHECKS = ("compile-fails", "compile-backward-autocast", "compile-dtype-differs", "compile-result-differs")
+CHECKS = (
+    "compile-fails",
+    "compile-backward-autocast",
+    "compile-dtype-differs",
+    "compile-result-differs",
+    "fake-kernel-dtype",
+)
 
 _RANDOM = re.compile(r"\.(rand|bernoulli|normal|uniform|multinomial|poisson|exponential|native_dropout|rrelu)")
 
 
 def check(facts: Facts) -> Iterator[Candidate]:
+    wrong_fakes = list(_wrong_fakes(facts))
+    yield from wrong_fakes or _differences(facts)
+
+
+def _wrong_fakes(facts: Facts) -> Iterator[Candidate]:
+    """Whatever else differs in the compiled code may follow from these."""
+    for wrong in facts.diagnosis.wrong_fakes:
+        node = facts.by_id[wrong.node_id]
+        yield Candidate(
+            "fake-kernel-dtype",
+            "warning",
+            f"For {listing([value.dtype for value in node.inputs])}, the fake kernel of {node.call.name} gives "
+            f"{listing(list(wrong.dtypes))}, and its real kernel {listing([value.dtype for value in node.outputs])}. "
+            "The compiler trusts the fake one, so compiled code can read the result's bytes as the wrong dtype.",
+            "Give the fake result the dtype that the kernel returns:\nreturn x.new_empty(x.shape, dtype=...)",
+            [node],
+            wrong.site,
+        )
+
+
+def _differences(facts: Facts) -> Iterator[Candidate]:
     diagnosis, recording = facts.diagnosis, facts.recording
     compiled, mixed, causes = diagnosis.compiled, diagnosis.mixed or Trial(), diagnosis.differences
     stages = stages_needed(BOTH_AOT_STAGES, facts.settings.mode)

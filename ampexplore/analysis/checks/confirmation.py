@@ -6,6 +6,7 @@ from ...model.dtypes import is_float
 from ...model.finding import SourcePatch, Trial
 from ...model.thresholds import THRESHOLDS
 from ..words import listing, percent
+from . import flaws
 
 _LEAST_FALL = 0.01
 
@@ -18,6 +19,17 @@ def of_change(change: str, before: Trial, after: Trial, dtype: str) -> str:
         compared = {"outputs": _has_floats(after), "gradients": after.grad_error is not None}
         finite = [what for what, was_compared in compared.items() if was_compared]
         return f"With {change}, {f'all {listing(finite)} are finite' if finite else 'the code runs through'}."
+    if (
+        flaws.of(before, dtype)
+        and (before.output_error or 0) < THRESHOLDS[dtype].harmless > (before.grad_error or 0) / 5
+    ):
+        if before.lost_changes:
+            return f"With {change}, the weights and buffers change as they do in float32."
+        if off := flaws.off_gradients(before, dtype):
+            name = max(off, key=off.__getitem__)
+            left = percent(after.gradient_errors[name]) if name in after.gradient_errors else "under 1%"
+            return f"With {change}, the error of the gradient of {name} falls from {percent(off[name])} to {left}."
+        return f"With {change}, no row of the output is far from float32's."
     in_outputs = (after.output_error or 0) * 3 < (before.output_error or 0) > THRESHOLDS[dtype].harmless
     old, new = (run.output_error if in_outputs else run.grad_error for run in (before, after))
     what = "gradients" if not in_outputs else "output" if _has_floats(after) else "integer output"

@@ -147,6 +147,14 @@ class Facts:
     def maker(self, value: Value) -> Node | None:
         return self.by_id[value.producer] if value.producer else None
 
+    def stored(self, value: Value) -> Value | None:
+        """The tensor from outside the run that a value is, or is a view or a later state of."""
+        node = self.maker(value)
+        if node is None or node.id not in self.states:
+            return None if node else value
+        index = next(index for index, output in enumerate(node.outputs) if output is value)
+        return self.stored(node.inputs[index]) if index and in_place(node) else self.states[node.id]
+
     def scalars(self, node: Node) -> dict[str, float]:
         return self.evidence.scalars.get(node.id, {})
 

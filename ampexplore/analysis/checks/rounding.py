@@ -5,14 +5,18 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ...model.dtypes import HALVES
+from ...model.dtypes import HALVES, spacing
 from ...model.finding import Culprit
 from ...model.graph import Node, principal
 from ..words import figure, listing, percent
-from . import errors
+from . import errors, flaws
 from .facts import MATRIX_OPS, Candidate, Facts, base, floats, in_float32, in_place, is_half, makes_choice
 
 CHECKS = ("ruinous-rounding", "upcast-undone")
+
+_RUNNING_SUMS = frozenset(
+    "scatter_add index_add index_put _index_put_impl scatter_reduce embedding_dense_backward".split()
+)
 
 
 def check(facts: Facts) -> Iterator[Candidate]:
@@ -56,11 +60,14 @@ def _undone_upcasts(facts: Facts) -> Iterator[Candidate]:
 def _culprit(facts: Facts) -> Iterator[Candidate]:
     """The lines that `diagnose` has found by running the code with them in float32."""
     culprit = facts.diagnosis.culprit
-    if culprit is None or (culprit.harm == "breakage" and not culprit.nodes):
+    if culprit is None or (culprit.harm not in ("outputs", "gradients", "changes") and not culprit.nodes):
         return
     if any(not key.startswith(CHECKS) for key in facts.diagnosis.patches):
         return  # With the patch for another finding, the run agrees with float32.
-    nodes, harm = [facts.by_id[node_id] for node_id in culprit.nodes], _harm(culprit)
+    nodes, harm = [facts.by_id[node_id] for node_id in culprit.nodes], _harm(culprit, facts.settings.dtype)
+    if culprit.is_spread and nodes:
+        yield _spread(facts, culprit, nodes, harm)
+        return
     if not nodes:
         message = f"{harm[0].upper()}{harm[1:]}, and no few lines are to blame."
         yield Candidate(
@@ -70,9 +77,11 @@ def _culprit(facts: Facts) -> Iterator[Candidate]:
     line = [node for node in nodes if node.call.site == nodes[0].call.site and is_half(node)] or nodes
     first = principal([node for node in line if node.call is line[0].call])
     check, how = "ruinous-rounding", _why_it_matters(facts, first, nodes)
+    if culprit.harm in ("gradients", "one gradient"):
+        derivatives = (node for node in facts.nodes if node.forward_id in culprit.nodes and is_half(node))
+        how = next((_coarseness(facts, node) for node in derivatives if base(node) in _RUNNING_SUMS), how)
     fix = f"Convert the operands of this line first:\n{errors.upcast_code(facts)}"
-    if culprit.share:
-        how += f" It has {percent(culprit.share)} of that error."
+    share = f" This line has {percent(culprit.share)} of that error." if culprit.share else ""
     if in_place(first) and facts.states.get(first.id):
         fix = "Store the tensor that this line writes in float32."
     if product := next((node for node in line if node.listed and node.kind == "op"), None):
@@ -88,16 +97,42 @@ def _culprit(facts: Facts) -> Iterator[Candidate]:
         fix += f"\n# Stay in float32 through {listing(others)}."
     yield Candidate(
         check,
-        "error",
-        f"This line rounds to {line[0].outputs[0].dtype}, and {harm}.{how}",
+        "warning" if culprit.harm in ("rows", "one gradient") else "error",
+        f"{(how or _coarseness(facts, first)).strip()} So {harm}.{share}",
         fix,
         [first, *(node for node in nodes if node is not first)],
         covers={facts.failure_id, *(node.id for node in facts.nodes)} if culprit.harm == "breakage" else set(),
     )
 
 
-def _harm(culprit: Culprit) -> str:
+def _spread(facts: Facts, culprit: Culprit, nodes: list[Node], harm: str) -> Candidate:
+    """Deep networks that are healthy can be some percent off, but not by a quarter."""
+    return Candidate(
+        "ruinous-rounding",
+        "warning" if (culprit.before.bulk_error or culprit.before.output_error or 0) > 0.25 else "note",
+        f"{harm[0].upper()}{harm[1:]}, and no few lines are to blame. This one has the largest share of that error, "
+        f"{percent(culprit.share or 0)}. {_coarseness(facts, principal(nodes))}",
+        "accuracy() shares the error out, and repair() searches for the calls to keep in float32.",
+        [principal(nodes)],
+    )
+
+
+def _coarseness(facts: Facts, node: Node) -> str:
+    halves = [value for value in (*node.outputs, *node.inputs) if value.dtype in HALVES]
+    if not halves or not (size := halves[0].max_abs):
+        return f"{facts.at(node)} gives {halves[0].dtype if halves else 'half precision'}, which loses digits."
+    dtype = halves[0].dtype
+    what = "adds its terms one by one, into totals" if base(node) in _RUNNING_SUMS else "gives values"
+    return (
+        f"{facts.at(node)} {what} of up to {figure(size)}, where {dtype} numbers are {figure(spacing(size, dtype))} "
+        "apart, and smaller differences are lost."
+    )
+
+
+def _harm(culprit: Culprit, dtype: str) -> str:
     run = culprit.before
+    if culprit.harm in ("rows", "one gradient", "changes"):
+        return flaws.described(run, culprit.harm, dtype)
     if culprit.harm == "breakage":
         return f"the run {'fails' if run.failure else 'gives inf or NaN'} where float32 does not"
     if culprit.harm == "gradients":

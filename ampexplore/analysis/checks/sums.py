@@ -1,29 +1,27 @@
-"""Sums and updates whose terms are too small for the half-precision number that they are added to."""
+"""Sums whose terms are too small for the half-precision number that they are added to."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from ...model.dtypes import spacing
 from ...model.graph import GRADIENT_STORE, Node, Value
-from ..words import figure, listing
-from .facts import Candidate, Facts, base, in_float32, in_place, is_half
+from ..words import figure, percent
+from . import flaws
+from .facts import Candidate, CandidateFix, Facts, base, in_float32, in_place, is_half
 
-CHECKS = ("accumulation-stalls", "update-rounds-away")
+CHECKS = ("accumulation-stalls",)
 
 _ADDERS = frozenset("add sub lerp addcmul addcdiv".split())
 _LEAST_TERMS = 8
+_LONG = 32
+_CACHE_OFF = (
+    "The uses of one cached weight share a half-precision gradient. Turn the cache off:\n"
+    "torch.autocast(..., cache_enabled=False)"
+)
 
 
-def check(facts: Facts) -> Iterator[Candidate]:
-    updates = list(_stalled_updates(facts))
-    covered = {node_id for update in updates for node_id in update.covers}
-    yield from updates
-    yield from (candidate for candidate in _stalled_sums(facts) if candidate.nodes[0].id not in covered)
-
-
-def _terms(facts: Facts, node: Node) -> Iterator[tuple[Value, float]]:
+def terms(facts: Facts, node: Node) -> Iterator[tuple[Value, float]]:
     """For each result of an addition, the total that it adds to and the usual size of what is added."""
     count, name, scalars = len(node.outputs), base(node), facts.scalars(node)
     for index in range(count):
@@ -41,27 +39,27 @@ def _terms(facts: Facts, node: Node) -> Iterator[tuple[Value, float]]:
             yield total, term * abs(scalars.get("value", 1))
 
 
-def _is_lost(node: Node, total: Value, term: float) -> bool:
+def is_lost(node: Node, total: Value, term: float) -> bool:
     return term <= spacing(total.typical or 0, node.outputs[0].dtype) / 2
 
 
-def _adders(facts: Facts) -> Iterator[Node]:
+def adders(facts: Facts) -> Iterator[Node]:
     return (node for node in facts.nodes if is_half(node) and node.inputs and base(node) in _ADDERS)
 
 
-def _stalled_sums(facts: Facts) -> Iterator[Candidate]:
+def check(facts: Facts) -> Iterator[Candidate]:
     """Terms may rightly be too small to count, as a series' last are. Together they must amount to something."""
     chain_of: dict[str, list[tuple[Node, float]]] = {}
     chains = []
-    for node in _adders(facts):
-        for total, term in _terms(facts, node) if len(node.outputs) == 1 else ():
+    for node in adders(facts):
+        for total, term in terms(facts, node) if len(node.outputs) == 1 else ():
             earlier = next((v for v in node.inputs[:2] if v.producer in chain_of), None)
             if earlier is not None and earlier is not total and base(node) == "add":
                 total, term = earlier, total.typical or 0
             chain = chain_of.pop(earlier.producer or "") if earlier else []
             if not chain:
                 chains.append(chain)
-            chain.append((node, term if _is_lost(node, total, term) else 0.0))
+            chain.append((node, term if is_lost(node, total, term) else 0.0))
             chain_of[node.id] = chain
     for chain in chains:
         stalled, result = [node for node, lost in chain if lost], chain[-1][0].outputs[0]
@@ -76,59 +74,43 @@ def _stalled_sums(facts: Facts) -> Iterator[Candidate]:
                 f"{'Autograd sums a gradient' if by_engine else 'A sum is kept'} in {result.dtype}, whose numbers are "
                 f"{figure(spacing(total_size, result.dtype))} apart at {figure(total_size)}: {len(stalled):,} of its "
                 f"{len(chain):,} terms are too small to change it.",
-                "The uses of one cached weight share a half-precision gradient. Turn the cache off:\n"
-                "torch.autocast(..., cache_enabled=False)"
-                if by_engine
-                else "Keep the total in float32:\ntotal = total + term.float()",
+                _CACHE_OFF if by_engine else "Keep the total in float32:\ntotal = total + term.float()",
                 stalled,
                 covers={i for other, _ in chain for i in (other.id, *other.reads)},
-                to_try=None if by_engine else in_float32(other for other, _ in chain),
+                to_try=None if by_engine else _widened(facts, [other for other, _ in chain]),
                 if_harmed="error",
                 if_unharmed=None if facts.states.get(node.id) or by_engine else "note",
             )
+        elif len(chain) >= _LONG:
+            yield from _drifting(facts, [node for node, _ in chain])
 
 
-def _stalled_updates(facts: Facts) -> Iterator[Candidate]:
-    """Weights and running averages that are stored in half precision, and changed by less than it can show."""
-    by_line: dict[object, list[tuple[Node, Value, float]]] = defaultdict(list)
-    for node in _adders(facts):
-        stored = _updated_state(facts, node)
-        if stored and node.call.name != GRADIENT_STORE and (node.call.phase != "optimizer" or _is_weight(node, stored)):
-            for total, term in _terms(facts, node):
-                if term and total.typical:
-                    by_line[node.call.site].append((node, total, term))
-    for updates in by_line.values():
-        stalled = [update for update in updates if _is_lost(*update)]
-        if 2 * sum(total.numel or 0 for _, total, _ in stalled) > sum(total.numel or 0 for _, total, _ in updates):
-            node, total, term = max(stalled, key=lambda update: update[1].numel or 0)
-            names = [(_updated_state(facts, n) or value).name or "a stored tensor" for n, value, _ in stalled]
-            yield Candidate(
-                "update-rounds-away",
-                "warning",
-                f"The update to {listing(names)} is near {figure(term)}, and {total.dtype} numbers are "
-                f"{figure(spacing(total.typical or 0, node.outputs[0].dtype))} apart at {figure(total.typical or 0)}: "
-                "most elements do not move.",
-                "Store what is updated in small steps in float32. Autocast makes half-precision copies where "
-                "they are needed.",
-                list(dict.fromkeys([node, *(other for other, _, _ in stalled)])),
-                covers={i for other, _, _ in updates for i in (other.id, *other.reads)},
-                if_harmed="error",
-            )
+def _widened(facts: Facts, chain: list[Node]) -> CandidateFix:
+    """A total that is written in place has the dtype of the call that made it."""
+    maker = facts.maker(chain[0].inputs[0]) if in_place(chain[0]) else None
+    return in_float32([*chain, *filter(None, [maker])])
 
 
-def _updated_state(facts: Facts, node: Node) -> Value | None:
-    """The tensor from outside that an addition updates: in place, by a copy, or as a moving average."""
-    if node.id in facts.states or node.call.phase == "backward":
-        return facts.states.get(node.id)
-    for reader in facts.readers(node):
-        if reader.short_op == "copy_" and reader.id in facts.states:
-            return facts.states[reader.id]
-    decay = facts.maker(node.inputs[0])
-    if decay and base(decay) == "mul" and 0.9 < facts.scalars(decay).get("other", 0) < 1:
-        old = decay.inputs[0]
-        return facts.states.get(old.producer) if old.producer else old
-    return None
-
-
-def _is_weight(node: Node, stored: Value) -> bool:
-    return in_place(node) and stored.role == "parameter"
+def _drifting(facts: Facts, chain: list[Node]) -> Iterator[Candidate]:
+    """A long sum whose terms all count, and whose roundings have spoilt one gradient."""
+    mixed, last, dtype = facts.diagnosis.mixed, chain[-1], facts.settings.dtype
+    off = flaws.off_gradients(mixed, dtype) if mixed and last.call.phase == "backward" else {}
+    onward = (last, *facts.downstream(last, lambda node: node.kind != "op")) if off else ()
+    names = [node.outputs[0].name.removesuffix(".grad") for node in onward if node.call.name == GRADIENT_STORE]
+    if mixed and (name := next((name for name in names if name in off), None)):
+        by_engine = not last.call.group
+        fix = "Keep the total in float32, and convert it at the end:\ntotal = torch.zeros_like(w, dtype=torch.float32)"
+        if by_engine:
+            is_cached = any(node.reused for node in facts.nodes) and last.call.name != GRADIENT_STORE
+            fix = _CACHE_OFF if is_cached else "Store the weight in float32, so that its gradient is summed in float32."
+        yield Candidate(
+            "accumulation-stalls",
+            "warning",
+            f"A gradient is summed in {last.outputs[0].dtype}, and rounded after each of {len(chain):,} terms. That of "
+            f"{name} ends {percent(off[name])} away from float32's, where the others are "
+            f"{percent(mixed.typical_grad_error or 0)} away.",
+            fix,
+            [last],
+            covers={node.id for node in chain},
+            to_try=None if by_engine else _widened(facts, chain),
+        )

@@ -1,4 +1,4 @@
-"""Memory traffic that buys nothing: promotions and repeated casts. Notes only, ranked by bytes."""
+"""Memory traffic that buys nothing: promotions, and casts that repeat or cancel. Notes only, ranked by bytes."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ...model.dtypes import HALVES, bits
-from ...model.graph import WEIGHT_ROLES, Node, Site
+from ...model.graph import GRADIENT_STORE, WEIGHT_ROLES, Node, Site
 from ..casts import label
 from ..words import size
 from .facts import Candidate, Facts, floats, is_half
 
-CHECKS = ("promotion", "repeated-cast")
+CHECKS = ("promotion", "repeated-cast", "round-trip-cast")
 
 _MOST = 3
 _LEAST_BYTES = 64
@@ -22,7 +22,7 @@ def check(facts: Facts) -> Iterator[Candidate]:
     forward = [n for n in facts.nodes if n.call.phase == "forward" and n.kind in ("op", "cast") and n.outputs]
     forward = [node for node in forward if not node.may_differ]
     least = max(_LEAST_BYTES, _LEAST_SHARE * sum(map(_bytes, forward)))
-    for candidates in (_promotions(facts, forward), _repeated_casts(facts, forward)):
+    for candidates in (_promotions(facts, forward), _repeated_casts(facts, forward), _round_trips(facts, forward)):
         yield from sorted(
             (candidate for candidate in candidates if candidate.weight > least), key=lambda candidate: -candidate.weight
         )[:_MOST]
@@ -96,7 +96,7 @@ def _repeated_casts(facts: Facts, forward: list[Node]) -> Iterator[Candidate]:
         why = " Autocast caches the casts only of leaves that require grad, and none in inference mode."
         fix = f"Convert it once, before its uses:\nx = x.to(torch.{dtype})"
         if origin.role in WEIGHT_ROLES and cast.reason == "autocast":
-            fix = f"Store weights that are not being trained in {dtype}:\nmodule.to(torch.{dtype})"
+            fix = _for_weights(facts, origin.name, dtype)
         yield Candidate(
             "repeated-cast",
             "note",
@@ -105,4 +105,35 @@ def _repeated_casts(facts: Facts, forward: list[Node]) -> Iterator[Candidate]:
             fix,
             [cast, *(node for nodes in groups for node in nodes if node is not cast)],
             weight=extra,
+        )
+
+
+def _for_weights(facts: Facts, name: str, dtype: str) -> str:
+    """Weights that train must stay float32: their updates would round away, and a GradScaler refuses float16."""
+    stores = [node for node in facts.nodes if node.call.name == GRADIENT_STORE and node.outputs]
+    if any(node.outputs[0].name == f"{name}.grad" for node in stores):
+        return (
+            f"It trains, so keep it in float32. Convert it once for all these uses:\nweight = weight.to(torch.{dtype})"
+        )
+    condition = "It gets no gradient here. If it is never trained" if stores else "If this model is never trained"
+    return f"{condition}, store it in {dtype}:\nmodule.to(torch.{dtype})"
+
+
+def _round_trips(facts: Facts, forward: list[Node]) -> Iterator[Candidate]:
+    """The code converts to float32 and back, with nothing but views in between."""
+    by_line: dict[Site | None, list[Node]] = defaultdict(list)
+    for node in forward:
+        if node.reason == "explicit" and node.inputs[-1].dtype in HALVES and node.outputs[0].dtype == "float32":
+            readers = [r for r in facts.downstream(node, lambda other: other.kind == "view") if r.kind != "view"]
+            if readers and all(r.reason == "explicit" and r.outputs[0].dtype == node.inputs[-1].dtype for r in readers):
+                by_line[node.call.site] += [node, *readers]
+    for nodes in by_line.values():
+        yield Candidate(
+            "round-trip-cast",
+            "note",
+            f"{facts.at(nodes[0])} converts to float32, and {facts.at(nodes[1])} converts back before anything is "
+            f"computed. That changes no value, and writes {size(sum(map(_bytes, nodes)))}.",
+            "Remove both conversions, or put the work that needs float32 between them.",
+            nodes,
+            weight=sum(map(_bytes, nodes)),
         )

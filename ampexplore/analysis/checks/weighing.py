@@ -12,29 +12,42 @@ from ...model.thresholds import THRESHOLDS
 from ..words import listing
 from . import (
     bisection,
+    choices,
     compiler,
     confirmation,
     errors,
+    flaws,
     functions,
+    headroom,
     nonfinite,
     positions,
     rounding,
+    scaling,
     state,
     step,
     sums,
     tf32,
     underflow,
+    updates,
     waste,
 )
 from .facts import Candidate, CandidateFix, Facts
 
 # A candidate can be the consequence only of one that comes before it here.
-FAMILIES = (functions, state, step, nonfinite, underflow, positions, sums, rounding, errors, compiler, waste)
+FAMILIES = (
+    *(functions, state, step, scaling, nonfinite, underflow, positions, updates, sums, choices, rounding),
+    *(errors, compiler, headroom, waste),
+)
 
 
 def is_healthy(run: Trial, dtype: str) -> bool:
     harmless = THRESHOLDS[dtype].harmless
     return run.sound and (run.output_error or 0) < harmless and (run.grad_error or 0) < 5 * harmless
+
+
+def is_flawless(run: Trial, dtype: str) -> bool:
+    """Healthy as a whole, and in each row, gradient and change of state."""
+    return is_healthy(run, dtype) and not flaws.of(run, dtype)
 
 
 def cures(before: Trial, after: Trial, dtype: str) -> bool:
@@ -43,6 +56,8 @@ def cures(before: Trial, after: Trial, dtype: str) -> bool:
         return False
     if not before.sound:
         return (after.output_error or 0) < 0.25
+    if (flawed := flaws.of(before, dtype)) and is_healthy(before, dtype):
+        return flawed.isdisjoint(flaws.of(after, dtype))
     pairs = ((before.output_error, after.output_error, 1), (before.grad_error, after.grad_error, 5))
     return any(
         old and new is not None and old > 2 * slack * THRESHOLDS[dtype].harmless and new < old / 3
@@ -107,8 +122,12 @@ def _judge(facts: Facts, candidate: Candidate) -> None:
         candidate.severity = candidate.if_harmed or candidate.severity
         if mixed.failure:
             candidate.covers.add(facts.failure_id)
-    elif candidate.if_unharmed and mixed.output_error is not None and is_healthy(mixed, dtype):
+    elif (
+        candidate.if_unharmed and mixed.output_error is not None and is_healthy(mixed, dtype) and not mixed.lost_changes
+    ):
         candidate.severity = candidate.if_unharmed
+    if mixed.lost_changes and candidate.check == "overflow" and candidate.if_harmed == candidate.severity == "error":
+        candidate.message += f" So {flaws.described(mixed, 'changes', dtype)}."
     if mixed.failure and diagnosis.compiled and not diagnosis.compiled.failure and _stops(facts, candidate):
         candidate.message += " Compiled, the code runs through, which hides the fault."
     is_born_here = (

@@ -22,8 +22,8 @@ from .sequence import Sequence
 
 _OPTIMIZER_FILES = ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py", "distributed/fsdp/sharded_grad_scaler.py")
 _SCALER_FORWARD = ("scale", "_lazy_init_scale_growth_tracker", "apply_scale")
-# By the first word of a function's name. A scaler's step unscales, and checks for inf, before the optimizer's own.
-_ROUTINES = {"unscale": "unscale", "step": "unscale", "clip": "clip", "update": "update", "zero": "zero_grad"}
+# By the first word of a function's name.
+_ROUTINES = {"unscale": "unscale", "clip": "clip", "update": "update", "zero": "zero_grad"}
 _ROLES: dict[str, str] = {}
 _current_autograd_node = C._current_autograd_node
 
@@ -225,11 +225,13 @@ def _role_of(file: str) -> str:
 
 
 def _routine(frame: FrameType | None) -> str:
-    """By the innermost of torch's functions that has a name in `_ROUTINES`."""
+    """By the innermost of torch's functions that is in `_ROUTINES`. A scaler's step counts as its optimizer's."""
     for outer in frames.outward(frame):
         code = outer.f_code
         if is_optimizer_code(code) and (found := _ROUTINES.get(code.co_name.strip("_").partition("_")[0])):
             return found
+        if is_optimizer_code(code) and code.co_name == "step" and "optimizer" in outer.f_locals:
+            return f"{type(outer.f_locals['optimizer']).__name__}.step"
     return ""
 
 

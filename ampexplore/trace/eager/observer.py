@@ -25,6 +25,7 @@ from .arguments import keep_beside
 from .calls import is_optimizer_code
 from .collectors.autocast import AutocastCollector
 from .collectors.base import Collector
+from .collectors.choices import ChoiceCollector
 from .collectors.cuda_kernels import CudaKernelsCollector
 from .collectors.distributed import DistributedCollector
 from .collectors.events import EventCollector
@@ -33,6 +34,7 @@ from .collectors.numbers import NumberCollector
 from .collectors.saved import SavedCollector
 from .collectors.scaler import ScalerCollector
 from .collectors.steps import StepCollector
+from .collectors.updates import UpdateCollector
 from .function_mode import CallMode
 from .module_hooks import hook_compiled, hook_modules, hook_thread_pools
 from .naming import name_everything
@@ -42,6 +44,7 @@ from .recorder import Recorder
 
 COLLECTORS = (
     AutocastCollector,
+    ChoiceCollector,
     CudaKernelsCollector,
     DistributedCollector,
     EventCollector,
@@ -50,6 +53,7 @@ COLLECTORS = (
     SavedCollector,
     ScalerCollector,
     StepCollector,
+    UpdateCollector,
 )
 
 

@@ -88,6 +88,8 @@ class Recorder(TransparentDispatchMode):
         outputs: list[Value] = []
         written = tensors_at(op.writes, args, kwargs) if op.writes else _NONE
         view = self._odd_operands(op, tensors, written) if written or values.has_blanks_or_rewritten_views else None
+        for collector in self.collectors if written else ():
+            collector.before_write(len(self._entries), op, args, kwargs)
         if op.asserts:
             values.ranges.send(tensors[0].device)
         try:

@@ -12,8 +12,9 @@ from torch._functorch import config as aot_config
 from ... import progress
 from ...analysis import checks
 from ...analysis.accuracy import line_of
-from ...analysis.checks import bisection, compiler, errors
+from ...analysis.checks import bisection, compiler, errors, flaws, scaling, updates
 from ...analysis.checks.facts import CandidateFix, Facts
+from ...analysis.words import count, listing
 from ...errors import DoesNotRepeat
 from ...model.accuracy import CallSite
 from ...model.diff import Difference
@@ -23,6 +24,7 @@ from ...model.recording import Recording, stages_of
 from .. import stages
 from ..compiled.assembly import Assembly
 from ..compiled.backend import compile_and_run
+from ..compiled.fake_kernels import wrong_fakes
 from ..eager.peaks import measure_peaks
 from ..internals import decorators, frames
 from ..program.program import Program
@@ -32,6 +34,7 @@ from .comparison import Comparison, with_fair_scale
 from .judge import trial_of
 from .measure import measure
 from .miscompilation import CompiledRuns
+from .scaling import unscaled_gradient
 
 _MOST_TRIALS = 3
 
@@ -50,6 +53,7 @@ def diagnose(
             examination.add_hidden_overflows()
             examination.try_fixes()
             examination.find_culprit()
+            examination.diagnosis.unscaled = unscaled_gradient(examination.runs, Facts(recording))
             diagnosis, mixed = examination.diagnosis, examination.mixed
         if recording.uses_compile if compiled is None else compiled:
             compare_compiled(program, recording, mixed, diagnosis, report)
@@ -69,12 +73,23 @@ class Examination:
         self.mixed, self.reference = self.runs.mixed, self.runs.reference
         self.runs.check_repeats(self.reference, self.mixed)
         self.runs.keep(self.reference, self.mixed)
+        judged = updates.judged_changes(self._facts) if self.reference.changes else set()
+        changes = {name: change for name, change in self.reference.changes.items() if name in judged}
+        self.reference = self.runs.reference = replace(self.reference, changes=changes)
         mixed, float32 = (trial_of(run, self.reference, self.floors) for run in (self.mixed, self.reference))
-        self.diagnosis = Diagnosis(mixed, float32)
+        self.diagnosis = Diagnosis(mixed, float32, checked=self._compared() if mixed.sound and float32.sound else [])
         if float32.failure and not mixed.failure:
             self.diagnosis.unchecked.append(f"Accuracy: in float32 the code raises {float32.failure.kind}.")
         elif not (mixed.failure or self.reference.outputs or self.reference.gradients):
             self.diagnosis.unchecked.append("Accuracy: the code returns no tensor or number to compare.")
+
+    def _compared(self) -> list[str]:
+        reference = self.reference
+        parts = [(reference.outputs, "output", ""), (reference.gradients, "gradient", "")]
+        parts.append((reference.changes, "stored tensor", "the change of "))
+        said = [f"{what}{count(len(found), noun)}" for found, noun, what in parts if found]
+        checked = [f"Against the same step in float32, each by itself: {listing(said)}."] if said else []
+        return checked + ["Whether the gradients follow the loss scale."] * bool(scaling.scale_in_doubt(self._facts))
 
     def add_hidden_overflows(self) -> None:
         """A first overflow hides the later ones. The float32 run shows them all."""
@@ -87,7 +102,7 @@ class Examination:
     def try_fixes(self) -> None:
         """A fix counts as confirmed only if the code has run with it."""
         mixed = self.diagnosis.mixed
-        if mixed is None or checks.is_healthy(mixed, self._recording.settings.dtype):
+        if mixed is None or checks.is_flawless(mixed, self._recording.settings.dtype):
             return
         candidates = checks.candidates(replace(self._recording, diagnosis=self.diagnosis))
         in_doubt = not any(map(bisection.explains, candidates))
@@ -111,12 +126,14 @@ class Examination:
         if any(map(bisection.explains, candidates)):
             return
         runs, harm = self.runs, bisection.harm(self._facts, mixed)
-        if harm == "gradients" and (count := bisection.plainly_summed(self._facts)):
+        if harm == "gradients" and (elements := bisection.plainly_summed(self._facts)):
             # After a softmax or a norm, a plain sum has no gradient, only noise.
-            program = replace(runs.program.variant(loss_scale=float(count)), loss=None)
+            program = replace(runs.program.variant(loss_scale=float(elements)), loss=None)
             runs = Comparison(program, self._recording, runs.announce)
             mixed = trial_of(runs.mixed, runs.reference, self.floors)
             harm = bisection.harm(self._facts, mixed)
+        if harm is None and not any(candidate.severity != "note" for candidate in candidates):
+            harm = flaws.harm(self._facts, mixed)
         if harm is None:
             return
 
@@ -127,12 +144,13 @@ class Examination:
 
         nodes, trial = bisection.search(self._facts, mixed, harm, in_float32)
         culprit = self.diagnosis.culprit = Culprit(tuple(node.id for node in nodes), harm, mixed, trial)
-        if harm == "outputs" and trial is None:
+        if harm == "outputs" and not nodes:
             # A write into a half-precision tensor from outside cannot be tried in float32.
             sites = measure(self.program, self._recording, is_checked=True).sites
             top = max(sites, key=lambda s: abs(s.share or 0), default=None)
-            if top and (share := abs(top.share or 0)) > 0.5:
-                culprit.nodes, culprit.share = top.nodes, min(share, 1.0)
+            if top and (share := abs(top.share or 0)):
+                culprit.nodes, culprit.share, culprit.after = top.nodes, min(share, 1.0), None
+                culprit.is_spread = share <= 0.5 or trial is not None
 
     def _with(self, fix: CandidateFix) -> Rerun:
         runs, doing = self.runs, f"trying {fix.described(self._facts)}"
@@ -155,7 +173,7 @@ def compare_compiled(
 ) -> None:
     """Compile what the user compiles, since AOT's backward depends on where that begins; else the whole."""
     fn, program = program.fn, with_fair_scale(program, recording)
-    runs = Comparison(program, recording, report)
+    runs, diagnosis.wrong_fakes = Comparison(program, recording, report), wrong_fakes(recording)
     if recording.uses_compile and not program.was_compiled:
         # torch.compile unwraps what it is given, so the barrier must lie one call deeper.
         uncompiled = torch.compiler.disable(lambda *args, **kwargs: fn(*args, **kwargs))
@@ -198,6 +216,7 @@ def _run_backend(runs: Comparison, eager: Rerun, diagnosis: Diagnosis) -> None:
     else:
         trial.output_error = trial.grad_error = None  # Rounding explains them, or other random numbers.
     diagnosis.compiled = trial
+    diagnosis.checked.append("The results of the code as your backend compiles it, against the eager ones.")
 
 
 def _compiled(

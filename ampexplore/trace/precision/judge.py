@@ -1,6 +1,7 @@
 """Judges a run against its reference: by the worst output for a diagnosis, and by all together for a repair."""
 
 import math
+import statistics
 
 import torch
 
@@ -10,9 +11,11 @@ from ...model.graph import Failure
 from ...model.repair import Errors
 from ..internals import frames
 from ..replay.rerun import Rerun
-from ..stats.distance import distance, is_finite, plain, relative_error, total_norm, without_masks
+from ..stats.distance import Distance, distance, is_finite, plain, relative_error, total_norm, without_masks
 
 _NEGLIGIBLE = 0.01
+_LEAST_OF_TYPICAL = 0.05
+_LEAST_ROWS = 8
 
 
 def trial_of(run: Rerun, reference: Rerun, floors: dict[str, float]) -> Trial:
@@ -29,9 +32,62 @@ def trial_of(run: Rerun, reference: Rerun, floors: dict[str, float]) -> Trial:
         trial.output, trial.output_error = max(found.items(), key=lambda item: item[1])
         if _NEGLIGIBLE < trial.output_error < math.inf:
             trial.bulk_error = _bulk_error(run.outputs[trial.output], reference.outputs[trial.output])
+        rows = (_row_error(run.outputs[name], reference.outputs[name]) for name in shared if name not in floors)
+        trial.row_error = max(filter(None, rows), default=None)
     if reference.gradients and trial.finite_gradients and not reference.exception:
-        trial.grad_error = relative_error(run.gradients, reference.gradients)
+        distances, total = _gradient_distances(run, reference), Distance()
+        for one in distances.values():
+            total += one
+        errors = _each_relative(distances, reference)
+        trial.grad_error, trial.gradient_errors = total.relative, {n: e for n, e in errors.items() if e > _NEGLIGIBLE}
+        trial.typical_grad_error = statistics.median(sorted(errors.values())[:-1] or errors.values())
+    trial.lost_changes = _lost_changes(run, reference)
     return trial
+
+
+def gradient_errors(run: Rerun, reference: Rerun) -> dict[str, float]:
+    return _each_relative(_gradient_distances(run, reference), reference)
+
+
+def _gradient_distances(run: Rerun, reference: Rerun) -> dict[str, Distance]:
+    """A missing one counts as zeros."""
+    mine = run.gradients
+    return {n: distance(mine[n] if n in mine else torch.zeros_like(t), t) for n, t in reference.gradients.items()}
+
+
+def _each_relative(distances: dict[str, Distance], reference: Rerun) -> dict[str, float]:
+    """A gradient that is far below the others may be nothing but noise, as that of a key's bias is."""
+    counts = {name: max(tensor.numel(), 1) for name, tensor in reference.gradients.items()}
+    least = _LEAST_OF_TYPICAL**2 * statistics.median_high(
+        [one.reference / counts[n] for n, one in distances.items()] or [0]
+    )
+    return {n: Distance(one.difference, max(one.reference, least * counts[n])).relative for n, one in distances.items()}
+
+
+def _lost_changes(run: Rerun, reference: Rerun) -> dict[str, float]:
+    """By size alone: an optimizer such as Adam takes a full step in any direction that noise gives it."""
+    sizes = {name: float(change.square().mean().sqrt()) for name, change in reference.changes.items()}
+    sizes = {name: size for name, size in sizes.items() if math.isfinite(size)}
+    trained = [size for name, size in sizes.items() if name in reference.gradients]
+    least, lost = _LEAST_OF_TYPICAL * statistics.median(trained or [0]), {}
+    for name, size in sizes.items():
+        mine = float(run.changes[name].square().mean().sqrt()) if name in run.changes else 0.0
+        if mine < size / 2 and (size > least or name not in reference.gradients):
+            lost[name] = 1 - mine / size
+    return lost
+
+
+def _row_error(value: torch.Tensor, reference: torch.Tensor) -> float | None:
+    """Of the worst row, if that is ten times the median. Small rows are judged against the size of a usual one."""
+    if not reference.is_floating_point() or value.shape != reference.shape or reference.dim() == 0:
+        return None
+    difference, wanted = without_masks(plain(value), plain(reference))
+    width = wanted.shape[-1] if wanted.dim() > 1 else 1
+    if wanted.numel() < _LEAST_ROWS * max(width, 1):
+        return None
+    apart, sizes = (torch.linalg.vector_norm(t.reshape(-1, width), dim=1) for t in (difference, wanted))
+    errors = (apart / sizes.clamp(min=max(float(sizes.median()), float(sizes.mean()) / 2))).nan_to_num(0, 0)
+    return worst if (worst := float(errors.max())) > 10 * float(errors.median()) else None
 
 
 def errors_of(run: Rerun, reference: Rerun) -> Errors:

@@ -134,7 +134,10 @@ class Names:
             module
             for key, (module, parts) in members.items()
             if module is self._main
-            or (key not in inner and (parts & ran or any(id(p) in read for p in module.parameters())))
+            or (
+                key not in inner
+                and (parts & ran or any(id(t) in read for t in (*module.parameters(), *module.buffers())))
+            )
         ]
         weighty = [root for root in roots if next(root.parameters(), None) is not None]
         main = self._main or next((group[0] for group in (weighty, roots) if len(group) == 1), None)
@@ -147,6 +150,9 @@ class Names:
 
     def path(self, module: nn.Module) -> str | None:
         return self._paths.get(module)
+
+    def named_modules(self) -> list[tuple[nn.Module, str]]:
+        return self._paths.items()
 
     def paths_by_id(self) -> dict[int, str]:
         return {id(module): path for module, path in self._paths.items()}

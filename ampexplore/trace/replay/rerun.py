@@ -23,6 +23,7 @@ from ..program.outputs import outputs_in as outputs_in
 from ..program.program import Program
 from ..program.run import Run
 from ..stats.distance import at_least_float32
+from .changes import Changes
 from .interceptor import Interceptor
 from .plan import Plan
 from .rng import RngReplay, is_random
@@ -36,6 +37,7 @@ class Rerun:
     - `outputs`: the tensors and Python floats that it returned, as tensors, by their place.
     - `gradients`: by the name of their parameter or input, as backward left them, in at least
       float32 and with the capture's loss scale divided out.
+    - `changes`: by name, of a sample of each weight and buffer that it changed.
     - `phase`: where `exception` was raised. `ran_own_backward`: the code called backward itself.
     - `leak`: the first operator that computed in half precision. A float32 run has one only where no mode reaches.
     - `is_rerun`: False where the capture's own results stand in for a run.
@@ -48,6 +50,7 @@ class Rerun:
     ran_own_backward: bool = False
     leak: str | None = None
     is_rerun: bool = False
+    changes: dict[str, torch.Tensor] = field(default_factory=dict)
     draws: RngReplay = field(default_factory=lambda: RngReplay([]))
 
 
@@ -69,12 +72,14 @@ def rerun(
     result = Rerun(is_rerun=True, draws=RngReplay(recording.stages["eager"].nodes))
     interceptor = Interceptor(plan, watcher) if plan else None
     with program.isolated() as isolation, torch.compiler.set_stance("force_eager"), CleanUp() as stack:
-        run = Run(program, *isolation)
+        run, changes = Run(program, *isolation), Changes(program.names)
         observer = _Observer(run, result, interceptor, backward)
         compiling_for_torch(stack, interceptor.absent if interceptor else nullcontext)
         if interceptor:
             interceptor.hook(stack)
         outcome = run.step(program.fn, program.settings.mode, observer)
+        if not outcome.exception:
+            result.changes = changes.since(plan.default.current if plan and plan.default else lambda tensor: tensor)
     if outcome.exception:
         frames.tidy_traceback(outcome.exception)
     result.exception = None if isinstance(outcome.exception, _NoBackward) else outcome.exception

@@ -51,6 +51,10 @@ class AllInFloat32:
         """The user's tensor that this one stands in for."""
         return self._originals.get(id(leaf), leaf)
 
+    def current(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The stand-in of a user's tensor, or else the tensor."""
+        return self._stand_ins.get(tensor, tensor)
+
     def _values(self, leaf: torch.Tensor) -> torch.Tensor:
         return leaf.detach().to(self._dtype)
 

@@ -8,6 +8,7 @@ from functools import lru_cache
 import torch
 
 SAMPLE = 31
+_SPREAD_SAMPLE = 256
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -41,6 +42,14 @@ def sample_offsets(tensor: torch.Tensor) -> torch.Tensor:
     for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
         offsets, positions = offsets + positions % size * stride, positions // size
     return offsets
+
+
+def spread_sample(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of some elements, from the same places in each tensor of this size."""
+    if (count := tensor.numel()) <= _SPREAD_SAMPLE:
+        return tensor.flatten().clone()
+    step = sample_step(count)[0]
+    return tensor.take(torch.arange(0, _SPREAD_SAMPLE * step, step, device=tensor.device) % count)
 
 
 def typical_of(samples: torch.Tensor) -> list[float | None]:

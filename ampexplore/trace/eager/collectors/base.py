@@ -54,6 +54,9 @@ class Collector:
         """
         return None
 
+    def before_write(self, at: int, op: Op, args: Args, kwargs: Kwargs) -> None:
+        """An op that writes into its operands is about to run, and to take this position in the log."""
+
     def on_reuse(self, node: Node, operands: list[torch.Tensor]) -> None:
         """An op has read a cast from autocast's cache."""
 
