@@ -3,31 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from ..model.dtypes import HALVES, largest
 from ..model.graph import Node, Stage, Value
+from ..model.trend import Sample
 
 _FILLS = frozenset("masked_fill masked_fill_ where full full_like new_full fill fill_ scalar_tensor".split())
 _MASK_BELOW = -1e3
 _MASK_TOLERANCE = 0.05
 
 
-class Sample(NamedTuple):
-    """The value of a module's own ops that was nearest to its dtype's limit. `headroom` counts the doublings left."""
-
-    step: int
-    module: str
-    dtype: str
-    max_abs: float
-    headroom: float
-    call: str
-    file: str | None
-    line: int | None
-
-
-def sample(stage: Stage, step: int) -> list[Sample]:
-    tightest: dict[str, Sample] = {}
+def peaks(stage: Stage) -> Iterator[tuple[Node, Value, float]]:
+    """Each half-precision result of forward, with its greatest magnitude that is no mask."""
     masks: dict[str, float] = {}
     for node in stage.nodes:
         for value in node.outputs if node.call.phase == "forward" else ():
@@ -35,12 +23,16 @@ def sample(stage: Stage, step: int) -> list[Sample]:
                 masks[node.id] = value.low or 0.0
             size = max(value.high or 0.0, 0.0) if node.id in masks else value.max_abs
             if size and value.dtype in HALVES and node.kind != "view":
-                call, headroom = node.call, math.log2(largest(value.dtype) / size)
-                if call.module not in tightest or headroom < tightest[call.module].headroom:
-                    file, line = call.site or (None, None)
-                    tightest[call.module] = Sample(
-                        step, call.module, value.dtype, size, headroom, call.name, file, line
-                    )
+                yield node, value, size
+
+
+def sample(stage: Stage, step: int) -> list[Sample]:
+    tightest: dict[str, Sample] = {}
+    for node, value, size in peaks(stage):
+        call, headroom = node.call, math.log2(largest(value.dtype) / size)
+        if call.module not in tightest or headroom < tightest[call.module].headroom:
+            file, line = call.site or (None, None)
+            tightest[call.module] = Sample(step, call.module, value.dtype, size, headroom, call.name, file, line)
     return list(tightest.values())
 
 

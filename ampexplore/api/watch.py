@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..analysis import checks, headroom
+from ..analysis import checks
+from ..model.trend import Sample
 from ..trace.training.suspects import Suspect, went_bad
 from ..trace.training.watcher import Watcher, warn
 from ..view.findings import finding_lines
@@ -82,7 +83,7 @@ class Guard:
 
         if self._watcher.headroom_every is None:
             raise RuntimeError("No headroom was sampled. Ask for it with ax.watch(..., headroom_every=100).")
-        table = pd.DataFrame(self._watcher.samples, columns=list(headroom.Sample._fields))
+        table = pd.DataFrame(self._watcher.samples, columns=list(Sample._fields))
         return table.assign(headroom_ratio=2.0**table.headroom, headroom_bits=table.headroom)
 
     def plot(self) -> Plot:

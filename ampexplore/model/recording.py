@@ -12,6 +12,7 @@ from .finding import Diagnosis
 from .graph import Node, NodeKind, Site, Stage, Value
 from .repair import SavedRepair
 from .sketches import Sketches
+from .trend import Trend
 
 MODES = ("train", "no_grad", "inference")
 RULES = ("cpu", "cuda", "xpu", "mps")
@@ -88,6 +89,7 @@ class Recording:
     - `fused_dropout`: the ids of the eager nodes that drew a dropout mask within a fused kernel.
     - `graph_replays`: how often the code replayed a CUDA graph.
     - `sketches`: only in a file that was saved with them.
+    - `has_replay`: the recorded block was kept so that it can run again. `trend`: of the watched steps before it.
     - `by_id` is an index of the stages' nodes.
     """
 
@@ -112,6 +114,8 @@ class Recording:
     graph_replays: int = 0
     repair: SavedRepair | None = None
     sketches: Sketches | None = None
+    has_replay: bool = False
+    trend: Trend | None = None
     by_id: dict[str, Node] = field(default_factory=dict)
 
     def add(self, stage: Stage) -> None:

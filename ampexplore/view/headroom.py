@@ -8,8 +8,8 @@ import os
 from collections import defaultdict
 from pathlib import Path
 
-from ..analysis.headroom import Sample
 from ..model.destination import check_destination, write_whole
+from ..model.trend import Sample
 from .assets import RED
 
 _WIDTH, _HEIGHT = 860, 360

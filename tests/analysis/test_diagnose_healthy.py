@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from programs import alarms, total
 from steps import full_step
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import ampexplore as ax
 
@@ -63,6 +64,11 @@ ENDS = [
 ]
 
 
+def weighed_mean(output):
+    parts = [part.float() for part in tree_leaves(output) if part.requires_grad]
+    return sum((part * torch.arange(part.numel()).view_as(part).cos()).mean() for part in parts)
+
+
 def false_alarms(seed, with_optimizer):
     choose = random.Random(seed)
     torch.manual_seed(seed)
@@ -71,8 +77,7 @@ def false_alarms(seed, with_optimizer):
     dtype, rules = choose.choice(["float16", "bfloat16"]), choose.choice(["cpu", "cuda"])
     run = ax.capture(Apply(lambda x, net: end(net(x), x), net), (x,), dtype=dtype, rules=rules, loss=total)
     if with_optimizer:
-        weights = torch.randn_like(run.output, dtype=torch.float32)
-        step = full_step(net, lambda x: (end(net(x), x).float() * weights).mean(), getattr(torch, dtype))
+        step = full_step(net, lambda x: weighed_mean(end(net(x), x)), getattr(torch, dtype))
         run = ax.capture(step, (x,), rules=rules, autocast=False)
     assert run.exception is None
     return alarms(run.diagnose())

@@ -82,7 +82,8 @@ def _is_remainder(facts: Facts, node: Node) -> bool:
     """`x - x.half()` is the very rounding error, and is zero in float32."""
     if base(node) != "sub" or len(node.inputs) != 2:
         return False
-    return facts.recording.origin(node.inputs[0]) is facts.recording.origin(node.inputs[1])
+    one, two = (facts.recording.origin(value, through=("cast",)) for value in node.inputs)
+    return one is two
 
 
 def plainly_summed(facts: Facts) -> int:

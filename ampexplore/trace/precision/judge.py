@@ -14,7 +14,8 @@ from ..replay.rerun import Rerun
 from ..stats.distance import Distance, distance, is_finite, plain, relative_error, total_norm, without_masks
 
 _NEGLIGIBLE = 0.01
-_LEAST_OF_TYPICAL = 0.05
+# A gradient below the first share of a typical one is not judged, and one below the second as if it were that large.
+_LEAST_OF_TYPICAL, _SMALL_OF_TYPICAL = 0.05, 0.25
 _LEAST_ROWS = 8
 
 
@@ -40,7 +41,7 @@ def trial_of(run: Rerun, reference: Rerun, floors: dict[str, float]) -> Trial:
             total += one
         errors = _each_relative(distances, reference)
         trial.grad_error, trial.gradient_errors = total.relative, {n: e for n, e in errors.items() if e > _NEGLIGIBLE}
-        trial.typical_grad_error = statistics.median(sorted(errors.values())[:-1] or errors.values())
+        trial.typical_grad_error = statistics.median(sorted(errors.values())[:-1] or errors.values() or [0.0])
     trial.lost_changes = _lost_changes(run, reference)
     return trial
 
@@ -58,10 +59,12 @@ def _gradient_distances(run: Rerun, reference: Rerun) -> dict[str, Distance]:
 def _each_relative(distances: dict[str, Distance], reference: Rerun) -> dict[str, float]:
     """A gradient that is far below the others may be nothing but noise, as that of a key's bias is."""
     counts = {name: max(tensor.numel(), 1) for name, tensor in reference.gradients.items()}
-    least = _LEAST_OF_TYPICAL**2 * statistics.median_high(
-        [one.reference / counts[n] for n, one in distances.items()] or [0]
-    )
-    return {n: Distance(one.difference, max(one.reference, least * counts[n])).relative for n, one in distances.items()}
+    typical = statistics.median_high([one.reference / counts[name] for name, one in distances.items()] or [0])
+    return {
+        name: Distance(one.difference, max(one.reference, _SMALL_OF_TYPICAL**2 * typical * counts[name])).relative
+        for name, one in distances.items()
+        if one.reference >= _LEAST_OF_TYPICAL**2 * typical * counts[name]
+    }
 
 
 def _lost_changes(run: Rerun, reference: Rerun) -> dict[str, float]:

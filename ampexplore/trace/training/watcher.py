@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from ...analysis import headroom
+from ...model.trend import Sample
 from ..internals import frames, ranks
 from ..internals.ops import Args, Kwargs
 from ..program import request
@@ -47,7 +48,7 @@ class Watcher(Generic[R]):
         self._marks: set[tuple[int, ...]] = set()
         self._buffers = BufferCopies()
         self._suspects: list[Suspect] = []
-        self.samples: list[headroom.Sample] = []
+        self.samples: list[Sample] = []
         self.bad_step: int | None = None
         self.run: R | None = None
         inner = getattr(self.optimizer, "optimizer", self.optimizer)  # Accelerate and Lightning wrap theirs.

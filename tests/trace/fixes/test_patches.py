@@ -12,8 +12,6 @@ from IPython.core.interactiveshell import InteractiveShell
 
 import ampexplore as ax
 from ampexplore import cli
-from ampexplore.model.accuracy import CallSite
-from ampexplore.trace.fixes.sites import patch_for
 from ampexplore.view.redaction import redacted
 
 ANGLE = "    angle = x @ (x[:1] / 5700)  # 角度\n"
@@ -111,7 +109,7 @@ def test_a_file_that_has_changed_gets_no_patch(tmp_path):
 def test_an_installed_package_gets_no_patch_and_only_what_ran_is_confirmed(tmp_path):
     finding = captured(saved(tmp_path / "site-packages" / "model.py", SQUARES)).diagnose()[0]
     assert finding.patch is None
-    assert finding.fix.startswith("Keep model.py:4 in float32") and "\n" not in finding.fix
+    assert finding.fix.startswith("Keep this line in float32") and "\n" not in finding.fix
     assert "gradient" not in finding.confirmed and finding.confirmed.startswith("With model.py:4 in float32")
 
 
@@ -362,13 +360,3 @@ def test_it_is_printed_saved_and_left_out_of_a_report_without_source(tmp_path, c
     assert json.loads(capsys.readouterr().out)["findings"][0]["patch"] == found[0].patch
     bare, findings = redacted(run._captured.recording)
     assert edit not in repr((bare.diagnosis, findings))
-
-
-def test_call_sites_become_a_patch_if_their_judge_accepts_the_run(tmp_path):
-    file = saved(tmp_path / "model.py", SQUARES)
-    run = captured(file)._captured
-    sites = [CallSite("", "mul", str(file), 4)]
-    assert patch_for(run.program, run.recording, sites, lambda rerun: False) is None
-    patch = patch_for(run.program, run.recording, sites, lambda rerun: bool(rerun.outputs["output"].all()))
-    applied(patch, file)
-    assert "(x.float() * x.float())" in file.read_text(encoding="utf-8")

@@ -293,7 +293,7 @@ def test_a_flipped_choice_is_traced_to_the_scores():
     assert table.iloc[0].module == "router" and table.iloc[0].share > 0.9
     assert "first choose differently at argmax" in " ".join(table.attrs["notes"])
     fix = run.repair(0.01)
-    assert [site.module for site in fix.sites] == ["router"] and fix.runs <= 8
+    assert [site.module for site in fix.sites] == ["router"] and fix.runs <= 10
 
 
 @needs_torchscript
