@@ -6,25 +6,32 @@ import argparse
 import dataclasses
 import glob
 import json
+import math
 import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import progress
 from ._version import __version__
 from .analysis import fallback, ranks
 from .api.capture import Capture, capture, compare, load
+from .api.repair import Repair
+from .errors import StaleCapture
 from .model.destination import check_destination
 from .model.dtypes import parse_autocast_dtype
 from .model.finding import Finding
 from .model.recording import RULES
 from .view import comparison as comparison_view
 from .view import ranks as ranks_view
+from .view.findings import text_lines
 from .view.text import fallback_lines
+
+if TYPE_CHECKING:
+    from .api.script import WatchedRun
 
 CLEAN, FINDINGS, OWN_FAILURE, SCRIPT_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -73,10 +80,18 @@ def _parser() -> argparse.ArgumentParser:
         own.set_defaults(work=work)
         return own.add_argument
 
-    usage = "%(prog)s SCRIPT [options] [-- the script's arguments]"
-    add = command("run", _run, "record one training step of an unchanged script", usage=usage, epilog=_STATUSES)
-    add("script", metavar="SCRIPT", help="a Python file")
-    add("--step", metavar="N", type=_step, default=1, help="which optimizer step; the first is 1 (default: 1)")
+    usage = "%(prog)s (SCRIPT | -m MODULE) [options] [-- the script's arguments]"
+    add = command(
+        "run", _run, "record, diagnose or watch the steps of an unchanged script", usage=usage, epilog=_STATUSES
+    )
+    add("script", metavar="SCRIPT", nargs="?", help="a Python file")
+    add("-m", dest="module", metavar="MODULE", help="run a module, as python -m does")
+    add("--diagnose", action="store_true", help="run the step again, to find the cause of a fault and try a fix")
+    add("--repair", action="store_true", help="diagnose, and find the fewest calls to keep in float32")
+    add("--watch", action="store_true", help="diagnose the first step that goes non-finite, whenever it comes")
+    add("--spike", metavar="X", type=_spike, help="with --watch: or whose loss or gradient norm is X times its median")
+    add("--inference", action="store_true", help="the steps are the calls of a model without gradients")
+    add("--step", metavar="N", type=_step, help="which optimizer step; the first is 1 (default: 1)")
     add("--stop", action="store_true", help="end the script after that step")
     add("--rules", choices=RULES, type=str.lower, help="whose cast lists apply; cuda also runs GPU code on a CPU")
     add("--html", metavar="PATH", default="ampexplore-report.html", help="the report (default: %(default)s)")
@@ -111,6 +126,13 @@ def _step(text: str) -> int:
     if step < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a step. Give a whole number; the first step is 1")
     return step
+
+
+def _spike(text: str) -> float:
+    with suppress(ValueError):
+        if 1 < (factor := float(text.lower().removesuffix("x"))) < math.inf:
+            return factor
+    raise argparse.ArgumentTypeError(f"{text!r} is no factor. Give a number above 1, such as 10")
 
 
 def _demo(options: argparse.Namespace) -> int:
@@ -161,47 +183,57 @@ def _compare(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
-    script = os.path.expanduser(options.script)
-    if not os.path.isfile(script) or script.endswith(".ipynb"):
-        problem = "is not a Python script" if os.path.exists(script) else "does not exist"
-        raise _Refusal(f"{script} {problem}. Write: ampexplore run train.py -- its arguments")
+    script = _checked_script(options)
+    diagnoses = options.diagnose or options.repair or options.watch
     with _refusing():
         report = _destination(options.html, "report.html", but_not=[script])
         saved = options.save and _destination(options.save, "capture.ampx", but_not=[script, report])
     for_ranks = saved or Path("ampexplore.ampx").absolute()
     written: list[Path] = []
+    repairs: list[Repair] = []
 
-    from .api.script import ScriptRun
+    from .api.script import Request, ScriptRun, WatchedRun
 
     def write(run: Capture) -> None:
         recording, file, page = run._captured.recording, saved, report
         if recording.world_size > 1:
             file, page = (path.with_stem(f"{path.stem}.rank{recording.rank}") for path in (for_ranks, report))
-        written[:] = [run.save(file)] if file else []  # First, as the page can take a while.
+        written[:] = [run.save(file)] if file else []  # First, as the rest can take a while.
         with progress.sent_to(lambda _: None):  # The script's own output is in the terminal.
+            if diagnoses and recording.diagnosis is None:
+                _say(f"diagnosing {recording.title}. The script waits meanwhile.")
+                repairs.extend(_examine(run, options.repair))
             written.append(run.to_html(page))
         if file:
             run.save(file)  # With the decompositions that the page worked out.
         if note := fallback.of(recording):  # Now, as the script may go on for days.
             _say(note)
+        if diagnoses and (alarms := text_lines(recording)) and (options.watch or recording.world_size > 1):
+            _say("\n".join([recording.title, *alarms, *map(repr, repairs)]))  # Now, for the same reason.
         _say(f"wrote {' and '.join(map(str, written))}.")
 
-    job = ScriptRun(script, options.step, options.rules, options.stop, write)
+    step, is_module = options.step or 1, bool(options.module)
+    request = Request(script, is_module, step, options.rules, options.stop, diagnoses, options.inference, options.spike)
+    job = (WatchedRun if options.watch else ScriptRun)(request, write)
     with _stdout_to_stderr() if options.json else nullcontext():
         job.run(options.script_arguments)
     if job.own_failure:
         with _refusing(OSError):
             raise job.own_failure
     if (run := job.capture) is None:
-        raise _Refusal(_never_reached(options.step, job.finder.ended))
+        if isinstance(job, WatchedRun):
+            return _end_of_watching(job, options)
+        raise _Refusal(_never_reached(step, job.finder.ended or job.finder.served))
     recording, findings = run._captured.recording, run.findings
     if options.json:
         failure = job.failure and f"{type(job.failure).__name__}: {job.failure}"
         ranked = [(finding, [recording.rank]) for finding in findings]
-        print(_json(run, ranked, files=list(map(str, written)), script_failure=failure))
+        more = {"step": job.step, "repair": next(map(_repair_as_json, repairs), None)}
+        print(_json(run, ranked, files=list(map(str, written)), script_failure=failure, **more))
     elif recording.world_size == 1:
-        print(f"\n{run}\n\nOpen {written[-1]} in a browser.")
-    elif recording.rank == 0:
+        verdict = [] if _status(findings) else [findings]
+        print("", run, *verdict, *repairs, f"Open {written[-1]} in a browser.", sep="\n\n")
+    elif recording.rank == 0 and not options.watch:
         _say(f"merge the ranks' files with: ampexplore show {for_ranks.with_stem(for_ranks.stem + '.rank*')}")
     if isinstance(job.failure, KeyboardInterrupt):
         return INTERRUPTED
@@ -214,11 +246,70 @@ def _run(options: argparse.Namespace) -> int:
     return CLEAN if recording.world_size > 1 else _status(findings)
 
 
+def _checked_script(options: argparse.Namespace) -> str:
+    if (options.script is None) == (options.module is None):
+        raise _Refusal("give a script or -m MODULE, as in: ampexplore run train.py -- its arguments")
+    if options.watch and options.step:
+        raise _Refusal("--watch finds the step by itself, so leave out --step.")
+    if options.spike and (options.inference or not options.watch):
+        raise _Refusal("--spike needs --watch, and a loss, which --inference has not.")
+    if options.module:
+        return str(options.module)
+    script = os.path.expanduser(options.script)
+    if not os.path.isfile(script) or script.endswith(".ipynb"):
+        problem = "is not a Python script" if os.path.exists(script) else "does not exist"
+        raise _Refusal(f"{script} {problem}. Write: ampexplore run train.py -- its arguments")
+    return script
+
+
+def _examine(run: Capture, repairs: bool) -> list[Repair]:
+    run.diagnose()
+    try:
+        return [run.repair()] if repairs and run._captured.program else []
+    except StaleCapture as refusal:
+        run._captured.recording.notes.append(f"There is no repair. {refusal}")
+        return []
+
+
+def _repair_as_json(repair: Repair) -> dict[str, Any]:
+    error = repair.rel_error if math.isfinite(repair.rel_error) else str(repair.rel_error)
+    sites = [site._asdict() for site in repair.sites]
+    return {"ok": repair.ok, "sites": sites, "code": repair.code, "patch": repair.patch, "rel_error": error}
+
+
+def _end_of_watching(job: WatchedRun, options: argparse.Namespace) -> int:
+    """Where it has no capture to show."""
+    steps = job.finder.served if options.inference else job.finder.ended
+    if job.fault:
+        said = f"At step {job.step:,}, {job.fault}. {job.why_no_capture}"
+    elif job.sentry.is_done:
+        said = f"At step {job.sentry.step:,} another rank went wrong, and has the diagnosis. Watching ended there."
+    elif steps:
+        what = "outputs had no NaN or +inf" if options.inference else "losses and gradients were finite"
+        spikes = f", and none was {options.spike:g} times its recent median" if options.spike else ""
+        said = (
+            f"No fault in {steps:,} steps: their {what}{spikes}. Overflows of a scaler's own making do not count.\n"
+            "Not checked: accuracy against float32, and the updates of the weights. --diagnose checks one step."
+        )
+    elif job.failure:
+        said = "The script failed before its first step."
+    else:
+        raise _Refusal(
+            "nothing was watched: the script took no training step. To watch a model serve, add --inference."
+        )
+    failure = job.failure and f"{type(job.failure).__name__}: {job.failure}"
+    empty: dict[str, Any] = {"fallback": None, "findings": [], "files": [], "repair": None}
+    print(json.dumps(empty | {"notes": [said], "script_failure": failure, "step": job.step}) if options.json else said)
+    if job.failure:
+        return INTERRUPTED if isinstance(job.failure, KeyboardInterrupt) else SCRIPT_FAILED
+    return FINDINGS if job.fault and "WORLD_SIZE" not in os.environ else CLEAN
+
+
 def _never_reached(step: int, seen: int) -> str:
     if seen:
         return f"nothing was recorded: the script ended after {seen:,} steps, before step {step:,}."
     return (
-        "nothing was recorded: the script called no trainable module with gradients on. For inference, or for "
+        "nothing was recorded: the script called no module that has weights. For plain functions, or for "
         "processes that the script starts itself, put `with ax.record()` around the code."
     )
 

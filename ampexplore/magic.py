@@ -31,7 +31,7 @@ from .trace.internals.frames import outward
 from .trace.program.expression import FILE_PREFIX, is_reference, source_file, split_expression
 
 _WORD = re.compile(r"""\s*((?:"[^"]*"|'[^']*'|[^\s"'])+)""")
-_FOR_CELLS = ("--rules", "--out", "--html", "--static")
+_FOR_CELLS = ("--rules", "--out", "--html", "--static", "--replay")
 _STRING = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
 _ARGUMENT = re.compile(r"""(?<![\w`(])(?:autocast=False|fake=True|(loss|loss_scale|mode|rules)=(?:['"](\w+)['"])?)""")
 
@@ -44,7 +44,8 @@ class _Parser(argparse.ArgumentParser):
 def _make_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="%ampgraph",
-        usage="%%ampgraph [flags] EXPRESSION\n       %%%%ampgraph [--rules R] [--out NAME] [--html PATH] [--static]",
+        usage="%%ampgraph [flags] EXPRESSION\n       %%%%ampgraph [--rules R] [--out NAME] [--html PATH] "
+        "[--static] [--replay]",
         description="Run a call, or any expression, under autocast and show the dtype of every op. "
         "With two percent signs, record the whole cell as it is; its effects stand.",
         epilog="A call's arguments are evaluated once. Example: %%ampgraph --dtype fp16 --out run model(**batch)",
@@ -68,6 +69,7 @@ def _make_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="capture the compiled stages now, for an output that needs no kernel",
     )
+    add("--replay", action="store_true", help="keep a cell's step so that it can be diagnosed and repaired")
     add("-h", "--help", action="store_true", help="show this help")
     return parser
 
@@ -257,7 +259,7 @@ class AmpMagics(Magics):
         scopes = shell.user_global_ns, shell.user_ns if local_ns is None else local_ns
         run = None
         try:
-            with self._traceback_from(file), record(rules=flags.rules) as run:
+            with self._traceback_from(file), record(rules=flags.rules, replay=flags.replay) as run:
                 exec(statements, *scopes)
                 return eval(result, *scopes)
         finally:

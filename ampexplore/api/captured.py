@@ -75,6 +75,8 @@ class Captured:
             problem = f"There is no stage {name!r}"
         elif self.program is None:
             problem = f"Stage {name!r} runs the code again, which this capture cannot: {self.why_no_rerun}"
+        elif self.program.is_taped:
+            problem = f"Stage {name!r} needs a function to compile, and this is a recorded step. Use ax.capture"
         else:
             problem = f"Stage {name!r} needs mode='train'"
         raise ValueError(f"{problem}. Choose {quoted(self.stages)}.")

@@ -2,34 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
 from ..model.recording import Recording
+from ..trace.internals import ranks
 from ..trace.training import block
+from ..trace.training.sentry import has_losses_of
+from ..trace.training.settings import settings_for
+from ..trace.training.taper import Taper
 from ..view import wording
 from .capture import Capture
 from .captured import Captured
 
 
 @contextmanager
-def record(*, rules: str | None = None) -> Iterator[Capture]:
+def record(*, rules: str | None = None, replay: bool = False) -> Iterator[Capture]:
     """Record the eager ops of a block, with its own autocast regions, scaler and optimizer.
 
     Its effects stand and its exceptions pass through. The capture is filled in when the block ends.
 
     Args:
         rules: whose cast lists apply: "cuda", "cpu", "xpu" or "mps". By default the tensors' device's.
+        replay: keep what is needed to run the block's step again, for `diagnose`, `accuracy` and `repair`. That is
+            a copy of the weights that it changes and of the optimizer's state, on the host.
     """
-    recording = Recording("recorded block", block.settings_for(rules), str(torch.__version__))
-    run = Captured(recording, "it was recorded from a block, whose effects stand. ax.capture can run code again")
+    if not isinstance(replay, bool):
+        raise TypeError(f"replay= must be True or False, not {replay!r}.")
+    with recorded(rules, replay) as (run, _):
+        yield run
+
+
+@contextmanager
+def recorded(
+    rules: str | None, replay: bool, apart: Callable[[], AbstractContextManager[None]] = nullcontext
+) -> Iterator[tuple[Capture, Taper | None]]:
+    """`apart` is entered around any run of our own."""
+    recording = Recording("recorded block", settings_for(rules), str(torch.__version__))
+    run = Captured(recording, "it was recorded from a block, whose effects stand. Record it with replay=True")
+    kept = block.Replay() if replay else None
     try:
-        with block.observed(recording):
-            yield Capture(run)
+        with block.observed(recording, kept):
+            yield Capture(run), kept.taper if kept else None
     except Exception as error:
         run.exception = error
         raise
     finally:
         recording.notes += wording.rules_notes(recording.settings)
+        if kept and recording.stages:
+            with apart():
+                _attach(run, kept)
+
+
+def _attach(run: Captured, kept: block.Replay) -> None:
+    """In a job, the recording holds what the other ranks sent, so a replay on this rank alone takes its place."""
+    problem = kept.problem
+    if kept.program and not ranks.has_peers():
+        run.program, run.output = kept.program, kept.tape.results(recorded=True)
+        run.recording.has_replay = True
+    elif kept.program:
+        alone = Captured.of(kept.program, run.recording.title)
+        if has_losses_of(kept.tape, alone) and bool(alone.exception) == bool(run.exception):
+            alone.recording.notes.append("This is a replay on this rank alone, with no collectives and no update.")
+            run.recording, run.program, run.output = alone.recording, alone.program, alone.output
+        else:
+            problem = "on this rank alone, it gives another loss" + f" or raises: {alone.exception}" * bool(
+                alone.exception
+            )
+    if problem:
+        run.why_no_rerun = problem.rstrip(".")
+        run.recording.notes.append(f"The step cannot run again: {run.why_no_rerun}.")

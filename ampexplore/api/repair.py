@@ -110,7 +110,12 @@ def repair(
         write_code = partial(pasted.source, recording=recording)
         result, patch_builder = Search(batches, goal, report).run(write_code, patch_for)
     saved = recording.repair = _saved(result, recording)
-    if patches := result.patches:
+    patches = [patch for patch in result.patches if patch.method or not program.is_taped]
+    if len(patches) < len(result.patches):
+        how = "Apply `patch`" if saved.patch else "Call .float() on their operands, in a region with autocast off"
+        saved.notes.append(f"Some of these calls are in the loop itself, where `code` cannot reach them. {how}.")
+        saved.pieces = ("# These calls are in the loop itself, so its own lines must change.\n",)
+    if patches:
         saved.variable = patch_builder.owners.subject(patches)
         saved.pieces = pasted.pieces(patches, recording, saved.variable)
         own_code = pasted.source(patches, recording, spellings(patch_builder.owners.variables, program.names))

@@ -102,7 +102,7 @@ class Explorer(anywidget.AnyWidget):
             "alone": self._alone,
             "edition": self._edition,
             "name": self._name,
-            "choices": _choices(settings) if can_rerun else [],
+            "choices": _choices(settings) if can_rerun and not settings.recorded else [],
             "results": head["results"] | self._comparison,
             "works": [*works, *(["compare"] if self._previous else [])],
         }

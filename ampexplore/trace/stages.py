@@ -27,18 +27,20 @@ Graphs = dict[str, list[fx.GraphModule]]
 
 def offered(program: Program) -> set[str]:
     """The compiled stages that can be asked of a program."""
+    if program.is_taped:
+        return set()
     names = {*stages_of(program.settings.mode), "aot_inference", "inductor"}
     return names | {"compiled_autograd"} if program.settings.mode == "train" else names
 
 
 def usual(program: Program) -> tuple[str, ...]:
     """Those that a report holds without being asked."""
-    return () if program.settings.fake else stages_of(program.settings.mode)
+    return () if program.settings.fake or program.is_taped else stages_of(program.settings.mode)
 
 
 def add_eager(program: Program, recording: Recording) -> tuple[Program, Outcome]:
     """Also gives the program as it was captured: with the dtype that it used, a fingerprint and a sample."""
-    recording.site = program.site
+    recording.site, recording.has_replay = program.site, program.is_taped
     stage, outcome = trace_eager(program, recording)
     links.link_recomputation(stage)
     add(stage, recording)

@@ -60,7 +60,7 @@ def plot(samples: list[Sample], fault_step: int | None) -> Plot:
     parts += [_rule(_LEFT, _BOTTOM, _RIGHT, _BOTTOM, RED), _text(_LEFT + 6, _BOTTOM - 6, "overflow", f'fill="{RED}"')]
     if fault_step is not None:
         parts += [_rule(x(fault_step), _TOP, x(fault_step), _BOTTOM, RED, 'stroke-dasharray="4 3"')]
-        label = f"non-finite at step {fault_step:,}"
+        label = f"fault at step {fault_step:,}"
         parts += [_text(max(x(fault_step) - 6, 200), _TOP + 10, label, f'text-anchor="end" fill="{RED}"')]
     for place, series in reversed(list(enumerate(ranked))):
         is_named, latest = place < len(_COLOURS), series[-1]

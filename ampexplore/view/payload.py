@@ -20,7 +20,7 @@ from ..model.accuracy import SiteError
 from ..model.finding import Finding
 from ..model.graph import WEIGHT_ROLES, Node, Site, Stage, Value
 from ..model.recording import ID_PREFIXES, STAGE_TITLES, Recording
-from . import decomposition, levels, magnitudes, repair, table, wording
+from . import decomposition, levels, magnitudes, repair, table, trend, wording
 from .findings import fix_parts
 from .outline import Pass, outline
 from .rows import Row
@@ -91,6 +91,8 @@ def _site_error(site: SiteError) -> dict[str, Any]:
 def _results(recording: Recording) -> dict[str, dict[str, str]]:
     """Each has a tab. The viewer lists the sites of the accuracy itself, so that they can be picked."""
     results: dict[str, dict[str, str]] = {"Accuracy": {}} if recording.accuracy else {}
+    if recording.trend:
+        results["Steps before"] = {"html": trend.html(recording.trend)}
     if recording.repair:
         results["Repair"] = {"html": repair.html(recording.repair, recording)}
     return results

@@ -93,8 +93,8 @@ def unchecked(recording: Recording) -> list[str]:
         said.append(f"{settings.rules.upper()}'s own kernels: its cast lists were imitated on the CPU.")
     if recording.diagnosis:
         said += recording.diagnosis.unchecked
-    elif settings.recorded:
-        said.append("Accuracy against float32, and the compiler: a recorded block cannot run again.")
+    elif settings.recorded and not recording.has_replay:
+        said.append("Accuracy against float32: a recorded block cannot run again without replay=True, or --diagnose.")
     elif not settings.fake:
         said.append("Accuracy against float32, and the compiler: diagnose() runs the code again for these.")
     return said

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -28,7 +29,7 @@ from ..replay.rerun import rerun
 from ..replay.sites import Locator
 from ..replay.tape import Watcher
 from .source import last_line
-from .swap import LiveCode, compiled
+from .swap import InPlace, LiveCode, compiled
 
 _PLACEHOLDER = "the probe of ampexplore"
 _WATCHED = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp)
@@ -60,9 +61,11 @@ def probe(program: Program, recording: Recording, files: Iterable[LiveCode]) -> 
             source = live.source
             tree = ast.parse(source.text, source.file)
             originals = dict(zip(ast.walk(tree), ast.walk(source.tree), strict=True))
-            _Wrapper(watcher.expressions, originals, _lines_in(source.file, sites)).visit(tree)
+            _Wrapper(watcher.expressions, originals, _lines_in(source.file, sites), program.is_taped).visit(tree)
             module = compiled(ast.fix_missing_locations(tree), source.file)
-            stack.enter_context(live.running(_bound(module, watcher)))
+            stack.enter_context(
+                live.running(_bound(module, watcher), InPlace(tree, partial(_bound, watcher=watcher), False))
+            )
         rerun(program, recording, Plan(watcher.locator), watcher)
     return {watcher.expressions[number]: seen for number, seen in watcher.seen.items()}
 
@@ -98,9 +101,11 @@ class _Watcher(Watcher):
 class _Wrapper(ast.NodeTransformer):
     """Turns `x` into `watcher.finish(watcher.begin(7), x)`."""
 
-    def __init__(self, expressions: list[ast.AST], originals: dict[ast.AST, ast.AST], lines: Collection[int]) -> None:
+    def __init__(
+        self, expressions: list[ast.AST], originals: dict[ast.AST, ast.AST], lines: Collection[int], at_top: bool
+    ) -> None:
         self._expressions, self._originals, self._lines = expressions, originals, lines
-        self._is_on = False
+        self._is_on = at_top
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, (ast.JoinedStr, ast.pattern, ast.arguments)):

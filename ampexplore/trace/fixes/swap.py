@@ -9,16 +9,29 @@ import inspect
 import linecache
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
 from .source import SourceFile, lines_of
 
 Path = tuple[tuple[str, int], ...]  # From the module down: each name, and how many of that name came before it.
+
+
+class InPlace(NamedTuple):
+    """A file's other `tree`, whose compiled code needs `finish`. Unless it `is_edit`, it only watches expressions."""
+
+    tree: ast.Module
+    finish: Callable[[CodeType], CodeType]
+    is_edit: bool
+
+
+# By file. The lines of a loop are in no function that a replay calls, so it takes them from here.
+in_place: dict[str, InPlace] = {}
 
 
 class CannotRun(Exception):
@@ -28,11 +41,12 @@ class CannotRun(Exception):
 class LiveCode:
     """The functions in this process that were compiled from a file's present text."""
 
-    def __init__(self, source: SourceFile, functions: list[tuple[FunctionType, Path]]) -> None:
+    def __init__(self, source: SourceFile, functions: list[tuple[FunctionType, Path]], is_taped: bool) -> None:
+        self._is_taped = is_taped
         self.source, self._functions, self._definitions = source, functions, _definitions(source.tree)
 
     @classmethod
-    def find(cls, source: SourceFile) -> LiveCode | None:
+    def find(cls, source: SourceFile, is_taped: bool) -> LiveCode | None:
         # A notebook compiles each statement by itself, which gives other bytecode for calls of imported names.
         parts = [compiled(ast.Module([statement], []), source.file) for statement in source.tree.body]
         whole = compiled(source.tree, source.file)
@@ -44,17 +58,18 @@ class LiveCode:
             if type(thing) is FunctionType and thing.__code__.co_filename == source.file
             if (path := paths.get(_content(thing.__code__)))
         ]
-        return cls(source, functions) if functions else None
+        return cls(source, functions, is_taped) if functions or is_taped else None
 
     def reading(self, text: str) -> LiveCode:
         """The same functions, while they have the code of this edited text."""
-        return LiveCode(self.source.with_text(text), self._functions)
+        return LiveCode(self.source.with_text(text), self._functions, self._is_taped)
 
     @contextmanager
-    def running(self, module: CodeType) -> Iterator[None]:
+    def running(self, module: CodeType, source: InPlace) -> Iterator[None]:
         """Within the block, each function has the code that stands in its place in this module."""
         codes = dict(_nested(module))
         with ExitStack() as stack:
+            stack.enter_context(mock.patch.dict(in_place, {self.source.file: source}))
             for function, path in self._functions:
                 if path not in codes or codes[path].co_freevars != function.__code__.co_freevars:
                     raise CannotRun
@@ -75,7 +90,7 @@ class LiveCode:
         except SyntaxError as error:
             raise CannotRun from error
         with ExitStack() as stack:
-            stack.enter_context(self.running(module))
+            stack.enter_context(self.running(module, InPlace(ast.parse(text, file), lambda code: code, True)))
             if file in linecache.cache:
                 stack.callback(linecache.cache.__setitem__, file, linecache.cache[file])
             stack.callback(linecache.cache.pop, file, None)
@@ -100,7 +115,7 @@ class LiveCode:
                 statement.value, ast.Constant
             ):
                 _set(stack, eval(ast.unparse(target.value), names), target.attr, statement.value.value)
-            else:
+            elif not self._is_taped:
                 raise CannotRun
 
     def _redecorate(self, stack: ExitStack, definition: ast.FunctionDef) -> None:

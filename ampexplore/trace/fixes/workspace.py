@@ -39,7 +39,7 @@ class Workspace:
         self._in_place: dict[str, str] = {}
         for file in dict.fromkeys(files):
             source = None if file in self._live else SourceFile.read(file, recording.sources.get(file))
-            if source and (live := LiveCode.find(source)):
+            if source and (live := LiveCode.find(source, program.is_taped)):
                 self._saved[file], self._live[file] = source, live
         self.editors: dict[str, Editor] = {}
         if self._live:

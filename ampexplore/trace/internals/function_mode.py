@@ -89,3 +89,14 @@ def _replace_stack(modes: list[Any]) -> list[Any]:
     for mode in modes:
         C._push_on_torch_function_stack(mode)
     return before[::-1]
+
+
+def remove(mode: TorchFunctionMode) -> bool:
+    """Take a mode off this thread's stack, wherever it is. False if it was not there."""
+    stack = _get_current_function_mode_stack()
+    if mode not in stack:
+        return False
+    above = [C._pop_torch_function_stack() for _ in stack[stack.index(mode) :]]
+    for other in reversed(above[:-1]):
+        C._push_on_torch_function_stack(other)
+    return True

@@ -50,7 +50,7 @@ TARGETS = {
     "torch.distributions.Distribution": "_validate_args",
     "torch.fx.Node": "replace_all_uses_with",
     "torch.fx.experimental.proxy_tensor": "maybe_handle_decomp",
-    "torch.nn.Module": "__call__",
+    "torch.nn.Module": "__call__ __init__",
     "torch.nn.parallel.DistributedDataParallel": "__init__ forward",
     "torch.optim.Optimizer": "__init__ step",
     "torch.optim.lr_scheduler.LRScheduler": "__init__ step",

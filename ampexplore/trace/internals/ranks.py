@@ -1,4 +1,4 @@
-"""Keeps a rank to itself: nothing that we run may communicate, since the other ranks would never answer."""
+"""Keeps a rank to itself: no run of the user's code may communicate, since the other ranks would never answer."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .dispatcher import unobserved
 from .hook_points import hook
 from .ops import Op
 
-_INSTEAD = "Use ax.record() or `ampexplore run` on every rank, which run nothing again."
+_INSTEAD = "Use ax.record(replay=True) or `ampexplore run` on every rank."
 _aliases = WeakIdKeyDictionary()
 
 
@@ -40,6 +40,14 @@ def position() -> tuple[int, int]:
 def has_peers() -> bool:
     """The "fake" backend answers by itself."""
     return position()[1] > 1 and dist.get_backend() != "fake"
+
+
+def on_any_rank(flag: bool) -> bool:
+    """The one collective of our own. Every rank must call it at the same point."""
+    device = "cpu" if "gloo" in dist.get_backend() else torch.accelerator.current_accelerator()
+    total = torch.tensor([int(flag)], device=device)
+    dist.all_reduce(total)
+    return bool(total)
 
 
 def is_dtensor(tensor: Any) -> bool:

@@ -48,21 +48,22 @@ def all_tensors(thing: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]
 
 
 def map_tensors(
-    change: Callable[[torch.Tensor], Any],
+    change: Callable[[Any], Any],
     thing: Any,
     objects: int = _MAX_OBJECT_DEPTH,
     must_copy: Callable[[Any], bool] = lambda _: False,
     around: tuple[int, ...] = (),
+    kind: type | tuple[type, ...] = torch.Tensor,
 ) -> Any:
-    """A copy with each tensor changed. A container in which nothing changes is copied only if it `must_copy`."""
-    if isinstance(thing, torch.Tensor):
+    """A copy with each tensor, or other `kind`, changed. An unchanged container is copied only if it `must_copy`."""
+    if isinstance(thing, kind):
         return change(thing)
     if id(thing) in around:
         return thing
     around += (id(thing),)
     if not pytree.tree_is_leaf(thing):
         old, spec = _children(thing)
-        new = [map_tensors(change, item, objects, must_copy, around) for item in old]
+        new = [map_tensors(change, item, objects, must_copy, around, kind) for item in old]
         is_same = all(a is b for a, b in zip(old, new, strict=True))
         return thing if is_same and not must_copy(thing) else spec.unflatten(new)
     if isinstance(thing, MutableMapping):
@@ -71,7 +72,7 @@ def map_tensors(
         parts, put, objects = _attributes(thing), object.__setattr__, max(objects - 1, 0)
     else:
         return thing
-    mapped = {key: map_tensors(change, item, objects, must_copy, around) for key, item in parts.items()}
+    mapped = {key: map_tensors(change, item, objects, must_copy, around, kind) for key, item in parts.items()}
     changed = {key: item for key, item in mapped.items() if item is not parts[key]}
     result = copy.copy(thing) if changed or must_copy(thing) else thing
     for key, item in changed.items():

@@ -55,7 +55,11 @@ def diagnose(
             examination.find_culprit()
             examination.diagnosis.unscaled = unscaled_gradient(examination.runs, Facts(recording))
             diagnosis, mixed = examination.diagnosis, examination.mixed
-        if recording.uses_compile if compiled is None else compiled:
+        if program.is_taped:
+            diagnosis.unchecked.append(
+                "Compiled code: a recorded step runs uncompiled. ax.capture can compare the two."
+            )
+        elif recording.uses_compile if compiled is None else compiled:
             compare_compiled(program, recording, mixed, diagnosis, report)
         else:
             diagnosis.unchecked.append("The compiled code: diagnose(compiled=True) compares it with this.")

@@ -29,7 +29,7 @@ def unscaled_gradient(runs: Comparison, facts: Facts) -> Unscaled | None:
     scale, reference = scaling.scale_in_doubt(facts), runs.reference
     if scale is None or reference.exception or not reference.gradients:
         return None
-    program = replace(runs.program.variant(loss_scale=1.0), region=partial(_with_scale, runs.program, 1.0))
+    program = replace(runs.program.variant(loss_scale=1.0), region=partial(with_scale, runs.program, 1.0))
     plain = runs.run("running in float32 with no loss scale", runs.plan(default=AllInFloat32()), program)
     if plain.exception:
         return None
@@ -43,13 +43,13 @@ def unscaled_gradient(runs: Comparison, facts: Facts) -> Unscaled | None:
     recording = facts.recording
     program = runs.program.variant(loss_scale=scale / 4 if recording.settings.loss_scale != 1 else 1.0)
     again = Recording(recording.title, program.settings, recording.torch_version)
-    stage, _ = trace_eager(replace(program, region=partial(_with_scale, runs.program, scale / 4)), again)
+    stage, _ = trace_eager(replace(program, region=partial(with_scale, runs.program, scale / 4)), again)
     node = scaling.first_that_ignores(facts, stage.nodes, 1 / 4)
     return Unscaled(name, errors[name], scale, node.id if node else None)
 
 
 @contextmanager
-def _with_scale(program: Program, scale: float) -> Iterator[None]:
+def with_scale(program: Program, scale: float) -> Iterator[None]:
     """Each GradScaler starts from this scale."""
     started: list[Any] = []
 

@@ -51,6 +51,9 @@ class GlobalState:
         torch.set_autocast_cache_enabled(self._cache_enabled)
         torch.set_default_dtype(self._default_dtype)
         self._math_modes.set()
+        self.set_generators()
+
+    def set_generators(self) -> None:
         torch.set_rng_state(self._cpu_rng)
         for index, state in enumerate(self._device_rng):
             module = torch.get_device_module(self._device)

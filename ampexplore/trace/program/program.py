@@ -60,6 +60,7 @@ class Program:
     """A callable with its arguments and settings. Every run starts from the same `global_state`.
 
     - `was_compiled`: the user gave the result of `torch.compile`, and `fn` is what it wraps.
+    - `is_taped`: `fn` replays the calls of a recorded step, so it has no source to compile or to wrap.
     - `region`: entered around each run.
     - `fingerprint`: of the weights and inputs, once they have been captured.
     - `output_sample`: of what the captured run returned.
@@ -79,6 +80,7 @@ class Program:
     fingerprint: Fingerprint | None = None
     output_sample: dict[str, torch.Tensor] = field(default_factory=dict)
     history: History = field(default_factory=History)
+    is_taped: bool = False
 
     def variant(self, **settings: Any) -> Program:
         """The same code, inputs and random state under other settings, and so with a history of its own."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -25,6 +25,10 @@ from .program import Isolation, Program
 
 _PLAIN = (bool, int, float, str, types.NoneType, torch.Tensor)
 _SMALL = 2**16
+
+
+class Restorable(Protocol):
+    def restored(self) -> AbstractContextManager[None]: ...
 
 
 class BufferCopies:
@@ -77,13 +81,14 @@ class StepSnapshot:
         with unobserved():
             self._contents += [(weight, weight.detach().to("cpu", copy=True)) for weight in weights]
 
-    def program(self, loss: Callable[[Any], torch.Tensor], loss_scale: float, was_compiled: bool) -> Program:
+    def program(self, loss: Callable[[Any], torch.Tensor] | None, loss_scale: float, was_compiled: bool) -> Program:
+        """With no `loss`, only forward runs."""
         with self.restored():
             plain = request.prepare(
                 self._fn,
                 *self._inputs,
                 dtype=self._dtype,
-                mode="train",
+                mode="train" if loss else "no_grad",
                 rules=self._rules,
                 loss=loss,
                 loss_scale=loss_scale,
@@ -123,7 +128,7 @@ class StepSnapshot:
 class SnapshotProgram(Program):
     """A program that always runs from its snapshot, and so never goes stale."""
 
-    snapshot: StepSnapshot
+    snapshot: Restorable
 
     def fingerprinted(self) -> Program:
         return self

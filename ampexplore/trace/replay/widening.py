@@ -17,7 +17,7 @@ from ..internals.dispatcher import unobserved
 from ..internals.ops import Args, Kwargs
 from .upcast import full_float32, map_arguments, widened
 
-_OWNER_OF_APPLY = "Function" if APPLY_IS_NATIVE else "function._SingleLevelFunction"
+OWNER_OF_APPLY = "Function" if APPLY_IS_NATIVE else "function._SingleLevelFunction"
 
 
 class AllInFloat32:
@@ -41,7 +41,7 @@ class AllInFloat32:
             torch.set_default_dtype(self._dtype)
 
         # No mode sees a custom Function, and autograd would round its gradients to its inputs' dtypes.
-        @hook_points.hook(stack, f"torch.autograd.{_OWNER_OF_APPLY}.apply")
+        @hook_points.hook(stack, f"torch.autograd.{OWNER_OF_APPLY}.apply")
         def apply(stock: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_active_here():
                 _, args, kwargs = widened(None, args, kwargs, self._stand_in, self._dtype)

@@ -12,35 +12,37 @@ from typing import Any
 import torch
 
 from ...analysis import links
-from ...model.dtypes import name_of
 from ...model.graph import Stage
-from ...model.recording import RULES, Recording, Settings
+from ...model.recording import Recording, Settings
 from .. import stages
 from ..autocast.kernels import AutocastKernels
 from ..eager.observer import EagerObserver
-from ..internals import frames
+from ..internals import frames, ranks
 from ..program.global_state import GlobalState, autocast_nesting
 from ..program.names import Names
+from ..program.outputs import outputs_in, sample_of
 from ..program.program import Program, only_capture
-from ..program.request import checked_rules
 from ..program.run import Run
 from ..program.undo import NoUndo
+from .playback import program_of
+from .rewind import Rewind
+from .tape import Tape
+from .taper import Taper
 
 
-def settings_for(rules: Any) -> Settings:
-    """A first guess: only the ops will tell the dtype, the mode and whether an accelerator is used."""
-    rules = None if rules is None else checked_rules(rules)
-    present = torch.accelerator.current_accelerator(check_available=True)
-    device = present.type if present and present.type in RULES and rules in (None, present.type) else "cpu"
-    rules = rules or device
-    dtype = name_of(torch.get_autocast_dtype(rules))
-    return Settings(dtype, "train", device, rules, autocast=False, recorded=True)
+class Replay:
+    """What `observed` keeps of a block so that it can run again: a `program`, or else the `problem`."""
+
+    taper: Taper
+    tape: Tape
+    program: Program | None = None
+    problem = ""
 
 
 @contextmanager
-def observed(recording: Recording) -> Iterator[None]:
+def observed(recording: Recording, replay: Replay | None = None) -> Iterator[None]:
     settings = recording.settings
-    home = next((f for f in frames.outward(sys._getframe()) if frames.owner(f.f_code.co_filename) == "user"), None)
+    home = _users_frame()
     names = Names(_nothing, (), {})
     program = Program(_nothing, (), {}, names, settings, None, frames.caller_site(), GlobalState(settings.device))
     recording.site = program.site
@@ -53,6 +55,8 @@ def observed(recording: Recording) -> Iterator[None]:
                 observer.hook(stack)
                 run.watch_engine(stack, observer)
                 stack.enter_context(observer.watching())
+                if replay:
+                    _tape(stack, replay, settings.device)
                 yield
         except Exception as error:
             run.outcome.exception = error
@@ -64,10 +68,46 @@ def observed(recording: Recording) -> Iterator[None]:
             raise
         finally:
             program.names.reachable += _variables(home)
+            run.outcome.output = replay.tape.results(recorded=True) if replay else None
             stage = observer.stage(run.outcome)
             recording.settings = _as_it_ran(recording, stage)
             links.link_recomputation(stage)
             stages.add(stage, recording)
+            if replay:
+                _keep(replay, program, recording, run.outcome.exception is None)
+
+
+def _tape(stack: ExitStack, replay: Replay, device: str) -> None:
+    replay.taper, replay.tape = Taper(stack), Tape(device, True, Rewind(device, lasts=True))
+    replay.taper.begin(replay.tape)
+    stack.callback(replay.taper.end)
+
+
+def _keep(replay: Replay, program: Program, recording: Recording, has_ended_well: bool) -> None:
+    tape, settings, names = replay.tape, replace(recording.settings, loss_scale=1.0), program.names
+    try:
+        if has_ended_well and not tape.problem:  # Otherwise the other ranks may be elsewhere.
+            tape.rewind.gather()
+    except RuntimeError as refusal:
+        tape.problem = str(refusal)
+    if tape.rewind.is_sharded() and not tape.rewind.unsharded:
+        tape.problem = tape.problem or "the model is sharded, and the step ended before its weights were gathered"
+    replay.problem = tape.problem or ("" if tape.entries else "it made no call")
+    if replay.problem:
+        return
+    if ranks.has_peers():
+        names = Names(None, (), {})
+        names.reachable += [pair for pair in program.names.reachable if isinstance(pair[1], torch.nn.Module)]
+    taped = program_of(tape, names, settings, program.site, with_update=not ranks.has_peers())
+    replay.program = replace(taped, output_sample=sample_of(outputs_in(tape.results(recorded=True))))
+
+
+def _users_frame() -> FrameType | None:
+    return next((f for f in frames.outward(sys._getframe()) if frames.owner(f.f_code.co_filename) == "user"), None)
+
+
+def variables_here() -> list[tuple[str, Any]]:
+    return _variables(_users_frame())
 
 
 def _nothing() -> None:

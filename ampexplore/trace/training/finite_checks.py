@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 import math
-from collections import defaultdict
+import statistics
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,8 +14,51 @@ import torch
 from ..internals.compat import C
 from ..internals.dispatcher import unobserved
 from ..internals.ranks import local
+from ..internals.structures import named_tensors
 from ..program.program import ONE_AT_A_TIME
 from ..program.run import leaves_of, nodes_behind
+
+_RECENT_STEPS, _LEAST_STEPS = 50, 5
+
+
+class Spikes:
+    """Tells when a loss or a gradient norm is `factor` times the median of the steps before. With None, never."""
+
+    def __init__(self, factor: float | None) -> None:
+        self._factor = factor
+        self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT_STEPS))
+
+    def judge(self, loss: float, norm: Callable[[], float]) -> str:
+        return self.of("the loss", loss) or self.of("the gradient norm", norm()) if self._factor else ""
+
+    def of(self, what: str, value: float) -> str:
+        """What has happened, or nothing."""
+        recent = self._recent[what]
+        usual = statistics.median(recent) if len(recent) >= _LEAST_STEPS else 0.0
+        recent.append(value)
+        if self._factor and 0 < usual * self._factor <= value:
+            return f"{what} is {value:.4g}, which is {value / usual:.3g} times its recent median"
+        return ""
+
+
+def gradient_norm(gradients: Iterable[torch.Tensor]) -> float:
+    with unobserved():
+        parts = [t._values() if t.is_sparse else t.detach() for t in map(local, gradients)]
+        return float(torch.nn.utils.get_total_norm(parts)) if parts else 0.0
+
+
+def scale_left_by(stepper: Any) -> float:
+    """What a scaler's gradients are multiplied by when its `step` is called, unless the loop has unscaled them."""
+    states = getattr(stepper, "_per_optimizer_states", None)
+    is_scaled = states is not None and not any(state["stage"].name == "UNSCALED" for state in states.values())
+    return float(stepper.get_scale()) if is_scaled else 1.0
+
+
+def has_nan_or_overflow(output: Any) -> bool:
+    """Minus infinity is how code says "masked"."""
+    with unobserved():
+        tensors = [local(t).detach() for _, t in named_tensors(output) if t.is_floating_point() and t.numel()]
+        return any(not float(tensor.max()) < math.inf for tensor in tensors)
 
 
 def loss_in(output: Any) -> torch.Tensor:

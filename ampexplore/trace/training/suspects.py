@@ -23,7 +23,10 @@ R = TypeVar("R", bound=Replayed)
 
 @dataclass(slots=True)
 class Suspect:
-    """A step that went non-finite. `seed` is the gradient that its loss was given, of which `scale` is any scaler's."""
+    """A step whose loss, gradient or output went non-finite, as `what` says, or that had a `spike`.
+
+    `seed` is the gradient that its loss was given, of which `scale` is any scaler's.
+    """
 
     step: int
     snapshot: StepSnapshot
@@ -31,6 +34,7 @@ class Suspect:
     seed: float
     scale: float | None
     beside_its_graph: bool
+    spike: str = ""
 
     @property
     def may_be_probe(self) -> bool:
@@ -40,6 +44,8 @@ class Suspect:
 def went_bad(run: Replayed) -> bool:
     if run.exception:
         return True
+    if run.recording.settings.mode != "train":
+        return any(kind != "-inf" for kind in run.recording.evidence.specials.values())
     nodes = run.recording.stages["eager"].nodes
     stored = (value for node in nodes if node.call.name == GRADIENT_STORE for value in node.outputs)
     return any(value.nonfinite for value in stored) or not all_finite([loss_in(run.output)])

@@ -36,11 +36,14 @@ class Watcher(Generic[R]):
     headroom_every: int | None
     capture: Callable[[Program, str], R]
     report: Callable[[Suspect, R | str], None]
+    inference: bool = False
+    spike: float | None = None
 
     def __post_init__(self) -> None:
         self._plain = request.plain_callable(self.fn)
         self.title = request.title_of(self._plain)
-        self.steps = 0
+        self.steps = self.calls_without_gradients = 0
+        self._spikes = finite_checks.Spikes(self.spike)
         self._device, self._is_sharded = "cpu", False
         self._modules: list[nn.Module] = []
         self._unnamed: list[nn.Module] = []  # Those that the code reaches through a dict or another object.
@@ -50,6 +53,7 @@ class Watcher(Generic[R]):
         self._suspects: list[Suspect] = []
         self.samples: list[Sample] = []
         self.bad_step: int | None = None
+        self.has_spiked = False
         self.run: R | None = None
         inner = getattr(self.optimizer, "optimizer", self.optimizer)  # Accelerate and Lightning wrap theirs.
         if hasattr(inner, "_optimizer_step_pre_hooks"):
@@ -58,7 +62,8 @@ class Watcher(Generic[R]):
     @torch._disable_dynamo
     def before(self, args: Args, kwargs: Kwargs) -> StepSnapshot | None:
         self.settle()
-        if self.bad_step is not None or not torch.is_grad_enabled():
+        self.calls_without_gradients += not torch.is_grad_enabled()
+        if self.bad_step is not None or not (self.inference or torch.is_grad_enabled()):
             return None
         self.steps += 1
         if finite_checks.is_capturing():
@@ -78,6 +83,12 @@ class Watcher(Generic[R]):
 
     @torch._disable_dynamo
     def after(self, snapshot: StepSnapshot, output: Any) -> None:
+        if self.inference:
+            self._leaves = []
+            if finite_checks.has_nan_or_overflow(output):
+                self._suspect(self.steps - 1, snapshot, "output", 1.0)
+                self.settle()
+            return
         loss, step = finite_checks.loss_in(output), self.steps - 1
         if self._leaves is None:
             if not self._is_sharded and not self._gradient_marks() <= self._marks:
@@ -93,11 +104,19 @@ class Watcher(Generic[R]):
             self._is_sharded |= ranks.is_sharded(self._unnamed, ())
 
         def check_gradients(seed: torch.Tensor) -> None:
-            if self.bad_step is None and not all_finite(w.grad for w in self._weights() if w.grad is not None):
+            gradients = [w.grad for w in self._weights() if w.grad is not None] if self.bad_step is None else []
+            if not all_finite(gradients):
                 self._suspect(step, snapshot, "gradient", float(ranks.local(seed).detach().abs()))
+            elif self.spike and gradients and (scale := float(ranks.local(seed).detach().abs())):
+                spike = self._spikes.of("the gradient norm", finite_checks.gradient_norm(gradients) / scale)
+                if spike:
+                    self._suspect(step, snapshot, "spike", scale, spike)
 
         if not all_finite([loss]):
             self._suspect(step, snapshot, "loss", math.nan)
+            self.settle()
+        elif self.spike and (spike := self._spikes.of("the loss", float(ranks.local(loss).detach()))):
+            self._suspect(step, snapshot, "spike", math.nan, spike)
             self.settle()
         elif loss.requires_grad:
             finite_checks.after_backward(loss, check_gradients)
@@ -116,13 +135,13 @@ class Watcher(Generic[R]):
             (id(weight), id(weight.grad), weight.grad._version) for weight in self._weights() if weight.grad is not None
         }
 
-    def _suspect(self, step: int, snapshot: StepSnapshot, what: str, seed: float) -> None:
+    def _suspect(self, step: int, snapshot: StepSnapshot, what: str, seed: float, spike: str = "") -> None:
         """This may be within backward, which is no place to run a model. The replay waits for `settle`."""
         scale = float(self.scaler.get_scale()) if self.scaler is not None else None
         if not self._is_sharded:
             snapshot.keep_weights(self._weights())
         seed = seed if 0 < seed < math.inf else scale or 1.0
-        self._suspects.append(Suspect(step, snapshot, what, seed, scale, beside_its_graph=what == "loss"))
+        self._suspects.append(Suspect(step, snapshot, what, seed, scale, what == "loss", spike))
 
     def settle(self) -> None:
         if not self._suspects or finite_checks.is_capturing():
@@ -133,6 +152,7 @@ class Watcher(Generic[R]):
             # Several calls can share one backward pass.
             suspect, verdict = max(verdicts, key=lambda pair: not isinstance(pair[1], str) and went_bad(pair[1]))
             self.bad_step, self._buffers = suspect.step, BufferCopies()
+            self.has_spiked = bool(suspect.spike)
             self.run = None if isinstance(verdict, str) else verdict
             self.report(suspect, verdict)
 
@@ -165,7 +185,9 @@ class Watcher(Generic[R]):
     def _replay(self, snapshot: StepSnapshot, step: int, loss_scale: float, loss: Any = finite_checks.loss_in) -> R:
         if self._is_sharded:
             raise ranks.sharded_refusal()
-        program = snapshot.program(loss, loss_scale, was_compiled=self._plain is not self.fn)
+        program = snapshot.program(
+            None if self.inference else loss, loss_scale, was_compiled=self._plain is not self.fn
+        )
         run = self.capture(program, f"{self.title} at step {step:,}")
         if isinstance(run.exception, ranks.NeedsOtherRanks):
             raise run.exception
@@ -182,6 +204,9 @@ class Watcher(Generic[R]):
             warn(f"headroom is not sampled. {refusal}")
         else:
             self.samples += headroom.sample(run.recording.stages["eager"], self.steps - 1)
+            if self.inference:  # A server runs for ever, and its calls follow no trend.
+                tightest = sorted(self.samples, key=lambda sample: -sample.headroom)
+                self.samples = sorted({sample.module: sample for sample in tightest}.values())
 
 
 def warn(message: str) -> None:
