@@ -209,7 +209,7 @@ def _run(options: argparse.Namespace) -> int:
         if note := fallback.of(recording):  # Now, as the script may go on for days.
             _say(note)
         if diagnoses and (alarms := text_lines(recording)) and (options.watch or recording.world_size > 1):
-            _say("\n".join([recording.title, *alarms, *map(repr, repairs)]))  # Now, for the same reason.
+            _say("\n".join([recording.title, *alarms, *map(_repair_as_text, repairs)]))  # Now, for the same reason.
         _say(f"wrote {' and '.join(map(str, written))}.")
 
     step, is_module = options.step or 1, bool(options.module)
@@ -232,7 +232,8 @@ def _run(options: argparse.Namespace) -> int:
         print(_json(run, ranked, files=list(map(str, written)), script_failure=failure, **more))
     elif recording.world_size == 1:
         verdict = [] if _status(findings) else [findings]
-        print("", run, *verdict, *repairs, f"Open {written[-1]} in a browser.", sep="\n\n")
+        said = [] if options.watch and not verdict else [run, *verdict, *map(_repair_as_text, repairs)]
+        print("", *said, f"Open {written[-1]} in a browser.", sep="\n\n")
     elif recording.rank == 0 and not options.watch:
         _say(f"merge the ranks' files with: ampexplore show {for_ranks.with_stem(for_ranks.stem + '.rank*')}")
     if isinstance(job.failure, KeyboardInterrupt):
@@ -269,6 +270,11 @@ def _examine(run: Capture, repairs: bool) -> list[Repair]:
     except StaleCapture as refusal:
         run._captured.recording.notes.append(f"There is no repair. {refusal}")
         return []
+
+
+def _repair_as_text(repair: Repair) -> str:
+    """The command's user has no `Repair` to ask for its code."""
+    return repair._for_terminal
 
 
 def _repair_as_json(repair: Repair) -> dict[str, Any]:

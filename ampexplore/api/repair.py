@@ -43,6 +43,7 @@ class Repair:
         self.rel_error, self.grad_error = saved.rel_error, saved.grad_error
         self.code, self.patch = saved.code, saved.patch
         self._text, self._html = view.text(saved, recording), view.html(saved, recording)
+        self._for_terminal = view.text(saved, recording, is_for_script=True)
         self._pieces, self._applier = saved.pieces, applier
 
     def code_for(self, name: str) -> str:

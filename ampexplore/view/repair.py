@@ -152,10 +152,13 @@ def rows(repair: SavedRepair, recording: Recording) -> list[Row]:
     return [*found[:_MOST_ROWS], (f"and {more} more", "", "", "")] if more > 0 else found
 
 
-def text(repair: SavedRepair, recording: Recording) -> str:
+def text(repair: SavedRepair, recording: Recording, is_for_script: bool = False) -> str:
     (title, *remarks), sites = repair.notes or [""], rows(repair, recording)
     widths = [max(len(row[column]) for row in sites) for column in range(4)] if sites else []
     table = ["  " + "  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True) if w).rstrip() for row in sites]
+    if sites and is_for_script:
+        how = "Apply this patch, which has been run:" if repair.patch else "Paste this after the model has been made:"
+        return "\n".join([wrapped(title), *table, *map(wrapped, remarks), how, repair.patch or repair.code])
     if sites:
         source = "`code`" if repair.shown_code == repair.code else "`code_for(name)` with your model's name"
         remarks = [*remarks, f"Run it repaired under `apply()`, or paste {source}."]

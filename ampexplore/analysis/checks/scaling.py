@@ -35,7 +35,8 @@ def check(facts: Facts) -> Iterator[Candidate]:
 def scale_in_doubt(facts: Facts) -> float | None:
     """The loss scale, if it is one throughout, and backward runs code that is not torch's own derivatives."""
     scales = {step.scale for step in facts.recording.scaler_steps} or {facts.settings.loss_scale}
-    if len(scales) > 1 or scales == {1.0} or not any(_is_written(node) for node in facts.nodes):
+    is_skipped = any(step.skipped for step in facts.recording.scaler_steps)
+    if is_skipped or len(scales) > 1 or scales == {1.0} or not any(_is_written(node) for node in facts.nodes):
         return None
     return scales.pop()
 

@@ -18,6 +18,7 @@ from ..eager.repetition import gives_captured_outputs, other_output, record_agai
 from ..emulation import fused_dropout
 from ..internals.storage import is_dense
 from ..program.program import Program
+from ..replay.loss_scale import with_scale
 from ..replay.plan import Plan
 from ..replay.rerun import Rerun, rerun
 from ..replay.sites import Locator
@@ -26,6 +27,7 @@ from ..stats.distance import plain, total_norm
 from .judge import fault_of, trial_of
 
 _MOST_KEPT_BYTES = 2**30
+_MODEST_SCALE = 64.0
 
 
 class Comparison:
@@ -91,11 +93,16 @@ class Comparison:
 def with_fair_scale(program: Program, recording: Recording) -> Program:
     """The program as it is compared with its float32 run, without what would count as error and is none.
 
-    A made-up loss is a mean, whose gradients would underflow float16 through no fault of the user's.
+    A made-up loss is a mean, whose gradients would underflow float16 through no fault of the user's. Where
+    forward has overflowed, a scaler's scale may be one that it would soon give up, under which no fix looks like one.
     """
     settings = program.settings
     if recording.fused_dropout:
         program = replace(program, region=fused_dropout.switched_off)
+    skipped = [step.scale for step in recording.scaler_steps if step.skipped]
+    spoilt = (recording.by_id[node_id] for node_id, kind in recording.evidence.specials.items() if kind != "-inf")
+    if skipped and skipped[0] > _MODEST_SCALE and any(node.call.phase == "forward" for node in spoilt):
+        program = with_scale(program, _MODEST_SCALE)
     if not recording.made_up_loss or settings.loss_scale != 1:
         return program
     read = (value for node in recording.stages["eager"].nodes for value in node.inputs)

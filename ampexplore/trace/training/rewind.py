@@ -77,8 +77,10 @@ class Rewind:
         if self._lasts and is_dense(tensor):
             self._by_address.setdefault(address_of(tensor), tensor)
         if tensor.is_leaf and tensor.requires_grad:
-            had = tensor.grad if self._lasts else None
-            self._gradients.append((tensor, None if had is None else had.detach().to("cpu", copy=True)))
+            had = tensor.grad
+            if had is not None:  # What a watched step finds there, it has zeroed or is about to drop.
+                had = had.detach().to("cpu", copy=True) if self._lasts else torch.zeros((), dtype=had.dtype)
+            self._gradients.append((tensor, had))
         elif self._lasts and not isinstance(tensor, nn.Parameter) and tensor.nbytes <= _LARGEST_BATCH:
             self._keep([tensor])
 
@@ -158,7 +160,7 @@ class Rewind:
             tensor.data = contents.to(tensor.device)
         for tensor, gradient in self._gradients if not self.unsharded else ():
             stack.callback(setattr, tensor, "grad", tensor.grad)
-            tensor.grad = None if gradient is None else gradient.to(tensor.device, copy=True)
+            tensor.grad = None if gradient is None else gradient.to(tensor.device).expand_as(tensor).clone()
 
     def _restore_objects(self, stack: ExitStack) -> None:
         for generator, rewind in self._generators.values():

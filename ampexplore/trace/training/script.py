@@ -98,7 +98,7 @@ class StepFinder:
         self._is_paused = self._is_serving = False
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._has_gradients = self._is_recording = self._is_done = self._is_scaling = self._has_triggers = False
+        self._has_gradients = self._is_recording = self._is_done = self._has_triggers = self._is_looking_up = False
         self._depth = self._module_calls = 0
         self._lasting, self._triggers = ExitStack(), ExitStack()
 
@@ -147,6 +147,8 @@ class StepFinder:
         if is_next or self._is_recording or not self._optimizers or self._inference:
             self._trigger("torch.nn.Module.__call__", lambda module: any(p.requires_grad for p in module.parameters()))
             self._trigger("torch.autocast.__enter__", lambda region: region._enabled or region.device != "cpu")
+            if is_next and not self._is_recording:  # Only the region that starts the recording has the old method.
+                hook(self._triggers, "torch.autocast.__exit__")(partial(self._look_up_again, "__exit__"))
 
     def _trigger(self, target: str, counts: Callable[[Any], bool]) -> None:
         @hook(self._triggers, target)
@@ -268,7 +270,11 @@ class StepFinder:
 
         @torch._disable_dynamo
         def entered(thing: Any, has_closure: bool) -> None:
-            if not (busy or has_closure) and self._is_ours() and self._chosen is None:
+            if busy or self._inference or not self._is_ours():
+                pass
+            elif has_closure:  # Its forward and backward are still to come.
+                self._on_forward()
+            elif self._chosen is None:
                 self._listener.before_update(scale_left_by(thing))
             busy.append(None)
 
@@ -305,14 +311,15 @@ class StepFinder:
             self._lasting, "torch.amp.GradScaler.step", partial(call, lambda scaler: not scaler.is_enabled())
         )
         hook_overrides(self._lasting, "torch.amp.GradScaler.update", partial(call, lambda _: True))
-        hook_overrides(self._lasting, "torch.amp.GradScaler.scale", self._scale)
+        if self._chosen:
+            hook_overrides(self._lasting, "torch.amp.GradScaler.scale", partial(self._look_up_again, "scale"))
 
-    def _scale(self, stock: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """In `scaler.scale(model(x))` the method is looked up before the recording starts, so look it up again."""
-        if not self._is_recording or self._is_scaling:
-            return stock(scaler, *args, **kwargs)
-        self._is_scaling = True
+    def _look_up_again(self, name: str, stock: Any, thing: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """In `scaler.scale(model(x))` and in `with autocast()`, a method is looked up before the recording starts."""
+        if torch.compiler.is_dynamo_compiling() or not self._is_recording or self._is_looking_up:
+            return stock(thing, *args, **kwargs)
+        self._is_looking_up = True
         try:
-            return scaler.scale(*args, **kwargs)
+            return getattr(thing, name)(*args, **kwargs)
         finally:
-            self._is_scaling = False
+            self._is_looking_up = False

@@ -16,10 +16,10 @@ from ...model.recording import Settings
 from ...model.trend import Sample, Trend
 from ..internals import frames, ranks
 from ..internals.dispatcher import unobserved
-from ..precision.scaling import with_scale
 from ..program.names import Names
 from ..program.program import Program
 from ..program.snapshot import BufferCopies
+from ..replay.loss_scale import with_scale
 from .block import variables_here
 from .finite_checks import Spikes, all_finite, gradient_norm, has_nan_or_overflow
 from .playback import program_of
@@ -147,7 +147,7 @@ class Sentry(Generic[R]):
         names.reachable += [pair for pair in variables_here() if isinstance(pair[1], torch.nn.Module)]
         settings = replace(self._settings, mode="train" if tape.losses else "no_grad")
         program = program_of(tape, names, settings, frames.caller_site(), with_update)
-        return self._capture(replace(program, region=lambda: with_scale(program, 1.0)) if unscaled else program)
+        return self._capture(with_scale(program, 1.0) if unscaled else program)
 
     def _sample(self, tape: Tape) -> None:
         """Ever more rarely, so that the samples span the whole run and stay few."""

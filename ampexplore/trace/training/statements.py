@@ -140,7 +140,10 @@ def _has_value(node: ast.stmt) -> bool:
     targets = getattr(node, "targets", None) or [getattr(node, "target", ast.Name(""))]
     is_named = all(isinstance(n, (ast.Name, ast.Tuple, ast.Store)) for t in targets for n in ast.walk(t) if n is not t)
     is_named &= all(isinstance(target, (ast.Name, ast.Tuple)) for target in targets)
-    return isinstance(node, (ast.Assign, ast.AugAssign, ast.Return)) and is_named
+    is_computed = isinstance(getattr(node, "value", None), (ast.Call, ast.BinOp, ast.UnaryOp))
+    return is_named and (
+        isinstance(node, ast.AugAssign) or (isinstance(node, (ast.Assign, ast.Return)) and is_computed)
+    )
 
 
 def _only_computes(node: ast.stmt, names: dict[str, Any]) -> bool:

@@ -1,0 +1,37 @@
+"""Runs code that has a GradScaler of its own under another loss scale."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ..internals.dispatcher import unobserved
+from ..internals.hook_points import hook_overrides
+from ..program.program import Program
+
+
+def with_scale(program: Program, scale: float) -> Program:
+    return replace(program, region=partial(_scalers_at, program, scale))
+
+
+@contextmanager
+def _scalers_at(program: Program, scale: float) -> Iterator[None]:
+    """Each GradScaler starts from this scale."""
+    started: list[Any] = []
+
+    def start(stock: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not any(scaler is other for other in started):
+            started.append(scaler)
+            stack.callback(vars(scaler).update, {name: vars(scaler).get(name) for name in ("_scale", "_init_scale")})
+            scaler._init_scale = scale
+            if getattr(scaler, "_scale", None) is not None:
+                with unobserved():
+                    scaler._scale = scaler._scale.new_full((), scale)
+        return stock(scaler, *args, **kwargs)
+
+    with program.region(), ExitStack() as stack:
+        hook_overrides(stack, "torch.amp.GradScaler.scale", start)
+        yield
