@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .api.comparison import Comparison as Comparison
     from .api.decomposition import Decomposition as Decomposition
     from .api.diff import Diff as Diff
+    from .api.plan import Plan as Plan
     from .api.policy import policy as policy
     from .api.record import record as record
     from .api.repair import Repair as Repair
@@ -39,6 +40,7 @@ _HOMES = {
     "Decomposition": ".api.decomposition",
     "Diff": ".api.diff",
     "diff": ".api.capture",
+    "Plan": ".api.plan",
     "Repair": ".api.repair",
     "assert_clean": ".api.assertion",
     "policy": ".api.policy",

@@ -19,6 +19,7 @@ from . import progress
 from ._version import __version__
 from .analysis import fallback, ranks
 from .api.capture import Capture, capture, compare, load
+from .api.plan import Plan, parse_formats
 from .api.repair import Repair
 from .errors import StaleCapture
 from .model.destination import check_destination
@@ -90,6 +91,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--repair", action="store_true", help="diagnose, and find the fewest calls to keep in float32")
     add("--watch", action="store_true", help="diagnose the first step that goes non-finite, whenever it comes")
     add("--spike", metavar="X", type=_spike, help="with --watch: or whose loss or gradient norm is X times its median")
+    add("--plan", metavar="FORMATS", type=_formats, help="plan cheap formats for the step, such as nvfp4,fp8")
+    add("--tolerance", metavar="X", type=_tolerance, help="for --plan: the largest relative error of the outputs")
     add("--inference", action="store_true", help="the steps are the calls of a model without gradients")
     add("--step", metavar="N", type=_step, help="which optimizer step; the first is 1 (default: 1)")
     add("--stop", action="store_true", help="end the script after that step")
@@ -133,6 +136,20 @@ def _spike(text: str) -> float:
         if 1 < (factor := float(text.lower().removesuffix("x"))) < math.inf:
             return factor
     raise argparse.ArgumentTypeError(f"{text!r} is no factor. Give a number above 1, such as 10")
+
+
+def _formats(text: str) -> list[str]:
+    try:
+        return parse_formats(text)
+    except ValueError as mistake:
+        raise argparse.ArgumentTypeError(str(mistake)) from None
+
+
+def _tolerance(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < (bound := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) < math.inf:
+            return bound
+    raise argparse.ArgumentTypeError(f"{text!r} is no tolerance. Give a positive number, such as 0.05")
 
 
 def _demo(options: argparse.Namespace) -> int:
@@ -191,6 +208,7 @@ def _run(options: argparse.Namespace) -> int:
     for_ranks = saved or Path("ampexplore.ampx").absolute()
     written: list[Path] = []
     repairs: list[Repair] = []
+    plans: list[Plan] = []
 
     from .api.script import Request, ScriptRun, WatchedRun
 
@@ -203,6 +221,8 @@ def _run(options: argparse.Namespace) -> int:
             if diagnoses and recording.diagnosis is None:
                 _say(f"diagnosing {recording.title}. The script waits meanwhile.")
                 repairs.extend(_examine(run, options.repair))
+            if options.plan and not plans:
+                plans.extend(_plan(run, options))
             written.append(run.to_html(page))
         if file:
             run.save(file)  # With the decompositions that the page worked out.
@@ -212,8 +232,8 @@ def _run(options: argparse.Namespace) -> int:
             _say("\n".join([recording.title, *alarms, *map(_repair_as_text, repairs)]))  # Now, for the same reason.
         _say(f"wrote {' and '.join(map(str, written))}.")
 
-    step, is_module = options.step or 1, bool(options.module)
-    request = Request(script, is_module, step, options.rules, options.stop, diagnoses, options.inference, options.spike)
+    step, is_module, replays = options.step or 1, bool(options.module), diagnoses or bool(options.plan)
+    request = Request(script, is_module, step, options.rules, options.stop, replays, options.inference, options.spike)
     job = (WatchedRun if options.watch else ScriptRun)(request, write)
     with _stdout_to_stderr() if options.json else nullcontext():
         job.run(options.script_arguments)
@@ -228,11 +248,13 @@ def _run(options: argparse.Namespace) -> int:
     if options.json:
         failure = job.failure and f"{type(job.failure).__name__}: {job.failure}"
         ranked = [(finding, [recording.rank]) for finding in findings]
-        more = {"step": job.step, "repair": next(map(_repair_as_json, repairs), None)}
+        more: dict[str, Any] = {"step": job.step, "repair": next(map(_repair_as_json, repairs), None)}
+        more["plan"] = next(map(_plan_as_json, plans), None)
         print(_json(run, ranked, files=list(map(str, written)), script_failure=failure, **more))
     elif recording.world_size == 1:
         verdict = [] if _status(findings) else [findings]
         said = [] if options.watch and not verdict else [run, *verdict, *map(_repair_as_text, repairs)]
+        said += [f"{plan}\n\n{plan.code}" for plan in plans]
         print("", *said, f"Open {written[-1]} in a browser.", sep="\n\n")
     elif recording.rank == 0 and not options.watch:
         _say(f"merge the ranks' files with: ampexplore show {for_ranks.with_stem(for_ranks.stem + '.rank*')}")
@@ -254,6 +276,10 @@ def _checked_script(options: argparse.Namespace) -> str:
         raise _Refusal("--watch finds the step by itself, so leave out --step.")
     if options.spike and (options.inference or not options.watch):
         raise _Refusal("--spike needs --watch, and a loss, which --inference has not.")
+    if (options.plan is None) != (options.tolerance is None):
+        raise _Refusal("--plan and --tolerance go together, as in --plan nvfp4,fp8 --tolerance 0.05")
+    if options.plan and options.watch:
+        raise _Refusal("--plan needs a healthy step, and --watch looks for a bad one. Give --step in its place.")
     if options.module:
         return str(options.module)
     script = os.path.expanduser(options.script)
@@ -272,13 +298,30 @@ def _examine(run: Capture, repairs: bool) -> list[Repair]:
         return []
 
 
+def _plan(run: Capture, options: argparse.Namespace) -> list[Plan]:
+    try:
+        return [run.plan(options.plan, options.tolerance)]
+    except (RuntimeError, ValueError) as refusal:
+        run._captured.recording.notes.append(f"There is no plan. {refusal}")
+        return []
+
+
+def _plan_as_json(plan: Plan) -> dict[str, Any]:
+    errors = {name: _number(getattr(plan, name)) for name in ("rel_error", "grad_error")}
+    return {name: getattr(plan, name) for name in ("ok", "formats", "flop_share", "code", "notes")} | errors
+
+
+def _number(error: float | None) -> float | str | None:
+    return error if math.isfinite(error or 0) else str(error)
+
+
 def _repair_as_text(repair: Repair) -> str:
     """The command's user has no `Repair` to ask for its code."""
     return repair._for_terminal
 
 
 def _repair_as_json(repair: Repair) -> dict[str, Any]:
-    error = repair.rel_error if math.isfinite(repair.rel_error) else str(repair.rel_error)
+    error = _number(repair.rel_error)
     sites = [site._asdict() for site in repair.sites]
     return {"ok": repair.ok, "sites": sites, "code": repair.code, "patch": repair.patch, "rel_error": error}
 
@@ -304,7 +347,7 @@ def _end_of_watching(job: WatchedRun, options: argparse.Namespace) -> int:
             "nothing was watched: the script took no training step. To watch a model serve, add --inference."
         )
     failure = job.failure and f"{type(job.failure).__name__}: {job.failure}"
-    empty: dict[str, Any] = {"fallback": None, "findings": [], "files": [], "repair": None}
+    empty: dict[str, Any] = {"fallback": None, "findings": [], "files": [], "repair": None, "plan": None}
     print(json.dumps(empty | {"notes": [said], "script_failure": failure, "step": job.step}) if options.json else said)
     if job.failure:
         return INTERRUPTED if isinstance(job.failure, KeyboardInterrupt) else SCRIPT_FAILED

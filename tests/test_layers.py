@@ -21,7 +21,7 @@ FLOORS = {
     ],
     "ampexplore.trace": [
         "training",
-        "fixes compare",
+        "fixes compare formats",
         "precision",
         "replay",
         "stages",

@@ -12,6 +12,7 @@ from .captured import Captured
 
 if TYPE_CHECKING:
     from ..trace.internals.ops import Args, Kwargs
+    from ..trace.precision.batches import Batch
     from ..trace.program.program import Program
 
 
@@ -21,6 +22,16 @@ def worst_accuracy(run: Captured, inputs: Iterable[Any] | None) -> Accuracy:
         return run.measured("accuracy()")
     others = captures_on(inputs, run.runnable("accuracy(inputs=...)"), run.recording.title)
     return worst_of([run.measured("accuracy()"), *(other.measured("accuracy()") for other in others)])
+
+
+def batches_of(run: Captured, inputs: Iterable[Any] | None, work: str) -> list[Batch]:
+    """The capture's own batch, and then each of `inputs`."""
+    program = run.runnable(work)
+
+    from ..trace.precision.batches import Batch
+
+    runs = [run, *captures_on(() if inputs is None else inputs, program, run.recording.title)]
+    return [Batch(one.runnable(work), one.recording, one.output, one.exception) for one in runs]
 
 
 def captures_on(inputs: Iterable[Any], program: Program, title: str) -> Iterator[Captured]:

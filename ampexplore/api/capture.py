@@ -24,6 +24,7 @@ from .captured import Captured, quoted
 from .comparison import Comparison
 from .decomposition import Decomposition, decompose_call, decompose_node
 from .diff import Diff, side
+from .plan import Plan, plan, what_if
 from .repair import Repair, repair
 
 # A loaded capture must draw without torch, so all that needs it is imported where it is used.
@@ -271,6 +272,41 @@ class Capture:
         with resting_on_torch("repair()"):
             return repair(self._captured, tolerance, grad_tolerance, max_runs, inputs, margin)
 
+    def what_if(
+        self,
+        formats: str | Mapping[str, str | None],
+        *,
+        inputs: Iterable[Any] | None = None,
+        metric: Callable[[Any, Any], Any] | str | None = None,
+    ) -> Plan:
+        """Emulate a format of 8 or 4 bits on the unchanged model, and measure its error against float32.
+
+        Args:
+            formats: "fp8", "fp8-rowwise", "mxfp8", "mxfp4" or "nvfp4" for every eligible layer, or a mapping from
+                module patterns, such as "*.mlp", to these.
+            inputs: further batches, each an `args` tuple, a tensor or `kwargs`. The error is the worst of all.
+            metric: "kl", or a function of the float32 output and this one. By default the relative L2 error.
+        """
+        with resting_on_torch("what_if()"):
+            return what_if(self._captured, formats, inputs, metric)
+
+    def plan(
+        self,
+        formats: Iterable[str] | str,
+        tolerance: float,
+        *,
+        grad_tolerance: float | None = None,
+        metric: Callable[[Any, Any], Any] | str | None = None,
+        inputs: Iterable[Any] | None = None,
+        max_runs: int | None = None,
+    ) -> Plan:
+        """Put as many FLOPs as can be in these formats, the cheapest first, and show by a run that the tolerance holds.
+
+        The other arguments are those of `what_if` and `repair`.
+        """
+        with resting_on_torch("plan()"):
+            return plan(self._captured, formats, tolerance, grad_tolerance, metric, inputs, max_runs)
+
     def decompose(self, id: str) -> Decomposition:
         """What the call of one node is made of, down to prims."""
         with resting_on_torch("decompose()"):
@@ -321,7 +357,7 @@ class Capture:
 
     def release(self) -> None:
         """Drop the code, its inputs and its output. The stages captured so far stay."""
-        self._captured.program = self._captured.output = None
+        self._captured.program = self._captured.output = self._captured.plan_again = None
         if self.exception:
             from ..trace.internals import frames
 

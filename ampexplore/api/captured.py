@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,7 @@ class Captured:
     graphs: Graphs = field(default_factory=dict)
     output: Any = None
     exception: Exception | None = None
+    plan_again: Callable[[float], Any] | None = None  # The latest `plan()`, for another tolerance.
 
     @classmethod
     def of(cls, program: Program, title: str) -> Captured:

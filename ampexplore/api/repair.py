@@ -15,7 +15,7 @@ from ..model.recording import Recording
 from ..model.repair import Result, SavedRepair
 from ..view import pasted
 from ..view import repair as view
-from .batches import captures_on
+from .batches import batches_of
 from .captured import Captured
 
 
@@ -98,14 +98,12 @@ def repair(
     program = run.runnable("repair()")
 
     from ..trace.fixes.sites import patch_for
-    from ..trace.precision.batches import Batch
     from ..trace.precision.patch_names import spellings
     from ..trace.precision.search import Goal, Search
 
-    runs = [run, *captures_on(() if inputs is None else inputs, program, recording.title)]
-    batches = [Batch(one.runnable("repair()"), one.recording, one.output, one.exception) for one in runs]
-    if max_runs and len(runs) > 1 and max_runs < 4 * len(runs):
-        raise ValueError(f"max_runs= counts the runs of all {len(runs)} batches, so give at least {4 * len(runs)}.")
+    batches = batches_of(run, inputs, "repair()")
+    if max_runs and len(batches) > 1 and max_runs < 4 * len(batches):
+        raise ValueError(f"max_runs= counts the runs of all batches, so give at least {4 * len(batches)}.")
     goal = Goal(tolerance, grad_tolerance, float(margin), max_runs and int(max_runs))
     with progress.shown("Repairing") as report:
         write_code = partial(pasted.source, recording=recording)

@@ -104,6 +104,7 @@ class Explorer(anywidget.AnyWidget):
             "name": self._name,
             "choices": _choices(settings) if can_rerun and not settings.recorded else [],
             "results": head["results"] | self._comparison,
+            "tolerance": run.recording.plan.tolerance if can_rerun and run.plan_again and run.recording.plan else None,
             "works": [*works, *(["compare"] if self._previous else [])],
         }
 
@@ -155,6 +156,8 @@ class Explorer(anywidget.AnyWidget):
                 self._show(self._run.again(**settings))
                 if warning := self._what_else_changed():
                     notice = {"text": warning, "isAlarm": True}
+            elif name == "plan" and self._run.plan_again:
+                self.result, self._result = self._run.plan_again(float(settings["tolerance"])), "Plan"
             elif name == "diagnose":
                 notice = {"text": f"The diagnosis has ended. {verdict(self.capture.diagnose())}."}
             else:
@@ -170,7 +173,7 @@ class Explorer(anywidget.AnyWidget):
         return ""
 
     def _catch_up(self, _: Any = None) -> None:
-        """A cell may have called `diagnose`, `accuracy` or `repair`."""
+        """A cell may have called `diagnose`, `accuracy`, `repair` or `plan`."""
         if any(then is not now for then, now in zip(self._shown, _measurements(self._run), strict=True)):
             self._renew()
 
@@ -235,7 +238,7 @@ def _first_pack(run: Captured, stage: str) -> dict[str, str]:
 
 
 def _measurements(run: Captured) -> tuple[object, ...]:
-    return run.recording.diagnosis, run.recording.accuracy, run.recording.repair
+    return run.recording.diagnosis, run.recording.accuracy, run.recording.repair, run.recording.plan
 
 
 def _choices(settings: Settings) -> list[Any]:

@@ -131,6 +131,7 @@ class Evidence:
       Only a second run can tell that, so `diagnose` fills it in.
     - `zero_divisors`: for a float16 division with a non-finite result, how many zeros its divisor holds.
     - `whole`: for a cast to half precision that moved whole numbers, by how much at most.
+    - `float8_losses`: for a cast to float8, the share of its operand's norm that it cut off or flushed.
     - `lost_updates`: None if the writes were not measured.
     - `device_lost`: the accelerator stopped answering, as it does for good after a device-side assert.
     """
@@ -147,4 +148,5 @@ class Evidence:
     stale_casts: list[StaleCast] = field(default_factory=list)
     device_lost: bool = False
     lost_updates: list[LostUpdate] | None = None
+    float8_losses: dict[str, float] = field(default_factory=dict)
     ties: dict[str, Ties] = field(default_factory=dict)

@@ -40,7 +40,8 @@ class Value:
     - `low`, `high`: its least and greatest finite elements; `nonfinite`: how many are inf or NaN.
       All three are None where no real values were seen.
     - `typical`: the median magnitude of its nonzero elements, from a bounded sample.
-    - `flushed`: for the result of a cast to float16, how many nonzero elements became zero.
+    - `flushed`: for the result of a cast to float16 or float8, how many nonzero elements became zero.
+    - `saturated`: for that of a cast to float8, how many were beyond its range.
     """
 
     dtype: str
@@ -54,6 +55,7 @@ class Value:
     nonfinite: int | None = None
     typical: float | None = None
     flushed: int | None = None
+    saturated: int | None = None
 
     @property
     def max_abs(self) -> float | None:

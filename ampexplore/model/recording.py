@@ -10,6 +10,7 @@ from .decomposition import Decompositions
 from .evidence import Evidence
 from .finding import Diagnosis
 from .graph import Node, NodeKind, Site, Stage, Value
+from .plan import SavedPlan
 from .repair import SavedRepair
 from .sketches import Sketches
 from .trend import Trend
@@ -116,6 +117,8 @@ class Recording:
     sketches: Sketches | None = None
     has_replay: bool = False
     trend: Trend | None = None
+    plan: SavedPlan | None = None
+    coarsest: str | None = field(default=None, init=False)  # A cache of `analysis.coarseness`.
     by_id: dict[str, Node] = field(default_factory=dict)
 
     def add(self, stage: Stage) -> None:

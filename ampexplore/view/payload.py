@@ -20,7 +20,7 @@ from ..model.accuracy import SiteError
 from ..model.finding import Finding
 from ..model.graph import WEIGHT_ROLES, Node, Site, Stage, Value
 from ..model.recording import ID_PREFIXES, STAGE_TITLES, Recording
-from . import decomposition, levels, magnitudes, repair, table, trend, wording
+from . import decomposition, levels, magnitudes, plan, repair, table, torchao_code, trend, wording
 from .findings import fix_parts
 from .outline import Pass, outline
 from .rows import Row
@@ -93,6 +93,9 @@ def _results(recording: Recording) -> dict[str, dict[str, str]]:
     results: dict[str, dict[str, str]] = {"Accuracy": {}} if recording.accuracy else {}
     if recording.trend:
         results["Steps before"] = {"html": trend.html(recording.trend)}
+    if saved := recording.plan:
+        code = torchao_code.source(saved, recording.settings.mode == "train")
+        results["Plan"] = {"html": plan.as_html(saved, code)}
     if recording.repair:
         results["Repair"] = {"html": repair.html(recording.repair, recording)}
     return results
@@ -304,6 +307,7 @@ class _StageWriter:
             high=_rounded(value.high),
             typical=_rounded(value.typical),
             flushed=value.flushed or None,
+            saturated=value.saturated or None,
             nonfinite=value.nonfinite or None,
         )
 

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from ...model.evidence import Evidence
 from ...model.finding import Finding
 from ...model.recording import Recording
+from ..coarseness import limits_of_reference
 from ..words import count, listing
 from .errors import import_hint
 from .facts import Candidate, Facts
@@ -92,7 +93,7 @@ def unchecked(recording: Recording) -> list[str]:
     if settings.imitated:
         said.append(f"{settings.rules.upper()}'s own kernels: its cast lists were imitated on the CPU.")
     if recording.diagnosis:
-        said += recording.diagnosis.unchecked
+        said += [*recording.diagnosis.unchecked, *limits_of_reference(recording)]
     elif settings.recorded and not recording.has_replay:
         said.append("Accuracy against float32: a recorded block cannot run again without replay=True, or --diagnose.")
     elif not settings.fake:

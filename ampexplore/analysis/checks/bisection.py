@@ -10,7 +10,7 @@ from functools import cache
 
 from ...model.dtypes import HALVES
 from ...model.finding import Harm, Trial
-from ...model.graph import Node
+from ...model.graph import Node, Value
 from ...model.thresholds import THRESHOLDS
 from . import flaws
 from .facts import MATRIX_OPS, Candidate, Facts, base, floats, is_half, makes_choice
@@ -40,15 +40,16 @@ def harm(facts: Facts, run: Trial) -> Harm | None:
     # Between two close scores any rounding may choose the other. That changes a few rows wholly, and is healthy.
     chooses = any(node.call.phase == "forward" and makes_choice(node) for node in facts.nodes)
     error = run.bulk_error if chooses and run.bulk_error is not None else run.output_error
-    if (error or 0) > allowed * THRESHOLDS[facts.settings.dtype].ruinous:
+    if (error or 0) > allowed * THRESHOLDS[facts.format].ruinous:
         return "outputs"
-    return "gradients" if allowed * (1 + chooses) * _RUINOUS_IN_GRADIENTS < (run.grad_error or 0) < _NOISE else None
+    least = max(_RUINOUS_IN_GRADIENTS, THRESHOLDS[facts.format].grad_tolerance)
+    return "gradients" if allowed * (1 + chooses) * least < (run.grad_error or 0) < _NOISE else None
 
 
 def agrees(facts: Facts, run: Trial) -> bool:
     """Whether a run is as near to float32 as healthy code is. What `harm` passes over as noise is no agreement."""
     is_noise = (run.grad_error or 0) >= _NOISE and not plainly_summed(facts)
-    dtype, before = facts.settings.dtype, facts.diagnosis.mixed or Trial()
+    dtype, before = facts.format, facts.diagnosis.mixed or Trial()
     keeps_flaw = flaws.of(run, dtype) & flaws.of(before, dtype)
     return run.finite_outputs and harm(facts, run) is None and not is_noise and not keeps_flaw
 
@@ -105,7 +106,7 @@ def search(
     by_line: dict[object, list[Node]] = {}
     for node in facts.nodes:
         is_written = node.call.phase == "forward" or (node.call.group and node.call.name[:1].islower())
-        if is_written and node.kind in ("op", "cast") and any(v.dtype in HALVES for v in (*node.inputs, *node.outputs)):
+        if is_written and node.kind in ("op", "cast") and any(map(_is_narrow, (*node.inputs, *node.outputs))):
             by_line.setdefault(node.call.site, []).append(node)
     lines = list(by_line.values())
 
@@ -117,7 +118,7 @@ def search(
         return in_float32(chosen(start, end))
 
     def mends(start: int, end: int) -> bool:
-        return _mends(mixed, trial(start, end), kind, facts.settings.dtype)
+        return _mends(mixed, trial(start, end), kind, facts.format)
 
     count = len(lines)
     if not lines or not mends(0, count):
@@ -126,6 +127,10 @@ def search(
     end = next((end for end in range(start + 1, min(start + _MOST_LINES, count) + 1) if mends(start, end)), count)
     nodes = chosen(start, end)
     return ([] if _is_most_of_the_model(facts, nodes) else nodes), trial(start, end)
+
+
+def _is_narrow(value: Value) -> bool:
+    return value.dtype in HALVES or value.dtype.startswith("float8")
 
 
 def _mends(before: Trial, after: Trial, kind: Harm, dtype: str) -> bool:

@@ -157,7 +157,7 @@ def _harm(facts: Facts, mixed: Trial, compiled: Trial) -> str:
     if mixed.sound and not compiled.sound:
         what = "gradients" if compiled.finite_outputs else "outputs"
         return f" The compiled {what} are inf or NaN, and the eager ones finite."
-    harmless = THRESHOLDS[facts.settings.dtype].harmless
+    harmless = THRESHOLDS[facts.format].harmless
     if (compiled.output_error or 0) > 2.5 * harmless:
         return f" The compiled {compiled.output} is {percent(compiled.output_error or 0)} away from the eager one."
     if (compiled.grad_error or 0) > 0.2 and (mixed.grad_error or 0) < 0.2:

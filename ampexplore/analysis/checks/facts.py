@@ -12,6 +12,7 @@ from ...model.finding import Diagnosis, Severity
 from ...model.graph import GRADIENT_SUM, Failure, Node, Phase, Site, Value, position, position_of, short_op
 from ...model.op_names import MATRIX_KERNELS
 from ...model.recording import Recording, ScalerStep
+from ..coarseness import judged_as
 from ..words import figure, listing
 
 MATRIX_OPS = MATRIX_KERNELS | {"addr", "matmul", "linear"}
@@ -195,6 +196,11 @@ class Facts:
                 if is_marked or found.intersection(node.after) or any(value.producer in found for value in values):
                     found.add(node.id)
         return found
+
+    @property
+    def format(self) -> str:
+        """What the thresholds of its errors go by."""
+        return judged_as(self.recording)
 
     @cached_property
     def uses_autocast(self) -> bool:

@@ -29,12 +29,12 @@ def harm(facts: Facts, run: Trial) -> Harm | None:
     """A flaw that is grave enough to search for its line."""
     if run.lost_changes:
         return "changes"
-    if _has_jumps(facts):
+    if facts.format not in HALVES or _has_jumps(facts):
         return None
     if (run.row_error or 0) > _RUINED:
         return "rows"
     is_real = not (facts.recording.made_up_loss and facts.settings.dtype == "float16")
-    return "one gradient" if is_real and size(run, "one gradient", facts.settings.dtype) > _RUINED else None
+    return "one gradient" if is_real and size(run, "one gradient", facts.format) > _RUINED else None
 
 
 def size(run: Trial, kind: Harm, dtype: str) -> float:

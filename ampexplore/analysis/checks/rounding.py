@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ...model.dtypes import HALVES, spacing
+from ...model.dtypes import FORMATS, HALVES, bits, spacing
 from ...model.finding import Culprit
 from ...model.graph import Node, principal
 from ..words import figure, listing, percent
@@ -64,7 +64,7 @@ def _culprit(facts: Facts) -> Iterator[Candidate]:
         return
     if any(not key.startswith(CHECKS) for key in facts.diagnosis.patches):
         return  # With the patch for another finding, the run agrees with float32.
-    nodes, harm = [facts.by_id[node_id] for node_id in culprit.nodes], _harm(culprit, facts.settings.dtype)
+    nodes, harm = [facts.by_id[node_id] for node_id in culprit.nodes], _harm(culprit, facts.format)
     if culprit.is_spread and nodes:
         yield _spread(facts, culprit, nodes, harm)
         return
@@ -118,7 +118,7 @@ def _spread(facts: Facts, culprit: Culprit, nodes: list[Node], harm: str) -> Can
 
 
 def _coarseness(facts: Facts, node: Node) -> str:
-    halves = [value for value in (*node.outputs, *node.inputs) if value.dtype in HALVES]
+    halves = [value for value in (*node.outputs, *node.inputs) if value.dtype in FORMATS and bits(value.dtype) <= 16]
     if not halves or not (size := halves[0].max_abs):
         return f"{facts.at(node)} gives {halves[0].dtype if halves else 'half precision'}, which loses digits."
     dtype = halves[0].dtype

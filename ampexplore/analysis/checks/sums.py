@@ -93,7 +93,7 @@ def _widened(facts: Facts, chain: list[Node]) -> CandidateFix:
 
 def _drifting(facts: Facts, chain: list[Node]) -> Iterator[Candidate]:
     """A long sum whose terms all count, and whose roundings have spoilt one gradient."""
-    mixed, last, dtype = facts.diagnosis.mixed, chain[-1], facts.settings.dtype
+    mixed, last, dtype = facts.diagnosis.mixed, chain[-1], facts.format
     off = flaws.off_gradients(mixed, dtype) if mixed and last.call.phase == "backward" else {}
     onward = (last, *facts.downstream(last, lambda node: node.kind != "op")) if off else ()
     names = [node.outputs[0].name.removesuffix(".grad") for node in onward if node.call.name == GRADIENT_STORE]

@@ -17,6 +17,7 @@ from . import (
     confirmation,
     errors,
     flaws,
+    float8,
     functions,
     headroom,
     nonfinite,
@@ -35,7 +36,7 @@ from .facts import Candidate, CandidateFix, Facts
 
 # A candidate can be the consequence only of one that comes before it here.
 FAMILIES = (
-    *(functions, state, step, scaling, nonfinite, underflow, positions, updates, sums, choices, rounding),
+    *(functions, state, step, scaling, float8, nonfinite, underflow, positions, updates, sums, choices, rounding),
     *(errors, compiler, headroom, waste),
 )
 
@@ -114,7 +115,7 @@ def _merged(facts: Facts, found: Iterable[Candidate]) -> list[Candidate]:
 
 def _judge(facts: Facts, candidate: Candidate) -> None:
     """Let the comparison with float32 settle what the ops alone leave open."""
-    diagnosis, dtype = facts.diagnosis, facts.settings.dtype
+    diagnosis, dtype = facts.diagnosis, facts.format
     mixed, float32 = diagnosis.mixed, diagnosis.float32
     if not (mixed and float32):
         return
@@ -205,7 +206,7 @@ def as_finding(facts: Facts, candidate: Candidate) -> Finding:
 
 def _fix(facts: Facts, candidate: Candidate) -> tuple[str, str]:
     """The fix, and what a run with it showed. Where something was run, the fix says just that."""
-    diagnosis, dtype, to_try = facts.diagnosis, facts.settings.dtype, candidate.to_try
+    diagnosis, dtype, to_try = facts.diagnosis, facts.format, candidate.to_try
     mixed, culprit, trial = diagnosis.mixed, diagnosis.culprit, _trial(facts, candidate)
     if mixed and (patch := diagnosis.patches.get(candidate.key)):
         return patch.advice, confirmation.of_patch(patch, mixed)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...model.dtypes import FORMATS, HALVES
+from ...model.dtypes import FORMATS
 from ...model.graph import Phase
 from ...model.recording import Recording
 from ...model.thresholds import THRESHOLDS, Thresholds
@@ -15,7 +15,7 @@ _FLOAT32 = Thresholds(harmless=1e-5, ruinous=1e-3, tolerance=1e-4, grad_toleranc
 
 
 def thresholds(dtype: str) -> Thresholds:
-    return THRESHOLDS.get(dtype, _FLOAT32)
+    return THRESHOLDS.get(dtype.partition("_")[0], _FLOAT32)
 
 
 def roundoff(dtype: str) -> float:
@@ -29,7 +29,7 @@ def coarsest(formats: Sequence[str]) -> str:
 def format_of(recording: Recording) -> str:
     """The coarsest that a run computed in."""
     nodes = [node for node in recording.stages["eager"].nodes if node.kind != "view"]
-    used = {value.dtype for node in nodes for value in node.outputs} & {*HALVES, "float32"}
+    used = {value.dtype for node in nodes for value in node.outputs} & (FORMATS.keys() - {"float64"})
     if any(node.math_mode == "tf32" for node in nodes):
         used.add("float16")  # TF32 has as many bits.
     return coarsest([*used] or ["float32"])
@@ -41,12 +41,12 @@ def explained(formats: Sequence[str], errors: Sequence[float], phase: Phase = "f
     Float32's error says little of half precision's, since its sums round too. Beside it, the level is a typical one.
     """
     dtype = coarsest(formats)
-    if dtype in HALVES and not all(name in HALVES for name in formats):
+    if dtype != "float32" and "float32" in formats:
         errors = [min(error, thresholds(dtype).harmless / TIMES_ORDINARY) for error in errors]
         level = max(errors) * (1 if phase == "forward" else 10)
     else:
         level = min(error * roundoff(dtype) / roundoff(name) for name, error in zip(formats, errors, strict=True))
-    least = 2.25 * roundoff(dtype) if dtype in HALVES else _FLOAT32.harmless
+    least = 2.25 * roundoff(dtype) if dtype != "float32" else _FLOAT32.harmless
     if phase != "forward":  # One activation on the other side of a ReLU's kink moves gradients a lot.
         least = thresholds(dtype).grad_tolerance / 3
     return max(least, TIMES_ORDINARY * min(level, 0.3))

@@ -182,4 +182,4 @@ def sketched(program: Program, recording: Recording, report: Callable[[str], Non
 
 def _on_host(run: Rerun) -> Rerun:
     outputs, gradients = ({name: t.cpu() for name, t in tensors.items()} for tensors in (run.outputs, run.gradients))
-    return replace(run, outputs=outputs, gradients=gradients)
+    return replace(run, outputs=outputs, gradients=gradients, returned=None)

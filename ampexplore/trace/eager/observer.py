@@ -29,6 +29,7 @@ from .collectors.choices import ChoiceCollector
 from .collectors.cuda_kernels import CudaKernelsCollector
 from .collectors.distributed import DistributedCollector
 from .collectors.events import EventCollector
+from .collectors.float8 import Float8Collector
 from .collectors.limits import LimitsCollector
 from .collectors.numbers import NumberCollector
 from .collectors.saved import SavedCollector
@@ -48,6 +49,7 @@ COLLECTORS = (
     CudaKernelsCollector,
     DistributedCollector,
     EventCollector,
+    Float8Collector,
     LimitsCollector,
     NumberCollector,
     SavedCollector,

@@ -37,7 +37,7 @@ def drop(unchanged: list[Node], stage: Stage, recording: Recording) -> dict[str,
     recording.fused_dropout = tuple(ids[node_id] for node_id in recording.fused_dropout)
     evidence = recording.evidence
     dropped_ids = {node.id for node in unchanged}
-    for name in ("scalars", "specials", "whole", "zero_divisors", "ties"):
+    for name in ("scalars", "specials", "whole", "zero_divisors", "ties", "float8_losses"):
         setattr(evidence, name, {ids[i]: fact for i, fact in getattr(evidence, name).items() if i not in dropped_ids})
     evidence.outputs = [replace(one, node_id=ids[one.node_id]) for one in evidence.outputs if ids[one.node_id]]
     if evidence.lost_updates:

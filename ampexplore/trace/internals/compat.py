@@ -19,7 +19,9 @@ HAS_ISOLATE_RECOMPILES = "isolate_recompiles" in inspect.signature(torch.compile
 
 BACKWARD_CALLS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 GENERATED_FOR_OP = "GeneratedBackwardFor_"  # Begins the name of the Function behind `register_autograd`.
+FLOAT8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 HALF_DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in HALVES)
+NARROW_DTYPES = (*HALF_DTYPES, *FLOAT8_DTYPES)
 
 
 def never_compile(function: Any, nor_its_callees: bool = True) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...analysis import checks
+from ...analysis.coarseness import judged_as
 from ...errors import DoesNotRepeat
 from ...model.accuracy import CallSite
 from ...model.finding import Trial
@@ -61,7 +62,7 @@ class Comparison:
         It costs no run if `mixed` is a rerun that has the capture's outputs and is close to float32.
         """
         recording, program = self.recording, self.program
-        dtype, trial = recording.settings.dtype, trial_of(mixed, reference, {})
+        dtype, trial = judged_as(recording), trial_of(mixed, reference, {})
         is_healthy = checks.is_healthy(trial, dtype) and not reference.exception
         if mixed.is_rerun and is_healthy and gives_captured_outputs(program, mixed.outputs):
             return
@@ -137,4 +138,4 @@ def _moved(run: Rerun, devices: Iterable[torch.device | str]) -> Rerun:
         {name: tensor.to(next(places), copy=True) for name, tensor in tensors.items()}
         for tensors in (run.outputs, run.gradients)
     )
-    return replace(run, outputs=outputs, gradients=gradients)
+    return replace(run, outputs=outputs, gradients=gradients, returned=None)

@@ -106,7 +106,7 @@ class Examination:
     def try_fixes(self) -> None:
         """A fix counts as confirmed only if the code has run with it."""
         mixed = self.diagnosis.mixed
-        if mixed is None or checks.is_flawless(mixed, self._recording.settings.dtype):
+        if mixed is None or checks.is_flawless(mixed, self._facts.format):
             return
         candidates = checks.candidates(replace(self._recording, diagnosis=self.diagnosis))
         in_doubt = not any(map(bisection.explains, candidates))
@@ -121,7 +121,7 @@ class Examination:
 
     def find_culprit(self) -> None:
         """Where the results are finite and far off, and no fix so far has helped, search the lines."""
-        mixed, float32, dtype = self.diagnosis.mixed, self.diagnosis.float32, self._recording.settings.dtype
+        mixed, float32, dtype = self.diagnosis.mixed, self.diagnosis.float32, self._facts.format
         if not (mixed and float32 and float32.sound) or (mixed.failure and errors.is_of_dtypes(mixed.failure)):
             return
         if any(checks.cures(mixed, trial, dtype) for trial in self.diagnosis.trials.values()):

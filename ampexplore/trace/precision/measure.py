@@ -10,6 +10,7 @@ import torch
 
 from ... import progress
 from ...analysis import accuracy as analysis
+from ...analysis.coarseness import limits_of_reference
 from ...model.accuracy import Accuracy, CallSite, SiteError
 from ...model.dtypes import name_of
 from ...model.recording import Recording
@@ -98,6 +99,7 @@ class Measurement:
                 if (explained := explained + suspect.share) > 0.9:
                     break
         self.accuracy.notes = analysis.notes(self.accuracy, self._recording, self._facts)
+        self.accuracy.notes += [f"Not measured: {s[0].lower()}{s[1:]}" for s in limits_of_reference(self._recording)]
         if self._recording.fused_dropout:
             self.accuracy.notes.append(
                 "Dropout in attention and RNNs was off in both runs, because fused kernels draw other masks in float32."

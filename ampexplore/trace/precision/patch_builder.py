@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-import torch
-
 from ...model.repair import Errors, Patch, Result
 from ..program.program import Program
-from ..replay.plan import Plan, PlanMode
+from ..replay.plan import Plan, applied_by_line
 from ..replay.sites import Locator
 from .batches import Batches
 from .patch_targets import PatchTargets, Reached, Survey, is_whole
@@ -46,13 +44,7 @@ class PatchBuilder:
         has_holders = all(owner.holder is not None for owner in self._reached)
         if not result.sites or (is_confirmed and has_holders and not is_counted):
             return self._pasted()
-        return self._applied_by_line()
+        return applied_by_line(Plan(self._locator, result.sites))
 
     def _pasted(self) -> AbstractContextManager[Callable[[Program], Program]]:
         return self.owners.changed(self._reached, partial(exec, compile(self._result.code, "<repair>", "exec")))
-
-    @contextmanager
-    def _applied_by_line(self) -> Iterator[None]:
-        """Compiled code has no lines, so it runs uncompiled meanwhile."""
-        with torch.compiler.set_stance("force_eager"), PlanMode(Plan(self._locator, self._result.sites)).installed():
-            yield

@@ -12,7 +12,9 @@ import torch
 
 from ...analysis import search as order
 from ...analysis.accuracy import half_dtypes, power_of_two
+from ...analysis.coarseness import judged_as
 from ...model.accuracy import CallSite, ScaleRange
+from ...model.dtypes import HALVES
 from ...model.repair import Alternative, Errors, Patch, Result
 from ...model.thresholds import THRESHOLDS
 from ..replay.rerun import Rerun, outputs_in
@@ -124,7 +126,11 @@ class Search:
                 with suppress(_OutOfRuns):  # Then none is left for a search either.
                     runs.check_repeats(reference, mixed)
             found.append(errors_of(mixed, reference))
-            mixed.gradients, mixed.outputs = {}, {}  # They would take the device's memory for the whole search.
+            mixed.gradients, mixed.outputs, mixed.returned = (
+                {},
+                {},
+                None,
+            )  # They would take the device's memory for the whole search.
             if fault:
                 fault = f"on inputs[{index - 1}] {fault}" if index else fault
                 break
@@ -283,6 +289,7 @@ class Search:
 
     def _bounds_for(self, dtype: str, sensitivity: Errors | None = None) -> Errors:
         """The user's tolerances, or else the defaults, widened for a model's sensitivity."""
+        dtype = coarsest if (coarsest := judged_as(self._recording)) not in HALVES else dtype
         defaults = THRESHOLDS[dtype].tolerance, THRESHOLDS[dtype].grad_tolerance
         floors = sensitivity[:2] if sensitivity else (0.0, 0.0)
         outputs, gradients = (

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ...model.accuracy import CallSite
-from ..internals.compat import HALF_DTYPES, C
+from ..internals.compat import NARROW_DTYPES, C
 from ..replay.rng import RngReplay
 from ..replay.tape import Held, Tape, TapedCall, results_of
 from ..replay.upcast import full_float32, map_arguments, widened
@@ -154,7 +154,7 @@ def _effect(gradient: torch.Tensor, rounded: torch.Tensor, exact: torch.Tensor) 
 
 
 def _in_float32(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.dtype in HALF_DTYPES:
+    if tensor.dtype in NARROW_DTYPES:
         return tensor.float()
     return tensor.clone() if tensor.is_inference() else tensor.detach()
 

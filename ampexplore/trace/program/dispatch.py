@@ -69,6 +69,8 @@ class TransparentDispatchMode(TorchDispatchMode):
                 op = self._ops[id(func)] = describe(func)
             if self._in_job and ranks.unwraps_itself(types):
                 return NotImplemented  # Its local ops and collectives come through here next.
+            if types and _are_quantised(types):
+                return NotImplemented  # Its ops on the narrow data come through here next.
             if op.bookkeeping or (self._in_job and ranks.is_planning(types)):
                 return func(*args, **kwargs)
             # Autograd detaches what it saves without the dispatcher, which names the plain type.
@@ -134,6 +136,11 @@ class TransparentDispatchMode(TorchDispatchMode):
 
 if not never_compile(TransparentDispatchMode.__torch_dispatch__):
     TransparentDispatchMode.__torch_dispatch__ = torch._disable_dynamo(TransparentDispatchMode.__torch_dispatch__)  # type: ignore[method-assign]
+
+
+def _are_quantised(types: tuple[type, ...]) -> bool:
+    """torchao's wrappers claim the dtype that they were made from, and hide the one that they compute in."""
+    return any(kind.__module__.startswith("torchao.") for kind in types)
 
 
 def _runs_composite_kernel(op: Op, tensors: list[torch.Tensor]) -> bool:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+import torch
 
 from ...model.accuracy import CallSite
 from ..eager.calls import call_name
@@ -54,6 +57,13 @@ class Plan:
             ):
                 return site
         return None
+
+
+@contextmanager
+def applied_by_line(plan: Plan) -> Iterator[None]:
+    """Compiled code has no lines, so it runs uncompiled meanwhile."""
+    with torch.compiler.set_stance("force_eager"), PlanMode(plan).installed():
+        yield
 
 
 class PlanMode(TransparentFunctionMode):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ...analysis.coarseness import can_undo_float8
 from ...model.graph import Phase
 from ...model.recording import Recording
 from ..internals import frames
@@ -28,13 +29,14 @@ from .interceptor import Interceptor
 from .plan import Plan
 from .rng import RngReplay, is_random
 from .tape import Watcher
+from .upcast import scaled_mm_in_float32
 
 
 @dataclass(slots=True)
 class Rerun:
     """What one run gave.
 
-    - `outputs`: the tensors and Python floats that it returned, as tensors, by their place.
+    - `outputs`: the tensors and Python floats in what it `returned`, as tensors, by their place.
     - `gradients`: by the name of their parameter or input, as backward left them, in at least
       float32 and with the capture's loss scale divided out.
     - `changes`: by name, of a sample of each weight and buffer that it changed.
@@ -50,6 +52,7 @@ class Rerun:
     ran_own_backward: bool = False
     leak: str | None = None
     is_rerun: bool = False
+    returned: Any = None
     changes: dict[str, torch.Tensor] = field(default_factory=dict)
     draws: RngReplay = field(default_factory=lambda: RngReplay([]))
 
@@ -71,6 +74,8 @@ def rerun(
     """
     result = Rerun(is_rerun=True, draws=RngReplay(recording.stages["eager"].nodes))
     interceptor = Interceptor(plan, watcher) if plan else None
+    if plan and plan.default and can_undo_float8(recording):
+        plan.default.undo_float8()
     with program.isolated() as isolation, torch.compiler.set_stance("force_eager"), CleanUp() as stack:
         run, changes = Run(program, *isolation), Changes(program.names)
         observer = _Observer(run, result, interceptor, backward)
@@ -83,7 +88,7 @@ def rerun(
     if outcome.exception:
         frames.tidy_traceback(outcome.exception)
     result.exception = None if isinstance(outcome.exception, _NoBackward) else outcome.exception
-    result.outputs, result.phase = outputs_in(outcome.output), outcome.phase
+    result.returned, result.outputs, result.phase = outcome.output, outputs_in(outcome.output), outcome.phase
     return result
 
 
@@ -103,6 +108,8 @@ class _Observer(TransparentDispatchMode):
             self._result.leak = op.name
         if self._interceptor and self._interceptor.watcher and op.kind != "view":
             self._interceptor.watcher.before_op(op, args, kwargs, tensors)
+        if op.base == "_scaled_mm" and tensors[0].dtype is torch.float32:  # From within a tensor subclass.
+            return scaled_mm_in_float32(*args, **kwargs)
         if is_random(op.overload):
             return self._result.draws.run(op, args, kwargs, lambda a, k: observe(op, a, k, tensors, caller))
         return observe(op, args, kwargs, tensors, caller)

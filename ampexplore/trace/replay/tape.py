@@ -13,7 +13,7 @@ from torch.optim import optimizer as optimizers
 from ...model.accuracy import CallSite
 from ..eager.calls import call_name
 from ..emulation.math_modes import math_mode
-from ..internals.compat import HALF_DTYPES, C
+from ..internals.compat import NARROW_DTYPES, C
 from ..internals.dispatcher import unobserved
 from ..internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ..internals.storage import storage_of
@@ -158,7 +158,7 @@ class Tape(Watcher):
         if (entry := self._entry) is not None:
             if entry.operands is None:
                 self._begin(entry)
-            entry.in_half = entry.in_half or any(tensor.dtype in HALF_DTYPES for tensor in tensors)
+            entry.in_half = entry.in_half or any(tensor.dtype in NARROW_DTYPES for tensor in tensors)
             entry.in_half = entry.in_half or math_mode(op, args) == "tf32"
             entry.is_repeatable &= "c10d" not in op.name
             if entry.generator is None and is_random(op.overload):
@@ -202,7 +202,7 @@ class Tape(Watcher):
         operands = entry.operands or []
         given = {held.address for held in operands}
         entry.written &= given
-        entry.in_half = entry.in_half or any(tensor.dtype in HALF_DTYPES for tensor in results)
+        entry.in_half = entry.in_half or any(tensor.dtype in NARROW_DTYPES for tensor in results)
         is_affected = entry.in_half or any(held.affected for held in operands)
         for position, tensor in enumerate(results):
             address = _address(tensor)
@@ -213,7 +213,7 @@ class Tape(Watcher):
                 if address not in given:
                     self._makers[address] = entry.site
                 if entry.in_half and tensor.is_floating_point():
-                    maker = self._makers.get(address) if tensor.dtype in HALF_DTYPES else entry.site
+                    maker = self._makers.get(address) if tensor.dtype in NARROW_DTYPES else entry.site
                     self.dtype_from.setdefault(entry.site, maker or entry.site)
 
     def _hold(self, tensor: torch.Tensor) -> Held:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..eager.calls import call_name
-from ..internals.compat import HALF_DTYPES, C
+from ..internals.compat import HALF_DTYPES, NARROW_DTYPES, C
 from ..internals.dispatcher import AUTOCAST_KEYS
 from ..internals.ops import Args, Kwargs, tensors_among
 from ..internals.tf32 import without_tf32
@@ -35,22 +35,40 @@ def widened(
     kwargs: Kwargs,
     widen: Callable[[torch.Tensor], torch.Tensor] = _T.float,
     dtype: torch.dtype = torch.float32,
+    narrow: tuple[torch.dtype, ...] = NARROW_DTYPES,
 ) -> tuple[Any, Args, Kwargs]:
-    """The call with `dtype` in place of each half-precision tensor and dtype."""
+    """The call with `dtype` in place of each `narrow` tensor and dtype."""
     if func is _T.view and any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
         return func, args, kwargs  # It reads bits.
 
     def wide(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
-            return widen(item) if item.dtype in HALF_DTYPES and item.dtype is not dtype else item
+            return widen(item) if item.dtype in narrow and item.dtype is not dtype else item
         if isinstance(item, torch.dtype):
-            return dtype if item in HALF_DTYPES else item
+            return dtype if item in narrow else item
         return dtype if func is _T.type and item in _HALF_TYPES else item
 
+    if func is torch._scaled_mm and narrow is NARROW_DTYPES:
+        func = scaled_mm_in_float32
     if func in (_T.half, _T.bfloat16):
         func, args = _T.to, (args[0], dtype)
     with C.DisableTorchFunction():
         return (func, *map_arguments(wide, args, kwargs))
+
+
+def scaled_mm_in_float32(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    scale_result: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> torch.Tensor:
+    """`torch._scaled_mm` takes only float8. Its scales are for whole tensors, or for rows and columns."""
+    result = (a.float() * scale_a) @ (b.float() * scale_b)
+    return result if bias is None else result + bias
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..eager.functions import APPLY_IS_NATIVE
 from ..internals import hook_points
-from ..internals.compat import HALF_DTYPES, C
+from ..internals.compat import HALF_DTYPES, NARROW_DTYPES, C
 from ..internals.dispatcher import unobserved
 from ..internals.ops import Args, Kwargs
 from .upcast import full_float32, map_arguments, widened
@@ -29,10 +29,11 @@ class AllInFloat32:
     def __init__(self) -> None:
         self._stand_ins = WeakIdKeyDictionary()
         self._originals: dict[int, torch.Tensor] = {}
+        self.narrow = HALF_DTYPES  # A run adds float8, if its casts can be left out.
 
     def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         with self.region():
-            func, args, kwargs = widened(func, args, kwargs, self._stand_in, self._dtype)
+            func, args, kwargs = widened(func, args, kwargs, self._stand_in, self._dtype, self.narrow)
             return func(*args, **kwargs)
 
     def hook(self, stack: ExitStack, is_active_here: Callable[[], bool]) -> None:
@@ -43,13 +44,16 @@ class AllInFloat32:
         # No mode sees a custom Function, and autograd would round its gradients to its inputs' dtypes.
         @hook_points.hook(stack, f"torch.autograd.{OWNER_OF_APPLY}.apply")
         def apply(stock: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_active_here():
-                _, args, kwargs = widened(None, args, kwargs, self._stand_in, self._dtype)
+            if is_active_here():  # A float8 dtype stays, since the function may look up its limits.
+                _, args, kwargs = widened(None, args, kwargs, self._stand_in, self._dtype, HALF_DTYPES)
             return stock(cls, *args, **kwargs)
 
     def original(self, leaf: torch.Tensor) -> torch.Tensor:
         """The user's tensor that this one stands in for."""
         return self._originals.get(id(leaf), leaf)
+
+    def undo_float8(self) -> None:
+        self.narrow = NARROW_DTYPES if self._dtype.itemsize > 2 else HALF_DTYPES
 
     def current(self, tensor: torch.Tensor) -> torch.Tensor:
         """The stand-in of a user's tensor, or else the tensor."""

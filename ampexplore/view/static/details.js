@@ -85,6 +85,7 @@ function operandRow(stage, value, name, app) {
   const measured = [
     value.low !== undefined && `${number(value.low)} … ${number(value.high)}`,
     value.typical && `median size ${number(value.typical)}`,
+    value.saturated && `${value.saturated.toLocaleString("en")} cut off`,
     value.flushed && `${value.flushed.toLocaleString("en")} became 0`,
     value.nonfinite && `${value.nonfinite.toLocaleString("en")} inf or NaN`,
   ].filter(Boolean);

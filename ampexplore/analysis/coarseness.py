@@ -1,0 +1,50 @@
+"""The coarsest format that a run computed in, which sets how far from float32 healthy results may be."""
+
+from __future__ import annotations
+
+from ..model.graph import WEIGHT_ROLES
+from ..model.recording import Recording
+from .words import listing
+
+_FLOAT8 = ("float8_e4m3", "float8_e5m2")
+_BIT_OPS = frozenset("__lshift__ __rshift__ bitwise_left_shift bitwise_right_shift".split())
+
+
+def judged_as(recording: Recording) -> str:
+    """A key of `THRESHOLDS`."""
+    if recording.coarsest is None:
+        nodes = recording.stages["eager"].nodes
+        dtypes = {value.dtype for node in nodes for value in node.outputs}
+        has_float8 = any(dtype.startswith(_FLOAT8) for dtype in dtypes)
+        has_scales = has_float8 or "float8_e8m0fnu" in dtypes
+        # Four-bit numbers are mostly packed into bytes by hand.
+        packs = any(node.short_op in _BIT_OPS and node.outputs[0].dtype == "uint8" for node in nodes if node.outputs)
+        is_float4 = any(dtype.startswith("float4") for dtype in dtypes) or (has_scales and packs)
+        recording.coarsest = "float4" if is_float4 else "float8" if has_float8 else ""
+    return recording.coarsest or recording.settings.dtype
+
+
+def can_undo_float8(recording: Recording) -> bool:
+    """Whether its casts to float8 can be left out, as they cannot where the code reads bits or has block scales."""
+    if judged_as(recording) != "float8":
+        return False
+    for node in recording.stages["eager"].nodes:
+        dtypes = {value.dtype for value in (*node.inputs, *node.outputs)}
+        reads_bits = node.op == "aten.view.dtype" and any(dtype.startswith("float8") for dtype in dtypes)
+        if reads_bits or "float8_e8m0fnu" in dtypes:
+            return False
+    return True
+
+
+def limits_of_reference(recording: Recording) -> list[str]:
+    """Sentences on the quantisation that the float32 run has too."""
+    said = []
+    if judged_as(recording) in ("float8", "float4") and not can_undo_float8(recording):
+        said.append("The error of this code's block formats: it works on their bits, so the float32 run rounds alike.")
+    values = (value for node in recording.stages["eager"].nodes for value in node.inputs if value.role in WEIGHT_ROLES)
+    few_bits = [
+        v.name for v in values if v.dtype.startswith(("float8", "float4", "int8", "uint8")) and len(v.shape) > 1
+    ]
+    if few_bits:
+        said.append(f"What {listing(few_bits)} lost by being stored in few bits: the float32 run starts from that too.")
+    return said

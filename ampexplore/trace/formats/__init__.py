@@ -1,0 +1,1 @@
+"""Emulates float8 and the block-scaled formats on an unchanged model, and plans which layers can take them."""
