@@ -41,6 +41,6 @@ def check(facts: Facts) -> Iterator[Candidate]:
             covers={node.id},
             to_try=None if clamps else in_float32([node]),
             if_harmed="error",
-            if_unharmed="note",
+            if_unharmed=None if clamps else "note",  # The float32 run has the clamp too, so it cannot show the harm.
             weight=2.0**62,
         )
