@@ -12,12 +12,12 @@ import ampexplore as ax
 _TOKENS = 64
 _TEXTS = (
     "The river rose all through the night, and by morning the low road to the mill was under water. The farmers who "
-    "had meant to bring their grain to market turned their carts around and went home, where they spent the day mending "
-    "fences and arguing about whether the new bridge would ever be built. Nobody thought that the council would find "
-    "the money before the next election.",
+    "had meant to bring their grain to market turned their carts around and went home, where they spent the day "
+    "mending fences and arguing about whether the new bridge would ever be built. Nobody thought that the council would "
+    "find the money before the next election.",
     "To make the bread, stir the yeast into warm water and leave it for ten minutes. Add the flour and the salt, and "
-    "knead the dough until it is smooth and no longer sticks to your hands. Let it rise in a covered bowl for two hours, "
-    "then shape it into a loaf and bake it in a hot oven until the crust is brown and it sounds hollow.",
+    "knead the dough until it is smooth and no longer sticks to your hands. Let it rise in a covered bowl for two "
+    "hours, then shape it into a loaf and bake it in a hot oven until the crust is brown and it sounds hollow.",
     "A computer stores each number with a fixed count of bits, so most results have to be rounded. The error of one "
     "operation is tiny, but a long calculation can add up millions of them, and a subtraction of two close values can "
     "bring them to the front. Engineers therefore test their programs against a slower version that keeps more digits "
@@ -57,8 +57,8 @@ def _planned(name: str, auto: type, tolerance: float, aim: float) -> str:
     rule = _rule_of_thumb(run, list(plan.table().module), "nvfp4", tolerance)
     return (
         f"within {tolerance}: {plan.flop_share['nvfp4']:.0%} of the FLOPs in nvfp4 (aim {aim:.0%}, rule of thumb "
-        f"{rule:.0%}), at {plan.rel_error:.3f} in {plan.runs} runs, and {max(error_on(plan, x) for x in others):.3f} on "
-        f"two other texts; with those as inputs, {checked.flop_share['nvfp4']:.0%} in {checked.runs} runs, at "
+        f"{rule:.0%}), at {plan.rel_error:.3f} in {plan.runs} runs, and {max(error_on(plan, x) for x in others):.3f} "
+        f"on two other texts; with those as inputs, {checked.flop_share['nvfp4']:.0%} in {checked.runs} runs, at "
         + ", ".join(f"{error_on(checked, ids):.3f}" for ids in (first, *others))
     )
 

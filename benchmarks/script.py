@@ -81,7 +81,9 @@ def watched_memory() -> str:
 
 def _live_bytes() -> int:
     gc.collect()
-    storages = (thing.untyped_storage() for thing in gc.get_objects() if type(thing) in (torch.Tensor, torch.nn.Parameter))
+    storages = (
+        thing.untyped_storage() for thing in gc.get_objects() if type(thing) in (torch.Tensor, torch.nn.Parameter)
+    )
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 

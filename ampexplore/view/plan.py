@@ -55,7 +55,8 @@ def as_html(plan: SavedPlan, code: str) -> str:
         f'<div style="display:flex;flex-wrap:wrap;gap:8px 28px;align-items:start">{_map(plan)}{_plot(plan)}</div>'
     )
     conversion = f"<p>Code that makes the conversion with torchao:</p><pre>{escape(code)}</pre>" * bool(plan.formats)
-    return f'<div class="{NO_MATH}"><p><b>{first}</b></p>{pictures}{"".join(f"<p>{x}</p>" for x in others)}{conversion}</div>'
+    remarks = "".join(f"<p>{note}</p>" for note in others)
+    return f'<div class="{NO_MATH}"><p><b>{first}</b></p>{pictures}{remarks}{conversion}</div>'
 
 
 def _map(plan: SavedPlan) -> str:
@@ -90,8 +91,9 @@ def _map(plan: SavedPlan) -> str:
         f"display:grid;grid-template-columns:auto repeat({len(blocks)},16px);gap:2px;font-size:11px;line-height:18px"
     )
     return (
-        f'<div style="max-width:100%;overflow-x:auto"><div style="font-size:12px">{legend}. The fuller a cell, the more '
-        f'sensitive its layer.</div><div style="{style};width:max-content"><span></span>{head}{"".join(rows)}</div></div>'
+        f'<div style="max-width:100%;overflow-x:auto"><div style="font-size:12px">{legend}. '
+        "The fuller a cell, the more sensitive its layer.</div>"
+        f'<div style="{style};width:max-content"><span></span>{head}{"".join(rows)}</div></div>'
     )
 
 

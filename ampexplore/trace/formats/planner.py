@@ -35,9 +35,8 @@ class Planner:
         for index, runs in enumerate(self._comparisons):
             runs.program.history.float32_run = None  # It lacks what the code returned, which a metric may want.
             if fault := fault_of(runs.reference):
-                raise ValueError(
-                    f"There is nothing to compare with: the float32 run{f' on inputs[{index - 1}]' * bool(index)} {fault}."
-                )
+                where = f" on inputs[{index - 1}]" * bool(index)
+                raise ValueError(f"There is nothing to compare with: the float32 run{where} {fault}.")
         first, runs = batches[0], self._comparisons[0]
         self.locator = runs.locator
         if not (runs.reference.outputs or runs.reference.gradients):

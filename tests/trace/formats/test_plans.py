@@ -96,7 +96,12 @@ def test_the_metric_can_be_kl():
 class Assorted(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.stem, self.gpt, self.odd = nn.Embedding(50, 32), nn.Conv1d(6, 6, 1), Conv1D(20, 32), nn.Linear(20, 32)
+        self.embed, self.stem, self.gpt, self.odd = (
+            nn.Embedding(50, 32),
+            nn.Conv1d(6, 6, 1),
+            Conv1D(20, 32),
+            nn.Linear(20, 32),
+        )
         self.head = nn.Linear(32, 50, bias=False)
         self.head.weight = self.embed.weight
 
@@ -107,7 +112,11 @@ class Assorted(nn.Module):
 def test_addmm_ties_odd_sizes_and_checkpoints_and_what_is_not_eligible():
     plan = ax.capture(Assorted(), torch.randint(50, (2, 6)), loss=lambda y: y.float().square().mean()).what_if("mxfp8")
     table = plan.table().set_index("module")
-    assert table.flops.dropna().to_dict() == {"gpt": 2 * 12 * 32 * 20, "odd": 2 * 12 * 20 * 32, "head": 2 * 12 * 32 * 50}
+    assert table.flops.dropna().to_dict() == {
+        "gpt": 2 * 12 * 32 * 20,
+        "odd": 2 * 12 * 20 * 32,
+        "head": 2 * 12 * 32 * 50,
+    }
     assert table.reason["stem"] == "it is a convolution"
     assert 0.01 < plan.grad_error < 0.2
     assert "Left out: 'gpt and odd'" in plan.code.replace("\n# ", " ")
