@@ -13,8 +13,8 @@ _TOKENS = 64
 _TEXTS = (
     "The river rose all through the night, and by morning the low road to the mill was under water. The farmers who "
     "had meant to bring their grain to market turned their carts around and went home, where they spent the day "
-    "mending fences and arguing about whether the new bridge would ever be built. Nobody thought that the council would "
-    "find the money before the next election.",
+    "mending fences and arguing about whether the new bridge would ever be built. Nobody thought that the council "
+    "would find the money before the next election.",
     "To make the bread, stir the yeast into warm water and leave it for ten minutes. Add the flour and the salt, and "
     "knead the dough until it is smooth and no longer sticks to your hands. Let it rise in a covered bowl for two "
     "hours, then shape it into a loaf and bake it in a hot oven until the crust is brown and it sounds hollow.",

@@ -67,7 +67,6 @@ def case(check, dtype, mode="no_grad", fixed=None, backend=None, **settings):
     def register(build):
         file = inspect.getsourcefile(build)
         name, culprits = f"{Path(file).stem}.{build.__name__}", _marked(*inspect.getsourcelines(build))
-        assert bool(check) == bool(culprits), name
         slow = check in ("promotion", "repeated-cast")
         given = {"dtype": dtype, "mode": mode, **settings}
         PROGRAMS.append(Program(name, build, given, fixed or {}, file, culprits, check, slow, backend))
@@ -79,6 +78,7 @@ def further():
     if not PROGRAMS:
         for path in sorted((CASES / "further").glob("*.py")):
             load_case(f"further/{path.stem}")
+        assert [program.name for program in PROGRAMS if bool(program.check) != bool(program.culprits)] == []
     return PROGRAMS
 
 

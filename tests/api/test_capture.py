@@ -225,7 +225,11 @@ def test_every_case_is_captured_in_every_stage(name, compiled, tmp_path):
     stages = [stage for stage in run.stages if stage == "eager" or (compiled and stage in COMPILED)]
     for stage in stages:
         status = run.table(stage).attrs["status"]
-        assert status == "ok" or run.exception or getattr(case, "DEPENDS_ON_CPU", False), run.notes(stage)
+        # Dynamo leaves out code that calls backward itself.
+        has_nothing = status in ("skipped", "empty") and ".backward()" in (CASES / f"{name}.py").read_text()
+        assert status == "ok" or has_nothing or run.exception or getattr(case, "DEPENDS_ON_CPU", False), run.notes(
+            stage
+        )
     run.to_html(tmp_path / "report.html", stages)
     if failure := run._captured.recording.stages["eager"].failure:
         assert run._captured.recording.code(failure.site).endswith("# culprit")

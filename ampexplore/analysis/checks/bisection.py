@@ -13,7 +13,7 @@ from ...model.finding import Harm, Trial
 from ...model.graph import Node, Value
 from ...model.thresholds import THRESHOLDS
 from . import flaws
-from .facts import MATRIX_OPS, Candidate, Facts, base, floats, is_half, makes_choice
+from .facts import MATRIX_OPS, Candidate, Facts, base, is_half, makes_choice
 
 # Errors that say that something broke, and not which rounding broke it.
 UNEXPLAINED = ("nonfinite", "precision-exception")
@@ -52,39 +52,6 @@ def agrees(facts: Facts, run: Trial) -> bool:
     dtype, before = facts.format, facts.diagnosis.mixed or Trial()
     keeps_flaw = flaws.of(run, dtype) & flaws.of(before, dtype)
     return run.finite_outputs and harm(facts, run) is None and not is_noise and not keeps_flaw
-
-
-def noise_floors(facts: Facts) -> dict[str, float]:
-    """A sum of terms of both signs can come out near zero by chance. Its error is judged against the terms."""
-    floors = {}
-    for output in facts.evidence.outputs:
-        node, factor = facts.by_id[output.node_id], 1.0
-        while (
-            node.inputs and (node.kind != "op" or base(node) in ("div", "mul", "neg", "tanh")) and len(node.inputs) == 1
-        ):
-            if (earlier := facts.maker(node.inputs[0])) is None:
-                break
-            factor *= (node.outputs[0].max_abs or 0) / (node.inputs[0].max_abs or 1) if node.kind == "op" else 1
-            node = earlier
-        terms = floats(node.inputs)[-2:]
-        if _is_remainder(facts, node):
-            floors[output.name] = (terms[0].typical or 0) * math.sqrt(output.numel) * factor
-        if output.numel > 8 or not terms or not any((value.low or 0) < 0 < (value.high or 0) for value in terms):
-            continue
-        size = math.prod(value.typical or 0 for value in terms) * factor
-        if base(node) in ("sum", "mean"):
-            floors[output.name] = size * ((terms[0].numel or 1) / output.numel if base(node) == "sum" else 1) / 2
-        elif base(node) in MATRIX_OPS and isinstance(width := terms[0].shape[-1], int):
-            floors[output.name] = 2 * size * math.sqrt(width * output.numel)
-    return floors
-
-
-def _is_remainder(facts: Facts, node: Node) -> bool:
-    """`x - x.half()` is the very rounding error, and is zero in float32."""
-    if base(node) != "sub" or len(node.inputs) != 2:
-        return False
-    one, two = (facts.recording.origin(value, through=("cast",)) for value in node.inputs)
-    return one is two
 
 
 def plainly_summed(facts: Facts) -> int:

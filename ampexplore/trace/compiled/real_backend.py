@@ -68,7 +68,7 @@ class RealBackend:
         else:
             rest = _cut(module, calls[wanted]) if wanted < len(calls) else None
             first = stock(output, module, inputs)
-            self.uses_inductor |= "inductor" in str(getattr(output.compiler_fn, "compiler_name", output.compiler_fn))
+            self.uses_inductor |= "inductor" in getattr(output.compiler_fn, "__name__", "")
             run = (lambda *args: rest(*args, *first(*args))) if rest else first
             self.compilations += 1
         self.starts.append(start)

@@ -14,6 +14,7 @@ from ...analysis import checks
 from ...analysis.accuracy import line_of
 from ...analysis.checks import bisection, compiler, errors, flaws, scaling, updates
 from ...analysis.checks.facts import CandidateFix, Facts
+from ...analysis.checks.floors import noise_floors
 from ...analysis.words import count, listing
 from ...errors import DoesNotRepeat
 from ...model.accuracy import CallSite
@@ -73,7 +74,7 @@ class Examination:
         recording.evidence.peaks = recording.evidence.peaks or measure_peaks(program, recording)
         self.runs, self._recording = Comparison(with_fair_scale(program, recording), recording, report), recording
         self.program, self._facts = program, Facts(recording)
-        self.floors = bisection.noise_floors(self._facts)
+        self.floors = noise_floors(self._facts)
         self.mixed, self.reference = self.runs.mixed, self.runs.reference
         self.runs.check_repeats(self.reference, self.mixed)
         self.runs.keep(self.reference, self.mixed)

@@ -17,6 +17,7 @@ _NEGLIGIBLE = 0.01
 # A gradient below the first share of a typical one is not judged, and one below the second as if it were that large.
 _LEAST_OF_TYPICAL, _SMALL_OF_TYPICAL = 0.05, 0.25
 _LEAST_ROWS = 8
+_FLOAT32_NOISE = 1e-5  # Of the largest gradient. One below that may be zero but for rounding.
 
 
 def trial_of(run: Rerun, reference: Rerun, floors: dict[str, float]) -> Trial:
@@ -40,6 +41,7 @@ def trial_of(run: Rerun, reference: Rerun, floors: dict[str, float]) -> Trial:
         for one in distances.values():
             total += one
         errors = _each_relative(distances, reference)
+        errors = {name: error / max(1.0, floors.get(f"{name}.grad", 0.0)) for name, error in errors.items()}
         trial.grad_error, trial.gradient_errors = total.relative, {n: e for n, e in errors.items() if e > _NEGLIGIBLE}
         trial.typical_grad_error = statistics.median(sorted(errors.values())[:-1] or errors.values() or [0.0])
     trial.lost_changes = _lost_changes(run, reference)
@@ -71,6 +73,9 @@ def _lost_changes(run: Rerun, reference: Rerun) -> dict[str, float]:
     """By size alone: an optimizer such as Adam takes a full step in any direction that noise gives it."""
     sizes = {name: float(change.square().mean().sqrt()) for name, change in reference.changes.items()}
     sizes = {name: size for name, size in sizes.items() if math.isfinite(size)}
+    slopes = {name: total_norm({name: t}) / math.sqrt(t.numel() or 1) for name, t in reference.gradients.items()}
+    noise = _FLOAT32_NOISE * max(slopes.values(), default=0.0)
+    sizes = {name: size for name, size in sizes.items() if slopes.get(name, math.inf) >= noise}
     trained = [size for name, size in sizes.items() if name in reference.gradients]
     least, lost = _LEAST_OF_TYPICAL * statistics.median(trained or [0]), {}
     for name, size in sizes.items():

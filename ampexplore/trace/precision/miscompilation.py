@@ -83,7 +83,8 @@ class CompiledRuns:
             errors = [_apart(result, run, reference, eager) for run in (eager, self.compiled)]
             explained = limits.explained([dtype, dtype], errors, result.phase)
             if errors[1] < errors[0]:  # Fused kernels skip many roundings, and that is no fault.
-                explained = max(explained, limits.thresholds(dtype).harmless)
+                bounds = limits.thresholds(dtype)
+                explained = max(explained, bounds.harmless, min(sum(errors), 2 * bounds.ruinous))
             if result.phase == "backward" and result.name != _ALL_GRADIENTS:
                 explained = max(explained, _RUINED_GRADIENT)
             elif result.phase == "forward":

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -93,6 +94,7 @@ class Search:
         self._measured: tuple[tuple[list[CallSite], int], order.Measurements] | None = None
         self._found: _Verdict | None = None
         self._loss_scales: ScaleRange | None = None
+        self._check_later: Callable[[], None] | None = None
 
     def run(self, write_code: Callable[[list[Patch]], str], find_patch: FindPatch) -> tuple[Result, PatchBuilder]:
         budget, result = self._budget, self._as_it_is()
@@ -122,15 +124,14 @@ class Search:
             fault, mixed = fault_of(reference), Rerun(outputs_in(batch.output), exception=batch.exception)
             if (reference.gradients or runs.recording.fused_dropout) and not fault:
                 runs.keep(reference, mixed := runs.mixed)
-            if index == 0:
+            if index == 0 and not (fault or mixed.is_rerun) and fault_of(mixed):
+                self._check_later = partial(runs.check_repeats, reference, replace(mixed))
+            elif index == 0:
                 with suppress(_OutOfRuns):  # Then none is left for a search either.
                     runs.check_repeats(reference, mixed)
             found.append(errors_of(mixed, reference))
-            mixed.gradients, mixed.outputs, mixed.returned = (
-                {},
-                {},
-                None,
-            )  # They would take the device's memory for the whole search.
+            # They would take the device's memory for the whole search.
+            mixed.gradients, mixed.outputs, mixed.returned = {}, {}, None
             if fault:
                 fault = f"on inputs[{index - 1}] {fault}" if index else fault
                 break
@@ -174,6 +175,10 @@ class Search:
     def _grow(self) -> bool:
         """Add sites until they suffice. True if those that left their range did, which are likely all needed."""
         verdict = self._trial([], rescues=True)
+        if verdict.chosen and verdict.errors.meets(self._bounds):
+            self._check_later = None  # Its overflows came again, and without them the results are float32's.
+        if self._check_later:
+            self._check_later()
         if self._suffices(verdict.chosen):
             return True
         while True:

@@ -104,6 +104,10 @@ class Names:
         self.spelled: list[tuple[Any, Spelling]] = []
         self._paths = _ByIdentity()
         self._tensors = _ByIdentity()
+        self._first_buffers = _ByIdentity()  # The code may put others in their place before they are named.
+        for part in (part for module in self.modules() for part in module.modules() if part._buffers):
+            buffers = part.named_buffers(recurse=False)
+            self._first_buffers.setdefault(part, [(name, weakref.ref(buffer)) for name, buffer in buffers])
 
     def with_arguments(self, fn: Any, args: Args, kwargs: Kwargs) -> Names:
         """For another batch of the same code. Modules keep their paths."""
@@ -134,10 +138,7 @@ class Names:
             module
             for key, (module, parts) in members.items()
             if module is self._main
-            or (
-                key not in inner
-                and (parts & ran or any(id(t) in read for t in (*module.parameters(), *module.buffers())))
-            )
+            or (key not in inner and (parts & ran or any(id(tensor) in read for tensor in self._stored_in(module))))
         ]
         weighty = [root for root in roots if next(root.parameters(), None) is not None]
         main = self._main or next((group[0] for group in (weighty, roots) if len(group) == 1), None)
@@ -166,10 +167,17 @@ class Names:
     def stands_in_for(self, stand_in: torch.Tensor, tensor: torch.Tensor) -> None:
         self._tensors.setdefault(stand_in, next((name, "input") for name, t in self.tensors() if t is tensor))
 
+    def _buffers_at_first(self, module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+        return [(name, buffer) for name, ref in self._first_buffers.get(module, ()) if (buffer := ref()) is not None]
+
+    def _stored_in(self, root: nn.Module) -> Iterator[torch.Tensor]:
+        yield from (*root.parameters(), *root.buffers())
+        yield from (buffer for module in root.modules() for _, buffer in self._buffers_at_first(module))
+
     def _name_tree(self, root: nn.Module, prefix: str) -> None:
         for path, module in root.named_modules(prefix=prefix):
             self._paths.setdefault(module, path)
-            for name, tensor in named_own_tensors(module):
+            for name, tensor in (*named_own_tensors(module), *self._buffers_at_first(module)):
                 role: Role = "parameter" if name in module._parameters else "buffer"
                 self._tensors.setdefault(tensor, (f"{path}.{name}".lstrip("."), role))
 
