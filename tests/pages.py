@@ -1,6 +1,8 @@
 """Drives the viewer in a browser."""
 
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 from playwright.sync_api import expect
 
@@ -75,7 +77,22 @@ def search(viewer, words):
     viewer.get_by_label("Search").fill("")
 
 
+KEEP_BLOBS = """() => {
+    const stock = URL.createObjectURL;
+    URL.createObjectURL = (blob) => stock(window.lastBlob = blob);
+}"""
+
+
 def downloaded(viewer, button):
+    if viewer.page.context.browser.browser_type.name == "firefox":  # Its driver reports no downloads.
+        viewer.page.evaluate(KEEP_BLOBS)
+        viewer.get_by_role("button", name=button, exact=True).click()
+        viewer.page.wait_for_function("window.lastBlob")
+        content = viewer.page.evaluate("async () => [...new Uint8Array(await lastBlob.arrayBuffer())]")
+        viewer.page.evaluate("delete window.lastBlob")
+        with tempfile.NamedTemporaryFile(delete=False) as file:
+            file.write(bytes(content))
+        return Path(file.name)
     with viewer.page.expect_download() as download:
         viewer.get_by_role("button", name=button, exact=True).click()
     return download.value.path()

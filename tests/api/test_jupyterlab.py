@@ -139,6 +139,7 @@ def test_what_outlives_the_kernel(browser, tmp_path):
         static = page.frame_locator("iframe[title=ampexplore]")
         static.locator("[data-ready]").wait_for(state="attached", timeout=120_000)
         command(page, "apputils:change-theme", theme="JupyterLab Dark")
+        page.locator("iframe[title=ampexplore]").scroll_into_view_if_needed()  # A frame out of sight is not redrawn.
         expect(static.locator(".app")).to_have_css("background-color", "rgb(21, 23, 28)")
         reopen_with_a_new_kernel(page)
         verdict = page.locator(".jp-CodeCell", has_text="no_grad model(x)").locator(".jp-RenderedHTML")

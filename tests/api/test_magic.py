@@ -184,6 +184,16 @@ optimizer.step()
 """
 
 
+def test_a_cell_with_replay_can_be_measured_and_keeps_its_update(shell):
+    model = shell.user_ns["model"]
+    shell.user_ns["optimizer"] = torch.optim.SGD(model.parameters(), 1.0)
+    with capture_output():
+        shell.run_cell(f"%%ampgraph --replay --rules cuda --out run\n{STEP}", store_history=True).raise_error()
+    updated = model[0].weight.detach().clone()
+    assert 0 < shell.user_ns["run"].accuracy().attrs["grad_error"] < 0.1
+    assert torch.equal(model[0].weight, updated)
+
+
 def test_a_cell_is_recorded_and_its_effects_stand(shell, tmp_path):
     model = shell.user_ns["model"]
     shell.user_ns["optimizer"] = torch.optim.SGD(model.parameters(), 1.0)

@@ -18,7 +18,7 @@ import pytest
 import torch
 from helpers import line_of, load_case, one, rows
 from models import gpt2
-from pages import check_every_stage, copied, downloaded, pick_stage, pick_view, search, viewer_of, visit
+from pages import check_every_stage, copied, downloaded, pick_stage, pick_view, press, search, viewer_of, visit
 from playwright.sync_api import expect
 from torch import nn
 
@@ -342,6 +342,8 @@ def test_keys_work_at_once_and_a_reload_keeps_the_view(browser, tmp_path):
 def test_dark_and_700_pixels_wide(browser, demo):
     with visit(browser, demo[1], width=700, color_scheme="dark") as page:
         viewer = viewer_of(page)
+        if browser.browser_type.name == "firefox":  # Its driver cannot imitate a dark system.
+            press(viewer, "Light or dark")
         expect(viewer.locator(".app")).to_have_css("background-color", "rgb(21, 23, 28)")
         assert viewer.locator("fieldset").count() == 0  # What needs a kernel is absent.
         search(viewer, "softmax")
