@@ -62,10 +62,11 @@ def notes(plan: SavedPlan, before: float, batches: int, is_weighed: bool) -> lis
         if plan.tolerance is None
         else f", {'within' if plan.rel_error <= plan.tolerance else 'above'} {plan.tolerance:g}"
     )
+    error += f" (as captured it is {before:.3g})" * bool(plan.formats)
     error += "" if plan.grad_error is None else f", and the gradients are off by {plan.grad_error:.3g}"
     if plan.formats:
         layers = f"{len(plan.formats)} of {count(len(eligible), 'eligible layer')}"
-        said = [f"{layers} are cheap, with their FLOPs {listing(shares, 5)}. {error}; as captured it is {before:.3g}."]
+        said = [f"{layers} are cheap, with their FLOPs {listing(shares, 5)}. {error}."]
     elif not eligible:
         said = [f"No layer is eligible: only linear and addmm with a module's weight are. {error}."]
     elif plan.ok:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _COLOURS = {"fp8": "#2b7de9", "fp8-rowwise": "#0e9aa7", "mxfp8": "#7a5af8", "mxfp4": "#d9730d", "nvfp4": "#2f9e44"}
 _STAYS = "#888888"
 _IN_BLOCK = re.compile(r"^((?:.*?\.)?\d+)\.(.+)$")
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 340, 230, 50, 325, 24, 190
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 350, 230, 50, 325, 24, 190
 
 
 def _shown_format(plan: SavedPlan, layer: Layer) -> str:

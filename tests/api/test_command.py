@@ -14,7 +14,7 @@ from torch import nn
 
 import ampexplore as ax
 from ampexplore import cli
-from ampexplore.trace.training import script
+from ampexplore.trace.training.as_main import run_as_main
 
 SCRIPTS = TESTS / "scripts"
 SETUP = """\
@@ -71,7 +71,7 @@ def test_the_chosen_step_is_recorded_and_the_script_is_unchanged(step, capsys):
     assert list(capture.table().phase.unique()) == ["forward", "backward", "optimizer"]
     assert "did 4" in capsys.readouterr().out
     assert Path("ampexplore-report.html").read_text().startswith("<!doctype html>")
-    script.run_as_main("train.py", ["--to", "b.pt"])
+    run_as_main("train.py", ["--to", "b.pt"], False)
     assert all_same_bits(torch.load("a.pt"), torch.load("b.pt"))
 
 

@@ -156,5 +156,5 @@ export function codeBlock(text) {
 
 /** Text that may wrap wherever `places` matches, so that it need not break within a word. */
 export function breakable(text, places) {
-  return text.split(places).flatMap((piece) => [piece, h("wbr", {})]);
+  return text.split(places).flatMap((piece) => [h("wbr", {}), piece]).slice(1);
 }
