@@ -94,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--plan", metavar="FORMATS", type=_formats, help="plan cheap formats for the step, such as nvfp4,fp8")
     add("--tolerance", metavar="X", type=_tolerance, help="for --plan: the largest relative error of the outputs")
     add("--inference", action="store_true", help="the steps are the calls of a model without gradients")
-    add("--step", metavar="N", type=_step, help="which optimizer step; the first is 1 (default: 1)")
+    add("--step", metavar="N", type=_step, default=1, help="which optimizer step; the first is 1 (default: 1)")
     add("--stop", action="store_true", help="end the script after that step")
     add("--rules", choices=RULES, type=str.lower, help="whose cast lists apply; cuda also runs GPU code on a CPU")
     add("--html", metavar="PATH", default="ampexplore-report.html", help="the report (default: %(default)s)")
@@ -232,7 +232,7 @@ def _run(options: argparse.Namespace) -> int:
             _say("\n".join([recording.title, *alarms, *map(_repair_as_text, repairs)]))  # Now, for the same reason.
         _say(f"wrote {' and '.join(map(str, written))}.")
 
-    step, is_module, replays = options.step or 1, bool(options.module), diagnoses or bool(options.plan)
+    step, is_module, replays = options.step, bool(options.module), diagnoses or bool(options.plan)
     request = Request(script, is_module, step, options.rules, options.stop, replays, options.inference, options.spike)
     job = (WatchedRun if options.watch else ScriptRun)(request, write)
     with _stdout_to_stderr() if options.json else nullcontext():
@@ -272,7 +272,7 @@ def _run(options: argparse.Namespace) -> int:
 def _checked_script(options: argparse.Namespace) -> str:
     if (options.script is None) == (options.module is None):
         raise _Refusal("give a script or -m MODULE, as in: ampexplore run train.py -- its arguments")
-    if options.watch and options.step:
+    if options.watch and options.step != 1:
         raise _Refusal("--watch finds the step by itself, so leave out --step.")
     if options.spike and (options.inference or not options.watch):
         raise _Refusal("--spike needs --watch, and a loss, which --inference has not.")

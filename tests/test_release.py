@@ -58,7 +58,8 @@ def keys(name, data):
 def flags(name, parser):
     for action in parser._actions:
         for flag in action.option_strings or [action.dest]:
-            yield f"{name} {flag} nargs={action.nargs} default={action.default}"
+            nargs = None if action.nargs == "?" else action.nargs  # What may be left out may still be given.
+            yield f"{name} {flag} nargs={nargs} default={action.default}"
             yield from (f"{name} {flag} {choice}" for choice in action.choices or ())
         for command, own in action.choices.items() if isinstance(action.choices, dict) else ():
             yield from flags(f"{name} {command}", own)

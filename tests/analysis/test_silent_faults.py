@@ -30,7 +30,7 @@ def test_weights_that_stand_still_in_any_optimizer(kind, form):
     assert found.check == "update-rounds-away"
     assert said == pytest.approx(100 * (model.weight == before).float().mean().item(), abs=5)
     run = recorded_step(model, kind(model.parameters(), lr=1.0, weight_decay=0, **form))
-    # Torch 2.11's fused SGD moves no bfloat16 weight on a CPU, however large the step.
+    # Up to 2.13 at least, torch's fused SGD moves no bfloat16 weight on a CPU, however large the step.
     assert bool(alarms(run.findings)) == torch.equal(model.weight, before)
 
 

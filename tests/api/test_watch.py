@@ -257,7 +257,7 @@ def test_headroom_sees_the_overflow_coming(tmp_path):
     assert set(top.line) == {line_of(Classifier, ".exp()")}
     assert top.headroom.iloc[-3:].min() < top.headroom.iloc[0] / 2
     words = "".join(ET.parse(guard.plot().save(tmp_path / "headroom.svg")).getroot().itertext())
-    assert f"non-finite at step {guard.step}" in words and "exp at test_watch.py" in words
+    assert f"fault at step {guard.step}" in words and "exp at test_watch.py" in words
 
 
 @pytest.mark.parametrize(

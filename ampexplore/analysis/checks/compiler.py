@@ -123,6 +123,8 @@ def _miscompiled(facts: Facts, fault: Miscompilation, severity: Severity, others
     why = "".join(f" {cause.why}" for cause in others[:1] if cause.site == site)
     at_line = [node for node in facts.nodes if site and node.call.site == site and node.call.phase == fault.phase]
     nodes = [node for node in at_line if CallSite.of(node.call) == fault.site] or at_line
+    if site is None:  # Dynamo traced other code, so there is only the line that made the result.
+        nodes = [facts.by_id[output.node_id] for output in facts.evidence.outputs if output.name == fault.result]
     fix, confirmed = "Keep this line out of the graph, in a function of its own:\n@torch.compiler.disable", ""
     if fault.skips_casts:
         fix = (

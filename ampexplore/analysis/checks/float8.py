@@ -22,11 +22,13 @@ def check(facts: Facts) -> Iterator[Candidate]:
         saturated, flushed = ((count or 0) / (result.numel or 1) for count in (result.saturated, result.flushed))
         if (row := FORMATS.get(result.dtype)) is None or (lost < _NOTABLE and saturated < _MANY):
             continue
+        if result.nonfinite:  # That is an `overflow`.
+            continue
         clamps = [maker for maker in [facts.maker(source)] if maker and base(maker).startswith("clamp")]
         if saturated:
             peak = (clamps[0].inputs[0] if clamps else source).max_abs or 0
             said = f"gets values of up to {figure(peak)}, and {result.dtype} ends at {figure(row.largest)}: "
-            said += f"{percent(saturated)} of them are {'not finite' if result.nonfinite else 'cut off'}"
+            said += f"{percent(saturated)} of them are cut off"
         else:
             said = f"gets values near {figure(source.typical or 0)}, and the least {result.dtype} is "
             said += f"{figure(row.tiny)}: {percent(flushed)} of them become zero"

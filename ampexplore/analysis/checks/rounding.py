@@ -119,8 +119,10 @@ def _spread(facts: Facts, culprit: Culprit, nodes: list[Node], harm: str) -> Can
 
 def _coarseness(facts: Facts, node: Node) -> str:
     halves = [value for value in (*node.outputs, *node.inputs) if value.dtype in FORMATS and bits(value.dtype) <= 16]
-    if not halves or not (size := halves[0].max_abs):
-        return f"{facts.at(node)} gives {halves[0].dtype if halves else 'half precision'}, which loses digits."
+    if not halves:
+        return f"{facts.at(node)} rounds to {'TF32' if node.math_mode == 'tf32' else 'float32'}, which loses digits."
+    if not (size := halves[0].max_abs):
+        return f"{facts.at(node)} gives {halves[0].dtype}, which loses digits."
     dtype = halves[0].dtype
     what = "adds its terms one by one, into totals" if base(node) in _RUNNING_SUMS else "gives values"
     return (

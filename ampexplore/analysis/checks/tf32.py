@@ -26,5 +26,4 @@ def named_in(candidate: Candidate, recording: Recording) -> Candidate:
         return replace(
             candidate, fix=f"{candidate.fix}\n# TF32 would round as much as float16, so turn it off too.\n{switch}"
         )
-    message = candidate.message.replace("rounds to float32", "rounds its operands to TF32, which has float16's 10 bits")
-    return replace(candidate, message=message, fix=f"Turn TF32 off, at least around this line:\n{switch}")
+    return replace(candidate, fix=f"Turn TF32 off, at least around this line:\n{switch}")

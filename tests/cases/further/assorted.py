@@ -609,7 +609,7 @@ def gan_with_one_scaler(fixed):
 @case(None, "bfloat16", "train", autocast=False)
 def bfloat16_weights_with_a_large_step(fixed):
     net = nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 4)).bfloat16()
-    optimizer = torch.optim.AdamW(net.parameters(), lr=1e-3)
+    optimizer = torch.optim.AdamW(net.parameters(), lr=1e-2, weight_decay=0)
     def run(x):
         loss = net(x).float().pow(2).mean()
         loss.backward()

@@ -87,6 +87,7 @@ def test_each_target_is_replaced_by_some_run_and_put_back(monkeypatch, tmp_path)
     monkeypatch.setattr(hook_points, "_rebuild", spy)
     run = ax.capture(nn.Linear(2, 2), torch.ones(1, 2), rules="cuda")
     run.accuracy()
+    ax.capture(torch.compile(torch.sin, backend="eager"), torch.ones(2), mode="no_grad").diagnose()
     with ax.preserve(torch.ops.aten.silu):
         assert len(run.table("inductor")) and len(run.table("compiled_autograd"))
     for device in ("xpu", "mps"):

@@ -427,7 +427,7 @@ def test_says_when_nothing_helps():
 def test_keeps_to_its_budget(max_runs):
     case = load_case("attention_scores_overflow")
     fix = ax.capture(*case.build(), **case.SETTINGS).repair(max_runs=max_runs)
-    assert fix.runs <= max_runs and fix.ok == (max_runs > 4) == (fix.rel_error < math.inf)
+    assert fix.runs <= max_runs and fix.ok == (max_runs > 2) == (fix.rel_error < math.inf)
     assert ("max_runs" in repr(fix)) == (not fix.minimal)
     compile(fix.code, "pasted", "exec")
 
