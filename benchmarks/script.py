@@ -56,13 +56,13 @@ def _resident() -> int:
 
 
 def watched_script() -> str:
-    (step, _), plain, watched = _training(256), [], []
     with _watching() as job:
-        for _ in range(_BETWEEN_SAMPLES):
+        (step, _), plain, watched = _training(256), [], []
+        for _ in range(_BETWEEN_SAMPLES - 1):
             watched.append(_seconds(step))
             with job.finder.paused(), job._taper.away():
                 plain.append(_seconds(step))
-    assert job.finder.ended == _BETWEEN_SAMPLES
+    assert job.sentry.trend().losses[-1][0] == _BETWEEN_SAMPLES
     return (
         f"GPT-2 124M, 256 tokens, fused AdamW, {len(plain)} steps: {sum(watched) / sum(plain):.3f} times (aim 1.05), "
         f"and {sum(watched[:-1]) / sum(plain[:-1]):.3f} without the step that samples headroom"
@@ -70,8 +70,8 @@ def watched_script() -> str:
 
 
 def watched_memory() -> str:
-    (step, _), marks = _training(16, n_layer=2, n_embd=64, n_head=2, vocab_size=1000), {}
     with _watching():
+        (step, _), marks = _training(16, n_layer=2, n_embd=64, n_head=2, vocab_size=1000), {}
         for number in range(1, 1001):
             step()
             if number in (200, 600, 1000):

@@ -80,7 +80,7 @@ def notes(plan: SavedPlan, before: float, batches: int, is_weighed: bool) -> lis
     if batches > 1:
         said.append(f"Each error is the worst of {batches} batches.")
     elif plan.tolerance is not None and plan.formats:
-        said.append("This holds for one batch. On others the error can be a third larger, so pass some as inputs=.")
+        said.append("This holds for one batch. On others the error can be 50% larger, so pass some as inputs=.")
     if eligible and not is_weighed:
         said.append(
             "The outputs gave no gradient to weigh the layers by, so their sensitivities are only a rough guide."
