@@ -74,10 +74,19 @@ def map_tensors(
         return thing
     mapped = {key: map_tensors(change, item, objects, must_copy, around, kind) for key, item in parts.items()}
     changed = {key: item for key, item in mapped.items() if item is not parts[key]}
-    result = copy.copy(thing) if changed or must_copy(thing) else thing
+    result = _copied(thing) if changed or must_copy(thing) else thing
     for key, item in changed.items():
         put(result, key, item)
     return result
+
+
+def _copied(thing: Any) -> Any:
+    try:
+        return copy.copy(thing)
+    except KeyError:  # Python 3.10 asks for `__getstate__`, which a dict that gives its items as attributes lacks.
+        twin = dict.__new__(type(thing))
+        dict.update(twin, thing)
+        return twin
 
 
 def _children(tree: Any) -> tuple[list[Any], Any]:
