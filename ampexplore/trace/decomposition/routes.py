@@ -134,7 +134,8 @@ class Replayer:
             tensor = blank(spec).requires_grad_(any(spec is other for other in wanted))
             return tensor.clone() if request.writes and tensor.requires_grad else tensor
 
-        with torch.inference_mode(False), torch.enable_grad(), self._fake:
+        # The imitation must not take their device for one that the user's line has asked for.
+        with torch.inference_mode(False), torch.enable_grad(), self._fake, torch._C.DisableTorchFunction():
             arguments = request.called.arguments(make)
         dtype = getattr(torch, request.autocast or self._settings.dtype)
         region = torch.autocast(self._settings.device, dtype, enabled=request.autocast is not None)
