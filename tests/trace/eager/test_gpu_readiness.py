@@ -54,6 +54,7 @@ def test_backward_on_a_thread_of_the_engines_finds_its_forward(deep_recursion):
         run = ax.capture(step, (depth,), autocast=False)
         if isinstance(run.exception, RecursionError):
             pytest.skip("this Python has a fixed limit on recursion through C")
+        assert run.exception is None, repr(run.exception)[:300]
         table = run.table().set_index("id")
         linked = table[table.forward_id.notna() & table.call.str.contains("Tanh|Addmm|ToCopy|Sin")]
         columns = ["op", "phase", "module", "line", "out_dtypes", "reason", "max_abs"]

@@ -244,6 +244,7 @@ def test_a_module_loses_the_attributes_and_hooks_that_it_gave_itself():
     assert (model.losses, hasattr(model, "handle"), len(model._forward_hooks)) == ([], False, 0)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_scripted_buffers_are_put_back():
     model = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
     before = copy.deepcopy(dict(model.state_dict()))
