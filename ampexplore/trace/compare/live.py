@@ -32,6 +32,15 @@ from .unrounded import Sources, unrounded
 
 _MOST_IN_FLOAT64 = 2**29  # Elements of weights, which take 4 GiB.
 
+_LEAST_GAP = 1e-60  # Squared. Masks of two sizes are no error, but they are not identical.
+_LEAST_MASK = -1e8
+
+
+def _overflows(x: torch.Tensor, y: torch.Tensor) -> bool:
+    """Whether `x` is infinite where `y` is a number, and no mask."""
+    wide = y.float()
+    return bool((x.isinf() & y.isfinite() & (wide > _LEAST_MASK) & (wide != torch.finfo(torch.float16).min)).any())
+
 
 class LiveRuns(Runs):
     """Of each run it keeps the sketches. Of the run as given it also keeps outputs and gradients, on the host."""
@@ -65,7 +74,14 @@ class LiveRuns(Runs):
             return None
         if not (x.is_floating_point() or x.is_complex()):
             x, y = x.double(), y.double()
-        found = distance(plain(y).reshape(-1), plain(x).reshape(-1))
+        x, y = plain(x).reshape(-1), plain(y).reshape(-1)
+        found = distance(y, x)
+        y = y.to(x.device)
+        # `distance` takes a huge value on both sides for a mask, but neither side is a reference here.
+        if x.is_floating_point() and y.is_floating_point() and (_overflows(x, y) or _overflows(y, x)):
+            return math.inf, found.reference or 1.0
+        if not found.difference and ((x != y) & ~x.isnan()).any():
+            return _LEAST_GAP, found.reference or 1.0
         return found.difference, found.reference
 
     def result(self, sketch: Sketch) -> torch.Tensor | None:
