@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ...model.graph import GRADIENT_STORE, Node
+from ...model.graph import GRADIENT_STORE, Node, Value
 from .facts import MATRIX_OPS, Facts, base, floats
 
 _MOST_STEPS = 12  # Between a result and the sums that it is made of.
@@ -38,7 +38,7 @@ def _floor(facts: Facts, node: Node | None, numel: int, steps: int) -> float:
         return max(_floor(facts, facts.maker(one), numel, steps - 1) * (two.typical or 0) for one, two in pairs)
     if base(node) in ("sum", "mean") and terms and terms[0].numel == 1:
         return _floor(facts, facts.maker(terms[0]), numel, steps - 1)
-    if numel > _FEW or not any((value.low or 0) < 0 < (value.high or 0) for value in terms):
+    if numel > _FEW or not any(map(_has_both_signs, terms)):
         return 0.0
     size = math.prod(value.typical or 0 for value in terms)
     if base(node) in ("sum", "mean"):
@@ -55,9 +55,14 @@ def _of_bias(facts: Facts, store: Node) -> float:
     if not (node and floats(node.inputs)) or not (base(node) == "sum" or base(node).endswith("norm_backward")):
         return 0.0
     terms = floats(node.inputs)[0]
-    has_both_signs = (terms.low or 0) < 0 < (terms.high or 0)
+    if not _has_both_signs(terms):
+        return 0.0
     # The recorded numbers still hold the loss scale, which this ratio cancels.
-    return has_both_signs * (terms.typical or 0) * (terms.numel or 1) / (stored.numel or 1) / 2 / (stored.typical or 1)
+    return (terms.typical or 0) * (terms.numel or 1) / (stored.numel or 1) / 2 / (stored.typical or 1)
+
+
+def _has_both_signs(value: Value) -> bool:
+    return (value.low or 0) < 0 < (value.high or 0)
 
 
 def _is_remainder(facts: Facts, node: Node) -> bool:
