@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -23,7 +25,8 @@ class Sketch:
     - `norm`: of a tensor from outside. `trains`: such a tensor needs a gradient.
     - `digest`: of an output's bytes, or of the gradient of a tensor from outside.
     - `rows`, `gradient`: NumPy arrays with a few random projections of each row, which are inf for a row that has
-      NaN or +inf. A file has one row for the whole tensor, as `packed` and `packed_gradient`.
+      NaN or has overflowed. A file has one row for the whole tensor, as `packed` and `packed_gradient`.
+    - `masks`, `minus_infs`: how many elements count as zero in `rows`, and how many of those are -inf.
     """
 
     site: CallSite
@@ -43,6 +46,8 @@ class Sketch:
     packed_gradient: str = ""
     rows: Any = field(init=False, default=None)
     gradient: Any = field(init=False, default=None)
+    masks: int = field(init=False, default=0)
+    minus_infs: int = field(init=False, default=0)
 
     @property
     def is_leaf(self) -> bool:
@@ -61,6 +66,21 @@ class SketchedRun:
     failure: Failure | None = None
     leak: str | None = None
     redrawn: CallSite | None = None
+
+    def _keys(self) -> list[Hashable]:
+        """Equal for the same value in two runs of one program."""
+        counts: Counter[Hashable] = Counter()
+        keys: list[Hashable] = []
+        for value in self.values:
+            key = value.role, value.name or value.site
+            counts[key] += 1
+            keys.append((key, counts[key]))
+        return keys
+
+    def counterparts(self, other: SketchedRun) -> list[Sketch | None]:
+        """For each value, the same in another run of the program."""
+        by_key = dict(zip(other._keys(), other.values, strict=True))
+        return [by_key.get(key) for key in self._keys()]
 
 
 @dataclass(slots=True, eq=False)

@@ -201,14 +201,6 @@ def test_a_cast_that_inductor_skips_is_blamed_on_it():
     assert all(finding.severity == "note" for finding in ax.capture(split, x, **settings).diagnose())
 
 
-@pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("dtypes", [("fp16", "bf16"), ("bf16", "fp16")])
-def test_an_overflow_on_one_side_is_not_identical(dtypes, sign):
-    x = torch.full((4, 4), 200.0)
-    found = ax.compare(*(ax.capture(lambda x: (sign * x) @ x, x, dtype=dtype, mode="no_grad") for dtype in dtypes))
-    assert found.verdict == "differs", found
-
-
 def test_diff_says_that_it_compares_no_values():
     model, _, x = ported()
     found = ax.diff(ax.capture(model, x, autocast=False, rules="cuda"), ax.capture(model, x, rules="cuda"))

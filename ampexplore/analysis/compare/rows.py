@@ -28,7 +28,7 @@ def apart(x: np.ndarray, y: np.ndarray) -> float | None:
 
 
 def ratio(difference: float, size: float) -> float:
-    return math.sqrt(difference / size) if difference and size else math.inf if difference else 0.0
+    return math.sqrt(difference / size) if 0 < difference < math.inf and size else math.inf if difference else 0.0
 
 
 def gap(x: np.ndarray, y: np.ndarray) -> float | None:

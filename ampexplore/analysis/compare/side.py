@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -85,8 +84,7 @@ class Side:
         self.from_input, self.from_weights = self._following("input"), self._following("parameter")
 
     def aligned(self, run: SketchedRun) -> list[Sketch | None]:
-        by_key = dict(zip(_keys(run), run.values, strict=True))
-        found = (by_key.get(key) for key in _keys(self.reference))
+        found = self.reference.counterparts(run)
         return [x if x and len(x.rows) == len(own.rows) else None for x, own in zip(found, self.values, strict=True)]
 
     @cached_property
@@ -172,14 +170,3 @@ def reached(starts: list[int], onward: Callable[[int], tuple[int, ...]], stops: 
                 if not stops(other):
                     found.append(other)
     return set(found)
-
-
-def _keys(run: SketchedRun) -> list[Hashable]:
-    """Equal for the same value in two runs of one program."""
-    counts: Counter[Hashable] = Counter()
-    keys: list[Hashable] = []
-    for value in run.values:
-        key = value.role, value.name or value.site
-        counts[key] += 1
-        keys.append((key, counts[key]))
-    return keys

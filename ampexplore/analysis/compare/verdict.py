@@ -98,9 +98,6 @@ class _Judge:
             first = self._blame_logic(differing)
         else:
             first, fault = self._judge_rounding()
-            if found.verdict == "rounding" and found.rel_error == math.inf:  # The sketches took -inf for a mask.
-                found.verdict, found.cause = "differs", "precision"
-                first = "The runs differ: an output is infinite on one side only. That side's diagnose() says why."
         found.pairs, found.reference = self._pairs(fault), self.reference
         self._mark_place()
         found.notes += [first, *self.remarks, *sentences.caveats(self.matching, self.blur, found)]

@@ -26,20 +26,14 @@ from ..precision.miscompilation import CompiledRuns
 from ..program.program import Program
 from ..replay.rerun import Rerun
 from ..replay.widening import AllInFloat32, AllInFloat64, NoisyWeights, Unrounded
-from ..stats.distance import distance, plain, relative_error
-from .sketcher import Known, Sketcher, add_results, digest
+from ..stats.distance import plain, relative_error
+from ..stats.masks import mutual_distance
+from .sketcher import Known, Sketcher, add_results, digest, mark_overflows
 from .unrounded import Sources, unrounded
 
 _MOST_IN_FLOAT64 = 2**29  # Elements of weights, which take 4 GiB.
 
 _LEAST_GAP = 1e-60  # Squared. Masks of two sizes are no error, but they are not identical.
-_LEAST_MASK = -1e8
-
-
-def _overflows(x: torch.Tensor, y: torch.Tensor) -> bool:
-    """Whether `x` is infinite where `y` is a number, and no mask."""
-    wide = y.float()
-    return bool((x.isinf() & y.isfinite() & (wide > _LEAST_MASK) & (wide != torch.finfo(torch.float16).min)).any())
 
 
 class LiveRuns(Runs):
@@ -62,6 +56,8 @@ class LiveRuns(Runs):
         self._eager = self.results = _on_host(self.results)
         self.float32 = self._sketched("running in float32", Unrounded(sources))[0]
         self.compiled = self._sketched_compiled() if recording.uses_compile and not self.given.failure else None
+        for run in filter(None, (self.given, self.compiled)):
+            mark_overflows(run, self.float32)
 
     def float64(self) -> SketchedRun | None:
         return self._float64
@@ -75,11 +71,7 @@ class LiveRuns(Runs):
         if not (x.is_floating_point() or x.is_complex()):
             x, y = x.double(), y.double()
         x, y = plain(x).reshape(-1), plain(y).reshape(-1)
-        found = distance(y, x)
-        y = y.to(x.device)
-        # `distance` takes a huge value on both sides for a mask, but neither side is a reference here.
-        if x.is_floating_point() and y.is_floating_point() and (_overflows(x, y) or _overflows(y, x)):
-            return math.inf, found.reference or 1.0
+        found = mutual_distance(x, y)
         if not found.difference and ((x != y) & ~x.isnan()).any():
             return _LEAST_GAP, found.reference or 1.0
         return found.difference, found.reference

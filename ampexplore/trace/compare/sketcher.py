@@ -90,7 +90,7 @@ class Sketcher(Watcher):
                 if sketch.rows is None or len(operands) > len(given):
                     sketch.axis = self._axis(sketch)
                     with unobserved():
-                        sketch.rows = project(tensor, sketch.axis)
+                        sketch.rows, sketch.masks, sketch.minus_infs = project(tensor, sketch.axis)
                 position = self._add(tensor, sketch)
                 if written and (storage := storage_of(tensor)) is not None:
                     self._writers[StorageWeakRef(storage)] = position
@@ -142,7 +142,7 @@ class Sketcher(Watcher):
         if (entry := self._known.get(id(source))) is None:
             with unobserved():
                 norm = math.sqrt(sum(squares(part.float()) for part in chunks(source)))
-                entry = source, project(_as_matrix(source, sketch)), norm
+                entry = source, project(_as_matrix(source, sketch)).rows, norm
             if role in ("parameter", "buffer"):
                 self._known[id(source)] = entry
         _, sketch.rows, sketch.norm = entry
@@ -177,22 +177,29 @@ def add_results(run: SketchedRun, result: Rerun) -> None:
     with unobserved():
         for value in run.values:
             if value.is_leaf and (gradient := result.gradients.get(value.name)) is not None:
-                value.gradient = project(_as_matrix(gradient, value))
+                value.gradient = project(_as_matrix(gradient, value), has_masks=False).rows
         for name, tensor in result.outputs.items():
             operands = _maker(run, tensor)
             site = run.values[operands[-1]].site if operands else CallSite("", "return", None, None)
             sketch = Sketch(site, name_of(tensor.dtype), _shape(tensor), operands, "output", name, moves=True)
-            sketch.rows = project(tensor, exactly=True)
+            sketch.rows, sketch.masks, sketch.minus_infs = project(tensor, exactly=True)
             run.values.append(sketch)
     run.failure, run.leak = trial_of(result, Rerun(), {}).failure if result.exception else None, result.leak
+
+
+def mark_overflows(run: SketchedRun, float32: SketchedRun) -> None:
+    """Minus infinity is a mask only as far as the float32 run has masks in the same value."""
+    for value, wide in zip(run.values, run.counterparts(float32), strict=True):
+        if wide and value.minus_infs > wide.masks:
+            value.rows.fill(math.inf)  # In place, since the calls that give the tensor back as it is share them.
 
 
 def _maker(run: SketchedRun, output: torch.Tensor) -> tuple[int, ...]:
     """The last value with an output's numbers; for one that came through Python, the last of all."""
     made = [(position, value) for position, value in enumerate(run.values) if value.role != "output"]
-    rows = cache(partial(project, output))
+    projected = cache(partial(project, output))
     for position, value in reversed(made):
-        if value.shape == _shape(output) and agree(value.rows, rows(value.axis), 1e-6):
+        if value.shape == _shape(output) and agree(value.rows, projected(value.axis).rows, 1e-6):
             return (position,)
     return (made[-1][0],) if made else ()
 
@@ -219,7 +226,7 @@ def _as_matrix(tensor: torch.Tensor, sketch: Sketch) -> torch.Tensor:
 def _note_gradient(sketch: Sketch, gradient: torch.Tensor | None) -> None:
     if gradient is not None:
         with unobserved():
-            rows = project(gradient, sketch.axis)
+            rows = project(gradient, sketch.axis, has_masks=False).rows
         sketch.gradient = rows if sketch.gradient is None else sketch.gradient + rows
 
 
