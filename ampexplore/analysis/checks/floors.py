@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass, field
 
 from ...model.graph import GRADIENT_STORE, Node, Value
 from .facts import MATRIX_OPS, Facts, base, floats
@@ -11,15 +12,24 @@ _MOST_STEPS = 12  # Between a result and the sums that it is made of.
 _FEW = 8
 
 
-def noise_floors(facts: Facts) -> dict[str, float]:
-    """The least norm by which to judge each output. That of "name.grad" is a multiple of the gradient's own."""
-    floors = {
+@dataclass(frozen=True, slots=True)
+class Floors:
+    """The least norm by which to judge each of the `outputs`, and as a multiple of its own each of the `gradients`."""
+
+    outputs: dict[str, float] = field(default_factory=dict)
+    gradients: dict[str, float] = field(default_factory=dict)
+
+
+def noise_floors(facts: Facts) -> Floors:
+    outputs = {
         out.name: _floor(facts, facts.by_id[out.node_id], out.numel, _MOST_STEPS) for out in facts.evidence.outputs
     }
-    for node in facts.nodes:
-        if node.call.name == GRADIENT_STORE and node.inputs and node.outputs and len(node.outputs[0].shape) == 1:
-            floors[node.outputs[0].name] = _of_bias(facts, node)
-    return {name: floor for name, floor in floors.items() if floor}
+    gradients = {
+        node.outputs[0].name.removesuffix(".grad"): _of_bias(facts, node)
+        for node in facts.nodes
+        if node.call.name == GRADIENT_STORE and node.inputs and node.outputs and len(node.outputs[0].shape) == 1
+    }
+    return Floors(outputs, gradients)
 
 
 def _floor(facts: Facts, node: Node | None, numel: int, steps: int) -> float:

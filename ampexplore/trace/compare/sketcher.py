@@ -184,7 +184,7 @@ def add_results(run: SketchedRun, result: Rerun) -> None:
             sketch = Sketch(site, name_of(tensor.dtype), _shape(tensor), operands, "output", name, moves=True)
             sketch.rows, sketch.masks, sketch.minus_infs = project(tensor, exactly=True)
             run.values.append(sketch)
-    run.failure, run.leak = trial_of(result, Rerun(), {}).failure if result.exception else None, result.leak
+    run.failure, run.leak = trial_of(result, Rerun()).failure if result.exception else None, result.leak
 
 
 def mark_overflows(run: SketchedRun, float32: SketchedRun) -> None:

@@ -133,7 +133,7 @@ class _Search:
                 return None
         runs.announce("checking the patched code")
         program, again = self._recorded()
-        again.diagnosis = Diagnosis(trial, trial_of(reference, reference, {}))
+        again.diagnosis = Diagnosis(trial, trial_of(reference, reference))
         if self.found.check in compiler.CHECKS:
             compare_compiled(program, again, run, again.diagnosis, runs.announce)
         # A conversion makes a copy, so a write can go to another tensor than before, and no output need show that.

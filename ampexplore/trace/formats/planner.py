@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...analysis import plans
 from ...model.plan import SavedPlan, flop_shares
 from ..precision.batches import Batch, Batches
-from ..precision.judge import errors_of, fault_of
+from ..precision.judge import fault_of, grad_error_of
 from ..replay.rerun import Rerun, outputs_in
 from .layers import FormatPlan
 from .metrics import Metric, error_by
@@ -84,7 +84,7 @@ class Planner:
         for runs in self._comparisons:
             run = runs.run(f"{len(formats)} layers in cheap formats", FormatPlan(self.locator, formats))
             errors.append(error_by(self._metric, run, runs.reference))
-            gradients.append(errors_of(run, runs.reference).grad_error)
+            gradients.append(grad_error_of(run, runs.reference))
         self.plan.trials.append((sum(flop_shares(self.plan.layers, formats).values()), max(errors)))
         return _Tried(formats, max(errors), max((error for error in gradients if error is not None), default=None))
 

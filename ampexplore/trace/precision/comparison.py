@@ -62,7 +62,7 @@ class Comparison:
         It costs no run if `mixed` is a rerun that has the capture's outputs and is close to float32.
         """
         recording, program = self.recording, self.program
-        dtype, trial = judged_as(recording), trial_of(mixed, reference, {})
+        dtype, trial = judged_as(recording), trial_of(mixed, reference)
         is_healthy = checks.is_healthy(trial, dtype) and not reference.exception
         if mixed.is_rerun and is_healthy and gives_captured_outputs(program, mixed.outputs):
             return
@@ -79,7 +79,7 @@ class Comparison:
         if trial.sound and (_is_far(trial, dtype) or reference.exception):
             second = self.run("checking that the float32 run repeats", self.plan(default=AllInFloat32()))
             has_other_ending = (fault_of(second) is None) != (fault_of(reference) is None)
-            if has_other_ending or _differ_as_much(trial_of(second, reference, {}), trial, dtype):
+            if has_other_ending or _differ_as_much(trial_of(second, reference), trial, dtype):
                 raise DoesNotRepeat("Two runs in float32 differ from each other.")
 
     def keep(self, reference: Rerun, mixed: Rerun) -> None:

@@ -203,7 +203,7 @@ def compare_compiled(
 def _run_backend(runs: Comparison, eager: Rerun, diagnosis: Diagnosis) -> None:
     """What the user's own backend gives takes the place of what AOTAutograd's graphs gave."""
     compiled = CompiledRuns(runs)
-    trial, is_imitated = trial_of(compiled.compiled, eager, {}), runs.program.settings.imitated
+    trial, is_imitated = trial_of(compiled.compiled, eager), runs.program.settings.imitated
     if trial.failure and is_imitated:
         diagnosis.unchecked.append(f"Your compiler backend: on this CPU it raises {trial.failure.kind}.")
         return
@@ -240,7 +240,7 @@ def _compiled(
     compilation = compile_and_run(program, mode, report, collect if eager else lambda _: None)
     trial = Trial(compilation.failure)
     if eager and not compilation.failure:
-        trial = trial_of(result, replace(eager, gradients={name: wanted[name] for name in result.gradients}), {})
+        trial = trial_of(result, replace(eager, gradients={name: wanted[name] for name in result.gradients}))
     # These stages may be of a part of the code, so they are kept apart from the capture's own.
     apart = replace(recording, stages={}, by_id={})
     apart.add(recording.stages["eager"])

@@ -5,6 +5,7 @@ import statistics
 
 import torch
 
+from ...analysis.checks.floors import Floors
 from ...model.dtypes import name_of
 from ...model.finding import Trial
 from ...model.graph import Failure
@@ -17,10 +18,11 @@ _NEGLIGIBLE = 0.01
 # A gradient below the first share of a typical one is not judged, and one below the second as if it were that large.
 _LEAST_OF_TYPICAL, _SMALL_OF_TYPICAL = 0.05, 0.25
 _LEAST_ROWS = 8
+_NO_FLOORS = Floors()
 _FLOAT32_NOISE = 1e-5  # Of the largest gradient. One below that may be zero but for rounding.
 
 
-def trial_of(run: Rerun, reference: Rerun, floors: dict[str, float]) -> Trial:
+def trial_of(run: Rerun, reference: Rerun, floors: Floors = _NO_FLOORS) -> Trial:
     if error := run.exception:
         return Trial(Failure(type(error).__name__, str(error), run.phase, frames.raised_at(error)))
     trial = Trial(
@@ -30,18 +32,22 @@ def trial_of(run: Rerun, reference: Rerun, floors: dict[str, float]) -> Trial:
     )
     shared = [name for name in reference.outputs if name in run.outputs]
     if shared and trial.finite_outputs:
-        found = {name: _error(run.outputs[name], reference.outputs[name], floors.get(name, 0.0)) for name in shared}
+        found = {
+            name: _error(run.outputs[name], reference.outputs[name], floors.outputs.get(name, 0.0)) for name in shared
+        }
         trial.output, trial.output_error = max(found.items(), key=lambda item: item[1])
         if _NEGLIGIBLE < trial.output_error < math.inf:
             trial.bulk_error = _bulk_error(run.outputs[trial.output], reference.outputs[trial.output])
-        rows = (_row_error(run.outputs[name], reference.outputs[name]) for name in shared if name not in floors)
+        rows = (
+            _row_error(run.outputs[name], reference.outputs[name]) for name in shared if not floors.outputs.get(name)
+        )
         trial.row_error = max(filter(None, rows), default=None)
     if reference.gradients and trial.finite_gradients and not reference.exception:
         distances, total = _gradient_distances(run, reference), Distance()
         for one in distances.values():
             total += one
         errors = _each_relative(distances, reference)
-        errors = {name: error / max(1.0, floors.get(f"{name}.grad", 0.0)) for name, error in errors.items()}
+        errors = {name: error / max(1.0, floors.gradients.get(name, 0.0)) for name, error in errors.items()}
         trial.grad_error, trial.gradient_errors = total.relative, {n: e for n, e in errors.items() if e > _NEGLIGIBLE}
         trial.typical_grad_error = statistics.median(sorted(errors.values())[:-1] or errors.values() or [0.0])
     trial.lost_changes = _lost_changes(run, reference)
@@ -99,12 +105,20 @@ def _row_error(value: torch.Tensor, reference: torch.Tensor) -> float | None:
 
 
 def errors_of(run: Rerun, reference: Rerun) -> Errors:
-    gradients = relative_error(run.gradients, reference.gradients) if reference.gradients else None
+    gradients = grad_error_of(run, reference)
     if run.exception:
         outputs = relative_error(run.outputs, reference.outputs) if run.outputs else math.inf
-        return Errors(outputs, gradients and math.inf, type(run.exception).__name__)
+        return Errors(outputs, gradients, type(run.exception).__name__)
     vanished = (gradients or 0) > 0.5 and total_norm(run.gradients) < total_norm(reference.gradients) / 2
     return Errors(relative_error(run.outputs, reference.outputs), gradients, vanished=vanished)
+
+
+def grad_error_of(run: Rerun, reference: Rerun) -> float | None:
+    """Of all gradients together. None if there are none."""
+    if not reference.gradients:
+        return None
+    error = relative_error(run.gradients, reference.gradients)
+    return math.inf if error and run.exception else error
 
 
 def fault_of(run: Rerun) -> str | None:
