@@ -40,6 +40,27 @@ def require(found, what):
     return found
 
 
+def broken_invariants(recording):
+    if len(recording.by_id) != sum(len(stage.nodes) for stage in recording.stages.values()):
+        yield "ids are not unique"
+    for stage in recording.stages.values():
+        earlier = set()
+        for node in stage.nodes:
+            if not earlier.issuperset(node.reads + node.reused):
+                yield f"{node.id} reads a node that is not before it in its stage"
+            if any(value.producer != node.id for value in node.outputs):
+                yield f"{node.id} is not the producer of its outputs"
+            if any(i and i not in recording.by_id for i in (node.forward_id, node.source_id, node.eager_id)):
+                yield f"{node.id} links to a node that does not exist"
+            if node.reason and not node.why:
+                yield f"{node.id} has a reason and no sentence for it"
+            earlier.add(node.id)
+        if (stage.status == "failed") != (stage.failure is not None):
+            yield f"{stage.name} is {stage.status}, which does not fit its failure"
+        if not stage.nodes and not (stage.notes or stage.failure):
+            yield f"{stage.name} is empty and does not say why"
+
+
 @pytest.fixture(autouse=True)
 def every_capture_is_sound(monkeypatch):
     recordings, init = [], Captured.__init__
@@ -51,7 +72,7 @@ def every_capture_is_sound(monkeypatch):
     monkeypatch.setattr(Captured, "__init__", noting)
     torch.manual_seed(0)
     yield
-    assert [problem for recording in recordings for problem in recording.problems()] == []
+    assert [problem for recording in recordings for problem in broken_invariants(recording)] == []
 
 
 @pytest.fixture(autouse=True)

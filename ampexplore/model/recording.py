@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from .accuracy import Accuracy
@@ -144,24 +143,3 @@ class Recording:
                 break
             value = node.inputs[0]
         return value
-
-    def problems(self) -> Iterator[str]:
-        """Broken invariants. The tests ask this of every capture."""
-        if len(self.by_id) != sum(len(stage.nodes) for stage in self.stages.values()):
-            yield "ids are not unique"
-        for stage in self.stages.values():
-            earlier: set[str] = set()
-            for node in stage.nodes:
-                if not earlier.issuperset(node.reads + node.reused):
-                    yield f"{node.id} reads a node that is not before it in its stage"
-                if any(value.producer != node.id for value in node.outputs):
-                    yield f"{node.id} is not the producer of its outputs"
-                if any(i and i not in self.by_id for i in (node.forward_id, node.source_id, node.eager_id)):
-                    yield f"{node.id} links to a node that does not exist"
-                if node.reason and not node.why:
-                    yield f"{node.id} has a reason and no sentence for it"
-                earlier.add(node.id)
-            if (stage.status == "failed") != (stage.failure is not None):
-                yield f"{stage.name} is {stage.status}, which does not fit its failure"
-            if not stage.nodes and not (stage.notes or stage.failure):
-                yield f"{stage.name} is empty and does not say why"
