@@ -30,6 +30,7 @@ from .view import comparison as comparison_view
 from .view import ranks as ranks_view
 from .view.findings import text_lines
 from .view.text import fallback_lines
+from .view.wording import wrapped
 
 if TYPE_CHECKING:
     from .api.script import WatchedRun
@@ -55,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         hint = ". The script's own arguments go after --" * (options.work is _run)
         parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
     options.script_arguments = words[end + 1 :]
-    if hasattr(sys.stdout, "reconfigure") and sys.stdout.errors == "strict":
+    if hasattr(sys.stdout, "reconfigure") and (sys.stdout.errors == "strict" or sys.stdout.encoding != "utf-8"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(options.work(options))
@@ -254,6 +255,8 @@ def _run(options: argparse.Namespace) -> int:
     elif recording.world_size == 1:
         verdict = [] if _status(findings) else [findings]
         said = [] if options.watch and not verdict else [run, *verdict, *map(_repair_as_text, repairs)]
+        if recording.diagnosis and not recording.diagnosis.mixed and not verdict:  # Nothing has been run again.
+            said += [wrapped(f"Not checked: {sentence}") for sentence in recording.diagnosis.unchecked]
         said += [f"{plan}\n\n{plan.code}" for plan in plans]
         print("", *said, f"Open {written[-1]} in a browser.", sep="\n\n")
     elif recording.rank == 0 and not options.watch:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import math
 from collections.abc import Iterator
 from html import escape
@@ -158,7 +159,8 @@ def text(repair: SavedRepair, recording: Recording, is_for_script: bool = False)
     table = ["  " + "  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True) if w).rstrip() for row in sites]
     if sites and is_for_script:
         how = "Apply this patch, which has been run:" if repair.patch else "Paste this after the model has been made:"
-        return "\n".join([wrapped(title), *table, *map(wrapped, remarks), how, repair.patch or repair.code])
+        fix = [how, repair.patch or repair.code] if repair.patch or ast.parse(repair.code).body else []
+        return "\n".join([wrapped(title), *table, *map(wrapped, remarks), *fix])
     if sites:
         source = "`code`" if repair.shown_code == repair.code else "`code_for(name)` with your model's name"
         remarks = [*remarks, f"Run it repaired under `apply()`, or paste {source}."]

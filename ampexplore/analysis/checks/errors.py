@@ -149,12 +149,16 @@ def _named(value: Value, facts: Facts) -> str:
     return f"the result of {facts.at(maker)}" if maker else _UNKNOWN
 
 
+def is_ban(message: str | None) -> bool:
+    return "unsafe to autocast" in (message or "")
+
+
 def _refused(facts: Facts, failure: Failure, node: Node) -> Candidate | None:
     dtypes = list(dict.fromkeys(value.dtype for value in floats(node.inputs)))
     half = next((dtype for dtype in dtypes if dtype in HALVES), None)
     nodes = [node, *filter(None, map(facts.maker, floats(node.inputs)))]
     name, message = node.call.name, failure.message
-    if "unsafe to autocast" in message:
+    if is_ban(message):
         return Candidate(
             "banned-op",
             "error",

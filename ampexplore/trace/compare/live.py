@@ -26,8 +26,7 @@ from ..precision.miscompilation import CompiledRuns
 from ..program.program import Program
 from ..replay.rerun import Rerun
 from ..replay.widening import AllInFloat32, AllInFloat64, NoisyWeights, Unrounded
-from ..stats.distance import plain, relative_error
-from ..stats.masks import mutual_distance
+from ..stats.distance import mutual_distance, plain, relative_error
 from .sketcher import Known, Sketcher, add_results, digest, mark_overflows
 from .unrounded import Sources, unrounded
 

@@ -75,11 +75,6 @@ class Editor:
     def scope(self, node: ast.AST) -> ast.AST:
         return next(self.source.around(node, ast.FunctionDef, ast.Lambda), self.source.tree)
 
-    def function(self, node: ast.AST) -> ast.FunctionDef:
-        if (found := next(self.source.around(node, ast.FunctionDef), None)) is None:
-            raise CannotEdit
-        return found
-
     def block(self, statement: ast.stmt) -> list[ast.stmt]:
         fields = ast.iter_fields(self.source.parent(statement) or self.source.tree)
         return next(value for _, value in fields if isinstance(value, list) and statement in value)
@@ -116,7 +111,8 @@ class Editor:
         """As "x.device.type", from a tensor that the code reads here and has not set within the statement."""
         inner = [node for node in ast.walk(statement) if isinstance(node, ast.stmt) and node is not statement]
         unset = {name.id for node in inner for name in _names(node) if isinstance(name.ctx, ast.Store)}
-        unset -= {argument.arg for argument in self.function(statement).args.args}
+        if function := next(self.source.around(statement, ast.FunctionDef), None):
+            unset -= {argument.arg for argument in function.args.args}
         for node in (statement, *inner):
             for tensor in self.tensors(node):
                 if unset.isdisjoint(name.id for name in _names(tensor)):
@@ -135,7 +131,7 @@ class Editor:
         return f"'{text}'" if plain.count("'") > plain.count('"') else f'"{text}"'
 
     def fresh_name(self, name: str, near: ast.AST) -> str:
-        taken = {getattr(node, "id", None) or getattr(node, "arg", None) for node in ast.walk(self.function(near))}
+        taken = {getattr(node, "id", None) or getattr(node, "arg", None) for node in ast.walk(self.scope(near))}
         return next(new for new in (name, *(f"{name}_{n}" for n in range(2, len(taken) + 3))) if new not in taken)
 
     def operand(self, node: ast.expr) -> str:
@@ -222,8 +218,8 @@ class Editor:
 
     def without_autocast(self, first: ast.stmt, last: ast.stmt, device: str) -> list[Edit]:
         """Put some statements of one block in a region that turns autocast off."""
-        function = self.function(first)
-        step = self.indent(function.body[0])[function.col_offset :]
+        outer = next(self.source.around(first, ast.stmt), None)
+        step = self.indent(first)[outer.col_offset :] if outer else "    "
         header = (
             f"with {self.spelled('torch.autocast')}({self.device_at(first) or self.quoted(device)}, enabled=False):"
         )

@@ -125,6 +125,8 @@ class _Search:
         if run.outputs.keys() != reference.outputs.keys() or run.gradients.keys() != reference.gradients.keys():
             return None
         trial = trial_of(run, reference, floors)
+        if any(other.check == "update-rounds-away" for other in _alarms(self.candidates) if other is not self.found):
+            trial.lost_changes = {}  # That has a finding of its own, and no edit of this line mends it.
         if not bisection.agrees(self.facts, trial):
             return None
         if not (converts_only or proposal.reorders):  # Another formula or constant must hold in float32 too.

@@ -12,9 +12,11 @@ from typing import TypeGuard
 import torch
 from torch import nn
 
+from ...analysis.checks.errors import is_ban
 from ...analysis.checks.facts import Facts, in_place, is_half
 from ...model.dtypes import HALVES
 from ...model.graph import Node, Site
+from ..autocast.cast_lists import LOWER
 from ..internals import frames
 from ..internals.compat import HALF_DTYPES
 from .editor import SIMPLE_STATEMENTS, CannotEdit, Editor, arguments, called, is_reference, keyword, parts
@@ -53,7 +55,8 @@ def proposals(editors: dict[str, Editor], facts: Facts, nodes: list[Node], cause
 
 
 def lowers(node: Node) -> bool:
-    return node.policy == "lower_precision" or (node.reason == "autocast" and is_half(node))
+    """Whether it cannot run in float32 with autocast on."""
+    return node.policy == LOWER or is_ban(node.error) or (node.reason == "autocast" and is_half(node))
 
 
 class _Plan:

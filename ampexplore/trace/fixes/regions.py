@@ -45,7 +45,7 @@ def cache_cleared(editor: Editor, facts: Facts, line: int, nodes: list[Node]) ->
     """After every write to the weights: also one that puts the old values back leaves a stale cast."""
     stale = [cast for cast in facts.evidence.stale_casts if facts.by_id[cast.node_id] in nodes]
     if not all(cast.write_id for cast in stale):  # `weight.data = ...` is no op, so its line is not known.
-        assignments = (n for n in ast.walk(editor.function(editor.statement(line))) if isinstance(n, ast.Assign))
+        assignments = (n for n in ast.walk(editor.scope(editor.statement(line))) if isinstance(n, ast.Assign))
         writes = [n for n in assignments if getattr(n.targets[0], "attr", "") == "data" and editor.ran(n.value)]
         lines = {write.lineno for write in writes}
     else:

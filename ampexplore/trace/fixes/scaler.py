@@ -42,7 +42,7 @@ def missing_call(editor: Editor, facts: Facts, line: int) -> Iterator[Proposal]:
     kinds = {e.kind for e in facts.evidence.events if e.site == (editor.source.file, line)}
     if facts.failure and "step" in kinds and not any(event.kind == "update" for event in facts.evidence.events):
         edit = editor.line_after(statement, f"{_method(editor, statement, 'step')[0]}.update()")
-        if sum(called(node) == "step" for node in ast.walk(editor.function(statement))) == 1:
+        if sum(called(node) == "step" for node in ast.walk(editor.scope(statement))) == 1:
             yield Proposal("Update the scaler after each step.", [edit], reorders=True)
     elif kinds == {"backward"}:
         for call in parts(statement):
@@ -52,18 +52,19 @@ def missing_call(editor: Editor, facts: Facts, line: int) -> Iterator[Proposal]:
 
 
 def _scaler(editor: Editor, facts: Facts, near: ast.stmt) -> str:
-    """What the function around a statement calls its scaler."""
+    """What the code around a statement calls its scaler."""
     for event in facts.evidence.events:
         if event.kind in ("scale", "step") and event.site and event.site.file == editor.source.file:
             statement = editor.statement(event.site.line)
-            if editor.function(statement) is editor.function(near):
+            if editor.scope(statement) is editor.scope(near):
                 return _method(editor, statement, event.kind)[0]
     raise CannotEdit
 
 
 def _method(editor: Editor, statement: ast.stmt, name: str) -> tuple[str, ast.Call]:
     """The object whose method a statement has called, and that call."""
-    for call in parts(statement):
-        if isinstance(call, ast.Call) and called(call) == name and editor.ran(call.func) and is_reference(call.func):
+    calls = [call for call in parts(statement) if isinstance(call, ast.Call) and called(call) == name]
+    for call in calls:
+        if (len(calls) == 1 or editor.ran(call.func)) and is_reference(call.func):  # A replay cannot watch an update.
             return editor.code(call.func).removesuffix(f".{name}"), call
     raise CannotEdit

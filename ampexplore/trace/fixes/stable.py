@@ -66,7 +66,7 @@ class _Rewrite:
             return editor.code(operand)
         use, definition = self._passed[operand]
         self._skipped.setdefault(definition, []).append(use)
-        stores = editor.mentions(getattr(operand, "id", ""), editor.function(use), ast.Store)
+        stores = editor.mentions(getattr(operand, "id", ""), editor.scope(use), ast.Store)
         if isinstance(operand, ast.Name) and not any(definition.lineno <= n.lineno < use.lineno for n in stores):
             return operand.id
         return self._named.setdefault(definition, (operand, editor.fresh_name(name, use)))[1]
@@ -83,7 +83,7 @@ class _Rewrite:
     def edits(self) -> list[Edit]:
         editor, edits = self.editor, list(self._edits)
         for definition, uses in self._skipped.items():
-            is_unused = set(editor.mentions(uses[0].id, editor.function(definition), ast.Load)) <= set(uses)
+            is_unused = set(editor.mentions(uses[0].id, editor.scope(definition), ast.Load)) <= set(uses)
             if definition in self._named:
                 operand, name = self._named[definition]
                 line = f"{name} = {editor.code(operand)}"

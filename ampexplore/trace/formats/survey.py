@@ -26,7 +26,7 @@ from ..precision.comparison import Comparison
 from ..replay.plan import Plan
 from ..replay.sites import in_backward
 from ..replay.upcast import full_float32
-from ..stats.distance import MASK_IN_FLOAT32
+from ..stats.masks import MASK_IN_FLOAT32
 from .layers import Product, product_in
 from .metrics import logits_in
 from .rounding import rounded

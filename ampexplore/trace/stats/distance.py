@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-# Code masks with -inf or with the least value of the dtype at hand. Neither is an error or a range.
-MASK_IN_FLOAT32, _MASK_IN_HALF = 1e30, 6e4
+from .masks import LEAST_MASK, MASK_IN_FLOAT32, MASK_IN_HALF, masks_in
+
 _CHUNK = 1 << 18  # Elements: small enough to stay in the CPU's cache.
 
 
@@ -59,7 +59,9 @@ def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
 def without_masks(value: torch.Tensor, reference: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The difference and the reference, with zeros where both hold a mask or the same inf or NaN."""
     value, reference = at_least_float32(value), at_least_float32(reference)
-    masked = (reference.abs() > MASK_IN_FLOAT32) & (value * reference.sign() > _MASK_IN_HALF)
+    masked = (reference.abs() > MASK_IN_FLOAT32) & (value * reference.sign() > MASK_IN_HALF)
+    if (is_minus_inf := value.isneginf()).any():  # Float16 makes that of a mask such as -1e9.
+        masked |= is_minus_inf & masks_in(reference)
     masked |= reference.isnan() & value.isnan()
     return (value - reference).masked_fill_(masked, 0), reference.masked_fill(masked, 0)
 
@@ -91,6 +93,17 @@ def distance(value: torch.Tensor, reference: torch.Tensor) -> Distance:
             found = Distance(squares(difference), squares(wanted.nan_to_num(0, 0, 0)))
         total += found if math.isfinite(found.difference) else Distance(math.inf, found.reference)
     return total
+
+
+def mutual_distance(x: torch.Tensor, y: torch.Tensor) -> Distance:
+    """Relative to `x`, where neither is the other's reference. Two masks are equal, and so is the same inf or NaN."""
+    x, y = plain(x), plain(y).to(x.device)
+    if extreme(x) < LEAST_MASK and extreme(y) < LEAST_MASK:
+        return distance(y, x)
+    x, y = at_least_float32(x), at_least_float32(y)
+    is_mask = masks_in(x) & masks_in(y)
+    apart = squares((y - x).masked_fill_(is_mask | (x == y) | (x.isnan() & y.isnan()), 0))
+    return Distance(math.inf if math.isnan(apart) else apart, squares(x.masked_fill(is_mask | ~x.isfinite(), 0)))
 
 
 def relative_error(values: Mapping[str, torch.Tensor], reference: Mapping[str, torch.Tensor]) -> float:

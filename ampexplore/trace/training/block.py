@@ -99,7 +99,8 @@ def _keep(replay: Replay, program: Program, recording: Recording, has_ended_well
         names = Names(None, (), {})
         names.reachable += [pair for pair in program.names.reachable if isinstance(pair[1], torch.nn.Module)]
     taped = program_of(tape, names, settings, program.site, with_update=not ranks.has_peers())
-    replay.program = replace(taped, output_sample=sample_of(outputs_in(tape.results(recorded=True))))
+    results = tape.results(recorded=True) if has_ended_well else {}  # A replay that raises returns nothing.
+    replay.program = replace(taped, output_sample=sample_of(outputs_in(results)))
 
 
 def _users_frame() -> FrameType | None:

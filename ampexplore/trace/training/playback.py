@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import builtins
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any
 
 import torch
+from torch import nn
 
 from ...model.graph import Site
 from ...model.recording import Settings
@@ -55,6 +57,8 @@ class Playback:
             for part in {part for entry in self._entries for part, _ in entry.training}:
                 stack.callback(setattr, part, "training", part.training)
             for index, entry in enumerate(self._entries):
+                if entry.frames and (place := entry.frames[-1]).file in edits:
+                    edits[place.file].reach(place.line)
                 if (statement := entry.statement) and statement.file in edits and statement not in runners:
                     variables = map_tensors(values.get, statement.variables, 0, lambda _: True, kind=Slot)
                     runners[statement] = edits[statement.file].runner(statement, variables)
@@ -62,7 +66,8 @@ class Playback:
                 if entry.kind == "region" and entry.arguments[0] and autocast_nesting() <= nesting:
                     torch.autocast_increment_nesting()  # The step began within this region.
                 if runner and statement and entry is statement.last:
-                    _keep(values, entry, given_by(entry.kind, _made(entry, runner), ()), is_whole=False)
+                    with self._keeping_results_of_modules(statement, values):
+                        _keep(values, entry, given_by(entry.kind, _made(entry, runner), ()), is_whole=False)
                 elif not runner:
                     args, kwargs = _filled(entry.arguments, values)
                     result = _made(entry, _from(entry.frames, partial(entry.fn, *args, **kwargs)))
@@ -72,6 +77,21 @@ class Playback:
                     del values[slot]
         return {name: values[slot] for name, slot in self._results.items() if isinstance(slot, Slot) and slot in values}
 
+    @contextmanager
+    def _keeping_results_of_modules(self, statement: Statement, values: dict[Slot, torch.Tensor]) -> Iterator[None]:
+        """The model's output is compared too, although no variable holds it in `loss = criterion(model(x), y)`."""
+        calls = [entry for entry in self._entries if entry.statement is statement and isinstance(entry.fn, nn.Module)]
+
+        def keep(module: nn.Module, _: Any, result: Any) -> None:
+            if entry := next((entry for entry in calls if entry.fn is module), None):
+                calls.remove(entry)
+                _keep(values, entry, given_by(entry.kind, result, ()), is_whole=False)
+
+        with ExitStack() as stack:
+            for module in {entry.fn for entry in calls if isinstance(entry.fn, nn.Module)}:
+                stack.enter_context(module.register_forward_hook(keep))
+            yield
+
     def _note_use(self, index: int, slot: Any) -> Any:
         self._last_use[slot] = index
         return slot
@@ -79,7 +99,7 @@ class Playback:
     def _edits(self) -> dict[str, Edits]:
         taped = [entry.statement for entry in self._entries if entry.statement]
         files = {statement.file for statement in taped} & swap.in_place.keys()
-        return {file: Edits(file, self._listings[file], {s.index for s in taped if s.file == file}) for file in files}
+        return {file: Edits(file, self._listings[file], [s for s in taped if s.file == file]) for file in files}
 
 
 def _filled(template: Any, values: dict[Slot, torch.Tensor]) -> Any:
@@ -124,5 +144,5 @@ def _from(lines: tuple[Frame, ...], call: Callable[[], Any]) -> Callable[[], Any
 @lru_cache(maxsize=4096)
 def _caller_at(frame: Frame) -> Callable[..., Any]:
     """A function whose frame has this file, line and name, which is all that sites are read from."""
-    code = (lambda call: call()).__code__
-    return FunctionType(code.replace(co_filename=frame.file, co_firstlineno=frame.line, co_name=frame.name), {})
+    code = (lambda call: call()).__code__.replace(co_filename=frame.file, co_firstlineno=frame.line, co_name=frame.name)
+    return FunctionType(code, {"__builtins__": builtins})  # C code that imports a module looks there.

@@ -145,7 +145,7 @@ class StepFinder:
         if is_next and not self._is_recording:  # No trigger fires within compiled code.
             self._triggers.enter_context(torch.compiler.set_stance("force_eager"))
         if is_next or self._is_recording or not self._optimizers or self._inference:
-            self._trigger("torch.nn.Module.__call__", lambda module: any(p.requires_grad for p in module.parameters()))
+            self._trigger("torch.nn.Module.__call__", _is_trainable)
             self._trigger("torch.autocast.__enter__", lambda region: region._enabled or region.device != "cpu")
             if is_next and not self._is_recording:  # Only the region that starts the recording has the old method.
                 hook(self._triggers, "torch.autocast.__exit__")(partial(self._look_up_again, "__exit__"))
@@ -323,3 +323,8 @@ class StepFinder:
             return getattr(thing, name)(*args, **kwargs)
         finally:
             self._is_looking_up = False
+
+
+def _is_trainable(module: torch.nn.Module) -> bool:
+    with C.DisableTorchFunction():  # A tape would take these reads for calls of the script's.
+        return any(parameter.requires_grad for parameter in module.parameters())

@@ -6,8 +6,9 @@ import ast
 import builtins
 import difflib
 import linecache
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -32,6 +33,12 @@ class Listing:
     def by_line(self) -> dict[int, int]:
         spans = ((index, range(node.lineno, (node.end_lineno or 0) + 1)) for index, (node, _) in enumerate(self.items))
         return {line: index for index, lines in spans for line in lines}
+
+    @cached_property
+    def shared_lines(self) -> set[int]:
+        """Those with a semicolon. A frame's line does not tell which of their statements is running."""
+        lines = Counter(line for node, _ in self.items for line in {node.lineno, node.end_lineno or 0})
+        return {line for line, statements in lines.items() if statements > 1}
 
     @cached_property
     def dumps(self) -> list[str]:
@@ -73,6 +80,7 @@ class Statements:
             own, everywhere = frame.f_locals, frame.f_globals
             found = {name: own.get(name, everywhere.get(name)) for name in names if name in own or name in everywhere}
             statement = Statement(file, index, {name: _kept(thing, tape) for name, thing in found.items()}, everywhere)
+            statement.is_plain = frame.f_lineno not in listing.shared_lines
         self._latest[id(frame)] = frame.f_code, frame.f_lasti, statement
         return statement
 
@@ -95,23 +103,29 @@ def _kept(thing: Any, tape: Tape) -> Any:
 class Edits:
     """How the statements of one file differ while a patch is being tried, or its expressions are being watched."""
 
-    def __init__(self, file: str, listing: Listing, taped: set[int]) -> None:
-        self._file, self._old = file, listing
+    def __init__(self, file: str, listing: Listing, taped: list[Statement]) -> None:
+        self._file, self._old, self._taped = file, listing, taped
+        self._added: dict[int, Callable[[], Any]] = {}  # By the statement that they come before.
+        self._running: int | None = None
+        self._variables: dict[str, Any] = {}  # An edit may read a name that only an earlier statement has read.
         tree, self._finish, self._is_edit = swap.in_place[file]
         self._new = Listing(tree)
         self._twins = dict(enumerate([index] for index in range(len(listing.items))))
         if len(self._new.items) != len(listing.items):
-            self._align(taped)
+            self._align({statement.index for statement in taped}, tree)
 
     def runner(self, statement: Statement, variables: dict[str, Any]) -> Callable[[], Any] | None:
         """None where the tape's own calls will do."""
+        self._variables |= variables
         old, old_around = self._old.items[statement.index]
         twins = [self._new.items[index] for index in self._twins[statement.index]]
         is_same = [(ast.dump(node), len(around)) for node, around in twins] == [(ast.dump(old), len(old_around))]
-        if is_same:
+        if is_same or not twins:  # What an edit takes out is dead code, so it may as well run.
             return None
-        names = {"torch": torch} | statement.globals | variables
-        if not (statement.is_plain and _has_value(old) and _only_computes(old, names)):
+        # A global tensor is that of the recorded run, or of a later step.
+        lasting = {name: thing for name, thing in statement.globals.items() if not isinstance(thing, torch.Tensor)}
+        names = {"torch": torch} | lasting | self._variables
+        if not (statement.is_plain and (_has_value(old) or _only_writes(old, names)) and _only_computes(old, names)):
             if self._is_edit:
                 raise RuntimeError("A replay cannot run this statement of the loop as it has been edited.")
             return None
@@ -120,19 +134,47 @@ class Edits:
 
         def run() -> Any:
             exec(code, names)
-            return names[_VALUE]
+            return names.get(_VALUE)
 
         return run
 
-    def _align(self, taped: set[int]) -> None:
+    def reach(self, line: int) -> None:
+        """The replay has come to a call from this line. Run what the edit has put before its statement."""
+        if (index := self._old.by_line.get(line)) != self._running:
+            self._running = index
+            if index in self._added:
+                self._added[index]()
+
+    def _call_of_scaler(self, node: ast.stmt) -> Callable[[], Any] | None:
+        """As `scaler.unscale_(optimizer)`, with names that another statement of the step has read."""
+        names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+        found = next((statement.variables for statement in self._taped if names <= statement.variables.keys()), None)
+        method = getattr(node.value, "func", None) if isinstance(node, ast.Expr) else None
+        if found is None or not isinstance(method, ast.Attribute) or not hasattr(torch.amp.GradScaler, method.attr):
+            return None
+        return partial(exec, self._finish(swap.compiled(ast.Module([node], []), self._file)), dict(found))
+
+    def _align(self, taped: set[int], tree: ast.Module) -> None:
         matcher = difflib.SequenceMatcher(None, self._old.dumps, self._new.dumps, autojunk=False)
         for _, start, end, new_start, new_end in matcher.get_opcodes():
+            while end - start > new_end - new_start and _is_dead(self._old.items[start][0], tree):
+                self._twins[start], start = [], start + 1
             if end - start == new_end - new_start:
                 self._twins |= {start + step: [new_start + step] for step in range(end - start)}
             elif end - start == 1 and new_end > new_start:
                 self._twins[start] = list(range(new_start, new_end))
+            elif (end - start, new_end - new_start) == (0, 1) and (
+                added := self._call_of_scaler(self._new.items[new_start][0])
+            ):
+                self._added[start] = added
             elif not taped.isdisjoint(range(start - 1, end + 1)):
                 raise RuntimeError("A replay cannot add a statement to the loop, or take one out.")
+
+
+def _is_dead(node: ast.stmt, tree: ast.Module) -> bool:
+    """It only sets a name that the edited file does not have."""
+    target = node.targets[0] if isinstance(node, ast.Assign) and len(node.targets) == 1 else None
+    return isinstance(target, ast.Name) and all(getattr(other, "id", None) != target.id for other in ast.walk(tree))
 
 
 def _has_value(node: ast.stmt) -> bool:
@@ -144,6 +186,17 @@ def _has_value(node: ast.stmt) -> bool:
     return is_named and (
         isinstance(node, ast.AugAssign) or (isinstance(node, (ast.Assign, ast.Return)) and is_computed)
     )
+
+
+def _only_writes(node: ast.stmt, names: dict[str, Any]) -> bool:
+    """As `out[i] = x`, `out[i] += x` and `out.index_add_(0, i, x)` do, where `out` is a tensor."""
+    target: ast.AST | None = None
+    if isinstance(node, (ast.Assign, ast.AugAssign)):
+        first, *others = getattr(node, "targets", None) or [node.target]  # type: ignore[union-attr]
+        target = first.value if isinstance(first, ast.Subscript) and not others else None
+    elif isinstance(node, ast.Expr) and isinstance(method := getattr(node.value, "func", None), ast.Attribute):
+        target = method.value if method.attr.endswith("_") else None
+    return isinstance(target, ast.Name) and isinstance(names.get(target.id), torch.Tensor)
 
 
 def _only_computes(node: ast.stmt, names: dict[str, Any]) -> bool:
@@ -167,7 +220,7 @@ def _keeping_value(node: ast.stmt) -> list[ast.stmt]:
     kept = ast.Name(_VALUE, ast.Store())
     if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
         return [node, ast.copy_location(ast.Assign([kept], ast.Name(node.target.id, ast.Load())), node)]
-    if isinstance(node, (ast.Assign, ast.Return)) and node.value:
+    if isinstance(node, (ast.Assign, ast.Return, ast.Expr)) and node.value:
         return [ast.copy_location(ast.Assign([kept, *getattr(node, "targets", [])], node.value), node)]
     return [node]
 

@@ -38,7 +38,7 @@ class Statement:
     variables: dict[str, Any]
     globals: dict[str, Any]
     last: Entry | None = None
-    is_plain: bool = True  # It has no call of backward or of an optimizer.
+    is_plain: bool = True  # It has its line to itself, and no call of backward or of an optimizer.
 
 
 @dataclass(slots=True, eq=False)

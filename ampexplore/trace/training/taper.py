@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -218,7 +219,9 @@ class Taper:
             self._in_step.close()
             result = closure()
             self.after_closure()
-            if self._is_on():
+            if self.tape and self._is_on():
+                if _needs_closure(optimizer):
+                    self.tape.problem = f"{type(optimizer).__name__} evaluates the model within its own step"
                 self._enter_step(optimizer)
             return result
 
@@ -258,6 +261,12 @@ def _step(optimizer: Any, groups: list[dict[str, Any]]) -> None:
     for group, settings in zip(optimizer.param_groups, groups, strict=False):
         group.update(settings)
     type(optimizer).step(optimizer)
+
+
+def _needs_closure(optimizer: Any) -> bool:
+    """A replay takes the step without one."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def _has_weights(module: nn.Module) -> bool:

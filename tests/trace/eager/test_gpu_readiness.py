@@ -52,7 +52,7 @@ def test_backward_on_a_thread_of_the_engines_finds_its_forward(deep_recursion):
 
     def backward_of_model(depth):
         run = ax.capture(step, (depth,), autocast=False)
-        if isinstance(run.exception, RecursionError):
+        if "RecursionError" in repr(run.exception):  # ctypes wraps it in an error of its own.
             pytest.skip("this Python has a fixed limit on recursion through C")
         assert run.exception is None, repr(run.exception)[:300]
         table = run.table().set_index("id")

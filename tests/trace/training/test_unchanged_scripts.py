@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import runpy
 import shutil
@@ -118,6 +119,86 @@ def test_a_line_of_the_loop_itself_is_patched(run, how):
     assert "y.float()" in said["findings"][0]["patch"]
     apply(said["repair"]["patch"])
     assert all(map(math.isfinite, run(None, "--stop", "--step", 3)[2]))
+
+
+HABITS = """
+import torch
+import torch.nn.functional as F
+torch.manual_seed(0)
+model = torch.nn.Linear(16, 8).cuda()
+optimizer, scaler = torch.optim.SGD(model.parameters(), 1e-6), torch.amp.GradScaler(init_scale=4.0)
+for _ in range(2):
+    x, labels = torch.randn(32, 16).cuda(), torch.randint(5, (32,)).cuda()
+    with torch.autocast("cuda"):
+        BODY
+    scaler.scale(loss).backward()
+    BEFORE_STEP
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
+    print("loss", loss.item())
+"""
+
+
+def with_habits(body, before_step="pass"):
+    return HABITS.replace("BODY", "\n        ".join(body)).replace("BEFORE_STEP", before_step)
+
+
+CLASSIFIES = "loss = F.cross_entropy(model(x), labels)"
+FAULTS_IN_THE_LOOP = {
+    "a product": (["e = model(x * 200)", "gram = e @ e.t()  # culprit", "loss = gram.float().mean() / 1e5"],),
+    "a keyword after a number": (
+        ["h = model(x * 600)", "s = (h * h).sum(-1, keepdim=True)  # culprit", "loss = s.mean() / 1e6"],
+    ),
+    "after a semicolon": (["a = x * 600; h = model(a)", "loss = (h * h).float().mean() / 1e6  # culprit"],),
+    "the model within the statement": (["loss = (model(x * 600) * model(x * 500)).float().mean() / 1e6  # culprit"],),
+    "an assignment to items": (["out = torch.zeros(5, 8).cuda()", "out[labels] = model(x)  # culprit", CLASSIFIES],),
+    "a method that writes": (
+        ["out = torch.zeros(5, 8).cuda()", "out.index_add_(0, labels, model(x))  # culprit", CLASSIFIES],
+    ),
+    "a fused form": (["z = model(x * 30)", "p = torch.sigmoid(z)", "loss = -torch.log(p).mean()  # culprit"],),
+    "a banned loss": (["p = model(x).softmax(1)", "loss = F.binary_cross_entropy(p, p.detach().round())  # culprit"],),
+    "clipping": ([CLASSIFIES], "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # culprit"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS_IN_THE_LOOP)
+def test_any_statement_of_the_loop_gets_a_patch_that_works(run, fault):
+    source = with_habits(*FAULTS_IN_THE_LOOP[fault])
+    (culprit,) = (number for number, line in enumerate(source.splitlines(), 1) if line.endswith("# culprit"))
+    status, said, _ = run(source, "--diagnose", "--json", "--rules", "cuda")
+    assert (status, said["findings"][0]["line"]) == (1, culprit) and said["findings"][0]["confirmed"]
+    apply(said["findings"][0]["patch"])
+    status, text, losses = run(None, "--diagnose", "--rules", "cuda")
+    assert (status, len(losses)) == (0, 2) and all(map(math.isfinite, losses)) and "does not repeat" not in text
+
+
+def test_a_mask_that_float16_turns_into_minus_infinity_is_no_fault(run):
+    masks = ["logits = model(x)", "logits[:, 5:] += -1e9", "loss = F.cross_entropy(logits, labels)"]
+    status, text, losses = run(with_habits(masks), "--diagnose", "--rules", "cuda")
+    assert status == 0 and all(map(math.isfinite, losses)) and "Against the same step in float32" in text
+
+
+def test_a_step_that_cannot_run_again_says_why_beside_its_findings(run):
+    closure = """
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2)
+    def closure():
+        with torch.autocast("cpu", torch.float16):
+            loss = (model(torch.ones(16, 8).cumsum(0)) * 300).exp().sum()
+        loss.backward()
+        return loss
+    optimizer.step(closure)
+    """
+    status, text, _ = run(LOOP + textwrap.dedent(closure), "--diagnose")
+    assert status == 1 and "Not checked:" in text and "LBFGS evaluates the model within its own step" in text
+
+
+def test_source_lines_are_printed_under_an_ascii_locale(tmp_path):
+    (tmp_path / "train.py").write_text(loop(400).replace("/ 100", "/ 100  # Größe"), encoding="utf-8")
+    locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "ampexplore", "run", "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=locale, capture_output=True, text=True)
+    assert done.returncode == 1 and "# Gr\\xf6\\xdfe" in done.stdout
 
 
 @pytest.mark.parametrize("words", [("--diagnose", "--step", 2), ("--watch", "--spike", 5)], ids=str)
