@@ -140,7 +140,8 @@ class _Search:
             compare_compiled(program, again, run, again.diagnosis, runs.announce)
         # A conversion makes a copy, so a write can go to another tensor than before, and no output need show that.
         was, now = _written(self.facts), _written(after := Facts(again))
-        keeps_writes = was <= now if self.facts.failure or proposal.reorders else was == now
+        was_cut_short = self.facts.failure or any(step.skipped for step in self.facts.recording.scaler_steps)
+        keeps_writes = was <= now if was_cut_short or proposal.reorders else was == now
         return _Passed(trial, after) if keeps_writes and self._is_gone(checks.candidates(again)) else None
 
     def _recorded(self) -> tuple[Program, Recording]:

@@ -158,7 +158,7 @@ FAULTS_IN_THE_LOOP = {
     ),
     "a fused form": (["z = model(x * 30)", "p = torch.sigmoid(z)", "loss = -torch.log(p).mean()  # culprit"],),
     "a banned loss": (["p = model(x).softmax(1)", "loss = F.binary_cross_entropy(p, p.detach().round())  # culprit"],),
-    "clipping": ([CLASSIFIES], "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # culprit"),
+    "clipping": ([CLASSIFIES], "torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)  # culprit"),
 }
 
 
