@@ -45,6 +45,10 @@ def owned_by(roots: Iterable[Any], seen: dict[int, Any]) -> Iterator[Any]:
         if id(thing) in seen:
             continue
         kind = type(thing)
+        if is_empty_container(thing):
+            seen[id(thing)] = thing
+            yield thing
+            continue
         is_container = issubclass(kind, (*_CONTAINERS, tuple))
         if is_container or issubclass(kind, ends) or _is_small_array(thing) or (depth and _is_plain_object(thing)):
             seen[id(thing)] = thing
@@ -52,6 +56,11 @@ def owned_by(roots: Iterable[Any], seen: dict[int, Any]) -> Iterator[Any]:
             if not issubclass(kind, ends) and (parts := list(itertools.islice(_parts(thing), room))):
                 room -= len(parts)
                 queue += ((part, depth - (not is_container)) for part in parts if type(part) not in _ATOMS)
+
+
+def is_empty_container(thing: Any) -> bool:
+    """Most of what a model owns is this: each module has a dozen tables for hooks."""
+    return type(thing) in _CONTAINERS and not thing
 
 
 def referred_to(roots: Iterable[Any]) -> Iterator[Any]:

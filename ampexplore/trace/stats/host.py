@@ -7,12 +7,13 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 
 from .aten import FLOATS
-from .sample import cpu_positions, in_memory_order, typical_of
+from .sample import SAMPLE, cpu_positions, in_memory_order, typical_of
 
 REDUCIBLE = FLOATS | {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
 _SMALL = 2**16  # Bytes. Copying so many costs less than calling an op from cold caches.
@@ -27,7 +28,7 @@ class HostRows:
 
     def __init__(self) -> None:
         self._waiting: dict[tuple[torch.dtype, int], list[tuple[Numbers, bytes]]] = defaultdict(list)
-        self._samples: dict[torch.dtype, list[tuple[Numbers, torch.Tensor]]] = defaultdict(list)
+        self._samples: dict[torch.dtype, list[tuple[list[Numbers], torch.Tensor]]] = defaultdict(list)
         self._later: list[Callable[[], None]] = []
         self._bytes = 0
 
@@ -45,7 +46,7 @@ class HostRows:
         least, greatest = ordered.aminmax()
         numbers += _from_extremes(least.item(), greatest.item(), lambda: ordered, tensor.numel())
         if ordered.is_floating_point():
-            self._samples[ordered.dtype].append((numbers, ordered.take(cpu_positions(ordered.numel()))))
+            self._samples[ordered.dtype].append(([numbers], ordered.take(cpu_positions(ordered.numel()))))
             self._bytes += 512
 
     def copy_if_small(self, tensor: torch.Tensor) -> bytes | None:
@@ -68,21 +69,22 @@ class HostRows:
             for index, (numbers, _) in enumerate(group):
                 numbers += _from_extremes(lows[index], highs[index], partial(rows.select, 0, index), width)
             if dtype.is_floating_point:
-                _set_typical(group, rows[:, cpu_positions(width)])
+                samples = rows.index_select(1, cpu_positions(width)).view(-1)
+                self._samples[dtype].append(([numbers for numbers, _ in group], samples))
         for work in later:
             work()
-        samples, self._samples = self._samples, defaultdict(list)
-        for pairs in samples.values():
-            _set_typical(pairs, torch.stack([sample for _, sample in pairs]))
+        self._set_typical()
+
+    def _set_typical(self) -> None:
+        sampled, self._samples = self._samples, defaultdict(list)
+        for groups in sampled.values():
+            typicals = typical_of(torch.cat([samples for _, samples in groups]).view(-1, SAMPLE))
+            for numbers, typical in zip(chain.from_iterable(group for group, _ in groups), typicals, strict=True):
+                numbers[3] = typical
 
 
 def tensor_of(parts: list[bytes], dtype: torch.dtype) -> torch.Tensor:
     return torch.frombuffer(bytearray().join(parts), dtype=dtype)
-
-
-def _set_typical(group: list[tuple[Numbers, Any]], samples: torch.Tensor) -> None:
-    for (numbers, _), typical in zip(group, typical_of(samples), strict=True):
-        numbers[3] = typical
 
 
 def _reducible(tensor: torch.Tensor) -> torch.Tensor:
