@@ -54,8 +54,9 @@ class Trial:
     The errors are relative L2 distances from the run that it is compared with, where both are finite.
     `output` names the worst output, and `bulk_error` is its error without its few worst rows.
     `dtypes` are those of the outputs, by name. `row_error` is that of an output's worst row, if it stands out.
-    `gradient_errors` has each gradient that is more than 1% off, and `typical_grad_error` is the median of the others
-    than the worst. `lost_changes` has the weights and buffers that changed by less than half as much, with the share.
+    `gradient_errors` has each gradient that is more than 1% off and is not mere rounding noise in the reference.
+    `typical_grad_error` is the median error of all but the worst. `lost_changes` has the weights and buffers that
+    changed by less than half as much, with the share.
     """
 
     failure: Failure | None = None

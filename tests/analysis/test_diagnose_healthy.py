@@ -88,3 +88,13 @@ def false_alarms(seed, with_optimizer):
 @pytest.mark.parametrize("with_optimizer", [False, True])
 def test_a_random_network_draws_no_alarm(seed, with_optimizer):
     assert false_alarms(seed, with_optimizer) == []
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("seed", range(6))
+def test_gradients_that_are_zero_but_for_rounding_draw_no_alarm(seed, dtype):
+    """The rows of a new LayerNorm sum to zero, so no gradient passes through it from the sum of its output."""
+    torch.manual_seed(seed)
+    net = nn.Sequential(linear(), nn.Tanh(), nn.Linear(WIDTH, WIDTH, bias=False), nn.LayerNorm(WIDTH))
+    run = ax.capture(net, (torch.randn(4, 8, WIDTH),), dtype=dtype, rules="cuda", loss=total)
+    assert alarms(run.diagnose()) == []

@@ -19,7 +19,7 @@ _NEGLIGIBLE = 0.01
 _LEAST_OF_TYPICAL, _SMALL_OF_TYPICAL = 0.05, 0.25
 _LEAST_ROWS = 8
 _NO_FLOORS = Floors()
-_FLOAT32_NOISE = 1e-5  # Of the largest gradient. One below that may be zero but for rounding.
+_FLOAT32_NOISE = 1e-5  # Of the largest gradient.
 
 
 def trial_of(run: Rerun, reference: Rerun, floors: Floors = _NO_FLOORS) -> Trial:
@@ -48,7 +48,8 @@ def trial_of(run: Rerun, reference: Rerun, floors: Floors = _NO_FLOORS) -> Trial
             total += one
         errors = _each_relative(distances, reference)
         errors = {name: error / max(1.0, floors.gradients.get(name, 0.0)) for name, error in errors.items()}
-        trial.grad_error, trial.gradient_errors = total.relative, {n: e for n, e in errors.items() if e > _NEGLIGIBLE}
+        trial.grad_error, noise = total.relative, _mere_noise(reference)
+        trial.gradient_errors = {n: e for n, e in errors.items() if e > _NEGLIGIBLE and n not in noise}
         trial.typical_grad_error = statistics.median(sorted(errors.values())[:-1] or errors.values() or [0.0])
     trial.lost_changes = _lost_changes(run, reference)
     return trial
@@ -75,13 +76,19 @@ def _each_relative(distances: dict[str, Distance], reference: Rerun) -> dict[str
     }
 
 
+def _mere_noise(reference: Rerun) -> set[str]:
+    """The gradients that may be zero but for rounding. Below the sum of a normalised output, nearly all are."""
+    sizes = {name: total_norm({name: t}) / math.sqrt(t.numel() or 1) for name, t in reference.gradients.items()}
+    least = _FLOAT32_NOISE * max(sizes.values(), default=0.0)
+    return {name for name, size in sizes.items() if not size >= least}
+
+
 def _lost_changes(run: Rerun, reference: Rerun) -> dict[str, float]:
     """By size alone: an optimizer such as Adam takes a full step in any direction that noise gives it."""
     sizes = {name: float(change.square().mean().sqrt()) for name, change in reference.changes.items()}
     sizes = {name: size for name, size in sizes.items() if math.isfinite(size)}
-    slopes = {name: total_norm({name: t}) / math.sqrt(t.numel() or 1) for name, t in reference.gradients.items()}
-    noise = _FLOAT32_NOISE * max(slopes.values(), default=0.0)
-    sizes = {name: size for name, size in sizes.items() if slopes.get(name, math.inf) >= noise}
+    noise = _mere_noise(reference) if sizes else set()
+    sizes = {name: size for name, size in sizes.items() if name not in noise}
     trained = [size for name, size in sizes.items() if name in reference.gradients]
     least, lost = _LEAST_OF_TYPICAL * statistics.median(trained or [0]), {}
     for name, size in sizes.items():
