@@ -59,6 +59,8 @@ def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
 def without_masks(value: torch.Tensor, reference: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The difference and the reference, with zeros where both hold a mask or the same inf or NaN."""
     value, reference = at_least_float32(value), at_least_float32(reference)
+    if extreme(reference) < LEAST_MASK:
+        return value - reference, reference
     masked = (reference.abs() > MASK_IN_FLOAT32) & (value * reference.sign() > MASK_IN_HALF)
     if (is_minus_inf := value.isneginf()).any():  # Float16 makes that of a mask such as -1e9.
         masked |= is_minus_inf & masks_in(reference)
