@@ -44,11 +44,11 @@ def owned_by(roots: Iterable[Any], seen: dict[int, Any]) -> Iterator[Any]:
         thing, depth = queue.popleft()
         if id(thing) in seen:
             continue
-        kind = type(thing)
-        if is_empty_container(thing):
+        if _is_empty_container(thing):
             seen[id(thing)] = thing
             yield thing
             continue
+        kind = type(thing)
         is_container = issubclass(kind, (*_CONTAINERS, tuple))
         if is_container or issubclass(kind, ends) or _is_small_array(thing) or (depth and _is_plain_object(thing)):
             seen[id(thing)] = thing
@@ -58,7 +58,7 @@ def owned_by(roots: Iterable[Any], seen: dict[int, Any]) -> Iterator[Any]:
                 queue += ((part, depth - (not is_container)) for part in parts if type(part) not in _ATOMS)
 
 
-def is_empty_container(thing: Any) -> bool:
+def _is_empty_container(thing: Any) -> bool:
     """Most of what a model owns is this: each module has a dozen tables for hooks."""
     return type(thing) in _CONTAINERS and not thing
 
@@ -94,6 +94,9 @@ def bound_to(fn: Any) -> list[Any]:
 
 def restorers_of(thing: Any) -> Iterator[Restorer]:
     """For its own items and attributes, and not for what lies within those."""
+    if _is_empty_container(thing):
+        yield thing.clear
+        return
     kind = type(thing)
     for base in _CONTAINERS:
         if issubclass(kind, base):

@@ -105,9 +105,7 @@ class Undo:
     def _keep_all_in(self, roots: list[Any]) -> None:
         own_kinds = (torch.Tensor, *objects.STATEFUL, *generator_types())
         for thing in objects.owned_by(roots, self._walked):
-            if objects.is_empty_container(thing):
-                self._restorers.append(thing.clear)
-            elif issubclass(type(thing), own_kinds):
+            if issubclass(type(thing), own_kinds):
                 self._keep(thing)
             else:
                 self._restorers += objects.restorers_of(thing)
