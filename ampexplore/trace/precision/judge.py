@@ -42,16 +42,17 @@ def trial_of(run: Rerun, reference: Rerun, floors: Floors = _NO_FLOORS) -> Trial
             _row_error(run.outputs[name], reference.outputs[name]) for name in shared if not floors.outputs.get(name)
         )
         trial.row_error = max(filter(None, rows), default=None)
+    noise = _mere_noise(reference)
     if reference.gradients and trial.finite_gradients and not reference.exception:
         distances, total = _gradient_distances(run, reference), Distance()
         for one in distances.values():
             total += one
         errors = _each_relative(distances, reference)
         errors = {name: error / max(1.0, floors.gradients.get(name, 0.0)) for name, error in errors.items()}
-        trial.grad_error, noise = total.relative, _mere_noise(reference)
+        trial.grad_error = total.relative
         trial.gradient_errors = {n: e for n, e in errors.items() if e > _NEGLIGIBLE and n not in noise}
         trial.typical_grad_error = statistics.median(sorted(errors.values())[:-1] or errors.values() or [0.0])
-    trial.lost_changes = _lost_changes(run, reference)
+    trial.lost_changes = _lost_changes(run, reference, noise)
     return trial
 
 
@@ -83,12 +84,10 @@ def _mere_noise(reference: Rerun) -> set[str]:
     return {name for name, size in sizes.items() if not size >= least}
 
 
-def _lost_changes(run: Rerun, reference: Rerun) -> dict[str, float]:
+def _lost_changes(run: Rerun, reference: Rerun, noise: set[str]) -> dict[str, float]:
     """By size alone: an optimizer such as Adam takes a full step in any direction that noise gives it."""
     sizes = {name: float(change.square().mean().sqrt()) for name, change in reference.changes.items()}
-    sizes = {name: size for name, size in sizes.items() if math.isfinite(size)}
-    noise = _mere_noise(reference) if sizes else set()
-    sizes = {name: size for name, size in sizes.items() if name not in noise}
+    sizes = {name: size for name, size in sizes.items() if math.isfinite(size) and name not in noise}
     trained = [size for name, size in sizes.items() if name in reference.gradients]
     least, lost = _LEAST_OF_TYPICAL * statistics.median(trained or [0]), {}
     for name, size in sizes.items():
