@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -59,12 +60,13 @@ class Comparison:
     def check_repeats(self, reference: Rerun, mixed: Rerun) -> None:
         """Raise `DoesNotRepeat` unless both are runs of the captured step. Call it before concluding from them.
 
-        It costs no run if `mixed` is a rerun that has the capture's outputs and is close to float32.
+        It costs no run if `mixed` is a rerun that has the capture's outputs and is close to float32. If `mixed` lacks
+        the capture's fused dropout, that costs one forward.
         """
         recording, program = self.recording, self.program
         dtype, trial = judged_as(recording), trial_of(mixed, reference)
         is_healthy = checks.is_healthy(trial, dtype) and not reference.exception
-        if mixed.is_rerun and is_healthy and gives_captured_outputs(program, mixed.outputs):
+        if mixed.is_rerun and is_healthy and gives_captured_outputs(program, self._with_all_dropout(mixed).outputs):
             return
         error = trial.output_error or 0.0
         noise = max(THRESHOLDS[dtype].harmless, error / 2 if error < math.inf else 0.0)
@@ -81,6 +83,12 @@ class Comparison:
             has_other_ending = (fault_of(second) is None) != (fault_of(reference) is None)
             if has_other_ending or _differ_as_much(trial_of(second, reference), trial, dtype):
                 raise DoesNotRepeat("Two runs in float32 differ from each other.")
+
+    def _with_all_dropout(self, mixed: Rerun) -> Rerun:
+        if not self.recording.fused_dropout:
+            return mixed
+        as_captured = replace(self.program, region=nullcontext)
+        return self.run("checking that the step repeats", program=as_captured, backward=False)
 
     def keep(self, reference: Rerun, mixed: Rerun) -> None:
         """Keep the float32 run on the host, for as long as the program lives."""
@@ -133,9 +141,8 @@ def _digest(run: Rerun) -> object:
 
 
 def _moved(run: Rerun, devices: Iterable[torch.device | str]) -> Rerun:
+    """An output may be a buffer that the user's code writes later. The gradients are ours, and are only read."""
     places = iter(devices)
-    outputs, gradients = (
-        {name: tensor.to(next(places), copy=True) for name, tensor in tensors.items()}
-        for tensors in (run.outputs, run.gradients)
-    )
+    outputs = {name: tensor.to(next(places), copy=True) for name, tensor in run.outputs.items()}
+    gradients = {name: tensor.to(next(places)) for name, tensor in run.gradients.items()}
     return replace(run, outputs=outputs, gradients=gradients, returned=None)

@@ -298,6 +298,20 @@ def test_dropout_in_fused_attention_is_no_rounding_error(other_masks, form):
     assert not F.scaled_dot_product_attention(q, q, q, dropout_p=1.0).any()  # Afterwards, dropout is back.
 
 
+def test_one_forward_shows_whether_a_step_with_fused_dropout_repeats():
+    layer, factor, passes = nn.TransformerEncoderLayer(16, 2, 16, dropout=0.4, activation="gelu"), [1.0], []
+    layer.linear1.weight.register_hook(lambda _: passes.append("backward"))
+    layer.register_forward_hook(lambda *_: passes.append("forward"))
+    x = torch.randn(6, 2, 16)
+    steady, changed = (capture(lambda x: layer(x) * factor[0], x) for _ in range(2))
+    passes.clear()
+    steady.accuracy()
+    assert passes == ["forward", "backward", "forward", "backward", "forward"]
+    factor[0] = 2.0
+    with pytest.raises(ax.StaleCapture, match="does not repeat"):
+        changed.accuracy()
+
+
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_the_dropout_of_an_rnn_can_be_switched_off(kind):
     layer, x = kind(4, 4, num_layers=2, dropout=0.5), torch.randn(3, 2, 4)
