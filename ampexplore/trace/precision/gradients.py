@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -63,20 +63,36 @@ def scale_range(ranges: Iterable[GradientRange], present: float) -> ScaleRange |
     return ScaleRange(2.0**low, 2.0**high)
 
 
+def small_majority(reference: dict[str, torch.Tensor]) -> list[str]:
+    """The gradients that are near zero beside the largest, if so many are that the median is no measure for them."""
+    sizes = {name: squares(plain(gradient)) / max(1, gradient.numel()) for name, gradient in reference.items()}
+    least = _NEAR_ZERO**2 * max(sizes.values(), default=0.0)
+    small = [name for name, size in sizes.items() if 0 < size < least < math.inf]
+    return small if small and statistics.median_high(sizes.values()) < least else []
+
+
 def gradient_errors(
-    gradients: dict[str, torch.Tensor], reference: dict[str, torch.Tensor], in_half: set[str], scale: float
+    gradients: dict[str, torch.Tensor],
+    reference: dict[str, torch.Tensor],
+    in_half: set[str],
+    scale: float,
+    noise: Collection[str],
 ) -> tuple[list[GradientError], float]:
-    """Of each gradient, and of all together. `in_half` names those that pass through half precision."""
+    """Of each gradient, and of all together.
+
+    `in_half` names those that pass through half precision, and `noise` those that are known to be only rounding.
+    """
     total, found = Distance(), {}
     for name, wanted in reference.items():
         gradient = gradients[name] if name in gradients else torch.zeros_like(wanted)
         floor = _FLUSHED_BELOW / scale if name in in_half else 0.0
         found[name] = distance(gradient, wanted), _flushed_squares(gradient, wanted, floor), max(1, wanted.numel())
         total += found[name][0]
-    typical = statistics.median_high([apart.reference / count for apart, _, count in found.values()] or [0.0])
+    sizes = [apart.reference / count for name, (apart, _, count) in found.items() if name not in noise]
+    typical = statistics.median_high(sizes or [0.0])
     errors = []
     for name, (apart, flushed, count) in found.items():
-        near_zero = apart.reference <= _NEAR_ZERO**2 * typical * count
+        near_zero = name in noise or apart.reference <= _NEAR_ZERO**2 * typical * count
         error = Distance(apart.difference, typical * count) if near_zero else apart
         share = 0.0 if near_zero else min(1.0, math.sqrt(flushed / apart.reference))
         errors.append(GradientError(name, math.sqrt(apart.reference), error.relative, near_zero, share))

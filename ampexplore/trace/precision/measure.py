@@ -15,21 +15,24 @@ from ...model.accuracy import Accuracy, CallSite, SiteError
 from ...model.dtypes import name_of
 from ...model.recording import Recording
 from ..program.program import Program
+from ..replay.loss_scale import with_seeds_times
 from ..replay.tape import Tape
 from ..replay.upcast import narrowest
 from ..replay.widening import AllInFloat32
-from ..stats.distance import relative_error, squares
+from ..stats.distance import distance, relative_error, squares
 from .comparison import Comparison, with_fair_scale
-from .gradients import GradientRange, gradient_errors, scale_range
+from .gradients import GradientRange, gradient_errors, scale_range, small_majority
 from .judge import fault_of
 from .reference_run import ReferenceRun
 from .shares import Sweep, output_errors
 
 _MOST_CONFIRMED = 3
+_NUDGE = 1.001  # A factor on the loss that changes every rounding in backward, and a true gradient by next to nothing.
+_LEAST_CHANGE_OF_NOISE = 0.05
 
 
 def measure(program: Program, recording: Recording, is_checked: bool = False) -> Accuracy:
-    """All that `Capture.accuracy` shows, kept in the recording. The code runs twice, or more if shares are in doubt.
+    """All that `Capture.accuracy` shows, kept in the recording. The code runs twice, or more if figures are in doubt.
 
     `is_checked`: the caller has already seen that the step repeats.
     """
@@ -140,7 +143,7 @@ class Measurement:
         in_half = analysis.names_in_half(self._recording)
         if not mixed.exception:
             accuracy.gradients, accuracy.grad_error = gradient_errors(
-                mixed.gradients, reference.gradients, in_half, scale
+                mixed.gradients, reference.gradients, in_half, scale, self._rounding_noise()
             )
         mixed.gradients.clear()
         if not self._recording.made_up_loss:
@@ -149,6 +152,16 @@ class Measurement:
                 ranges.append(GradientRange())
                 ranges[-1].add(reference.gradients[name], scale)
             accuracy.loss_scales = scale_range(ranges, scale)
+
+    def _rounding_noise(self) -> set[str]:
+        """Below the sum of a normalised output, gradients are noise. Below a tiny factor, they are small but true."""
+        runs, gradients = self._runs, self.reference.gradients
+        if not (small := small_majority(gradients)):
+            return set()
+        program = with_seeds_times(runs.program, _NUDGE)
+        nudged = runs.run("telling small gradients from noise", runs.plan(default=AllInFloat32()), program).gradients
+        changes = {name: distance(nudged[name], gradients[name]).relative for name in small if name in nudged}
+        return {name for name, change in changes.items() if change > _LEAST_CHANGE_OF_NOISE}
 
     def _take_shares(self, sweep: Sweep) -> None:
         has_shares = bool(self._errors) or self.accuracy.rel_error == 0

@@ -195,6 +195,39 @@ def test_a_gradient_that_is_truly_zero_is_no_alarm():
     assert table.rel_error.max() < 0.05
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("calls_backward", [False, True])
+def test_gradients_that_are_nearly_all_noise_are_no_alarm(dtype, calls_backward):
+    model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16), nn.LayerNorm(16))
+    x, exact = torch.randn(8, 16), copy.deepcopy(model).double()
+    exact(x.double()).sum().backward()
+    zero = {name for name, parameter in exact.named_parameters() if parameter.grad.abs().max() < 1e-12}
+    assert len(zero) == 4
+
+    if calls_backward:
+        run = ax.capture(lambda x: model(x).sum().backward(), x, dtype=dtype)
+    else:
+        run = ax.capture(model, x, dtype=dtype, loss=torch.sum)
+    table = run.gradient_errors()
+    assert set(table[table.near_zero].name) == zero
+    assert table.rel_error.max() < 0.05
+
+
+@pytest.mark.parametrize("checkpoints", [0, 80])
+def test_gradients_that_are_nearly_all_tiny_but_true_are_judged(checkpoints):
+    body, head = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16)), nn.Linear(16, 4)
+
+    def step(x):
+        x = x + 1e-9 * body(x).float()
+        for _ in range(checkpoints):
+            x = checkpoint(torch.neg, x, use_reentrant=True)
+        head(x).float().square().mean().backward()
+
+    table = ax.capture(step, torch.randn(8, 16), dtype="fp16").gradient_errors()
+    assert not table.near_zero.any()
+    assert list(table.rel_error > 0.99) == [True] * 4 + [False] * 2  # Float16 ends at 6e-8.
+
+
 def test_gradients_leave_out_what_earlier_steps_left():
     model, x = mlp()
 
