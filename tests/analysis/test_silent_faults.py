@@ -29,9 +29,12 @@ def test_weights_that_stand_still_in_any_optimizer(kind, form):
     said = float(found.message.partition("%")[0].split()[-1])
     assert found.check == "update-rounds-away"
     assert said == pytest.approx(100 * (model.weight == before).float().mean().item(), abs=5)
+    assert "float32" in found.fix
     run = recorded_step(model, kind(model.parameters(), lr=1.0, weight_decay=0, **form))
     # Up to 2.13 at least, torch's fused SGD moves no bfloat16 weight on a CPU, however large the step.
     assert bool(alarms(run.findings)) == torch.equal(model.weight, before)
+    for found in alarms(run.findings):
+        assert "rounding would keep it, but _fused_sgd_" in found.message and "fused=False" in found.fix
 
 
 def test_only_the_parameter_that_stalls_is_named():

@@ -15,6 +15,7 @@ from .sums import adders, is_lost, terms
 CHECKS = ("update-rounds-away",)
 
 _FIX = "Store what is updated in small steps in float32. Autocast makes half-precision copies where they are needed."
+_FIX_FOR_KERNEL = "Make this update with another kernel, as an optimizer does with fused=False."
 _LEAST_COUNT = 1e-3  # A constant that is smaller is an eps, and no step of a counter.
 _SLOW_AVERAGE = 0.02  # The momentum below which a norm's statistics in half precision stop far from their goal.
 
@@ -34,6 +35,11 @@ class _Stall(NamedTuple):
             "the optimizer's state" if self.node.call.phase == "optimizer" else "a stored tensor"
         )
 
+    @property
+    def is_kernels_fault(self) -> bool:
+        """Rounding cannot lose a step that reaches the next number."""
+        return self.unmoved == 1 and self.step >= spacing(self.size, self.stored.dtype)
+
 
 def check(facts: Facts) -> Iterator[Candidate]:
     by_line: dict[object, list[_Stall]] = defaultdict(list)
@@ -52,20 +58,26 @@ def check(facts: Facts) -> Iterator[Candidate]:
             "update-rounds-away",
             "warning",
             " ".join(_sentence(group, is_decay) for group, is_decay in ((steps, False), (decays, True)) if group),
-            _FIX,
+            _FIX_FOR_KERNEL if _largest(stalls).is_kernels_fault else _FIX,
             nodes,
             covers={i for node in nodes for i in (node.id, *node.reads)},
             if_harmed="error",
         )
 
 
+def _largest(stalls: list[_Stall]) -> _Stall:
+    return max(stalls, key=lambda stall: stall.stored.numel or 0)
+
+
 def _sentence(stalls: list[_Stall], is_decay: bool) -> str:
-    worst, names = max(stalls, key=lambda stall: stall.stored.numel or 0), listing([stall.name for stall in stalls])
+    worst, names = _largest(stalls), listing([stall.name for stall in stalls])
     dtype = worst.stored.dtype
     apart = f"{dtype} numbers are {figure(spacing(worst.size, dtype))} apart at {figure(worst.size)}"
     if not worst.step:
         return f"In float32 this line changes {names}, and here most of that change is lost: {apart}."
-    if worst.stored.numel == 1:
+    if worst.is_kernels_fault:
+        outcome = f"rounding would keep it, but {worst.node.short_op} moves none of the sampled elements"
+    elif worst.stored.numel == 1:
         outcome = "it does not move"
     elif worst.unmoved is None:
         outcome = "most elements do not move"
