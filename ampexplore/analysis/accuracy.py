@@ -15,6 +15,10 @@ from ..model.recording import Recording
 
 _TRUSTED_WITHIN = 0.1
 _CANCELLING = 2.0  # The sum of the shares' magnitudes.
+ONLY_NOISE = (
+    "gradients of the float32 run are zero but for rounding, as those of the sum of a softmax are, so gradients were "
+    "only checked for inf and NaN. To compare them, use a loss that depends on the weights."
+)
 
 Onward = tuple[CallSite | None, CallSite | None]
 
@@ -26,6 +30,7 @@ class Facts:
     - `onward`: where the mixed and the float32 run go next after they part. None is the end.
     - `choice`: the first site whose integer or boolean results differ, and in how many elements.
     - `leak`: an operator that stayed in half precision in the float32 run.
+    - `has_only_noise`: the gradients of the float32 run are all zero but for rounding, and those of the other finite.
     """
 
     mixed_fault: str | None
@@ -35,6 +40,7 @@ class Facts:
     unrepeated: list[CallSite]
     scales_own_loss: bool
     leak: str | None
+    has_only_noise: bool
 
 
 def line_of(site: CallSite) -> Site | None:
@@ -188,6 +194,8 @@ def _about_paths(accuracy: Accuracy, recording: Recording, facts: Facts) -> Iter
 
 
 def _about_gradients(accuracy: Accuracy, recording: Recording, facts: Facts) -> Iterator[str]:
+    if facts.has_only_noise:
+        yield f"The {ONLY_NOISE}"
     if accuracy.grad_error is not None:
         worst = max(accuracy.gradients, key=lambda found: found.rel_error)
         made_up = " under a made-up loss" if recording.made_up_loss else ""

@@ -55,7 +55,7 @@ class GradientError:
     """The gradient of one parameter or input, with the loss scale divided out.
 
     - `norm`: in the float32 run. `near_zero`: that is only rounding noise, so `rel_error` is
-      relative to a typical gradient of this size instead.
+      relative to a typical gradient of this size instead, and NaN if all are noise.
     - `flushed`: the share of that norm in elements that float16 makes zero.
     """
 

@@ -89,6 +89,7 @@ class Result:
     - `diff`: an edit of the user's source that met the bounds. `folder`: where to apply it, if not in the working one.
     - `sensitivity`: the errors that merely rounding the weights makes, if `bounds` were widened for them.
     - `fault`: what is wrong with the float32 run. `leak`: an operator that stayed in half precision there.
+    - `has_only_noise`: on some batch its gradients are zero but for rounding, so no error is taken from them.
     """
 
     ending: Ending
@@ -113,6 +114,7 @@ class Result:
     fault: str | None = None
     leak: str | None = None
     compared_nothing: bool = False
+    has_only_noise: bool = False
 
 
 @dataclass(slots=True)

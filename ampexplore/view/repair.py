@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from html import escape
 
 from ..analysis import checks
-from ..analysis.accuracy import about_leak, describe, line_of
+from ..analysis.accuracy import ONLY_NOISE, about_leak, describe, line_of
 from ..analysis.batches import batch_name
 from ..analysis.checks import compiler
 from ..analysis.words import count
@@ -58,6 +58,8 @@ def notes(result: Result, recording: Recording) -> Iterator[str]:
         )
     if result.leak:
         yield about_leak(result.leak)
+    if result.has_only_noise:
+        yield f"{'On at least one batch, the' if result.batches > 1 else 'The'} {ONLY_NOISE}"
     if result.compared_nothing:
         yield "The code returns no tensor and makes no gradient, so only whether it raises was checked."
     if result.sites:
@@ -115,7 +117,8 @@ def _beside_alarms(result: Result, recording: Recording) -> Iterator[str]:
     if alarms[_MOST_ALARMS:]:
         yield f"So do {len(alarms) - _MOST_ALARMS} more of the findings."
     if not alarms and recording.diagnosis is None:
-        yield "Only this step's outputs and gradients were compared. diagnose() also checks what they do not show."
+        compared = "outputs" if result.has_only_noise else "outputs and gradients"
+        yield f"Only this step's {compared} were compared. diagnose() also checks what they do not show."
 
 
 def _why_not_repaired(finding: Finding, result: Result, recording: Recording) -> str:

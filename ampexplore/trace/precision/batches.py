@@ -11,7 +11,6 @@ from ...model.repair import Errors
 from ..program.program import Program
 from ..replay.plan import Plan
 from .comparison import Comparison, with_fair_scale
-from .judge import errors_of
 
 
 class Batch(NamedTuple):
@@ -40,7 +39,7 @@ class Batches:
         """`stops_early`: at the first batch that raises or ends in inf or NaN, since no other can do worse."""
         found = []
         for runs in self.comparisons:
-            found.append(errors_of(runs.run(doing, plan(), change(runs.program)), runs.reference))
+            found.append(runs.errors_of(runs.run(doing, plan(), change(runs.program))))
             if stops_early and _distance(found[-1]) == math.inf:
                 break
         return worst(found)

@@ -15,21 +15,24 @@ from ...errors import DoesNotRepeat
 from ...model.accuracy import CallSite
 from ...model.finding import Trial
 from ...model.recording import Recording
+from ...model.repair import Errors
 from ...model.thresholds import THRESHOLDS
 from ..eager.repetition import gives_captured_outputs, other_output, record_again
 from ..emulation import fused_dropout
 from ..internals.storage import is_dense
 from ..program.program import Program
-from ..replay.loss_scale import with_scale
+from ..replay.loss_scale import with_scale, with_seeds_times
 from ..replay.plan import Plan
 from ..replay.rerun import Rerun, rerun
 from ..replay.sites import Locator
 from ..replay.widening import AllInFloat32
-from ..stats.distance import plain, total_norm
-from .judge import fault_of, trial_of
+from ..stats.distance import Distance, distance, plain, total_norm
+from .judge import errors_of, fault_of, trial_of
 
 _MOST_KEPT_BYTES = 2**30
 _MODEST_SCALE = 64.0
+_NUDGE = 1.001  # A factor on the loss that changes every rounding in backward, and a true gradient by next to nothing.
+_LEAST_CHANGE_OF_NOISE = 0.05
 
 
 class Comparison:
@@ -38,6 +41,9 @@ class Comparison:
     def __init__(self, program: Program, recording: Recording, announce: Callable[[str], None]) -> None:
         self.program, self.recording, self.announce = program, recording, announce
         self.locator = Locator(program)
+        self.grad_tolerance: float | None = None  # The user's.
+        self.has_only_noise = False
+        self._nudged: dict[str, Distance] | None = None
 
     def run(self, doing: str, plan: Plan | None = None, program: Program | None = None, **options: Any) -> Rerun:
         self.announce(doing)
@@ -56,6 +62,40 @@ class Comparison:
         if (kept := self.program.history.float32_run) and kept[0] == _digest(self.mixed):
             return _moved(*kept[1:])
         return self.run("running in float32", self.plan(default=AllInFloat32()))
+
+    def errors_of(self, run: Rerun) -> Errors:
+        errors = errors_of(run, self.reference)
+        if self.is_only_noise(run, self.reference, errors.grad_error):
+            return errors._replace(grad_error=None, vanished=False)
+        return errors
+
+    def is_only_noise(self, run: Rerun, reference: Rerun, grad_error: float | None) -> bool:
+        """Whether float32 has no gradient to compare those of `run` with, as under the sum of a softmax.
+
+        An inf or NaN is a fault all the same. `has_only_noise` remembers a yes.
+        """
+        is_far = (grad_error or 0) > (self.grad_tolerance or THRESHOLDS[judged_as(self.recording)].grad_tolerance)
+        if not (is_far or self.has_only_noise) or fault_of(run) or fault_of(reference):
+            return False
+        if total_norm(reference.gradients):
+            changes = self._changes_by_nudge(reference).values()
+            change = Distance(sum(one.difference for one in changes), sum(one.reference for one in changes))
+            self.has_only_noise = _is_noise(change)
+        else:
+            self.has_only_noise = True
+        return self.has_only_noise
+
+    def noise_in(self, reference: Rerun) -> set[str]:
+        """Below the sum of a normalised output, gradients are noise. Below a tiny factor, they are small but true."""
+        return {name for name, change in self._changes_by_nudge(reference).items() if _is_noise(change)}
+
+    def _changes_by_nudge(self, reference: Rerun) -> dict[str, Distance]:
+        if self._nudged is None:
+            program = with_seeds_times(self.program, _NUDGE)
+            nudged = self.run("telling small gradients from noise", self.plan(default=AllInFloat32()), program)
+            wanted = reference.gradients
+            self._nudged = {name: distance(t, wanted[name]) for name, t in nudged.gradients.items() if name in wanted}
+        return self._nudged
 
     def check_repeats(self, reference: Rerun, mixed: Rerun) -> None:
         """Raise `DoesNotRepeat` unless both are runs of the captured step. Call it before concluding from them.
@@ -117,6 +157,10 @@ def with_fair_scale(program: Program, recording: Recording) -> Program:
     read = (value for node in recording.stages["eager"].nodes for value in node.inputs)
     count = next((value.numel for value in read if value.role == "gradient"), None) or 1
     return replace(program, settings=replace(settings, loss_scale=2.0 ** int(0.75 * math.log2(count))))
+
+
+def _is_noise(change: Distance) -> bool:
+    return change.relative > _LEAST_CHANGE_OF_NOISE and math.isfinite(change.difference)
 
 
 def _is_far(trial: Trial, dtype: str) -> bool:

@@ -89,7 +89,7 @@ def gradient_errors(
         found[name] = distance(gradient, wanted), _flushed_squares(gradient, wanted, floor), max(1, wanted.numel())
         total += found[name][0]
     sizes = [apart.reference / count for name, (apart, _, count) in found.items() if name not in noise]
-    typical = statistics.median_high(sizes or [0.0])
+    typical = statistics.median_high([size for size in sizes if size] or [0.0])  # On some CPUs, noise is exactly 0.
     errors = []
     for name, (apart, flushed, count) in found.items():
         near_zero = name in noise or apart.reference <= _NEAR_ZERO**2 * typical * count

@@ -11,15 +11,14 @@ import torch
 from ... import progress
 from ...analysis import accuracy as analysis
 from ...analysis.coarseness import limits_of_reference
-from ...model.accuracy import Accuracy, CallSite, SiteError
+from ...model.accuracy import Accuracy, CallSite, GradientError, SiteError
 from ...model.dtypes import name_of
 from ...model.recording import Recording
 from ..program.program import Program
-from ..replay.loss_scale import with_seeds_times
 from ..replay.tape import Tape
 from ..replay.upcast import narrowest
 from ..replay.widening import AllInFloat32
-from ..stats.distance import distance, relative_error, squares
+from ..stats.distance import relative_error, squares
 from .comparison import Comparison, with_fair_scale
 from .gradients import GradientRange, gradient_errors, scale_range, small_majority
 from .judge import fault_of
@@ -27,8 +26,6 @@ from .reference_run import ReferenceRun
 from .shares import Sweep, output_errors
 
 _MOST_CONFIRMED = 3
-_NUDGE = 1.001  # A factor on the loss that changes every rounding in backward, and a true gradient by next to nothing.
-_LEAST_CHANGE_OF_NOISE = 0.05
 
 
 def measure(program: Program, recording: Recording, is_checked: bool = False) -> Accuracy:
@@ -82,6 +79,7 @@ class Measurement:
             choice=next(iter(watcher.choices.items()), None),
             unrepeated=list(reversed(sweep.unrepeated)),
             leak=self.reference.leak,
+            has_only_noise=bool(self.accuracy.gradients) and self.accuracy.grad_error is None,
             scales_own_loss=self.reference.ran_own_backward,
         )
 
@@ -142,26 +140,21 @@ class Measurement:
         scale = 1.0 if reference.ran_own_backward else self._runs.program.settings.loss_scale
         in_half = analysis.names_in_half(self._recording)
         if not mixed.exception:
+            small = small_majority(reference.gradients)
+            noise = self._runs.noise_in(reference).intersection(small) if small else ()
             accuracy.gradients, accuracy.grad_error = gradient_errors(
-                mixed.gradients, reference.gradients, in_half, scale, self._rounding_noise()
+                mixed.gradients, reference.gradients, in_half, scale, noise
             )
+            if self._runs.is_only_noise(mixed, reference, accuracy.grad_error):
+                accuracy.gradients = [GradientError(g.name, g.norm, math.nan, True, 0.0) for g in accuracy.gradients]
+                accuracy.grad_error = None
         mixed.gradients.clear()
-        if not self._recording.made_up_loss:
+        if not (self._recording.made_up_loss or self._runs.has_only_noise):
             ranges = list(watcher.gradients.values())
             for name in in_half.intersection(reference.gradients) - {g.name for g in accuracy.gradients if g.near_zero}:
                 ranges.append(GradientRange())
                 ranges[-1].add(reference.gradients[name], scale)
             accuracy.loss_scales = scale_range(ranges, scale)
-
-    def _rounding_noise(self) -> set[str]:
-        """Below the sum of a normalised output, gradients are noise. Below a tiny factor, they are small but true."""
-        runs, gradients = self._runs, self.reference.gradients
-        if not (small := small_majority(gradients)):
-            return set()
-        program = with_seeds_times(runs.program, _NUDGE)
-        nudged = runs.run("telling small gradients from noise", runs.plan(default=AllInFloat32()), program).gradients
-        changes = {name: distance(nudged[name], gradients[name]).relative for name in small if name in nudged}
-        return {name for name, change in changes.items() if change > _LEAST_CHANGE_OF_NOISE}
 
     def _take_shares(self, sweep: Sweep) -> None:
         has_shares = bool(self._errors) or self.accuracy.rel_error == 0

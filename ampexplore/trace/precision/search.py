@@ -80,6 +80,8 @@ class Search:
     def __init__(self, batches: Sequence[Batch], goal: Goal, report: Callable[[str], None]) -> None:
         self._given, self._goal, self._budget = batches, goal, _Budget(goal.max_runs, len(batches), report)
         self._batches = Batches(batches, self._budget.spend)
+        for runs in self._batches.comparisons:
+            runs.grad_tolerance = goal.grad_tolerance
         self._comparison = self._batches.comparisons[0]
         self._program = self._comparison.program
         self._recording = recording = self._comparison.recording
@@ -114,6 +116,7 @@ class Search:
         if self._bounds != result.bounds:
             result.bounds, result.sensitivity = self._bounds, self._sensitivity
         result.runs = budget.spent
+        result.has_only_noise = any(runs.has_only_noise for runs in self._batches.comparisons)
         return result, patch_builder
 
     def _as_it_is(self) -> Result:
@@ -129,7 +132,10 @@ class Search:
             elif index == 0:
                 with suppress(_OutOfRuns):  # Then none is left for a search either.
                     runs.check_repeats(reference, mixed)
-            found.append(errors_of(mixed, reference))
+            try:
+                found.append(runs.errors_of(mixed))
+            except _OutOfRuns:
+                found.append(errors_of(mixed, reference))
             # They would take the device's memory for the whole search.
             mixed.gradients, mixed.outputs, mixed.returned = {}, {}, None
             if fault:

@@ -213,6 +213,63 @@ def test_gradients_that_are_nearly_all_noise_are_no_alarm(dtype, calls_backward)
     assert table.rel_error.max() < 0.05
 
 
+@pytest.mark.parametrize(("dtype", "rules"), [("bf16", "cpu"), ("bf16", "cuda"), ("fp16", "cuda")])
+@pytest.mark.parametrize("width", [10, 300])
+@pytest.mark.parametrize("ending", [lambda n: nn.Softmax(-1), lambda n: nn.LayerNorm(n, elementwise_affine=False)])
+def test_the_gradients_of_a_constant_loss_are_not_compared(ending, width, dtype, rules, tmp_path):
+    model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, width), ending(width))
+    x, exact = torch.randn(64, 16), copy.deepcopy(model).double()
+    exact(x.double()).sum().backward()
+    assert max(parameter.grad.abs().max() for parameter in exact.parameters()) < 1e-10
+
+    run = ax.capture(model, x, dtype=dtype, rules=rules, loss=lambda y: y.float().sum())
+    repair = run.repair()
+    assert (repair.ok, len(repair.sites), repair.grad_error) == (True, 0, None)
+    assert "only checked for inf and NaN" in " ".join(str(repair).split())
+    run.gradient_errors()
+    run.save(tmp_path / "run.ampx")
+    table = ax.load(tmp_path / "run.ampx").gradient_errors()
+    assert list(table.near_zero) == list(table.rel_error.isna()) == [True] * 4
+    assert table.attrs["grad_error"] is table.attrs["loss_scales"] is None
+    assert any("zero but for rounding" in note for note in table.attrs["notes"])
+
+
+def test_a_finite_gradient_beside_an_exact_zero_is_not_called_inf():
+    weight = nn.Parameter(torch.tensor([[1.001, -1.002]]))
+
+    def step(x):
+        F.linear(x, weight).add(0.0005).relu().sum().backward()  # Bfloat16 rounds the -0.001 to 0.
+
+    table = ax.capture(step, torch.ones(1, 2), dtype="bf16").gradient_errors()
+    assert list(table.norm) == [0.0]
+    assert table.rel_error.isna().all()
+    assert not any("are inf or NaN" in note for note in table.attrs["notes"])
+
+
+def test_exact_zeros_are_no_measure_for_the_other_gradients():
+    weights = nn.ParameterList(torch.tensor([[1.001, -1.002]]) for _ in range(3))
+    offset = nn.Parameter(torch.zeros(2))
+
+    def step(x):
+        dead = sum(F.linear(x, weight).add(0.0005).relu().sum() for weight in weights)
+        (dead + 100 * offset.sum()).backward()
+
+    table = ax.capture(step, torch.ones(1, 2), dtype="bf16").gradient_errors()
+    assert list(table.near_zero) == [True] * 3 + [False]
+    assert list(table.rel_error) == pytest.approx([1 / 100] * 3 + [0])
+
+
+def test_an_overflow_under_a_constant_loss_is_still_repaired():
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 10), nn.LayerNorm(10, elementwise_affine=False))
+    nn.init.normal_(model[1].weight, std=3e4 / 4)
+    x = 10 * torch.randn(8, 16)
+    assert model[:2](x).abs().max() > 65504
+
+    repair = ax.capture(model, x, dtype="fp16", rules="cuda", loss=lambda y: y.float().sum()).repair()
+    assert repair.ok
+    assert [site.module for site in repair.sites] == ["1"]
+
+
 @pytest.mark.parametrize("checkpoints", [0, 80])
 def test_gradients_that_are_nearly_all_tiny_but_true_are_judged(checkpoints):
     body, head = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16)), nn.Linear(16, 4)
