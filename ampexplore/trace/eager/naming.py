@@ -14,7 +14,7 @@ def name_everything(recorder: Recorder, names: Names, modules: dict[Scope, nn.Mo
     outside = [(tensor, value) for ref, value in recorder.values.outside if (tensor := ref()) is not None]
     # A weightless module that is made on the fly, such as a loss, counts as a part of its caller.
     called = [m for scope, m in modules.items() if scope.parent is None or any(True for _ in m.parameters())]
-    names.settle(called, {id(tensor) for tensor, _ in outside})
+    names.settle(called, [tensor for tensor, _ in outside])
     for tensor, value in outside:
         value.name, value.role = names.of(tensor)
     for ref, stored in recorder.gradients:

@@ -232,9 +232,8 @@ def _compiled(
 
     def collect(outcome: Outcome) -> None:
         result.outputs = outputs_in(outcome.output)
-        parameters = (parameter for module in program.names.modules() for parameter in module.parameters())
-        for leaf in (*parameters, *(tensor for _, tensor in program.names.tensors())):
-            if leaf.is_leaf and leaf.grad is not None and (name := program.names.of(leaf)[0]) in wanted:
+        for leaf, (name, _) in program.names.named():
+            if name in wanted and leaf.is_leaf and leaf.grad is not None:
                 result.gradients[name] = leaf.grad.detach() / program.settings.loss_scale
 
     compilation = compile_and_run(program, mode, report, collect if eager else lambda _: None)

@@ -36,7 +36,7 @@ def named_arguments(fn: Any, args: Args, kwargs: Kwargs) -> dict[str, Any]:
 
 
 def within_reach(fn: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:
-    """The modules and tensors that a callable refers to by name: closure, globals, attributes of `self`."""
+    """What a callable, or one that it names, refers to by name: closure, globals, attributes of `self`."""
     if isinstance(fn, functools.partial):
         yield from within_reach(fn.func, depth)
         found = named_arguments(fn.func, fn.args, fn.keywords)
@@ -53,9 +53,9 @@ def within_reach(fn: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:
     else:
         found = {} if isinstance(fn, nn.Module) else dict(getattr(fn, "__dict__", {}))
     for name, thing in found.items():
-        if isinstance(thing, (nn.Module, torch.Tensor)):
+        if not isinstance(thing, (types.FunctionType, types.MethodType, functools.partial)):
             yield name, thing
-        elif depth and isinstance(thing, (types.FunctionType, types.MethodType, functools.partial)):
+        elif depth:
             yield from within_reach(thing, depth - 1)
 
 
@@ -98,7 +98,9 @@ class Names:
 
     def __init__(self, fn: Any, args: Args, kwargs: Kwargs) -> None:
         self.arguments = named_arguments(fn, args, kwargs)
-        self.reachable = [*self.arguments.items(), *within_reach(fn)]
+        self._fn = fn
+        named = (pair for pair in within_reach(fn) if isinstance(pair[1], (nn.Module, torch.Tensor)))
+        self.reachable = [*self.arguments.items(), *named]
         main = fn if isinstance(fn, nn.Module) else getattr(fn, "__self__", None)
         self._main = main if isinstance(main, nn.Module) else None
         self.spelled: list[tuple[Any, Spelling]] = []
@@ -124,8 +126,9 @@ class Names:
         for name, thing in self.reachable if among is None else among:
             yield from all_tensors(thing, name)
 
-    def settle(self, called: list[nn.Module], read: set[int]) -> None:
-        """Name everything, given the modules that ran and the ids of the outside tensors that were read."""
+    def settle(self, called: list[nn.Module], outside: list[torch.Tensor]) -> None:
+        """Name everything, given the modules that ran and the outside tensors that were read."""
+        read = set(map(id, outside))
         variables = {id(thing): name for name, thing in reversed(self.reachable)}
         ran = {id(module) for module in called}
         members: dict[int, tuple[nn.Module, set[int]]] = {}
@@ -148,6 +151,7 @@ class Names:
             self._name_tree(root, prefix)
         for name, tensor in self.tensors():
             self._tensors.setdefault(tensor, (name, "input"))
+        self._name_other_leaves(outside)
 
     def path(self, module: nn.Module) -> str | None:
         return self._paths.get(module)
@@ -166,6 +170,23 @@ class Names:
 
     def stands_in_for(self, stand_in: torch.Tensor, tensor: torch.Tensor) -> None:
         self._tensors.setdefault(stand_in, next((name, "input") for name, t in self.tensors() if t is tensor))
+
+    def _name_other_leaves(self, outside: list[torch.Tensor]) -> None:
+        """Gradients are compared by name, so a weight in a list or an object needs one too."""
+        left = {id(t): t for t in outside if t.requires_grad and t.is_leaf and not self._tensors.get(t)}
+        if not left:
+            return
+        taken = {name for _, (name, _) in self.named()}
+        holders = list(within_reach(self._fn))
+        for module, path in self.named_modules():
+            holders += [(f"{path}.{k}".lstrip("."), v) for k, v in vars(module).items() if k not in _MODULE_PLUMBING]
+        for name, tensor in self.tensors(holders):
+            if left.pop(id(tensor), None) is not None:
+                self._tensors.setdefault(tensor, (_unused(name, taken), "input"))
+                if not left:
+                    break
+        for tensor in left.values():
+            self._tensors.setdefault(tensor, (_unused("unnamed", taken), "input"))
 
     def _buffers_at_first(self, module: nn.Module) -> list[tuple[str, torch.Tensor]]:
         return [(name, buffer) for name, ref in self._first_buffers.get(module, ()) if (buffer := ref()) is not None]
