@@ -305,3 +305,20 @@ def test_bad_arguments_are_named():
         ax.assert_clean(Squares())
     with pytest.raises(TypeError, match="compiled= must be"):
         overflowing().diagnose("yes")
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+def test_the_loss_scale_to_try_goes_by_gradients_and_not_by_saved_activations(size):
+    weight, x = nn.Parameter(torch.randn(8, 4)), size * torch.randn(32, 8)
+
+    def loss_of(x):
+        return 1e-7 * (x @ weight).float().mean()
+
+    (exact,) = torch.autograd.grad(loss_of(x), weight)
+    findings = ax.capture(loss_of, x, dtype="fp16").findings
+    (fix,) = [finding.fix for finding in findings if finding.check == "gradient-underflow"]
+    scale = float(re.search(r"by about (\S+) here", fix)[1].replace(",", ""))
+    with torch.autocast("cpu", torch.float16):
+        loss = loss_of(x)
+    (scaled,) = torch.autograd.grad(scale * loss, weight)
+    assert (scaled / scale - exact).norm() < 0.01 * exact.norm()
