@@ -1,6 +1,7 @@
 """Rank 0 alone asks for things that run code again. The job must go on as if it had not."""
 
 import copy
+import time
 import warnings
 
 import pytest
@@ -94,4 +95,5 @@ assert list(table.query("op == '_c10d_functional.all_reduce.default'").in_dtypes
 total = torch.tensor(rank + 1.0)
 dist.all_reduce(total)
 assert total == 3
+time.sleep(0.5)  # A Gloo thread that still holds a tensor when Python exits aborts the process: pytorch#190489.
 dist.destroy_process_group()

@@ -1,6 +1,7 @@
 """Training and serving scripts of several kinds, around one model whose scores overflow float16 from some batch on."""
 
 import sys
+import time
 from datetime import timedelta
 
 import torch
@@ -73,6 +74,7 @@ def job():
         optimizer.step()
         optimizer.zero_grad()
         print(f"loss {loss.item()}\n", end="", flush=True)
+    time.sleep(0.5)  # A Gloo thread that still holds a tensor when Python exits aborts the process: pytorch#190489.
     torch.distributed.destroy_process_group()
 
 

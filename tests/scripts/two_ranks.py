@@ -1,6 +1,7 @@
 """Three steps under DDP or FSDP2. In the second, rank 1 alone gets a batch that overflows float16."""
 
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -41,4 +42,5 @@ for step in (1, 2, 3):
     optimizer.zero_grad()
 dist.barrier()
 print(f"rank {dist.get_rank()} is done")
+time.sleep(0.5)  # A Gloo thread that still holds a tensor when Python exits aborts the process: pytorch#190489.
 dist.destroy_process_group()

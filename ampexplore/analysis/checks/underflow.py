@@ -87,9 +87,7 @@ def _expected(facts: Facts, node: Node, incoming: float) -> float:
 def _candidate(facts: Facts, node: Node, halves: list[Node], consequence: str) -> Candidate:
     source = node.inputs[-1] if node.kind == "cast" else node.outputs[0]
     scale = facts.scale_at(node)
-    scaled = (
-        other.outputs[0].max_abs or 0 for other in halves if other.id in facts.gradients
-    )  # Not activations.
+    scaled = (other.outputs[0].max_abs or 0 for other in halves if other.id in facts.gradients)  # Not activations.
     greatest = max(*scaled, source.max_abs or 0, FLOAT16_TINY)
     better = scale * 2.0 ** min(20, math.floor(math.log2(_ROOMY / greatest)))
     size = f"is near {figure(source.typical)}" if source.typical else "falls to zero"
