@@ -73,7 +73,7 @@ class SourceFile:
         except (OSError, SyntaxError, ValueError):
             return None
         has_bare_returns = re.search(r"\r(?!\n)", source.text)  # Python ends a line there, and git does not.
-        return source if frames.digest(source.lines) == recorded.digest and not has_bare_returns else None
+        return source if frames.digest(tuple(source.lines)) == recorded.digest and not has_bare_returns else None
 
     def with_text(self, text: str) -> SourceFile:
         return SourceFile(self.file, text, self._encoding, self._label)

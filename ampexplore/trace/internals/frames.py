@@ -123,13 +123,14 @@ def add_sources(sites: Iterable[Site | None], sources: dict[str, Source]) -> Non
     for file, line in filter(None, sites):
         if file not in sources:
             linecache.checkcache(file)
-            sources[file] = Source(label(file), digest=digest(linecache.getlines(file)))
+            sources[file] = Source(label(file), digest=digest(tuple(linecache.getlines(file))))
         for number in range(max(1, line - _CONTEXT_LINES), line + _CONTEXT_LINES + 1):
             if text := linecache.getline(file, number):
                 sources[file].lines.setdefault(number, text.rstrip())
 
 
-def digest(lines: Iterable[str]) -> str:
+@lru_cache(maxsize=32)
+def digest(lines: tuple[str, ...]) -> str:
     text = "\n".join(line.rstrip("\r\n") for line in lines)
     return f"{zlib.crc32(text.encode(errors='replace')):08x}"
 
