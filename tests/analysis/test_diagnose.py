@@ -322,3 +322,21 @@ def test_the_loss_scale_to_try_goes_by_gradients_and_not_by_saved_activations(si
         loss = loss_of(x)
     (scaled,) = torch.autograd.grad(scale * loss, weight)
     assert (scaled / scale - exact).norm() < 0.01 * exact.norm()
+
+
+@pytest.mark.parametrize("leaves_region", [False, True])
+def test_backward_in_the_region_of_capture_is_not_blamed_on_the_codes_own(leaves_region):
+    model, x = nn.Linear(4, 4), torch.randn(8, 4)
+
+    def step(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(x).float().square().mean()
+            if not leaves_region:
+                loss.backward()
+        if leaves_region:
+            loss.backward()
+
+    (finding,) = ax.capture(step, x, dtype="bf16").findings
+    assert finding.check == "backward-inside-autocast"
+    assert finding.fix.startswith("Pass autocast=False" if leaves_region else "Leave the region")
+    assert len(ax.capture(step, x, autocast=False).findings) == (0 if leaves_region else 1)

@@ -60,6 +60,12 @@ def _defies(region: Region, node: Node) -> bool:
     return node.policy == "lower_precision" and node.kind == "op"
 
 
+def _is_only_ours(facts: Facts, at: int) -> bool:
+    """Whether the code has left its own regions by then, and is still in the one that `capture` opened."""
+    ends = [region.end_node for region in facts.evidence.regions if region.enabled and region.first_node <= at]
+    return facts.settings.autocast and bool(ends) and all(end is not None and end <= at for end in ends)
+
+
 def _backward_inside(facts: Facts) -> Iterator[Candidate]:
     """Built-in backward ops follow the state at the call of backward, whatever their forward ran in."""
     inside = [n for n in facts.nodes if n.call.phase == "backward" and n.autocast and not n.call.group and n.forward_id]
@@ -77,9 +83,13 @@ def _backward_inside(facts: Facts) -> Iterator[Candidate]:
     ]
     site = calls[-1] if calls else None
     fix = "Leave the region first:\nwith torch.autocast(...):\n    loss = ...\nloss.backward()"
+    inside_what = "Backward is called inside the autocast region"
+    if site and _is_only_ours(facts, position(first)):
+        inside_what += " that capture puts around the whole call"
+        fix = "Pass autocast=False, since the code opens and leaves a region of its own."
     if not demoted:
         message = (
-            "Backward is called inside the autocast region. That changes no matrix op here, but it would "
+            f"{inside_what}. That changes no matrix op here, but it would "
             "differentiate any float32 block in half precision."
         )
         yield Candidate("backward-inside-autocast", "note", message, fix, inside[:1], site)
@@ -88,7 +98,7 @@ def _backward_inside(facts: Facts) -> Iterator[Candidate]:
     yield Candidate(
         "backward-inside-autocast",
         "warning",
-        f"Backward is called inside the autocast region, so {facts.at(forward)}, which ran in "
+        f"{inside_what}, so {facts.at(forward)}, which ran in "
         f"{forward.outputs[0].dtype}, is differentiated in {first.outputs[0].dtype}.",
         fix,
         demoted,
