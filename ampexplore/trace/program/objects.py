@@ -36,22 +36,19 @@ _OBJECT_DEPTH, _MOST_OWNED, _MOST_SEARCHED, _MOST_SEARCHED_ITEMS = 4, 50_000, 2_
 _MOST_ARRAY_BYTES = 2**24
 
 
-def owned_by(roots: Iterable[Any], seen: dict[int, Any], restorers: list[Restorer]) -> Iterator[Any]:
-    """The containers, objects, tensors and generators in `roots`. What is `STATEFUL` is given, but not entered.
-
-    Most of what a model owns is empty tables for hooks. Those are not given, and go straight to `restorers`.
-    """
+def owned_by(roots: Iterable[Any], seen: dict[int, Any]) -> Iterator[Any]:
+    """The containers, objects, tensors and generators in `roots`. What is `STATEFUL` is given, but not entered."""
     ends = (torch.Tensor, *STATEFUL, *generator_types())
     queue, room = deque((root, _OBJECT_DEPTH) for root in roots), _MOST_OWNED
     while queue:
         thing, depth = queue.popleft()
         if id(thing) in seen:
             continue
-        kind = type(thing)
-        if kind in _CONTAINERS and not thing:
+        if _is_empty_container(thing):
             seen[id(thing)] = thing
-            restorers.append(thing.clear)
+            yield thing
             continue
+        kind = type(thing)
         is_container = issubclass(kind, (*_CONTAINERS, tuple))
         if is_container or issubclass(kind, ends) or _is_small_array(thing) or (depth and _is_plain_object(thing)):
             seen[id(thing)] = thing
@@ -59,6 +56,11 @@ def owned_by(roots: Iterable[Any], seen: dict[int, Any], restorers: list[Restore
             if not issubclass(kind, ends) and (parts := list(itertools.islice(_parts(thing), room))):
                 room -= len(parts)
                 queue += ((part, depth - (not is_container)) for part in parts if type(part) not in _ATOMS)
+
+
+def _is_empty_container(thing: Any) -> bool:
+    """Most of what a model owns is this: each module has a dozen tables for hooks."""
+    return type(thing) in _CONTAINERS and not thing
 
 
 def referred_to(roots: Iterable[Any]) -> Iterator[Any]:
@@ -92,6 +94,9 @@ def bound_to(fn: Any) -> list[Any]:
 
 def restorers_of(thing: Any) -> Iterator[Restorer]:
     """For its own items and attributes, and not for what lies within those."""
+    if _is_empty_container(thing):
+        yield thing.clear
+        return
     kind = type(thing)
     for base in _CONTAINERS:
         if issubclass(kind, base):

@@ -104,7 +104,7 @@ class Undo:
 
     def _keep_all_in(self, roots: list[Any]) -> None:
         own_kinds = (torch.Tensor, *objects.STATEFUL, *generator_types())
-        for thing in objects.owned_by(roots, self._walked, self._restorers):
+        for thing in objects.owned_by(roots, self._walked):
             if issubclass(type(thing), own_kinds):
                 self._keep(thing)
             else:
