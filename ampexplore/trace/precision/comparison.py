@@ -42,7 +42,7 @@ class Comparison:
         self.program, self.recording, self.announce = program, recording, announce
         self.locator = Locator(program)
         self.grad_tolerance: float | None = None  # The user's.
-        self.has_only_noise = False
+        self.has_only_noise: bool | None = None  # None until a run's gradients have been far from float32's.
         self._nudged: dict[str, Distance] | None = None
 
     def run(self, doing: str, plan: Plan | None = None, program: Program | None = None, **options: Any) -> Rerun:
@@ -72,18 +72,21 @@ class Comparison:
     def is_only_noise(self, run: Rerun, reference: Rerun, grad_error: float | None) -> bool:
         """Whether float32 has no gradient to compare those of `run` with, as under the sum of a softmax.
 
-        An inf or NaN is a fault all the same. `has_only_noise` remembers a yes.
+        An inf or NaN is a fault all the same.
         """
+        if self.has_only_noise is not None:
+            return self.has_only_noise and not fault_of(run)
         is_far = (grad_error or 0) > (self.grad_tolerance or THRESHOLDS[judged_as(self.recording)].grad_tolerance)
-        if not (is_far or self.has_only_noise) or fault_of(run) or fault_of(reference):
+        if not is_far or fault_of(run) or fault_of(reference):
             return False
-        if total_norm(reference.gradients):
-            changes = self._changes_by_nudge(reference).values()
-            change = Distance(sum(one.difference for one in changes), sum(one.reference for one in changes))
-            self.has_only_noise = _is_noise(change)
-        else:
-            self.has_only_noise = True
+        self.has_only_noise = not total_norm(reference.gradients) or self._is_noise_as_a_whole(reference)
         return self.has_only_noise
+
+    def _is_noise_as_a_whole(self, reference: Rerun) -> bool:
+        total = Distance()
+        for change in self._changes_by_nudge(reference).values():
+            total += change
+        return _is_noise(total)
 
     def noise_in(self, reference: Rerun) -> set[str]:
         """Below the sum of a normalised output, gradients are noise. Below a tiny factor, they are small but true."""
