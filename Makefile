@@ -6,13 +6,18 @@ IN_PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 MATRIX ?= 3.10-2.11 3.12-2.16
 MATRIX_DIR ?= .venv/matrix
 
-.PHONY: demo test sweep gpu matrix lab lint bench setup
+.PHONY: demo test on-device sweep gpu matrix lab lint bench setup
 
 demo: setup
 	$(BIN)/ampexplore demo
 
 test: setup
 	$(BIN)/pytest $(IN_PARALLEL)
+
+# The part of `make test` that runs on the virtual GPU, with pytest's own output.
+ON_DEVICE ?= tests/on_device
+on-device: setup
+	PYTHONPATH=tests/virtual_gpu/startup:.:tests VIRTUAL_GPU_DEVICES=2 $(BIN)/pytest $(ON_DEVICE) $(PYTEST_FLAGS)
 
 # Pretrained models and all of torch's OpInfo.
 sweep: setup

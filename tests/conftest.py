@@ -1,8 +1,10 @@
 import os
 import shutil
+import sys
 
 import pytest
 import torch
+import virtual
 
 from ampexplore.api.captured import Captured
 from ampexplore.trace.internals.tf32 import MathModes
@@ -19,7 +21,11 @@ LONG_FILES = (
     "test_report.py",
     "test_command.py",
     "test_ranks.py",
+    "test_on_device.py",
 )
+
+# These run in a process of their own, which test_on_device.py starts.
+collect_ignore = [] if "virtual_gpu" in sys.modules else ["on_device"]
 
 
 def pytest_collection_modifyitems(items):
@@ -84,6 +90,13 @@ def flags_are_as_in_a_new_process(monkeypatch):
     before.set()
 
 
+@pytest.fixture(autouse=True)
+def the_virtual_gpu_has_room_again():
+    yield
+    if device := sys.modules.get("virtual_gpu"):
+        device.counter("capacity").value = 0
+
+
 @pytest.fixture(params=["cpu-path", "accelerator-path"])
 def either_path(request, monkeypatch):
     """Statistics are taken as on a CPU, and then as on a GPU."""
@@ -93,6 +106,15 @@ def either_path(request, monkeypatch):
 @pytest.fixture(scope="session")
 def dot():
     return require(shutil.which("dot"), "Graphviz's dot on PATH")
+
+
+@pytest.fixture(scope="session")
+def virtual_environment():
+    """Gives `virtual.environment`, where the virtual GPU can be built."""
+    if not virtual.is_cpu_build():
+        pytest.skip("the virtual GPU needs a CPU build of torch")
+    require(virtual.available(), "g++ on PATH")
+    return virtual.environment
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,59 @@
+"""Gives ATen's ops a kernel for CUDA: the CPU's, except where CUDA's has another signature or result."""
+
+import functools
+
+import torch
+
+from .library import library
+
+aten = torch.ops.aten
+registered = torch.library.Library("aten", "IMPL")
+
+
+def softmax(op, x, dim, half_to_float):
+    if half_to_float:
+        x = x.float()
+    return op.out(x, dim, False, out=torch.empty_like(x))
+
+
+def softmax_backward(grad, output, dim, input_dtype):
+    result = torch.empty_like(grad)
+    return aten._softmax_backward_data.out(grad, output, dim, grad.dtype, grad_input=result).to(input_dtype)
+
+
+def log_softmax_backward(grad, output, dim, input_dtype):
+    result = torch.empty_like(grad)
+    return aten._log_softmax_backward_data.out(grad, output, dim, grad.dtype, out=result).to(input_dtype)
+
+
+OWN = {
+    "_softmax": functools.partial(softmax, aten._softmax),
+    "_log_softmax": functools.partial(softmax, aten._log_softmax),
+    "_softmax_backward_data": softmax_backward,
+    "_log_softmax_backward_data": log_softmax_backward,
+    "record_stream": lambda x, stream: None,
+}
+
+
+def runs_on_host(name):
+    """Whether the op gets the CPU's kernel. Views, and composite ops that choose a device, need no kernel."""
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, f"aten::{name}")
+    if name in OWN or has("CUDA") or {"pin", "pinned"} & set(name.split("_")):
+        return False
+    if has("CPU"):
+        return True
+    if not has("CompositeExplicitAutograd") and not has("CompositeExplicitAutogradNonFunctional"):
+        return False
+    packet, _, overload = name.partition(".")
+    schema = torch._C._get_schema(f"aten::{packet}", overload)
+    is_view = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
+    return not is_view and not any("Device" in str(argument.type) for argument in schema.arguments)
+
+
+def install():
+    for name, kernel in OWN.items():
+        registered.impl(name, kernel, "CUDA")
+    for qualified in torch._C._dispatch_get_all_op_names():
+        space, _, name = qualified.partition("::")
+        if space == "aten" and runs_on_host(name):
+            library.install_kernel(name.encode())
