@@ -17,7 +17,7 @@ test: setup
 # The part of `make test` that runs on the virtual GPU, with pytest's own output.
 ON_DEVICE ?= tests/on_device
 on-device: setup
-	PYTHONPATH=tests/virtual_gpu/startup:.:tests VIRTUAL_GPU_DEVICES=2 $(BIN)/pytest $(ON_DEVICE) $(PYTEST_FLAGS)
+	PYTHONPATH=tests/virtual_gpu/startup:.:tests $(BIN)/pytest $(ON_DEVICE) $(PYTEST_FLAGS)
 
 # Pretrained models and all of torch's OpInfo.
 sweep: setup

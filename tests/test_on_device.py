@@ -6,21 +6,26 @@ import sys
 import pytest
 import virtual
 
-FILES = sorted((virtual.TESTS / "on_device").glob("test_*.py"))
+FOLDER = virtual.TESTS / "on_device"
 
 
 def run(variables, *arguments):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *map(str, arguments)]
-    variables = variables | {"VIRTUAL_GPU_DEVICES": "2"}
     return subprocess.run(command, env=variables, cwd=virtual.TESTS.parent, capture_output=True, text=True)
 
 
 def test_the_tests_on_the_virtual_gpu_pass(virtual_environment):
-    done = run(virtual_environment(), *FILES)
+    done = run(virtual_environment(), FOLDER)
     assert done.returncode == pytest.ExitCode.OK, done.stdout + done.stderr
+
+
+def test_the_tests_on_two_virtual_gpus_pass(virtual_environment):
+    """The others see one device, since libraries would spread their work over two."""
+    done = run(virtual_environment(devices=2), FOLDER / "test_two_devices.py")
+    assert done.returncode == pytest.ExitCode.OK and "skipped" not in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.slow
 def test_the_slow_tests_on_the_virtual_gpu_pass(virtual_environment):
-    done = run(virtual_environment(), "-m", "slow", *FILES)
+    done = run(virtual_environment(), "-m", "slow", FOLDER)
     assert done.returncode in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED), done.stdout + done.stderr

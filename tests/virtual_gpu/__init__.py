@@ -2,7 +2,11 @@
 
 import os
 
-from .library import counter, library  # Torch looks for the hooks of CUDA only once, so they are loaded first.
+from .library import (
+    MOST_DEVICES,
+    counter,
+    library,
+)  # Torch looks for the hooks of CUDA only once, so they are loaded first.
 
 # isort: split
 from . import bindings, kernels
@@ -12,4 +16,6 @@ __all__ = ["counter"]
 library.install_device()
 kernels.install()
 bindings.install()
-counter("capacity").value = int(os.environ.get("VIRTUAL_GPU_CAPACITY", 0))
+counter("installed").value = min(int(os.environ.get("VIRTUAL_GPU_DEVICES", 1)), MOST_DEVICES)
+for index in range(MOST_DEVICES):
+    counter("capacity", index).value = int(os.environ.get("VIRTUAL_GPU_CAPACITY", 0))

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from . import rnn_cells
 from .library import library
 
 aten = torch.ops.aten
@@ -32,7 +33,15 @@ OWN = {
     "_softmax_backward_data": softmax_backward,
     "_log_softmax_backward_data": log_softmax_backward,
     "record_stream": lambda x, stream: None,
+    **rnn_cells.KERNELS,
 }
+
+
+def as_one_kernel(kernel, *args, **kwargs):
+    """Neither autocast nor a mode sees the ops that a kernel is written in."""
+    hidden = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCUDA).add(torch._C.DispatchKey.Python)
+    with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(hidden):
+        return kernel(*args, **kwargs)
 
 
 def runs_on_host(name):
@@ -52,7 +61,7 @@ def runs_on_host(name):
 
 def install():
     for name, kernel in OWN.items():
-        registered.impl(name, kernel, "CUDA")
+        registered.impl(name, functools.partial(as_one_kernel, kernel), "CUDA")
     for qualified in torch._C._dispatch_get_all_op_names():
         space, _, name = qualified.partition("::")
         if space == "aten" and runs_on_host(name):

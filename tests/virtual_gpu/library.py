@@ -37,8 +37,22 @@ def built():
 if "torch" in sys.modules:
     raise ImportError("virtual_gpu must be imported before torch")
 library = ctypes.CDLL(str(built()))
+library.default_generator.restype = ctypes.c_void_p
+library.total_memory.restype = ctypes.c_int64
+
+MOST_DEVICES = 2
+OF_EACH_DEVICE = ("allocated", "peak", "capacity", "has_context")
 
 
-def counter(name):
-    """One of allocated, peak, capacity, launches, waits and bytes_to_host. Read or set its `value`."""
-    return ctypes.c_int64.in_dll(library, name)
+def counter(name, device=0):
+    """One of the device's numbers. Read or set its `value`.
+
+    - `allocated`, `peak`: bytes. `capacity`: the most that may be allocated, or 0 for no limit.
+    - `has_context`: 1 once the device has been used in a way for which CUDA makes a context.
+    - `launches`, `waits`, `bytes_to_host`: over all devices. A wait is where CUDA would keep the host waiting.
+    - `installed`: how many devices there are. `started`: 1 once CUDA_VISIBLE_DEVICES has been read.
+    """
+    if device not in range(MOST_DEVICES if name in OF_EACH_DEVICE else 1):
+        raise IndexError(f"there is no {name} for device {device}")
+    first = ctypes.c_int64.in_dll(library, name)
+    return ctypes.c_int64.from_address(ctypes.addressof(first) + device * ctypes.sizeof(first))
