@@ -10,8 +10,12 @@ import torch
 
 from .buffer import EXTREMES, FLUSHED, FRACTION, MOVED, NONFINITE, SAMPLES, ZEROS, Chunk, Part, StreamBuffer, Tally
 from .sample import SAMPLE, in_memory_order, sample_offsets
+from .usage import bytes_in_use
 
-PIECE = 2**24  # float32 counts exactly up to here, and the scratch memory stays bounded.
+PIECE = 2**24  # The most elements that are measured at once: float32 counts exactly up to here.
+_LEAST_PIECE = 2**13
+# An element needs up to 8 bytes of scratch memory, so this keeps the scratch near 3% of what the device holds.
+_BYTES_IN_USE_PER_ELEMENT = 256
 FLOATS = frozenset([torch.float64, torch.float32, torch.bfloat16, torch.float16])
 INTEGERS = frozenset([torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool])
 
@@ -33,7 +37,7 @@ def measure(buffer: StreamBuffer, tensor: torch.Tensor, count_zeros: bool) -> li
     distinct = in_memory_order(tensor)
     repeats = tensor.numel() // distinct.numel()
     parts: list[Part] = []
-    for (piece,) in _pieces(distinct):
+    for (piece,) in _pieces(_piece_size(buffer, distinct), distinct):
         chunk, index = buffer.new_slot()
         piece = _reducible(piece)
         dtype = piece.dtype
@@ -56,17 +60,23 @@ def measure_cast(buffer: StreamBuffer, result: torch.Tensor, source: torch.Tenso
     is_narrow = source.is_mps or all(t.itemsize <= 2 or t.dtype is torch.float32 for t in (source, result))
     wide = torch.float32 if is_narrow else torch.float64
     parts: list[Part] = []
-    for before, after in _pieces(source, result):
+    for before, after in _pieces(_piece_size(buffer, source), source, result):
         chunk, index = buffer.new_slot()
-        after = (after if after.device == before.device else before.to(after.dtype)).to(wide)
-        before = before.to(wide)
-        flushed = torch.logical_and(before, after == 0, out=_flags(before))
-        _count(flushed, chunk.field(FLUSHED, torch.float32)[index, 0])
-        del flushed
-        torch.linalg.vector_norm(before.frac(), math.inf, out=chunk.field(FRACTION, wide)[index, 0])
-        torch.linalg.vector_norm(after - before, math.inf, out=chunk.field(MOVED, wide)[index, 0])
+        _compare_piece(
+            before.to(wide), after if after.device == before.device else before.to(after.dtype), chunk, index
+        )
         parts.append((chunk, index, partial(_read_cast, wide)))
     return parts
+
+
+def _compare_piece(before: torch.Tensor, after: torch.Tensor, chunk: Chunk, index: int) -> None:
+    """`before` is in the dtype that they are compared in. One tensor of scratch serves each step in turn."""
+    wide = before.dtype
+    scratch = after.to(wide, copy=True)
+    torch.linalg.vector_norm(scratch.sub_(before), math.inf, out=chunk.field(MOVED, wide)[index, 0])
+    torch.linalg.vector_norm(torch.frac(before, out=scratch), math.inf, out=chunk.field(FRACTION, wide)[index, 0])
+    flushed = scratch.copy_(after).eq_(0).logical_and_(before)
+    _count(flushed, chunk.field(FLUSHED, wide)[index, 0])
 
 
 def _reduce_floats(piece: torch.Tensor, extremes: torch.Tensor, nonfinite: torch.Tensor) -> None:
@@ -114,22 +124,35 @@ def _read(
 
 
 def _read_cast(wide: torch.dtype, chunk: Chunk, index: int, tally: Tally) -> None:
-    tally.flushed += int(chunk.read(FLUSHED, torch.float32)[index][0])
+    tally.flushed += int(chunk.read(FLUSHED, wide)[index][0])
     tally.fractional |= chunk.read(FRACTION, wide)[index][0] != 0  # The fraction of inf is NaN.
     (moved,) = chunk.read(MOVED, wide)[index]
     tally.moved = max(tally.moved, math.inf if math.isnan(moved) else moved)
 
 
-def _pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    """Matching views of tensors of one shape, of at most `PIECE` elements each."""
+def _piece_size(buffer: StreamBuffer, tensor: torch.Tensor) -> int:
+    """How many elements to measure at once. Large pieces take few launches, and small ones fit on a full card."""
+    if tensor.is_cpu or tensor.is_meta:
+        return PIECE
+    if tensor.numel() > _piece_beside(buffer.bytes_in_use):  # Asking takes as long as measuring a piece.
+        buffer.bytes_in_use = max(buffer.bytes_in_use, bytes_in_use(tensor.device))
+    return _piece_beside(buffer.bytes_in_use)
+
+
+def _piece_beside(in_use: int) -> int:
+    return min(max(in_use // _BYTES_IN_USE_PER_ELEMENT, _LEAST_PIECE), PIECE)
+
+
+def _pieces(size: int, *tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Matching views of tensors of one shape, of at most `size` elements each."""
     first = tensors[0]
-    if first.numel() <= PIECE:
+    if first.numel() <= size:
         yield tensors
-    elif rows := PIECE // (first.numel() // len(first)):
+    elif rows := size // (first.numel() // len(first)):
         yield from zip(*(tensor.split(rows) for tensor in tensors), strict=True)
     else:
         for row in zip(*tensors, strict=True):
-            yield from _pieces(*row)
+            yield from _pieces(size, *row)
 
 
 def _reducible(tensor: torch.Tensor) -> torch.Tensor:

@@ -18,7 +18,7 @@ from .sample import SAMPLE, typical_of
 # The word at which each field starts. The last word is never written, and shows whether a slot reached the host.
 EXTREMES, NONFINITE, ZEROS, FLUSHED, FRACTION, MOVED, SAMPLES = 0, 4, 5, 6, 7, 8, 9
 WORDS = SAMPLES + SAMPLE + 1
-CHUNK = 1024
+CHUNK = 256
 TRICKLE = 32  # Slots that may be filled before they are sent to the host.
 
 
@@ -51,13 +51,14 @@ class Tally:
 
 
 class Chunk:
-    """A block of slots on a device."""
+    """A block of slots on a device. Once it is full and on its way to the host, it gives its memory back."""
 
     def __init__(self, device: torch.device, size: int) -> None:
         with torch.inference_mode(False):
             self.words = torch.zeros(size, WORDS, dtype=torch.int64, device=device)
             self.host = torch.full((size, WORDS), -1, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
         self.size, self.used, self.sent = size, 0, 0
+        self._is_retired = False
         self._fields: dict[tuple[int, torch.dtype, int], torch.Tensor] = {}
         self._read: dict[Any, list[Any]] = {}
 
@@ -73,13 +74,16 @@ class Chunk:
         if self.sent < self.used:
             self.host[self.sent : self.used].copy_(self.words[self.sent : self.used], non_blocking=True)
             self.sent = self.used
+        if self.sent == self.size and not self._is_retired:
+            # The allocator lends this memory only to later work of the same stream, which comes after the copy.
+            self.words, self._is_retired = self.words.new_empty(0), True
+            self._fields.clear()
 
     def receive(self) -> None:
-        """Wait for every stream of the device, and copy all slots to the host."""
+        """Copy the slots to the host, unless they are there. The device must have finished its work."""
         self._read.clear()
-        if not self.words.is_cpu:
-            torch.accelerator.synchronize(self.words.device)
-        self.host[: self.used].copy_(self.words[: self.used])
+        if self.sent < self.used:
+            self.host[self.sent : self.used].copy_(self.words[self.sent : self.used])
 
     def abandon(self) -> None:
         """Freeing pinned memory records a CUDA event, which aborts the process once the context has ended."""
@@ -103,12 +107,16 @@ Part = tuple[Chunk, int, Callable[[Chunk, int, Tally], None]]
 
 
 class StreamBuffer:
-    """The slots of one stream. Nothing in it is used on another stream, so no stream waits for another."""
+    """The slots of one stream. Nothing in it is used on another stream, so no stream waits for another.
+
+    `bytes_in_use` is the most memory that the device has been seen to hold.
+    """
 
     def __init__(self, device: torch.device, chunk_size: int) -> None:
         self.device = device
         self.chunks = [Chunk(device, chunk_size)]
         self.sample_offsets: dict[Any, torch.Tensor] = {}
+        self.bytes_in_use = 0
 
     def new_slot(self) -> tuple[Chunk, int]:
         """The slot before it must have had all its kernels launched."""
@@ -123,6 +131,13 @@ class StreamBuffer:
     def send(self) -> None:
         if self.device.type in ("cuda", "cpu"):  # Elsewhere there may be no pinned memory, and the copy would wait.
             self.chunks[-1].send()
+
+    def receive(self) -> None:
+        """Wait once for every stream of the device, and have all slots on the host."""
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        for chunk in self.chunks:
+            chunk.receive()
 
 
 def _field(words: torch.Tensor, word: int, dtype: torch.dtype, length: int) -> torch.Tensor:

@@ -83,8 +83,7 @@ def _check(device: torch.device, variant: Variant) -> bool:
                 expected = aten.measure(buffer, tensor, count_zeros=True)
                 expected += [] if source is None else aten.measure_cast(buffer, tensor, source)
                 found = _launch(buffer, tensor, source)
-                for chunk in buffer.chunks:
-                    chunk.receive()
+                buffer.receive()
                 if Tally.of(found) != Tally.of(expected):
                     raise ArithmeticError(f"Triton gives {Tally.of(found)}, and ATen {Tally.of(expected)}")
     except Exception:

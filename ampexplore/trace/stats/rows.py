@@ -10,6 +10,7 @@ import torch
 
 from . import aten, fused
 from .buffer import CHUNK, Part, StreamBuffer, Tally
+from .usage import gpus_in_use
 
 Special = Literal["-inf", "+inf", "nan"]
 _SPECIALS: tuple[Special, ...] = get_args(Special)
@@ -57,12 +58,15 @@ class DeviceRows:
         self._lock = threading.RLock()
 
     def prepare(self, device: torch.device) -> None:
-        """Compile and check the Triton kernel now. Otherwise `measure` waits for that, once for each dtype."""
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
-        if not _in_cuda_graph(device):
-            for variant in fused.VARIANTS:
-                fused.is_trusted(device, variant)
+        """Compile and check the Triton kernel now. Otherwise `measure` waits for that, once for each dtype.
+
+        "cuda" with no index means the GPUs that are in use, which the current one need not be.
+        """
+        devices = gpus_in_use() if device == torch.device("cuda") else [device]
+        for one in devices:
+            if not _in_cuda_graph(one):
+                for variant in fused.VARIANTS:
+                    fused.is_trusted(one, variant)
 
     def measure(
         self, tensor: torch.Tensor, source: torch.Tensor | None = None, count_zeros: bool = False
@@ -94,11 +98,11 @@ class DeviceRows:
         """Wait for the devices, and give the row of each ticket. A row that never reached the host is None."""
         with self._lock:
             for buffer in self._buffers.values():
-                for chunk in buffer.chunks:
-                    try:
-                        chunk.receive()
-                    except RuntimeError:
-                        self.lost = True
+                try:
+                    buffer.receive()
+                except RuntimeError:
+                    self.lost = True
+                    for chunk in buffer.chunks:
                         chunk.abandon()
             return [_row(ticket) for ticket in self._tickets]
 
