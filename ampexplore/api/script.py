@@ -16,7 +16,6 @@ from ..trace.internals import frames
 from ..trace.training.as_main import run_as_main
 from ..trace.training.script import MOST_MODULE_CALLS, Served, StepFinder, following_rules
 from ..trace.training.sentry import Sentry
-from ..trace.training.settings import settings_for
 from ..trace.training.taper import Taper
 from .capture import Capture
 from .captured import Captured
@@ -210,7 +209,7 @@ class WatchedRun(_Job):
     def _hook(self, stack: ExitStack) -> None:
         self._taper = taper = Taper(stack)
         taper.hook_compile(stack)
-        self.sentry = Sentry(taper, settings_for(self._request.rules), self._request.spike, self._capture, self._report)
+        self.sentry = Sentry(taper, self._request.rules, self._request.spike, self._capture, self._report)
         taper.after_closure = lambda: self.before_update(1.0)
         taper.after_backward = lambda: None if self.finder.has_optimizers else self.before_update(1.0)
 

@@ -13,6 +13,7 @@ import torch
 from ..internals import frames
 from ..internals.compat import never_compile
 from ..internals.hook_points import AUTOCAST_FRAME, hook
+from .presence import is_missing
 from .remarks import Remarks, asking_frame, line_matches, site_of
 from .source_arguments import UNKNOWN, of_decorator, of_stored
 
@@ -24,7 +25,7 @@ _meant_on: weakref.WeakKeyDictionary[Any, bool | None] = weakref.WeakKeyDictiona
 
 
 def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
-    turns_itself_off = device == "cuda" and torch.cuda.amp.common.amp_definitely_not_available()
+    turns_itself_off = device == "cuda" and is_missing(device)
 
     @hook(stack, "torch.autocast.__init__")
     def init_anywhere(

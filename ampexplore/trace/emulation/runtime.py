@@ -19,6 +19,7 @@ from ..internals import frames
 from ..internals.compat import never_compile
 from ..internals.hook_points import ABSENT, replace, wrap
 from .libraries import Libraries
+from .presence import is_missing
 from .remarks import Remarks
 
 _NAME, _MEMORY, _VERSION = "CPU standing in", 80 * 2**30, "12.8"
@@ -92,7 +93,7 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
     # These make tensors without passing through a mode.
     for name in (f"{kind}Tensor" for kind in _LEGACY_TYPES if hasattr(module, f"{kind}Tensor")):
         replace(stack, f"torch.{device}.{name}", getattr(torch, name))
-    if module.is_available():
+    if not is_missing(device):
         return
     is_installed = [True]  # A module imported meanwhile may keep one of our functions for good.
     stack.callback(is_installed.clear)

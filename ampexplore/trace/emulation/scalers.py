@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..internals.hook_points import hook, refill
+from .presence import is_missing
 from .remarks import Remarks, asking_frame, site_of
 from .source_arguments import UNKNOWN, Arguments, of_stored
 
@@ -49,6 +50,6 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
             turn_back_on(self)
         return method(self, *args, **kwargs)
 
-    if device == "cuda" and torch.cuda.amp.common.amp_definitely_not_available():
+    if device == "cuda" and is_missing(device):
         for name in _METHODS:
             hook(stack, f"torch.amp.GradScaler.{name}")(turning_on)

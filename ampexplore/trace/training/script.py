@@ -16,11 +16,12 @@ import torch
 
 from ..autocast.kernels import AutocastKernels
 from ..emulation import emulating
+from ..emulation.presence import known_missing
 from ..internals.compat import C
 from ..internals.hook_points import find, hook, hook_overrides, patched
 from ..internals.ops import Args, Kwargs
 from .finite_checks import scale_left_by
-from .settings import settings_for
+from .settings import imitation_for
 
 MOST_MODULE_CALLS = 20_000
 
@@ -70,11 +71,11 @@ def following_rules(rules: str | None) -> Iterator[Callable[[], list[str]]]:
 
     It gives a function that tells what the script has asked of that device so far, and did not get.
     """
-    settings = settings_for(rules)
-    if not settings.imitated:
+    settings = imitation_for(rules)
+    if settings is None:
         yield list
         return
-    with emulating(settings.rules) as remarks, AutocastKernels(settings).installed():
+    with known_missing(settings.rules), emulating(settings.rules) as remarks, AutocastKernels(settings).installed():
         yield remarks.sentences
 
 

@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Generic
 
 import torch
@@ -24,6 +25,7 @@ from .block import variables_here
 from .finite_checks import Spikes, all_finite, gradient_norm, has_nan_or_overflow
 from .playback import program_of
 from .rewind import Rewind
+from .settings import settings_for
 from .suspects import R
 from .tape import Tape
 from .taper import Taper
@@ -35,18 +37,19 @@ _FIRST_INTERVAL = 50  # A sample of headroom costs about one step.
 class Sentry(Generic[R]):
     """`capture` runs a program. `report` is given what went wrong, with its run or why it has none.
 
+    `rules` are those that were asked for. The device is looked for only once the script has begun a step.
     A step is judged before its optimizer has written anything, so no weight is copied.
     """
 
     def __init__(
         self,
         taper: Taper,
-        settings: Settings,
+        rules: str | None,
         spike: float | None,
         capture: Callable[[Program], R],
         report: Callable[[str, R | str], None],
     ) -> None:
-        self._taper, self._settings, self._capture, self._report = taper, settings, capture, report
+        self._taper, self._rules, self._capture, self._report = taper, rules, capture, report
         self._spikes = Spikes(spike)
         self._buffers: dict[int, BufferCopies] = {}
         self._losses: deque[tuple[int, float]] = deque(maxlen=_MOST_LOSSES)
@@ -55,6 +58,10 @@ class Sentry(Generic[R]):
         self._judged = self.step = 0
         self._saw_nonfinite = False
         self.is_done = False
+
+    @cached_property
+    def _settings(self) -> Settings:
+        return settings_for(self._rules)
 
     def begin(self, step: int) -> None:
         device = self._settings.device
