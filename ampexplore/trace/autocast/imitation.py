@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..emulation import attention, emulating
+from ..emulation.host import is_host_scalar
 from ..emulation.remarks import Remarks
 from ..internals.compat import C
 from ..internals.dispatcher import autocast_key, key_set
@@ -19,7 +20,9 @@ from . import cast_lists as lists
 
 def is_eligible(tensor: torch.Tensor, device: str) -> bool:
     """Whether autocast may cast a tensor."""
-    return tensor.is_floating_point() and tensor.dtype is not torch.float64 and tensor.device.type == device
+    if not tensor.is_floating_point() or tensor.dtype is torch.float64:
+        return False
+    return tensor.device.type == device and not is_host_scalar(tensor)
 
 
 def cast_target(op: Any, policy: lists.Policy, device: str, args: Args) -> torch.dtype | None:

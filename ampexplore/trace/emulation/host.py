@@ -2,6 +2,10 @@
 
 Every tensor here says that it is on the CPU, and so does a `device` variable that was set for want of a GPU.
 Only `.cpu()`, or a "cpu" that the user has spelt out in the call, tells that the CPU is meant.
+
+A tensor that is made with no `device` is "unplaced". On a GPU's machine it would be on the CPU, but code that was
+written for a CPU makes all its tensors so. It counts as the CPU's only where that cannot be a misreading: as a scalar,
+and in a call whose tensors are all unplaced, once the code has sent another tensor to the device by name.
 """
 
 from __future__ import annotations
@@ -10,12 +14,13 @@ import ast
 import itertools
 import linecache
 import re
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
 import torch
+from torch.utils import _device as default_device
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..internals import frames
@@ -31,6 +36,17 @@ _DEVICE_OF, _SET_DATA = _T.device.__get__, _T.data.__set__
 _HOST, _EMULATED = torch.device("cpu"), torch.device("cpu")
 _SPELT_OUT = re.compile(r"""(\(|,|device\s*=)\s*["']cpu["']\s*[,)]""")
 _MODULES = "nn/modules/", "nn/utils/rnn.py"
+_FACTORIES = frozenset(default_device._device_constructors())
+
+_hosts: list[Host] = []
+
+
+def is_host_scalar(thing: Any) -> bool:
+    """Whether it is a tensor of no dimensions that would be on the CPU, beside the imitated device."""
+    if not _hosts or not isinstance(thing, torch.Tensor):
+        return False
+    with C.DisableTorchFunction():
+        return thing.dim() == 0 and (_hosts[-1].holds(thing) or _hosts[-1].is_unplaced(thing))
 
 
 class Host:
@@ -39,15 +55,25 @@ class Host:
     def __init__(self, device: str, remarks: Remarks) -> None:
         self._device, self._remarks = device, remarks
         self._storages = WeakIdKeyDictionary()
+        self._unplaced = WeakIdKeyDictionary()
         self._autocast = key_set("AutocastCPU", autocast_key(device))
         self._to_device = getattr(_T, device, None)
 
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        _hosts.append(self)
+        try:
+            yield
+        finally:
+            _hosts.remove(self)
+
     def holds(self, tensor: Any) -> bool:
-        if not self._storages or not isinstance(tensor, torch.Tensor):
-            return False
-        with C.DisableTorchFunction():
-            storage = storage_of(tensor)
-        return storage is not None and storage in self._storages
+        return _is_in(self._storages, tensor)
+
+    def is_unplaced(self, tensor: Any) -> bool:
+        if isinstance(tensor, torch.nn.Parameter) and not self._remarks.placement.reached_device:
+            return False  # Code that moves nothing means its model to be on the device.
+        return _is_in(self._unplaced, tensor)
 
     def run(self, call: Callable[..., Any], func: Any, args: Args, kwargs: Kwargs) -> Any:
         """`call(func, args, kwargs)` makes the call."""
@@ -56,27 +82,49 @@ class Host:
         if func is C._nn._parse_to:
             return self._parsed(call(func, args, kwargs), args[0] if args else kwargs.get("device"))
         to_host = self._destination(func, args, kwargs)
-        if to_host is None and (not self._storages or func in BACKWARD_CALLS or func == _SET_DATA):
+        if to_host is not None:
+            return self._moved(call(func, args, kwargs), to_host, tensors_among(args, kwargs.values()), kwargs)
+        is_followed = self._storages or self._unplaced or func in _FACTORIES
+        if not is_followed or func in BACKWARD_CALLS or func == _SET_DATA:
             return call(func, args, kwargs)
         operands = tensors_among(args, kwargs.values())
-        if to_host is None and self._computes_here(operands):
-            would_cast = torch.is_autocast_enabled("cpu") and not self._remarks.placement.cpu_regions
-            with C._ExcludeDispatchKeyGuard(self._autocast) if would_cast else nullcontext():
-                result = self._kept(call(func, args, kwargs), operands)
-            if would_cast and isinstance(result, torch.Tensor):
-                self._remarks.add(
-                    "The code at {where} computes with a tensor that it keeps on the CPU, where "
-                    f"{self._remarks.title}'s autocast casts nothing. Compiled stages do not follow this, and cast it "
-                    "like any other.",
-                    site_of(asking_frame(*_MODULES, "nn/functional.py")),
-                )
+        if self._storages and self._computes_here(operands):
+            return _marked(self._storages, self._run_uncast(call, func, args, kwargs), operands)
+        if func is _T.type:  # The name of an old tensor type may hold the device.
+            return self._moved(call(func, args, kwargs), None, operands, kwargs)
+        if not operands and func in _FACTORIES and default_device.CURRENT_DEVICE is None:
+            return _marked(self._unplaced, call(func, args, kwargs), operands)
+        if not operands or not all(map(self.is_unplaced, operands)):
+            return call(func, args, kwargs)
+        if self._remarks.placement.reached_device and any(map(_may_be_cast, operands)):
+            return _marked(self._unplaced, self._run_uncast(call, func, args, kwargs), operands)
+        return _marked(self._unplaced, call(func, args, kwargs), operands)
+
+    def _run_uncast(self, call: Callable[..., Any], func: Any, args: Args, kwargs: Kwargs) -> Any:
+        if not torch.is_autocast_enabled("cpu") or self._remarks.placement.cpu_regions:
+            return call(func, args, kwargs)
+        with C._ExcludeDispatchKeyGuard(self._autocast):
+            result = call(func, args, kwargs)
+        if isinstance(result, torch.Tensor):
+            self._remarks.add(
+                "The code at {where} computes with a tensor that it keeps on the CPU, where "
+                f"{self._remarks.title}'s autocast casts nothing. Compiled stages do not follow this, and cast it "
+                "like any other.",
+                site_of(asking_frame(*_MODULES, "nn/functional.py")),
+            )
+        return result
+
+    def _moved(self, result: Any, to_host: bool | None, operands: list[torch.Tensor], kwargs: Kwargs) -> Any:
+        """The result of a call that names a place. `to_host` is None if it cannot be told which."""
+        if not isinstance(result, torch.Tensor):
             return result
-        result = call(func, args, kwargs)
-        if to_host is None or not isinstance(result, torch.Tensor):
-            return result
-        if to_host != self.holds(result) and any(result is operand for operand in operands) and "out" not in kwargs:
+        is_operand = any(result is operand for operand in operands) and "out" not in kwargs
+        if is_operand and to_host is not None and to_host != self.holds(result):
             result = result.to("cpu", copy=True)  # As a real move does, which leaves the original where it was.
-        return self._kept(result, operands) if to_host else result
+        elif is_operand and _is_in(self._unplaced, result):  # A copy would double the memory of a model.
+            with C.DisableTorchFunction():
+                del self._unplaced[result.untyped_storage()]
+        return _marked(self._storages, result, operands) if to_host else result
 
     def _destination(self, func: Any, args: Args, kwargs: Kwargs) -> bool | None:
         """True for the CPU, False for the device, and None if the call names no place."""
@@ -122,20 +170,36 @@ class Host:
     def _computes_here(self, operands: list[torch.Tensor]) -> bool:
         """A GPU's op may take scalars, indices and lengths from the CPU."""
         held = [self.holds(operand) for operand in operands]
-        if all(held) or not any(held):
-            return any(held)
+        if not any(held):
+            return False
+        if all(is_held or self.is_unplaced(operand) for is_held, operand in zip(held, operands, strict=True)):
+            return True
         with C.DisableTorchFunction():
             leading = (t for i, t in enumerate(operands) if held[i] and (i == 0 or t.is_floating_point()))
             return any(tensor.dim() for tensor in leading)
 
-    def _kept(self, result: Any, operands: list[torch.Tensor]) -> Any:
-        """An operand that is written or viewed stays where it is."""
-        with C.DisableTorchFunction():
-            before = [storage_of(operand) for operand in operands]
-            for storage in map(storage_of, tensors_among([result])):
-                if storage is not None and not any(storage is other for other in before):
-                    self._storages[storage] = None
-        return result
+
+def _is_in(storages: WeakIdKeyDictionary, tensor: Any) -> bool:
+    if not storages or not isinstance(tensor, torch.Tensor):
+        return False
+    with C.DisableTorchFunction():
+        storage = storage_of(tensor)
+    return storage is not None and storage in storages
+
+
+def _marked(storages: WeakIdKeyDictionary, result: Any, operands: list[torch.Tensor]) -> Any:
+    """Add the storages of a result. An operand that is written or viewed stays where it is."""
+    with C.DisableTorchFunction():
+        before = [storage_of(operand) for operand in operands]
+        for storage in map(storage_of, tensors_among([result])):
+            if storage is not None and not any(storage is other for other in before):
+                storages[storage] = None
+    return result
+
+
+def _may_be_cast(tensor: torch.Tensor) -> bool:
+    with C.DisableTorchFunction():
+        return tensor.is_floating_point() and tensor.dim() > 0
 
 
 def _names_cpu(frame: FrameType) -> bool:

@@ -13,6 +13,7 @@ from ..internals.dispatcher import key_set
 from ..internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ..internals.storage import is_dense
 from ..internals.tf32 import without_tf32
+from .cpu_scalars import half_beside_scalar
 from .math_modes import math_mode
 
 _AUTOCAST_CPU = key_set("AutocastCPU")
@@ -44,6 +45,8 @@ _DEPTH = 16  # How many products one instruction of a tensor core adds up.
 def run_like_tensor_cores(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Run an op. Matmuls, convolutions and arithmetic with a scalar are computed in float32 and rounded once."""
     base = op.base
+    if half := half_beside_scalar(op, args, kwargs):
+        return _in_float32(op, args, kwargs, half)
     if base not in _TOUCHED or (base in _SCALAR_KERNELS and not any(map(_is_scalar, (*args, *kwargs.values())))):
         return op.run(*args, **kwargs)
     tensors = tensors_among(args, kwargs.values())

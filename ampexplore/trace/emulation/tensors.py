@@ -12,6 +12,7 @@ from ..internals.compat import C
 from ..internals.function_mode import TransparentFunctionMode
 from ..internals.hook_points import hook, replace
 from ..internals.ops import Args, Kwargs
+from . import custom_kernels
 from .host import Host
 from .remarks import Remarks, asking_frame, line_matches, site_of
 
@@ -53,6 +54,8 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
         return stock(pool, with_mode)
 
     replace(stack, "torch.Generator", _generator_class(mode))
+    stack.enter_context(mode.host.in_force())
+    custom_kernels.install(stack, device, mode)
     stack.enter_context(mode.installed())
 
 
@@ -60,7 +63,7 @@ class _ToTheCpu(TransparentFunctionMode):
     def __init__(self, device: str, remarks: Remarks) -> None:
         super().__init__()
         self._device, self._remarks = device, remarks
-        self._host = Host(device, remarks)
+        self.host = Host(device, remarks)
         self._stays = {_T.pin_memory, getattr(_T, device, _T.pin_memory)}
         self._is_on_device, self._device_of = getattr(_T, f"is_{device}").__get__, _T.device.__get__
         self._compares_device = re.compile(rf"""\.device\b.*(==|!=|\bin\b).*["']{device}["':]""")
@@ -73,11 +76,11 @@ class _ToTheCpu(TransparentFunctionMode):
         return "cpu" if is_ours else wanted
 
     def run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        return self._host.run(super().run, func, args, kwargs)
+        return self.host.run(super().run, func, args, kwargs)
 
     def rewritten(self, func: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
         if func in (self._device_of, self._is_on_device):
-            if not self._host.holds(args[0]):
+            if not self.host.holds(args[0]):
                 self._note_question(func)
         elif func is torch.device:
             return func, (self._device, *args) if len(args) == 1 and type(args[0]) is int else args, kwargs

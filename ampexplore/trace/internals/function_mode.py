@@ -76,6 +76,13 @@ def _traces_another_mode(state: Any) -> bool:
 
 
 @contextmanager
+def only_mode(mode: TorchFunctionMode) -> Iterator[None]:
+    """Have this mode and no other see the calls of a block, even where torch has turned modes off."""
+    with _mode_stack([mode]), C._EnableTorchFunction():
+        yield
+
+
+@contextmanager
 def _mode_stack(modes: list[Any]) -> Iterator[None]:
     before = _replace_stack(modes)
     try:

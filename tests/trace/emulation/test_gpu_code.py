@@ -257,6 +257,11 @@ def test_a_float32_region_casts_up():
 NO_GPU = "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def made_on_the_default_device(x):
+    with torch.device("cuda"):
+        return torch.ones(4, 4) + x.cuda().sum().item()
+
+
 @pytest.mark.parametrize(
     ("place", "dtype"),
     [
@@ -269,6 +274,14 @@ NO_GPU = "cuda" if torch.cuda.is_available() else "cpu"
         (lambda x: x.type_as(x.cpu()), F32),
         (lambda x: nn.Linear(4, 4).cpu().weight, F32),
         (lambda x: nn.Linear(4, 4).to("cpu").weight, F32),
+        (lambda x: (x.cuda(), torch.ones(4, 4) + 1)[1], F32),
+        (lambda x: (x.cuda(), nn.Linear(4, 4).weight)[1], F32),
+        (lambda x: torch.ones(4, 4) + 1, F16),
+        (lambda x: torch.ones(4, 4).cuda(), F16),
+        (lambda x: torch.ones(4, 4).type(torch.cuda.FloatTensor) + x.cuda().sum().item(), F16),
+        (lambda x: torch.ones(4, 4) + x.cuda(), F16),
+        (lambda x: nn.Linear(4, 4).to("cuda").weight, F16),
+        (made_on_the_default_device, F16),
         (lambda x: (x.cpu(), x)[1], F16),
         (lambda x: x.cpu().cuda(), F16),
         (lambda x: x.cpu().to(x.device), F16),
