@@ -51,16 +51,26 @@ def of_stored(kind: type, thing: Any) -> Arguments | None:
             continue
         cells = frame.f_globals.get("_ih", ())  # A notebook's inputs.
         sources = [*cells, "".join(linecache.getlines(frame.f_code.co_filename))]
-        candidates = [
-            found
+        assigned = [
+            (_value(target, scope), found)
             for source in sources
             if kind.__name__ in source
             for target, call, scope in _assigned_calls(source, frame)
-            if (found := _arguments(call, kind, scope)) and _value(target, scope) is thing
+            if (found := _arguments(call, kind, scope))
         ]
-        if candidates:
+        if candidates := [found for value, found in assigned if value is thing]:
             return _agreed(candidates[-1:] if cells else candidates)
+        if candidates := [found for value, found in assigned if _holds(value, thing)]:
+            return _agreed(candidates)
     return None
+
+
+def _holds(container: Any, thing: Any) -> bool:
+    """Whether it is an item of a list, a tuple or a dict, or an attribute of an object."""
+    if not isinstance(container, (list, tuple, dict)):
+        container = getattr(container, "__dict__", {})
+    items = container if isinstance(container, (list, tuple)) else container.values()
+    return any(item is thing for item in items)
 
 
 @lru_cache(maxsize=64)
@@ -88,12 +98,31 @@ def _assigned_calls(source: str, frame: types.FrameType) -> Iterator[tuple[ast.e
     """Assignments whose target means something to a frame, with the names that they can be read under."""
     own = {**frame.f_globals, **frame.f_locals}
     for node, home in _statements(source):
-        if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
-            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+        for target, value in _bindings(node):
             is_shared = not isinstance(target, ast.Name) or target.id in frame.f_code.co_freevars
             if home is None or home == frame.f_code.co_firstlineno or is_shared:
                 scope = frame.f_globals if home is None else own
-                yield from ((target, part, scope) for part in ast.walk(node.value) if isinstance(part, ast.Call))
+                yield from ((target, part, scope) for part in ast.walk(value) if isinstance(part, ast.Call))
+
+
+def _bindings(statement: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """Each target of an assignment with its own part of the value, as in `a, b = c, d` and `a = b = c`."""
+
+    def paired(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast.expr]]:
+        if not isinstance(target, (ast.Tuple, ast.List)):
+            yield target, value
+        elif isinstance(value, (ast.Tuple, ast.List)) and len(value.elts) == len(target.elts):
+            for pair in zip(target.elts, value.elts, strict=True):
+                yield from paired(*pair)
+        else:
+            for part in target.elts:
+                yield from paired(part, value)
+
+    if isinstance(statement, ast.Assign):
+        for target in statement.targets:
+            yield from paired(target, statement.value)
+    elif isinstance(statement, ast.AnnAssign) and statement.value:
+        yield statement.target, statement.value
 
 
 def _arguments(call: ast.expr, kind: type, scope: dict[str, Any]) -> Arguments | None:

@@ -1,12 +1,14 @@
 """Code that was written for a GPU, under imitated rules."""
 
 import io
+import types
 import warnings
 
 import pytest
 import torch
 from helpers import line_of, one, rows
 from torch import nn
+from torch.amp import GradScaler
 from torch.utils.checkpoint import checkpoint
 
 import ampexplore as ax
@@ -206,6 +208,17 @@ def test_a_scaler_for_cuda_scales(made):
     assert scaled.item() == {"before": 128, "inside": 32, "off": 1}[made]
     assert model.bias.item() == pytest.approx(bias - 0.5)
     assert not early.is_enabled()
+
+
+def test_a_scalers_arguments_are_found_however_it_was_assigned():
+    first, (second, model) = GradScaler(init_scale=2.0), (GradScaler(init_scale=4.0), nn.Linear(1, 1))
+    model.scaler = third = GradScaler(init_scale=8.0)
+    by_name = {"generator": GradScaler(init_scale=16.0)}
+    listed = [GradScaler(init_scale=32.0) for _ in range(2)]
+    state = types.SimpleNamespace(scaler=GradScaler(init_scale=64.0))
+    scalers = first, second, third, by_name["generator"], listed[1], state.scaler
+    run = capture(lambda x: [one.get_scale() for one in scalers], mode="no_grad")
+    assert run.output == [2, 4, 8, 16, 32, 64] and "made before the capture" not in said(run)
 
 
 def test_loss_scale_takes_a_scaler_that_has_turned_itself_off():
