@@ -74,15 +74,15 @@ def _holds(container: Any, thing: Any) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _statements(source: str) -> list[tuple[ast.AST, int | None]]:
-    """Definitions and assignments, each with the first line of the function that it lies in."""
+def _statements(source: str) -> list[tuple[ast.AST, range | None]]:
+    """Definitions and assignments, each with the lines of the function that it lies in."""
 
-    def within(parent: ast.AST, home: int | None) -> Iterator[tuple[ast.AST, int | None]]:
+    def within(parent: ast.AST, home: range | None) -> Iterator[tuple[ast.AST, range | None]]:
         for node in ast.iter_child_nodes(parent):
             if isinstance(node, (*_FUNCTIONS, ast.Assign, ast.AnnAssign)):
                 yield node, home
             if not isinstance(node, ast.expr):
-                yield from within(node, _first_line(node) if isinstance(node, _FUNCTIONS) else home)
+                yield from within(node, _lines(node) if isinstance(node, _FUNCTIONS) else home)
 
     try:
         return list(within(ast.parse(source), None))
@@ -94,15 +94,27 @@ def _first_line(function: ast.FunctionDef | ast.AsyncFunctionDef) -> int:
     return min(part.lineno for part in (function, *function.decorator_list))
 
 
+def _lines(function: ast.FunctionDef | ast.AsyncFunctionDef) -> range:
+    return range(_first_line(function), (function.end_lineno or function.lineno) + 1)
+
+
 def _assigned_calls(source: str, frame: types.FrameType) -> Iterator[tuple[ast.expr, ast.Call, dict[str, Any]]]:
     """Assignments whose target means something to a frame, with the names that they can be read under."""
     own = {**frame.f_globals, **frame.f_locals}
     for node, home in _statements(source):
         for target, value in _bindings(node):
-            is_shared = not isinstance(target, ast.Name) or target.id in frame.f_code.co_freevars
-            if home is None or home == frame.f_code.co_firstlineno or is_shared:
+            if home is None or _is_seen_from(frame.f_code, target, home):
                 scope = frame.f_globals if home is None else own
                 yield from ((target, part, scope) for part in ast.walk(value) if isinstance(part, ast.Call))
+
+
+def _is_seen_from(code: types.CodeType, target: ast.expr, home: range) -> bool:
+    """Whether the code can mean what a function assigns to a target. Another function's variable is not its own."""
+    if not isinstance(target, ast.Name):
+        return True
+    if target.id in code.co_freevars:
+        return code.co_firstlineno in home
+    return code.co_firstlineno == home.start
 
 
 def _bindings(statement: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:

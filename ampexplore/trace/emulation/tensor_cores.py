@@ -36,6 +36,9 @@ _SCALAR_KERNELS = frozenset(
 )
 _PRODUCTS = MATRIX_KERNELS | {"addmm_", "baddbmm_", "addbmm_", "addmv_"}
 _TOUCHED = _PRODUCTS | _MISSING_KERNELS | _SCALAR_KERNELS
+_SOFTMAX_KERNELS = frozenset(
+    f"aten.{name}{suffix}.default" for name in ("_softmax", "_log_softmax") for suffix in ("", "_backward_data")
+)
 _ACCUMULATING = frozenset(f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm"))
 _LARGE = 2**23  # Elements. From here on, a float32 copy costs fresh pages from the system each time.
 _BLOCK = 2**21
@@ -47,6 +50,8 @@ def run_like_tensor_cores(op: Op, args: Args, kwargs: Kwargs) -> Any:
     base = op.base
     if half := half_beside_scalar(op, args, kwargs):
         return _in_float32(op, args, kwargs, half)
+    if op.name in _SOFTMAX_KERNELS:
+        return _softmax(op, *args)
     if base not in _TOUCHED or (base in _SCALAR_KERNELS and not any(map(_is_scalar, (*args, *kwargs.values())))):
         return op.run(*args, **kwargs)
     tensors = tensors_among(args, kwargs.values())
@@ -70,6 +75,16 @@ def run_like_tensor_cores(op: Op, args: Args, kwargs: Kwargs) -> Any:
         if op.name == "aten.mm.default" and _is_large(*tensors):
             return _product_in_blocks(*tensors)
         return _in_float32(op, args, kwargs, dtype)
+
+
+def _softmax(op: Op, first: torch.Tensor, *rest: Any) -> torch.Tensor:
+    """CUDA's kernel can take float16 and give float32, and its backward the reverse. The CPU's refuse to."""
+    *middle, last = rest
+    if last is True and first.dtype is torch.float16:  # `half_to_float`
+        return op.run(first.float(), *middle, False)
+    if last is torch.float16 and first.dtype is torch.float32:  # The dtype of forward's input.
+        return op.run(first, *middle, torch.float32).half()
+    return op.run(first, *rest)
 
 
 def _is_scalar(arg: Any) -> bool:

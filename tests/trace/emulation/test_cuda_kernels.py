@@ -349,3 +349,14 @@ def test_a_cuda_graph_replay_is_reported(monkeypatch, tmp_path):
     assert any("CUDA graph 2 times" in note and "not undone" in note for note in run.notes())
     assert any("CUDA graphs" in sentence for sentence in run.diagnose().unchecked)
     assert torch.cuda.CUDAGraph.replay is stock
+
+
+@pytest.mark.parametrize("kernel", [torch._softmax, torch._log_softmax])
+def test_softmax_takes_float16_and_gives_float32(kernel):
+    def step(x, half_to_float):
+        result = kernel(x if half_to_float else x.float(), 0, half_to_float)
+        return result, torch.autograd.grad(result[0], x, retain_graph=True)[0]
+
+    x = torch.randn(8).half().requires_grad_()
+    run = ax.capture(step, (x, True), rules="cuda", autocast=False, loss=lambda results: results[0].sum())
+    torch.testing.assert_close(run.output, step(x, False), rtol=0, atol=0)

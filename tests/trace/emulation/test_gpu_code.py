@@ -221,6 +221,18 @@ def test_a_scalers_arguments_are_found_however_it_was_assigned():
     assert run.output == [2, 4, 8, 16, 32, 64] and "made before the capture" not in said(run)
 
 
+def test_a_scaler_in_a_closure_is_not_taken_for_another_functions():
+    def build():
+        scaler = GradScaler(init_scale=4.0)
+        return lambda x: scaler.get_scale()
+
+    def build_another():
+        scaler = GradScaler(init_scale=8.0)
+        return lambda x: scaler.get_scale()
+
+    assert [capture(make(), mode="no_grad").output for make in (build, build_another)] == [4, 8]
+
+
 def test_loss_scale_takes_a_scaler_that_has_turned_itself_off():
     scaler = torch.amp.GradScaler(init_scale=64.0)
     run = capture(lambda x: x.sum(), loss_scale=scaler)
