@@ -11,8 +11,11 @@ import traceback
 import warnings
 from pathlib import Path
 
+import virtual
+
 from . import evidence
 from .checks import checks_of
+from .lacking import lacking_for
 from .runner import run_all
 
 GROUPS = ("stack", "native", "probes", "cases", "operators", "costs")  # Those with the longest checks start first.
@@ -23,7 +26,7 @@ def parse():
     parser = argparse.ArgumentParser(prog="make gpu", description=__doc__)
     add = parser.add_argument
     add("only", nargs="*", help=f"groups ({', '.join(GROUPS)}), or how the names of checks begin")
-    add("--device", choices=("cuda", "cpu"), default="cuda", help="the CPU stands in at small sizes")
+    add("--device", choices=("cuda", "virtual", "cpu"), default="cuda", help="the last two need no GPU")
     add("--out", type=Path, default=Path("gpu-evidence.json"))
     add("--against", type=Path, help="run only the imitation, and take the device's results from this evidence")
     add("--jobs", type=int, default=min(16, os.cpu_count() or 1), help="worker processes")
@@ -43,11 +46,13 @@ def parse():
             options.device, options.recorded = earlier["device"]["type"], earlier["results"]
         except (OSError, ValueError, LookupError, TypeError) as error:
             parser.error(f"{options.against} is no file of evidence: {error!r}")
+    elif options.device == "virtual" and not virtual.available():
+        parser.error("the virtual GPU needs a CPU build of torch, and g++")
     elif options.device == "cuda":
         import torch
 
         if not torch.cuda.is_available():
-            parser.error(f"torch {torch.__version__} sees no CUDA device. `make gpu DEVICE=cpu` runs without one")
+            parser.error(f"torch {torch.__version__} sees no CUDA device. `make gpu DEVICE=virtual` runs without one")
     return parser, options
 
 
@@ -96,8 +101,12 @@ def main():
                 if entry["status"] == "failed":
                     print(f"FAILED {name}: {entry['why'].splitlines()[0][:200]}", flush=True)
 
-    jobs = [(name, check, "device") for name, check in chosen.items() if not sides[name]]
-    jobs += [(name, check, "imitation") for name, check in chosen.items() if check.compared]
+    for name in chosen if options.device == "virtual" else ():
+        if what := lacking_for(name):
+            results[name] = {"status": "skipped", "why": f"the virtual GPU lacks {what}", "seconds": 0}
+    possible = {name: check for name, check in chosen.items() if name not in results}
+    jobs = [(name, check, "device") for name, check in possible.items() if not sides[name]]
+    jobs += [(name, check, "imitation") for name, check in possible.items() if check.compared]
     alone = [job for job in jobs if job[1].alone]
     shared = [job for job in jobs if not job[1].alone]
     try:

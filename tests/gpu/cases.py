@@ -16,7 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from .checks import Check, first_line
+from .checks import Check, device_of, first_line
 
 # The programs were written for a CPU. Both sides run this edition of them.
 FOR_CUDA = {'"cpu"': '"cuda"', ".numpy()": ".cpu().numpy()", "torch.from_numpy(": "torch.as_tensor("}
@@ -79,5 +79,6 @@ def diagnosed(program, side):
     return found
 
 
-def checks(device):
-    return [Check(program.name, functools.partial(diagnosed, program), compared=True) for program in load(device)]
+def checks(target):
+    loaded = load(device_of(target))
+    return [Check(program.name, functools.partial(diagnosed, program), compared=True) for program in loaded]

@@ -24,10 +24,17 @@ class Miss(Exception):
 
 @dataclass(frozen=True)
 class Side:
-    """One side of a comparison: the device itself, or CPU tensors under its rules in a process that sees no GPU."""
+    """One side of a comparison: the device itself, or CPU tensors under its rules in a process that sees no GPU.
 
-    device: str
+    `target` is what the suite was asked to run on: "cuda", "cpu" or "virtual".
+    """
+
+    target: str
     imitated: bool = False
+
+    @property
+    def device(self):
+        return device_of(self.target)
 
     @property
     def place(self):
@@ -80,9 +87,14 @@ class Group(list):
         return add
 
 
+def device_of(target):
+    """Torch's name for the device."""
+    return "cuda" if target == "virtual" else target
+
+
 @functools.cache
-def checks_of(group, device):
-    return {f"{group}.{check.name}": check for check in importlib.import_module(f"gpu.{group}").checks(device)}
+def checks_of(group, target):
+    return {f"{group}.{check.name}": check for check in importlib.import_module(f"gpu.{group}").checks(target)}
 
 
 def differences(real, imitated, tolerance, path=""):

@@ -23,7 +23,7 @@ def measured(model, tool, side):
     return judged(benchmark.cost(model, tool, side.device), targets)
 
 
-def checks(device):
+def checks(target):
     # The quick tools come first, so that a slow one cannot use up their time.
     pairs = [(m, tool) for tools in (benchmark.ONE_RUN, benchmark.RERUNS) for m in benchmark.MODELS for tool in tools]
     return [Check(".".join(pair), functools.partial(measured, *pair), alone=True) for pair in pairs]

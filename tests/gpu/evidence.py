@@ -32,6 +32,8 @@ def _version(package):
 def machine(device):
     about = {"type": device, "name": platform.machine(), "cores": os.cpu_count()}
     versions = {"python": platform.python_version(), **{package: _version(package) for package in PACKAGES}}
+    if device == "virtual":
+        about["name"] = "the virtual GPU, whose kernels are the CPU's"
     if device == "cuda":
         import torch
 

@@ -12,7 +12,7 @@ from .checks import Group, Miss, need
 check = Group()
 
 
-def checks(device):
+def checks(target):
     return check
 
 

@@ -20,7 +20,7 @@ from .checks import Group, assert_no_alarm, finished, first_alarm, need, need_cu
 check = Group()
 
 
-def checks(device):
+def checks(target):
     return check
 
 

@@ -37,6 +37,11 @@ def richest(op):
     return usable[: 2 if op.name.startswith("nn.") else 1]
 
 
+def without_phase(result):
+    """The backward of `eig` refuses a loss that depends on the phase, and checks that only where no mode observes."""
+    return result.abs() if result.dtype in (torch.complex64, torch.complex128) else result
+
+
 def outcome(op, sample, half, mix, device):
     index = itertools.count()
 
@@ -52,7 +57,7 @@ def outcome(op, sample, half, mix, device):
         with torch.autocast(device, half):
             results = tensors(op.op(*args, **kwargs | ({"device": device} if "device" in kwargs else {})))
         row["dtypes"] = " ".join(name_of(result.dtype) for result in results)
-        if roots := [result for result in results if result.requires_grad]:
+        if roots := [without_phase(result) for result in results if result.requires_grad]:
             torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
     except Exception as error:
         row |= {"raises": "backward" if row else "forward", "said": first_line(error)}
@@ -77,9 +82,9 @@ def outcomes(op, side):
     return {"given": given, **side.run(sweep)}
 
 
-def checks(device):
+def checks(target):
     # Jiterator's ops exist only on CUDA, and the samples of `to` name a device.
     chosen = [op for op in opinfo.operators() if not op.name.startswith("jiterator") and op.name != "to"]
-    if device == "cpu":
+    if target == "cpu":
         chosen = [op for at, op in enumerate(chosen) if at % SMALL_STRIDE == 0 or op.name == "softmax"]
     return [Check(op.full_name, functools.partial(outcomes, op), compared=True) for op in chosen]

@@ -16,7 +16,7 @@ probe = Group()
 full = torch.full_like
 
 
-def checks(device):
+def checks(target):
     return probe
 
 
@@ -55,6 +55,8 @@ SCALARS = {
     "div": lambda h: full(h, 1e4) / 1e5,
     "mul_cpu_0d": lambda h: full(h, 1e-3) * torch.tensor(1e5),
     "rmul_cpu_0d": lambda h: torch.tensor(1e5) * full(h, 1e-3),
+    "add_cpu_0d": lambda h: full(h, -6e4) + torch.tensor(1e5),
+    "rdiv_cpu_0d": lambda h: torch.tensor(1e5) / full(h, 100),
     "mul_device_0d": lambda h: full(h, 1e-3) * wide(h, 65536.0),
     "div_device_0d": lambda h: full(h, 1e3) / wide(h, 1e5),
     "div_device_integer": lambda h: full(h, 1e3) / wide(h, 100_000),
@@ -93,6 +95,8 @@ REGIONS = {
     "only_flash": lambda h: attend(h, SDPBackend.FLASH_ATTENTION),
     "only_flash_with_a_mask": lambda h: attend(h, SDPBackend.FLASH_ATTENTION, h.repeat(8, 8) > -9),
     "tensor_on_the_cpu": lambda h: torch.ones(8, 8) @ torch.ones(8, 8),
+    "scalar_on_the_cpu": lambda h: h.addcmul(h, torch.tensor(2.0)),
+    "scalar_on_the_device": lambda h: h.addcmul(h, wide(h, 2.0)),
 }
 
 

@@ -13,12 +13,15 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import virtual
+
 ROOT = Path(__file__).resolve().parents[2]
 
 
 def environment(device, side, folder):
-    paths = [ROOT, ROOT / "tests", *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    variables = os.environ | {
+    inherited = virtual.environment() if (device, side) == ("virtual", "device") else os.environ
+    paths = [ROOT, ROOT / "tests", *filter(None, inherited.get("PYTHONPATH", "").split(os.pathsep))]
+    variables = inherited | {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths)),
         # Compile caches start empty, and nothing is left in the user's.
         **dict.fromkeys(("TMPDIR", "XDG_CACHE_HOME", "TRITON_CACHE_DIR"), folder),

@@ -19,9 +19,9 @@ from .checks import Group, Skip, assert_no_alarm, finished, first_alarm, name_of
 check = Group()
 
 
-def checks(device):
+def checks(target):
     # The CPU's imitation of itself would only run the same slow script again.
-    return check if device == "cuda" else [dataclasses.replace(one, compared=False) for one in check]
+    return check if target != "cpu" else [dataclasses.replace(one, compared=False) for one in check]
 
 
 def mlp(device):

@@ -1,4 +1,4 @@
-"""The suite itself, with the CPU in the device's place, and the imitation against the evidence of real GPUs."""
+"""The suite itself, on the CPU and on the virtual GPU, and the imitation against the evidence of real GPUs."""
 
 import json
 import os
@@ -13,9 +13,16 @@ import torch
 from gpu import cases, costs
 from gpu.__main__ import GROUPS
 from gpu.checks import Miss, checks_of
+from gpu.lacking import NEEDED_BY
 from gpu.runner import ROOT
 
 REAL_EVIDENCE = sorted(Path(__file__).with_name("devices").glob("*.json"))
+LACKING = [start for starts in NEEDED_BY.values() for start in starts]
+QUICK = """
+    native stack.adamw probes.region probes.backward_links probes.module_dtypes.blocks probes.module_dtypes.llama
+    cases.clip_before_unscale cases.silent.hook_clips_scaled_gradients cases.assorted.speech_with_ctc
+    cases.assorted.mixture_of_experts cases.edges.gumbel_noise
+""".split()
 
 
 def command(*arguments):
@@ -23,8 +30,8 @@ def command(*arguments):
     return subprocess.run([sys.executable, "-m", "gpu", *map(str, arguments)], env=env, capture_output=True, text=True)
 
 
-def suite(out, *arguments):
-    done = command("--device", "cpu", "--jobs", 1, "--out", out, *arguments)
+def suite(out, *arguments, device="cpu"):
+    done = command("--device", device, "--jobs", 1, "--out", out, *arguments)
     assert out.exists(), done.stderr
     evidence = json.loads(out.read_text(), parse_constant=pytest.fail)
     assert done.returncode == bool(evidence["counts"]["failed"]), done.stderr
@@ -145,9 +152,31 @@ def test_the_imitation_agrees_with_real_gpus(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_whole_suite_at_small_sizes(tmp_path):
-    evidence = suite(tmp_path / "cpu.json", "--seconds", 1800)
+def test_the_suite_at_small_sizes_on_the_cpu(tmp_path):
+    """This runs what the virtual GPU has to skip. The other cases are left to it."""
+    only = [group for group in GROUPS if group != "cases"] + [name for name in LACKING if name.startswith("cases.")]
+    evidence = suite(tmp_path / "cpu.json", *only, "--seconds", 1800)
     assert having("failed", evidence) == {}
-    passed = having("passed", evidence)
-    assert {name.partition(".")[0] for name in passed} == set(GROUPS)
-    assert {f"cases.{program.name}" for program in (*programs.samples(), *programs.further())} <= passed.keys()
+    assert {name.partition(".")[0] for name in having("passed", evidence)} == set(GROUPS)
+
+
+def test_a_quick_part_on_the_virtual_gpu(virtual_environment, tmp_path):
+    evidence = suite(tmp_path / "virtual.json", *QUICK, "probes.rnn_dtype.float32", device="virtual")
+    assert having("failed", evidence) == {}
+    assert all(any(name.startswith(start) for name in having("passed", evidence)) for start in QUICK)
+    assert having("skipped", evidence)["probes.rnn_dtype.float32"] == "the virtual GPU lacks cuDNN"
+    assert evidence["device"]["type"] == "virtual" and "cuda" not in evidence["versions"]
+    assert evidence["results"]["probes.region.tensor_on_the_cpu"]["device"] == {"dtype": "float32", "first": 8}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("groups", ["cases", "stack native probes operators"])
+def test_all_that_applies_on_the_virtual_gpu(groups, virtual_environment, tmp_path):
+    evidence = suite(tmp_path / "virtual.json", *groups.split(), "--seconds", 1800, device="virtual")
+    assert having("failed", evidence) == {}
+    assert {name.partition(".")[0] for name in having("passed", evidence)} == set(groups.split())
+    for start in LACKING:  # None has outlived its checks.
+        assert start.partition(".")[0] not in groups.split() or any(n.startswith(start) for n in evidence["results"])
+    if groups == "cases":
+        every = {f"cases.{program.name}" for program in (*programs.samples(), *programs.further())}
+        assert every - having("passed", evidence).keys() <= set(LACKING)

@@ -12,7 +12,7 @@ from .checks import Miss, Side, Skip, checks_of
 
 def outcome(name, side):
     try:
-        check = checks_of(name.partition(".")[0], side.device)[name]
+        check = checks_of(name.partition(".")[0], side.target)[name]
         if torch := sys.modules.get("torch"):
             torch.manual_seed(0)
         return {"status": "passed", "found": check.run(side)}
