@@ -19,9 +19,10 @@ def test_the_tests_on_the_virtual_gpu_pass(virtual_environment):
     assert done.returncode == pytest.ExitCode.OK, done.stdout + done.stderr
 
 
-def test_the_tests_on_two_virtual_gpus_pass(virtual_environment):
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_the_tests_on_two_virtual_gpus_pass(marks, virtual_environment):
     """The others see one device, since libraries would spread their work over two."""
-    done = run(virtual_environment(devices=2), FOLDER / "test_two_devices.py")
+    done = run(virtual_environment(devices=2), "-m", marks, FOLDER / "test_two_devices.py")
     assert done.returncode == pytest.ExitCode.OK and "skipped" not in done.stdout, done.stdout + done.stderr
 
 

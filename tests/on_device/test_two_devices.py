@@ -59,3 +59,22 @@ def test_a_fault_on_the_second_device_is_found_and_repaired(x):
     assert [finding.line for finding in run.diagnose() if finding.severity == "error"] == [line]
     assert run.accuracy().line.iloc[0] == line
     assert run.repair().ok
+
+
+@pytest.mark.slow
+def test_a_llama_under_a_device_map(tmp_path):
+    import transformers
+
+    sizes = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2, vocab_size=64)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, use_cache=False)).save_pretrained(tmp_path)
+    first, second = (
+        ("model.embed_tokens", "model.rotary_emb", "model.layers.0"),
+        ("model.layers.1", "model.norm", "lm_head"),
+    )
+    places = dict.fromkeys(first, 0) | dict.fromkeys(second, 1)
+    model = transformers.LlamaForCausalLM.from_pretrained(tmp_path, device_map=places)
+    model.model.layers[1].mlp.register_forward_hook(lambda module, args, h: loses_digits(h))
+    ids = torch.randint(64, (2, 16), device="cuda:0")
+    run = ax.capture(model, (ids,), dict(labels=ids), dtype="float16")
+    assert set(run.table().query("op == 'aten.mm.default'").device) == {"cuda:0", "cuda:1"}
+    assert run.diagnose()[0].line == loses_digits.__code__.co_firstlineno + 1

@@ -13,6 +13,9 @@ from . import bindings, kernels
 
 __all__ = ["counter"]
 
+# Transformers would download kernels for a GPU, which cannot run here.
+os.environ.setdefault("USE_HUB_KERNELS", "0")
+
 library.install_device()
 kernels.install()
 bindings.install()
