@@ -65,7 +65,13 @@ def test_a_fault_on_the_second_device_is_found_and_repaired(x):
 def test_a_llama_under_a_device_map(tmp_path):
     import transformers
 
-    sizes = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2, vocab_size=64)
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "vocab_size": 64,
+    }
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, use_cache=False)).save_pretrained(tmp_path)
     first, second = (
         ("model.embed_tokens", "model.rotary_emb", "model.layers.0"),
@@ -75,6 +81,6 @@ def test_a_llama_under_a_device_map(tmp_path):
     model = transformers.LlamaForCausalLM.from_pretrained(tmp_path, device_map=places)
     model.model.layers[1].mlp.register_forward_hook(lambda module, args, h: loses_digits(h))
     ids = torch.randint(64, (2, 16), device="cuda:0")
-    run = ax.capture(model, (ids,), dict(labels=ids), dtype="float16")
+    run = ax.capture(model, (ids,), {"labels": ids}, dtype="float16")
     assert set(run.table().query("op == 'aten.mm.default'").device) == {"cuda:0", "cuda:1"}
     assert run.diagnose()[0].line == loses_digits.__code__.co_firstlineno + 1
