@@ -21,14 +21,13 @@ from typing import Any
 
 import torch
 from torch.utils import _device as default_device
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ..internals import frames
 from ..internals.compat import BACKWARD_CALLS, C
 from ..internals.dispatcher import autocast_key, key_set
 from ..internals.ops import Args, Kwargs, tensors_among
-from ..internals.storage import storage_of
 from .remarks import Remarks, asking_frame, line_matches, site_of
+from .tensor_set import TensorSet
 
 _T: Any = torch.Tensor
 _DEVICE_OF, _SET_DATA = _T.device.__get__, _T.data.__set__
@@ -50,12 +49,12 @@ def is_host_scalar(thing: Any) -> bool:
 
 
 class Host:
-    """A tensor is known by its storage, so that views and `.data` follow."""
+    """Runs each call of the code, and notes which of its results are kept on the CPU or unplaced."""
 
     def __init__(self, device: str, remarks: Remarks) -> None:
         self._device, self._remarks = device, remarks
-        self._storages = WeakIdKeyDictionary()
-        self._unplaced = WeakIdKeyDictionary()
+        self._kept = TensorSet()
+        self._unplaced = TensorSet()
         self._autocast = key_set("AutocastCPU", autocast_key(device))
         self._to_device = getattr(_T, device, None)
 
@@ -68,12 +67,12 @@ class Host:
             _hosts.remove(self)
 
     def holds(self, tensor: Any) -> bool:
-        return _is_in(self._storages, tensor)
+        return tensor in self._kept
 
     def is_unplaced(self, tensor: Any) -> bool:
         if isinstance(tensor, torch.nn.Parameter) and not self._remarks.placement.reached_device:
             return False  # Code that moves nothing means its model to be on the device.
-        return _is_in(self._unplaced, tensor)
+        return tensor in self._unplaced
 
     def run(self, call: Callable[..., Any], func: Any, args: Args, kwargs: Kwargs) -> Any:
         """`call(func, args, kwargs)` makes the call."""
@@ -84,12 +83,16 @@ class Host:
         to_host = self._destination(func, args, kwargs)
         if to_host is not None:
             return self._moved(call(func, args, kwargs), to_host, tensors_among(args, kwargs.values()), kwargs)
-        is_followed = self._storages or self._unplaced or func in _FACTORIES
-        if not is_followed or func in BACKWARD_CALLS or func == _SET_DATA:
+        if func == _SET_DATA:
+            self._kept.note_new_data(*args)
+            self._unplaced.note_new_data(*args)
+            return call(func, args, kwargs)
+        is_followed = self._kept or self._unplaced or func in _FACTORIES
+        if not is_followed or func in BACKWARD_CALLS:
             return call(func, args, kwargs)
         operands = tensors_among(args, kwargs.values())
-        if self._storages and self._computes_here(operands):
-            return _marked(self._storages, self._run_uncast(call, func, args, kwargs), operands)
+        if self._kept and self._computes_here(operands):
+            return _marked(self._kept, self._run_uncast(call, func, args, kwargs), operands)
         if func is _T.type:  # The name of an old tensor type may hold the device.
             return self._moved(call(func, args, kwargs), None, operands, kwargs)
         if not operands and func in _FACTORIES and default_device.CURRENT_DEVICE is None:
@@ -121,10 +124,9 @@ class Host:
         is_operand = any(result is operand for operand in operands) and "out" not in kwargs
         if is_operand and to_host is not None and to_host != self.holds(result):
             result = result.to("cpu", copy=True)  # As a real move does, which leaves the original where it was.
-        elif is_operand and _is_in(self._unplaced, result):  # A copy would double the memory of a model.
-            with C.DisableTorchFunction():
-                del self._unplaced[result.untyped_storage()]
-        return _marked(self._storages, result, operands) if to_host else result
+        elif is_operand and result in self._unplaced:  # A copy would double the memory of a model.
+            self._unplaced.discard(result)
+        return _marked(self._kept, result, operands) if to_host else result
 
     def _destination(self, func: Any, args: Args, kwargs: Kwargs) -> bool | None:
         """True for the CPU, False for the device, and None if the call names no place."""
@@ -179,21 +181,8 @@ class Host:
             return any(tensor.dim() for tensor in leading)
 
 
-def _is_in(storages: WeakIdKeyDictionary, tensor: Any) -> bool:
-    if not storages or not isinstance(tensor, torch.Tensor):
-        return False
-    with C.DisableTorchFunction():
-        storage = storage_of(tensor)
-    return storage is not None and storage in storages
-
-
-def _marked(storages: WeakIdKeyDictionary, result: Any, operands: list[torch.Tensor]) -> Any:
-    """Add the storages of a result. An operand that is written or viewed stays where it is."""
-    with C.DisableTorchFunction():
-        before = [storage_of(operand) for operand in operands]
-        for storage in map(storage_of, tensors_among([result])):
-            if storage is not None and not any(storage is other for other in before):
-                storages[storage] = None
+def _marked(place: TensorSet, result: Any, operands: list[torch.Tensor]) -> Any:
+    place.add_results(result, operands)
     return result
 
 

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import ampexplore as ax
+from ampexplore.trace.training.script import following_rules
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="about machines with no GPU")
 
@@ -73,3 +74,16 @@ def test_no_overflow_is_reported_in_forward_or_backward():
     run = ax.capture(scaled, torch.full((4,), 2.0**-10, requires_grad=True), rules="cuda", dtype="float16")
     assert run.output.item() == 4 * 128 * 2**-10 and not run.table().nonfinite.sum()
     assert [finding for finding in run.diagnose() if finding.severity != "note"] == []
+
+
+def test_a_replay_keeps_on_the_cpu_what_was_there_before_the_step():
+    """As under `ampexplore run --rules cuda`, where the imitation outlasts the step."""
+    with following_rules("cuda"):
+        model, scale, table = nn.Linear(4, 4).cuda(), torch.tensor(2.0**17), torch.full((4, 4), 300.0)
+        x = torch.randn(2, 4, device="cuda")
+        with ax.record(rules="cuda", replay=True) as run:
+            with torch.autocast("cuda", torch.float16):
+                loss = (scale * (model(x) / 64)).float().mean() / (table @ table).cuda().mean()
+            loss.backward()
+        assert loss.isfinite() and loss != 0
+        assert run.accuracy().attrs["rel_error"] < 0.01
