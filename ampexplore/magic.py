@@ -205,7 +205,8 @@ class AmpMagics(Magics):
             expression = split_expression(source, namespace)
             loss, loss_scale = (_evaluated(text or "None", namespace) for text in (flags.loss, flags.loss_scale))
         try:
-            run = capture(
+            run = expression.from_its_line(
+                capture,
                 expression.fn,
                 expression.args,
                 expression.kwargs,

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from ..model.dtypes import bits, is_float
 from ..model.graph import Node, NodeKind, Reason, Stage, Value
 from ..model.recording import Recording
+from .compute import ran_in
 from .gradients import Gradients
 
 LIST_TITLES = {
@@ -79,7 +80,10 @@ def label(value: Value, recording: Recording, through: tuple[NodeKind, ...] = ("
         return origin.name
     if origin.producer is None:
         return "a tensor made outside the capture"
-    call = recording.by_id[origin.producer].call
+    maker = recording.by_id[origin.producer]
+    if maker.kind == "placeholder" and maker.forward_id:
+        return label(recording.by_id[maker.forward_id].outputs[0], recording, through)
+    call = maker.call
     return f"the result of {call.name}" + (f" at {recording.place(call.site)}" if call.site else "")
 
 
@@ -93,6 +97,32 @@ def listed_clause(node: Node, rules: str) -> str:
     """As "linear is on CUDA autocast's lower-precision list"."""
     name, title = listed_name(node), LIST_TITLES.get(node.policy or "")
     return f"{name} is on {rules.upper()} autocast's {title}" if title else f"{name} has its own autocast rule"
+
+
+def is_forced(node: Node) -> bool:
+    """Whether one of autocast's lists gives an op its dtype, whichever its operands have."""
+    if node.kind != "op" or node.call.names_dtype:
+        return False
+    title = LIST_TITLES.get(node.policy or "", "")
+    wanted = {"lower-precision list": node.autocast, "float32 list": "float32"}.get(title)
+    return wanted is not None and wanted == ran_in(node)
+
+
+def why_wide(product: Node, recording: Recording) -> str:
+    """Why a matrix product ran in 32 bits or more, as a sentence that begins in lower case."""
+    product = recording.by_id.get(product.forward_id or "", product)
+    rules = recording.settings.rules
+    if product.autocast is None:
+        return "autocast is off there."
+    if ran_in(product) != "float32":
+        return f"autocast leaves {ran_in(product)} as it is."
+    if product.policy == "lower_precision":
+        return f"{listed_name(product)} is given {product.autocast}, but its unfused path converts that to float32."
+    if product.listed:
+        return f"{listed_clause(product, rules)}."
+    if product.short_op.endswith("_") or product.op.endswith(".out"):
+        return "autocast passes over calls that work in place or have out=."
+    return f"{product.short_op} is on none of {rules.upper()} autocast's lists, so it keeps its operands' dtype."
 
 
 def autocast_state(node: Node) -> str:
@@ -137,6 +167,9 @@ def _sentence(node: Node, recording: Recording, gradients: Gradients) -> str:
         return f"{node.call.name} converts {before} to {after} as a part of its own work."
     if node.kind == "opaque":
         return f"{node.call.name} takes {before} and returns {after}; its kernel cannot be seen."
+    if "norm" in node.short_op and result == ran_in(node):
+        other = _dtypes(value for value in (*sources, *node.outputs) if is_float(value.dtype) and value.dtype != result)
+        return f"{node.short_op} runs in {result}, the dtype of its input, and has its statistics in {other}."
     return f"{node.short_op} itself takes {before} and returns {after}."
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from ..model.graph import Call, Node, Stage, position, position_of, principal
@@ -166,8 +167,8 @@ def link_recomputation(eager: Stage) -> None:
         ]
         starts = [i for i in starts if position(forward[i]) <= position_of(asker)]
         if starts:
-            end = min(starts, key=lambda i: abs(position(forward[i + len(wanted) - 1]) - position_of(asker)))
-            twins.update({a.call: b.call for a, b in zip(working, forward[end:], strict=False)})
+            repeated = min((forward[i : i + len(wanted)] for i in starts), key=partial(_misfit, working, asker))
+            twins.update({a.call: b.call for a, b in zip(working, repeated, strict=True)})
             _extend_to_views(nodes, twins, eager)
     for call, twin in twins.items():
         call.scope = twin.scope
@@ -182,17 +183,32 @@ def link_recomputation(eager: Stage) -> None:
                 node.forward_id, node.call.scope = repeat.forward_id, repeat.call.scope
 
 
+def _misfit(again: list[Node], asker: str, forward: list[Node]) -> tuple[int, int]:
+    """Blocks are alike, so the one that was repeated is told by its modules, and then by how near it is."""
+    strangers = sum(a.call.module != b.call.module for a, b in zip(again, forward, strict=True))
+    return strangers, max(position_of(asker) - position(forward[-1]), 0)
+
+
 def _extend_to_views(nodes: list[Node], twins: dict[Call, Call], eager: Stage) -> None:
-    """Calls that only make views lie between the others, in the same order in both passes."""
-    matched = {twins[node.call] for node in nodes if node.call in twins}
+    """Pair the calls that only made views and casts, as the last one does when recomputation stops within it.
+
+    They lie between the others, in the same order in both passes.
+    """
+    calls = list(dict.fromkeys(node.call for node in nodes))
+    matched = {twins[call] for call in calls if call in twins}
     span = [position(node) for node in eager.nodes if node.call in matched]
     margin = sum(node.call not in twins for node in nodes)
     nearby = eager.nodes[max(0, min(span) - margin) : max(span) + margin + 1]
-    unused = list(dict.fromkeys(n.call for n in nearby if n.call not in matched and n.call.phase == "forward"))
-    for call in dict.fromkeys(node.call for node in nodes if node.call not in twins):
-        if same := next((c for c in unused if (c.name, c.site) == (call.name, call.site)), None):
-            unused.remove(same)
-            twins[call] = same
+    theirs = list(dict.fromkeys(node.call for node in nearby if node.call.phase == "forward"))
+    first = next(index for index, call in enumerate(calls) if call in twins)
+    start = theirs.index(twins[calls[first]])
+    for ours, others in ((calls[first:], theirs[start:]), (calls[:first][::-1], theirs[:start][::-1])):
+        at = 0
+        for call in ours:
+            alike = (c for c in others[at:] if c not in matched and (c.name, c.site) == (call.name, call.site))
+            same = twins.get(call) or next(alike, None)
+            if same and same in others:
+                twins[call], at = same, others.index(same) + 1
 
 
 def _repeat_key(node: Node) -> Any:

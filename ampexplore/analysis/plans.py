@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..model.plan import SCALED_FORMATS, Layer, SavedPlan, flop_shares
-from .words import count, listing, percent
+from .words import count, figure, listing, percent
 
 _STEPS = 4000  # The whole saving is counted in this many.
 _PLAIN_BITS = 16
@@ -85,8 +86,29 @@ def notes(plan: SavedPlan, before: float, batches: int, is_weighed: bool) -> lis
         said.append(
             "The outputs gave no gradient to weigh the layers by, so their sensitivities are only a rough guide."
         )
-    if others:
-        said.append(
-            f"Not eligible: {listing([layer.module or 'the top module' for layer in others])}. table() says why."
-        )
+    for reason in dict.fromkeys(layer.reason for layer in others):
+        names = [layer.module or "the top module" for layer in others if layer.reason == reason]
+        said.append(f"Not eligible: {listing(names)}. The reason{' for each' * (len(names) > 1)} is that {reason}.")
     return said
+
+
+def error_per_flop(layer: Layer, name: str) -> float:
+    """What the search weighs a layer by. Errors add up as squares, so this is the square over the FLOPs saved."""
+    saved = layer.flops * (_PLAIN_BITS - SCALED_FORMATS[name]) / _PLAIN_BITS
+    return layer.sensitivity[name] ** 2 / saved if saved else math.inf
+
+
+def why_it_stays(plan: SavedPlan, layer: Layer) -> str:
+    """For an eligible layer that a search has left wide: what it would cost in its best format, beside the others."""
+    name = min(layer.sensitivity, key=partial(error_per_flop, layer))
+    share = percent(layer.flops / (sum(other.flops for other in plan.layers if not other.reason) or 1))
+    said = f"{layer.module or 'The top module'} stays wide. In {name} it would"
+    if not math.isfinite(layer.sensitivity[name]):
+        return f"{said} give inf or NaN."
+    said += f" cause an error of about {layer.sensitivity[name]:.2g} by itself, for {share} of the FLOPs"
+    cheap = [error_per_flop(other, plan.formats[other.module]) for other in plan.layers if other.module in plan.formats]
+    if not (cheap and (typical := statistics.median(cheap))):
+        return f"{said}."
+    ratio = error_per_flop(layer, name) / typical
+    said += f": {figure(float(f'{ratio:.2g}'))} times the squared error per FLOP saved of the median cheap layer"
+    return f"{said}." if ratio > 1 else f"{said}, but the search found no room for it within the tolerances."

@@ -15,6 +15,14 @@ def size(nbytes: float) -> str:
     return f"{nbytes:,.0f} {unit}" if unit == "B" else f"{nbytes:,.1f} {unit}"
 
 
+def flops(number: float) -> str:
+    for prefix in ("", "k", "M", "G", "T", "P"):
+        if number < 999.5 or prefix == "P":
+            break
+        number /= 1000
+    return f"{figure(number)} {prefix}FLOPs"
+
+
 def figure(value: float) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
 

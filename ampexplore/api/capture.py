@@ -212,6 +212,13 @@ class Capture:
         """The tensors saved for backward, in "eager" or "aot_backward", with their `dtype` and `bytes`."""
         return saved_table(self._captured.recording, self._warned(stage))
 
+    def cost(self) -> pd.DataFrame:
+        """One row per call site and phase, with its `dtype`, FLOPs and bytes, the most FLOPs first. Runs nothing."""
+        from ..view.cost import cost_table
+
+        self._captured.checked("eager")
+        return cost_table(self._captured.recording)
+
     def backend_ops(self) -> pd.DataFrame:
         """The ops and dtypes that a backend must support to run this capture's AOT graphs."""
         from ..view.backend_ops import backend_table
@@ -231,6 +238,7 @@ class Capture:
             raise TypeError(f"compiled= must be True, False or None, not {compiled!r}.")
         with resting_on_torch("diagnose()"):
             self._captured.diagnose(compiled)
+        self._captured.recording.latest_result = ""
         return self.findings
 
     def accuracy(self, inputs: Iterable[Any] | None = None) -> pd.DataFrame:
@@ -241,7 +249,9 @@ class Capture:
         from ..view.accuracy import site_table
 
         with resting_on_torch("accuracy()"):
-            return site_table(worst_accuracy(self._captured, inputs))
+            table = site_table(worst_accuracy(self._captured, inputs))
+        self._captured.recording.latest_result = "Accuracy"
+        return table
 
     def gradient_errors(self) -> pd.DataFrame:
         """One row per parameter, with its gradient's error against a float32 run and the share that float16 flushes."""
@@ -270,7 +280,9 @@ class Capture:
             margin: no value of forward may overflow if it is this many times as large.
         """
         with resting_on_torch("repair()"):
-            return repair(self._captured, tolerance, grad_tolerance, max_runs, inputs, margin)
+            found = repair(self._captured, tolerance, grad_tolerance, max_runs, inputs, margin)
+        self._captured.recording.latest_result = "Repair"
+        return found
 
     def what_if(
         self,

@@ -133,5 +133,6 @@ def _kept(run: Captured, planner: Planner, saved: SavedPlan) -> Plan:
     from ..trace.replay.plan import applied_by_line
 
     run.recording.plan, run.plan_again = saved, None
+    run.recording.latest_result = "Plan"
     applier = partial(applied_by_line, FormatPlan(planner.locator, dict(saved.formats)))
     return Plan(saved, run.recording.settings.mode == "train", applier)

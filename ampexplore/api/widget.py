@@ -25,6 +25,8 @@ from .comparison import compared
 from .diff import Diff, side
 from .outputs import verdict_output
 
+_VIEWS = ("graph", "flow", "decomposition", "source", "table", "cost", "result")
+
 
 class Explorer(anywidget.AnyWidget):
     """`stage`, `view` and `selected` (a node's id, or "") can be read, set, observed and linked.
@@ -37,7 +39,7 @@ class Explorer(anywidget.AnyWidget):
     _esm = assets.script() + "\nexport default { render };\n"
 
     stage = traitlets.Unicode("eager").tag(sync=True)
-    view = traitlets.Enum(["graph", "flow", "decomposition", "source", "table", "result"], "graph").tag(sync=True)
+    view = traitlets.Enum(_VIEWS, "graph").tag(sync=True)
     selected = traitlets.Unicode("").tag(sync=True)
     _head = traitlets.Dict().tag(sync=True)
     _packs = traitlets.Dict().tag(sync=True)  # The first picture. The viewer asks for the rest by message.
@@ -52,7 +54,7 @@ class Explorer(anywidget.AnyWidget):
         self._edition = 0
         self._stopping = False
         self._name = f"ampexplore-{uuid.uuid4().hex}"
-        self._verdicts: list[DisplayHandle] = []
+        self._verdicts: list[tuple[DisplayHandle, Captured]] = []
         super().__init__(_head=self._make_head(), _packs=_first_pack(self._run, stage), stage=stage, view=view)
         self.on_msg(self._receive)
         if shell := get_ipython():
@@ -68,8 +70,13 @@ class Explorer(anywidget.AnyWidget):
         super().close()
 
     def _ipython_display_(self) -> None:
-        """A widget is dead in a notebook that is opened again, so the verdict is an output of its own."""
-        self._verdicts.append(display(verdict_output(self._run, self._name), raw=True, display_id=True))
+        """A widget is dead in a notebook that is opened again, so the verdict is an output of its own.
+
+        It stays that of the cell's capture, whatever settings are tried afterwards.
+        """
+        handle = display(verdict_output(self._run, self._name), raw=True, display_id=True)
+        self._verdicts += [(handle, self._run)] if handle else []
+        self._shown = self._measurements()
         data, metadata = self._repr_mimebundle_() or ({}, {})
         display({**data, "text/plain": "The explorer needs a running kernel."}, metadata=metadata, raw=True)
 
@@ -94,7 +101,7 @@ class Explorer(anywidget.AnyWidget):
 
     def _make_head(self) -> dict[str, Any]:
         run = self._run
-        settings, self._shown = run.recording.settings, _measurements(run)
+        settings, self._shown = run.recording.settings, self._measurements()
         can_rerun = run.program is not None and not self._alone
         works = ["diagnose", "accuracy", "repair"] if can_rerun and not settings.fake else []
         head = payload.head(run.recording, shown(run.recording), run.stages)
@@ -174,13 +181,17 @@ class Explorer(anywidget.AnyWidget):
 
     def _catch_up(self, _: Any = None) -> None:
         """A cell may have called `diagnose`, `accuracy`, `repair` or `plan`."""
-        if any(then is not now for then, now in zip(self._shown, _measurements(self._run), strict=True)):
+        if any(then is not now for then, now in zip(self._shown, self._measurements(), strict=True)):
             self._renew()
 
     def _renew(self) -> None:
         self._head = self._make_head()
-        for handle in self._verdicts:
-            handle.update(verdict_output(self._run, self._name), raw=True)
+        for handle, run in self._verdicts:
+            handle.update(verdict_output(run, self._name), raw=True)
+
+    def _measurements(self) -> list[object]:
+        recordings = [self._run.recording, *(run.recording for _, run in self._verdicts)]
+        return [found for one in recordings for found in (one.diagnosis, one.accuracy, one.repair, one.plan)]
 
     def _show(self, run: Captured) -> None:
         packs = _first_pack(run, "eager")
@@ -237,10 +248,6 @@ def _first_pack(run: Captured, stage: str) -> dict[str, str]:
     return {f"stage/{stage}": payload.pack(run.recording, f"stage/{stage}")}
 
 
-def _measurements(run: Captured) -> tuple[object, ...]:
-    return run.recording.diagnosis, run.recording.accuracy, run.recording.repair, run.recording.plan
-
-
 def _choices(settings: Settings) -> list[Any]:
     """Each setting with its value, and the names and titles of those that it could have."""
     possible = RULES if settings.device == "cpu" else (settings.rules,)
@@ -254,4 +261,7 @@ def _choices(settings: Settings) -> list[Any]:
 
 
 def _described(error: BaseException) -> str:
-    return "Stopped." if isinstance(error, KeyboardInterrupt) else f"{type(error).__name__}: {error}"
+    if isinstance(error, KeyboardInterrupt):
+        return "Stopped."
+    # Our refusals are whole sentences. Other errors may make no sense without their class.
+    return str(error) if isinstance(error, (RuntimeError, ValueError)) else f"{type(error).__name__}: {error}"

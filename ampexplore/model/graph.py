@@ -76,12 +76,14 @@ class Scope:
     """One run of something that holds calls: a module, a custom Function or op, or a subgraph.
 
     `name` is the class or op; `module` is the path of the innermost module, as in `named_modules()`.
+    `is_torchs`: it is a module whose `forward` is torch's own code.
     """
 
     kind: Literal["module", "function", "subgraph"]
     name: str
     parent: Scope | None = None
     module: str = ""
+    is_torchs: bool = False
 
     def lineage(self) -> list[Scope]:
         """The scopes from the outermost down to this one."""
@@ -144,6 +146,7 @@ class Node:
     - `error`: what it raised.
     - `may_differ`: under imitated rules, how the real device's kernel may differ.
     - `math_mode`: torch's settings let CUDA run this matrix kernel with fewer bits than its dtype suggests.
+    - `flops`: of a matrix product, a convolution or attention, if its stage `has_flops`. None where they are unknown.
     """
 
     op: str
@@ -167,6 +170,7 @@ class Node:
     error: str | None = None
     may_differ: str | None = None
     math_mode: MathMode | None = None
+    flops: int | None = 0
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -214,7 +218,10 @@ class GraphBreak:
 
 @dataclass(slots=True, frozen=True)
 class SavedTensor:
-    """Memory that eager autograd kept for backward, and the id of the first node that saved it."""
+    """Memory that eager autograd kept for backward, and the id of the first node that saved it.
+
+    `float32_nbytes`: what it would take if the same ops ran in float32, where no cast makes a copy.
+    """
 
     node_id: str
     dtype: str
@@ -222,6 +229,7 @@ class SavedTensor:
     nbytes: int
     name: str = ""
     role: Role = ""
+    float32_nbytes: int | None = None
 
 
 @dataclass(slots=True)
@@ -235,6 +243,7 @@ class Stage:
     failure: Failure | None = None
     breaks: list[GraphBreak] = field(default_factory=list)
     kept: list[SavedTensor] = field(default_factory=list)
+    has_flops: bool = False
 
     def calls(self) -> Iterator[tuple[Call, list[Node]]]:
         """Each run of consecutive nodes that share a call."""

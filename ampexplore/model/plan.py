@@ -39,6 +39,7 @@ class SavedPlan:
     """`formats` is by module. `trials` has, for each plan that was run, its share of cheap FLOPs and its error.
 
     `offered` are the formats that could be chosen. A plan from `what_if` has no `tolerance`.
+    `grad_trials` has the error of the gradients for each of the `trials`, if they have one.
     """
 
     offered: list[str]
@@ -52,6 +53,8 @@ class SavedPlan:
     runs: int = 0
     trials: list[tuple[float, float]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    grad_tolerance: float | None = None
+    grad_trials: list[float | None] = field(default_factory=list)
 
 
 def flop_shares(layers: list[Layer], formats: dict[str, str]) -> dict[str, float]:

@@ -90,6 +90,7 @@ class Recording:
     - `graph_replays`: how often the code replayed a CUDA graph.
     - `sketches`: only in a file that was saved with them.
     - `has_replay`: the recorded block was kept so that it can run again. `trend`: of the watched steps before it.
+    - `latest_result`: "Accuracy", "Repair" or "Plan", if that was asked for last. A report opens on it.
     - `by_id` is an index of the stages' nodes.
     """
 
@@ -117,6 +118,7 @@ class Recording:
     has_replay: bool = False
     trend: Trend | None = None
     plan: SavedPlan | None = None
+    latest_result: str = ""
     coarsest: str | None = field(default=None, init=False)  # A cache of `analysis.coarseness`.
     by_id: dict[str, Node] = field(default_factory=dict)
 

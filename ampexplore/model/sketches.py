@@ -24,6 +24,8 @@ class Sketch:
     - `backward`: for the result of a custom Function, the Function's own backward.
     - `norm`: of a tensor from outside. `trains`: such a tensor needs a gradient.
     - `digest`: of an output's bytes, or of the gradient of a tensor from outside.
+    - `arguments`: the numbers, flags and words that its call was given, by name or position.
+    - `has_line`: False if its call came from torch's modules alone, so that its site's line is that of the capture.
     - `rows`, `gradient`: NumPy arrays with a few random projections of each row, which are inf for a row that has
       NaN or has overflowed. A file has one row for the whole tensor, as `packed` and `packed_gradient`.
     - `masks`, `minus_infs`: how many elements count as zero in `rows`, and how many of those are -inf.
@@ -44,6 +46,8 @@ class Sketch:
     digest: str = ""
     packed: str = ""
     packed_gradient: str = ""
+    arguments: dict[str, str] = field(default_factory=dict)
+    has_line: bool = True
     rows: Any = field(init=False, default=None)
     gradient: Any = field(init=False, default=None)
     masks: int = field(init=False, default=0)

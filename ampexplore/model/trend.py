@@ -21,7 +21,11 @@ class Sample(NamedTuple):
 
 @dataclass(slots=True)
 class Trend:
-    """The `losses` of the latest steps, by their numbers, and the `headroom` of some steps before."""
+    """The `losses` of the latest steps, by their numbers, and the `headroom` of some steps before.
+
+    `step` is the one that went wrong.
+    """
 
     losses: list[tuple[int, float]] = field(default_factory=list)
     headroom: list[Sample] = field(default_factory=list)
+    step: int | None = None

@@ -75,8 +75,7 @@ def as_html(found: Compared) -> str:
     first, *others = map(with_code, found.notes)
     remarks = "".join(f"<p>{note}</p>" for note in others)
     edge = RED if found.verdict == "differs" else "#888888"
-    marked = {place for pair in found.pairs if pair.parts for place in (pair.a, pair.b)}
-    unmarked = [] if marked.issuperset(found.places) else [(place, "") for place in found.places]
+    unmarked = [] if any(pair.parts for pair in found.pairs) else [(place, "") for place in found.places]
     return (
         f'<div class="{NO_MATH}"><p style="border-left:4px solid {edge};padding-left:10px"><b>{first}</b></p>'
         f"{sources(found, unmarked) if unmarked else ''}{plot(found)}{remarks}</div>"

@@ -10,6 +10,7 @@ import itertools
 import math
 import uuid
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from html import escape
 
 from ..analysis.compare.sentences import described, number
@@ -27,13 +28,21 @@ _STROKE = 'fill="none" vector-effect="non-scaling-stroke" stroke-linecap="round"
 def plot(found: Compared) -> str:
     if not (pairs := _columns(found.pairs)):
         return ""
-    scale = _Scale(pairs)
+    drawn = [_as_drawn(found, pair) for pair in pairs]
+    scale = _Scale(drawn)
     group, marked = uuid.uuid4().hex, next((pair for pair in pairs if pair.parts), None)
     clicks = (_column(found, pair, index, len(pairs), group, pair is marked) for index, pair in enumerate(pairs))
     return (
         f'{_legend(found, marked is not None)}<div class="gaps" style="position:relative;margin:6px 0 6px 44px">'
-        f"{_drawing(pairs, scale)}{scale.labels()}{_stretches(pairs)}{''.join(clicks)}</div>"
+        f"{_drawing(drawn, scale)}{scale.labels()}{_stretches(pairs)}{''.join(clicks)}</div>"
     )
+
+
+def _as_drawn(found: Compared, pair: ValuePair) -> ValuePair:
+    """Where the verdict rests on the runs in float32, their gap is the main curve, over float32's own band."""
+    if found.reference_explains is None:
+        return pair
+    return replace(pair, gap=pair.float32_gap, float32_gap=pair.gap, explained=found.reference_explains)
 
 
 def _columns(pairs: list[ValuePair]) -> list[ValuePair]:
@@ -111,9 +120,12 @@ def _stretches(pairs: list[ValuePair]) -> str:
 
 
 def _legend(found: Compared, has_mark: bool) -> str:
-    keys = [(_GAP, 3, "the gap as the code ran"), (_BAND, 10, "what rounding explains")]
+    main, other, band = "the gap as the code ran", f"the gap in {found.reference}", "what rounding explains"
+    if found.reference_explains is not None:
+        main, other, band = other, main, f"what rounding in {found.reference} explains"
+    keys = [(_GAP, 3, main), (_BAND, 10, band)]
     if any(pair.float32_gap is not None for pair in found.pairs):
-        keys.append((_WIDE, 3, f"the gap in {found.reference}"))
+        keys.append((_WIDE, 3, other))
     keys += [(RED, 3, "where the runs part")] * has_mark
     swatch = "display:inline-block;vertical-align:middle;width:16px;"
     items = (f'<span><span style="{swatch}height:{h}px;background:{c}"></span> {text}</span>' for c, h, text in keys)
@@ -128,12 +140,15 @@ def _column(found: Compared, pair: ValuePair, index: int, count: int, group: str
     figures.append(f"rounding explains up to {number(pair.explained)}")
     if pair.float32_gap is not None:
         figures.append(f"in {found.reference} it is {number(pair.float32_gap)}")
+    places = list(zip((pair.a, pair.b), pair.dtypes, strict=True))
+    if pair.parts and not {pair.a, pair.b}.issuperset(found.places):
+        places = [(place, "") for place in found.places]  # They part at calls whose values have no counterpart.
     return (
         f'<details name="{group}" style="margin:0"{" open" * is_open}>'
         f'<summary title="{title}" aria-label="{title}" style="{box}display:block;cursor:pointer"></summary>'
         f'<div style="{box}pointer-events:none;background:{_GAP}26"></div>'
         f'<div style="margin-top:8px"><b>{title}</b>: {"; ".join(figures)}.</div>'
-        f"{sources(found, zip((pair.a, pair.b), pair.dtypes, strict=True))}</details>"
+        f"{sources(found, places)}</details>"
     )
 
 
@@ -154,7 +169,9 @@ def sources(found: Compared, places: Iterable[tuple[Place, str]]) -> str:
 
 
 def _lines(found: Compared, place: Place) -> str:
-    if not (place.line and (source := found.source(place))):
+    if not place.line:
+        return '<div style="padding:2px 8px;opacity:.7">No line of yours makes this call: torch does.</div>'
+    if not (source := found.source(place)):
         return ""
     around = range(place.line - _CONTEXT, place.line + _CONTEXT + 1)
     near = {line: source.lines[line] for line in around if line in source.lines}

@@ -94,7 +94,8 @@ def _draw(cluster: graphviz.Digraph, recording: Recording, prefix: str, rows: li
 
 def _label(recording: Recording, row: Row) -> str:
     detail = f' <font color="{_GREY}">{_text(row.detail)}</font>' if row.detail else ""
-    lines = [f"<b>{_text(row.label)}</b>{detail}  {_text(row.dtype or '')}"]
+    ran = ", ".join(row.dtypes) + (f" → {row.result}" if row.result else "")
+    lines = [f"<b>{_text(row.label)}</b>{detail}  {_text(ran)}"]
     if row.failed and row.main:
         lines.append(f'<font color="{assets.RED}">{_text(wording.failing_operands(recording, row.main))}</font>')
     elif change := row.change:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from ..analysis.words import count
 from ..model.graph import GRADIENT_SUM, Scope
+from .parameters import owners
 from .rows import Change, Row
 
 _LONGEST_PERIOD = 8
@@ -64,12 +66,39 @@ def _finish(group: Row) -> list[Row]:
     if group.kind == "function" and len(children) == 1 and children[0].opaque:
         children[0].label = group.label
         return children
-    group.children = _fold_repeats(children)
+    group.children = (group.kind == "routine" and _by_parameter(children)) or _fold_repeats(children)
     group.opaque = group.kind == "function" and children[-1].opaque
     group.quiet = not loud
     if group.kind == "routine":
         group.main = max((leaf for leaf in group.leaves() if leaf.main), key=_prominence).main
     return [_summed(group, children)]
+
+
+def _by_parameter(calls: list[Row]) -> list[Row] | None:
+    """A loop over parameters as one open update of each kind, followed by one row for all that are like it."""
+    for call in calls:
+        if not call.detail and call.parameters:
+            call.detail = call.parameters[0] if len(call.parameters) == 1 else count(len(call.parameters), "parameter")
+    names = owners([call.nodes for call in calls], [call.parameters for call in calls])
+    if names is None:
+        return None
+    updates: dict[str, Row] = {}
+    for call, name in zip(calls, names, strict=True):
+        if name:
+            updates.setdefault(name, Row("parameter", name, module=call.module)).children.append(call)
+    alike: dict[int, list[Row]] = {}
+    for update in updates.values():
+        alike.setdefault(_summed(update, update.children).signature, []).append(update)
+    start = names.index(next(iter(updates)))
+    rows = calls[:start]
+    for first, *rest in alike.values():
+        first.open = True
+        rows.append(first)
+        if rest:
+            first.detail = f"×{len(rest) + 1:,}"
+            others = Row("repeat", count(len(rest), "more parameter"), f"as {first.label}", children=rest)
+            rows.append(_summed(others, rest))
+    return rows + [call for call, name in zip(calls[start:], names[start:], strict=True) if not name]
 
 
 def _prominence(row: Row) -> tuple[bool, ...]:
@@ -79,13 +108,13 @@ def _prominence(row: Row) -> tuple[bool, ...]:
 
 def _summed(group: Row, children: list[Row]) -> Row:
     loud = [child for child in children if not child.quiet] or children
-    group.dtype, group.failed = loud[-1].dtype, any(child.failed for child in children)
-    group.end = children[-1].end
-    group.edges = sorted(edge for child in children for edge in child.edges if edge.reader > group.end)
-    group.follow_edges()
+    group.failed = any(child.failed for child in children)
     group.signature = hash((group.kind, group.detail, *(child.signature for child in loud)))
     for child in children:
         group.tally.update(child.tally)
+        group.flops.update(child.flops)
+        group.elements.update(child.elements)
+    group.dtype = next(iter(group.dtypes_by_work()), loud[-1].dtype)
     reasons = [(reason, number) for reason, number in group.tally.most_common() if reason]
     if group.opaque:
         group.change = Change(None, None, "opaque", "its kernel cannot be seen")

@@ -13,14 +13,15 @@ from functools import lru_cache
 from typing import Any
 
 from ..analysis import checks, words
-from ..analysis.casts import label
+from ..analysis.casts import LIST_TITLES, is_forced, label, listed_clause
+from ..analysis.compute import ran_in
 from ..analysis.gradients import Gradients
 from ..model import dtypes
 from ..model.accuracy import SiteError
 from ..model.finding import Finding
 from ..model.graph import WEIGHT_ROLES, Node, Site, Stage, Value
 from ..model.recording import ID_PREFIXES, STAGE_TITLES, Recording
-from . import decomposition, levels, magnitudes, plan, repair, table, torchao_code, trend, wording
+from . import cost, decomposition, levels, magnitudes, plan, repair, table, torchao_code, trend, wording
 from .findings import fix_parts
 from .outline import Pass, outline
 from .rows import Row
@@ -36,6 +37,7 @@ def head(recording: Recording, findings: list[Finding], offered: tuple[str, ...]
         "settings": wording.settings_line(recording),
         "torch": recording.torch_version,
         "notes": recording.notes,
+        "step": recording.trend.step if recording.trend else None,
         "madeUpLoss": recording.made_up_loss,
         "unchecked": checks.unchecked(recording),
         "stages": [
@@ -69,6 +71,8 @@ def _packed(part: Any) -> str:
 def _part(recording: Recording, passes_of: Callable[[str], list[Pass]], kind: str, *names: str) -> Any:
     if kind == "trees":
         return decomposition.payload(recording)
+    if kind == "cost":
+        return cost.payload(recording)
     stage = recording.stages[names[0]]
     if kind == "table":
         return table.plain_columns(stage)
@@ -174,6 +178,7 @@ class _StageWriter:
 
     def data(self, passes: list[Pass]) -> dict[str, Any]:
         recording, stage = self._recording, self._stage
+        nodes = [self._node(node) for node in stage.nodes]
         data = {
             "name": stage.name,
             "notes": stage.notes,
@@ -184,9 +189,9 @@ class _StageWriter:
             "savedLine": wording.saved_line(stage),
             "saved": [self._saved(node) for node in stage.saved()],
             "passes": [self._pass(one) for one in passes],
-            "nodes": [self._node(node) for node in stage.nodes],
+            "nodes": nodes,
         }
-        names = {value.dtype for value in self._values}
+        names = {value.dtype for value in self._values} | {node["dtype"] for node in nodes if "dtype" in node}
         return data | {
             "values": [self._value_data(value) for value in self._values],
             "sites": [[self._files.setdefault(file, len(self._files)), line] for file, line in self._sites],
@@ -234,6 +239,8 @@ class _StageWriter:
             detail=row.detail,
             module=row.module,
             dtype=row.dtype,
+            also=row.dtypes[1:],
+            result=row.result,
             nodes=[self._index[node.id] for node in row.nodes],
             main=row.main and self._index[row.main.id],
             children=[self._row(child) for child in row.children],
@@ -243,7 +250,8 @@ class _StageWriter:
             spans={dtype: list(map(_rounded, span)) for dtype, span in spans.items()},
             nonfinite=is_nonfinite,
             spoils=is_nonfinite and any(map(magnitudes.makes_nonfinite, nodes)),
-            casts=row.casts,
+            castBefore=row.cast_before,
+            castAfter=row.cast_after,
             quiet=row.quiet,
             opaque=row.opaque,
             failed=row.failed,
@@ -266,7 +274,10 @@ class _StageWriter:
             call=call.name,
             phase=call.phase,
             module=call.module,
+            layer=call.scope and call.scope.name,
             group=call.group,
+            dtype=ran_in(node),
+            **self._rule(node),
             site=self._site(site),
             userSite=self._site(user_site),
             ins=[self._value(value) for value in node.inputs],
@@ -288,6 +299,26 @@ class _StageWriter:
             kept=self._kept[node.id] or None,
         )
 
+    def _rule(self, node: Node) -> dict[str, str]:
+        """The list of autocast's that decides an op's dtype, even where nothing had to be cast."""
+        if not is_forced(node):
+            return {}
+        clause = listed_clause(node, self._recording.settings.rules)
+        sentence = f"{clause}, so it runs in {ran_in(node)} whether its input is float32 or half precision."
+        return {"list": LIST_TITLES[node.policy or ""], "rule": sentence}
+
+    def _saver(self, value: Value) -> dict[str, str] | None:
+        """For an input of a backward graph, the forward op that made it."""
+        by_id = self._recording.by_id
+        placeholder = by_id.get(value.producer or "")
+        if not (placeholder and placeholder.kind == "placeholder" and placeholder.forward_id):
+            return None
+        made = self._recording.origin(by_id[placeholder.forward_id].outputs[0], through=("view",))
+        maker = by_id[made.producer or placeholder.forward_id]
+        if maker.kind == "placeholder":
+            return None
+        return {"id": maker.id, "call": maker.call.name, "module": maker.call.module}
+
     def _computed_gradient(self, node: Node) -> str | None:
         is_derivative = node.kind == "op" and node.call.phase == "backward" and node.outputs
         owner = self._gradients.owner(node, node.outputs[0]) if is_derivative else None
@@ -303,6 +334,7 @@ class _StageWriter:
             shape="×".join(map(str, value.shape)) or "scalar",
             name=origin.name or ("" if origin.producer else origin.role),
             producer=self._index.get(value.producer or ""),
+            savedBy=self._saver(self._recording.origin(value, through=("view",))),
             low=_rounded(value.low),
             high=_rounded(value.high),
             typical=_rounded(value.typical),

@@ -12,9 +12,10 @@ from typing import Any
 from ..analysis import casts, checks
 from ..model.accuracy import CallSite
 from ..model.evidence import Evidence
-from ..model.finding import Finding
+from ..model.finding import Diagnosis, Finding, SourcePatch
 from ..model.graph import WEIGHT_ROLES, Site
 from ..model.recording import Recording
+from ..model.trend import Sample
 
 _HIDDEN = "…"
 _SHORTEST_CODE = 6
@@ -36,7 +37,7 @@ def redacted(recording: Recording) -> tuple[Recording, list[Finding]]:
     """The copy and its findings. Every view is made from these, so none can show what they lack."""
     nameless = _copied(recording, str)
     _hide_variables(nameless)
-    diagnosis = nameless.diagnosis and dataclasses.replace(nameless.diagnosis, patches={})
+    diagnosis = nameless.diagnosis and _without_diffs(nameless.diagnosis)
     bare = dataclasses.replace(nameless, sources={}, evidence=copy.copy(nameless.evidence), diagnosis=diagnosis)
     # A fix that was worked out with no source at hand can hold none of it.
     fixes = {(finding.check, finding.nodes): finding for finding in checks.findings(bare)}
@@ -55,6 +56,15 @@ def redacted(recording: Recording) -> tuple[Recording, list[Finding]]:
     if not _PLAIN_TITLE.fullmatch(recording.title):
         shared.title = "an expression"
     return shared, findings
+
+
+def _without_diffs(diagnosis: Diagnosis) -> Diagnosis:
+    """A patch is source, but what it does and what its run showed can be told."""
+    patches = {
+        key: SourcePatch("", f"{patch.advice} The patch is left out of this report.", patch.trial)
+        for key, patch in diagnosis.patches.items()
+    }
+    return dataclasses.replace(diagnosis, patches=patches)
 
 
 def _hide_variables(recording: Recording) -> None:
@@ -100,7 +110,7 @@ def _copied(original: Any, reword: Callable[[str], str], keeps_places: bool = Tr
             return reword(thing)
         if isinstance(thing, Site) and not keeps_places:
             return None
-        if isinstance(thing, CallSite) and not keeps_places:
+        if isinstance(thing, (CallSite, Sample)) and not keeps_places:
             thing = thing._replace(file=None, line=None)
         if isinstance(thing, dict):
             return {key: visit(item) for key, item in thing.items()}

@@ -37,7 +37,7 @@ _PAGE = """<!doctype html>
 def page(recording: Recording, names: tuple[str, ...], source: bool) -> str:
     recording, findings = (recording, list(shown(recording))) if source else redacted(recording)
     keys = [f"{kind}/{name}" for name in names for kind in ("stage", "table", "levels")]
-    packs = payload.packs(recording, [*keys, "trees"])
+    packs = payload.packs(recording, [*keys, "trees", "cost/eager"])
     head = payload.head(recording, findings, names)
     # A reload goes back to what was on show, unless another report has taken the file's place.
     name = hashlib.sha256(json.dumps([head, packs]).encode()).hexdigest()
@@ -45,7 +45,8 @@ def page(recording: Recording, names: tuple[str, ...], source: bool) -> str:
         "_head": head | {"fill": True, "edition": 0, "name": f"ampexplore-{name}"},
         "_packs": packs,
         "stage": names[0],
-        "view": "graph",
+        "view": "result" if recording.latest_result in head["results"] else "graph",
+        "_result": recording.latest_result,
         "selected": "",
     }
     script = assets.report_script()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from ..analysis.compute import ran_in
 from ..model.graph import Node, Stage
 from ..model.recording import Recording
 from . import wording
@@ -52,6 +53,7 @@ COLUMNS: dict[str, Callable[[Node], Any]] = {
     "error": lambda node: node.error,
     "may_differ": lambda node: node.may_differ,
     "math_mode": lambda node: node.math_mode,
+    "compute_dtype": ran_in,
 }
 # Text columns hold None for "nothing" on every version of pandas; floats keep comparisons plain booleans.
 _NUMERIC = {"graph": "int64", "line": "Int64", "bytes": "Int64", "max_abs": "float64", "nonfinite": "float64"}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..analysis.words import figure
+from ..analysis.words import count, figure
 from ..model.trend import Trend
 from .assets import RED
 from .headroom import plot
@@ -13,9 +13,16 @@ _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 720, 190, 70, 700, 30, 165
 
 
 def html(trend: Trend) -> str:
-    last = trend.losses[-1][0] if trend.losses else None
-    headroom = plot(trend.headroom, last).svg if trend.headroom else "<p>No headroom had been sampled yet.</p>"
-    return f"<p>{_losses(trend.losses)}</p>{headroom}" if trend.losses else headroom
+    headroom = "<p>No headroom had been sampled before this step.</p>"
+    if trend.headroom:
+        headroom = f"<p>{_age(trend)}</p>{plot(trend.headroom, trend.step).inline}"
+    return f"{headroom}<p>{_losses(trend.losses)}</p>" if trend.losses else headroom
+
+
+def _age(trend: Trend) -> str:
+    last = trend.headroom[-1].step
+    before = "" if trend.step is None else f", {count(trend.step - last, 'step')} before the fault"
+    return f"The headroom was last sampled at step {last:,}{before}. Each dot is a sample."
 
 
 def _losses(losses: list[tuple[int, float]]) -> str:

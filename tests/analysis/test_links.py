@@ -191,3 +191,18 @@ def test_code_from_exec_has_its_lines():
     exec("def fn(x):\n    y = x.sin()\n    return y.cos()", names)
     table = ax.capture(names["fn"], torch.ones(2), mode="no_grad").table("aot_inference")
     assert [(row.file, row.line) for row in rows(table, kind="op")] == [("<string>", 2), ("<string>", 3)]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("last", [nn.Identity, nn.GELU])
+def test_a_recomputed_layer_stays_in_its_own_block(reentrant, last):
+    blocks = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8), last()) for _ in range(3))
+
+    def forward(x):
+        for block in blocks:
+            x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=reentrant)
+        return x
+
+    table = ax.capture(forward, torch.randn(4, 8, requires_grad=True), dtype="float16", rules="cuda").table()
+    layers = table.query("phase == 'recompute' and call == 'linear'").module.drop_duplicates()
+    assert list(layers) == [f"{block}.{layer}" for block in (2, 1, 0) for layer in (0, 2)]

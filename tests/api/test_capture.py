@@ -47,6 +47,7 @@ COLUMNS = [
     "error",
     "may_differ",
     "math_mode",
+    "compute_dtype",
 ]
 
 

@@ -1,7 +1,10 @@
 """The explorer's controls in one JupyterLab, whose page and kernel the tests share."""
 
+import re
+
+import nbformat
 import pytest
-from lab import evaluate, running_notebook, start_cell, until
+from lab import command, evaluate, running_notebook, start_cell, until
 from pages import copied, pick_stage, press, viewer_of
 from playwright.sync_api import expect
 
@@ -47,6 +50,12 @@ def folder(tmp_path_factory):
 def page(browser, folder):
     with running_notebook(browser, folder, SETUP, "") as page:
         yield page
+
+
+@pytest.fixture(autouse=True)
+def a_failed_test_leaves_the_kernel_free(folder):
+    yield
+    (folder / "slow").unlink(missing_ok=True)
 
 
 def shown(page, source):
@@ -171,6 +180,111 @@ def test_the_decomposition_says_what_went_wrong(page):
     evaluate(page, "setattr(run, 'decompose', lambda id: 1 / 0)")
     viewer.locator("[data-view=decomposition]").click(delay=120)
     expect(viewer.locator(".trees")).to_contain_text("matmul was not decomposed. ZeroDivisionError")
+
+
+def test_a_replayed_cell_has_the_buttons(page):
+    step = "with torch.autocast('cpu', torch.float16):\n    y = Scores()(x)\ny.sum().backward()"
+    viewer = shown(page, f"%%ampgraph --replay\n{step}")
+    expect(viewer.locator("fieldset button")).to_have_text(["Diagnose", "Accuracy", "Repair"])
+    press(viewer, "Diagnose")
+    expect(viewer.get_by_role("status")).to_contain_text("The diagnosis has ended")
+
+
+def test_after_a_repair_is_pasted_the_capture_is_stale(page):
+    viewer = shown(page, "net = Scores()\n%ampgraph --dtype fp16 --mode no_grad net(x)")
+    press(viewer, "Repair")
+    code = copied(viewer.locator(".scroller.result .snippet").last)
+    page.evaluate(f"(code) => {KERNEL}.requestExecute({{ code }}).done", code)
+    for work in ("Diagnose", "Repair"):
+        press(viewer, work)
+        expect(viewer.get_by_role("status")).to_contain_text(re.compile(r"^The model has changed.*Capture again\."))
+        press(viewer, "Dismiss")
+
+
+def test_a_saved_notebook_has_the_cells_own_verdict(page, folder):
+    viewer = overflowing(page)
+    viewer.get_by_label("Dtype", exact=True).select_option("bfloat16")
+    expect(viewer.locator(".verdict")).to_contain_text("No errors or warnings")
+    press(viewer, "Diagnose")
+    expect(viewer.get_by_role("status")).to_contain_text("The diagnosis has ended")
+    command(page, "docmanager:save")
+    verdict = nbformat.read(folder / "test.ipynb", 4).cells[-1].outputs[0].data["text/html"]
+    assert "float16 ends at 65,504" in verdict and "No errors" not in verdict
+
+
+PLANNED = """
+class Slow(torch.nn.Sequential):
+    def forward(self, x):
+        if os.path.exists("slow"):
+            wait_while("slow")
+        return super().forward(x)
+
+model = Slow(*(torch.nn.Linear(64, 64, bias=False) for _ in range(4)))
+run = ax.capture(model, torch.randn(32, 64), autocast=False, mode="no_grad")
+run.plan(["fp8"], tolerance=0.045)
+explorer = run.explore()
+explorer
+"""
+
+
+def test_the_slider_shows_the_tolerance_in_force(page, folder):
+    viewer = shown(page, PLANNED)
+    viewer.get_by_role("tab", name="Plan").click()
+    slider, figure, status = viewer.get_by_label("Tolerance"), viewer.locator("output"), viewer.locator(".status")
+    result = viewer.locator(".scroller.result")
+    expect(result).to_contain_text("1 of 4 eligible layers")
+
+    (folder / "slow").touch()
+    slider.fill("1")
+    expect(status).to_contain_text("Waiting: ")
+    press(viewer, "Stop")
+    expect(status).to_contain_text("Stopped.")
+    expect(figure).to_have_text("0.045")
+    expect(slider).to_have_value("0")
+
+    slider.fill("0.5")
+    expect(status).to_contain_text("Waiting: ")
+    slider.fill("1")
+    (folder / "slow").unlink()
+    expect(result).to_contain_text("within 0.45")
+    expect(result).to_contain_text("4 of 4 eligible layers")
+    expect(figure).to_have_text("0.45")
+
+    slider.focus()
+    for tolerance in ("0.4", "0.36"):  # Each press is a twentieth of a factor of ten, and the slider keeps the keys.
+        page.keyboard.press("ArrowLeft")
+        expect(result).to_contain_text(f"within {tolerance} ")
+        expect(figure).to_have_text(tolerance)
+        expect(slider).to_be_focused()
+
+
+CUSTOM_OP = """
+@torch.library.custom_op("mine::scaled", mutates_args=())
+def my_custom_op(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    return left * right
+
+a, w, layer = torch.ones(2, 4), torch.ones(4), torch.nn.Linear(4, 4)
+%ampgraph --mode no_grad my_custom_op(a, w)
+"""
+
+
+def test_a_magics_call_is_shown_in_the_users_words(page):
+    viewer = shown(page, CUSTOM_OP)
+    expect(viewer.locator(".about .name")).to_have_text("my_custom_op(a, w)")
+    expect(viewer.locator(".box.input b")).to_have_text(["a", "w"])
+    viewer.locator(".box", has_text="returns").click()
+    expect(viewer.locator("aside .source .here")).to_have_text("1my_custom_op(a, w)")
+    viewer = shown(page, "%ampgraph layer(a)")
+    viewer.locator(".box", has_text="linear").click()
+    expect(viewer.locator("aside .source .here")).to_have_text("1layer(a)")
+
+
+def test_the_cost_view_comes_from_the_kernel(page):
+    viewer = overflowing(page)
+    evaluate(page, "setattr(explorer, 'view', 'cost')")
+    expect(viewer.locator(".cost dd").first).to_have_text(
+        f"All {2 * 2 * 4**3} FLOPs of matrix products run in float16."
+    )
 
 
 def test_the_controls_end_with_the_kernel(page):

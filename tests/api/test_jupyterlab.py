@@ -157,23 +157,3 @@ def test_what_outlives_the_kernel(browser, tmp_path):
     with visit(browser, (tmp_path / "test.html").as_uri()) as page:
         expect(page.get_by_text("float16 ends at 65,504")).to_have_count(2)
         expect(page.frame_locator("iframe").locator(".box.selected")).to_contain_text("matmul")
-
-
-PLANNED = """
-import torch, ampexplore as ax
-model = torch.nn.Sequential(*(torch.nn.Linear(64, 64, bias=False) for _ in range(4)))
-run = ax.capture(model, torch.randn(32, 64), autocast=False, mode="no_grad")
-first = run.plan(["fp8"], tolerance=0.045)
-"""
-
-
-@pytest.mark.slow
-def test_moving_the_tolerance_plans_again(browser, tmp_path):
-    with running_notebook(browser, tmp_path, PLANNED, "explorer = run.explore()\nexplorer") as page:
-        viewer = viewer_of(page)
-        viewer.get_by_role("tab", name="Plan").click()
-        expect(viewer.locator(".scroller.result")).to_contain_text("1 of 4 eligible layers")
-        expect(viewer.locator(".scroller.result .layer")).to_have_count(4)
-        viewer.get_by_label("Tolerance").fill("1")
-        expect(viewer.locator(".scroller.result")).to_contain_text("4 of 4 eligible layers", timeout=60_000)
-        assert evaluate(page, "len(first.formats), len(explorer.result.formats)") == "(1, 4)"

@@ -13,7 +13,7 @@ def picture(run, stage="eager", which=0):
     def lines(rows, depth):
         for row in (row for row in rows if not row.quiet):
             change = row.change and f"[{row.change.reason}: {row.change.text}]"
-            yield "  " * depth + " ".join(filter(None, (row.label, row.detail, row.dtype, change)))
+            yield "  " * depth + " ".join(filter(None, (row.label, row.detail, ", ".join(row.dtypes), change)))
             yield from lines(row.children, depth + 1) if row.open else ()
 
     return "\n".join(lines(outline(run._captured.recording, run._captured.stage(stage))[which].rows, 0))
@@ -24,9 +24,9 @@ def test_a_transformer_under_cudas_rules():
         picture(ax.capture(*demo_model.build(), rules="cuda")),
         """\
 embedding embed float32
-blocks.0 Block float32 [inside: 3 autocast, 3 promotion]
+blocks.0 Block float16, float32 [inside: 3 autocast, 3 promotion]
   layer_norm ln1 float32
-  attn Attention float16 [inside: 2 autocast, 1 promotion]
+  attn Attention float16, float32 [inside: 2 autocast, 1 promotion]
     linear qkv float16 [autocast: runs linear in fp16]
     mul float16
     matmul float16
@@ -42,11 +42,11 @@ blocks.0 Block float32 [inside: 3 autocast, 3 promotion]
     gelu [1] float16
     linear [2] float16
   add float32 [promotion: fp32 with fp16]
-blocks.1 … blocks.3 ×3, as blocks.0 float32 [inside: 9 autocast, 9 promotion]
+blocks.1 … blocks.3 ×3, as blocks.0 float16, float32 [inside: 9 autocast, 9 promotion]
 layer_norm norm float32
 linear head float16 [autocast: runs linear in fp16]
 flatten int64
-cross_entropy float32 [autocast: runs nll_loss in fp32]""",
+cross_entropy float16, float32 [autocast: runs nll_loss in fp32]""",
     )
 
 

@@ -50,7 +50,6 @@ def csv_rows(text):
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     run = ax.capture(*demo_model.build(), rules="cuda")
-    run.accuracy()
     return run, run.to_html(tmp_path_factory.mktemp("demo") / "demo.html").as_uri()
 
 
@@ -160,9 +159,10 @@ def test_a_users_tasks_on_flan_t5(browser, tmp_path, pretrained):
 def test_where_a_dtype_came_from_and_where_it_goes(browser, demo):
     with visit(browser, demo[1]) as page:
         viewer = viewer_of(page)
-        search(viewer, "softmax blocks.0")
         story = viewer.locator(".lineage")
-        expect(story).to_contain_text("fp32 comes from add in 0.attn (promotion)")
+        search(viewer, "gelu blocks.0")
+        expect(story).to_contain_text("fp16 comes from linear in mlp.0 (autocast's lower-precision list)")
+        search(viewer, "softmax blocks.0")
         expect(story).to_contain_text("fp16 matmul in 0.attn (autocast)")
 
 
@@ -200,6 +200,7 @@ def test_every_colour_has_its_figure_beside_it(browser, tmp_path):
     run.accuracy()
     with visit(browser, report(run, tmp_path)) as page:
         viewer = viewer_of(page)
+        pick_view(viewer, "graph")
         viewer.get_by_label("Colour").select_option("share")
         expect(viewer.locator(".box", has_text="matmul")).to_contain_text(re.compile(r"(99|10\d)[.\d]*% of error"))
 
@@ -347,7 +348,7 @@ def test_dark_and_700_pixels_wide(browser, demo):
         expect(viewer.locator(".app")).to_have_css("background-color", "rgb(21, 23, 28)")
         assert viewer.locator("fieldset").count() == 0  # What needs a kernel is absent.
         search(viewer, "softmax")
-        for view in ("graph", "flow", "decomposition", "source", "table"):
+        for view in ("graph", "flow", "decomposition", "source", "table", "cost"):
             pick_view(viewer, view)
             edges = viewer.locator("header button, .bar *, .tools *, .overview, .zoom, aside").evaluate_all(
                 "all => all.map(one => one.getBoundingClientRect().right)"
@@ -453,7 +454,7 @@ def test_users_text_stays_text(browser, tmp_path, dot):
             viewer.get_by_role("button", name="Graphviz").click()
             expect(viewer.locator(".node", has_text="sin")).to_be_visible()
             assert NASTY in svg_text(downloaded(viewer, "SVG"))
-            for view in ("flow", "decomposition", "source", "table"):
+            for view in ("flow", "decomposition", "source", "cost", "table"):
                 pick_view(viewer, view)
                 assert page.locator("img").count() == 0
             names, first, *_ = csv_rows(downloaded(viewer, "CSV").read_bytes().decode("utf-8-sig"))
@@ -506,7 +507,7 @@ def test_a_report_for_sharing_keeps_fixes_and_has_no_local_names_or_patches(brow
     shared = run.to_html(tmp_path / "shared.html", ["eager", "dynamo", "aot_forward"], source=False)
     assert [secret for secret in (*secrets, Path(__file__).name) if secret in all_text(shared)] == []
     with visit(browser, shared.as_uri()) as page:
-        expect(viewer_of(page).locator(".card").first).to_contain_text("Fix: Keep this line in float32")
+        expect(viewer_of(page).locator(".card").first).to_contain_text(re.compile("Fix: .* The patch is left out"))
 
 
 def test_a_report_holds_no_tensor_values(tmp_path):

@@ -94,6 +94,8 @@ def unchecked(recording: Recording) -> list[str]:
         said.append(f"{settings.rules.upper()}'s own kernels: its cast lists were imitated on the CPU.")
     if recording.diagnosis:
         said += [*recording.diagnosis.unchecked, *limits_of_reference(recording)]
+    elif recording.accuracy or recording.plan:
+        said.append("Whether the measured error is a fault, and the compiler: diagnose() judges these.")
     elif settings.recorded and not recording.has_replay:
         said.append("Accuracy against float32: a recorded block cannot run again without replay=True, or --diagnose.")
     elif not settings.fake:

@@ -13,6 +13,7 @@ from ...model.graph import GRADIENT_SUM, Failure, Node, Phase, Site, Value, posi
 from ...model.op_names import MATRIX_KERNELS
 from ...model.recording import Recording, ScalerStep
 from ..coarseness import judged_as
+from ..compute import read_values
 from ..words import figure, listing
 
 MATRIX_OPS = MATRIX_KERNELS | {"addr", "matmul", "linear"}
@@ -110,16 +111,6 @@ def makes_choice(node: Node) -> bool:
 
 def floats(values: Iterable[Value]) -> list[Value]:
     return [value for value in values if is_float(value.dtype)]
-
-
-def read_values(node: Node) -> list[Value]:
-    """The inputs whose elements the result depends on."""
-    name = base(node)
-    if name.endswith("_like") or name.startswith("new_") or name == "zero":
-        return []
-    if node.op.endswith("out") and node.outputs:
-        return node.inputs[: -len(node.outputs)]
-    return node.inputs[1:] if name in ("copy", "fill") else node.inputs
 
 
 def _foreseen_failure(nodes: list[Node]) -> Failure | None:

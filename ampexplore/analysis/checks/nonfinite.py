@@ -15,9 +15,10 @@ from typing import Literal
 
 from ...model.dtypes import is_float
 from ...model.graph import GRADIENT_STORE, Node, Value, position
+from ..compute import read_values
 from ..words import listing
 from . import errors, origins, singular
-from .facts import Candidate, Facts, base, in_place, read_values
+from .facts import Candidate, Facts, base, in_place
 from .peaks import is_too_large
 
 CHECKS = tuple(

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from ...model.dtypes import HALVES, spacing
 from ...model.graph import Node, Value, position
+from ..compute import read_values
 from ..words import figure
 from . import errors
-from .facts import Candidate, Facts, base, floats, in_float32, is_half, read_values
+from .facts import Candidate, Facts, base, floats, in_float32, is_half
 from .rounding import was_upcast
 
 CHECKS = ("positions-in-half",)

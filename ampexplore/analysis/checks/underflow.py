@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 from ...model.dtypes import FLOAT16_TINY
 from ...model.graph import GRADIENT_STORE, Node
+from ..compute import read_values
 from ..words import figure, listing
-from .facts import MATRIX_OPS, Candidate, CandidateFix, Facts, base, floats, read_values
+from .facts import MATRIX_OPS, Candidate, CandidateFix, Facts, base, floats
 
 CHECKS = ("gradient-underflow",)
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from ...model.dtypes import HALVES, spacing
 from ...model.graph import GRADIENT_STORE, Node, Value
+from ..compute import read_values
 from ..words import figure, listing, percent
-from .facts import Candidate, Facts, base, in_place, read_values
+from .facts import Candidate, Facts, base, in_place
 from .sums import adders, is_lost, terms
 
 CHECKS = ("update-rounds-away",)

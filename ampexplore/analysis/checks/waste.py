@@ -1,4 +1,4 @@
-"""Memory traffic that buys nothing: promotions, and casts that repeat or cancel. Notes only, ranked by bytes."""
+"""Work that buys nothing: products in float32, promotions, and casts that repeat or cancel. All are notes."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ...model.dtypes import HALVES, bits
-from ...model.graph import GRADIENT_STORE, WEIGHT_ROLES, Node, Site
-from ..casts import label
-from ..words import size
-from .facts import Candidate, Facts, floats, is_half
+from ...model.graph import GRADIENT_STORE, WEIGHT_ROLES, Node, Site, Value
+from ..casts import label, why_wide
+from ..compute import ran_in
+from ..savings import LARGE_SHARE
+from ..words import percent, size
+from .facts import Candidate, Facts, base, floats, is_half
 
-CHECKS = ("promotion", "repeated-cast", "round-trip-cast")
+CHECKS = ("float32-matmul", "promotion", "repeated-cast", "round-trip-cast")
 
 _MOST = 3
 _LEAST_BYTES = 64
@@ -21,7 +23,9 @@ _LEAST_SHARE = 0.02  # Of all the bytes that forward writes.
 def check(facts: Facts) -> Iterator[Candidate]:
     forward = [n for n in facts.nodes if n.call.phase == "forward" and n.kind in ("op", "cast") and n.outputs]
     forward = [node for node in forward if not node.may_differ]
-    least = max(_LEAST_BYTES, _LEAST_SHARE * sum(map(_bytes, forward)))
+    written = sum(map(_bytes, forward))
+    yield from _float32_products(facts, written)
+    least = max(_LEAST_BYTES, _LEAST_SHARE * written)
     for candidates in (_promotions(facts, forward), _repeated_casts(facts, forward), _round_trips(facts, forward)):
         yield from sorted(
             (candidate for candidate in candidates if candidate.weight > least), key=lambda candidate: -candidate.weight
@@ -32,8 +36,77 @@ def _bytes(node: Node) -> int:
     return node.outputs[0].nbytes or 0
 
 
+def _float32_products(facts: Facts, written: int) -> Iterator[Candidate]:
+    """Notes are ranked by bytes. These go before the others, so they weigh more than all that forward has `written`."""
+    products = [node for node in facts.nodes if node.flops and node.call.phase == "forward"]
+    total = sum(node.flops or 0 for node in products)
+    by_line: dict[Site | None, list[Node]] = defaultdict(list)
+    for node in products:
+        if node.autocast and ran_in(node) == "float32":
+            by_line[node.call.site].append(node)
+    for nodes in by_line.values():
+        share = sum(node.flops or 0 for node in nodes) / total
+        if share >= LARGE_SHARE:
+            first = nodes[0]
+            why = why_wide(first, facts.recording)
+            yield Candidate(
+                "float32-matmul",
+                "note",
+                f"{first.call.name} runs in float32 under {first.autocast} autocast, and has {percent(share)} of "
+                f"forward's FLOPs. That is because {why}" + " It runs as TF32." * (first.math_mode == "tf32"),
+                _for_float32_product(first),
+                nodes,
+                weight=written * (1 + share),
+            )
+
+
+def _for_float32_product(node: Node) -> str:
+    if node.policy == "lower_precision":
+        return "Give it arguments that a fused kernel of this device takes. Dropout or a mask may be in the way."
+    narrowed = f"a.to(torch.{node.autocast}), b.to(torch.{node.autocast})"
+    if node.listed:
+        return f"If it can do with fewer digits, call it where autocast is off, on converted operands:\n{narrowed}"
+    return f"Convert its operands yourself, the weight too:\n{narrowed}"
+
+
+def _residual_sums(facts: Facts) -> dict[str, list[Value]]:
+    """The sums that add to a wide stream of activations, each with the operands that are such a stream.
+
+    A bias, a mask or a table is none: it is smaller than the sum, or comes from no weight and is only ever added.
+    """
+    learned: set[str] = set()
+    found = {}
+
+    def is_stream(value: Value, total: Value) -> bool:
+        if (value.dtype, value.shape) != (total.dtype, total.shape):
+            return False
+        origin = facts.recording.origin(value)
+        return origin.role not in WEIGHT_ROLES and (value.producer in learned or origin in computed_with)
+
+    forward = [node for node in facts.nodes if node.call.phase == "forward" and node.outputs]
+    others = (node for node in forward if node.kind == "op" and base(node) != "add")
+    computed_with = {facts.recording.origin(value) for node in others for value in node.inputs}
+    for node in forward:
+        if learned.intersection(node.reads) or any(value.role == "parameter" for value in node.inputs):
+            learned.add(node.id)
+        if base(node) == "add" and len(node.inputs) == 2 and not is_half(node):
+            found[node.id] = [value for value in node.inputs if is_stream(value, node.outputs[0])]
+    return found
+
+
+def _is_torchs_own(facts: Facts, node: Node) -> bool:
+    """Whether an op is one step of a layer or function of torch's, where the user cannot convert an operand."""
+    scope = node.call.scope
+    return bool(scope and scope.is_torchs) or sum(other.kind == "op" for other in facts.same_call(node)) > 1
+
+
 def _promotions(facts: Facts, forward: list[Node]) -> Iterator[Candidate]:
-    """A promotion is charged with the wide results that follow from it, up to the cast that narrows them again."""
+    """A promotion is charged with the wide results that follow from it, up to the cast that narrows them again.
+
+    A float32 residual stream is what autocast is meant to give, so neither its sums nor its beginning count.
+    """
+    residual = _residual_sums(facts)
+    beginnings: set[Site | None] = set()
     source: dict[str, Node] = {}
     widened: dict[Site | None, list[Node]] = defaultdict(list)
     for node in facts.nodes:
@@ -47,9 +120,19 @@ def _promotions(facts: Facts, forward: list[Node]) -> Iterator[Candidate]:
             for v in operands
             if bits(v.dtype) < bits(result.dtype) and (v.dtype in HALVES or result.dtype == "float64")
         ]
-        if promotes and narrow and not (is_half(node) or node.may_differ):
+        streams = [source.get(value.producer or "") for value in residual.get(node.id, ())]
+        if streams and (narrow or None in streams):
+            beginnings.update(start.call.site for start in streams if start and narrow)
+            continue
+        # A small factor, such as a weight for each row, is not why a result is wide if the large operand is too.
+        is_wide_anyway = any((v.dtype, v.shape) == (result.dtype, result.shape) for v in operands) and all(
+            v.shape != result.shape for v in narrow
+        )
+        if promotes and narrow and not (is_half(node) or node.may_differ or is_wide_anyway):
+            if _is_torchs_own(facts, node):
+                continue
             first = node
-        elif earlier and node.policy in (None, "promote") and node.reason is None:
+        elif earlier and node.policy in (None, "promote") and node.reason in (None, "promotion"):
             first = earlier
         else:
             if earlier and node.reason == "autocast" and is_half(node):
@@ -58,7 +141,7 @@ def _promotions(facts: Facts, forward: list[Node]) -> Iterator[Candidate]:
         source[node.id] = first
         if node is first or (node.kind != "view" and not node.may_differ):
             widened[first.call.site].append(node)
-    for nodes in widened.values():
+    for nodes in (nodes for site, nodes in widened.items() if site not in beginnings):
         first = next(node for node in nodes if source.get(node.id) is node)
         wide = first.outputs[0].dtype
         narrow_dtype = next(v.dtype for v in floats(first.inputs) if bits(v.dtype) < bits(wide))
@@ -70,8 +153,7 @@ def _promotions(facts: Facts, forward: list[Node]) -> Iterator[Candidate]:
             "note",
             f"{first.call.name} widens {narrow_dtype} to {wide} because {cause}. With what follows from it, "
             f"forward writes {size(extra)} more.",
-            "If the extra digits are not wanted, as they often are in a residual stream, convert the wide operand:\n"
-            "x + y.to(x.dtype)",
+            "If the extra digits are not wanted, convert the wide operand:\ny.to(x.dtype)",
             [first, *(node for node in nodes if node is not first)],
             weight=extra,
         )

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from ...model.comparison import Compared, Place
 from ...model.graph import Failure
 from ...model.miscompilation import Miscompilation
+from ...model.sketches import Sketch
 from ..words import count, listing, percent
 from .results import Matching, Result
 from .side import Culprit, Runs
@@ -97,6 +98,18 @@ def in_logic(found: Compared, matching: Matching, result: Result, name: str, ref
         said += ", while the outputs agree"
     redrawn = " Checkpointing ran that call again with other random numbers than in forward."
     return f"{said}.{redrawn if found.places[0].phase == 'recompute' else ''}"
+
+
+def other_arguments(a: Sketch, b: Sketch) -> str:
+    """Names the arguments that two calls of one function were given differently, such as a norm's `eps`."""
+    names = [name for name in a.arguments if b.arguments.get(name, a.arguments[name]) != a.arguments[name]]
+    if a.site.call != b.site.call or not names:
+        return ""
+    said = [
+        f"{name if ' ' in name else f'`{name}`'} is {a.arguments[name]} in a and {b.arguments[name]} in b"
+        for name in names
+    ]
+    return f"There, {'; '.join(said)}."
 
 
 def in_precision(

@@ -148,7 +148,13 @@ class Side:
         return (self.given[index] or self.values[index]).dtype
 
     def place(self, site: CallSite, phase: Phase = "forward") -> Place:
+        if site in self._without_line:
+            site = site._replace(file=None, line=None)
         return Place(*site, phase, self.letter)
+
+    @cached_property
+    def _without_line(self) -> set[CallSite]:
+        return {value.site for value in self.values if not value.has_line}
 
     def behind(self, starts: list[int], stops: Callable[[int], bool]) -> set[int]:
         """These values, and all that they were made from up to where the search `stops`."""

@@ -69,6 +69,7 @@ class _Judge:
         self.thresholds = limits.thresholds(self.format)
         self.spoilt: set[tuple[str, int]] = set()
         self.remarks: list[str] = []
+        self.other_arguments = ""
         self.reference, self.blur = "float32", sentences.no_reference(a, b)
         self.is_blind = bool(self.blur)
         for runs, letter in ((a, "a"), (b, "b")):
@@ -163,7 +164,9 @@ class _Judge:
         starts = [[index for result in differing for index in result.values[side]] for side in (0, 1)]
         cause, name = self._part_in_forward(starts) if worst.phase == "forward" else self._part_in_backward(starts)
         found.cause = "unknown" if self.is_blind and cause == "logic" else cause
-        return sentences.in_logic(found, matching, worst, name, None if self.is_blind else self.reference)
+        found.reference_explains = None if self.is_blind else matching.pairings[0].tolerance
+        said = sentences.in_logic(found, matching, worst, name, None if self.is_blind else self.reference)
+        return f"{said} {self.other_arguments}".rstrip()
 
     def _part_in_forward(self, starts: list[list[int]]) -> tuple[Cause, str]:
         matching = self.matching
@@ -183,6 +186,7 @@ class _Judge:
         values = [side.values[index] for side, index in zip(matching.sides, indices, strict=True)]
         self.spoilt |= set(zip("ab", indices, strict=True))
         self.found.places = [side.place(value.site) for side, value in zip(matching.sides, values, strict=True)]
+        self.other_arguments = sentences.other_arguments(*values)
         name = next((value.name for value in values if value.is_leaf), "")
         return origins.cause_of(pairings, indices), name
 

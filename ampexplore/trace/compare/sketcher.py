@@ -28,7 +28,7 @@ from ..program.program import Program
 from ..replay.plan import Format
 from ..replay.rerun import Rerun
 from ..replay.rng import Source, generator_of, is_random, state_of
-from ..replay.sites import Locator, in_backward
+from ..replay.sites import Locator, in_backward, is_outside_torch, users_frames
 from ..replay.tape import Watcher, results_of
 from ..replay.upcast import targets
 from ..stats.distance import chunks, plain, squares
@@ -85,6 +85,8 @@ class Sketcher(Watcher):
             written = targets(func, args, kwargs)
             for tensor in results_of(func, args, kwargs, result):
                 sketch = self._sketch(tensor, site, operands, moves=not self._computes, random=bool(state))
+                sketch.arguments = _plain_arguments(args, kwargs)
+                sketch.has_line = any(map(is_outside_torch, users_frames()))
                 if given and tensor is given[0] and not written and not self._computes:
                     sketch.axis, sketch.rows = (same := self.run.values[operands[0]]).axis, same.rows
                 if sketch.rows is None or len(operands) > len(given):
@@ -170,6 +172,11 @@ class Sketcher(Watcher):
     def _watch_gradient(self, tensor: torch.Tensor, position: int) -> None:
         self._hooked.add(position)
         self._hooks.callback(tensor.register_hook(partial(_note_gradient, self.run.values[position])).remove)
+
+
+def _plain_arguments(args: Args, kwargs: Kwargs) -> dict[str, str]:
+    named = {f"argument {position}": item for position, item in enumerate(args, 1)} | kwargs
+    return {name: repr(item) for name, item in named.items() if type(item) in (bool, int, float, str)}
 
 
 def add_results(run: SketchedRun, result: Rerun) -> None:

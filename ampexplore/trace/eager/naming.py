@@ -32,7 +32,12 @@ def name_everything(recorder: Recorder, names: Names, modules: dict[Scope, nn.Mo
             placed.add(scope)
             path, outer = names.path(modules[scope]) if scope in modules else None, place(scope.parent)
             scope.module = outer if path is None else path
+            scope.is_torchs = scope in modules and _runs_torchs_code(modules[scope])
         return scope.module if scope else ""
 
     for scope in {node.call.scope for node in recorder.log.nodes()}:
         place(scope)
+
+
+def _runs_torchs_code(module: nn.Module) -> bool:
+    return str(getattr(type(module).forward, "__module__", "")).startswith("torch.")

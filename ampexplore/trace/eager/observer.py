@@ -30,6 +30,7 @@ from .collectors.cuda_kernels import CudaKernelsCollector
 from .collectors.distributed import DistributedCollector
 from .collectors.events import EventCollector
 from .collectors.float8 import Float8Collector
+from .collectors.flops import FlopCollector
 from .collectors.limits import LimitsCollector
 from .collectors.numbers import NumberCollector
 from .collectors.saved import SavedCollector
@@ -50,6 +51,7 @@ COLLECTORS = (
     DistributedCollector,
     EventCollector,
     Float8Collector,
+    FlopCollector,
     LimitsCollector,
     NumberCollector,
     SavedCollector,

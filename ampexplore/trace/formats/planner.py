@@ -55,6 +55,7 @@ class Planner:
     def search(self, tolerance: float, grad_tolerance: float | None, max_runs: int | None) -> SavedPlan:
         """Bisects the plans that save the most for their estimated error, by real runs."""
         batches, self.plan.tolerance = len(self._comparisons), tolerance
+        self.plan.grad_tolerance = grad_tolerance
         most, frontier = max_runs or _DEFAULT_RUNS * batches, plans.frontier(self.plan.layers, self.plan.offered)
         best: _Tried | None = None
         low, high, guess = 0, len(frontier), self._first_guess(frontier, tolerance)
@@ -86,7 +87,8 @@ class Planner:
             errors.append(error_by(self._metric, run, runs.reference))
             gradients.append(grad_error_of(run, runs.reference))
         self.plan.trials.append((sum(flop_shares(self.plan.layers, formats).values()), max(errors)))
-        return _Tried(formats, max(errors), max((error for error in gradients if error is not None), default=None))
+        self.plan.grad_trials.append(max((error for error in gradients if error is not None), default=None))
+        return _Tried(formats, max(errors), self.plan.grad_trials[-1])
 
     def _conclude(self, tried: _Tried, ok: bool) -> SavedPlan:
         plan = self.plan

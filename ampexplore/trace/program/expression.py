@@ -9,6 +9,7 @@ import linecache
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,17 +19,23 @@ from ...model.repair import Spelling
 from ..internals.structures import named_tensors
 
 FILE_PREFIX = "<ampgraph "
+_OPERATORS = (torch.library.CustomOpDef, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 _numbers = itertools.count(1)
 
 
 @dataclass(slots=True)
 class Expression:
+    file: str
     fn: Callable[..., Any]
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     title: str = ""
     notes: list[str] = field(default_factory=list)
     spelled: list[tuple[Any, Spelling]] = field(default_factory=list)
+
+    def from_its_line(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `fn` from the expression's line, which ops with no line of their own are then given."""
+        return eval(compile("run()", self.file, "eval"), {"run": partial(fn, *args, **kwargs)})
 
 
 def source_file(source: str) -> str:
@@ -55,7 +62,7 @@ def split_expression(source: str, namespace: dict[str, Any]) -> Expression:
         callee = ast.unparse(body.func)
         # A repair rebinds a function's name, which must not be one of torch's or of a class.
         own = Spelling(callee) if callee.isidentifier() else _repaired(callee, f"repaired = {callee}")
-        return Expression(fn, args, kwargs, notes=splitter.notes, spelled=[*spelled, (fn, own)])
+        return Expression(file, fn, args, kwargs, notes=splitter.notes, spelled=[*spelled, (fn, own)])
     body = splitter.visit(body)
     # As parameters, the names keep today's objects when a later stage is captured.
     names = dict.fromkeys(node.id for node in ast.walk(body) if isinstance(node, ast.Name))
@@ -65,7 +72,7 @@ def split_expression(source: str, namespace: dict[str, Any]) -> Expression:
     fn = splitter.evaluate(ast.copy_location(ast.Lambda(parameters, body), body))
     defaults = ", ".join(f"{name}={text}" for name, text in splitter.hoisted_code.items())
     spelled.append((fn, _repaired("the expression", f"def repaired({defaults}):\n    return {ast.unparse(body)}")))
-    return Expression(fn, tuple(values.values()), title=source, notes=splitter.notes, spelled=spelled)
+    return Expression(file, fn, tuple(values.values()), title=source, notes=splitter.notes, spelled=spelled)
 
 
 def _repaired(what: str, definition: str) -> Spelling:
@@ -112,7 +119,9 @@ class _Splitter(ast.NodeTransformer):
         return found
 
     def is_plain_call(self, call: ast.Call) -> bool:
-        return not any(map(self._runs_model, _arguments(call)))
+        """An operator has no names for itself or its operands that the user would know, so it stays an expression."""
+        is_operator = isinstance(self.evaluate(call.func), _OPERATORS)
+        return not (is_operator or any(map(self._runs_model, _arguments(call))))
 
     def note_history(self, what: str, value: Any, unless: bool = False) -> None:
         if not unless and any(tensor.grad_fn is not None for _, tensor in named_tensors(value)):

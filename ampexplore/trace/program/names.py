@@ -21,6 +21,8 @@ from ..internals.structures import all_tensors
 
 def named_arguments(fn: Any, args: Args, kwargs: Kwargs) -> dict[str, Any]:
     """The arguments of a call under their parameters' names, as far as the signature tells."""
+    if isinstance(fn, torch.library.CustomOpDef):
+        fn = fn._init_fn
     owner = getattr(fn, "__self__", None)
     is_function = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
     holder: Any = owner if is_function else fn

@@ -91,6 +91,8 @@ def title_of(fn: Any) -> str:
         return owner.__name__
     if isinstance(fn, functools.partial):
         return title_of(fn.func)
+    if isinstance(fn, torch.library.CustomOpDef):
+        return str(fn._qualname)
     if isinstance(owner, nn.Module):
         return f"{type(owner).__name__}.{fn.__name__}"
     return str(getattr(fn, "__name__", type(fn).__name__))

@@ -69,7 +69,8 @@ class Sentry(Generic[R]):
         self._taper.begin(Tape(device, False, Rewind(device, False, self._buffers)))
 
     def trend(self) -> Trend:
-        return Trend(list(self._losses), [sample for samples in self._samples.values() for sample in samples])
+        samples = [sample for samples in self._samples.values() for sample in samples]
+        return Trend(list(self._losses), samples, self.step)
 
     def note_output(self, output: Any) -> None:
         """Of a model that serves. `generate` returns only tokens, so the calls within it count too."""
@@ -158,7 +159,8 @@ class Sentry(Generic[R]):
 
     def _sample(self, tape: Tape) -> None:
         """Ever more rarely, so that the samples span the whole run and stay few."""
-        if self.step % self._interval or self.step in self._samples or tape.problem:
+        is_early = self.step < self._interval and self.step.bit_count() == 1  # A fault may come soon.
+        if (self.step % self._interval and not is_early) or self.step in self._samples or tape.problem:
             return
         try:
             stage = self._replay(tape).recording.stages["eager"]

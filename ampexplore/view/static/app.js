@@ -1,4 +1,5 @@
 // The explorer. `model` is a widget's model, or the report's stand-in for one. STYLE comes from assets.py.
+import { costView } from "./cost.js";
 import { annotate, library } from "./data.js";
 import { detailsPanel } from "./details.js";
 import { amend, classes, h, keepFocus, refill } from "./dom.js";
@@ -15,7 +16,7 @@ import { tableView } from "./table.js";
 import { treesView } from "./trees.js";
 
 // A view gives its `element`, `refresh()` for a new selection, and perhaps `resize()`. Both may be async.
-const VIEWS = { graph: graphView, flow: flowView, decomposition: treesView, source: sourceView, table: tableView, result: resultView };
+const VIEWS = { graph: graphView, flow: flowView, decomposition: treesView, source: sourceView, table: tableView, cost: costView, result: resultView };
 const SIDE_PANEL_FROM = 1120; // In a narrower window the details are a drawer below the picture.
 const TRAITS = ["stage", "view", "selected", "_result"];
 
@@ -58,6 +59,7 @@ export function render({ model, el }) {
     kernel,
     stageOf: (id) => app.head.stages.find(({ prefix }) => prefix === id[0])?.name,
     set(changes) {
+      app.wishes.leftBehind = null; // The graph goes to the selection again.
       for (const [name, value] of Object.entries(changes)) model.set(name, value);
       if (kernel && !kernel.isGone) model.save_changes();
       update();
@@ -125,7 +127,7 @@ export function render({ model, el }) {
     if (wanted.some((item, at) => item !== shown[at])) {
       const hadFocus = main.matches(":focus-within") || frame.matches(":focus");
       shown = wanted;
-      const isOfCapture = model.get("view") === "result" && resultOf(app) !== "Accuracy"; // It needs no stage.
+      const isOfCapture = model.get("view") === "cost" || (model.get("view") === "result" && resultOf(app) !== "Accuracy"); // It needs no stage.
       view = stage.passes.length || isOfCapture ? VIEWS[model.get("view")](stage, app) : null;
       main.replaceChildren(...[verdict(stage, app), !isOfCapture && remarks(stage, app), view?.element].filter(Boolean));
       if (hadFocus) main.querySelector(".scroller")?.focus({ preventScroll: true });

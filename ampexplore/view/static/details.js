@@ -5,7 +5,7 @@ import { counterparts, derivativeOf, dtypeFate, dtypeSource } from "./links.js";
 
 const MOST_LINES = 40;
 const MOST_LINKS = 4;
-const KEYS = "Keys: ↑ ↓ ← → move, / search, n next finding, 1 to 5 views, Esc clear.";
+const KEYS = "Keys: ↑ ↓ ← → move, / search, n next finding, 1 to 6 views, Esc clear.";
 
 export function detailsPanel(stage, app) {
   const { node } = app;
@@ -36,6 +36,8 @@ function story(stage, node, app) {
   return [
     h("h3", {}, call.length > 1 ? node.row.label : node.call, " ", where && h("span", { class: "muted" }, `in ${where}`)),
     h("p", { class: "muted" }, `${node.phase} · ${node.autocast ? `${node.autocast} autocast` : "autocast off"}`),
+    node.dtype && !node.error && ["op", "opaque"].includes(node.kind) && ranIn(stage, node),
+    node.rule && !call.some((one) => one.kind !== "view" && one.reason === "autocast") && h("p", {}, node.rule),
     node.computes && h("p", {}, `${node.short} computes the gradient for ${node.computes}, in ${node.outs[0].dtype}.`),
     ownWords && h("p", { class: node.error && "alarm" }, ownWords),
     [...others.values()].map((why) => h("p", {}, why)),
@@ -49,6 +51,17 @@ function story(stage, node, app) {
       node.row && [go("Graph", "graph"), go("Flow", "flow"), go("Decompose", "decomposition")],
       node.site !== undefined && go("Source", "source")),
   ];
+}
+
+function ranIn(stage, { short, kind, dtype, outs: [result] }) {
+  return h("p", { class: "ran" }, `${short} ${kind === "opaque" ? "takes" : "ran in"} `, pill(stage, dtype),
+    result && result.dtype !== dtype && [" and gives ", pill(stage, result.dtype)]);
+}
+
+/** A way to the forward op that made an input of a backward graph. */
+function saver({ id, call, module }, app) {
+  const text = `${call}${module && ` in ${module}`}`;
+  return app.stageOf(id) ? h("button", { class: "reference", onclick: () => app.select(id) }, text) : text;
 }
 
 function facts(stage, node, app) {
@@ -93,7 +106,8 @@ function operandRow(stage, value, name, app) {
     h("td", {}, pill(stage, value.dtype)),
     h("td", {},
       maker?.row ? h("button", { class: "reference", title: `Made by ${maker.call}`, onclick: () => app.select(maker.id) }, name) : name,
-      " ", h("span", { class: "muted" }, value.shape), h("div", { class: "muted" }, measured.join(" · "))));
+      " ", h("span", { class: "muted" }, value.shape), app && value.savedBy && h("div", {}, "saved from ", saver(value.savedBy, app)),
+      h("div", { class: "muted" }, measured.join(" · "))));
 }
 
 function dtypeStory(stage, node, app) {
@@ -103,8 +117,8 @@ function dtypeStory(stage, node, app) {
   fate.calls.delete(node.row);
   const reference = (other) => h("button", { class: "reference", title: other.module, onclick: () => app.select(other.id) }, other.row.label, other.module && ` in ${other.module.split(".").slice(-2).join(".")}`);
   const from = source.node
-    ? [source.node.row === node.row ? "this call" : reference(source.node), ` (${source.node.reason ?? "made in this dtype"})`]
-    : `${source.value.name ?? "a tensor made outside"}, which has it already`;
+    ? [source.node.row === node.row ? "this call" : reference(source.node), ` (${source.node.reason ?? (source.node.list ? `autocast's ${source.node.list}` : "made in this dtype")})`]
+    : source.value.savedBy ? [saver(source.value.savedBy, app), ", whose result forward saved"] : `${source.value.name ?? "a tensor made outside"}, which has it already`;
   const ends = [...new Map(fate.ends.map((end) => [end.row, end])).values()];
   const carried = fate.calls.size > 0 && ` It passes on through ${plural(fate.calls.size, "more call")}.`;
   return h("div", { class: "lineage" },
@@ -122,7 +136,7 @@ function otherStages(stage, node, app) {
       const found = counterparts(node, other);
       const worth = found.filter((twin, at) => at === 0 || twin.kind !== "view");
       const links = worth.slice(0, MOST_LINKS).map((twin) =>
-        h("button", { class: "twin", "data-twin": twin.id, onclick: () => app.select(twin.id) }, h("span", { class: "reference code" }, twin.short), pill(other, twin.outs[0]?.dtype)));
+        h("button", { class: "twin", "data-twin": twin.id, onclick: () => app.select(twin.id) }, h("span", { class: "reference code" }, twin.short), pill(other, twin.dtype)));
       cell.replaceChildren(...links, h("span", { class: "muted" }, !found.length && "no counterpart", worth.length > MOST_LINKS && `+${worth.length - MOST_LINKS}`));
     };
     if (captured) setTimeout(() => cell.isConnected && app.load(`stage/${name}`).then(fill, () => {}), 30);
@@ -135,5 +149,5 @@ function opList(stage, nodes, chosen, app) {
   const from = Math.max(0, nodes.indexOf(chosen) - MOST_LINES / 2);
   return h("div", { class: "ops" }, nodes.slice(from, from + MOST_LINES).map((node) =>
     h("button", { class: classes(node === chosen && "here"), onclick: () => app.select(node.id) },
-      h("span", { class: "name code" }, node.short), h("span", { class: "muted" }, node.reason), pill(stage, node.outs[0]?.dtype))));
+      h("span", { class: "name code" }, node.short), h("span", { class: "muted" }, node.reason), pill(stage, node.dtype))));
 }

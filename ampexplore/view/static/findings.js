@@ -12,7 +12,7 @@ export function badges(stage, thing) {
 }
 
 /** Text with its `code` set apart. */
-function prose(text) {
+export function prose(text) {
   return text.split(/`([^`]+)`/).map((piece, at) => (at % 2 ? h("code", {}, piece) : piece));
 }
 
@@ -35,20 +35,21 @@ export function verdict(stage, app) {
   const [first] = findings;
   const all = first && h("button", { class: "link", onclick: app.listFindings }, `${plural(findings.length, "finding")} →`);
   const show = (id) => id && h("button", { class: "link", onclick: () => app.select(id) }, "Show the op →");
+  const step = app.head.step !== null && h("b", { class: "step" }, `Step ${app.head.step.toLocaleString("en")}: `);
   if (stage.failure) {
     const { headline, message, operands, node } = stage.failure;
     return h("div", { class: "verdict failure error", role: "alert" },
-      h("div", { class: "says" }, h("b", { class: "alarm" }, headline), h("div", { class: "message" }, message), operands && h("div", {}, operands)),
+      h("div", { class: "says" }, step, h("b", { class: "alarm" }, headline), h("div", { class: "message" }, message), operands && h("div", {}, operands)),
       h("div", { class: "ways" }, show(node), all));
   }
   if (first && first.severity !== "note") {
     return h("div", { class: `verdict ${first.severity}`, role: "alert" },
       badge(app.head, first),
-      h("div", { class: "says" }, h("b", {}, prose(first.title)), " ", h("span", { class: "muted" }, first.place)),
+      h("div", { class: "says" }, step, h("b", {}, prose(first.title)), " ", h("span", { class: "muted" }, first.place)),
       h("div", { class: "ways" }, show(first.nodes[0]), all));
   }
   if (stage.name === "eager" && !stage.passes.length) return h("div", { class: "verdict" }, h("b", {}, "No op ran, so nothing was checked"), all);
   const limits = unchecked.length > 0 && h("button", { class: "reference muted", onclick: app.listFindings }, "What was not checked");
   return h("div", { class: "verdict clean" },
-    h("div", { class: "says" }, h("b", {}, "✓ No errors or warnings", app.head.isDiagnosed && ", after a diagnosis"), limits && " · ", limits), h("div", { class: "ways" }, all));
+    h("div", { class: "says" }, step, h("b", {}, "✓ No errors or warnings", app.head.isDiagnosed && ", after a diagnosis"), limits && " · ", limits), h("div", { class: "ways" }, all));
 }

@@ -116,7 +116,7 @@ export function flowView(stage, app) {
   }
 
   const counted = `${plural(calls.reduce((sum, call) => sum + (call.calls ?? 1), 0), "call")} in execution order`;
-  const legend = stage.format ? [counted, `bars: median to largest |value|, pale if not ${stage.dtypes[stage.format].short}`] : ["No values here, so no ranges", "● call", "◇ with a cast", "◎ shares the selected dtype"];
+  const legend = stage.format ? [counted, `bars: median to largest |value|, pale if not ${stage.dtypes[stage.format].short}`] : ["No values here, so no ranges", "● call", "◇ cast", "◎ shares the selected dtype"];
   const isMadeUp = stage.format && app.head.madeUpLoss && stage.passes.some((pass) => pass.name === "backward");
   const bar = heading(stage.rangeLine || counted, [...legend, isMadeUp && "made-up loss"].filter(Boolean).join(" · "),
     h("button", { class: "action", title: "Save this picture", onclick: () => frame && saveSvg(holder, whole(), `${stage.name}-flow`, app.head) }, "SVG"));

@@ -13,7 +13,7 @@ export function graphView(stage, app) {
   const holder = h("div", { class: "view" });
   const search = searchControls(stage, app, narrow);
   // What a picture shows. It may turn to another pass, to reveal the selection.
-  const scene = { found: find(stage, wishes), paint: paintOf(stage, wishes.paint), drawBar };
+  const scene = { found: find(stage, wishes), paint: paintOf(stage, wishes.paint), drawBar, followed };
   let picture;
   stage.pass ??= stage.passes[0];
 
@@ -22,6 +22,17 @@ export function graphView(stage, app) {
     const calls = scene.found?.calls ?? [];
     showPass(calls.length && !calls.some((call) => call.pass === stage.pass) ? calls[0].pass : stage.pass);
     if (!scene.found) picture.refresh();
+  }
+
+  /** The selected node, unless the user has since turned to another pass. */
+  function followed() {
+    if (wishes.leftBehind !== `${stage.name}/${app.get("selected")}`) wishes.leftBehind = null;
+    return wishes.leftBehind && app.node?.row?.pass !== stage.pass ? undefined : app.node;
+  }
+
+  function pickPass(pass) {
+    wishes.leftBehind = `${stage.name}/${app.get("selected")}`;
+    showPass(pass);
   }
 
   function showPass(pass) {
@@ -48,7 +59,7 @@ export function graphView(stage, app) {
     refill(bar, heading(
       found ? `${plural(found.calls.length, "call")} found` : stage.pass.headline,
       found?.calls.length ? "Enter in the search box goes to the next" : `${paint.legend}${wishes.everyOp && !wishes.plane ? "" : " · views folded"}`,
-      stage.passes.length > 1 && segments("Pass", stage.pass, stage.passes.map((pass) => [pass, passTitle(pass)]), showPass)));
+      stage.passes.length > 1 && segments("Pass", stage.pass, stage.passes.map((pass) => [pass, passTitle(pass)]), pickPass)));
     refill(tools,
       menu("Colour", paint.name, paintOptions(stage), (name) => rechoose({ paint: name })),
       segments("Layout", wishes.plane, [[false, "Rows"], [true, "Graphviz"]], (plane) => rechoose({ plane })),

@@ -3,7 +3,7 @@ import { h, menu, titled } from "./dom.js";
 import { GONE } from "./kernel.js";
 import { resultOf } from "./result.js";
 
-const VIEW_TITLES = { graph: "Graph", flow: "Dtype flow", decomposition: "Decomposition", source: "Source", table: "Table" };
+const VIEW_TITLES = { graph: "Graph", flow: "Dtype flow", decomposition: "Decomposition", source: "Source", table: "Table", cost: "Cost" };
 const WORKS = {
   diagnose: "Run the checks that need the code to run again",
   accuracy: "Measure each call's share of the error against float32",
@@ -32,6 +32,7 @@ export function headerOf(app) {
   };
   const button = (work) => h("button", { class: "action", title: WORKS[work], onclick: once(() => start(work)) }, titled(work));
   const controls = (items, draw) => items?.length > 0 && h("fieldset", { class: "controls", disabled: (kernel.isGone || kernel.isBusy()) && "" }, items.map(draw));
+  const hasStages = head.stages.some(({ name }) => name !== "eager");
   return [
     h("div", { class: "line" },
       h("b", { class: "brand" }, "ampexplore"),
@@ -40,8 +41,8 @@ export function headerOf(app) {
         h("span", { class: "name" }, head.title), !head.choices?.length && ` · ${head.settings}`),
       controls(head.choices, choice),
       head.fill && h("button", { title: "Light or dark", "aria-label": "Light or dark", onclick: () => app.wish({ dark: !app.dark }) }, "◐")),
-    head.stages.some(({ name }) => name !== "eager") && h("div", { class: "line" },
-      h("nav", { class: "segments", role: "tablist", "aria-label": "Stage" }, head.stages.map(({ name, title }) => tab("stage", name, title))),
+    (hasStages || head.works?.length > 0) && h("div", { class: "line" },
+      hasStages && h("nav", { class: "segments", role: "tablist", "aria-label": "Stage" }, head.stages.map(({ name, title }) => tab("stage", name, title))),
       controls(head.works, button)),
   ];
 }

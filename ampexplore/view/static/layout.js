@@ -29,6 +29,7 @@ export function layOut(stage, pass, everyOp, found) {
   };
   const visit = (row, depth) => {
     if (found ? !found.rows.has(row) : row.quiet && !everyOp && !row.revealed) return;
+    const ops = everyOp && row.nodes?.filter((node) => !found || found.keeps(node));
     const opens = row.children ? (found?.rows.get(row) ?? row).open : everyOp && row.nodes.length > 1;
     if (!opens) {
       const node = everyOp && row.nodes ? row.nodes[0] : undefined;
@@ -38,7 +39,7 @@ export function layOut(stage, pass, everyOp, found) {
     frames.push(frame);
     y += HEADER;
     if (row.children) row.children.forEach((child) => visit(child, depth + 1));
-    else row.nodes.forEach((node) => addBox({ row, node, nodes: [node] }));
+    else ops.forEach((node) => addBox({ row, node, nodes: [node] }));
     frame.bottom = y - GAP + 7;
     y += 7;
   };

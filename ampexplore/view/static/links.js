@@ -20,7 +20,7 @@ export function derivativeOf(stage, node) {
 
 /** Whether the node gave its result a dtype that not all of its operands had. */
 function decides(node, dtype) {
-  return node.reason && (node.reason === "promotion" || !node.ins.some((value) => value.dtype === dtype));
+  return (node.list && node.dtype === dtype) || node.reason && (node.reason === "promotion" || !node.ins.some((value) => value.dtype === dtype));
 }
 
 /** Back to the node that chose a value's dtype, or to the outside tensor that had it. `calls` are those on the way. */

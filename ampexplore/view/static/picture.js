@@ -15,6 +15,12 @@ export function detailOf(row) {
   return [row.detail, row.children && plural(row.calls ?? 0, "call")].filter(Boolean).join(" · ");
 }
 
+/** The dtypes in which a row ran, and that of its result if it is another. */
+function dtypeText(stage, { dtype, also = [], result }) {
+  const ran = [dtype, ...also].filter(Boolean).map((name) => stage.dtypes[name].short).join("+");
+  return result ? `${ran}→${stage.dtypes[result].short}` : ran;
+}
+
 export function changeText(stage, change) {
   if (!change) return "";
   const { before, after, reason, text } = change;
@@ -42,7 +48,7 @@ export function svgMarks(stage, thing, right, y) {
 export function svgBox(stage, thing, paint, [x, y, width, height], attributes = {}) {
   const isInput = thing.label === undefined;
   const painting = thing.pass && paint.of?.(stage, thing);
-  const dtype = thing.failed && !thing.children ? "raised" : stage.dtypes[thing.dtype]?.short ?? "";
+  const dtype = thing.failed && !thing.children ? "raised" : dtypeText(stage, thing);
   const room = Math.floor((width - 26) / LETTER);
   const label = clipped(`${thing.children ? "▸ " : ""}${thing.mayDiffer ? "≈ " : ""}${thing.label ?? thing.name ?? "input"}`, room - dtype.length - 2);
   const second = height > 36 ? painting?.text || changeText(stage, thing.change) : "";

@@ -146,7 +146,7 @@ export function planePicture(stage, app, scene) {
   }
 
   function refresh() {
-    const row = app.node?.row;
+    const row = scene.followed()?.row;
     if (!row) return show(level);
     stage.pass = row.pass;
     scene.drawBar();

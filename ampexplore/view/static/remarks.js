@@ -7,7 +7,7 @@ export function remarks(stage, app) {
   const fold = (summary, open, body) => h("details", { open: open && "" }, h("summary", {}, summary), h("div", { class: "body" }, body));
   return h("div", { class: "remarks" },
     isEmpty && stage.notes.map((note) => h("p", { class: "nothing" }, note)),
-    !isEmpty && notes.length > 0 && fold([h("b", {}, plural(notes.length, "note")), " ", h("span", { class: "muted" }, notes[0])], false, notes.map((note) => h("p", {}, note))),
+    !isEmpty && notes.length > 0 && fold([h("b", {}, "About this capture"), " ", h("span", { class: "muted" }, notes[0])], false, notes.map((note) => h("p", {}, note))),
     stage.breaks.length > 0 && fold([h("b", {}, plural(stage.breaks.length, "graph break")), " ", h("span", { class: "muted" }, stage.breaks[0].reason)], isEmpty, stage.breaks.map((item) => breakLine(stage, item))),
     stage.saved.length > 0 && fold(h("b", {}, stage.savedLine), false, h("div", { class: "ops" }, stage.saved.map((item) => savedLine(stage, item, app)))));
 }

@@ -2,6 +2,7 @@
 import { classes, codeBlock, h, heading, number, percent, pill, plural } from "./dom.js";
 import { virtualList } from "./list.js";
 import { hasShares } from "./paints.js";
+import { toleranceSlider } from "./slider.js";
 
 /** The name of the result that the view shows. */
 export function resultOf(app) {
@@ -15,20 +16,16 @@ export function resultView(stage, app) {
   const element = h("div", { class: "scroller result", tabindex: 0 }, "Accuracy, Repair and Compare show their results here.");
   // The one place that takes markup. It is ampexplore's own, with users' text escaped.
   if (html) element.innerHTML = html.replaceAll("\r", "&#13;"); // A patch keeps its file's line ends.
-  if (resultOf(app) === "Plan" && app.head.tolerance) element.prepend(toleranceSlider(app));
+  const slider = resultOf(app) === "Plan" && app.head.tolerance && toleranceSlider(app);
+  if (slider) element.prepend(slider.element);
   if (warning) element.prepend(h("p", { class: "alarm" }, h("b", {}, warning)));
   for (const code of element.querySelectorAll("pre")) code.replaceWith(codeBlock(code.textContent));
-  return { element, refresh() {} };
-}
-
-/** It spans a factor of ten to each side. Letting go of it plans again. */
-function toleranceSlider(app) {
-  const chosen = (input) => Number((app.head.tolerance * 10 ** input.value).toPrecision(2));
-  const figure = h("output", {}, String(app.head.tolerance));
-  const oninput = ({ target }) => { figure.textContent = chosen(target); };
-  const onchange = ({ target }) => app.kernel.work("plan", { tolerance: chosen(target) });
-  const slider = h("input", { type: "range", min: -1, max: 1, step: 0.05, value: 0, "aria-label": "Tolerance", oninput, onchange });
-  return h("p", {}, "Tolerance ", slider, " ", figure);
+  let isNew = true;
+  const refresh = () => {
+    if (slider && isNew) slider.refocus();
+    isNew = false;
+  };
+  return { element, refresh };
 }
 
 function accuracyView(stage, app) {

@@ -9,6 +9,21 @@ const RAIL_PITCH = 11;
 const FRAME_PITCH = 6;
 const MARGIN = 400; // Only what lies this near the window is drawn.
 
+function dtypesOf({ dtype, outs: [value] }) {
+  return { dtype, result: value?.dtype !== dtype && value?.dtype };
+}
+
+/** The target of each cast that is drawn on a box's edges, and how far below the top of the box it stands. */
+function castsOf(row, node) {
+  const before = node ? node.kind === "cast" && node.reason && node.dtype : row.castBefore;
+  return [[before, -8], [!node && row.castAfter, BOX_HEIGHT + 2]].filter(([dtype]) => dtype);
+}
+
+/** That a derivative's saved tensors have its own dtype goes without saying. */
+function sidesOf({ sides = [], dtype }) {
+  return sides.filter(([name, before]) => name !== "saved" || before !== dtype);
+}
+
 export function rowsPicture(stage, app, scene) {
   const canvas = h("div", { class: "canvas" });
   const scroller = h("div", { class: "scroller", tabindex: 0, "aria-label": "Calls", onscroll: paint, onkeydown: move }, canvas);
@@ -36,7 +51,7 @@ export function rowsPicture(stage, app, scene) {
 
   /** Open the way to the selected node, and bring it into the window. */
   function refresh() {
-    const { node } = app;
+    const node = scene.followed();
     cursor = null;
     if (node?.row && layout?.boxOf.get(node)?.row !== node.row) {
       stage.pass = node.row.pass;
@@ -89,7 +104,7 @@ export function rowsPicture(stage, app, scene) {
   function measure(room) {
     const inset = Math.min(layout.depth, 6) * FRAME_PITCH;
     const left = 16 + inset + Math.max(layout.lanes, 1) * RAIL_PITCH + 6;
-    return { left, inset, width: clamp((room - left - inset) * 0.48, 250, 420) };
+    return { left, inset, width: clamp((room - left - inset) * 0.48, 250, 460) };
   }
 
   function paint() {
@@ -118,8 +133,9 @@ export function rowsPicture(stage, app, scene) {
         s("text", { class: "strong", x: left - out + 8, y: top + 17 }, row.label));
     });
     const boxes = layout.boxes.map(({ row, node, value, y }) => [
-      svgBox(stage, node ? { label: node.short, dtype: node.outs[0]?.dtype, failed: node.error } : row ?? value, scene.paint, [left, y, width, BOX_HEIGHT]),
-      row && s("g", {}, svgMarks(stage, node ?? row, left + width, y - 2)),
+      svgBox(stage, node ? { label: node.short, ...dtypesOf(node), failed: node.error } : row ?? value, scene.paint, [left, y, width, BOX_HEIGHT]),
+      row && s("g", {}, svgMarks(stage, node ?? row, left + width, y - 2), castsOf(row, node).map(([dtype, offset]) =>
+        s("path", { class: `cast ${tone(stage, dtype)}`, d: `M${left + width / 2} ${y + offset - 6}l6 6l-6 6l-6 -6z` }))),
       row && s("text", { x: left + width + inset + 14, y: y + 19 }, changeText(stage, node ? node.reason && changeAt(node) : row.change)),
     ]);
     return s("svg", { width: 1000, height: layout.height }, s("g", {}, frames), s("g", {}, drawEdges(geometry, () => true)), s("g", {}, boxes));
@@ -170,7 +186,7 @@ export function rowsPicture(stage, app, scene) {
     }
     const isGroup = Boolean(row.children);
     const main = node ?? row.main;
-    const dtype = node ? node.outs[0]?.dtype : row.dtype;
+    const { dtype, also = [], result } = node ? dtypesOf(node) : row;
     const failed = node ? node.error : row.failed;
     const selected = cursor ? row === cursor : box === layout.boxOf.get(app.node);
     const painting = scene.paint.of?.(stage, row);
@@ -189,14 +205,15 @@ export function rowsPicture(stage, app, scene) {
       },
     },
     h("span", { class: "name" }, h("b", {}, isGroup && "▸ ", label), " ", h("span", { class: "muted" }, detail)),
-    scene.paint.of ? h("span", { class: "measure" }, painting?.text) : !node && (row.sides ?? []).slice(0, width < 340 ? 1 : 2).map(drawSide),
-    failed && !isGroup ? h("span", { class: "pill error" }, "raised") : pill(stage, dtype));
-    const casts = node ? node.kind === "cast" && node.reason : row.casts;
-    const after = node ? dtype : row.change?.after;
+    scene.paint.of ? h("span", { class: "measure" }, painting?.text) : !node && sidesOf(row).slice(0, width < 340 || also.length || result ? 1 : 2).map(drawSide),
+    failed && !isGroup ? h("span", { class: "pill error" }, "raised") : pill(stage, dtype),
+    also.length > 0 && h("span", { class: "also", title: "Some of its work ran in these" }, also.map((other) => pill(stage, other))),
+    result && h("span", { class: `gives side-dtype ${tone(stage, result)}`, title: `Its result is ${result}` }, `→${stage.dtypes[result].short}`));
     const note = drawNote(box);
     return [
       element,
-      casts && h("i", { class: `diamond ${tone(stage, after)}`, style: `top:${box.y - 13}px;left:${left + width / 2 - 5}px` }),
+      ...castsOf(row, node).map(([target, offset]) =>
+        h("i", { class: `diamond ${tone(stage, target)}`, style: `top:${box.y + offset - 5}px;left:${left + width / 2 - 5}px` })),
       note.length && h("div", { class: "note", style: `top:${box.y}px;left:${left + width}px;--lead:${inset + 14}px` }, h("span", { class: "says" }, note)),
     ].filter(Boolean);
   }

@@ -7,18 +7,22 @@ const NONFINITE = /^(nans?|[+-]?inf(s|inity|inite)?|non-?finite)$/;
 
 /**
  * Null if nothing is asked for. Otherwise the matching `calls` in execution order, and `rows`:
- * those calls and the groups around them, each with an open state of its own.
+ * those calls and the groups around them, each with an open state of its own. `keeps` says which of their ops match.
  */
 export function find(stage, { query, filter, everyOp }) {
-  const words = query.toLowerCase().replace("inf or nan", "nan").split(/\s+/).filter(Boolean);
-  if (!words.length && !filter) return null;
+  const typed = query.toLowerCase().replace("inf or nan", "nan").split(/\s+/).filter(Boolean);
+  if (!typed.length && !filter) return null;
+  const dtypeNamed = (word) => Object.keys(stage.dtypes).find((name) => [name, stage.dtypes[name].short].includes(word));
+  const dtypes = [filter, ...typed].map(dtypeNamed).filter(Boolean);
+  const words = typed.filter((word) => !dtypeNamed(word));
   const passes = {
-    "": () => true,
-    casts: (call) => call.nodes.some((node) => node.kind === "cast" && node.reason),
-    changes: (call) => call.change,
-    findings: (call) => stage.marks.has(call) || call.failed,
-  }[filter] ?? ((call) => call.nodes.some((node) => node.outs.some((value) => value.dtype === filter)) && (everyOp || call.dtype === filter));
-  const kept = stage.calls.filter((call) => (words.length || everyOp || !call.quiet || stage.marks.has(call)) && passes(call));
+    casts: (node) => node.kind === "cast" && node.reason,
+    changes: (node) => (everyOp ? node.reason : node.row.change),
+    findings: (node) => stage.marks.has(node) || node.error,
+  }[filter] ?? (() => true);
+  const ranIn = (node, dtype) => (everyOp ? node.dtype === dtype : node.row.dtype === dtype || node.row.also?.includes(dtype));
+  const keeps = (node) => passes(node) && dtypes.every((dtype) => ranIn(node, dtype));
+  const kept = stage.calls.filter((call) => (words.length || everyOp || !call.quiet || stage.marks.has(call)) && call.nodes.some(keeps));
   // A number is a line, and ":15" must not find line 150.
   const terms = words.map((word) => (/^\d+$/.test(word) ? `:${word} ` : /:\d+$/.test(word) ? `${word} ` : word));
   const having = (textOf) => kept.filter((call) => terms.every((term) => textOf(call).includes(term) || (call.nonfinite && NONFINITE.test(term))));
@@ -28,14 +32,16 @@ export function find(stage, { query, filter, everyOp }) {
   for (const call of calls) {
     for (const row of lineage(call)) if (!rows.has(row)) rows.set(row, { open: row.kind !== "repeat" || calls.length <= MOST_OPENED });
   }
-  return { calls, rows };
+  return { calls, rows, keeps };
 }
 
 function names(stage, call) {
-  const { module, group, site, userSite } = call.main;
+  const { module, layer, group, site, userSite } = call.main;
   call.names ??= [
-    call.label, module, group, stage.sites[site]?.place, stage.sites[userSite]?.place, ...call.nodes.flatMap((node) => [node.op, node.fx, node.id]), "",
-  ].join(" ").toLowerCase();
+    call.quiet ? [] : [layer, ...lineage(call).filter((row) => row.kind !== "repeat").flatMap((row) => [row.label, row.detail])],
+    call.label, module, group, stage.sites[site]?.place, stage.sites[userSite]?.place, call.change?.reason,
+    call.nodes.map((node) => [node.op, node.fx, node.id, [...node.ins, ...node.outs].map((value) => value.name)]), "",
+  ].flat(3).join(" ").toLowerCase();
   return call.names;
 }
 
@@ -56,7 +62,7 @@ export function searchControls(stage, app, onchange) {
   const dtypes = widestFirst(stage, Object.keys(stage.dtypes)).map((dtype) => [dtype, `Only ${stage.dtypes[dtype].short}`]);
   return [
     h("input", {
-      type: "search", value: wishes.query, placeholder: "Find op, module, line, NaN", "aria-label": "Search",
+      type: "search", value: wishes.query, placeholder: "Find op, module, dtype, NaN", "aria-label": "Search",
       oninput: (event) => change("query", event.target.value), onkeydown: step,
     }),
     menu("Filter", wishes.filter, [["", "All calls"], ["changes", "Only changes"], ["casts", "Only casts"], ["findings", "Only findings"], ...dtypes], (value) => change("filter", value)),

@@ -1,4 +1,4 @@
-// The user's code, with the dtypes that each line made.
+// The user's code, with the dtypes in which each line ran.
 import { widestFirst } from "./data.js";
 import { classes, h, heading, menu, pill, plural } from "./dom.js";
 import { badge } from "./findings.js";
@@ -26,7 +26,7 @@ export function sourceView(stage, app) {
 
   function draw({ file, line, calls, through, isAfterGap }) {
     if (!line) return h("div", { class: "row file", title: file.path }, h("b", {}, file.label), h("span", { class: "muted name" }, file.path));
-    const dtypes = (some) => widestFirst(stage, some.map((call) => call.dtype)).map((dtype) => pill(stage, dtype));
+    const dtypes = (some) => widestFirst(stage, some.flatMap((call) => [call.dtype, ...call.also ?? []])).map((dtype) => pill(stage, dtype));
     // A line that only calls into a library made what the library's last call returned.
     const forward = calls.length ? loud(calls.filter(isForward)) : through.filter(isForward).slice(-1);
     const reasons = [...new Set(calls.map((call) => (call.failed ? "raised" : isForward(call) && call.change?.reason)))].filter(Boolean);
@@ -45,7 +45,7 @@ export function sourceView(stage, app) {
     return some.length > 0 && app.select(some[(some.indexOf(app.node?.row) + 1) % some.length].main.id);
   }
 
-  const header = h("div", { class: "row head" }, h("span", { class: "number" }), h("span", { class: "text" }), h("span", { class: "made" }, "Results, and why"), h("span", { class: "gradients" }, "Gradients"));
+  const header = h("div", { class: "row head" }, h("span", { class: "number" }), h("span", { class: "text" }), h("span", { class: "made" }, "Ran in, and why"), h("span", { class: "gradients" }, "Backward"));
   const list = virtualList("Source lines", draw, pick, header);
   const lines = items.filter((item) => item.calls?.length);
   if (!lines.length) {
@@ -53,7 +53,7 @@ export function sourceView(stage, app) {
   }
   const changing = lines.filter((item) => item.calls.some((call) => call.change?.before)).length;
   const files = items.flatMap((item, at) => (item.line ? [] : [[String(at), item.file.label]]));
-  const bar = heading(`Precision changes on ${changing.toLocaleString("en")} of ${plural(lines.length, "line")}`, "The dtypes that each line made · click a line again for its next call",
+  const bar = heading(`Precision changes on ${changing.toLocaleString("en")} of ${plural(lines.length, "line")}`, "The dtypes in which each line ran · click a line again for its next call",
     files.length > 1 && menu("File", "", [["", "Go to file…"], ...files], (at) => at && list.scrollTo(Number(at))));
   const refresh = () => {
     const site = stage.sites[app.node?.site];

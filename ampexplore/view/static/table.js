@@ -36,13 +36,13 @@ export function tableView(stage, app) {
   }
 
   function draw(at) {
-    const { id, outs } = stage.nodes[at];
-    return h("div", { class: "row code", role: "row", "data-node": id }, h("span", { class: "result" }, pill(stage, outs[0]?.dtype)), columns.map((column) => cell(column, column.cells[at], "cell")));
+    const { id, dtype } = stage.nodes[at];
+    return h("div", { class: "row code", role: "row", "data-node": id }, h("span", { class: "result" }, pill(stage, dtype)), columns.map((column) => cell(column, column.cells[at], "cell")));
   }
 
   function narrow() {
     const found = find(stage, { ...app.wishes, everyOp: true });
-    rows = stage.nodes.filter((node) => !found || found.rows.has(node.row)).map((node) => node.index);
+    rows = stage.nodes.filter((node) => !found || (found.rows.has(node.row) && found.keeps(node))).map((node) => node.index);
     const title = found ? `${rows.length.toLocaleString("en")} of ${plural(stage.nodes.length, "op")}` : plural(rows.length, "op");
     refill(bar, heading(title, `The rows of table("${stage.name}")`));
     list.show(rows, rows.indexOf(app.node?.index));

@@ -7,7 +7,7 @@ const MOST_PINNED = 4;
 export function treesView(stage, app) {
   const holder = h("div", { class: "scroller trees", tabindex: 0 });
   const tools = h("div", { class: "tools controls" });
-  const kindOf = (call) => `${call.label} → ${stage.dtypes[call.dtype]?.short ?? "no tensor"}`;
+  const kindOf = (call) => `${call.label} in ${stage.dtypes[call.dtype]?.short ?? "no tensor"}`;
   const kinds = new Map();
   for (const call of stage.calls) if (!call.quiet && !kinds.has(kindOf(call))) kinds.set(kindOf(call), call);
   const samples = [...kinds.values()].sort((a, b) => Boolean(b.change) - Boolean(a.change)).filter((call) => call.pass === stage.passes[0]);

@@ -1,4 +1,4 @@
-// A few calls of the flow, each in the lane of its result, with the reason of each change.
+// A few calls of the flow, each in the lane of the dtype that it ran in, with the reason of each change.
 import { isBlamed, lineage, widestFirst } from "./data.js";
 import { clamp, classes, clipped, s, tone } from "./dom.js";
 import { dtypeFate, dtypeSource } from "./links.js";
@@ -40,6 +40,11 @@ export function zoomPicture(stage, app, calls, { left, right, width }) {
     s("text", { class: "strong", x: left - 8, y: laneY(dtype) + 29, "text-anchor": "end" }, stage.dtypes[dtype].short)));
   const carrying = carriers(stage, app.node);
   const isRoomy = x(1) - x(0) > 110;
+  const castMark = (dtype, at, side) => {
+    const [cx, cy] = points[at];
+    const [toX, toY] = points[at + side] ?? [x(at + 0.5 + side), cy];
+    return dtype && s("path", { class: `cast ${tone(stage, dtype)}`, d: `M${cx + (toX - cx) * 0.36} ${cy + (toY - cy) * 0.36 - 5}l5 5l-5 5l-5 -5z` });
+  };
   let isAbove = false;
   const dots = calls.map((call, at) => {
     const [cx, cy] = points[at];
@@ -56,11 +61,11 @@ export function zoomPicture(stage, app, calls, { left, right, width }) {
     s("title", {}, [callout(stage, call), call.main.why, call.mayDiffer].filter(Boolean).join("\n")),
     s("rect", { class: "target", x: x(at), y: TOP, width: x(1) - x(0), height: bottom - TOP }),
     carrying.has(call) && s("circle", { class: "carrier", cx, cy, r: 12 }),
-    call.casts ? s("path", { class: "mark cast", d: `M${cx} ${cy - 8}l8 8l-8 8l-8 -8z` }) : s("circle", { class: "mark", cx, cy, r: 6 }),
+    s("circle", { class: "mark", cx, cy, r: 6 }), castMark(call.castBefore, at, -1), castMark(call.castAfter, at, 1),
     reason && s("text", { class: "reason", x: clamp(cx, left + 32, right - 32), y: cy + (isAbove ? -13 : 22), "text-anchor": "middle" }, reason),
     s("text", isRoomy ? { x: cx, y: bottom + 12, "text-anchor": "middle" } : { "text-anchor": "end", transform: `translate(${cx + 4} ${bottom + 6}) rotate(-45)` }, name));
   });
-  const legend = ["● call", "◇ with a cast", carrying.size > 1 && "◎ shares the", carrying.size > 1 && "selected dtype", calls.some((call) => call.mayDiffer) && "≈ may differ"];
+  const legend = ["● call", "◇ cast", carrying.size > 1 && "◎ shares the", carrying.size > 1 && "selected dtype", calls.some((call) => call.mayDiffer) && "≈ may differ"];
   return s("svg", { class: "zoom", width, height: zoomHeight(Math.max(lanes.length, 1)) },
     moduleStrip(calls, Math.max(calls.length * 0.55, 10), x, 2, false).shapes, bands,
     s("polyline", { class: "path", points: points.join(" ") }), dots,

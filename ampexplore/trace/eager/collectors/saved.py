@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 
-from ....model.graph import Node, Role, SavedTensor, Stage, Value, position, position_of
+from ....analysis.cost import is_conversion
+from ....model.dtypes import bits, is_float
+from ....model.graph import WEIGHT_ROLES, Node, Role, SavedTensor, Stage, Value, position, position_of
 from ...internals.compat import C
 from ...internals.ops import tensors_among
 from ...internals.storage import address_of, storage_of
@@ -57,10 +59,31 @@ class SavedCollector(Collector):
         return list(found.values())
 
     def finish(self, stage: Stage) -> None:
-        stage.kept = [
-            SavedTensor(one.saver.id, one.value.dtype, one.value.shape, one.nbytes, *self._name(one, stage.nodes))
-            for one in self._largest
-        ]
+        stage.kept = []
+        for one, in_float32 in zip(self._largest, self._sizes_in_float32(stage.nodes), strict=True):
+            name, role = self._name(one, stage.nodes)
+            value = one.value
+            stage.kept.append(SavedTensor(one.saver.id, value.dtype, value.shape, one.nbytes, name, role, in_float32))
+
+    def _sizes_in_float32(self, nodes: list[Node]) -> list[int]:
+        """Without its cast, a tensor would be the one that it was cast from, which is kept once, or is a weight."""
+        sources = [_behind(one.value, nodes) for one in self._largest]
+        counted = {
+            source.producer or self._name(one, nodes)[0]
+            for one, (source, is_cast) in zip(self._largest, sources, strict=True)
+            if not is_cast
+        }
+        sizes = []
+        for one, (source, is_cast) in zip(self._largest, sources, strict=True):
+            key = source.producer or source.name or str(id(source))
+            if not is_cast:
+                sizes.append(_widened(one.nbytes, one.value.dtype))
+            elif source.role in WEIGHT_ROLES or key in counted:
+                sizes.append(0)
+            else:
+                counted.add(key)
+                sizes.append(_widened(source.nbytes or 0, source.dtype))
+        return sizes
 
     def _name(self, found: _Found, nodes: list[Node]) -> tuple[str, Role]:
         """A cast of a named tensor has its name but not its role, since it is memory of its own."""
@@ -74,6 +97,21 @@ class SavedCollector(Collector):
                 break
             value, is_copy = node.inputs[0], is_copy or node.kind == "cast"
         return value.name, "" if is_copy or not value.name else value.role
+
+
+def _behind(value: Value, nodes: list[Node]) -> tuple[Value, bool]:
+    """The tensor that a value is a view or a conversion of, and whether there is a conversion on the way."""
+    is_cast = False
+    while value.producer:
+        node = nodes[position_of(value.producer)]
+        if len(node.inputs) != 1 or not (node.kind == "view" or is_conversion(node)):
+            break
+        value, is_cast = node.inputs[0], is_cast or node.kind == "cast"
+    return value, is_cast
+
+
+def _widened(nbytes: int, dtype: str) -> int:
+    return nbytes * max(32 // bits(dtype), 1) if is_float(dtype) else nbytes
 
 
 def _is_python_number(value: Value) -> bool:

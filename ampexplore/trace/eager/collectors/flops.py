@@ -1,0 +1,51 @@
+"""Counts each op's FLOPs once the run is over, from the shapes of its arguments."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from ....model.graph import Node, Stage
+from ....model.op_names import FUSED_LAYERS, MATRIX_KERNELS
+from ...internals.dispatcher import unobserved
+from ..flop_formulas import Formula, formula_for
+from .base import Collector
+
+_WITHOUT_FORMULA = MATRIX_KERNELS | {*FUSED_LAYERS, "_trilinear"}  # Unless one is found, their FLOPs are unknown.
+
+
+class FlopCollector(Collector):
+    def finish(self, stage: Stage) -> None:
+        formula_of = cache(formula_for)
+        known: dict[Any, int | None] = {}
+        with self.recorder.optional("Counting FLOPs"), unobserved():
+            # The ops within a group are counted themselves.
+            for node in (node for node in stage.nodes if node.kind in ("op", "opaque") and not node.error):
+                if formula := formula_of(node.op):
+                    shapes = tuple(value.shape for value in (*node.inputs, *node.outputs))
+                    key = node.op, shapes, repr(self.recorder.arguments.outline_of(node))
+                    if key not in known:
+                        known[key] = self._count(node, formula)
+                    node.flops = known[key]
+                elif node.kind == "opaque" or node.short_op in _WITHOUT_FORMULA:
+                    node.flops = None
+            stage.has_flops = True
+
+    def _count(self, node: Node, formula: Formula) -> int | None:
+        invocation = self.recorder.arguments.of(node)
+        if invocation is None or any(value.numel is None for value in node.outputs):
+            return None
+        args, kwargs = invocation.arguments(lambda spec: _hollow(spec.shape, spec.dtype))
+        results: Any = [_hollow(value.shape, getattr(torch, value.dtype)) for value in node.outputs]
+        if node.short_op == "convolution_backward":
+            results = args[1:3]  # A node lacks the gradients that were not asked for. Each is shaped as its operand.
+        try:
+            return int(formula(*args, **kwargs, out_val=results[0] if len(results) == 1 else results))
+        except Exception:  # A formula may be the user's, or need the values of a tensor.
+            return None
+
+
+def _hollow(shape: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
