@@ -43,10 +43,15 @@ $(MATRIX_DIR)/%/.installed: pyproject.toml | setup
 lab: setup
 	$(BIN)/jupyter lab notebooks
 
-lint: setup
+lint: setup node_modules/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	npm run --silent lint
+
+node_modules/.installed: package.json
+	npm install --silent --no-package-lock --no-audit --no-fund
+	touch $@
 
 bench: setup
 	$(BIN)/python -m benchmarks
