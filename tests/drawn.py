@@ -91,7 +91,7 @@ def check_step(step, make_args):
 
 class _Runner(fx.Interpreter):
     def __init__(self, graph):
-        super().__init__(graph)
+        super().__init__(graph, garbage_collect_values=False)
         self.logged = {}
 
     def run_node(self, node):
@@ -101,21 +101,23 @@ class _Runner(fx.Interpreter):
         return result
 
 
+def _zeros_for(placeholder):
+    like = placeholder.meta["val"]
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype).zero_()
+
+
 def check_aot(run):
-    """Each graph runs on zeros, with the real kernels."""
-    phases = set()
+    """Forward's graph runs on zeros, with the real kernels, and backward's on what that has saved."""
+    phases, saved = set(), {}
     for stage in ("aot_forward", "aot_backward"):
-        logged = {}
-        for index, graph in enumerate(run.fx(stage)):
-            examples = (node.meta["val"] for node in graph.graph.find_nodes(op="placeholder"))
+        assert run.table(stage).attrs["status"] != "failed"
+        for graph in run.fx(stage):
             runner = _Runner(graph)
-            runner.run(
-                *(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device).zero_() for t in examples)
-            )
-            nodes = (node for node in run._captured.stage(stage).nodes if node.call.graph == index)
-            assert run._captured.stage(stage).status == "ok"
-            logged |= {node: entry for node in nodes for entry in runner.logged[node.name]}
-        phases |= check_rows(run, stage, logged)
+            given = graph.graph.find_nodes(op="placeholder")
+            runner.run(*(saved[node.name] if node.name in saved else _zeros_for(node) for node in given))
+            saved = {node.name: value for node, value in runner.env.items()}
+            logged = {node: entry for node in run._captured.stage(stage).nodes for entry in runner.logged[node.name]}
+            phases |= check_rows(run, stage, logged)
     return phases
 
 

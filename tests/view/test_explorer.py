@@ -40,11 +40,11 @@ def opened(browser, run, folder, stages="eager", source=True, **options):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    model = Net()
+    model, x = Net(), torch.randn(2, 4, 4, 4)
     optimizer = torch.optim.AdamW(model.parameters())
     with ax.record(rules="cuda") as run:
         with torch.autocast("cuda", torch.float16):
-            loss = model(torch.randn(2, 4, 4, 4))
+            loss = model(x)
         loss.backward()
         optimizer.step()
     return run, run.to_html(tmp_path_factory.mktemp("trained") / "r.html").as_uri()
