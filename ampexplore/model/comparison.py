@@ -65,7 +65,7 @@ class Compared:
     pairs: list[ValuePair] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     reference: str = "float32"  # The format in which both sides ran as well.
-    reference_explains: float | None = None  # If the sides differ in that format too, what its own rounding explains.
+    reference_explains: float | None = None  # If the sides differ in that format too, the gap that counts as none.
 
     def source(self, place: Place) -> Source | None:
         return self.sources[place.side == "b"].get(place.file or "")

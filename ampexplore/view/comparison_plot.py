@@ -122,7 +122,7 @@ def _stretches(pairs: list[ValuePair]) -> str:
 def _legend(found: Compared, has_mark: bool) -> str:
     main, other, band = "the gap as the code ran", f"the gap in {found.reference}", "what rounding explains"
     if found.reference_explains is not None:
-        main, other, band = other, main, f"what rounding in {found.reference} explains"
+        main, other, band = other, main, f"what counts as equal in {found.reference}"
     keys = [(_GAP, 3, main), (_BAND, 10, band)]
     if any(pair.float32_gap is not None for pair in found.pairs):
         keys.append((_WIDE, 3, other))

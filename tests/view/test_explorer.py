@@ -213,7 +213,7 @@ def test_a_comparison_of_two_norms_names_their_eps(browser, tmp_path, container)
         expect(page.locator("details[open]").get_by_text("self[1](self[0](x))")).to_have_count(
             2 * (container is Normed)
         )
-        expect(page.get_by_text("what rounding in float32 explains")).to_be_visible()
+        expect(page.get_by_text("what counts as equal in float32")).to_be_visible()
         band, curve = (
             page.locator(f".gaps svg {shape}").bounding_box() for shape in ("path >> nth=0", "polyline >> nth=1")
         )
@@ -291,7 +291,7 @@ def test_the_cost_view_leads_from_the_float32_flops_to_their_line(browser, tmp_p
         press(viewer, "Of these, casts")
         expect(top).to_contain_text("linear experts.router")
         press(viewer, "By module")
-        expect(viewer.locator("tbody .name b")).to_contain_text(["▾ experts", "▾ router", "linear"])
+        expect(viewer.locator("tbody .item b")).to_contain_text(["▾ experts", "▾ router", "linear"])
     with opened(browser, run, tmp_path, source=False) as page:
         pick_view(viewer_of(page), "cost")
         expect(page.locator(".cost")).to_contain_text("_grouped_mm")

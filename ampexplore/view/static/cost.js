@@ -111,9 +111,9 @@ export function costView(_stage, app) {
         draw(step);
       } else if (app.stageOf(node)) app.select(node);
     };
-    const within = wishes.costBy !== "modules" && modules.length > 0 && `${modules[0]}${modules.length > 1 ? ` and ${modules.length - 1} more` : ""}`;
-    const name = h("button", { class: "name", "aria-expanded": !node && String(item.isOpen), title: [place, code, ...modules].join("\n"), style: `padding-left:${depth * 14}px` },
-      h("b", {}, !node && (item.isOpen ? "▾ " : "▸ "), label), " ", within, " ", h("span", { class: "muted" }, place.split("/").at(-1)));
+    const within = wishes.costBy !== "modules" && modules.length > 0 && `${modules[0].split(".").slice(-2).join(".")}${modules.length > 1 ? ` +${modules.length - 1}` : ""}`;
+    const name = h("button", { class: "item", "aria-expanded": !node && String(item.isOpen), title: [place, code, ...modules].join("\n"), style: `padding-left:${depth * 14}px` },
+      h("b", {}, !node && (item.isOpen ? "▾ " : "▸ "), label), " ", h("span", { class: "name" }, within), " ", h("span", { class: "muted" }, place.split("/").at(-1)));
     return h("tr", { class: classes(node === app.get("selected") && "here"), onclick },
       h("td", {}, name), COLUMNS.map(([measure]) => cell(step, item.amounts, measure)));
   }
