@@ -94,7 +94,7 @@ class Heads(nn.Module):
         self.q, self.k, self.v = (nn.Linear(8, 8) for _ in "qkv")
 
     def forward(self, x):
-        x = x.float().tanh()
+        x = F.layer_norm(x.float().tanh(), (8,))
         return (self.q(x) @ self.k(x).mT).float().softmax(-1) @ self.v(x)
 
 

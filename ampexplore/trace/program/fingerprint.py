@@ -10,7 +10,7 @@ import torch
 
 from ..internals.dispatcher import unobserved
 from ..internals.storage import is_dense
-from .names import Names
+from .names import MODULE_PLUMBING, Names
 
 _SAMPLE = 32
 
@@ -53,7 +53,8 @@ def _methods(path: str, module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     kind = type(module)
     if not kind.__module__.startswith("torch."):  # We patch torch's own classes while the code runs.
         yield f"{kind.__name__}.forward", vars(kind).get("forward")
-    for name, method in vars(module).items():
+    for name in sorted(vars(module).keys() - MODULE_PLUMBING):
+        method = vars(module)[name]
         if callable(method) and callable(own := getattr(kind, name, None)) and getattr(method, "__func__", 0) != own:
             yield f"{path}.{name}".lstrip("."), method
 

@@ -61,13 +61,13 @@ def within_reach(fn: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:
             yield from within_reach(thing, depth - 1)
 
 
-_MODULE_PLUMBING = frozenset(vars(nn.Module()))
+MODULE_PLUMBING = frozenset(vars(nn.Module()))
 
 
 def named_own_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
     """A module's parameters, buffers and plain tensor attributes, without its children's."""
     attributes = vars(module)
-    plain = [(name, attributes[name]) for name in sorted(attributes.keys() - _MODULE_PLUMBING)]
+    plain = [(name, attributes[name]) for name in sorted(attributes.keys() - MODULE_PLUMBING)]
     parts = (*module._parameters.items(), *module._buffers.items(), *plain)
     return [(name, part) for name, part in parts if isinstance(part, torch.Tensor)]
 
@@ -181,7 +181,7 @@ class Names:
         taken = {name for _, (name, _) in self.named()}
         holders = list(within_reach(self._fn))
         for module, path in self.named_modules():
-            holders += [(f"{path}.{k}".lstrip("."), v) for k, v in vars(module).items() if k not in _MODULE_PLUMBING]
+            holders += [(f"{path}.{k}".lstrip("."), v) for k, v in vars(module).items() if k not in MODULE_PLUMBING]
         for name, tensor in self.tensors(holders):
             if left.pop(id(tensor), None) is not None:
                 self._tensors.setdefault(tensor, (_unused(name, taken), "input"))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 import torch
 
-from ....model.graph import Node, Stage
+from ....model.graph import Node, Stage, short_op
 from ....model.op_names import FUSED_LAYERS, MATRIX_KERNELS
 from ...internals.dispatcher import unobserved
 from ..flop_formulas import Formula, formula_for
@@ -18,24 +17,24 @@ _WITHOUT_FORMULA = MATRIX_KERNELS | {*FUSED_LAYERS, "_trilinear"}  # Unless one 
 
 class FlopCollector(Collector):
     def finish(self, stage: Stage) -> None:
-        formula_of = cache(formula_for)
         known: dict[Any, int | None] = {}
         with self.recorder.optional("Counting FLOPs"), unobserved():
-            # The ops within a group are counted themselves.
-            for node in (node for node in stage.nodes if node.kind in ("op", "opaque") and not node.error):
-                if formula := formula_of(node.op):
-                    shapes = tuple(value.shape for value in (*node.inputs, *node.outputs))
-                    key = node.op, shapes, repr(self.recorder.arguments.outline_of(node))
-                    if key not in known:
-                        known[key] = self._count(node, formula)
-                    node.flops = known[key]
-                elif node.kind == "opaque" or node.short_op in _WITHOUT_FORMULA:
-                    node.flops = None
+            formulas = {op: formula_for(op) for op in {node.op for node in stage.nodes}}
+            products = {op for op, formula in formulas.items() if formula or short_op(op) in _WITHOUT_FORMULA}
+            for node in stage.nodes:
+                # The ops within a group are counted themselves.
+                if node.kind == "group" or node.error or not (node.op in products or node.kind == "opaque"):
+                    continue
+                shapes = [value.shape for value in (*node.inputs, *node.outputs)]
+                key = node.op, *shapes, repr(self.recorder.arguments.outline_of(node))
+                if key not in known:
+                    known[key] = self._count(node, formulas[node.op])
+                node.flops = known[key]
             stage.has_flops = True
 
-    def _count(self, node: Node, formula: Formula) -> int | None:
+    def _count(self, node: Node, formula: Formula | None) -> int | None:
         invocation = self.recorder.arguments.of(node)
-        if invocation is None or any(value.numel is None for value in node.outputs):
+        if formula is None or invocation is None or any(value.numel is None for value in node.outputs):
             return None
         args, kwargs = invocation.arguments(lambda spec: _hollow(spec.shape, spec.dtype))
         results: Any = [_hollow(value.shape, getattr(torch, value.dtype)) for value in node.outputs]

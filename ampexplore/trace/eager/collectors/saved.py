@@ -68,14 +68,14 @@ class SavedCollector(Collector):
     def _sizes_in_float32(self, nodes: list[Node]) -> list[int]:
         """Without its cast, a tensor would be the one that it was cast from, which is kept once, or is a weight."""
         sources = [_behind(one.value, nodes) for one in self._largest]
-        counted = {
-            source.producer or self._name(one, nodes)[0]
-            for one, (source, is_cast) in zip(self._largest, sources, strict=True)
-            if not is_cast
-        }
+        # One op can have several results, as a norm has its statistics, so the shape is a part of the key.
+        keys = [
+            (source.producer or source.name or self._name(one, nodes)[0] or id(source), source.shape)
+            for one, (source, _) in zip(self._largest, sources, strict=True)
+        ]
+        counted = {key for key, (_, is_cast) in zip(keys, sources, strict=True) if not is_cast}
         sizes = []
-        for one, (source, is_cast) in zip(self._largest, sources, strict=True):
-            key = source.producer or source.name or str(id(source))
+        for one, key, (source, is_cast) in zip(self._largest, keys, sources, strict=True):
             if not is_cast:
                 sizes.append(_widened(one.nbytes, one.value.dtype))
             elif source.role in WEIGHT_ROLES or key in counted:
