@@ -53,7 +53,7 @@ def _flops(step: StepCost) -> Reason | None:
     if share is None:
         claim = "No FLOPs of matrix products, convolutions or attention were counted."
         return Reason("FLOPs", claim, "Those are the ops that autocast speeds up.") if step.stage.has_flops else None
-    if share == 1:
+    if not _wide(total):
         return Reason("FLOPs", f"All {flops(total.total())} of matrix products run in {' and '.join(total)}.")
     node, most = _costliest_line(step, lambda cost: _wide(cost.flops))
     claim = f"{percent(1 - share)} of the {flops(total.total())} run in {_widest(total)}."

@@ -18,8 +18,15 @@ def _before_writes(recording: Recording, value: Value) -> Value:
     """The tensor that this one is a view or a later state of."""
     while value.producer and not value.name:
         node = recording.by_id[value.producer]
-        index = node.outputs.index(value) if node.short_op.endswith("_") else 0
-        if index >= len(node.inputs) or not (node.kind == "view" or node.short_op.endswith("_")):
+        if node.kind != "view" and not node.short_op.endswith("_"):
+            break
+        if node.kind == "view" or len(node.outputs) == 1:
+            index = 0
+        elif value in node.outputs:
+            index = node.outputs.index(value)
+        else:
+            break  # It shares memory with one of the tensors that were written, and we cannot tell which.
+        if index >= len(node.inputs):
             break
         value = node.inputs[index]
     return value

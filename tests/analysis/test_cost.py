@@ -174,3 +174,9 @@ def test_a_promotion_beside_a_residual_stream_is_still_noted():
 
     run = ax.capture(block, (torch.randn(8, 16), torch.randn(16, 64), torch.randn(64)), dtype="bf16")
     assert notes(run, "promotion") == [line_of(block, "+ bias")]
+
+
+def test_a_product_of_integers_has_no_flops(tmp_path):
+    run = ax.capture(torch.mm, (torch.ones(2, 2, dtype=torch.int64),) * 2)
+    assert (run.cost().flops.sum(), run.cost().attrs["half_flop_share"]) == (0, None)
+    assert run.to_html(tmp_path / "r.html", "eager").exists()

@@ -108,3 +108,13 @@ def test_each_call_of_an_update_is_under_the_parameter_of_its_shape(make):
     for update, (name, parameter) in zip(updates, model.named_parameters(), strict=True):
         shapes = {value.shape for call in update.children for node in call.nodes for value in node.outputs}
         assert (update.label, shapes - {()}) == (name, {tuple(parameter.shape)})
+
+
+def test_a_step_is_drawn_after_gradients_were_written_through_an_alias():
+    model = nn.Linear(2, 2)
+    optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu", init_scale=2.0)
+    with ax.record() as run:
+        scaler.scale(model(torch.ones(2)).sum()).backward()
+        model.weight.grad.data.clamp_(-1, 1)
+        scaler.step(optimizer)
+    assert [row.label for row in walk(passes(run)["optimizer"]) if row.kind == "parameter"] == ["weight", "bias"]

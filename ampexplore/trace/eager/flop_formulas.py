@@ -47,7 +47,7 @@ def _added_with_a_vector(bias: Tensor, left: Tensor, *_: Any, **__: Any) -> int:
     return 2 * left.numel()
 
 
-@_counts("_int_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
+@_counts("_scaled_mm_v2 _grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
 def _product(left: Tensor, right: Tensor, *_: Any, **__: Any) -> int:
     """In a grouped product, an operand of two dimensions is cut up among the groups, so each part is used once."""
     rows, inner = left.shape[-2:]

@@ -32,6 +32,7 @@ from .taper import Taper
 
 _MOST_LOSSES, _MOST_SAMPLED_STEPS, _MOST_MODULES = 500, 40, 12
 _FIRST_INTERVAL = 50  # A sample of headroom costs about one step.
+_EARLY_STEPS = (4, 8, 16, 32)  # So that an early fault has a trend too. The steps before may still set things up.
 
 
 class Sentry(Generic[R]):
@@ -159,7 +160,7 @@ class Sentry(Generic[R]):
 
     def _sample(self, tape: Tape) -> None:
         """Ever more rarely, so that the samples span the whole run and stay few."""
-        is_early = self.step < self._interval and self.step.bit_count() == 1  # A fault may come soon.
+        is_early = self.step in _EARLY_STEPS
         if (self.step % self._interval and not is_early) or self.step in self._samples or tape.problem:
             return
         try:

@@ -213,7 +213,8 @@ def test_a_spike_is_reported_with_the_steps_before(run):
     _, said, losses = run(loop(*[1] * 54, 9, 1), "--watch", "--spike", "10x", "--json", "--save", "spike.ampx")
     trend = ax.load("spike.ampx")._captured.recording.trend
     assert said["step"] == 55 and "times its recent median" in " ".join(said["notes"])
-    assert [loss for _, loss in trend.losses] == losses[:55] and {sample.step for sample in trend.headroom} == {50}
+    assert [loss for _, loss in trend.losses] == losses[:55]
+    assert {sample.step for sample in trend.headroom} == {4, 8, 16, 32, 50}
 
 
 @pytest.mark.parametrize("compiled", ["model", "loss_of"])

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ....model.dtypes import is_float
 from ....model.graph import Node, Stage, short_op
 from ....model.op_names import FUSED_LAYERS, MATRIX_KERNELS
 from ...internals.dispatcher import unobserved
@@ -25,6 +26,8 @@ class FlopCollector(Collector):
                 # The ops within a group are counted themselves.
                 if node.kind == "group" or node.error or not (node.op in products or node.kind == "opaque"):
                     continue
+                if node.kind != "opaque" and not any(is_float(value.dtype) for value in node.inputs):
+                    continue  # A product of integers has no floating-point operations.
                 shapes = [value.shape for value in (*node.inputs, *node.outputs)]
                 key = node.op, *shapes, repr(self.recorder.arguments.outline_of(node))
                 if key not in known:
