@@ -4,10 +4,11 @@ import csv
 import io
 import re
 from collections import OrderedDict
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import line_of, load_case
+from helpers import CASES, line_of, load_case
 from pages import downloaded, pick_stage, pick_view, press, settle, viewer_of, visit
 from playwright.sync_api import expect
 from torch import nn
@@ -253,7 +254,8 @@ def test_a_watched_fault_has_its_step_and_the_headroom_before_it(browser, tmp_pa
         expect(page.locator("svg", has_text="Headroom")).not_to_contain_text(":7")
 
 
-def test_a_confirmed_patch_stays_confirmed_without_its_source(browser, tmp_path):
+def test_a_confirmed_patch_stays_confirmed_without_its_source(browser, tmp_path, monkeypatch):
+    monkeypatch.chdir(CASES)  # Elsewhere, the sentence would also name the patch's folder.
     case = load_case("clip_before_unscale")
     run = ax.capture(*case.build(), **case.SETTINGS)
     finding = run.diagnose(compiled=False)[0]
@@ -277,7 +279,7 @@ class Experts(nn.Module):
 def test_the_cost_view_leads_from_the_float32_flops_to_their_line(browser, tmp_path):
     model = nn.Sequential(OrderedDict(experts=Experts()))
     run = ax.capture(model, torch.randn(16, 32, requires_grad=True), dtype="bf16", rules="cuda")
-    place = f"test_explorer.py:{line_of(Experts, '_grouped_mm')}"
+    place = f"{Path(__file__).name}:{line_of(Experts, '_grouped_mm')}"
     with opened(browser, run, tmp_path, width=700) as page:
         viewer = viewer_of(page)
         page.keyboard.press("6")
@@ -295,4 +297,4 @@ def test_the_cost_view_leads_from_the_float32_flops_to_their_line(browser, tmp_p
     with opened(browser, run, tmp_path, source=False) as page:
         pick_view(viewer_of(page), "cost")
         expect(page.locator(".cost")).to_contain_text("_grouped_mm")
-        expect(page.locator(".cost")).not_to_contain_text("test_explorer")
+        expect(page.locator(".cost")).not_to_contain_text(Path(__file__).name)
