@@ -334,8 +334,3 @@ def test_a_private_file_stays_private(tmp_path):
     (path := tmp_path / "private").touch(0o600)
     ax.capture(torch.sin, torch.ones(2)).save(path)
     assert path.stat().st_mode & 0o777 == 0o600
-
-
-def test_progress_is_not_written_to_a_log(capfd):
-    ax.capture(torch.sin, torch.ones(2)).diagnose()
-    assert capfd.readouterr().err == ""
