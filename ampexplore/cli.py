@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import progress
 from ._version import __version__
-from .analysis import fallback, ranks
+from .analysis import checks, fallback, ranks
 from .api.capture import Capture, capture, compare, load
 from .api.plan import Plan, parse_formats
 from .api.repair import Repair
@@ -38,8 +38,8 @@ if TYPE_CHECKING:
 CLEAN, FINDINGS, OWN_FAILURE, SCRIPT_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 
 _STATUSES = (
-    f"exit status: {CLEAN} no errors or warnings, {FINDINGS} findings, {OWN_FAILURE} ampexplore could not do its work, "
-    f"{SCRIPT_FAILED} the script failed and no finding says why"
+    f"exit status: {CLEAN} no errors or warnings, {FINDINGS} findings, {OWN_FAILURE} ampexplore could not do all its "
+    f"work, {SCRIPT_FAILED} the script failed and no finding says why"
 )
 
 
@@ -179,15 +179,16 @@ def _show(options: argparse.Namespace) -> int:
         recording = shown._captured.recording
         text = "\n".join([*fallback_lines(recording), ranks_view.summary(merged)])
         recording.notes[:0] = ranks_view.verdict(merged)
+    is_complete = not any(map(checks.incomplete, merged.recordings.values()))
     if destination:
         with _refusing(OSError):
             shown.to_html(destination, source=not options.no_source)
         _say(f"wrote {destination}.")
     if options.json:
-        print(_json(shown, merged.findings, origin=_origin(merged), missing_ranks=merged.missing))
+        print(_json(shown, merged.findings, is_complete, origin=_origin(merged), missing_ranks=merged.missing))
     else:
         print(text)
-    return _status([finding for finding, _ in merged.findings])
+    return _status([finding for finding, _ in merged.findings], is_complete)
 
 
 def _compare(options: argparse.Namespace) -> int:
@@ -218,12 +219,12 @@ def _run(options: argparse.Namespace) -> int:
         if recording.world_size > 1:
             file, page = (path.with_stem(f"{path.stem}.rank{recording.rank}") for path in (for_ranks, report))
         written[:] = [run.save(file)] if file else []  # First, as the rest can take a while.
-        with progress.sent_to(lambda _: None):  # The script's own output is in the terminal.
-            if diagnoses and recording.diagnosis is None:
-                _say(f"diagnosing {recording.title}. The script waits meanwhile.")
-                repairs.extend(_examine(run, options.repair))
-            if options.plan and not plans:
-                plans.extend(_plan(run, options))
+        if diagnoses and recording.diagnosis is None:
+            _say(f"diagnosing {recording.title}. The script waits meanwhile.")
+            repairs.extend(_examine(run, options.repair))
+        if options.plan and not plans:
+            plans.extend(_plan(run, options))
+        with progress.shown("Writing the report"):
             written.append(run.to_html(page))
         if file:
             run.save(file)  # With the decompositions that the page worked out.
@@ -246,17 +247,18 @@ def _run(options: argparse.Namespace) -> int:
             return _end_of_watching(job, options)
         raise _Refusal(_never_reached(step, job.finder.ended or job.finder.served))
     recording, findings = run._captured.recording, run.findings
+    is_complete = not checks.incomplete(recording)
     if options.json:
         failure = job.failure and f"{type(job.failure).__name__}: {job.failure}"
         ranked = [(finding, [recording.rank]) for finding in findings]
         more: dict[str, Any] = {"step": job.step, "repair": next(map(_repair_as_json, repairs), None)}
         more["plan"] = next(map(_plan_as_json, plans), None)
-        print(_json(run, ranked, files=list(map(str, written)), script_failure=failure, **more))
+        print(_json(run, ranked, is_complete, files=list(map(str, written)), script_failure=failure, **more))
     elif recording.world_size == 1:
         verdict = [] if _status(findings) else [findings]
         said = [] if options.watch and not verdict else [run, *verdict, *map(_repair_as_text, repairs)]
-        if recording.diagnosis and not recording.diagnosis.mixed and not verdict:  # Nothing has been run again.
-            said += [wrapped(f"Not checked: {sentence}") for sentence in recording.diagnosis.unchecked]
+        if recording.diagnosis and not verdict:
+            said += [wrapped(f"Not checked: {sentence}") for sentence in recording.diagnosis.incomplete]
         said += [f"{plan}\n\n{plan.code}" for plan in plans]
         print("", *said, f"Open {written[-1]} in a browser.", sep="\n\n")
     elif recording.rank == 0 and not options.watch:
@@ -269,7 +271,7 @@ def _run(options: argparse.Namespace) -> int:
         is_explained = run.exception is not None and all(finding.check != "unrelated-exception" for finding in findings)
         return FINDINGS if is_explained and _status(findings) else SCRIPT_FAILED
     # torchrun answers any other status by killing the ranks that are still at work.
-    return CLEAN if recording.world_size > 1 else _status(findings)
+    return CLEAN if recording.world_size > 1 else _status(findings, is_complete)
 
 
 def _checked_script(options: argparse.Namespace) -> str:
@@ -351,6 +353,7 @@ def _end_of_watching(job: WatchedRun, options: argparse.Namespace) -> int:
         )
     failure = job.failure and f"{type(job.failure).__name__}: {job.failure}"
     empty: dict[str, Any] = {"fallback": None, "findings": [], "files": [], "repair": None, "plan": None}
+    empty["complete"] = not job.why_no_capture
     print(json.dumps(empty | {"notes": [said], "script_failure": failure, "step": job.step}) if options.json else said)
     if job.failure:
         return INTERRUPTED if isinstance(job.failure, KeyboardInterrupt) else SCRIPT_FAILED
@@ -366,15 +369,17 @@ def _never_reached(step: int, seen: int) -> str:
     )
 
 
-def _status(findings: list[Finding]) -> int:
-    return FINDINGS if any(finding.severity != "note" for finding in findings) else CLEAN
+def _status(findings: list[Finding], is_complete: bool = True) -> int:
+    if any(finding.severity != "note" for finding in findings):
+        return FINDINGS
+    return CLEAN if is_complete else OWN_FAILURE
 
 
-def _json(run: Capture, findings: list[tuple[Finding, list[int]]], **more: Any) -> str:
+def _json(run: Capture, findings: list[tuple[Finding, list[int]]], is_complete: bool, **more: Any) -> str:
     """One line, so that the output of several ranks is JSON Lines."""
     listed = [dataclasses.asdict(one) | {"ranks": where} for one, where in findings]
     note = fallback.of(run._captured.recording)
-    return json.dumps({"fallback": note, "findings": listed, "notes": run.notes(), **more})
+    return json.dumps({"fallback": note, "findings": listed, "complete": is_complete, "notes": run.notes(), **more})
 
 
 def _origin(merged: ranks.Merged) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,23 @@ class DoesNotRepeat(StaleCapture):
             "Python, such as an iterator, a counter or a cache. Draw the batch outside the function, and pass such "
             "state as an argument."
         )
+
+
+class NoRoom(RuntimeError):
+    """Running the code again needs more memory than there is. `reason` says which is short."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"There is not enough memory to run the step again: {reason}. Free some, or capture a smaller batch."
+        )
+        self.reason = reason
+
+
+def says_out_of_memory(kind: str, message: str) -> bool:
+    """Whether an exception of this class name and message is a shortage of memory. Not all have a class for it."""
+    if kind in ("OutOfMemoryError", "MemoryError"):
+        return True
+    return bool(re.search(r"(CUDA|HIP|XPU|MPS)[\w :]* out of memory|_ALLOC_FAILED|can't allocate memory", message))
 
 
 class TorchTooDifferent(RuntimeError):

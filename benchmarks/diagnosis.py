@@ -1,4 +1,4 @@
-"""What the checks cost beside the capture that they read."""
+"""What the checks cost beside the capture that they read, and a whole diagnosis beside the plain step."""
 
 import time
 
@@ -6,6 +6,9 @@ import torch
 from torch import nn
 
 import ampexplore as ax
+
+from .overhead import gpt2, train_step
+from .timing import in_turns
 
 
 def findings() -> str:
@@ -28,4 +31,16 @@ def findings() -> str:
     return "; ".join(parts)
 
 
-BENCHMARKS = {"findings": findings}
+def diagnose_time() -> str:
+    """A healthy step of GPT-2 124M with its capture. The plain step is in float32, as for `accuracy_time`."""
+    model, ids = gpt2(256)
+
+    def diagnose() -> None:
+        found = ax.capture(model, ids, {"labels": ids}, dtype="bf16", rules="cuda").diagnose()
+        assert all(finding.severity == "note" for finding in found)
+
+    seconds = in_turns(3, plain=lambda: train_step(model, ids, autocast=False), ours=diagnose)
+    return f"{seconds['ours'] / seconds['plain']:.1f} float32 steps of {seconds['plain']:.2f} s"
+
+
+BENCHMARKS = {"findings": findings, "diagnose_time": diagnose_time}

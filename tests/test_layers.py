@@ -31,6 +31,7 @@ FLOORS = {
         "autocast overrides",
         "emulation",
         "stats",
+        "memory",
         "internals",
         "__init__",
     ],

@@ -12,6 +12,7 @@ from ..model.accuracy import Accuracy, CallSite, ScaleRange, SiteError
 from ..model.dtypes import HALVES
 from ..model.graph import Site
 from ..model.recording import Recording
+from .words import listing
 
 _TRUSTED_WITHIN = 0.1
 _CANCELLING = 2.0  # The sum of the shares' magnitudes.
@@ -30,6 +31,7 @@ class Facts:
     - `onward`: where the mixed and the float32 run go next after they part. None is the end.
     - `choice`: the first site whose integer or boolean results differ, and in how many elements.
     - `leak`: an operator that stayed in half precision in the float32 run.
+    - `left_narrow`: the kernels and modules that refuse float32, and ran there as captured.
     - `has_only_noise`: the gradients of the float32 run are all zero but for rounding, and those of the other finite.
     """
 
@@ -40,6 +42,8 @@ class Facts:
     unrepeated: list[CallSite]
     scales_own_loss: bool
     leak: str | None
+    left_narrow: list[str]
+    is_mixed_sound: bool
     has_only_noise: bool
 
 
@@ -129,6 +133,10 @@ def about_leak(op: str) -> str:
     return f"The float32 run is not all float32, so errors are understated: {op} stayed in half precision."
 
 
+def about_left_narrow(names: list[str]) -> str:
+    return f"The float32 run leaves as captured what refuses float32, so its rounding is unmeasured: {listing(names)}."
+
+
 def notes(accuracy: Accuracy, recording: Recording, facts: Facts) -> list[str]:
     return [
         *_about_outputs(accuracy, recording, facts),
@@ -139,7 +147,10 @@ def notes(accuracy: Accuracy, recording: Recording, facts: Facts) -> list[str]:
 
 def _about_outputs(accuracy: Accuracy, recording: Recording, facts: Facts) -> Iterator[str]:
     if facts.reference_fault:
-        yield f"The float32 run is bad too: it {facts.reference_fault}"[:400].rstrip(".") + "."
+        verdict = "fails, so what follows it is not measured" if facts.is_mixed_sound else "is bad too"
+        yield f"The float32 run {verdict}: it {facts.reference_fault}"[:400].rstrip(".") + "."
+    if facts.left_narrow:
+        yield about_left_narrow(facts.left_narrow)
     if facts.leak:
         yield about_leak(facts.leak)
     if facts.mixed_fault:

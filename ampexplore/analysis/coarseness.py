@@ -36,6 +36,19 @@ def can_undo_float8(recording: Recording) -> bool:
     return True
 
 
+def breaks_in_a_kernel(recording: Recording) -> bool:
+    """Whether inf or NaN arises where the float32 run changes nothing: in a kernel, a custom op, or outside torch."""
+    for node in recording.stages["eager"].nodes:
+        spoilt = [value for value in node.inputs if value.nonfinite]
+        if any(value.producer is None and not value.role for value in spoilt):
+            return True
+        is_custom_op = node.kind == "group" and not node.op.endswith((".forward", ".backward"))
+        is_out_of_sight = node.kind == "opaque" or is_custom_op or node.short_op == "lift_fresh"
+        if is_out_of_sight and not spoilt and any(value.nonfinite for value in node.outputs):
+            return True
+    return False
+
+
 def limits_of_reference(recording: Recording) -> list[str]:
     """Sentences on the quantisation that the float32 run has too."""
     said = []

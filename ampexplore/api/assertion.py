@@ -13,15 +13,18 @@ from ..model.recording import Recording
 from ..view.findings import finding_lines, verdict
 from .capture import Capture
 
+_INCOMPLETE = "incomplete"
+
 
 def assert_clean(run: Capture, *, ignore: Iterable[str] | str = ()) -> None:
-    """Raise AssertionError if the capture has any error or warning. For your own tests.
+    """Raise AssertionError if the capture has any error or warning, or if its diagnosis is incomplete.
 
-    It runs the code again as `diagnose` does, unless that has been done or cannot be.
+    It is for your own tests. It runs the code again as `diagnose` does, unless that has been done or cannot be.
 
     Args:
         run: a capture.
         ignore: names of checks ("overflow"), lines ("model.py:15"), or both ("overflow@model.py:15").
+            "incomplete" lets a diagnosis pass that could not make all its measurements.
             A comment on the blamed line does the same: `# ampexplore: ignore` or `# ampexplore: ignore[overflow]`.
     """
     __tracebackhide__ = True
@@ -29,13 +32,16 @@ def assert_clean(run: Capture, *, ignore: Iterable[str] | str = ()) -> None:
         raise TypeError(
             f"assert_clean takes a Capture, not {type(run).__name__}. Write assert_clean(ax.capture(model, (x,)))."
         )
-    rules = [_parsed(rule) for rule in ([ignore] if isinstance(ignore, str) else ignore)]
+    ignored = [ignore] if isinstance(ignore, str) else list(ignore)
+    rules = [_parsed(rule) for rule in ignored if rule != _INCOMPLETE]
     recording = run._captured.recording
     found = run.findings if recording.diagnosis else run.diagnose()
     alarms = [f for f in found if f.severity != "note" and not _is_ignored(recording, f, rules)]
     if alarms:
         texts = ("\n".join(finding_lines(recording, finding)) for finding in alarms)
         raise AssertionError("\n\n".join([f"{recording.title}: {verdict(alarms)}", *texts]))
+    if (reasons := checks.incomplete(recording)) and _INCOMPLETE not in ignored:
+        raise AssertionError(f"{recording.title}: {verdict([], reasons)}")
 
 
 def _parsed(rule: str) -> tuple[str | None, str | None, int | None]:

@@ -12,7 +12,7 @@ from .captured import Captured
 
 if TYPE_CHECKING:
     from ..trace.internals.ops import Args, Kwargs
-    from ..trace.precision.batches import Batch
+    from ..trace.precision.fitting import Step
     from ..trace.program.program import Program
 
 
@@ -20,32 +20,32 @@ def worst_accuracy(run: Captured, inputs: Iterable[Any] | None) -> Accuracy:
     """The capture keeps only the figures of its own batch."""
     if inputs is None:
         return run.measured("accuracy()")
-    others = captures_on(inputs, run.runnable("accuracy(inputs=...)"), run.recording.title)
+    others = captures_on(inputs, run.step("accuracy(inputs=...)"))
     return worst_of([run.measured("accuracy()"), *(other.measured("accuracy()") for other in others)])
 
 
-def batches_of(run: Captured, inputs: Iterable[Any] | None, work: str) -> list[Batch]:
+def batches_of(run: Captured, inputs: Iterable[Any] | None, work: str) -> list[Step]:
     """The capture's own batch, and then each of `inputs`."""
-    program = run.runnable(work)
-
-    from ..trace.precision.batches import Batch
-
-    runs = [run, *captures_on(() if inputs is None else inputs, program, run.recording.title)]
-    return [Batch(one.runnable(work), one.recording, one.output, one.exception) for one in runs]
+    first = run.step(work)
+    return [first, *(other.step(work) for other in captures_on(() if inputs is None else inputs, first))]
 
 
-def captures_on(inputs: Iterable[Any], program: Program, title: str) -> Iterator[Captured]:
-    """A capture of the same code, weights and settings for each batch."""
+def captures_on(inputs: Iterable[Any], first: Step) -> Iterator[Captured]:
+    """A capture of the same code, weights and settings for each batch. Their outputs are on the host."""
     import torch
 
+    from ..trace.internals.structures import map_tensors
     from ..trace.program.program import History
 
     if isinstance(inputs, (torch.Tensor, Mapping, str)) or not isinstance(inputs, Iterable):
         raise TypeError(f"inputs= must be an iterable of batches, not {type(inputs).__name__}. For one, pass [batch].")
+    program, title = first.program, first.recording.title
     for index, batch in enumerate(inputs):
         args, kwargs = _arguments(batch, program, f"inputs[{index}]")
         names = program.names.with_arguments(program.fn, args, kwargs)
-        run = Captured.of(replace(program, args=args, kwargs=kwargs, names=names, history=History()), title)
+        further = replace(program, args=args, kwargs=kwargs, names=names, history=History())
+        run = Captured.of(further, title)
+        run.output = map_tensors(torch.Tensor.cpu, run.output)
         if isinstance(run.exception, TypeError) and not run.recording.stages["eager"].nodes:
             raise TypeError(f"inputs[{index}] does not fit the captured call: {run.exception}")
         yield run

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
+from ..analysis.checks.errors import is_out_of_memory
+from ..errors import NoRoom
 from ..model.accuracy import Accuracy
 from ..model.finding import Diagnosis
 from ..model.graph import Stage
@@ -13,6 +18,7 @@ from ..model.recording import STAGE_TITLES, Recording
 from ..view import wording
 
 if TYPE_CHECKING:
+    from ..trace.precision.fitting import Step
     from ..trace.program.program import Program
     from ..trace.stages import Graphs
 
@@ -28,6 +34,7 @@ class Captured:
     output: Any = None
     exception: Exception | None = None
     plan_again: Callable[[float], Any] | None = None  # The latest `plan()`, for another tolerance.
+    was_to_replay: bool = False  # A block was recorded with `replay=True`, and cannot run again after all.
 
     @classmethod
     def of(cls, program: Program, title: str) -> Captured:
@@ -36,10 +43,24 @@ class Captured:
 
         from ..trace import stages
 
-        recording = Recording(title, program.settings, str(torch.__version__), uses_compile=program.was_compiled)
-        recording.notes += wording.rules_notes(program.settings)
-        program, outcome = stages.add_eager(program, recording)
+        def new_recording() -> Recording:
+            recording = Recording(title, settings, str(torch.__version__), uses_compile=program.was_compiled)
+            recording.notes += wording.rules_notes(settings)
+            return recording
+
+        given, settings = program, program.settings
+        recording = new_recording()
+        program, outcome = stages.add_eager(given, recording)
+        if settings.device != "cpu" and is_out_of_memory(recording.stages["eager"].failure):
+            from ..trace.precision.fitting import captured_tightly
+
+            with suppress(NoRoom):  # Then the first attempt stands.
+                second = new_recording()
+                program, outcome = captured_tightly(given, second, _all_outputs())
+                recording = second
+            gc.collect()  # The first attempt's exception leads to the caller's frames, and so to its tensors.
         run = cls(recording, program=program, output=outcome.output, exception=outcome.exception)
+        _alive.add(run)
         if recording.evidence.device_lost:
             run.program, run.why_no_rerun = None, "its device has stopped answering"
         return run
@@ -62,6 +83,14 @@ class Captured:
                 raise RuntimeError(f"{work} needs real values, and this capture was made with fake=True.")
             self.program.check_fresh()
         return self.program
+
+    def step(self, work: str, values: bool = True) -> Step:
+        """The same, with all else that an analysis needs of this capture."""
+        program = self.runnable(work, values)
+
+        from ..trace.precision.fitting import Step
+
+        return Step(program, self.recording, self.output, self.exception, idle=[self.output, *_all_outputs()])
 
     def again(self, **settings: Any) -> Captured:
         """A new capture of the same call, with other `Settings`."""
@@ -93,25 +122,37 @@ class Captured:
     def diagnose(self, compiled: bool | None) -> None:
         recording = self.recording
         if self.program:
-            program = self.runnable("diagnose()", values=not recording.settings.fake)
+            step = self.step("diagnose()", values=not recording.settings.fake)
 
             from ..trace.fixes.findings import add_patches
             from ..trace.precision import examination
 
-            recording.diagnosis = examination.diagnose(program, recording, compiled, add_patches)
+            recording.diagnosis = examination.diagnose(step, compiled, add_patches)
         elif recording.diagnosis is None:
             reason = f"Accuracy against float32, and the compiler: the code cannot run again, as {self.why_no_rerun}."
-            recording.diagnosis = Diagnosis(unchecked=[reason])
+            is_owed = recording.evidence.device_lost or self.was_to_replay
+            recording.diagnosis = Diagnosis(incomplete=[reason]) if is_owed else Diagnosis(unchecked=[reason])
 
     def measured(self, work: str) -> Accuracy:
         """Measured once. A saved or released capture still has it; a stale one raises all the same."""
         if self.recording.accuracy and not self.program:
             return self.recording.accuracy
-        program = self.runnable(work)
+        step = self.step(work)
+        if self.recording.accuracy:
+            return self.recording.accuracy
 
+        from ..trace.precision.fitting import fitted
         from ..trace.precision.measure import measure
 
-        return measure(program, self.recording)
+        return fitted(lambda: measure(step.program, step.recording), [step])
+
+
+_alive: WeakSet[Captured] = WeakSet()
+
+
+def _all_outputs() -> list[Any]:
+    """What all captures have returned. On a full card, these make room for a run."""
+    return [run.output for run in _alive]
 
 
 def quoted(names: Iterable[str]) -> str:

@@ -88,17 +88,19 @@ def compared(a: Captured, b: Captured) -> Comparison:
         return Comparison(verdict.compare(*(SavedRuns(run.recording, sketches(run)) for run in (a, b))))
     with resting_on_torch("compare()"), progress.shown("Comparing") as report:
         from ..trace.compare.live import both_sides
+        from ..trace.precision.fitting import fitted
 
-        programs = [(run.runnable("compare()"), run.recording) for run in (a, b)]
-        return Comparison(verdict.compare(*both_sides(programs, report)))
+        steps = [run.step("compare()") for run in (a, b)]
+        return Comparison(fitted(lambda: verdict.compare(*both_sides(steps, report)), steps))
 
 
 def sketches(run: Captured) -> Sketches:
     """Those of a loaded file, or new ones."""
     if run.recording.sketches and not run.program:
         return run.recording.sketches
-    program = run.runnable("Sketching the values")
+    step = run.step("Sketching the values")
     with resting_on_torch("sketches=True"), progress.shown("Sketching") as report:
         from ..trace.compare.live import sketched
+        from ..trace.precision.fitting import fitted
 
-        return sketched(program, run.recording, report)
+        return fitted(lambda: sketched(step.program, step.recording, report), [step])

@@ -53,7 +53,7 @@ def static_output(run: Captured) -> dict[str, str]:
     """A frame survives when a trusted notebook is opened again, and the verdict even when it is not trusted."""
     frame = f'<iframe {_FRAME} srcdoc="{html.escape(page(run))}"></iframe>'
     found = findings.shown(run.recording)
-    summary, verdict = html.escape(findings.verdict(found)), report.verdict(run.recording, found)
+    summary, verdict = html.escape(found.headline()), report.verdict(run.recording, found)
     return _output(run, f"<div>{frame}<details><summary>{summary}</summary>{verdict}</details>{_THEME}</div>")
 
 

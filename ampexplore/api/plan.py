@@ -66,9 +66,12 @@ def what_if(run: Captured, formats: Any, inputs: Iterable[Any] | None, metric: A
         raise ValueError("Give one format, or a mapping from module patterns to formats, such as {'*.mlp.*': 'fp8'}.")
     patterns = {pattern: name and parse_format(name) for pattern, name in patterns.items()}
     offered = list(dict.fromkeys(filter(None, patterns.values()))) or [parse_format(formats)]
+
+    def emulate(planner: Planner) -> SavedPlan:
+        return planner.what_if(_matched(patterns, planner.plan.layers))
+
     with progress.shown("Emulating") as report:
-        planner = _planner(run, "what_if()", offered, inputs, metric, report)
-        return _kept(run, planner, planner.what_if(_matched(patterns, planner.plan.layers)))
+        return _planned(run, "what_if()", offered, inputs, metric, report, emulate)
 
 
 def plan(
@@ -89,9 +92,12 @@ def plan(
             raise ValueError(f"{name}= bounds an error, so it must be a positive number, not {bound!r}.")
     if max_runs is not None and not (isinstance(max_runs, numbers.Integral) and max_runs >= 5):
         raise ValueError(f"max_runs= must be a whole number, at least 5, not {max_runs!r}.")
+
+    def search(planner: Planner) -> SavedPlan:
+        return planner.search(float(tolerance), grad_tolerance, max_runs)
+
     with progress.shown("Planning") as report:
-        planner = _planner(run, "plan()", offered, inputs, metric, report)
-        found = _kept(run, planner, planner.search(float(tolerance), grad_tolerance, max_runs))
+        found = _planned(run, "plan()", offered, inputs, metric, report, search)
     run.plan_again = lambda bound: plan(run, offered, bound, grad_tolerance, metric, inputs, max_runs)
     return found
 
@@ -104,17 +110,28 @@ def parse_formats(formats: Any) -> list[str]:
     return sorted(offered, key=SCALED_FORMATS.__getitem__)
 
 
-def _planner(
-    run: Captured, work: str, offered: list[str], inputs: Iterable[Any] | None, metric: Any, report: progress.Report
-) -> Planner:
+def _planned(
+    run: Captured,
+    work: str,
+    offered: list[str],
+    inputs: Iterable[Any] | None,
+    metric: Any,
+    report: progress.Report,
+    choose: Callable[[Planner], SavedPlan],
+) -> Plan:
     metric = metric.strip().lower() if isinstance(metric, str) else metric
     if not (metric is None or metric == "kl" or callable(metric)):
         raise ValueError(f"metric= must be 'kl', or a function of the float32 output and this one, not {metric!r}.")
     batches = batches_of(run, inputs, work)
 
     from ..trace.formats.planner import Planner
+    from ..trace.precision.fitting import fitted
 
-    return Planner(batches, offered, metric, report)
+    def attempt() -> Plan:
+        planner = Planner(batches, offered, metric, report)
+        return _kept(run, planner, choose(planner))
+
+    return fitted(attempt, batches)
 
 
 def _matched(patterns: dict[str, str | None], layers: list[Layer]) -> dict[str, str]:

@@ -72,5 +72,5 @@ def _attach(run: Captured, kept: block.Replay) -> None:
                 alone.exception
             )
     if problem:
-        run.why_no_rerun = problem.rstrip(".")
+        run.why_no_rerun, run.was_to_replay = problem.rstrip("."), True
         run.recording.notes.append(f"The step cannot run again: {run.why_no_rerun}.")

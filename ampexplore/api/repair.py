@@ -6,11 +6,12 @@ import ast
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 from .. import progress
+from ..errors import NoRoom
 from ..model.recording import Recording
 from ..model.repair import Result, SavedRepair
 from ..view import pasted
@@ -98,6 +99,7 @@ def repair(
     program = run.runnable("repair()")
 
     from ..trace.fixes.sites import patch_for
+    from ..trace.precision.fitting import fitted
     from ..trace.precision.patch_names import spellings
     from ..trace.precision.search import Goal, Search
 
@@ -107,7 +109,13 @@ def repair(
     goal = Goal(tolerance, grad_tolerance, float(margin), max_runs and int(max_runs))
     with progress.shown("Repairing") as report:
         write_code = partial(pasted.source, recording=recording)
-        result, patch_builder = Search(batches, goal, report).run(write_code, patch_for)
+        try:
+            result, patch_builder = fitted(lambda: Search(batches, goal, report).run(write_code, patch_for), batches)
+        except NoRoom as shortage:
+            pieces = ("# Nothing to change: no repair was found.\n",)
+            return Repair(
+                SavedRepair(False, [f"Not repaired. {shortage}"], math.nan, pieces=pieces), recording, nullcontext
+            )
     saved = recording.repair = _saved(result, recording)
     patches = [patch for patch in result.patches if patch.method or not program.is_taped]
     if len(patches) < len(result.patches):

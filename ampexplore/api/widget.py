@@ -16,6 +16,7 @@ from IPython.core.getipython import get_ipython
 from IPython.display import DisplayHandle, display
 
 from .. import progress
+from ..analysis import checks
 from ..model.dtypes import HALVES
 from ..model.recording import MODES, RULES, Settings
 from ..view import assets, payload
@@ -166,7 +167,8 @@ class Explorer(anywidget.AnyWidget):
             elif name == "plan" and self._run.plan_again:
                 self.result, self._result = self._run.plan_again(float(settings["tolerance"])), "Plan"
             elif name == "diagnose":
-                notice = {"text": f"The diagnosis has ended. {verdict(self.capture.diagnose())}."}
+                found = self.capture.diagnose()
+                notice = {"text": f"The diagnosis has ended. {verdict(found, checks.incomplete(self._run.recording))}."}
             else:
                 self._keep_result(name)
         self._renew()

@@ -135,7 +135,9 @@ class Diagnosis:
     - `differences`: the calls whose dtypes the compiler changes.
     - `backward_setting_helps`: `backward_pass_autocast = "off"` keeps a float32 backward in float32.
     - `checked`, `unchecked`: sentences on what was compared, and on what could not be run.
+    - `incomplete`: sentences on the measurements that it set out to make, and could not.
     - `miscompilation`: found with the user's own backend.
+    - `has_partial_reference`: some of the float32 run may have stayed in half precision, so it cannot clear precision.
     - `patches`: by the check and the first node of their finding.
     """
 
@@ -153,3 +155,5 @@ class Diagnosis:
     unscaled: Unscaled | None = None
     wrong_fakes: list[WrongFake] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
+    incomplete: list[str] = field(default_factory=list)
+    has_partial_reference: bool = False

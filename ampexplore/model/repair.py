@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from .accuracy import CallSite
 
-Ending = Literal["healthy", "repaired", "float32 is bad", "nothing helps", "out of runs"]
+Ending = Literal["healthy", "repaired", "float32 is bad", "no reference", "nothing helps", "out of runs"]
 # Pasted code looks through these classes, and defines these functions. Their frames are never a call's site.
 MODULE_WRAPPERS = ("OptimizedModule", "DistributedDataParallel", "DataParallel")
 PASTED_FRAMES = frozenset(["widen_operand", "in_float32", "run_with_float32_calls", "__torch_function__"])
@@ -79,7 +79,7 @@ class Spelling(NamedTuple):
 
 @dataclass(slots=True)
 class Result:
-    """A search and its outcome.
+    """A search and its outcome. It ends in "float32 is bad" only if that run has the same fault as the mixed one.
 
     - `before`, `after`: with no site in float32, and with `sites`. `best`: the nearest that a failed search came.
     - `minimal`: each of `sites` was left out in turn, and was needed.
@@ -89,6 +89,8 @@ class Result:
     - `diff`: an edit of the user's source that met the bounds. `folder`: where to apply it, if not in the working one.
     - `sensitivity`: the errors that merely rounding the weights makes, if `bounds` were widened for them.
     - `fault`: what is wrong with the float32 run. `leak`: an operator that stayed in half precision there.
+    - `left_narrow`: the kernels and modules that refuse float32, and ran there as captured.
+    - `used_host`: the device was short of room. `shortage`: why some trial did not fit even so.
     - `has_only_noise`: on some batch its gradients are zero but for rounding, so no error is taken from them.
     """
 
@@ -113,6 +115,9 @@ class Result:
     sensitivity: Errors | None = None
     fault: str | None = None
     leak: str | None = None
+    left_narrow: list[str] = field(default_factory=list)
+    used_host: bool = False
+    shortage: str | None = None
     compared_nothing: bool = False
     has_only_noise: bool = False
 

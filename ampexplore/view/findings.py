@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
@@ -20,15 +20,23 @@ _CODE_STYLE = "margin:4px 0;padding:6px 8px;background:rgba(127,127,127,.12);bor
 
 
 class Findings(list[Finding]):
-    """A list of findings that shows itself as a verdict. `checked` and `unchecked` say what they cover."""
+    """A list of findings that shows itself as a verdict.
+
+    `checked` and `unchecked` say what they cover. `complete` is False if `diagnose` could not make a measurement that
+    it set out to make.
+    """
 
     def __init__(self, found: Iterable[Finding], recording: Recording) -> None:
         super().__init__(found)
         self.checked, self.unchecked = checks.checked(recording), checks.unchecked(recording)
-        self._recording = recording
+        self._recording, self._reasons = recording, checks.incomplete(recording)
+        self.complete = not self._reasons
+
+    def headline(self) -> str:
+        return verdict(self, self._reasons)
 
     def __repr__(self) -> str:
-        lines = [verdict(self)]
+        lines = [wording.wrapped(self.headline())]
         for finding in self:
             lines += ["", *finding_lines(self._recording, finding)]
         for title, sentences in self._coverage():
@@ -46,7 +54,7 @@ class Findings(list[Finding]):
     def _repr_html_(self) -> str:
         alarms = [_html(self._recording, finding) for finding in self if finding.severity != "note"]
         notes = [_html(self._recording, finding) for finding in self if finding.severity == "note"]
-        parts = [f"<p><b>{escape(verdict(self))}</b></p>", *alarms]
+        parts = [f"<p><b>{escape(self.headline())}</b></p>", *alarms]
         if notes:
             title = words.count(len(notes), "note")
             parts.append(f"<details{'' if alarms else ' open'}><summary>{title}</summary>{''.join(notes)}</details>")
@@ -60,13 +68,23 @@ def shown(recording: Recording) -> Findings:
     return Findings(checks.findings(recording), recording)
 
 
-def verdict(found: Iterable[Finding]) -> str:
-    """As "1 error, 2 notes"."""
+def verdict(found: Iterable[Finding], incomplete: Sequence[str] = ()) -> str:
+    """As "1 error, 2 notes". `incomplete` has a sentence for each measurement that failed."""
     counts = Counter(finding.severity for finding in found)
     parts = [words.count(number, severity) for severity, number in counts.items()]
-    if not (counts["error"] or counts["warning"]):
+    has_alarms = counts["error"] or counts["warning"]
+    if incomplete and has_alarms:
+        return f"{', '.join(parts)}, and the diagnosis is incomplete"
+    if incomplete:
+        return f"{without_alarms(incomplete)} What was measured has no errors or warnings"
+    if not has_alarms:
         parts.insert(0, "No errors or warnings")
     return ", ".join(parts)
+
+
+def without_alarms(incomplete: Sequence[str]) -> str:
+    """The verdict of a diagnosis that found nothing, and could not look everywhere."""
+    return f"Incomplete. Not checked: {' '.join(incomplete)}"
 
 
 def text_lines(recording: Recording) -> list[str]:
@@ -74,8 +92,8 @@ def text_lines(recording: Recording) -> list[str]:
     found = checks.findings(recording)
     alarms = [finding for finding in found if finding.severity != "note"][:_MOST_IN_SUMMARY]
     lines = [line for finding in alarms for line in (*finding_lines(recording, finding), "")]
-    if len(found) > len(alarms):
-        lines += [f"{verdict(found)}: see findings.", ""]
+    if len(found) > len(alarms) or checks.incomplete(recording):
+        lines += [wording.wrapped(f"{verdict(found, checks.incomplete(recording))}: see findings."), ""]
     return lines
 
 

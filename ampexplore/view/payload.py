@@ -39,6 +39,7 @@ def head(recording: Recording, findings: list[Finding], offered: tuple[str, ...]
         "notes": recording.notes,
         "step": recording.trend.step if recording.trend else None,
         "madeUpLoss": recording.made_up_loss,
+        "incomplete": checks.incomplete(recording),
         "unchecked": checks.unchecked(recording),
         "stages": [
             {"name": n, "title": STAGE_TITLES[n], "prefix": ID_PREFIXES[n], "captured": n in recording.stages}

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import groupby
 
+from ..analysis import checks
 from ..analysis.ranks import Merged, RankOrigin
 from ..model.graph import Node, is_collective
 from . import findings, wording
@@ -22,7 +23,8 @@ def summary(merged: Merged) -> str:
         if finding.severity != "note":
             head, *rest = findings.finding_lines(merged.recordings[ranks[0]], finding)
             lines += ["", f"{ranks_named(ranks)}: {head}", *rest]
-    lines += ["", f"{findings.verdict(finding for finding, _ in merged.findings)}."]
+    reasons = [f"On rank {rank}: {why}" for rank, one in merged.recordings.items() for why in checks.incomplete(one)]
+    lines += ["", wording.wrapped(f"{findings.verdict((finding for finding, _ in merged.findings), reasons[:1])}.")]
     exchanges = Counter(_collective(node) for node in first.stages["eager"].nodes if is_collective(node.op))
     if exchanges:
         lines += [

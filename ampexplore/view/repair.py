@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from html import escape
 
 from ..analysis import checks
-from ..analysis.accuracy import ONLY_NOISE, about_leak, describe, line_of
+from ..analysis.accuracy import ONLY_NOISE, about_leak, about_left_narrow, describe, line_of
 from ..analysis.batches import batch_name
 from ..analysis.checks import compiler
 from ..analysis.words import count
@@ -28,19 +28,25 @@ def headline(result: Result) -> str:
     before, after = _state(result.before), _state(result.after)
     if result.ending == "healthy":
         return f"Nothing to repair: {before}."
+    fault = " ".join(f"{result.fault}".split())[:300].rstrip(".")
     if result.ending == "float32 is bad":
-        fault = " ".join(f"{result.fault}".split())[:300].rstrip(".")
         return f"Not repaired: precision is not the cause, since the float32 run {fault}."
+    if result.ending == "no reference":
+        return f"Not repaired, and precision is not ruled out: there is no reference, since the float32 run {fault}."
     if result.ending == "repaired":
         return f"Keep {count(len(result.sites), 'call site')} in float32. Before: {before}. After: {after}."
     best = f" The nearest: {_state(result.best)}." if result.best else ""
+    if result.shortage:
+        return f"Not repaired: some trials did not fit in memory, since {result.shortage}. As it is: {before}.{best}"
     if result.ending == "out of runs":
         return f"Not repaired within {result.runs} runs; raise max_runs. As it is: {before}.{best}"
     return f"Not repaired: no choice of call sites meets the tolerance. As it is: {before}.{best} Try diagnose()."
 
 
 def notes(result: Result, recording: Recording) -> Iterator[str]:
-    if result.ending == "float32 is bad":
+    if result.left_narrow:
+        yield about_left_narrow(result.left_narrow)
+    if result.ending in ("float32 is bad", "no reference"):
         return
     if result.ending == "healthy":
         yield from _beside_alarms(result, recording)
@@ -74,6 +80,8 @@ def notes(result: Result, recording: Recording) -> Iterator[str]:
                 f"`code` does not reach these calls as `apply()` does: with it, {_state(result.code_errors)}. "
                 "Edit those lines: call .float() on their operands, in a region with autocast off."
             )
+        if result.used_host:
+            yield "The device is nearly full, and the trials kept tensors on the host. Float32 sites need more memory."
         if result.folder:
             yield f"Apply `patch` in {result.folder}."
     for alternative in result.alternatives:

@@ -298,3 +298,16 @@ def test_a_scaler_that_is_called_around_forward_is_seen():
     status, capture = run(body)
     assert status == 0 and "A GradScaler multiplied the loss by 8." in capture.notes()
     assert list(capture.table().query("phase == 'forward'").call).count("mul") == 1
+
+
+def test_an_incomplete_diagnosis_has_its_own_status(capfd):
+    refuses = """\
+model.half()
+model.register_forward_hook(lambda module, args, y: y if "Half" in y.type() else 1 / 0)
+model(torch.randn(2, 4).half()).float().square().mean().backward()
+"""
+    Path("train.py").write_text(SETUP + refuses)
+    assert cli.main(["run", "train.py", "--diagnose", "--json", "--save", "run.ampx"]) == 2
+    said = json.loads(capfd.readouterr().out)
+    assert said["complete"] is False and all(finding["severity"] == "note" for finding in said["findings"])
+    assert cli.main(["show", "run.ampx"]) == 2 and "Incomplete" in capfd.readouterr().out

@@ -541,3 +541,13 @@ def test_the_demo_command(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "aot_backward:" in done.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["ampexplore-demo.html"]
+
+
+def test_an_incomplete_diagnosis_is_not_called_clean(browser, tmp_path):
+    batches = iter(torch.randn(9, 4))
+    run = ax.capture(lambda: next(batches).bfloat16().exp())
+    assert not run.diagnose().complete
+    with visit(browser, report(ax.load(run.save(tmp_path / "run.ampx")), tmp_path)) as page:
+        banner = viewer_of(page).locator(".verdict")
+        expect(banner).to_contain_text(re.compile(r"^Incomplete.*does not repeat"))
+        expect(banner).not_to_contain_text("No errors")

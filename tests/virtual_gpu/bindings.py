@@ -38,7 +38,15 @@ def start():
 
 def properties(index):
     total = library.total_memory(index)
-    return types.SimpleNamespace(name="Virtual GPU", major=8, minor=0, total_memory=total, multi_processor_count=108)
+    return types.SimpleNamespace(
+        name="Virtual GPU",
+        major=8,
+        minor=0,
+        total_memory=total,
+        multi_processor_count=108,
+        memory_clock_rate=1_215_000,
+        memory_bus_width=5120,
+    )
 
 
 def exchange_device(index):

@@ -50,6 +50,7 @@ def counter(name, device=0):
     - `allocated`, `peak`: bytes. `capacity`: the most that may be allocated, or 0 for no limit.
     - `has_context`: 1 once the device has been used in a way for which CUDA makes a context.
     - `launches`, `waits`, `bytes_to_host`: over all devices. A wait is where CUDA would keep the host waiting.
+    - `doubles`: how many float64 tensors have been made, which some devices cannot.
     - `installed`: how many devices there are. `started`: 1 once CUDA_VISIBLE_DEVICES has been read.
     """
     if device not in range(MOST_DEVICES if name in OF_EACH_DEVICE else 1):

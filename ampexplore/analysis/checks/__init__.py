@@ -23,6 +23,7 @@ __all__ = [
     "findings",
     "has_overflow",
     "import_hint",
+    "incomplete",
     "is_flawless",
     "is_healthy",
     "unchecked",
@@ -67,6 +68,11 @@ def checked(recording: Recording) -> list[str]:
     return said + (recording.diagnosis.checked if recording.diagnosis else [])
 
 
+def incomplete(recording: Recording) -> list[str]:
+    """Sentences on the measurements that a diagnosis set out to make, and could not."""
+    return list(recording.diagnosis.incomplete) if recording.diagnosis else []
+
+
 def unchecked(recording: Recording) -> list[str]:
     """Sentences on what the findings do not cover."""
     settings, stage, said = recording.settings, recording.stages["eager"], []
@@ -93,7 +99,7 @@ def unchecked(recording: Recording) -> list[str]:
     if settings.imitated:
         said.append(f"{settings.rules.upper()}'s own kernels: its cast lists were imitated on the CPU.")
     if recording.diagnosis:
-        said += [*recording.diagnosis.unchecked, *limits_of_reference(recording)]
+        said += [*recording.diagnosis.incomplete, *recording.diagnosis.unchecked, *limits_of_reference(recording)]
     elif recording.accuracy or recording.plan:
         said.append("Whether the measured error is a fault, and the compiler: diagnose() judges these.")
     elif settings.recorded and not recording.has_replay:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from ...errors import says_out_of_memory
 from ...model.dtypes import HALVES, largest
+from ...model.finding import Trial
 from ...model.graph import Failure, Node, Value
 from ...model.op_names import ASSERTING
 from ..casts import listed_name
@@ -29,6 +31,7 @@ _UNKNOWN = "a tensor made before this run"
 _FORMATS = r"\bHalf|BFloat16|\bFloat|\bDouble|float(16|32|64)|\b(fp|bf)(16|32)\b|\b(half|low)[ -]precision"
 _OF_DTYPES = re.compile(rf"dtype|scalar ?type|same type|input type|parameter type|data ?type|{_FORMATS}", re.I)
 _OF_INTEGERS = re.compile(r"\b(long|int|int32|int64|integer|integral|bool|boolean|byte)(tensor)?\b", re.I)
+_TENSOR_WITH_SHAPE = re.compile(r"\[[\w.]+ \[[\d, ]*\]\]")
 _NO_KERNEL = re.compile(r"not implemented|unsupported|not support|primitive descriptor|unable to find an engine", re.I)
 
 
@@ -44,6 +47,24 @@ def import_hint(message: str) -> str | None:
 
 def is_of_dtypes(failure: Failure) -> bool:
     return bool(_OF_DTYPES.search(failure.message) or _NO_KERNEL.search(failure.message))
+
+
+def names_a_dtype(failure: Failure) -> bool:
+    message = _TENSOR_WITH_SHAPE.sub("", failure.message)  # That only says which tensor is meant.
+    return bool(re.search(_FORMATS, message, re.I)) and not _OF_INTEGERS.search(message)
+
+
+def is_same_failure(one: Failure, other: Failure) -> bool:
+    """The messages may quote values, which differ between precisions. One about dtypes must be the very same."""
+    if (one.kind, one.phase == "backward") != (other.kind, other.phase == "backward"):
+        return False
+    if names_a_dtype(one) or names_a_dtype(other):
+        return one.message == other.message
+    return one.site == other.site or one.message == other.message
+
+
+def is_out_of_memory(failure: Failure | None) -> bool:
+    return failure is not None and says_out_of_memory(failure.kind, failure.message)
 
 
 def quoted(failure: Failure) -> str:
@@ -284,8 +305,13 @@ def _unexplained(facts: Facts, failure: Failure, node: Node | None) -> Candidate
     got = f" {node.call.name} got {operands(facts, node)}." if node and floats(node.inputs) else ""
     if hint := import_hint(failure.message):
         return Candidate("missing-import", "error", f"{quoted(failure)}.", f"Import it:\n{hint}", nodes)
+    if is_out_of_memory(failure):
+        message = f"{quoted(failure)}. Memory ran out here, so the rest of the step was not seen."
+        return Candidate(
+            "unrelated-exception", "error", message, "Free some memory, or capture a smaller batch.", nodes
+        )
     passes_in_float32 = float32 is not None and float32.failure is None
-    names_format = re.search(_FORMATS, failure.message, re.I) and not _OF_INTEGERS.search(failure.message)
+    names_format = names_a_dtype(failure)
     if not names_format and facts.diagnosis.mixed and facts.diagnosis.mixed.failure is None:
         message = (
             f"{quoted(failure)}. Run again unobserved, the code passes: it depends on a torch mode, or on its own "
@@ -303,7 +329,12 @@ def _unexplained(facts: Facts, failure: Failure, node: Node | None) -> Candidate
         verdict = "In float32 the code runs through." if passes_in_float32 else "The code refuses a dtype."
         fix = "Convert the operand to the dtype that this code expects, or run it with autocast off on float32 inputs."
         return Candidate("precision-exception", "error", f"{quoted(failure)}. {verdict}{got}", fix, nodes)
-    verdict = "The code fails in float32 too: this has nothing to do with precision."
-    if float32 is None:
+    if float32 is None or float32.failure is None:
         verdict = "Nothing points to precision as its cause."
+    elif not is_same_failure(float32.failure, (facts.diagnosis.mixed or Trial()).failure or failure):
+        verdict = f"The float32 run stops with another error, {quoted(float32.failure)}, so precision is not ruled out."
+    elif facts.diagnosis.has_partial_reference:
+        verdict = "The float32 run fails too, but a part of it stayed in half precision, so precision is not ruled out."
+    else:
+        verdict = "The code fails in float32 too: this has nothing to do with precision."
     return Candidate("unrelated-exception", "error", f"{quoted(failure)}. {verdict}", "", nodes)

@@ -135,9 +135,10 @@ def _judge(facts: Facts, candidate: Candidate) -> None:
         candidate.check in nonfinite.CHECKS and candidate.check != "nonfinite-input" and candidate.severity == "error"
     )
     if is_born_here and not (mixed.sound or mixed.failure or float32.failure):
-        if (mixed.finite_outputs, mixed.finite_gradients) == (float32.finite_outputs, float32.finite_gradients):
+        is_alike = (mixed.finite_outputs, mixed.finite_gradients) == (float32.finite_outputs, float32.finite_gradients)
+        if is_alike and not diagnosis.has_partial_reference:
             candidate.message += " The float32 run has inf or NaN too, so more precision alone will not mend it."
-        elif candidate.check == "nonfinite":
+        elif not is_alike and candidate.check == "nonfinite":
             candidate.message += " The float32 run is finite: rounding earlier on has brought the operand there."
 
 

@@ -14,13 +14,15 @@ import torch
 from ...analysis.accuracy import line_of, weight
 from ...analysis.compare.saved import packed
 from ...analysis.compare.side import Culprit, Runs
+from ...errors import NoRoom
 from ...model.accuracy import CallSite, SiteError
 from ...model.miscompilation import Miscompilation
 from ...model.recording import Recording
 from ...model.sketches import Sketch, SketchedRun, Sketches
 from ..eager.repetition import gives_captured_outputs, record_again
 from ..internals import frames
-from ..precision.comparison import Comparison, with_fair_scale
+from ..precision.comparison import Comparison, on_host, with_fair_scale
+from ..precision.fitting import Step
 from ..precision.measure import Measurement
 from ..precision.miscompilation import CompiledRuns
 from ..program.program import Program
@@ -52,7 +54,7 @@ class LiveRuns(Runs):
         if not gives_captured_outputs(program, self.results.outputs):
             report("checking that the step repeats")
             record_again(program, recording)
-        self._eager = self.results = _on_host(self.results)
+        self._eager = self.results = on_host(self.results)
         self.float32 = self._sketched("running in float32", Unrounded(sources))[0]
         self.compiled = self._sketched_compiled() if recording.uses_compile and not self.given.failure else None
         for run in filter(None, (self.given, self.compiled)):
@@ -105,6 +107,7 @@ class LiveRuns(Runs):
         # One line of a container such as Sequential runs many layers, of which most are harmless.
         sites = [found for found in sites if weight(found) >= max(map(weight, sites)) / 100]
         plan = runs.plan(measurement.dtype_from.get(found.site, found.site) for found in sites)
+        plan.concedes = True
         trial = runs.run("trying one line in float32", plan, backward=False)
         left = None if trial.exception else relative_error(trial.outputs, measurement.reference.outputs) / error
         first = next(found for found in sites if weight(found) >= max(map(weight, sites)) / 10)
@@ -130,7 +133,7 @@ class LiveRuns(Runs):
         result = self._compiled_runs.compiled
         if result.ran_own_backward:
             self._unscale(result)
-        self.results = self._compiled_runs.compiled = _on_host(result)
+        self.results = self._compiled_runs.compiled = on_host(result)
         run = SketchedRun([copy.copy(value) for value in self.given.values if value.is_leaf])
         for value in run.values:
             value.gradient = None
@@ -146,7 +149,10 @@ class LiveRuns(Runs):
         size = sum(math.prod(value.shape) for value in self.given.values if value.is_leaf)
         if size > _MOST_IN_FLOAT64:
             return None
-        return self._sketched("running in float64", AllInFloat64(self._unrounded))[0]
+        try:
+            return self._sketched("running in float64", AllInFloat64(self._unrounded))[0]
+        except NoRoom:
+            return None
 
     def _sketched(self, doing: str, default: AllInFloat32 | None) -> tuple[SketchedRun, Rerun]:
         runs = self._runs
@@ -169,13 +175,14 @@ class LiveRuns(Runs):
         frames.add_sources({line_of(site) for site in sites if site}, self.sources)
 
 
-def both_sides(sides: list[tuple[Program, Recording]], report: Callable[[str], None]) -> list[LiveRuns]:
+def both_sides(sides: list[Step], report: Callable[[str], None]) -> list[LiveRuns]:
     known = Known()
 
-    def side(letter: str, mine: tuple[Program, Recording], other: Program) -> LiveRuns:
-        return LiveRuns(*mine, lambda doing: report(f"{letter}, {doing}"), known, unrounded(mine[0], other))
+    def side(letter: str, mine: Step, other: Step) -> LiveRuns:
+        sources = unrounded(mine.program, other.program)
+        return LiveRuns(mine.program, mine.recording, lambda doing: report(f"{letter}, {doing}"), known, sources)
 
-    return [side("a", sides[0], sides[1][0]), side("b", sides[1], sides[0][0])]
+    return [side("a", sides[0], sides[1]), side("b", sides[1], sides[0])]
 
 
 def sketched(program: Program, recording: Recording, report: Callable[[str], None]) -> Sketches:
@@ -185,8 +192,3 @@ def sketched(program: Program, recording: Recording, report: Callable[[str], Non
     sketches = packed(runs)
     recording.sources = runs.sources
     return sketches
-
-
-def _on_host(run: Rerun) -> Rerun:
-    outputs, gradients = ({name: t.cpu() for name, t in tensors.items()} for tensors in (run.outputs, run.gradients))
-    return replace(run, outputs=outputs, gradients=gradients, returned=None)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,14 +31,16 @@ from ..replay.rng import Source, generator_of, is_random, state_of
 from ..replay.sites import Locator, in_backward, is_outside_torch, users_frames
 from ..replay.tape import Watcher, results_of
 from ..replay.upcast import targets
-from ..stats.distance import chunks, plain, squares
-from ..stats.projection import project
+from ..stats.distance import Later, chunks, plain, squares_later
+from ..stats.projection import Projection, project, project_later
 
 _VIEW_PROPERTIES = frozenset("T mT H mH data real imag".split())
 _QUERIES = frozenset("size dim numel stride is_contiguous is_floating_point len".split())
 _REORDERS = frozenset("transpose permute movedim moveaxis swapaxes swapdims mT T".split())
 
-Known = dict[int, tuple[torch.Tensor, Any, float]]  # By id: a named tensor, its rows and its norm.
+# By id: a named tensor, its projection and its sum of squares.
+Known = dict[int, tuple[torch.Tensor, Later[Projection], Later[float]]]
+Projections = dict[int, Later[Projection]]  # Of one tensor, by axis.
 
 
 class Sketcher(Watcher):
@@ -57,6 +59,8 @@ class Sketcher(Watcher):
         self._computes = False
         self._generator: tuple[Source, bytes] | None = None
         self._drawn_from: set[bytes] = set()
+        self._unread: list[Callable[[], None]] = []  # Each fills in a sketch, once the device has been waited for.
+        self._of_outputs: dict[str, Projections] = {}
 
     def hook(self, stack: ExitStack) -> None:
         super().hook(stack)
@@ -87,12 +91,15 @@ class Sketcher(Watcher):
                 sketch = self._sketch(tensor, site, operands, moves=not self._computes, random=bool(state))
                 sketch.arguments = _plain_arguments(args, kwargs)
                 sketch.has_line = any(map(is_outside_torch, users_frames()))
-                if given and tensor is given[0] and not written and not self._computes:
-                    sketch.axis, sketch.rows = (same := self.run.values[operands[0]]).axis, same.rows
-                if sketch.rows is None or len(operands) > len(given):
+                is_given_back = bool(given) and tensor is given[0] and not written and not self._computes
+                if is_given_back and len(operands) == len(given):
+                    same = self.run.values[operands[0]]
+                    sketch.axis = same.axis
+                    self._unread.append(partial(_share_rows, sketch, same))
+                else:
                     sketch.axis = self._axis(sketch)
                     with unobserved():
-                        sketch.rows, sketch.masks, sketch.minus_infs = project(tensor, sketch.axis)
+                        self._unread.append(partial(_fill_in, sketch, project_later(tensor, sketch.axis)))
                 position = self._add(tensor, sketch)
                 if written and (storage := storage_of(tensor)) is not None:
                     self._writers[StorageWeakRef(storage)] = position
@@ -104,12 +111,21 @@ class Sketcher(Watcher):
             source = generator_of(args, kwargs)
             self._generator = source, state_of(source).numpy().tobytes()
 
+    def note_outputs(self, outputs: dict[str, torch.Tensor]) -> None:
+        """An output is recognised among the values by its projections, which only its own device makes alike."""
+        with unobserved():
+            self._of_outputs = {name: _projections_of(self.run, tensor) for name, tensor in outputs.items()}
+
     def finish(self, result: Rerun, scale: float) -> SketchedRun:
         """`scale` is that of the loss."""
+        with unobserved():
+            for fill_in in self._unread:
+                fill_in()
+        self._unread.clear()
         for value in self.run.values:
             if value.gradient is not None and scale != 1:
                 value.gradient = value.gradient / scale
-        add_results(self.run, result)
+        add_results(self.run, result, self._of_outputs)
         return self.run
 
     def _draw(self) -> bytes | None:
@@ -143,11 +159,10 @@ class Sketcher(Watcher):
         source = self._sources.get(id(tensor), tensor)
         if (entry := self._known.get(id(source))) is None:
             with unobserved():
-                norm = math.sqrt(sum(squares(part.float()) for part in chunks(source)))
-                entry = source, project(_as_matrix(source, sketch)).rows, norm
+                entry = source, project_later(_as_matrix(source, sketch)), _squares_in_pieces(source)
             if role in ("parameter", "buffer"):
                 self._known[id(source)] = entry
-        _, sketch.rows, sketch.norm = entry
+        self._unread.append(partial(_fill_in_given, sketch, *entry[1:]))
         return (self._add(tensor, sketch),)
 
     def _sketch(self, tensor: torch.Tensor, site: CallSite, operands: tuple[int, ...], **facts: Any) -> Sketch:
@@ -171,7 +186,13 @@ class Sketcher(Watcher):
 
     def _watch_gradient(self, tensor: torch.Tensor, position: int) -> None:
         self._hooked.add(position)
-        self._hooks.callback(tensor.register_hook(partial(_note_gradient, self.run.values[position])).remove)
+        self._hooks.callback(tensor.register_hook(partial(self._note_gradient, self.run.values[position])).remove)
+
+    def _note_gradient(self, sketch: Sketch, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            with unobserved():
+                projection = project_later(gradient, sketch.axis, has_masks=False)
+            self._unread.append(partial(_add_gradient, sketch, projection))
 
 
 def _plain_arguments(args: Args, kwargs: Kwargs) -> dict[str, str]:
@@ -179,19 +200,21 @@ def _plain_arguments(args: Args, kwargs: Kwargs) -> dict[str, str]:
     return {name: repr(item) for name, item in named.items() if type(item) in (bool, int, float, str)}
 
 
-def add_results(run: SketchedRun, result: Rerun) -> None:
+def add_results(run: SketchedRun, result: Rerun, of_outputs: Mapping[str, Projections] | None = None) -> None:
     """Add a rerun's outputs as values, and its gradients to those that came from outside."""
     with unobserved():
-        for value in run.values:
-            if value.is_leaf and (gradient := result.gradients.get(value.name)) is not None:
-                value.gradient = project(_as_matrix(gradient, value), has_masks=False).rows
+        trained = [value for value in run.values if value.is_leaf and value.name in result.gradients]
+        gradients = [project_later(_as_matrix(result.gradients[v.name], v), has_masks=False) for v in trained]
+        for value, gradient in zip(trained, gradients, strict=True):
+            value.gradient = gradient().rows
         for name, tensor in result.outputs.items():
-            operands = _maker(run, tensor)
+            operands = _maker(run, tensor, of_outputs[name] if of_outputs else _projections_of(run, tensor))
             site = run.values[operands[-1]].site if operands else CallSite("", "return", None, None)
             sketch = Sketch(site, name_of(tensor.dtype), _shape(tensor), operands, "output", name, moves=True)
             sketch.rows, sketch.masks, sketch.minus_infs = project(tensor, exactly=True)
             run.values.append(sketch)
-    run.failure, run.leak = trial_of(result, Rerun()).failure if result.exception else None, result.leak
+    run.failure = trial_of(result, Rerun()).failure if result.exception else None
+    run.leak = result.leak or next(iter(result.left_narrow), None)
 
 
 def mark_overflows(run: SketchedRun, float32: SketchedRun) -> None:
@@ -201,12 +224,16 @@ def mark_overflows(run: SketchedRun, float32: SketchedRun) -> None:
             value.rows.fill(math.inf)  # In place, since the calls that give the tensor back as it is share them.
 
 
-def _maker(run: SketchedRun, output: torch.Tensor) -> tuple[int, ...]:
+def _projections_of(run: SketchedRun, output: torch.Tensor) -> Projections:
+    shape = _shape(output)
+    return {axis: project_later(output, axis) for axis in {value.axis for value in run.values if value.shape == shape}}
+
+
+def _maker(run: SketchedRun, output: torch.Tensor, projections: Projections) -> tuple[int, ...]:
     """The last value with an output's numbers; for one that came through Python, the last of all."""
     made = [(position, value) for position, value in enumerate(run.values) if value.role != "output"]
-    projected = cache(partial(project, output))
     for position, value in reversed(made):
-        if value.shape == _shape(output) and agree(value.rows, projected(value.axis).rows, 1e-6):
+        if value.shape == _shape(output) and agree(value.rows, projections[value.axis]().rows, 1e-6):
             return (position,)
     return (made[-1][0],) if made else ()
 
@@ -230,11 +257,26 @@ def _as_matrix(tensor: torch.Tensor, sketch: Sketch) -> torch.Tensor:
     return tensor.detach().flatten(1) if sketch.role == "parameter" and tensor.dim() > 2 else tensor
 
 
-def _note_gradient(sketch: Sketch, gradient: torch.Tensor | None) -> None:
-    if gradient is not None:
-        with unobserved():
-            rows = project(gradient, sketch.axis, has_masks=False).rows
-        sketch.gradient = rows if sketch.gradient is None else sketch.gradient + rows
+def _squares_in_pieces(tensor: torch.Tensor) -> Later[float]:
+    readings = [squares_later(part.float()) for part in chunks(tensor)]
+    return lambda: sum(read() for read in readings)
+
+
+def _fill_in(sketch: Sketch, projection: Later[Projection]) -> None:
+    sketch.rows, sketch.masks, sketch.minus_infs = projection()
+
+
+def _fill_in_given(sketch: Sketch, projection: Later[Projection], squares: Later[float]) -> None:
+    sketch.rows, sketch.norm = projection().rows, math.sqrt(squares())
+
+
+def _share_rows(sketch: Sketch, same: Sketch) -> None:
+    sketch.rows = same.rows
+
+
+def _add_gradient(sketch: Sketch, projection: Later[Projection]) -> None:
+    rows = projection().rows
+    sketch.gradient = rows if sketch.gradient is None else sketch.gradient + rows
 
 
 def _backward_of(tensor: torch.Tensor, forward: CallSite) -> CallSite | None:

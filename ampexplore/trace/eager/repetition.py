@@ -9,9 +9,11 @@ from dataclasses import replace
 import torch
 
 from ...analysis.repetition import Parting, first_parting
-from ...errors import DoesNotRepeat
+from ...errors import DoesNotRepeat, NoRoom
 from ...model.recording import Recording
 from ...model.thresholds import THRESHOLDS
+from ..internals import frames
+from ..memory.room import shortage_in
 from ..program.outputs import outputs_in, sample_of
 from ..program.program import Program
 from ..stats.distance import distance, extreme, is_finite
@@ -47,6 +49,10 @@ def record_again(
     as_captured = replace(program.variant(), settings=recording.settings, region=nullcontext)
     again = Recording(recording.title, recording.settings, recording.torch_version)
     stage, outcome = trace_eager(as_captured, again, *further)
+    if outcome.exception:
+        frames.tidy_traceback(outcome.exception)
+    if shortage := shortage_in(outcome.exception):
+        raise NoRoom(shortage)
     again.add(stage)
     parting, failure = first_parting(recording, again), recording.stages["eager"].failure
     then, now = failure and failure.kind, stage.failure and stage.failure.kind

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from ..internals.ops import Args, Kwargs
 from ..replay.plan import Plan
 from ..replay.sites import Locator
 from ..replay.upcast import full_float32
-from .rounding import rounded
+from .rounding import rounded_in_pieces
 
 
 class Product(NamedTuple):
@@ -67,8 +67,9 @@ class _RoundedProduct(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, format: str) -> torch.Tensor:
         ctx.save_for_backward(x, weight)
         ctx.format = format
-        rows = _times(x.reshape(-1, x.shape[-1]), weight, format)
-        return rows.to(x.dtype).reshape(*x.shape[:-1], len(weight)).clone()
+        result = x.new_empty(*x.shape[:-1], len(weight))
+        _multiply(result.view(-1, len(weight)), x.reshape(-1, x.shape[-1]), weight, format)
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None, None]:
@@ -76,15 +77,35 @@ class _RoundedProduct(torch.autograd.Function):
         of_x = of_weight = None
         with full_float32():
             if ctx.needs_input_grad[0]:
-                of_x = _times(rows, weight.T, ctx.format, is_gradient=True).to(x.dtype).reshape(x.shape)
+                of_x = x.new_empty(x.shape)
+                _multiply(of_x.view(-1, x.shape[-1]), rows, weight.T, ctx.format, is_gradient=True)
             if ctx.needs_input_grad[1]:
-                inputs = x.reshape(-1, x.shape[-1])
-                of_weight = _times(rows.T, inputs.T, ctx.format, is_gradient=True).to(x.dtype).to(weight.dtype)
+                of_weight = x.new_empty(weight.shape)
+                _multiply(of_weight, rows.T, x.reshape(-1, x.shape[-1]).T, ctx.format, is_gradient=True)
+                of_weight = of_weight.to(weight.dtype)
         return of_x, of_weight, None
 
 
-def _times(left: torch.Tensor, right: torch.Tensor, format: str, is_gradient: bool = False) -> torch.Tensor:
-    return rounded(left, format, is_gradient).values @ rounded(right, format).values.T
+def _multiply(
+    out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, format: str, is_gradient: bool = False
+) -> None:
+    """Write `left @ right.T` of the rounded operands, summed in float32."""
+    for rows, columns, product in products_in_pieces(left, right, format, is_gradient):
+        out[rows, columns] = product
+
+
+def products_in_pieces(
+    left: torch.Tensor, right: torch.Tensor, format: str, is_gradient: bool = False
+) -> Iterator[tuple[slice, slice, torch.Tensor]]:
+    """The blocks of `left @ right.T`, with their rows and columns. The smaller operand is rounded only once."""
+    if left.numel() > right.numel():
+        whole = torch.cat([piece.values for _, piece in rounded_in_pieces(right, format)])
+        for rows, piece in rounded_in_pieces(left, format, is_gradient):
+            yield rows, slice(None), piece.values @ whole.T
+    else:
+        whole = torch.cat([piece.values for _, piece in rounded_in_pieces(left, format, is_gradient)])
+        for columns, piece in rounded_in_pieces(right, format):
+            yield slice(None), columns, whole @ piece.values.T
 
 
 class FormatPlan(Plan):

@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...analysis import plans
+from ...analysis.accuracy import about_left_narrow
 from ...model.plan import SavedPlan, flop_shares
-from ..precision.batches import Batch, Batches
+from ..precision.batches import Batches
+from ..precision.fitting import Step
 from ..precision.judge import fault_of, grad_error_of
 from ..replay.rerun import Rerun, outputs_in
 from .layers import FormatPlan
@@ -28,7 +30,7 @@ class Planner:
     """Making it runs each batch in float32, and the first once more to survey its layers."""
 
     def __init__(
-        self, batches: Sequence[Batch], offered: list[str], metric: Metric, report: Callable[[str], None]
+        self, batches: Sequence[Step], offered: list[str], metric: Metric, report: Callable[[str], None]
     ) -> None:
         self._metric, self._report, self._spent = metric, report, 0
         self._comparisons = Batches(batches, self._count).comparisons
@@ -38,12 +40,12 @@ class Planner:
                 where = f" on inputs[{index - 1}]" * bool(index)
                 raise ValueError(f"There is nothing to compare with: the float32 run{where} {fault}.")
         first, runs = batches[0], self._comparisons[0]
-        self.locator = runs.locator
+        self.locator, self._device = runs.locator, runs.program.settings.device
         if not (runs.reference.outputs or runs.reference.gradients):
             raise ValueError("The code returns no tensor, so the error of a format cannot be measured.")
         as_captured = Rerun(outputs_in(first.output), exception=first.exception, returned=first.output)
         runs.check_repeats(runs.reference, as_captured)
-        self._before = error_by(metric, as_captured, runs.reference)
+        self._before = error_by(metric, as_captured, runs.reference, self._device)
         layers, self._is_weighed = survey(runs, offered, metric == "kl")
         named = "relative L2 error" if metric is None else "KL divergence" if metric == "kl" else "metric"
         self.plan = SavedPlan(offered, layers, metric=named)
@@ -84,8 +86,9 @@ class Planner:
         errors, gradients = [], []
         for runs in self._comparisons:
             run = runs.run(f"{len(formats)} layers in cheap formats", FormatPlan(self.locator, formats))
-            errors.append(error_by(self._metric, run, runs.reference))
+            errors.append(error_by(self._metric, run, runs.reference, self._device))
             gradients.append(grad_error_of(run, runs.reference))
+            del run  # The next batch needs its memory.
         self.plan.trials.append((sum(flop_shares(self.plan.layers, formats).values()), max(errors)))
         self.plan.grad_trials.append(max((error for error in gradients if error is not None), default=None))
         return _Tried(formats, max(errors), self.plan.grad_trials[-1])
@@ -94,6 +97,9 @@ class Planner:
         plan = self.plan
         plan.formats, plan.rel_error, plan.grad_error, plan.ok, plan.runs = *tried, ok, self._spent
         plan.notes = plans.notes(plan, self._before, len(self._comparisons), self._is_weighed)
+        reference = self._comparisons[0].reference
+        if reference.left_narrow:
+            plan.notes.append(about_left_narrow(reference.left_narrow))
         return plan
 
     def _count(self, doing: str) -> None:

@@ -8,38 +8,48 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ...analysis.checks.facts import MATRIX_OPS, base
+from ...errors import NoRoom
 from ...model.plan import Layer
 from ...model.recording import Recording
 from ..eager.calls import call_name
 from ..internals.compat import C
 from ..internals.ops import Args, Kwargs
 from ..internals.structures import named_tensors
+from ..memory import host
+from ..memory.shelf import Shelf, can_be_shelved
 from ..precision.comparison import Comparison
 from ..replay.plan import Plan
 from ..replay.sites import in_backward
 from ..replay.upcast import full_float32
+from ..stats.distance import Later, squares, squares_later
 from ..stats.masks import MASK_IN_FLOAT32
-from .layers import Product, product_in
+from .layers import Product, product_in, products_in_pieces
 from .metrics import logits_in
-from .rounding import rounded
+from .rounding import rounded_in_pieces
 
 
 def survey(runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> tuple[list[Layer], bool]:
     """Also says whether the gradients could be used; without them, the estimates are the layers' own errors."""
     plan = _Survey(runs, formats, is_for_kl)
     program = replace(runs.program.variant(mode="train", loss_scale=1.0), loss=plan.probe)
-    run = runs.run("weighing each layer's rounding", plan, program)
-    if run.exception:
+    try:
+        has_failed = runs.run("weighing each layer's rounding", plan, program).exception is not None
+    except NoRoom:
+        if not program.room.computes_on_host:  # More room can still be made.
+            raise
+        has_failed = True
+    if has_failed:
         plan = _Survey(runs, formats, is_for_kl)
         runs.run("measuring each layer's rounding", plan)
+    plan.read()
     has_gradients = any(plan.weighed.values())
     for layer in plan.layers.values():
         for name in formats:
@@ -50,7 +60,17 @@ def survey(runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> tuple[l
     return [*plan.layers.values(), *_others(runs.recording, set(plan.layers))], has_gradients and plan.has_probed
 
 
+class _Block(NamedTuple):
+    """A part of the error of a layer's result, which waits for its gradient."""
+
+    rows: slice
+    columns: slice
+    fetch: Callable[[], torch.Tensor]
+
+
 class _Survey(Plan):
+    """Its totals are there after `read`."""
+
     def __init__(self, runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> None:
         super().__init__(runs.locator)
         self._formats, self._is_for_kl = formats, is_for_kl
@@ -62,6 +82,12 @@ class _Survey(Plan):
             defaultdict[tuple[str, str], float](float) for _ in "1234"
         )
         self.size, self.has_probed = 1.0, False
+        self._room = runs.program.room
+        self._unread: list[tuple[dict[tuple[str, str], float], tuple[str, str], Later[float]]] = []
+
+    def read(self) -> None:
+        for totals, key, number in self._unread:
+            totals[key] += number()
 
     def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         result = func(*args, **kwargs)
@@ -87,35 +113,62 @@ class _Survey(Plan):
                     signs -= chances * signs.sum(-1, keepdim=True)
                     self.size += 2 * tensor.numel() / tensor.shape[-1]
                 else:
-                    self.size += float(tensor.double().where(tensor.abs() < MASK_IN_FLOAT32, 0).square().sum())
+                    self.size += squares(tensor.where(tensor.abs().float() < MASK_IN_FLOAT32, 0))
                 seeds.append(signs.to(tensor.dtype))
         self.size, self.has_probed = self.size or 1.0, bool(tensors)
         if tensors:
             torch.autograd.grad(tensors, self._anchor, seeds, allow_unused=True)
         return torch.zeros(())
 
-    def _measure(self, module: str, product: Product) -> dict[str, torch.Tensor]:
+    def _measure(self, module: str, product: Product) -> dict[str, list[_Block]]:
         dtype, weight = product.dtype, product.weight.detach()
         x = product.x.detach().to(dtype).reshape(-1, weight.shape[1])
         is_linear = isinstance(self._modules.get(module), nn.Linear)
         layer = self.layers.setdefault(module, Layer(module, 0.0, tuple(weight.shape), is_linear))
         layer.flops += 2.0 * len(x) * weight.numel()
         self.elements[module] += x.numel() + weight.numel()
-        errors = {}
+        errors: dict[str, list[_Block]] = {}
         with C.DisableTorchFunction(), full_float32():
-            exact = x.float() @ weight.float().T
             for name in self._formats:
-                both = [rounded(operand, name) for operand in (x, weight)]
-                errors[name] = both[0].values @ both[1].values.T - exact
-                self.own[module, name] += float(errors[name].square().sum() / exact.square().sum().clamp(min=1e-30))
-                for operand, (values, beyond) in zip((x, weight), both, strict=True):
-                    self.saturated[module, name] += int(beyond.sum())
-                    self.flushed[module, name] += int(operand.count_nonzero() - values.count_nonzero())
+                errors[name] = self._error_in(name, module, x, weight)
+                self._count_ends(name, module, x, weight)
         return errors
 
-    def _weigh(self, module: str, errors: dict[str, torch.Tensor], gradient: torch.Tensor) -> None:
-        for name, error in errors.items():
-            self.weighed[module, name] += float((gradient.reshape(error.shape) * error).double().square().sum())
+    def _error_in(self, format: str, module: str, x: torch.Tensor, weight: torch.Tensor) -> list[_Block]:
+        blocks, apart, size = [], [], []
+        for rows, columns, product in products_in_pieces(x, weight, format):
+            exact = x[rows].float() @ weight[columns].float().T
+            error = product.sub_(exact)
+            apart.append(squares_later(error))
+            size.append(squares_later(exact))
+            is_shelved = self._room.stores_on_host and can_be_shelved(error)
+            blocks.append(_Block(rows, columns, Shelf().put(error).on_device if is_shelved else error.detach))
+        self._add(self.own, (module, format), lambda: _total(apart) / max(_total(size), 1e-30))
+        return blocks
+
+    def _count_ends(self, format: str, module: str, *operands: torch.Tensor) -> None:
+        """Count the elements that are too large for the format, and those that it makes zero."""
+        saturated = flushed = operands[0].new_zeros((), dtype=torch.int64)
+        for operand in operands:
+            for rows, (values, beyond) in rounded_in_pieces(operand, format):
+                saturated = saturated + beyond.sum()
+                flushed = flushed + operand[rows].count_nonzero() - values.count_nonzero()
+        read = host.read_later(saturated, flushed)
+        self._add(self.saturated, (module, format), lambda: read()[0])
+        self._add(self.flushed, (module, format), lambda: read()[1])
+
+    def _weigh(self, module: str, errors: dict[str, list[_Block]], gradient: torch.Tensor) -> None:
+        matrix = gradient.reshape(-1, gradient.shape[-1])
+        for name, blocks in errors.items():
+            for rows, columns, fetch in blocks:
+                self._add(self.weighed, (module, name), squares_later(matrix[rows, columns] * fetch()))
+
+    def _add(self, totals: dict[tuple[str, str], float], key: tuple[str, str], number: Later[float]) -> None:
+        self._unread.append((totals, key, number))
+
+
+def _total(readings: list[Later[float]]) -> float:
+    return sum(read() for read in readings)
 
 
 class _Tap(torch.autograd.Function):

@@ -44,6 +44,7 @@ TARGETS = {
     "torch.autograd.function.BackwardCFunction": "apply apply_boxed",
     "torch.autograd.function.FunctionMeta": "__getattribute__",
     "torch.autograd.function._SingleLevelFunction": "apply",
+    "torch.autograd.graph": "disable_saved_tensors_hooks",
     "torch.cuda.CUDAGraph": "replay",
     "torch.cuda.nvtx": "mark range_pop range_push",
     "torch.distributed": "barrier init_process_group new_group",
@@ -57,6 +58,7 @@ TARGETS = {
     "torch.overrides": "has_torch_function",
     "torch.serialization": "default_restore_location",
     "torch.utils._device.DeviceContext": "__init__",
+    "torch.utils.checkpoint": "_infer_device_type get_device_states",
     "torch.version": "__getattr__ cuda",
     **dict.fromkeys("torch.accelerator torch.cuda torch.cuda.random torch.mps torch.xpu torch.xpu.random".split(), "*"),
 }

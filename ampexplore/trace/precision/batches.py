@@ -4,30 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
-from ...model.recording import Recording
+from ...errors import NoRoom
 from ...model.repair import Errors
 from ..program.program import Program
 from ..replay.plan import Plan
 from .comparison import Comparison, with_fair_scale
-
-
-class Batch(NamedTuple):
-    """A capture of the code on one batch, and what it returned or raised."""
-
-    program: Program
-    recording: Recording
-    output: Any
-    exception: Exception | None
+from .fitting import Step
 
 
 class Batches:
-    """The first of `comparisons` is of the capture's own batch."""
+    """The first of `comparisons` is of the capture's own batch. `shortage`: why some plan could not run at all."""
 
-    def __init__(self, batches: Sequence[Batch], announce: Callable[[str], None]) -> None:
+    def __init__(self, batches: Sequence[Step], announce: Callable[[str], None]) -> None:
         self.comparisons = [Comparison(with_fair_scale(*batch[:2]), batch.recording, announce) for batch in batches]
         self.locator = self.comparisons[0].locator
+        self.shortage: str | None = None
 
     def errors(
         self,
@@ -39,7 +31,13 @@ class Batches:
         """`stops_early`: at the first batch that raises or ends in inf or NaN, since no other can do worse."""
         found = []
         for runs in self.comparisons:
-            found.append(runs.errors_of(runs.run(doing, plan(), change(runs.program))))
+            try:
+                found.append(runs.errors_of(runs.run(doing, plan(), change(runs.program))))
+            except NoRoom as shortage:
+                if not runs.program.room.computes_on_host:  # More room can still be made.
+                    raise
+                self.shortage = shortage.reason
+                found.append(Errors(math.inf, raised="OutOfMemoryError"))
             if stops_early and _distance(found[-1]) == math.inf:
                 break
         return worst(found)

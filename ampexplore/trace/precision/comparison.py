@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 
 from ...analysis import checks
 from ...analysis.coarseness import judged_as
-from ...errors import DoesNotRepeat
+from ...errors import DoesNotRepeat, NoRoom
 from ...model.accuracy import CallSite
 from ...model.finding import Trial
 from ...model.recording import Recording
@@ -20,6 +20,7 @@ from ...model.thresholds import THRESHOLDS
 from ..eager.repetition import gives_captured_outputs, other_output, record_again
 from ..emulation import fused_dropout
 from ..internals.storage import is_dense
+from ..memory import host
 from ..program.program import Program
 from ..replay.loss_scale import with_scale, with_seeds_times
 from ..replay.plan import Plan
@@ -28,6 +29,7 @@ from ..replay.sites import Locator
 from ..replay.widening import AllInFloat32
 from ..stats.distance import Distance, distance, plain, total_norm
 from .judge import errors_of, fault_of, trial_of
+from .refusals import look_for_refusals
 
 _MOST_KEPT_BYTES = 2**30
 _MODEST_SCALE = 64.0
@@ -46,8 +48,13 @@ class Comparison:
         self._nudged: dict[str, Distance] | None = None
 
     def run(self, doing: str, plan: Plan | None = None, program: Program | None = None, **options: Any) -> Rerun:
+        """Raises `StartOver` if the code refused float32, and a way past that has been found."""
         self.announce(doing)
-        return rerun(program or self.program, self.recording, plan, **options)
+        program = program or self.program
+        run = rerun(program, self.recording, plan, **options)
+        if plan and plan.default and plan.default.dtype is torch.float32 and not program.refusals.are_known:
+            look_for_refusals(program, self.recording, run)
+        return run
 
     def plan(self, float32_sites: Iterable[CallSite] = (), default: AllInFloat32 | None = None) -> Plan:
         return Plan(self.locator, float32_sites, default)
@@ -60,7 +67,8 @@ class Comparison:
     def reference(self) -> Rerun:
         """State in Python can change with no sign in the weights, so a kept run needs the same mixed run as then."""
         if (kept := self.program.history.float32_run) and kept[0] == _digest(self.mixed):
-            return _moved(*kept[1:])
+            run, devices = kept[1:]
+            return replace(run) if self.program.room.stores_on_host else _brought_back(run, devices)
         return self.run("running in float32", self.plan(default=AllInFloat32()))
 
     def errors_of(self, run: Rerun) -> Errors:
@@ -138,8 +146,8 @@ class Comparison:
         tensors = [*reference.outputs.values(), *reference.gradients.values()]
         fits = all(map(is_dense, tensors)) and sum(tensor.nbytes for tensor in tensors) <= _MOST_KEPT_BYTES
         if fits and not reference.exception and (digest := _digest(mixed)):
-            on_host = _moved(reference, ["cpu"] * len(tensors))
-            self.program.history.float32_run = digest, on_host, [tensor.device for tensor in tensors]
+            with suppress(NoRoom):
+                self.program.history.float32_run = digest, on_host(reference), [tensor.device for tensor in tensors]
 
 
 def with_fair_scale(program: Program, recording: Recording) -> Program:
@@ -187,9 +195,20 @@ def _digest(run: Rerun) -> object:
     return tuple(map(hash, outputs)), f"{total_norm(run.gradients):.4g}"  # Backward need not repeat bit for bit.
 
 
-def _moved(run: Rerun, devices: Iterable[torch.device | str]) -> Rerun:
+def on_host(run: Rerun) -> Rerun:
     """An output may be a buffer that the user's code writes later. The gradients are ours, and are only read."""
-    places = iter(devices)
-    outputs = {name: tensor.to(next(places), copy=True) for name, tensor in run.outputs.items()}
-    gradients = {name: tensor.to(next(places)) for name, tensor in run.gradients.items()}
+    outputs = {name: tensor.clone() if tensor.is_cpu else host.stored(tensor) for name, tensor in run.outputs.items()}
+    gradients = {name: host.stored(tensor) for name, tensor in run.gradients.items()}
+    host.wait_for_copies()
     return replace(run, outputs=outputs, gradients=gradients, returned=None)
+
+
+def _brought_back(run: Rerun, devices: list[torch.device]) -> Rerun:
+    """`devices` has that of each output, and then of each gradient."""
+    places = iter(devices)
+
+    def moved(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        pairs = zip(tensors.items(), places, strict=False)
+        return {name: tensor.to(device, non_blocking=device.type == "cuda") for (name, tensor), device in pairs}
+
+    return replace(run, outputs=moved(run.outputs), gradients=moved(run.gradients))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
@@ -15,8 +15,9 @@ from ...analysis.accuracy import line_of
 from ...analysis.checks import bisection, compiler, errors, flaws, scaling, updates
 from ...analysis.checks.facts import CandidateFix, Facts
 from ...analysis.checks.floors import noise_floors
+from ...analysis.coarseness import breaks_in_a_kernel
 from ...analysis.words import count, listing
-from ...errors import DoesNotRepeat
+from ...errors import DoesNotRepeat, NoRoom
 from ...model.accuracy import CallSite
 from ...model.diff import Difference
 from ...model.finding import Culprit, Diagnosis, Trial
@@ -28,52 +29,92 @@ from ..compiled.backend import compile_and_run
 from ..compiled.fake_kernels import wrong_fakes
 from ..eager.peaks import measure_peaks
 from ..internals import decorators, frames
+from ..memory import host
+from ..memory.room import shortage_in
 from ..program.program import Program
 from ..program.run import Outcome
 from ..replay.rerun import Rerun, outputs_in
 from .comparison import Comparison, with_fair_scale
+from .fitting import Step, fitted
 from .judge import trial_of
 from .measure import measure
 from .miscompilation import CompiledRuns
 from .scaling import unscaled_gradient
 
 _MOST_TRIALS = 3
+_ALL_RERUNS = "Accuracy against float32, fixes, and the compiler"
 
 
-def diagnose(
-    program: Program, recording: Recording, compiled: bool | None, add_patches: Callable[[Examination], None]
-) -> Diagnosis:
+def diagnose(step: Step, compiled: bool | None, add_patches: Callable[[Examination], None]) -> Diagnosis:
     """With `compiled=None`, the compiled code is compared only if the user compiles."""
+    attempts: list[Diagnosis] = []
+
+    def attempt() -> Diagnosis:
+        attempts.append(Diagnosis())
+        _fill_in(attempts[-1], step.program, step.recording, compiled, add_patches, report)
+        return attempts[-1]
+
     with progress.shown("Diagnosing") as report:
-        diagnosis, mixed, examination = Diagnosis(), None, None
-        if not recording.settings.fake:
-            try:
-                examination = Examination(program, recording, report)
-            except DoesNotRepeat as refusal:
-                return Diagnosis(unchecked=[f"Accuracy against float32, fixes, and the compiler. {refusal}"])
+        try:
+            return fitted(attempt, [step])
+        except DoesNotRepeat as refusal:
+            return Diagnosis(incomplete=[f"{_ALL_RERUNS}. {refusal}"])
+        except NoRoom as shortage:
+            furthest = next((found for found in reversed(attempts) if found.mixed), Diagnosis())
+            missing = "Fixes, and the search for a line" if furthest.mixed else _ALL_RERUNS
+            furthest.incomplete.append(f"{missing}. {shortage}")
+            return furthest
+
+
+def _fill_in(
+    diagnosis: Diagnosis,
+    program: Program,
+    recording: Recording,
+    compiled: bool | None,
+    add_patches: Callable[[Examination], None],
+    report: Callable[[str], None],
+) -> None:
+    examination = None
+    if not recording.settings.fake:
+        examination = Examination(diagnosis, program, recording, report)
+        with _where_it_fits("The overflows that the first one hides", program, diagnosis):
             examination.add_hidden_overflows()
+        with _where_it_fits("Trying the fixes", program, diagnosis):
             examination.try_fixes()
-            examination.find_culprit()
-            examination.diagnosis.unscaled = unscaled_gradient(examination.runs, Facts(recording))
-            diagnosis, mixed = examination.diagnosis, examination.mixed
-        if program.is_taped:
-            diagnosis.unchecked.append(
-                "Compiled code: a recorded step runs uncompiled. ax.capture can compare the two."
-            )
-        elif recording.uses_compile if compiled is None else compiled:
-            compare_compiled(program, recording, mixed, diagnosis, report)
-        else:
-            diagnosis.unchecked.append("The compiled code: diagnose(compiled=True) compares it with this.")
-        if examination:
+        examination.find_culprit()
+        diagnosis.unscaled = unscaled_gradient(examination.runs, Facts(recording))
+    if program.is_taped:
+        diagnosis.unchecked.append("Compiled code: a recorded step runs uncompiled. ax.capture can compare the two.")
+    elif recording.uses_compile if compiled is None else compiled:
+        with _where_it_fits("The compiled code", program, diagnosis):
+            compare_compiled(program, recording, examination.mixed if examination else None, diagnosis, report)
+    else:
+        diagnosis.unchecked.append("The compiled code: diagnose(compiled=True) compares it with this.")
+    if examination:
+        with _where_it_fits("Trying a patch", program, diagnosis):
             add_patches(examination)
-    return diagnosis
+
+
+@contextmanager
+def _where_it_fits(work: str, program: Program, diagnosis: Diagnosis) -> Iterator[None]:
+    """Once no more room can be made, a part of the diagnosis that does not fit is left out, and the rest goes on."""
+    try:
+        yield
+    except (NoRoom, torch.OutOfMemoryError) as error:
+        if not program.room.computes_on_host:
+            raise
+        diagnosis.incomplete.append(f"{work}. {NoRoom(shortage_in(error) or '')}")
 
 
 class Examination:
-    def __init__(self, program: Program, recording: Recording, report: Callable[[str], None]) -> None:
+    """Making it compares the code with float32. It adds all that it finds to `diagnosis`."""
+
+    def __init__(
+        self, diagnosis: Diagnosis, program: Program, recording: Recording, report: Callable[[str], None]
+    ) -> None:
         recording.evidence.peaks = recording.evidence.peaks or measure_peaks(program, recording)
         self.runs, self._recording = Comparison(with_fair_scale(program, recording), recording, report), recording
-        self.program, self._facts = program, Facts(recording)
+        self.diagnosis, self.program, self._facts = diagnosis, program, Facts(recording)
         self.floors = noise_floors(self._facts)
         self.mixed, self.reference = self.runs.mixed, self.runs.reference
         self.runs.check_repeats(self.reference, self.mixed)
@@ -82,11 +123,25 @@ class Examination:
         changes = {name: change for name, change in self.reference.changes.items() if name in judged}
         self.reference = self.runs.reference = replace(self.reference, changes=changes)
         mixed, float32 = (trial_of(run, self.reference, self.floors) for run in (self.mixed, self.reference))
-        self.diagnosis = Diagnosis(mixed, float32, checked=self._compared() if mixed.sound and float32.sound else [])
-        if float32.failure and not mixed.failure:
-            self.diagnosis.unchecked.append(f"Accuracy: in float32 the code raises {float32.failure.kind}.")
-        elif not (mixed.failure or self.reference.outputs or self.reference.gradients):
-            self.diagnosis.unchecked.append("Accuracy: the code returns no tensor or number to compare.")
+        diagnosis.mixed, diagnosis.float32 = mixed, float32
+        diagnosis.checked = self._compared() if mixed.sound and float32.sound else []
+        self._say_what_is_missing(mixed, float32)
+
+    def _say_what_is_missing(self, mixed: Trial, float32: Trial) -> None:
+        diagnosis, reference = self.diagnosis, self.reference
+        diagnosis.has_partial_reference = bool(reference.left_narrow or reference.leak)
+        diagnosis.has_partial_reference |= breaks_in_a_kernel(self._recording)
+        if reference.left_narrow:
+            names = listing(reference.left_narrow)
+            diagnosis.unchecked.append(f"The rounding inside what refuses float32, and so ran as captured: {names}.")
+        if reference.leak and float32.sound:
+            diagnosis.unchecked.append(f"The rounding of {reference.leak}: it stayed half in the float32 run.")
+        if float32.failure and not (mixed.failure and errors.is_same_failure(mixed.failure, float32.failure)):
+            diagnosis.incomplete.append(f"Accuracy: in float32 the code raises {errors.quoted(float32.failure)}.")
+        elif mixed.sound and not float32.sound:
+            diagnosis.incomplete.append("Accuracy: the float32 run has inf or NaN, where this one has none.")
+        elif not (mixed.failure or reference.outputs or reference.gradients):
+            diagnosis.unchecked.append("Accuracy: the code returns no tensor or number to compare.")
 
     def _compared(self) -> list[str]:
         reference = self.reference
@@ -144,10 +199,14 @@ class Examination:
 
         def in_float32(nodes: list[Node]) -> Trial:
             plan = runs.plan(CallSite.of(node.call) for node in nodes)
+            plan.concedes = True
             run = runs.run(f"trying {len(plan.sites)} call sites in float32", plan)
             return trial_of(run, runs.reference, self.floors)
 
-        nodes, trial = bisection.search(self._facts, mixed, harm, in_float32)
+        nodes: list[Node] = []
+        trial = None
+        with _where_it_fits("Trying lines in float32", self.program, self.diagnosis):
+            nodes, trial = bisection.search(self._facts, mixed, harm, in_float32)
         culprit = self.diagnosis.culprit = Culprit(tuple(node.id for node in nodes), harm, mixed, trial)
         if harm == "outputs" and not nodes:
             # A write into a half-precision tensor from outside cannot be tried in float32.
@@ -231,12 +290,16 @@ def _compiled(
     wanted = eager.gradients if eager and not eager.ran_own_backward else {}
 
     def collect(outcome: Outcome) -> None:
-        result.outputs = outputs_in(outcome.output)
+        kept = host.stored if program.room.stores_on_host else lambda tensor: tensor
+        result.outputs = {name: kept(tensor) for name, tensor in outputs_in(outcome.output).items()}
         for leaf, (name, _) in program.names.named():
             if name in wanted and leaf.is_leaf and leaf.grad is not None:
-                result.gradients[name] = leaf.grad.detach() / program.settings.loss_scale
+                result.gradients[name] = kept(leaf.grad.detach() / program.settings.loss_scale)
+        host.wait_for_copies()
 
     compilation = compile_and_run(program, mode, report, collect if eager else lambda _: None)
+    if errors.is_out_of_memory(compilation.failure):
+        raise NoRoom("the device is full")
     trial = Trial(compilation.failure)
     if eager and not compilation.failure:
         trial = trial_of(result, replace(eager, gradients={name: wanted[name] for name in result.gradients}))

@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 import torch
 
 from ...model.accuracy import GradientError, ScaleRange
 from ...model.dtypes import FLOAT16_MAX
-from ..stats.distance import Distance, at_least_float32, chunks, distance, extreme, plain, squares
+from ..memory import host
+from ..stats.distance import (
+    Distance,
+    Later,
+    distance,
+    extreme_later,
+    paired_chunks,
+    plain,
+    squares_later,
+    squares_of_each,
+)
 
 _FLUSHED_BELOW = 2.0**-25
 _UNDERFLOW = 0.01  # A gradient underflows when float16's smallest step costs more of its norm than this.
@@ -25,22 +35,33 @@ class GradientRange:
     """The gradients of one site or parameter in the float32 run, under the loss scale that it had.
 
     `lost` is the sum of squares that float16's smallest step would cost, for each further factor
-    of `2 ** _EXPONENTS`. Small elements are bounded, so a sample tells it well.
+    of `2 ** _EXPONENTS`. Small elements are bounded, so a sample tells it well. The figures are there after `read`.
     """
 
     max_abs: float = 0.0
     squares: float = 0.0
     flushed_squares: float = 0.0
     lost: torch.Tensor = field(default_factory=lambda: torch.zeros(len(_EXPONENTS), dtype=torch.float64, device="cpu"))
+    _unread: list[Callable[[], None]] = field(default_factory=list)
 
     def add(self, gradient: torch.Tensor, scale: float = 1.0) -> None:
-        flat = at_least_float32(plain(gradient)).reshape(-1)
-        largest = extreme(flat) * scale
+        flat = plain(gradient).reshape(-1)
+        largest, total, count = extreme_later(flat), squares_later(flat), len(flat)
+        sample = host.sent(flat[:: _stride(count)].clone())
+        self._unread.append(lambda: self._count(largest() * scale, total() * scale**2, sample.double() * scale, count))
+
+    def read(self) -> GradientRange:
+        host.wait_for_copies()
+        for count in self._unread:
+            count()
+        self._unread.clear()
+        return self
+
+    def _count(self, largest: float, total: float, sample: torch.Tensor, elements: int) -> None:
         if not 0 < largest < math.inf:
             return
-        total = squares(flat) * scale**2
-        sample = (flat[:: _stride(len(flat))].cpu().double() * scale).square()
-        weight = len(flat) / len(sample)
+        sample = sample.square()
+        weight = elements / len(sample)
         flushed = weight * sample[sample <= _FLUSHED_BELOW**2].sum().item()
         steps = _FLUSHED_BELOW**2 / 3 * 4.0 ** -torch.tensor(_EXPONENTS, dtype=torch.float64, device="cpu")
         self.max_abs, self.squares = max(self.max_abs, largest), self.squares + total
@@ -54,7 +75,7 @@ class GradientRange:
 
 def scale_range(ranges: Iterable[GradientRange], present: float) -> ScaleRange | None:
     """From gradients that were measured under the loss scale `present`."""
-    ranges = [found for found in ranges if found.squares]
+    ranges = [found for found in ranges if found.read().squares]
     if not ranges:
         return None
     too_small = max(int((found.lost > _UNDERFLOW**2 * found.squares).sum()) for found in ranges)
@@ -65,7 +86,7 @@ def scale_range(ranges: Iterable[GradientRange], present: float) -> ScaleRange |
 
 def small_majority(reference: dict[str, torch.Tensor]) -> list[str]:
     """The gradients that are near zero beside the largest, if so many are that the median is no measure for them."""
-    sizes = {name: squares(plain(gradient)) / max(1, gradient.numel()) for name, gradient in reference.items()}
+    sizes = {name: total / max(1, reference[name].numel()) for name, total in squares_of_each(reference).items()}
     least = _NEAR_ZERO**2 * max(sizes.values(), default=0.0)
     small = [name for name, size in sizes.items() if 0 < size < least < math.inf]
     return small if small and statistics.median_high(sizes.values()) < least else []
@@ -94,15 +115,16 @@ def gradient_errors(
     for name, (apart, flushed, count) in found.items():
         near_zero = name in noise or apart.reference <= _NEAR_ZERO**2 * typical * count
         error = Distance(apart.difference, typical * count) if near_zero else apart
-        share = 0.0 if near_zero else min(1.0, math.sqrt(flushed / apart.reference))
+        share = 0.0 if near_zero else min(1.0, math.sqrt(flushed() / apart.reference))
         errors.append(GradientError(name, math.sqrt(apart.reference), error.relative, near_zero, share))
     return errors, total.relative
 
 
-def _flushed_squares(gradient: torch.Tensor, wanted: torch.Tensor, floor: float) -> float:
+def _flushed_squares(gradient: torch.Tensor, wanted: torch.Tensor, floor: float) -> Later[float]:
     """Of the elements that are too small for float16, or that came out as zero since earlier ones were."""
-    pairs = zip(chunks(gradient), chunks(wanted), strict=True)
-    return sum(squares(part.where((part.abs() <= floor) | (mixed == 0), 0)) for mixed, part in pairs)
+    pairs = paired_chunks(gradient, wanted)
+    readings = [squares_later(part.where((part.abs() <= floor) | (mixed == 0), 0)) for mixed, part in pairs]
+    return lambda: sum(read() for read in readings)
 
 
 def _stride(count: int) -> int:

@@ -62,8 +62,8 @@ class GrowingPlan(Plan):
                 raise
             try:
                 result = in_float32(func, args, kwargs)
-            except (RuntimeError, ValueError):
-                raise error from None
+            except (RuntimeError, ValueError) as second:
+                raise (second if isinstance(second, torch.OutOfMemoryError) else error) from None
             self._add_here(func)
             return result
         if self._rescues and self._is_suspect(func, args, kwargs, result):

@@ -5,6 +5,7 @@ import statistics
 
 import torch
 
+from ...analysis.checks.errors import is_same_failure, names_a_dtype
 from ...analysis.checks.floors import Floors
 from ...model.dtypes import name_of
 from ...model.finding import Trial
@@ -12,7 +13,17 @@ from ...model.graph import Failure
 from ...model.repair import Errors
 from ..internals import frames
 from ..replay.rerun import Rerun
-from ..stats.distance import Distance, distance, is_finite, plain, relative_error, total_norm, without_masks
+from ..stats.distance import (
+    Distance,
+    all_finite_later,
+    distance,
+    is_finite,
+    plain,
+    relative_error,
+    squares_of_each,
+    total_norm,
+    without_masks,
+)
 
 _NEGLIGIBLE = 0.01
 # A gradient below the first share of a typical one is not judged, and one below the second as if it were that large.
@@ -27,7 +38,7 @@ def trial_of(run: Rerun, reference: Rerun, floors: Floors = _NO_FLOORS) -> Trial
         return Trial(Failure(type(error).__name__, str(error), run.phase, frames.raised_at(error)))
     trial = Trial(
         finite_outputs=all(_is_sound(tensor, reference.outputs.get(name)) for name, tensor in run.outputs.items()),
-        finite_gradients=all(map(is_finite, run.gradients.values())),
+        finite_gradients=all_finite_later(run.gradients.values())(),
         dtypes={name: name_of(tensor.dtype) for name, tensor in run.outputs.items()},
     )
     shared = [name for name in reference.outputs if name in run.outputs]
@@ -79,7 +90,8 @@ def _each_relative(distances: dict[str, Distance], reference: Rerun) -> dict[str
 
 def _mere_noise(reference: Rerun) -> set[str]:
     """The gradients that may be zero but for rounding. Below the sum of a normalised output, nearly all are."""
-    sizes = {name: total_norm({name: t}) / math.sqrt(t.numel() or 1) for name, t in reference.gradients.items()}
+    totals = squares_of_each(reference.gradients)
+    sizes = {name: math.sqrt(totals[name] / (t.numel() or 1)) for name, t in reference.gradients.items()}
     least = _FLOAT32_NOISE * max(sizes.values(), default=0.0)
     return {name for name, size in sizes.items() if not size >= least}
 
@@ -131,9 +143,22 @@ def fault_of(run: Rerun) -> str | None:
     """What is wrong with a run by itself, as the end of a sentence."""
     if run.exception:
         return f"raises {type(run.exception).__name__}: {run.exception}"
+    readings = {name: all_finite_later([tensor]) for name, tensor in run.gradients.items()}
     bad = [name for name, tensor in run.outputs.items() if not _is_sound(tensor, None)]
-    bad += [f"the gradient of {name}" for name, tensor in run.gradients.items() if not is_finite(tensor)]
+    bad += [f"the gradient of {name}" for name, is_sound in readings.items() if not is_sound()]
     return f"has inf or NaN in {bad[0]}" if bad else None
+
+
+def has_same_fault(mixed: Rerun, reference: Rerun) -> bool:
+    """Whether a float32 run that ran wholly in float32 goes wrong as the mixed run does. Only that clears precision."""
+    if reference.left_narrow or reference.leak:
+        return False
+    mine, theirs = trial_of(mixed, Rerun()), trial_of(reference, Rerun())
+    if mine.failure and theirs.failure:
+        return is_same_failure(mine.failure, theirs.failure) and not names_a_dtype(theirs.failure)
+    if mine.failure or theirs.failure or mine.sound:
+        return False
+    return not theirs.finite_outputs if not mine.finite_outputs else not theirs.finite_gradients
 
 
 def _error(value: torch.Tensor, reference: torch.Tensor, floor: float) -> float:
@@ -142,8 +167,7 @@ def _error(value: torch.Tensor, reference: torch.Tensor, floor: float) -> float:
         flipped = relative_error({"": value}, {"": reference}) - 2 / max(reference.numel(), 1)
         return max(0.0, min(flipped / 2, distance(value, reference).relative))
     found = distance(value, reference)
-    found.reference = max(found.reference, floor**2)
-    return found.relative
+    return Distance(found.difference, max(found.reference, floor**2)).relative
 
 
 def _bulk_error(value: torch.Tensor, reference: torch.Tensor) -> float | None:

@@ -11,6 +11,7 @@ import torch
 from ... import progress
 from ...analysis import accuracy as analysis
 from ...analysis.coarseness import limits_of_reference
+from ...errors import NoRoom
 from ...model.accuracy import Accuracy, CallSite, GradientError, SiteError
 from ...model.dtypes import name_of
 from ...model.recording import Recording
@@ -53,19 +54,21 @@ class Measurement:
         self._list_sites(tape)
         watcher = ReferenceRun(tape)
         self.reference = runs.run("running in float32", runs.plan(default=AllInFloat32()), watcher=watcher)
+        watcher.read()
         if not is_checked:
             runs.check_repeats(self.reference, self.mixed)
         if not float32_sites:
             runs.keep(self.reference, self.mixed)
+        is_mixed_sound = not fault_of(self.mixed)
         self._compare_sites(watcher)
         self._compare_results(watcher)
         runs.announce("repeating each call in float32")
-        sweep = Sweep(tape, self.mixed.draws)
+        sweep = Sweep(tape, self.mixed.draws, runs.program.room.computes_on_host)
         self._errors = {}
         if 0 < (self.accuracy.rel_error or 0) < math.inf:
             self._errors = output_errors(self.mixed.outputs, self.reference.outputs)
         with runs.program.isolated():  # Under imitated rules, the calls may name a device that is not there.
-            sweep.run(self.mixed.outputs, self._errors)
+            sweep.run(self._errors)
         self._take_shares(sweep)
         onward = None
         if not self.mixed.exception and not self.reference.exception:
@@ -75,10 +78,12 @@ class Measurement:
         self._facts = analysis.Facts(
             mixed_fault=f"raises {type(exception).__name__}" if exception else None,
             reference_fault=fault_of(self.reference),
+            is_mixed_sound=is_mixed_sound,
             onward=onward,
             choice=next(iter(watcher.choices.items()), None),
             unrepeated=list(reversed(sweep.unrepeated)),
             leak=self.reference.leak,
+            left_narrow=self.reference.left_narrow,
             has_only_noise=bool(self.accuracy.gradients) and self.accuracy.grad_error is None,
             scales_own_loss=self.reference.ran_own_backward,
         )
@@ -89,7 +94,12 @@ class Measurement:
         is_in_doubt = self._errors and not analysis.is_trusted(self.accuracy)
         for suspect in analysis.suspects(self.accuracy, self.deciders)[:_MOST_CONFIRMED] if is_in_doubt else ():
             doing = f"trying {analysis.describe(suspect.site, self._recording)} in float32"
-            trial = self._runs.run(doing, self._runs.plan([suspect.site]), backward=False)
+            plan = self._runs.plan([suspect.site])
+            plan.concedes = True
+            try:
+                trial = self._runs.run(doing, plan, backward=False)
+            except NoRoom:  # The estimate stands, and the notes say that it is one.
+                continue
             if trial.exception or relative_error(trial.outputs, self.reference.outputs) == math.inf:
                 continue
             left = output_errors(trial.outputs, self.reference.outputs)

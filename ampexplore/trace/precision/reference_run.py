@@ -16,15 +16,16 @@ from ..internals.dispatcher import unobserved
 from ..internals.ops import Args, Kwargs
 from ..replay.plan import Format
 from ..replay.sites import in_backward
-from ..replay.tape import Tape, TapedCall, Watcher, results_of
-from ..stats.distance import Distance, distance, max_abs, mismatches
+from ..replay.tape import KernelWatcher, Tape, TapedCall, results_of
+from ..stats.distance import Distance, Later, distance, max_abs_later, mismatches_later
 from .gradients import GradientRange
 
 
-class ReferenceRun(Watcher):
+class ReferenceRun(KernelWatcher):
     """By site: the `accumulated` error, the `largest` result, and the range of `gradients` that were half.
 
     `choices`: the sites that turn floats into other integers or booleans than before, with how many elements do.
+    The figures are there after `read`.
     """
 
     def __init__(self, tape: Tape) -> None:
@@ -41,6 +42,18 @@ class ReferenceRun(Watcher):
             if h.tensor.dtype in HALF_DTYPES
         }
         self._hooks = ExitStack()
+        self._sizes: list[tuple[CallSite, Later[float]]] = []
+        self._mismatches: list[tuple[CallSite, Later[int]]] = []
+
+    def read(self) -> None:
+        """Fetch what was measured, once the run has ended."""
+        for site, size in self._sizes:
+            self.largest[site] = max(self.largest[site], size())
+        for site, mismatches in self._mismatches:
+            if count := mismatches():
+                self.choices[site] += count
+        for gradient in self.gradients.values():
+            gradient.read()
 
     def hook(self, stack: ExitStack) -> None:
         super().hook(stack)
@@ -70,11 +83,11 @@ class ReferenceRun(Watcher):
                 continue
             result = results[position]
             if result.is_floating_point() or result.is_complex():
-                self.largest[site] = max(self.largest[site], max_abs(result))
+                self._sizes.append((site, max_abs_later(result)))
                 if result.is_nested or result.shape == held.tensor.shape:
                     self.accumulated[site] += distance(held.tensor, result)
-            elif is_decision and (count := mismatches(held.tensor, result)):
-                self.choices[site] += count
+            elif is_decision:
+                self._mismatches.append((site, mismatches_later(held.tensor, result)))
 
     def _watch_gradients(self, site: CallSite, results: list[torch.Tensor]) -> None:
         if site in self._half_sites:

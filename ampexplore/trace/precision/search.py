@@ -13,17 +13,19 @@ import torch
 
 from ...analysis import search as order
 from ...analysis.accuracy import half_dtypes, power_of_two
-from ...analysis.coarseness import judged_as
+from ...analysis.coarseness import breaks_in_a_kernel, judged_as
 from ...model.accuracy import CallSite, ScaleRange
 from ...model.dtypes import HALVES
-from ...model.repair import Alternative, Errors, Patch, Result
+from ...model.recording import Recording
+from ...model.repair import Alternative, Ending, Errors, Patch, Result
 from ...model.thresholds import THRESHOLDS
 from ..replay.rerun import Rerun, outputs_in
 from ..replay.widening import AllInBfloat16, NoisyWeights
-from .batches import Batch, Batches, worst
+from .batches import Batches, worst
 from .comparison import Comparison
+from .fitting import Step
 from .growing_plan import GrowingPlan
-from .judge import errors_of, fault_of
+from .judge import errors_of, fault_of, has_same_fault
 from .measure import Measurement
 from .patch_builder import PatchBuilder
 from .patch_targets import PatchTargets, Reached
@@ -77,7 +79,7 @@ class _Verdict:
 class Search:
     """The first of `batches` is the capture's own."""
 
-    def __init__(self, batches: Sequence[Batch], goal: Goal, report: Callable[[str], None]) -> None:
+    def __init__(self, batches: Sequence[Step], goal: Goal, report: Callable[[str], None]) -> None:
         self._given, self._goal, self._budget = batches, goal, _Budget(goal.max_runs, len(batches), report)
         self._batches = Batches(batches, self._budget.spend)
         for runs in self._batches.comparisons:
@@ -97,6 +99,7 @@ class Search:
         self._found: _Verdict | None = None
         self._loss_scales: ScaleRange | None = None
         self._check_later: Callable[[], None] | None = None
+        self._may_leave_range = True
 
     def run(self, write_code: Callable[[list[Patch]], str], find_patch: FindPatch) -> tuple[Result, PatchBuilder]:
         budget, result = self._budget, self._as_it_is()
@@ -105,7 +108,7 @@ class Search:
             self._search(result)
         reached = self._found.reached if self._found else {}
         patch_builder = PatchBuilder(result, reached, self._owners, self._comparison.locator)
-        if result.ending not in ("healthy", "float32 is bad"):
+        if result.ending not in ("healthy", "float32 is bad", "no reference"):
             budget.limit = budget.most
             with suppress(_OutOfRuns):
                 if self._found:
@@ -115,7 +118,8 @@ class Search:
                     result.diff, result.folder = patch
         if self._bounds != result.bounds:
             result.bounds, result.sensitivity = self._bounds, self._sensitivity
-        result.runs = budget.spent
+        result.runs, result.used_host = budget.spent, self._program.room.stores_on_host
+        result.shortage = self._batches.shortage
         result.has_only_noise = any(runs.has_only_noise for runs in self._batches.comparisons)
         return result, patch_builder
 
@@ -136,16 +140,33 @@ class Search:
                 found.append(runs.errors_of(mixed))
             except _OutOfRuns:
                 found.append(errors_of(mixed, reference))
+            clears_precision = bool(fault) and self._has_same_fault(runs, mixed)
             # They would take the device's memory for the whole search.
             mixed.gradients, mixed.outputs, mixed.returned = {}, {}, None
             if fault:
                 fault = f"on inputs[{index - 1}] {fault}" if index else fault
                 break
-        result = Result("float32 is bad" if fault else "healthy", self._bounds, worst(found), worst(found))
-        result.fault, result.leak = fault, reference.leak
+        ending: Ending = "healthy"
+        if fault:
+            ending = "float32 is bad" if clears_precision else "no reference"
+        result = Result(ending, self._bounds, worst(found), worst(found))
+        result.fault, result.leak, result.left_narrow = fault, reference.leak, reference.left_narrow
         result.batches, result.margin = len(self._given), self._goal.margin
         result.compared_nothing = not (fault or reference.outputs or reference.gradients)
         return result
+
+    @staticmethod
+    def _has_same_fault(runs: Comparison, as_captured: Rerun) -> bool:
+        """A capture has kept no gradients, so a fault that is only in those costs a run."""
+        reference = runs.reference
+        if breaks_in_a_kernel(runs.recording):
+            return False
+        if as_captured.exception and (failure := runs.recording.stages["eager"].failure):
+            return has_same_fault(replace(as_captured, phase=failure.phase), reference)
+        try:
+            return has_same_fault(as_captured, reference) or has_same_fault(runs.mixed, reference)
+        except _OutOfRuns:
+            return False
 
     def _search(self, result: Result) -> None:
         try:
@@ -154,6 +175,9 @@ class Search:
             if self._meets(result.before, []):
                 return
             result.ending, result.minimal = "nothing helps", False
+            # Looking for overflows waits for the device at each call, so it is spared where there can be none.
+            is_finite = result.before.excess(self._bounds) < math.inf
+            self._may_leave_range = not is_finite or any(_has_overflowed(batch.recording) for batch in self._given)
             is_lean = self._grow()
             if self._found:
                 result.presumed = self._shrink(self._found, is_lean)
@@ -180,7 +204,7 @@ class Search:
 
     def _grow(self) -> bool:
         """Add sites until they suffice. True if those that left their range did, which are likely all needed."""
-        verdict = self._trial([], rescues=True)
+        verdict = self._trial([], rescues=self._may_leave_range)
         if verdict.chosen and verdict.errors.meets(self._bounds):
             self._check_later = None  # Its overflows came again, and without them the results are float32's.
         if self._check_later:
@@ -308,3 +332,9 @@ class Search:
             for given, default, floor in zip(self._goal[:2], defaults, floors, strict=True)
         )
         return Errors(outputs, gradients)
+
+
+def _has_overflowed(recording: Recording) -> bool:
+    """Minus infinity is a mask, unless float16 may have made it."""
+    kinds = set(recording.evidence.specials.values())
+    return bool(kinds - {"-inf"}) or (bool(kinds) and "float16" in half_dtypes(recording))

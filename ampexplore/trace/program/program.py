@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,12 +17,14 @@ from ...model.recording import Settings
 from ..autocast.kernels import AutocastKernels
 from ..internals import ranks
 from ..internals.ops import Args, Kwargs
+from ..memory.room import Room
 from .compile_options import CompileOptions
 from .fingerprint import Fingerprint
 from .global_state import GlobalState
 from .interrupts import CleanUp
 from .names import Names
 from .objects import bound_to
+from .refusals import Refusals
 from .undo import Undo
 
 Isolation = tuple[Undo, AutocastKernels]
@@ -39,6 +41,11 @@ def only_capture() -> Iterator[None]:
             yield
     finally:
         ONE_AT_A_TIME.release()
+
+
+class Leftovers(NamedTuple):
+    tensors: list[torch.Tensor]
+    gradients_of: list[torch.Tensor]
 
 
 @dataclass(slots=True)
@@ -81,6 +88,8 @@ class Program:
     output_sample: dict[str, torch.Tensor] = field(default_factory=dict)
     history: History = field(default_factory=History)
     is_taped: bool = False
+    room: Room = field(default_factory=Room)
+    refusals: Refusals = field(default_factory=Refusals)
 
     def variant(self, **settings: Any) -> Program:
         """The same code, inputs and random state under other settings, and so with a history of its own."""
@@ -97,14 +106,24 @@ class Program:
 
     def check_fresh(self) -> None:
         """Raise unless the weights and inputs are those that were captured."""
-        if self.fingerprint and (change := self.fingerprint.difference(Fingerprint(self.names))):
+        try:
+            change = self.fingerprint and self.fingerprint.difference(Fingerprint(self.names))
+        except torch.OutOfMemoryError:  # A rerun will say so, or else make room and check that the step repeats.
+            return
+        if change:
             raise StaleCapture(f"{change} since this capture was made. Capture again.")
+
+    def leftovers(self) -> Leftovers:
+        """What earlier steps have left on the device, and no run of this one needs there."""
+        if not self.room.was_tight_for_capture:
+            return Leftovers([], [])
+        return Leftovers([], [weight for module in self.names.modules() for weight in module.parameters()])
 
     @contextmanager
     def isolated(self) -> Iterator[Isolation]:
         """Set torch up for one run; afterwards, undo all that the run did."""
         with only_capture(), CleanUp() as stack:
-            undo, kernels = Undo(), AutocastKernels(self.settings)
+            undo, kernels = Undo(self.room.stores_on_host), AutocastKernels(self.settings)
             stack.enter_context(self.global_state.applied())
             stack.enter_context(self.region())
             modules, tensors = list(self.names.modules()), [tensor for _, tensor in self.names.tensors()]

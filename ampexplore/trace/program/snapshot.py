@@ -17,18 +17,25 @@ from ..internals.dispatcher import unobserved
 from ..internals.ops import Args, Kwargs
 from ..internals.storage import is_dense
 from ..internals.structures import map_tensors
+from ..memory import host
+from ..memory.shelf import can_be_shelved
 from . import request
 from .generators import generator_types, rewinder
 from .global_state import GlobalState
 from .interrupts import CleanUp
-from .program import Isolation, Program
+from .program import Isolation, Leftovers, Program
 
 _PLAIN = (bool, int, float, str, types.NoneType, torch.Tensor)
 _SMALL = 2**16
 
 
 class Restorable(Protocol):
-    def restored(self) -> AbstractContextManager[None]: ...
+    def restored(self, in_place: bool = False) -> AbstractContextManager[None]: ...
+
+    def give_gradients(self) -> None:
+        """Within `restored`, put back the gradients that the step found."""
+
+    def leftovers(self) -> Leftovers: ...
 
 
 class BufferCopies:
@@ -97,8 +104,14 @@ class StepSnapshot:
         plain = replace(plain, global_state=self._global_state, was_compiled=was_compiled)
         return SnapshotProgram(**vars(plain), snapshot=self)
 
+    def give_gradients(self) -> None:
+        """A watched step starts with none."""
+
+    def leftovers(self) -> Leftovers:
+        return Leftovers([], [tensor for tensor, _ in self._contents])
+
     @contextmanager
-    def restored(self) -> Iterator[None]:
+    def restored(self, in_place: bool = False) -> Iterator[None]:
         """Within the block the user's own objects are as they were; afterwards, as they are now."""
         with CleanUp() as stack:
             for table, then in self._attributes:
@@ -119,8 +132,7 @@ class StepSnapshot:
                     if tensor.is_leaf:
                         stack.callback(setattr, tensor, "grad", tensor.grad)
                         tensor.grad = None
-                    stack.callback(setattr, tensor, "data", tensor.data)
-                    tensor.data = contents.to(tensor.device)
+                    give_contents(stack, tensor, contents, in_place)
             yield
 
 
@@ -133,10 +145,34 @@ class SnapshotProgram(Program):
     def fingerprinted(self) -> Program:
         return self
 
+    def leftovers(self) -> Leftovers:
+        return self.snapshot.leftovers()
+
     @contextmanager
     def isolated(self) -> Iterator[Isolation]:
-        with self.snapshot.restored(), super().isolated() as isolation:
+        with self.snapshot.restored(in_place=self.room.stores_on_host), super().isolated() as isolation:
+            self.snapshot.give_gradients()  # Only now, or the undo journal would keep them after `zero_grad`.
             yield isolation
+
+
+def give_contents(stack: ExitStack, tensor: torch.Tensor, contents: torch.Tensor, in_place: bool) -> None:
+    """Until `stack` closes, the tensor has these values.
+
+    `in_place`: the device has no room for a second set of weights, so their present values wait on the host.
+    """
+    is_alike = (tensor.shape, tensor.dtype) == (contents.shape, contents.dtype)
+    if in_place and is_alike and isinstance(tensor, nn.Parameter) and can_be_shelved(tensor):
+        stack.callback(_write, tensor.data, host.stored(tensor.data))
+        tensor.data.copy_(contents, non_blocking=tensor.is_cuda)
+    else:
+        stack.callback(setattr, tensor, "data", tensor.data)
+        tensor.data = contents.to(tensor.device, non_blocking=tensor.is_cuda)
+
+
+def _write(tensor: torch.Tensor, contents: torch.Tensor) -> None:
+    with unobserved():
+        host.wait_for_copies()
+        tensor.copy_(contents, non_blocking=tensor.is_cuda)
 
 
 def _set_for_now(stack: ExitStack, table: dict[str, Any], name: str, thing: Any) -> None:

@@ -18,6 +18,9 @@ from ..internals.dispatcher import unobserved
 from ..internals.hook_points import refill
 from ..internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ..internals.storage import address_of, storage_of
+from ..memory import host
+from ..memory.parking import bytes_of
+from ..memory.shelf import can_be_shelved
 from . import objects
 from .generators import generator_types, rewinder
 from .names import named_own_tensors
@@ -31,9 +34,11 @@ class Undo:
 
     A tensor's memory is copied only when an op is about to write it. To know which tensors are the
     run's own, it follows every op, unless a recorder does and answers through `is_fresh`.
+    `copies_on_host`: the device has no room for the copies.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, copies_on_host: bool = False) -> None:
+        self._copies_on_host = copies_on_host
         self.is_fresh: Callable[[torch.Tensor], bool] | None = None
         self.follows_ops = True
         self._restorers: list[Callable[[], object]] = []
@@ -60,6 +65,10 @@ class Undo:
             shared = {address_of(tensor) for tensor in operands}
             self._made.update({address_of(tensor) for tensor in tensors_among([result])} - shared)
 
+    def note_new(self, tensor: torch.Tensor) -> None:
+        """A tensor that was made for this run where no mode saw it."""
+        self._made.add(address_of(tensor))
+
     def keep_at_start(self, given: Iterable[Any], code: Iterable[Any]) -> None:
         """Remember all that lies in what is `given`, and the generators and torch objects that `code` refers to."""
         with unobserved():
@@ -83,7 +92,7 @@ class Undo:
     def _keep(self, thing: Any, is_midway: bool = False) -> None:
         if id(thing) in self._kept or nn.parameter.is_lazy(thing):
             return
-        if isinstance(thing, torch.Tensor) and not isinstance(thing, nn.Parameter) and self._is_new(thing):
+        if isinstance(thing, torch.Tensor) and not isinstance(thing, nn.Parameter) and self.is_new(thing):
             return
         self._kept[id(thing)] = thing
         if isinstance(thing, torch.Tensor):
@@ -112,7 +121,7 @@ class Undo:
 
     def keep_exposed(self, tensor: torch.Tensor) -> None:
         """Copy a tensor now, since NumPy or a kernel may write it with no op to warn us."""
-        if not self._is_new(tensor):
+        if not self.is_new(tensor):
             self._exposed.append(tensor)
             self._keep_contents(tensor)
 
@@ -144,20 +153,24 @@ class Undo:
             table.clear()
         self.is_fresh = None
 
-    def _is_new(self, tensor: torch.Tensor) -> bool:
+    def is_new(self, tensor: torch.Tensor) -> bool:
+        """Whether the run itself has made this tensor."""
         if C._functorch.is_functorch_wrapped_tensor(tensor):  # Ops write what it wraps.
             return True
         return bool(self.is_fresh and self.is_fresh(tensor)) or address_of(tensor) in self._made
 
     def _keep_contents(self, tensor: torch.Tensor) -> None:
         address = address_of(tensor)
-        if address in self._copies or self._is_new(tensor):
+        if address in self._copies or self.is_new(tensor):
             return
         self.keep(tensor)
         with unobserved():
             if tensor._base is not None:
                 self.keep(tensor._base)
-            if (storage := storage_of(tensor)) is not None:
+            storage = storage_of(tensor)
+            if storage is not None and self._copies_on_host and can_be_shelved(tensor):
+                self._copies[address] = storage, host.stored(bytes_of(storage))
+            elif storage is not None:
                 self._copies[address] = storage, storage.clone()
             else:
                 self._copies[address] = tensor, tensor.detach().clone()
@@ -207,11 +220,16 @@ def _may_go_back_whole(module: nn.Module) -> bool:
 
 
 def _copy_back(memory: Any, before: Any) -> None:
-    if isinstance(memory, torch.UntypedStorage) and memory.nbytes() != before.nbytes():
-        memory.resize_(before.nbytes())
+    is_storage, is_on_host = isinstance(memory, torch.UntypedStorage), memory.device != before.device
+    if is_storage and memory.nbytes() != (nbytes := before.nbytes if is_on_host else before.nbytes()):
+        memory.resize_(nbytes)
     # Any tensor may be written in inference mode. After a device-side assert, the device's memory is gone for good.
     with torch.inference_mode(), suppress(torch.AcceleratorError):
-        memory.copy_(before)
+        if is_storage and is_on_host:
+            host.wait_for_copies()
+            bytes_of(memory).copy_(before, non_blocking=memory.device.type == "cuda")
+        else:
+            memory.copy_(before)
 
 
 def _tensor_restorer(tensor: torch.Tensor) -> Callable[[], None]:

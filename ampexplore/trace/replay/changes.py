@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from ..internals.dispatcher import unobserved
+from ..memory import host
 from ..program.names import Names, named_own_tensors
 from ..stats.ranges import has_plain_values
 from ..stats.sample import spread_sample
@@ -21,11 +22,12 @@ class Changes:
 
     def since(self, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, torch.Tensor]:
         """Those that have changed, on the host. `stand_in` gives the tensor that the run wrote in one's place."""
-        found = {}
-        for name, (shape, after) in self._samples(stand_in).items():
+        found, samples = {}, self._samples(stand_in)
+        host.wait_for_copies()
+        for name, (shape, after) in samples.items():
             if name in self._before and self._before[name][0] == shape:
                 with unobserved():
-                    change = after.cpu().double() - self._before[name][1].cpu().double()
+                    change = after.double() - self._before[name][1].double()
                     if change.any():
                         found[name] = change
         return found
@@ -33,7 +35,7 @@ class Changes:
     def _samples(self, of: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, tuple[torch.Size, torch.Tensor]]:
         with unobserved():
             return {
-                name: (tensor.shape, spread_sample(of(tensor).detach()))
+                name: (tensor.shape, host.sent(spread_sample(of(tensor).detach())))
                 for name, tensor in self._stored()
                 if not torch.nn.parameter.is_lazy(tensor) and tensor.is_floating_point() and tensor.itemsize > 1
                 if has_plain_values(tensor)

@@ -12,30 +12,37 @@ from ...model.accuracy import CallSite
 from ..eager.calls import call_name
 from ..internals.function_mode import TransparentFunctionMode
 from ..internals.ops import Args, Kwargs
-from .sites import Locator
+from .sites import ATTENTION, Locator
 from .upcast import in_float32
 from .widening import AllInFloat32
 
 Format = Callable[[Any, Args, Kwargs], Any]  # Makes one call of a torch function, in some precision.
 
-_ATTENTION = "multi_head_attention_forward"  # The eager stage names the calls within it.
-
 
 class Plan:
-    """`sites` have formats of their own. All other calls run in the `default`, or without one as captured."""
+    """`sites` have formats of their own. All other calls run in the `default`, or without one as captured.
+
+    `concedes`: code that refuses float32 is left as captured. That suits a search for a cause, and not a fix, which the
+    user must be able to run.
+    """
 
     def __init__(
         self, locator: Locator, float32_sites: Iterable[CallSite] = (), default: AllInFloat32 | None = None
     ) -> None:
         self.locator, self.default = locator, default
+        self.concedes = default is not None and default.is_reference
         self.sites: dict[CallSite, Format] = {}
         self._calls: set[str] = set()
         for site in float32_sites:
             self.add(site, in_float32)
 
+    @property
+    def changes_nothing(self) -> bool:
+        return type(self) is Plan and not self.sites and not self.default
+
     def add(self, site: CallSite, format: Format) -> None:
         self.sites[site] = format
-        self._calls.update((site.call, _ATTENTION))
+        self._calls.update((site.call, ATTENTION))
 
     def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         format = self.sites[site] if (site := self.site_of(func)) else self.default
@@ -51,7 +58,7 @@ class Plan:
             return here
         for site in self.sites:
             if (
-                (site.call == here.call or here.call == _ATTENTION)
+                (site.call == here.call or here.call == ATTENTION)
                 and (site.module == here.module or location.module_unknown)
                 and (site[2:] in (here[2:], self.locator.fallback) or location.in_stock_module)
             ):

@@ -2,46 +2,59 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ...analysis.coarseness import can_undo_float8
+from ...errors import NoRoom
 from ...model.graph import Phase
 from ...model.recording import Recording
 from ..internals import frames
-from ..internals.compat import HALF_DTYPES, C
+from ..internals.compat import HALF_DTYPES
 from ..internals.control_flow import compiling_for_torch
 from ..internals.dispatcher import unobserved
 from ..internals.keys import Caller
-from ..internals.ops import Args, Kwargs, Op
+from ..internals.ops import Args, Kwargs, Op, tensors_at
+from ..internals.structures import map_tensors
+from ..memory import host
+from ..memory.room import shortage_in
 from ..program.dispatch import TransparentDispatchMode
 from ..program.interrupts import CleanUp
 from ..program.outputs import outputs_in as outputs_in
 from ..program.program import Program
+from ..program.refusals import Part
 from ..program.run import Run
-from ..stats.distance import at_least_float32
 from .changes import Changes
+from .concessions import Concessions, Parts
+from .device_bound import DeviceBound, OnDevice
+from .gradients import GradientCollector
 from .interceptor import Interceptor
 from .plan import Plan
 from .rng import RngReplay, is_random
+from .saved import SavedOnHost
+from .stand_ins import StandIns
 from .tape import Watcher
 from .upcast import scaled_mm_in_float32
+from .widening import AllInFloat32
 
 
 @dataclass(slots=True)
 class Rerun:
-    """What one run gave.
+    """What one run gave. Where the device is short of room, its tensors are on the host.
 
     - `outputs`: the tensors and Python floats in what it `returned`, as tensors, by their place.
     - `gradients`: by the name of their parameter or input, as backward left them, in at least
       float32 and with the capture's loss scale divided out.
     - `changes`: by name, of a sample of each weight and buffer that it changed.
     - `phase`: where `exception` was raised. `ran_own_backward`: the code called backward itself.
-    - `leak`: the first operator that computed in half precision. A float32 run has one only where no mode reaches.
+    - `leak`: the first other operator that computed in half precision. A float32 run has one where no mode reaches.
+    - `left_narrow`: the names of the kernels and modules that refuse float32, and so ran as captured.
+    - `raised_in`, `questions`: what may have refused float32, if it raised. See `Concessions`.
     - `is_rerun`: False where the capture's own results stand in for a run.
     """
 
@@ -51,6 +64,9 @@ class Rerun:
     phase: Phase = "forward"
     ran_own_backward: bool = False
     leak: str | None = None
+    left_narrow: list[str] = field(default_factory=list)
+    raised_in: list[Part] = field(default_factory=list)
+    questions: list[Part] = field(default_factory=list)
     is_rerun: bool = False
     returned: Any = None
     changes: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -67,50 +83,121 @@ def rerun(
     plan: Plan | None = None,
     watcher: Watcher | None = None,
     backward: bool = True,
+    parts: Parts | None = None,
 ) -> Rerun:
     """Run the program on the random numbers of its recording, and undo its effects.
 
     `backward=False` leaves out the backward pass that would be added after the user's code.
+    Raises `NoRoom` if memory runs out, since such a run says nothing about the code.
     """
     result = Rerun(is_rerun=True, draws=RngReplay(recording.stages["eager"].nodes))
-    interceptor = Interceptor(plan, watcher) if plan else None
-    if plan and plan.default and can_undo_float8(recording):
-        plan.default.undo_float8()
+    if plan and plan.concedes:
+        parts = Concessions(program, DeviceBound(recording), plan.default)
     with program.isolated() as isolation, torch.compiler.set_stance("force_eager"), CleanUp() as stack:
         run, changes = Run(program, *isolation), Changes(program.names)
-        observer = _Observer(run, result, interceptor, backward)
-        compiling_for_torch(stack, interceptor.absent if interceptor else nullcontext)
-        if interceptor:
-            interceptor.hook(stack)
+        observer = _Observer(run, result, backward)
+        if plan:
+            observer.follow(stack, recording, plan, watcher, parts)
+        compiling_for_torch(stack, observer.interceptor.absent if observer.interceptor else nullcontext)
         outcome = run.step(program.fn, program.settings.mode, observer)
-        if not outcome.exception:
-            result.changes = changes.since(plan.default.current if plan and plan.default else lambda tensor: tensor)
-    if outcome.exception:
-        frames.tidy_traceback(outcome.exception)
-    result.exception = None if isinstance(outcome.exception, _NoBackward) else outcome.exception
+        error, outcome.exception = outcome.exception, None
+        if error:
+            frames.tidy_traceback(error)
+        if shortage := observer.shortage or shortage_in(error):
+            error = outcome.output = None
+            gc.collect()  # The caller may go on to another run, which needs the memory that this one's cycles hold.
+            raise NoRoom(shortage)
+        if not error:
+            result.changes = changes.since(observer.stand_ins.current if observer.stand_ins else lambda tensor: tensor)
+        if watcher:
+            watcher.note_outputs(outputs_in(outcome.output))
+        if program.room.stores_on_host:
+            with unobserved():
+                outcome.output = map_tensors(host.stored, outcome.output)
+    host.wait_for_copies()
+    result.exception = None if isinstance(error, _NoBackward) else error
     result.returned, result.outputs, result.phase = outcome.output, outputs_in(outcome.output), outcome.phase
+    result.gradients, result.ran_own_backward = observer.collector.gradients, observer.collector.ran_own_backward
+    if isinstance(parts, Concessions):
+        result.left_narrow, result.questions = list(parts.left_narrow), list(parts.questions)
+        result.raised_in = parts.parts_that_raised(error) if error else []
     return result
 
 
 class _Observer(TransparentDispatchMode):
-    """Sees only what undoing the run and repeating its draws need, and collects the gradients."""
+    """Sees only what undoing the run, repeating its draws and making room need, and collects the gradients.
 
-    def __init__(self, run: Run, result: Rerun, interceptor: Interceptor | None, backward: bool) -> None:
+    `shortage`: an op ran out of memory, which the code may have caught.
+    """
+
+    def __init__(self, run: Run, result: Rerun, backward: bool) -> None:
         super().__init__(run.program.settings, run.kernels, run.undo)
         self._program, self._outcome = run.program, run.outcome
-        self._result, self._interceptor, self._wants_backward = result, interceptor, backward
-        self._set_aside: dict[int, tuple[torch.Tensor, torch.Tensor | None]] | None = None
+        self._result, self._wants_backward = result, backward
+        self.collector = GradientCollector(run.program, run.undo, None)
+        self.interceptor: Interceptor | None = None
+        self.stand_ins: StandIns | None = None
+        self.shortage: str | None = None
+        self._saved: SavedOnHost | None = None
+        self._concessions: Concessions | None = None
         self._is_our_backward = False
 
+    def follow(
+        self, stack: ExitStack, recording: Recording, plan: Plan, watcher: Watcher | None, parts: Parts | None
+    ) -> None:
+        """Have the run follow a plan, for as long as `stack` lasts."""
+        room, on_device = self._program.room, None
+        self._concessions = parts if isinstance(parts, Concessions) else None
+        if plan.default:
+            on_device = self._widen(stack, recording, plan, plan.default)
+        if room.stores_on_host and not plan.changes_nothing:
+            self._saved = SavedOnHost(self.undo, self.stand_ins, bool(DeviceBound(recording).kernels))
+            self._saved.hook(stack)
+        if watcher:
+            watcher.prepare(recording, room, self.undo)
+        self.interceptor = Interceptor(plan, watcher, parts, on_device)
+        self.interceptor.hook(stack)
+
+    def _widen(self, stack: ExitStack, recording: Recording, plan: Plan, default: AllInFloat32) -> OnDevice | None:
+        """Gives the calls that are bound to the device, if the run may compute on the host."""
+        program, room = self._program, self._program.room
+        if can_undo_float8(recording):
+            default.undo_float8()
+        self.stand_ins = StandIns(default, room.stores_on_host, self.undo.note_new)
+        self.collector = GradientCollector(program, self.undo, self.stand_ins)
+        default.begin(stack, self.stand_ins)
+        wants_host = room.computes_on_host or default.dtype is torch.float64
+        if not default.is_reference or not (wants_host or room.stores_on_host) or program.settings.device == "cpu":
+            return None
+        if wants_host:
+            self.stand_ins.move_to_host(tensor for tensor, _ in program.names.named())
+        on_device = OnDevice(recording, plan.locator)
+        on_device.hook(stack)
+        return on_device
+
     def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], caller: Caller) -> Any:
+        try:
+            return self._run(op, args, kwargs, tensors, caller)
+        except (torch.OutOfMemoryError, NoRoom) as error:
+            self.shortage = shortage_in(error)
+            raise
+
+    def _run(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], caller: Caller) -> Any:
         observe = super().observe
         if op.kind == "op" and not self._result.leak and any(tensor.dtype in HALF_DTYPES for tensor in tensors):
-            self._result.leak = op.name
-        if self._interceptor and self._interceptor.watcher and op.kind != "view":
-            self._interceptor.watcher.before_op(op, args, kwargs, tensors)
+            self._result.leak = None if self._concessions and self._concessions.is_apart else op.name
+        if self.interceptor and self.interceptor.watcher and op.kind != "view":
+            self.interceptor.watcher.before_op(op, args, kwargs, tensors)
+        if self._saved and (op.writes or op.quiet_writes):
+            for tensor in tensors_at(op.writes + op.quiet_writes, args, kwargs):
+                self._saved.before_write(tensor)
+                if self.stand_ins:
+                    self.stand_ins.before_write(tensor)
         if op.base == "_scaled_mm" and tensors[0].dtype is torch.float32:  # From within a tensor subclass.
             return scaled_mm_in_float32(*args, **kwargs)
         if is_random(op.overload):
+            if self.stand_ins and self.stand_ins.on_host and self._result.draws.is_redrawn(op, args, kwargs):
+                raise NoRoom("the device is full, and the host cannot recompute this code's random numbers")
             return self._result.draws.run(op, args, kwargs, lambda a, k: observe(op, a, k, tensors, caller))
         return observe(op, args, kwargs, tensors, caller)
 
@@ -119,45 +206,13 @@ class _Observer(TransparentDispatchMode):
         self._is_our_backward = self._outcome.phase == "backward"
         if self._is_our_backward and not self._wants_backward:
             raise _NoBackward
-        with self._interceptor or nullcontext(), self:
+        with self._saved.active() if self._saved else nullcontext(), self.interceptor or nullcontext(), self:
             yield
 
     @contextmanager
     def in_backward(self, steps: list[Any], seeds: Any, keeps_graph: bool) -> Iterator[None]:
-        """What earlier steps left in `grad` is no part of this one's gradients."""
-        is_outermost = self._set_aside is None  # Reentrant checkpoints start the engine again.
-        aside = self._set_aside = {} if self._set_aside is None else self._set_aside
-        with unobserved():
-            for leaf in (step.variable for step in steps if isinstance(step, C._functions.AccumulateGrad)):
-                if id(leaf) not in aside and self._name_of(leaf):
-                    self.undo.keep(leaf)
-                    aside[id(leaf)], leaf.grad = (leaf, leaf.grad), None
-        try:
-            with self._interceptor.in_backward() if self._interceptor else nullcontext():
-                yield
-        finally:
-            if is_outermost:
-                self._set_aside = None
-                with unobserved():
-                    for leaf, earlier in aside.values():
-                        self._collect(leaf, earlier)
-
-    def _name_of(self, leaf: torch.Tensor) -> str:
-        default = self._interceptor.default if self._interceptor else None
-        return self._program.names.of(default.original(leaf) if default else leaf)[0]
-
-    def _collect(self, leaf: torch.Tensor, earlier: torch.Tensor | None) -> None:
-        if (gradient := leaf.grad) is None:
-            leaf.grad = earlier
-            return
-        name, scale = self._name_of(leaf), self._program.settings.loss_scale
-        kept = gradient.detach() if gradient.is_complex() else at_least_float32(gradient.detach())
-        if not self._is_our_backward:
-            kept = kept.clone()  # The code may go on to clip or zero it.
-            self._result.ran_own_backward = True
-        elif scale != 1:
-            kept = kept.div_(scale)
-        gradients = self._result.gradients
-        gradients[name] = gradients[name] + kept if name in gradients else kept
-        if earlier is not None:
-            leaf.grad = earlier + gradient
+        with (
+            self.collector.around(steps, self._is_our_backward),
+            self.interceptor.in_backward() if self.interceptor else nullcontext(),
+        ):
+            yield

@@ -52,6 +52,7 @@ class RngReplay:
     def __init__(self, nodes: list[Node]) -> None:
         self._captured: dict[str, deque[str]] = defaultdict(deque)
         self._by_state: dict[int, torch.dtype | None] = {}
+        self._recomputes = any(node.call.phase == "recompute" for node in nodes)
         for node in nodes:
             if node.outputs and node.call.phase != "recompute":
                 self._captured[node.op].append(node.outputs[0].dtype)
@@ -62,6 +63,12 @@ class RngReplay:
         if state not in self._by_state or not in_backward():
             self._by_state[state] = getattr(torch, captured.popleft()) if captured else None
         return _drawn_in(self._by_state[state], op, args, kwargs, run)
+
+    def is_redrawn(self, op: Op, args: Args, kwargs: Kwargs) -> bool:
+        """Whether a recomputation is about to draw other numbers on a device than forward did."""
+        source = generator_of(args, kwargs)
+        is_on_device = (source.device if isinstance(source, torch.Generator) else source).type != "cpu"
+        return is_on_device and in_backward() and self._recomputes and _moment(op, args, kwargs) not in self._by_state
 
     @contextmanager
     def again(self, source: Source, state: torch.Tensor) -> Iterator[None]:

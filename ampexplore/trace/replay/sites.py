@@ -11,12 +11,14 @@ import torch
 from torch import nn
 
 from ...model.accuracy import CallSite
+from ...model.graph import Site
 from ...model.repair import PASTED_FRAMES
 from ..internals import frames
 from ..internals.compat import C
 from ..program.program import Program
 from ..program.run import Run
 
+ATTENTION = "multi_head_attention_forward"  # One call here, though the eager stage names the calls within it.
 MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 _OUTERMOST = (Run.attempt.__code__, torch.autograd.graph._engine_run_backward.__code__)
 
@@ -47,6 +49,14 @@ def users_frames() -> Iterator[FrameType]:
 
 def is_outside_torch(frame: FrameType) -> bool:
     return frames.owner(frame.f_code.co_filename) in ("user", "library")
+
+
+def line_here() -> Site | None:
+    """The innermost line outside torch."""
+    for frame in frames.outward(sys._getframe(1)):
+        if is_outside_torch(frame):
+            return Site(frame.f_code.co_filename, frame.f_lineno)
+    return None
 
 
 class Locator:

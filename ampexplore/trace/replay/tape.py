@@ -8,15 +8,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim import optimizer as optimizers
 
 from ...model.accuracy import CallSite
+from ...model.recording import Recording
 from ..eager.calls import call_name
 from ..emulation.math_modes import math_mode
 from ..internals.compat import NARROW_DTYPES, C
 from ..internals.dispatcher import unobserved
 from ..internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ..internals.storage import storage_of
+from ..memory.room import Room
+from ..memory.shelf import Shelf, can_be_shelved
+from ..program.undo import Undo
+from .custom_functions import FunctionCall
+from .device_bound import DeviceBound
 from .plan import Format
 from .rng import Source, generator_of, is_random, state_of
 from .sites import Locator, in_backward
@@ -24,26 +32,33 @@ from .upcast import map_arguments, targets
 
 _BACKWARD_CALLS = ("backward", "grad")
 _CASTS = frozenset("to float half bfloat16 type type_as contiguous".split())
+_PLAIN_ARGUMENTS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size)
 
 
 class Held:
-    """A tensor as it was at one moment, and where it lay in memory. It is copied only if that is overwritten.
+    """A tensor as it was at one moment, and where it lay in memory. It is copied only if it must be.
 
-    `affected`: half precision had a part in it.
+    - `tensor`: its values, which may have gone to the host. `device` is where it was.
+    - `nbytes`: the size of its memory, or None if it has none of its own.
+    - `affected`: half precision had a part in it.
     """
 
-    __slots__ = ("_nbytes", "address", "affected", "layout", "storage", "tensor")
+    __slots__ = ("_identity", "_storage", "address", "affected", "device", "is_conj", "layout", "nbytes", "tensor")
 
     def __init__(self, tensor: torch.Tensor, affected: bool = False) -> None:
-        self.tensor, self.affected = tensor.detach(), affected
-        self.storage = storage_of(tensor)  # Kept alive, so that its address names it for good.
-        self._nbytes = -1 if self.storage is None else self.storage.nbytes()
-        self.address, self.layout = _address(tensor), _layout(tensor)
+        self.tensor, self.affected, self.device = tensor.detach(), affected, tensor.device
+        self._storage = storage_of(tensor)
+        self.nbytes = None if self._storage is None else self._storage.nbytes()
+        self._identity = None if self._storage is None else StorageWeakRef(self._storage)  # Keeps the address its own.
+        self.address, self.layout, self.is_conj = _address(tensor), _layout(tensor), tensor.is_conj()
 
     @property
     def is_intact(self) -> bool:
         """Sharded training frees a weight's memory behind its back."""
-        return self.storage is None or self.storage.nbytes() >= self._nbytes
+        return self._storage is None or self._storage.nbytes() >= (self.nbytes or 0)
+
+    def keep_copy(self, copy: torch.Tensor) -> None:
+        self.tensor, self._storage = copy, None
 
 
 @dataclass(slots=True)
@@ -54,6 +69,7 @@ class TapedCall:
     - `written`: the addresses of the operands' memory that it wrote.
     - `in_half`: one of its operators read or gave half precision, or rounded as much in TF32.
     - `generator`: the one that it drew from, and its state before.
+    - `is_kernel`: its work is out of sight, so it may overwrite any operand, and must run on their device.
     """
 
     func: Any
@@ -65,6 +81,7 @@ class TapedCall:
     written: set[int | None] = field(default_factory=set)
     in_half: bool = False
     is_repeatable: bool = True
+    is_kernel: bool = False
     generator: tuple[Source, torch.Tensor] | None = None
 
     def in_own_form(self, args: Args, results: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -81,6 +98,9 @@ class Watcher:
         self._counts: Counter[CallSite] = Counter()
         self._is_optimizing = False
 
+    def prepare(self, recording: Recording, room: Room, undo: Undo) -> None:
+        """The run is about to start."""
+
     def hook(self, stack: ExitStack) -> None:
         def setting(state: bool) -> Any:
             return lambda *_: setattr(self, "_is_optimizing", state)
@@ -91,8 +111,15 @@ class Watcher:
     def call(self, run: Format, func: Any, args: Args, kwargs: Kwargs) -> Any:
         raise NotImplementedError
 
+    def function(self, run: Format, func: FunctionCall, args: Args, kwargs: Kwargs) -> Any:
+        """Make the call of a custom Function. The calls within it come to `call`."""
+        return run(func, args, kwargs)
+
     def before_op(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]) -> None:
         """An operator that is no view is about to run."""
+
+    def note_outputs(self, outputs: dict[str, torch.Tensor]) -> None:
+        """The run has ended with these, which are still where it made them."""
 
     def follows(self, func: Any) -> bool:
         """Tensors within `vmap` and its kin cannot be looked at from outside."""
@@ -113,8 +140,35 @@ def results_of(func: Any, args: Args, kwargs: Kwargs, result: Any) -> list[torch
     return targets(func, args, kwargs) if result is None else tensors_among([result])
 
 
-class Tape(Watcher):
-    """`scalars` leads from each number that `item()` gave to its tensor.
+class KernelWatcher(Watcher):
+    """Takes a custom Function whose forward is a kernel as one call, since the calls within it do not show its work."""
+
+    def __init__(self, locator: Locator) -> None:
+        super().__init__(locator)
+        self._is_in_kernel = False
+
+    def prepare(self, recording: Recording, room: Room, undo: Undo) -> None:
+        self.bound = DeviceBound(recording)
+
+    def function(self, run: Format, func: FunctionCall, args: Args, kwargs: Kwargs) -> Any:
+        if func.__name__ not in self.bound.forward_kernels or not self.follows(func):
+            return run(func, args, kwargs)
+
+        def as_one(func: Any, args: Args, kwargs: Kwargs) -> Any:
+            self._is_in_kernel = True
+            try:
+                return run(func, args, kwargs)
+            finally:
+                self._is_in_kernel = False
+
+        return self.call(as_one, func, args, kwargs)
+
+    def follows(self, func: Any) -> bool:
+        return not self._is_in_kernel and super().follows(func)
+
+
+class Tape(KernelWatcher):
+    """`outputs` are the run's, by name. For a number that `item()` gave, it has the tensor.
 
     `dtype_from` leads from each site that ran in half precision to the one that must run in float32 to change that:
     itself, or, if it writes into a half-precision tensor, the tensor's maker.
@@ -123,28 +177,40 @@ class Tape(Watcher):
     def __init__(self, locator: Locator) -> None:
         super().__init__(locator)
         self.entries: dict[tuple[CallSite, int], TapedCall] = {}
-        self.scalars: dict[float, Held] = {}
+        self.outputs: dict[str, Held] = {}
         self.dtype_from: dict[CallSite, CallSite] = {}
         self._makers: dict[int | None, CallSite] = {}
         self._held: dict[int | None, dict[Any, Held]] = defaultdict(dict)
         self._affected: set[int | None] = set()
         self._overwritten: set[int | None] = set()
+        self._scalars: dict[float, Held] = {}
+        self._exposed: dict[int, StorageWeakRef] = {}  # Memory that a kernel may write unseen, even in backward.
+        self._depth_in_kernels = 0
+        self._shelf = Shelf()
         self._entry: TapedCall | None = None
+
+    def prepare(self, recording: Recording, room: Room, undo: Undo) -> None:
+        super().prepare(recording, room, undo)
+        self._room, self._is_new = room, undo.is_new
 
     def hook(self, stack: ExitStack) -> None:
         super().hook(stack)
         stack.callback(self._before_undo)
 
     def call(self, run: Format, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        if func is torch.Tensor.data_ptr:
+            self._expose(args)
         if not self.follows(func):
             return run(func, args, kwargs)
         entry = self._entry = TapedCall(func, args, kwargs)
+        if self.bound.kernels and call_name(func) in self.bound.kernels:
+            self._begin_kernel(entry)
         try:
             result = run(func, args, kwargs)
         finally:
             self._entry = None
         if isinstance(result, float) and entry.operands:
-            self.scalars[result] = entry.operands[0]
+            self._scalars[result] = entry.operands[0]
         elif results := results_of(func, args, kwargs, result):
             entry.site, count = self.step(func)
             if entry.operands is not None:
@@ -153,6 +219,24 @@ class Tape(Watcher):
                 if entry.results:
                     self.entries[entry.site, count] = entry
         return result
+
+    def function(self, run: Format, func: FunctionCall, args: Args, kwargs: Kwargs) -> Any:
+        if func.__name__ not in self.bound.kernels:
+            return super().function(run, func, args, kwargs)
+        self._expose(args, kwargs.values())
+        self._depth_in_kernels += 1
+        try:
+            result = super().function(run, func, args, kwargs)
+        finally:
+            self._depth_in_kernels -= 1
+        self._expose([result])
+        return result
+
+    def note_outputs(self, outputs: dict[str, torch.Tensor]) -> None:
+        with unobserved():
+            for name, tensor in outputs.items():
+                is_number = tensor.dtype is torch.float64 and tensor.is_cpu and tensor.numel() == 1
+                self.outputs[name] = (is_number and self._scalars.get(tensor.item())) or self._hold(tensor)
 
     def before_op(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]) -> None:
         if (entry := self._entry) is not None:
@@ -173,8 +257,37 @@ class Tape(Watcher):
                 self._copy_out(address)
 
     def _copy_out(self, address: int | None) -> None:
+        """The memory is about to be written."""
         for held in self._held.pop(address, {}).values():
-            held.tensor = held.tensor.clone() if held.is_intact else held.tensor
+            if held.is_intact and _address(held.tensor) == address:
+                self._copy(held)
+        self._shelf.forget(address)
+
+    def _copy(self, held: Held, shares: bool = True) -> None:
+        if self._room.stores_on_host and can_be_shelved(held.tensor):
+            held.keep_copy(self._shelf.put(held.tensor, shares).on_host())
+        else:
+            held.keep_copy(held.tensor.clone())
+
+    def _expose(self, *groups: Any) -> None:
+        """A kernel gets these tensors. Weights are spared the copy, since only an optimizer writes them."""
+        with unobserved():
+            for tensor in tensors_among(*groups):
+                storage = storage_of(tensor)
+                if storage is not None and not isinstance(tensor, nn.Parameter):
+                    self._copy_out(storage._cdata)
+                    self._exposed[storage._cdata] = StorageWeakRef(storage)
+
+    def _begin_kernel(self, entry: TapedCall) -> None:
+        """A kernel may run no operator at all. One that is given an object may have effects that no undo sees."""
+        given: list[Any] = []
+        map_arguments(given.append, entry.args, entry.kwargs)
+        self._expose(given)
+        with unobserved():
+            self._begin(entry)
+            entry.in_half = any(held.tensor.dtype in NARROW_DTYPES for held in entry.operands or ())
+        entry.is_kernel = True
+        entry.is_repeatable &= all(isinstance(item, (torch.Tensor, *_PLAIN_ARGUMENTS)) for item in given)
 
     def _before_undo(self) -> None:
         """Inputs and buffers are about to get their old values back."""
@@ -182,6 +295,7 @@ class Tape(Watcher):
             for address in self._overwritten - self._makers.keys():
                 self._copy_out(address)
         self._held.clear()
+        del self._is_new
 
     def _begin(self, entry: TapedCall) -> None:
         if entry.func is torch.Tensor.__setitem__ and _assigns_to_view(entry.args):
@@ -196,11 +310,13 @@ class Tape(Watcher):
 
         entry.args, entry.kwargs = map_arguments(hold, entry.args, entry.kwargs)
         entry.operands = operands
-        entry.is_repeatable = all(held.storage is not None or held.tensor.is_sparse for held in operands)
+        entry.is_repeatable = all(held.nbytes is not None or held.tensor.is_sparse for held in operands)
 
     def _finish(self, entry: TapedCall, results: list[torch.Tensor]) -> None:
         operands = entry.operands or []
         given = {held.address for held in operands}
+        if entry.is_kernel:  # It gives back an operand only after writing it.
+            entry.written.update(map(_address, results))
         entry.written &= given
         entry.in_half = entry.in_half or any(tensor.dtype in NARROW_DTYPES for tensor in results)
         is_affected = entry.in_half or any(held.affected for held in operands)
@@ -210,6 +326,8 @@ class Tape(Watcher):
                 if is_affected and address is not None:
                     self._affected.add(address)
                 entry.results[position] = self._hold(tensor)
+                if self._room.stores_on_host and "empty" in entry.site.call:  # An extension may fill it unseen.
+                    self._copy_out(address)
                 if address not in given:
                     self._makers[address] = entry.site
                 if entry.in_half and tensor.is_floating_point():
@@ -219,10 +337,20 @@ class Tape(Watcher):
     def _hold(self, tensor: torch.Tensor) -> Held:
         if (address := _address(tensor)) is None:
             return Held(tensor)
+        if address in self._exposed or (self._depth_in_kernels and not isinstance(tensor, nn.Parameter)):
+            self._copy(held := Held(tensor, address in self._affected), shares=False)
+            return held
         known, key = self._held[address], (tensor.dtype, tensor.is_conj(), _layout(tensor))
         if key not in known:
             known[key] = Held(tensor, address in self._affected)
+            if self._leaves_device(tensor):
+                self._copy(known[key])
         return known[key]
+
+    def _leaves_device(self, tensor: torch.Tensor) -> bool:
+        if not (self._room.stores_on_host and can_be_shelved(tensor)):
+            return False
+        return self._room.computes_on_host or self._is_new(tensor)
 
 
 def _address(tensor: torch.Tensor) -> int | None:

@@ -22,11 +22,18 @@ _AUGMENTED = frozenset("add sub mul div truediv floordiv mod pow matmul".split()
 
 def map_arguments(change: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """The arguments of a torch function, with each one changed, also within lists and tuples."""
+    return _mapped(change, tuple(args)), {name: _mapped(change, item) for name, item in kwargs.items()}
 
-    def each(item: Any) -> Any:
-        return type(item)(map(each, item)) if type(item) in (list, tuple) else change(item)
 
-    return tuple(map(each, args)), {name: each(item) for name, item in kwargs.items()}
+def _mapped(change: Callable[[Any], Any], item: Any) -> Any:
+    """No closure, which would refer to itself and so keep tensors alive until the next garbage collection."""
+    if type(item) in (list, tuple):
+        return type(item)([_mapped(change, part) for part in item])
+    return change(item)
+
+
+def reads_bits(func: Any, args: Args, kwargs: Kwargs) -> bool:
+    return func is _T.view and any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values()))
 
 
 def widened(
@@ -38,8 +45,8 @@ def widened(
     narrow: tuple[torch.dtype, ...] = NARROW_DTYPES,
 ) -> tuple[Any, Args, Kwargs]:
     """The call with `dtype` in place of each `narrow` tensor and dtype."""
-    if func is _T.view and any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
-        return func, args, kwargs  # It reads bits.
+    if reads_bits(func, args, kwargs):
+        return func, args, kwargs
 
     def wide(item: Any) -> Any:
         if isinstance(item, torch.Tensor):

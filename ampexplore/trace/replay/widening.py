@@ -8,76 +8,96 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from ..eager.functions import APPLY_IS_NATIVE
-from ..internals import hook_points
-from ..internals.compat import HALF_DTYPES, NARROW_DTYPES, C
-from ..internals.dispatcher import unobserved
+from ..eager.calls import call_name
+from ..internals.compat import BACKWARD_CALLS, HALF_DTYPES, NARROW_DTYPES, C
 from ..internals.ops import Args, Kwargs
-from .upcast import full_float32, map_arguments, widened
+from .stand_ins import StandIns
+from .upcast import full_float32, map_arguments, reads_bits, widened
 
-OWNER_OF_APPLY = "Function" if APPLY_IS_NATIVE else "function._SingleLevelFunction"
+Fetch = Callable[[torch.Tensor], torch.Tensor]
+
+# These need none of a tensor's values.
+_OF_IDENTITY = frozenset(
+    """
+    dtype shape device layout ndim itemsize requires_grad grad_fn is_leaf is_cuda is_cpu is_meta is_mps is_xpu
+    is_sparse is_nested is_quantized size dim numel len element_size is_floating_point is_complex get_device
+    register_hook register_post_accumulate_grad_hook
+    """.split()
+)
 
 
 class AllInFloat32:
-    """Each half-precision weight or input has a stand-in for the run, and is itself left alone."""
+    """Each half-precision weight or input has a stand-in for the run, and is itself left alone.
 
-    _dtype = torch.float32
+    `is_reference`: it shows what the code would give with more precision, and is no change that a user could make.
+    """
+
+    dtype = torch.float32
+    is_reference = True
     region: Callable[[], AbstractContextManager[None]] = staticmethod(full_float32)  # Around calls and backward.
+    stand_ins: StandIns
 
     def __init__(self) -> None:
-        self._stand_ins = WeakIdKeyDictionary()
-        self._originals: dict[int, torch.Tensor] = {}
         self.narrow = HALF_DTYPES  # A run adds float8, if its casts can be left out.
 
     def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         with self.region():
-            func, args, kwargs = widened(func, args, kwargs, self._stand_in, self._dtype, self.narrow)
+            func, args, kwargs = self.converted(func, args, kwargs)
             return func(*args, **kwargs)
 
-    def hook(self, stack: ExitStack, is_active_here: Callable[[], bool]) -> None:
+    def begin(self, stack: ExitStack, stand_ins: StandIns) -> None:
+        """Prepare one run, which lasts as long as `stack`."""
+        self.stand_ins = stand_ins
         if torch.get_default_dtype() in HALF_DTYPES:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-            torch.set_default_dtype(self._dtype)
+            torch.set_default_dtype(self.dtype)
 
-        # No mode sees a custom Function, and autograd would round its gradients to its inputs' dtypes.
-        @hook_points.hook(stack, f"torch.autograd.{OWNER_OF_APPLY}.apply")
-        def apply(stock: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_active_here():  # A float8 dtype stays, since the function may look up its limits.
-                _, args, kwargs = widened(None, args, kwargs, self._stand_in, self._dtype, HALF_DTYPES)
-            return stock(cls, *args, **kwargs)
+    def converted(self, func: Any, args: Args, kwargs: Kwargs, is_function: bool = False) -> tuple[Any, Args, Kwargs]:
+        """The call on stand-ins. A custom Function keeps its float8 operands, since it may look up their limits."""
+        if reads_bits(func, args, kwargs):
+            return func, args, kwargs
+        stand_in = self.stand_ins.of if is_function else self._stand_in_for(func)
 
-    def original(self, leaf: torch.Tensor) -> torch.Tensor:
-        """The user's tensor that this one stands in for."""
-        return self._originals.get(id(leaf), leaf)
+        def replaced(item: Any) -> Any:
+            if not isinstance(item, torch.Tensor) or (is_function and item.is_floating_point() and item.itemsize == 1):
+                return item
+            return stand_in(item) if self._needs_stand_in(item) else item
+
+        with C.DisableTorchFunction():
+            args, kwargs = map_arguments(replaced, args, kwargs)
+        narrow = HALF_DTYPES if is_function else self.narrow
+        return widened(func, args, kwargs, lambda tensor: tensor, self.dtype, narrow)
+
+    def stand_in_if_any(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.stand_ins.of(tensor) if self._needs_stand_in(tensor) else tensor
 
     def undo_float8(self) -> None:
-        self.narrow = NARROW_DTYPES if self._dtype.itemsize > 2 else HALF_DTYPES
+        self.narrow = NARROW_DTYPES if self.dtype.itemsize > 2 else HALF_DTYPES
 
-    def current(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The stand-in of a user's tensor, or else the tensor."""
-        return self._stand_ins.get(tensor, tensor)
+    def replaces(self, tensor: torch.Tensor) -> bool:
+        return tensor.dtype in self.narrow and tensor.dtype is not self.dtype
 
-    def _values(self, leaf: torch.Tensor) -> torch.Tensor:
-        return leaf.detach().to(self._dtype)
+    def values(self, leaf: torch.Tensor, fetch: Fetch) -> torch.Tensor:
+        return fetch(leaf).to(self.dtype)
 
-    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
-        if (known := self._stand_ins.get(tensor)) is not None:
-            return known
-        with torch.inference_mode(False), torch.enable_grad():
-            if not tensor.is_leaf:
-                wide = tensor.to(self._dtype)
-            else:
-                with unobserved():
-                    wide = self._values(tensor)
-                    if isinstance(tensor, nn.Parameter):
-                        wide = nn.Parameter(wide, requires_grad=False)
-                    wide.requires_grad_(tensor.requires_grad)
-                if tensor.requires_grad:
-                    self._originals[id(wide)] = tensor
-        self._stand_ins[tensor] = wide
-        return wide
+    def _needs_stand_in(self, tensor: torch.Tensor) -> bool:
+        return self.replaces(tensor) or (self.stand_ins.on_host and not (tensor.is_cpu or tensor.is_meta))
+
+    def _stand_in_for(self, func: Any) -> Fetch:
+        name, access = call_name(func), getattr(func, "__name__", "")
+        if func in BACKWARD_CALLS:
+            return self._for_backward
+        if name == "grad":
+            self.stand_ins.before_use_of_gradients()
+            return self.stand_ins.with_gradient
+        if name == "requires_grad_" or access == "__set__":
+            return self.stand_ins.lasting
+        return self.stand_ins.identity_of if name in _OF_IDENTITY else self.stand_ins.of
+
+    def _for_backward(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A leaf that needs a gradient is among the `inputs`. Any other tensor is a root or a seed."""
+        return self.stand_ins.identity_of(tensor) if tensor.requires_grad else self.stand_ins.of(tensor)
 
 
 class NoisyWeights(AllInFloat32):
@@ -89,36 +109,26 @@ class NoisyWeights(AllInFloat32):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self._noise = 0.36 * torch.finfo(dtype).eps  # The mean relative half-step between its numbers.
-        self._generator = torch.Generator().manual_seed(0)
-        self._disturbed: set[int] = set()
+        self._seeds: dict[int, int] = {}  # A weight that is upcast for each call must get the same noise each time.
 
-    def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        with C.DisableTorchFunction():
-            args, kwargs = map_arguments(lambda x: self._stand_in(x) if self._is_weight(x) else x, args, kwargs)
-        return super().__call__(func, args, kwargs)
+    def replaces(self, tensor: torch.Tensor) -> bool:
+        is_weight = type(tensor) is nn.Parameter and tensor.dim() > 1 and tensor.dtype is torch.float32
+        return super().replaces(tensor) or (is_weight and not self.stand_ins.is_own(tensor))
 
-    def _is_weight(self, item: Any) -> bool:
-        is_plain = type(item) is nn.Parameter and id(item) not in self._disturbed
-        return is_plain and item.dim() > 1 and item.dtype is torch.float32
-
-    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
-        self._disturbed.add(id(stand_in := super()._stand_in(tensor)))
-        return stand_in
-
-    def _values(self, leaf: torch.Tensor) -> torch.Tensor:
+    def values(self, leaf: torch.Tensor, fetch: Fetch) -> torch.Tensor:
         if not isinstance(leaf, nn.Parameter) or leaf.dim() < 2:
-            return super()._values(leaf)
+            return super().values(leaf, fetch)
+        generator = torch.Generator().manual_seed(self._seeds.setdefault(id(leaf), len(self._seeds)))
         factors = torch.empty(leaf.shape, dtype=torch.float32, device="cpu")
-        return (
-            factors.uniform_(1 - self._noise, 1 + self._noise, generator=self._generator).to(leaf.device)
-            * leaf.detach()
-        )
+        factors.uniform_(1 - self._noise, 1 + self._noise, generator=generator)
+        weight = fetch(leaf)
+        return factors.to(weight.device, non_blocking=weight.is_cuda) * weight
 
 
 class AllInBfloat16(AllInFloat32):
     """Bfloat16 wherever the code has float16: in its weights, its casts and its own autocast regions."""
 
-    _dtype, region = torch.bfloat16, nullcontext
+    dtype, region, is_reference = torch.bfloat16, nullcontext, False
 
     def __init__(self, devices: Iterable[str]) -> None:
         super().__init__()
@@ -137,29 +147,28 @@ class Unrounded(AllInFloat32):
         super().__init__()
         self._sources = sources
 
-    def _values(self, leaf: torch.Tensor) -> torch.Tensor:
+    def values(self, leaf: torch.Tensor, fetch: Fetch) -> torch.Tensor:
         if (source := self._sources.get(id(leaf))) is None:
-            return super()._values(leaf)
-        return torch.empty_like(leaf, dtype=self._dtype).copy_(source.detach())
+            return super().values(leaf, fetch)
+        return torch.empty_like(fetch(leaf), dtype=self.dtype).copy_(fetch(source))
 
 
 class AllInFloat64(Unrounded):
-    _dtype = torch.float64
+    """It computes on the host where it can, since some devices have no float64 and most have a slow one."""
+
+    dtype = torch.float64
 
     def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if func is torch.Tensor.float:
             func = torch.Tensor.double
-        if func is not torch.Tensor.view or not any(isinstance(arg, torch.dtype) for arg in args):
-            with C.DisableTorchFunction():
-                args, kwargs = map_arguments(self._doubled, args, kwargs)
+        if not reads_bits(func, args, kwargs):
+            args, kwargs = map_arguments(lambda item: self.dtype if item is torch.float32 else item, args, kwargs)
         return super().__call__(func, args, kwargs)
 
-    def hook(self, stack: ExitStack, is_active_here: Callable[[], bool]) -> None:
+    def begin(self, stack: ExitStack, stand_ins: StandIns) -> None:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(self._dtype)
-        super().hook(stack, is_active_here)
+        torch.set_default_dtype(self.dtype)
+        super().begin(stack, stand_ins)
 
-    def _doubled(self, item: Any) -> Any:
-        if isinstance(item, torch.Tensor) and item.dtype is torch.float32:
-            return self._stand_in(item)
-        return self._dtype if item is torch.float32 else item
+    def replaces(self, tensor: torch.Tensor) -> bool:
+        return tensor.dtype is torch.float32 or super().replaces(tensor)

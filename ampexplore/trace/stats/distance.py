@@ -1,35 +1,71 @@
-"""How far a result is from the float32 run's."""
+"""How far a result is from the float32 run's.
+
+Reading a number from an accelerator makes Python wait for it. So these functions only start the work there, and give a
+`Later`. Start all that you need before you call the first, and there is one wait for them all.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeVar
 
 import torch
 
+from ..memory.host import read_later
+from ..memory.room import piece_size
 from .masks import LEAST_MASK, MASK_IN_FLOAT32, MASK_IN_HALF, masks_in
 
 _CHUNK = 1 << 18  # Elements: small enough to stay in the CPU's cache.
 
+T = TypeVar("T")
+Later = Callable[[], T]
 
-@dataclass(slots=True)
+
 class Distance:
-    """Sums of squares over any number of tensors: of the differences, and of the reference."""
+    """Sums of squares over any number of tensors: of the differences, and of the reference.
 
-    difference: float = 0.0
-    reference: float = 0.0
+    Adding distances does not wait for a device. Reading one does.
+    """
+
+    __slots__ = ("_difference", "_pending", "_reference")
+
+    def __init__(self, difference: float = 0.0, reference: float = 0.0) -> None:
+        self._difference, self._reference = difference, reference
+        self._pending: list[Later[Distance]] = []
+
+    @classmethod
+    def later(cls, read: Later[Distance]) -> Distance:
+        found = cls()
+        found._pending.append(read)
+        return found
 
     def __iadd__(self, other: Distance) -> Distance:
-        self.difference += other.difference
-        self.reference += other.reference
+        self._difference += other._difference
+        self._reference += other._reference
+        self._pending += other._pending
         return self
+
+    @property
+    def difference(self) -> float:
+        self._read()
+        return self._difference
+
+    @property
+    def reference(self) -> float:
+        self._read()
+        return self._reference
 
     @property
     def relative(self) -> float:
         if not self.difference:
             return 0.0
         return math.sqrt(self.difference / self.reference) if self.reference else math.inf
+
+    def _read(self) -> None:
+        pending, self._pending = self._pending, []
+        for read in pending:
+            self += read()
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -48,7 +84,19 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 
 def chunks(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Its elements in pieces, so that arithmetic on them takes little memory."""
-    flat, size = plain(tensor).reshape(-1), _CHUNK if tensor.is_cpu else _CHUNK << 6
+    return _split(plain(tensor), tensor.device)
+
+
+def paired_chunks(x: torch.Tensor, y: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Matching pieces of two tensors of one size. If only one is on an accelerator, the other's pieces go there."""
+    device = y.device if x.is_cpu else x.device
+    for pair in zip(_split(plain(x), device), _split(plain(y), device), strict=True):
+        first, second = (piece.to(device, non_blocking=device.type == "cuda") for piece in pair)
+        yield first, second
+
+
+def _split(tensor: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, ...]:
+    flat, size = tensor.reshape(-1), _CHUNK if device.type == "cpu" else piece_size()
     return flat.split(size) if len(flat) > size else (flat,)
 
 
@@ -58,27 +106,47 @@ def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
 
 def without_masks(value: torch.Tensor, reference: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The difference and the reference, with zeros where both hold a mask or the same inf or NaN."""
+    if value.device != reference.device:
+        value, reference = value.cpu(), reference.cpu()
     value, reference = at_least_float32(value), at_least_float32(reference)
-    if extreme(reference) < LEAST_MASK:
+    if value.is_cpu and extreme(reference) < LEAST_MASK:
         return value - reference, reference
     masked = (reference.abs() > MASK_IN_FLOAT32) & (value * reference.sign() > MASK_IN_HALF)
-    if (is_minus_inf := value.isneginf()).any():  # Float16 makes that of a mask such as -1e9.
+    is_minus_inf = value.isneginf()
+    if not value.is_cpu or is_minus_inf.any():  # Float16 makes that of a mask such as -1e9.
         masked |= is_minus_inf & masks_in(reference)
     masked |= reference.isnan() & value.isnan()
     return (value - reference).masked_fill_(masked, 0), reference.masked_fill(masked, 0)
 
 
 def squares(tensor: torch.Tensor) -> float:
+    return squares_later(tensor)()
+
+
+def squares_later(tensor: torch.Tensor) -> Later[float]:
     """The sum of squares, also where it is outside float32's range."""
     flat = tensor.reshape(-1)
-    total = torch.dot(flat, flat).item()
-    if 1e-30 < total < math.inf or not flat.numel():
-        return total
-    largest = flat.abs().max().item()
-    if not 0 < largest < math.inf:
-        return largest
-    flat = flat / largest
-    return torch.dot(flat, flat).item() * largest * largest
+    if not flat.numel():
+        return lambda: 0.0
+    if flat.is_cpu:
+        flat = at_least_float32(flat)
+        total = torch.dot(flat, flat).item()
+        if 1e-30 < total < math.inf:
+            return lambda: total
+    readings = [_scaled_squares(at_least_float32(piece)) for piece in _split(flat, flat.device)]
+    return lambda: sum(read() for read in readings)
+
+
+def _scaled_squares(flat: torch.Tensor) -> Later[float]:
+    largest = torch.linalg.vector_norm(flat, math.inf)
+    scaled = flat / largest
+    read = read_later(largest, torch.dot(scaled, scaled))
+
+    def unscaled() -> float:
+        largest, total = read()
+        return total * largest * largest if 0 < largest < math.inf else largest
+
+    return unscaled
 
 
 def distance(value: torch.Tensor, reference: torch.Tensor) -> Distance:
@@ -87,14 +155,19 @@ def distance(value: torch.Tensor, reference: torch.Tensor) -> Distance:
     if value.shape != reference.shape:
         return Distance(math.inf, 0.0)
     total = Distance()
-    for part, wanted in zip(chunks(value), chunks(reference), strict=True):
-        wanted = at_least_float32(wanted)
-        found = Distance(squares(at_least_float32(part) - wanted), squares(wanted))
-        if not found.difference + found.reference < MASK_IN_FLOAT32**2:
-            difference, wanted = without_masks(part, wanted)
-            found = Distance(squares(difference), squares(wanted.nan_to_num(0, 0, 0)))
-        total += found if math.isfinite(found.difference) else Distance(math.inf, found.reference)
+    for part, wanted in paired_chunks(value, reference):
+        total += _distance_of_piece(part, at_least_float32(wanted))
     return total
+
+
+def _distance_of_piece(part: torch.Tensor, wanted: torch.Tensor) -> Distance:
+    if part.is_cpu:  # Here a look at the sums costs nothing, and mostly spares the search for masks.
+        found = Distance(squares(at_least_float32(part) - wanted), squares(wanted))
+        if found.difference + found.reference < MASK_IN_FLOAT32**2:
+            return found
+    difference, wanted = without_masks(part, wanted)
+    apart, size = squares_later(difference), squares_later(wanted.nan_to_num(0, 0, 0))
+    return Distance.later(lambda: Distance(apart() if math.isfinite(apart()) else math.inf, size()))
 
 
 def mutual_distance(x: torch.Tensor, y: torch.Tensor) -> Distance:
@@ -124,30 +197,57 @@ def relative_error(values: Mapping[str, torch.Tensor], reference: Mapping[str, t
 
 
 def total_norm(tensors: Mapping[str, torch.Tensor]) -> float:
-    return math.sqrt(sum(squares(at_least_float32(plain(tensor))) for tensor in tensors.values()))
+    return math.sqrt(sum(squares_of_each(tensors).values()))
+
+
+def squares_of_each(tensors: Mapping[str, torch.Tensor]) -> dict[str, float]:
+    readings = {name: squares_later(plain(tensor)) for name, tensor in tensors.items()}
+    return {name: read() for name, read in readings.items()}
 
 
 def extreme(tensor: torch.Tensor) -> float:
     """The largest magnitude, or NaN if there is one."""
+    return extreme_later(tensor)()
+
+
+def extreme_later(tensor: torch.Tensor) -> Later[float]:
     if not (elements := plain(tensor)).numel():
-        return 0.0
+        return lambda: 0.0
     low, high = torch.aminmax(elements if elements.element_size() > 1 else elements.float())
-    return max(-low.item(), high.item())
+    if elements.is_cpu:
+        largest = max(-low.item(), high.item())
+        return lambda: largest
+    read = read_later(low, high)
+    return lambda: max(-read()[0], read()[1])
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    return not (elements := plain(tensor)).is_floating_point() or math.isfinite(extreme(elements))
+    return all_finite_later([tensor])()
 
 
-def max_abs(tensor: torch.Tensor) -> float:
+def all_finite_later(tensors: Iterable[torch.Tensor]) -> Later[bool]:
+    readings = [extreme_later(elements) for elements in map(plain, tensors) if elements.is_floating_point()]
+    return lambda: all(math.isfinite(read()) for read in readings)
+
+
+def max_abs_later(tensor: torch.Tensor) -> Later[float]:
     """The largest magnitude that is no mask, inf or NaN."""
-    if (largest := extreme(tensor)) < MASK_IN_FLOAT32:
-        return largest
-    sizes = at_least_float32(plain(tensor)).abs()
-    return sizes.where(sizes < MASK_IN_FLOAT32, 0).max().item()
+    if tensor.is_cpu or not tensor.numel():
+        largest = extreme(tensor)
+        if largest < MASK_IN_FLOAT32:
+            return lambda: largest
+    all_sizes = (at_least_float32(piece).abs() for piece in chunks(tensor))
+    read = read_later(*(sizes.where(sizes < MASK_IN_FLOAT32, 0).max() for sizes in all_sizes))
+    return lambda: max(read())
 
 
 def mismatches(value: torch.Tensor | None, reference: torch.Tensor) -> int:
+    return mismatches_later(value, reference)()
+
+
+def mismatches_later(value: torch.Tensor | None, reference: torch.Tensor) -> Later[int]:
     if value is None or value.shape != reference.shape:
-        return reference.numel()
-    return int((plain(value) != plain(reference)).sum())
+        count = reference.numel()
+        return lambda: count
+    read = read_later(*((x != y).sum() for x, y in paired_chunks(value, reference)))
+    return lambda: int(sum(read()))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from collections.abc import Iterable, Iterator
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ..internals.tf32 import without_tf32
-from .distance import plain
-from .masks import LEAST_MASK, masks_in
+from ..memory import host
+from ..memory.room import piece_size
+from .distance import Later, plain
+from .masks import LEAST_MASK, background_of, masks_in
 
 _PROJECTIONS = 8
 _MOST_ROWS, _WIDEST = 2**16, 2**18
@@ -26,6 +29,13 @@ class Projection(NamedTuple):
 
 
 def project(tensor: torch.Tensor, axis: int = -1, exactly: bool = False, has_masks: bool = True) -> Projection:
+    """`exactly` projects in float64, and so on the host."""
+    return project_later(tensor.cpu() if exactly else tensor, axis, exactly, has_masks)()
+
+
+def project_later(
+    tensor: torch.Tensor, axis: int = -1, exactly: bool = False, has_masks: bool = True
+) -> Later[Projection]:
     """One row of projections for each position off `axis`.
 
     Masks would drown all other elements, so they count as zero. Any other inf, and NaN, makes a row inf.
@@ -34,27 +44,77 @@ def project(tensor: torch.Tensor, axis: int = -1, exactly: bool = False, has_mas
     if tensor.is_complex():
         elements = elements.flatten(-2) if tensor.dim() else elements
     if not elements.numel():
-        return Projection(np.zeros((0, _PROJECTIONS), np.float32))
+        return lambda: Projection(np.zeros((0, _PROJECTIONS), np.float32))
     elements = elements.reshape(1) if elements.dim() == 0 else elements.movedim(axis, -1)
     if elements.shape[-1] > _WIDEST:
         elements = torch.nn.functional.pad(elements.reshape(-1), (0, -elements.numel() % 4096)).view(-1, 4096)
-    rows = elements.reshape(-1, elements.shape[-1])
-    is_wide = (exactly or rows.dtype is torch.float64) and rows.device.type != "mps"
-    directions = _directions(rows.shape[1], rows.device, torch.float64 if is_wide else torch.float32)
-    parts = rows.split(max(1, _CHUNK // rows.shape[1]))
-    masks = minus_infs = 0
+    is_wide = exactly or elements.dtype is torch.float64
+    directions = _directions(elements.shape[-1], elements.device, torch.float64 if is_wide else torch.float32)
     with without_tf32():
-        found = torch.cat([part.to(directions.dtype) @ directions for part in parts]).cpu().float().numpy()
-        if has_masks and not np.abs(found).max() < LEAST_MASK / 8:
-            rows = rows.to(directions.dtype)
-            is_mask = masks_in(rows)
-            masks, minus_infs = int(is_mask.sum()), int(rows.isneginf().sum())
-            found = (rows.masked_fill(is_mask, 0) @ directions).cpu().float().numpy()
+        # On the host, a look at the plain projections costs nothing, and mostly spares the search for masks.
+        if elements.is_cpu or not has_masks:
+            found = _gathered(rows @ directions for rows in _rows_of(elements, directions.dtype))
+            if not has_masks or found().abs().max() < LEAST_MASK / 8:
+                return _once(lambda: Projection(_as_rows(found())), elements)
+        return _once(_without_masks(elements, directions), elements)
+
+
+def _once(read: Later[Projection], elements: torch.Tensor) -> Later[Projection]:
+    """What needs no wait is read at once, so that only its result takes memory."""
+    if not elements.is_cpu:
+        return cache(read)
+    found = read()
+    return lambda: found
+
+
+def _without_masks(elements: torch.Tensor, directions: torch.Tensor) -> Later[Projection]:
+    background = background_of(_rows_of(elements, directions.dtype)) if elements.numel() > 1 else None
+    counts = []
+
+    def projected(rows: torch.Tensor) -> torch.Tensor:
+        is_mask = masks_in(rows, background)
+        counts.append(host.read_later(is_mask.sum(), rows.isneginf().sum()))
+        return rows.masked_fill(is_mask, 0) @ directions
+
+    found = _gathered(map(projected, _rows_of(elements, directions.dtype)))
+
+    def read() -> Projection:
+        masks, minus_infs = (int(sum(column)) for column in zip(*(count() for count in counts), strict=True))
+        return Projection(_as_rows(found()), masks, minus_infs)
+
+    return read
+
+
+def _rows_of(elements: torch.Tensor, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    """Matrices that together have all rows, in order. Each is small enough to be converted."""
+    size = _CHUNK if elements.is_cpu else min(_CHUNK, piece_size())
+    if elements.numel() <= size or elements.dim() == 1:
+        yield elements.reshape(-1, elements.shape[-1]).to(dtype)
+    elif count := size // elements[0].numel():
+        for part in elements.split(count):
+            yield from _rows_of(part, dtype)
+    else:
+        for part in elements:
+            yield from _rows_of(part, dtype)
+
+
+def _gathered(parts: Iterable[torch.Tensor]) -> Later[torch.Tensor]:
+    copies = [host.stored(part.float()) for part in parts]
+
+    def read() -> torch.Tensor:
+        host.wait_for_copies()
+        return torch.cat(copies)
+
+    return read
+
+
+def _as_rows(projections: torch.Tensor) -> np.ndarray:
+    found = projections.numpy()
     if len(found) > _MOST_ROWS:
         found = _folded(found)
     if not np.isfinite(found).all():
         found[~np.isfinite(found).all(1)] = np.inf
-    return Projection(found, masks, minus_infs)
+    return found
 
 
 @lru_cache(maxsize=32)

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
@@ -17,9 +16,11 @@ from ..internals.dispatcher import unobserved
 from ..internals.hook_points import refill
 from ..internals.storage import address_of, is_dense
 from ..internals.structures import map_tensors
+from ..memory import host
 from ..program.generators import generator_types, rewinder
 from ..program.interrupts import CleanUp
-from ..program.snapshot import BufferCopies, StepSnapshot
+from ..program.program import Leftovers
+from ..program.snapshot import BufferCopies, StepSnapshot, give_contents
 from .unsharded import Unsharded
 
 _LARGEST_BATCH = 2**26  # Bytes. A larger tensor is a whole dataset, which stays as it is.
@@ -30,10 +31,11 @@ class WillNotFit(RuntimeError):
 
 
 def check_room(tensors: Iterable[torch.Tensor]) -> None:
-    needed, free = sum(tensor.numel() * tensor.itemsize for tensor in tensors), psutil.virtual_memory().available
+    needed, free = sum(tensor.numel() * tensor.itemsize for tensor in tensors), host.free_share()
     if needed > free:
         raise WillNotFit(
-            f"a copy of the weights and their state takes {size(needed)}, and the host has {size(free)} free"
+            f"a copy of the weights and their state takes {size(needed)} of memory, "
+            f"and this process's share of the host is {size(free)}"
         )
 
 
@@ -136,31 +138,42 @@ class Rewind:
         places = ((part, name) for part in self._parts.values() for name, x in vars(part).items() if x is tensor)
         return next(places, None)
 
+    def leftovers(self) -> Leftovers:
+        """A replay has gradients and optimizer states of its own."""
+        states = (state for optimizer, *_ in self._optimizers.values() for state in optimizer.state.values())
+        tensors = [x for state in states for x in state.values() if isinstance(x, torch.Tensor)]
+        return Leftovers(tensors, [] if self.unsharded else [tensor for tensor, _ in self._gradients])
+
     @contextmanager
-    def restored(self) -> Iterator[None]:
+    def restored(self, in_place: bool = False) -> Iterator[None]:
         """Within the block the user's own objects are as they were; afterwards, as they are now."""
         with CleanUp() as stack:
             for snapshot in reversed(self._snapshots):
                 stack.enter_context(snapshot.restored())
             with unobserved():
-                self._restore_tensors(stack)
+                self._restore_tensors(stack, in_place)
                 self._restore_objects(stack)
                 if self.unsharded:
                     stack.enter_context(self.unsharded.in_place())
             yield
+
+    def give_gradients(self) -> None:
+        with unobserved():
+            for tensor, gradient in self._gradients if not self.unsharded else ():
+                if gradient is not None:
+                    tensor.grad = _copy_on(tensor.device, gradient).expand_as(tensor).clone()
 
     def _keep(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
             if id(tensor) not in self._contents and is_dense(tensor) and tensor.is_leaf and not tensor.is_inference():
                 self._contents[id(tensor)] = tensor, tensor.detach().to("cpu", copy=True)
 
-    def _restore_tensors(self, stack: ExitStack) -> None:
+    def _restore_tensors(self, stack: ExitStack, in_place: bool) -> None:
         for tensor, contents in self._contents.values():
-            stack.callback(setattr, tensor, "data", tensor.data)
-            tensor.data = contents.to(tensor.device)
-        for tensor, gradient in self._gradients if not self.unsharded else ():
+            give_contents(stack, tensor, contents, in_place)
+        for tensor, _ in self._gradients if not self.unsharded else ():
             stack.callback(setattr, tensor, "grad", tensor.grad)
-            tensor.grad = None if gradient is None else gradient.to(tensor.device).expand_as(tensor).clone()
+            tensor.grad = None
 
     def _restore_objects(self, stack: ExitStack) -> None:
         for generator, rewind in self._generators.values():
@@ -173,9 +186,15 @@ class Rewind:
             stack.callback(setattr, optimizer, "state", optimizer.state)
             optimizer.state = defaultdict(dict)
             for weight, state in states.items():
-                optimizer.state[weight] = _cloned(state, lambda copy, devices=devices: copy.to(devices[id(copy)]))
+                optimizer.state[weight] = _cloned(
+                    state, lambda copy, devices=devices: _copy_on(devices[id(copy)], copy)
+                )
             for group in optimizer.param_groups:
                 stack.callback(refill, group, dict(group))
+
+
+def _copy_on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def _cloned(state: dict[Any, Any], copy: Any = torch.Tensor.clone) -> Any:

@@ -17,6 +17,7 @@ from ...model.recording import Settings
 from ...model.trend import Sample, Trend
 from ..internals import frames, ranks
 from ..internals.dispatcher import unobserved
+from ..memory.room import shortage_in
 from ..program.names import Names
 from ..program.program import Program
 from ..program.snapshot import BufferCopies
@@ -58,6 +59,7 @@ class Sentry(Generic[R]):
         self._interval = _FIRST_INTERVAL
         self._judged = self.step = 0
         self._saw_nonfinite = False
+        self._tape: Tape | None = None
         self.is_done = False
 
     @cached_property
@@ -67,7 +69,10 @@ class Sentry(Generic[R]):
     def begin(self, step: int) -> None:
         device = self._settings.device
         self.step, self._judged, self._saw_nonfinite = step, 0, False
-        self._taper.begin(Tape(device, False, Rewind(device, False, self._buffers)))
+        if self._tape:
+            self._tape.discard()
+        self._tape = Tape(device, False, Rewind(device, False, self._buffers))
+        self._taper.begin(self._tape)
 
     def trend(self) -> Trend:
         samples = [sample for samples in self._samples.values() for sample in samples]
@@ -99,6 +104,7 @@ class Sentry(Generic[R]):
                     fault = "a gradient is inf or NaN"
                 else:
                     fault = self._spikes.judge(loss, lambda: gradient_norm(gradients) / scale)
+                gradients.clear()  # This frame may outlive the step, in the traceback of a replay.
             if tape.rewind.is_sharded():
                 self._judge_together(tape, fault)
             elif fault:
@@ -156,7 +162,10 @@ class Sentry(Generic[R]):
         names.reachable += [pair for pair in variables_here() if isinstance(pair[1], torch.nn.Module)]
         settings = replace(self._settings, mode="train" if tape.losses else "no_grad")
         program = program_of(tape, names, settings, frames.caller_site(), with_update)
-        return self._capture(with_scale(program, 1.0) if unscaled else program)
+        run = self._capture(with_scale(program, 1.0) if unscaled else program)
+        if shortage := shortage_in(run.exception):
+            raise RuntimeError(f"there is not enough memory, since {shortage}")
+        return run
 
     def _sample(self, tape: Tape) -> None:
         """Ever more rarely, so that the samples span the whole run and stay few."""

@@ -90,6 +90,12 @@ class Tape:
         change = self._slot_or_outside if meets else lambda tensor: self._slots.get(tensor, tensor)
         return map_tensors(change, thing, objects, must_copy=lambda _: True)
 
+    def discard(self) -> None:
+        """Let go of the batch at once. A statement and its last call refer to each other."""
+        for entry in self.entries:
+            entry.statement = None
+        self.entries.clear()
+
     def is_outside(self, tensor: torch.Tensor) -> bool:
         return tensor not in self._slots
 

@@ -25,8 +25,8 @@ from ..internals.ops import Args, Kwargs, tensors_among
 from ..program.global_state import GlobalState
 from ..program.names import Names
 from ..program.request import plain_callable
+from ..replay.custom_functions import OWNER_OF_APPLY
 from ..replay.upcast import targets
-from ..replay.widening import OWNER_OF_APPLY
 from .script import Served, hook_compile
 from .statements import Statements
 from .tape import Entry, Frame, Kind, Tape

@@ -48,6 +48,11 @@ export function verdict(stage, app) {
       h("div", { class: "says" }, step, h("b", {}, prose(first.title)), " ", h("span", { class: "muted" }, first.place)),
       h("div", { class: "ways" }, show(first.nodes[0]), all));
   }
+  if (app.head.incomplete.length) {
+    return h("div", { class: "verdict incomplete", role: "alert" },
+      h("div", { class: "says" }, step, h("b", {}, "Incomplete."), " Not checked: ", prose(app.head.incomplete.join(" "))),
+      h("div", { class: "ways" }, all));
+  }
   if (stage.name === "eager" && !stage.passes.length) return h("div", { class: "verdict" }, h("b", {}, "No op ran, so nothing was checked"), all);
   const limits = unchecked.length > 0 && h("button", { class: "reference muted", onclick: app.listFindings }, "What was not checked");
   return h("div", { class: "verdict clean" },

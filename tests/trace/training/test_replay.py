@@ -106,3 +106,15 @@ def test_a_guard_for_serving_keeps_the_least_headroom_and_catches_an_overflow():
     assert (table.step.tolist(), table.max_abs.tolist()) == ([1], [6400])
     assert guard.capture.diagnose()[0].line == line_of(serve, "tanh")
     assert untold.headroom().empty and "inference=True" in repr(untold.headroom())
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_half_weights_replay_in_float32_from_the_gradients_that_the_step_found(set_to_none):
+    model, x = nn.Linear(16, 16).bfloat16(), torch.randn(8, 16).bfloat16()
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    model(x).float().square().mean().backward()
+    with ax.record(replay=True) as run:
+        optimizer.zero_grad(set_to_none)
+        model(x).float().square().mean().backward()
+        optimizer.step()
+    assert run.diagnose().complete and run.accuracy().attrs["grad_error"] < 0.01
