@@ -25,7 +25,7 @@ class DeviceBound:
     def __init__(self, recording: Recording) -> None:
         nodes = recording.stages["eager"].nodes
         self.kernels = {node.call.name for node in nodes if node.kind == "opaque"}
-        self.forward_kernels = {n.call.name for n in nodes if n.kind == "opaque" and not n.op.endswith(".backward")}
+        self.forward_kernels = {node.call.name for node in nodes if _is_forward_kernel(node)}
         self._nodes = nodes
 
     def draws(self) -> list[Node]:
@@ -74,6 +74,13 @@ class OnDevice:
         if name in self._draws:
             return self._draws[name].get(self._locator.locate(name).site[2:])
         return self._kernels.get(name)
+
+
+def _is_forward_kernel(node: Node) -> bool:
+    """A Function that only wraps a tensor in a subclass, or unwraps one, is opaque too. Those have no range."""
+    if node.kind != "opaque" or node.op.endswith(".backward"):
+        return False
+    return all(value.nonfinite is not None for value in (*node.inputs, *node.outputs) if value.numel)
 
 
 def _place_of(node: Node) -> Place:

@@ -19,6 +19,9 @@ from ampexplore.trace.eager.functions import APPLY_IS_NATIVE
 from ampexplore.trace.emulation import emulating
 from ampexplore.trace.internals import hook_points, ranks
 from ampexplore.trace.internals.hook_points import ABSENT, TARGETS, find, hook
+from ampexplore.trace.program.undo import Undo
+from ampexplore.trace.replay.device_bound import OnDevice
+from ampexplore.trace.replay.saved import SavedOnHost
 
 PAGE = (TESTS.parent / "docs" / "patches-to-torch.md").read_text(encoding="utf-8")
 ALL = {f"{path}.{name}" for path, names in TARGETS.items() for name in names.split()}
@@ -97,6 +100,9 @@ def test_each_target_is_replaced_by_some_run_and_put_back(monkeypatch, tmp_path)
         job.setattr(ranks, "has_peers", lambda: True)
         with ranks.alone([], []):
             pass
+    with ExitStack() as on_a_full_card:
+        SavedOnHost(Undo(), None, has_kernels=False).hook(on_a_full_card)
+        OnDevice(run._captured.recording, None).hook(on_a_full_card)
     monkeypatch.chdir(tmp_path)
     Path("train.py").write_text("import torch\ntorch.optim.SGD([torch.ones(1)])")
     cli.main(["run", "train.py"])

@@ -75,7 +75,7 @@ def test_a_copy_that_will_not_fit_is_refused_and_the_findings_stay(monkeypatch):
     with ax.record(replay=True) as run:
         model(torch.randn(4, 64).bfloat16()).float().sum().backward()
         optimizer.step()
-    assert run.diagnose()[0].check == "update-rounds-away" and "the host has 100" in " ".join(run.notes())
+    assert run.diagnose()[0].check == "update-rounds-away" and "share of the host is 80 B" in " ".join(run.notes())
     with pytest.raises(RuntimeError, match="copy of the weights"):
         run.repair()
 
