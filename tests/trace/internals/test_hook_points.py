@@ -78,6 +78,7 @@ def test_each_frame_name_is_a_function_of_torch():
 @needs_a_cpu_build
 def test_each_target_is_replaced_by_some_run_and_put_back(monkeypatch, tmp_path):
     torch.optim.SGD([torch.ones(1)])  # Torch wraps `step` for good when the first one is made.
+    torch.compile(torch.cos, backend="eager")(torch.ones(1))  # So does dynamo with `Module.__init__`.
     before, replaced, rebuild = held(), set(), hook_points._rebuild
 
     def spy(owner, name):
