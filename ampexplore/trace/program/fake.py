@@ -24,6 +24,7 @@ from .names import Names
 from .program import Isolation, Program
 
 _RNN_LISTS = ("_flat_weights", "_flat_weight_refs")
+_ALSO_GROUPED = (torch.float32, torch.float16)
 _NORMS = ("native_batch_norm.", "_native_batch_norm_legit", "native_layer_norm.", "native_group_norm.")
 
 
@@ -78,13 +79,26 @@ class FakeProgram(Program):
 
 class _FakeMode(FakeTensorMode):
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """A norm with float32 weights has float32 statistics. Torch's fake kernels give them the input's dtype."""
+        """Mends two of torch's fake kernels, whose dtypes are not those of the real ones."""
+        if func is torch.ops.aten._grouped_mm.default and args[0].dtype is args[1].dtype in _ALSO_GROUPED:
+            return self._grouped_product(types, args)
         result: Any = super().dispatch(func, types, args, kwargs or {})
+        # A norm with float32 weights has float32 statistics, where the fake kernel gives them the input's dtype.
         if func.__name__.startswith(_NORMS) and any(t.dtype is torch.float32 for t in tensors_among(args[1:])):
             widen = torch.ops.aten._to_copy.default
             statistics = [self.dispatch(widen, types, (t,), {"dtype": torch.float32}) for t in result[1:3]]
             return (result[0], *statistics, *result[3:])
         return result
+
+    def _grouped_product(self, types: Any, args: Any) -> Any:
+        """The fake kernel takes only bfloat16, so it is given stand-ins whose rows are as many bytes apart."""
+        aten, stand_ins = torch.ops.aten, []
+        for operand in args[:2]:
+            strides = [stride * operand.itemsize // 2 if stride > 1 else stride for stride in operand.stride()]
+            options = {"dtype": torch.bfloat16, "device": operand.device}
+            stand_ins.append(self.dispatch(aten.empty_strided.default, (), (operand.shape, strides), options))
+        result = self.dispatch(aten._grouped_mm.default, types, (*stand_ins, *args[2:4]))
+        return self.dispatch(aten._to_copy.default, types, (result,), {"dtype": args[0].dtype})
 
 
 class _Twins(TransparentFunctionMode):
@@ -100,6 +114,8 @@ class _Twins(TransparentFunctionMode):
         if isinstance(tensor, FakeTensor) and tensor.fake_mode is self.fake_mode:
             return tensor
         with unobserved():
+            if torch.func.debug_unwrap(tensor) is not tensor:
+                return tensor  # A twin of what `vmap` or `grad` has wrapped would lose its batch and its history.
             if nn.parameter.is_lazy(tensor):
                 raise ValueError("fake=True needs the shapes of a lazy module's weights. Run it once first.")
             if not (isinstance(tensor, FakeTensor) or is_dense(tensor)):
@@ -119,7 +135,7 @@ class _Twins(TransparentFunctionMode):
             twin: Any = FakeTensor(self.fake_mode, meta, device, constant=constant)
             if constant is not None:
                 self.fake_mode.fake_tensor_converter.add_constant_storage_mapping(twin)
-            twin.requires_grad_(tensor.requires_grad)
+            twin.requires_grad = tensor.requires_grad  # Within `vmap`, the method is refused.
         if isinstance(tensor, nn.Parameter):
             twin._is_param = True
         if not isinstance(tensor, FakeTensor):

@@ -160,3 +160,19 @@ def test_a_70b_llama_fits_in_two_gigabytes_and_its_report_opens(browser, tmp_pat
     assert memory.peak_bytes(huge.report_on_llama_70b, report) < 2e9
     with pages.visit(browser, report.as_uri()) as page:
         pages.expect(pages.viewer_of(page)).to_contain_text("q_proj")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_grouped_product_takes_the_dtypes_that_the_real_kernel_takes(dtype):
+    def experts(x, w):
+        return torch._grouped_mm(x, w, offs=torch.tensor([8, 16], dtype=torch.int32)).square()
+
+    args = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in [(16, 8), (2, 8, 24)]]
+    real, fake = (ax.capture(experts, args, fake=fake) for fake in (False, True))
+    assert (real.exception, fake.exception) == (None, None) and fake.cost().equals(real.cost())
+
+
+def test_a_module_that_is_first_met_within_vmap():
+    layers = iter([nn.Linear(4, 4)] * 4)
+    run = ax.capture(lambda x: torch.vmap(next(layers))(x), torch.randn(3, 4), fake=True)
+    assert run.exception is None and run.cost().flops.sum() == 2 * (2 * 3 * 4 * 4)
