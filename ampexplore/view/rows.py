@@ -169,6 +169,10 @@ def _note_sides(recording: Recording, row: Row, for_weights: set[Node]) -> list[
         if node.reason == "autocast" and cast and all(source in sides for source in cast):
             sides.update({source: (*sides[source][:2], result) for source in cast})
         elif node in for_weights and node.kind == "cast":
+            # Under AOT a bias's gradient is cast twice. Only the last cast gives the dtype that is stored.
+            earlier = recording.origin(node.inputs[0], through=("view",))
+            if recording.by_id.get(earlier.producer or "") in for_weights:
+                sides.pop(earlier, None)
             sides[node.outputs[0]] = ("grads", node.inputs[0].dtype, result)
         else:
             changes.append(node)

@@ -145,6 +145,17 @@ def test_search_finds_what_is_on_the_screen(viewer):
         expect(viewer.locator(".box b").first).to_have_text(first)
 
 
+def test_search_finds_the_captions_and_shapes_of_rows(viewer):
+    firsts = {"statistics": "batch_norm", "fp32→fp16": "conv2d", "fp16 -> fp32": "group_norm", "4x4x1x1": "conv2d"}
+    for words, first in firsts.items():
+        viewer.get_by_label("Search").fill(words)
+        expect(viewer.locator(".box b").first).to_have_text(first)
+    viewer.get_by_label("Search").fill("")
+    press(viewer, "Backward")
+    viewer.get_by_label("Search").fill("grads")
+    expect(viewer.locator(".box b").first).to_have_text("linear backward")
+
+
 def test_a_saved_input_leads_to_the_forward_op_that_made_it(browser, tmp_path):
     run = ax.capture(nn.Sequential(nn.Linear(4, 4), nn.GELU()), torch.randn(2, 4))
     with opened(browser, run, tmp_path, ["aot_forward", "aot_backward"]) as page:

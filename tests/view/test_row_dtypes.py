@@ -118,3 +118,9 @@ def test_a_step_is_drawn_after_gradients_were_written_through_an_alias():
         model.weight.grad.data.clamp_(-1, 1)
         scaler.step(optimizer)
     assert [row.label for row in walk(passes(run)["optimizer"]) if row.kind == "parameter"] == ["weight", "bias"]
+
+
+def test_the_gradients_of_weights_are_drawn_as_they_are_stored_in_the_aot_stage():
+    run = ax.capture(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.randn(4, 8), dtype="bf16", rules="cuda")
+    rows = [row for rows in passes(run, "aot_backward").values() for row in walk(rows)]
+    assert {side for row in rows for side in row.sides if side[0] == "grads"} == {("grads", "bfloat16", "float32")}

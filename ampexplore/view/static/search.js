@@ -10,7 +10,7 @@ const NONFINITE = /^(nans?|[+-]?inf(s|inity|inite)?|non-?finite)$/;
  * those calls and the groups around them, each with an open state of its own. `keeps` says which of their ops match.
  */
 export function find(stage, { query, filter, everyOp }) {
-  const typed = query.toLowerCase().replace("inf or nan", "nan").split(/\s+/).filter(Boolean);
+  const typed = query.toLowerCase().replace("inf or nan", "nan").replace(/\s*(→|->)\s*/g, "→").split(/\s+/).filter(Boolean);
   if (!typed.length && !filter) return null;
   const dtypeNamed = (word) => Object.keys(stage.dtypes).find((name) => [name, stage.dtypes[name].short].includes(word));
   const dtypes = [filter, ...typed].map(dtypeNamed).filter(Boolean);
@@ -23,8 +23,7 @@ export function find(stage, { query, filter, everyOp }) {
   const ranIn = (node, dtype) => (everyOp ? node.dtype === dtype : node.row.dtype === dtype || node.row.also?.includes(dtype));
   const keeps = (node) => passes(node) && dtypes.every((dtype) => ranIn(node, dtype));
   const kept = stage.calls.filter((call) => (words.length || everyOp || !call.quiet || stage.marks.has(call)) && call.nodes.some(keeps));
-  // A number is a line, and ":15" must not find line 150.
-  const terms = words.map((word) => (/^\d+$/.test(word) ? `:${word} ` : /:\d+$/.test(word) ? `${word} ` : word));
+  const terms = words.map(termFor);
   const having = (textOf) => kept.filter((call) => terms.every((term) => textOf(call).includes(term) || (call.nonfinite && NONFINITE.test(term))));
   let calls = having((call) => names(stage, call));
   if (!calls.length) calls = having((call) => `${names(stage, call)} ${stage.sites[call.main.site]?.code?.toLowerCase() ?? ""}`);
@@ -35,12 +34,28 @@ export function find(stage, { query, filter, everyOp }) {
   return { calls, rows, keeps };
 }
 
+/** A number is a line, and ":15" must not find line 150. Nor must "2×16" find 32×16. */
+function termFor(word) {
+  if (/^\d+$/.test(word)) return `:${word} `;
+  if (/^\d+([×x]\d+)+$/.test(word)) return `×${word.replaceAll("x", "×")}×`;
+  return /:\d+$/.test(word) ? `${word} ` : word;
+}
+
+/** What a row says of its dtypes: its change of precision, its side operands, and its result. */
+function captions(stage, { change, sides = [], dtype, result }) {
+  const arrow = (before, after) => (before && after && before !== after ? `${stage.dtypes[before].short}→${stage.dtypes[after].short}` : "");
+  return [
+    change?.reason, change?.text, arrow(change?.before, change?.after), arrow(dtype, result),
+    ...sides.map(([name, before, after]) => `${name} ${arrow(before, after)}`),
+  ];
+}
+
 function names(stage, call) {
   const { module, layer, group, site, userSite } = call.main;
   call.names ??= [
     call.quiet ? [] : [layer, ...lineage(call).filter((row) => row.kind !== "repeat").flatMap((row) => [row.label, row.detail])],
-    call.label, module, group, stage.sites[site]?.place, stage.sites[userSite]?.place, call.change?.reason,
-    call.nodes.map((node) => [node.op, node.fx, node.id, [...node.ins, ...node.outs].map((value) => value.name)]), "",
+    call.label, module, group, stage.sites[site]?.place, stage.sites[userSite]?.place, captions(stage, call),
+    call.nodes.map((node) => [node.op, node.fx, node.id, [...node.ins, ...node.outs].map((value) => `${value.name ?? ""} ×${value.shape}×`)]), "",
   ].flat(3).join(" ").toLowerCase();
   return call.names;
 }
