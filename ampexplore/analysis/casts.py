@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ..model.dtypes import bits, is_float
-from ..model.graph import Node, NodeKind, Reason, Stage, Value
+from ..model.graph import Node, NodeKind, Reason, Stage, Value, position
 from ..model.recording import Recording
 from .compute import ran_in
 from .gradients import Gradients
@@ -110,12 +110,18 @@ def is_forced(node: Node) -> bool:
 
 def why_wide(product: Node, recording: Recording) -> str:
     """Why a matrix product ran in 32 bits or more, as a sentence that begins in lower case."""
-    product = recording.by_id.get(product.forward_id or "", product)
-    rules = recording.settings.rules
+    forward = recording.by_id.get(product.forward_id or "")
+    if forward and forward.kind == "op" and ran_in(forward) == ran_in(product):
+        product = forward  # A built-in derivative has the dtype of its forward op. A custom one has its own.
+    rules, dtype = recording.settings.rules, ran_in(product)
     if product.autocast is None:
-        return "autocast is off there."
-    if ran_in(product) != "float32":
-        return f"autocast leaves {ran_in(product)} as it is."
+        return _why_without_autocast(product, recording)
+    if dtype != "float32":
+        return f"autocast leaves {dtype} as it is."
+    if other := other_devices_region(product, recording):
+        return f"autocast is on for {other} there, and its operands are on {product.device}."
+    if product.autocast == "float32":
+        return "the autocast region there has dtype=torch.float32."
     if product.policy == "lower_precision":
         return f"{listed_name(product)} is given {product.autocast}, but its unfused path converts that to float32."
     if product.listed:
@@ -123,6 +129,36 @@ def why_wide(product: Node, recording: Recording) -> str:
     if product.short_op.endswith("_") or product.op.endswith(".out"):
         return "autocast passes over calls that work in place or have out=."
     return f"{product.short_op} is on none of {rules.upper()} autocast's lists, so it keeps its operands' dtype."
+
+
+def _why_without_autocast(product: Node, recording: Recording) -> str:
+    function = product.call.group
+    uses = [use for use in recording.evidence.functions if use.name == function]
+    if uses and all(use.autocast and use.forward.decorator for use in uses):
+        decorator = uses[0].forward.decorator
+        if decorator and decorator.cast_inputs == ran_in(product) and decorator.device == recording.settings.rules:
+            return f"{function} has custom_fwd(cast_inputs=torch.{decorator.cast_inputs}), which turns autocast off."
+    if product.call.phase == "backward":
+        place = f"{function}.backward" if function else "backward"
+        return f"its operands are {ran_in(product)}, and autocast is off in {place}."
+    return "autocast is off there."
+
+
+def other_devices_region(node: Node, recording: Recording) -> str | None:
+    """The device that autocast is on for at an eager node, if it is not on for that of the node's tensors."""
+    if node.listed or not node.autocast or not node.device:
+        return None
+    settings, at = recording.settings, position(node)
+    enabled = {}
+    for region in recording.evidence.regions:
+        if region.first_node <= at and (region.end_node is None or at < region.end_node):
+            enabled[region.device] = region.enabled
+    if settings.autocast or not any(enabled.values()):  # The capture's own region, or one that was open before it.
+        enabled.setdefault(settings.rules, True)
+    device = node.device.partition(":")[0]
+    if enabled.get(device) or (device == settings.device and enabled.get(settings.rules)):
+        return None
+    return next((other for other, is_on in enabled.items() if is_on), None)
 
 
 def autocast_state(node: Node) -> str:

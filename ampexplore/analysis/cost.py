@@ -44,7 +44,10 @@ class Cost:
 
 
 class StepCost:
-    """`sites` has the cost of each call site, `mains` the main op of its first call, and `total` the sum of all."""
+    """`sites` has the cost of each call site, `mains` the main op of its first call, and `total` the sum of all.
+
+    `uncounted` names the calls whose FLOPs are unknown.
+    """
 
     def __init__(self, recording: Recording) -> None:
         self.recording, self.stage = recording, recording.stages["eager"]
@@ -52,6 +55,7 @@ class StepCost:
         self.sites: dict[Where, Cost] = defaultdict(Cost)
         self.mains: dict[Where, Node] = {}
         self.total = Cost()
+        self.uncounted = [node.call.name for node in self.stage.nodes if node.flops is None]
         kept_by: dict[str, list[SavedTensor]] = defaultdict(list)
         for kept in self.kept:
             kept_by[kept.node_id].append(kept)
@@ -89,8 +93,9 @@ class StepCost:
         stage, settings = self.stage, self.recording.settings
         if not stage.has_flops:
             yield "The FLOPs are unknown, as they were not counted when this capture was made. Capture again for them."
-        if uncounted := [node.call.name for node in stage.nodes if node.flops is None]:
-            yield f"The FLOPs leave out {listing(uncounted)}, for which no formula is known."
+        if self.uncounted:
+            yield f"The FLOPs leave out {listing(self.uncounted)}, for which no formula is known."
+        yield from stage.kept_notes
         if self.saved_in_float32 is None:
             yield "What float32 would keep for backward is unknown, as it was not noted when this capture was made."
         if stage.failure:

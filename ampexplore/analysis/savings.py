@@ -11,7 +11,7 @@ from ..model.graph import WEIGHT_ROLES, Node
 from .casts import why_wide
 from .compute import ran_in
 from .cost import Cost, StepCost, is_conversion, runs_a_kernel
-from .words import count, flops, percent, size
+from .words import count, flops, listing, percent, size
 
 LARGE_SHARE = 0.1  # Of the FLOPs. With tensor cores, this much in float32 can take as long as all the rest.
 _ALIGNMENT = 8
@@ -40,12 +40,16 @@ def headline(step: StepCost) -> str:
     total, share = step.total, step.half_flop_share
     if not total.written:
         return "No op wrote a tensor"
+    counted = "counted FLOPs" if step.uncounted else "FLOPs"
     if share is not None and 1 - share >= LARGE_SHARE:
-        return f"{percent(1 - share)} of the FLOPs run in {_widest(total.flops)}"
+        return f"{percent(1 - share)} of the {counted} run in {_widest(total.flops)}"
     overhead = percent((total.casts.total() + _wide_writes(total)) / total.written.total())
+    wide = _wide_results(total)
     if share is None:
-        return f"Casts and float32 results are {overhead} of the bytes written"
-    return f"{_share(share)} of the FLOPs run in low precision; casts and float32 are {overhead} of the bytes written"
+        return f"Casts and {wide} results are {overhead} of the bytes written"
+    return (
+        f"{_share(share)} of the {counted} run in low precision; casts and {wide} are {overhead} of the bytes written"
+    )
 
 
 def _flops(step: StepCost) -> Reason | None:
@@ -54,7 +58,9 @@ def _flops(step: StepCost) -> Reason | None:
         claim = "No FLOPs of matrix products, convolutions or attention were counted."
         return Reason("FLOPs", claim, "Those are the ops that autocast speeds up.") if step.stage.has_flops else None
     if not _wide(total):
-        return Reason("FLOPs", f"All {flops(total.total())} of matrix products run in {' and '.join(total)}.")
+        products = "counted products" if step.uncounted else "matrix products"
+        unknown = f"The FLOPs of {listing(step.uncounted)} are unknown." if step.uncounted else ""
+        return Reason("FLOPs", f"All {flops(total.total())} of {products} run in {' and '.join(total)}.", unknown)
     node, most = _costliest_line(step, lambda cost: _wide(cost.flops))
     claim = f"{percent(1 - share)} of the {flops(total.total())} run in {_widest(total)}."
     detail = (
@@ -93,7 +99,7 @@ def _traffic(step: StepCost) -> Reason | None:
     if not casts and not wide:
         return None
     claim = f"Of {size(written)} written, casts are {percent(casts / written)}"
-    claim += f" and other float32 results {percent(wide / written)}."
+    claim += f" and other {_wide_results(total)} results {percent(wide / written)}."
     details: list[str] = []
     node = None
     if for_weights := _weight_casts(step):
@@ -106,7 +112,7 @@ def _traffic(step: StepCost) -> Reason | None:
         details.append(f"The optimizer, which autocast leaves as it is, writes {size(in_optimizer)}.")
     elif wide:
         node, most = _costliest_line(step, _wide_writes)
-        details.append(f"{_at(step, node)} writes the most float32, {size(most)}.")
+        details.append(f"{_at(step, node)} writes the most {_wide_results(total)}, {size(most)}.")
     return Reason("Traffic", claim, " ".join(details), node)
 
 
@@ -176,6 +182,11 @@ def _wide(amounts: Counter[str]) -> int:
 
 def _wide_writes(cost: Cost) -> int:
     return _wide(cost.written) - _wide(cost.casts)
+
+
+def _wide_results(cost: Cost) -> str:
+    """The names of the wide dtypes that ops other than casts write."""
+    return _widest(cost.written - cost.casts) or "float32"
 
 
 def _widest(amounts: Counter[str]) -> str:

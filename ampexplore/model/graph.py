@@ -234,7 +234,10 @@ class SavedTensor:
 
 @dataclass(slots=True)
 class Stage:
-    """The nodes of one stage in execution order, with all that must be said about them."""
+    """The nodes of one stage in execution order, with all that must be said about them.
+
+    `kept_notes` are sentences on what `kept` leaves out.
+    """
 
     name: str
     nodes: list[Node] = field(default_factory=list)
@@ -244,6 +247,7 @@ class Stage:
     breaks: list[GraphBreak] = field(default_factory=list)
     kept: list[SavedTensor] = field(default_factory=list)
     has_flops: bool = False
+    kept_notes: list[str] = field(default_factory=list)
 
     def calls(self) -> Iterator[tuple[Call, list[Node]]]:
         """Each run of consecutive nodes that share a call."""

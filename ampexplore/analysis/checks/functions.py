@@ -247,7 +247,8 @@ def _advice(facts: Facts, use: _Use) -> Iterator[Candidate]:
         yield Candidate("function-backward-autocast", "note", message, fix, use.nodes, use.call.backward.site)
     boundary = next((node for node in use.backward if node.op == f"{name}.backward"), None)
     for cast in facts.readers(boundary) if boundary else ():
-        if boundary and cast.reason == "autograd":
+        # A later step may hand the same gradient on, and cast it for an input of its own.
+        if boundary and cast.reason == "autograd" and cast.forward_id in (None, boundary.forward_id):
             yield Candidate(
                 "function-gradient-dtype",
                 "note",

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ...model.dtypes import HALVES, bits
-from ...model.graph import GRADIENT_STORE, WEIGHT_ROLES, Node, Site, Value
-from ..casts import label, why_wide
+from ...model.graph import GRADIENT_STORE, WEIGHT_ROLES, Call, Node, Site, Value
+from ..casts import label, other_devices_region, why_wide
 from ..compute import ran_in
 from ..savings import LARGE_SHARE
 from ..words import percent, size
@@ -15,6 +15,7 @@ from .facts import Candidate, Facts, base, floats, is_half
 
 CHECKS = ("float32-matmul", "promotion", "repeated-cast", "round-trip-cast")
 
+_SUMS = ("add", "sub")
 _MOST = 3
 _LEAST_BYTES = 64
 _LEAST_SHARE = 0.02  # Of all the bytes that forward writes.
@@ -42,7 +43,7 @@ def _float32_products(facts: Facts, written: int) -> Iterator[Candidate]:
     total = sum(node.flops or 0 for node in products)
     by_line: dict[Site | None, list[Node]] = defaultdict(list)
     for node in products:
-        if node.autocast and ran_in(node) == "float32":
+        if node.autocast in HALVES and ran_in(node) == "float32":
             by_line[node.call.site].append(node)
     for nodes in by_line.values():
         share = sum(node.flops or 0 for node in nodes) / total
@@ -54,13 +55,16 @@ def _float32_products(facts: Facts, written: int) -> Iterator[Candidate]:
                 "note",
                 f"{first.call.name} runs in float32 under {first.autocast} autocast, and has {percent(share)} of "
                 f"forward's FLOPs. That is because {why}" + " It runs as TF32." * (first.math_mode == "tf32"),
-                _for_float32_product(first),
+                _for_float32_product(facts, first),
                 nodes,
                 weight=written * (1 + share),
             )
 
 
-def _for_float32_product(node: Node) -> str:
+def _for_float32_product(facts: Facts, node: Node) -> str:
+    if other_devices_region(node, facts.recording):
+        device = str(node.device).partition(":")[0]
+        return f'Open a region for the device of its operands:\nwith torch.autocast("{device}", torch.{node.autocast}):'
     if node.policy == "lower_precision":
         return "Give it arguments that a fused kernel of this device takes. Dropout or a mask may be in the way."
     narrowed = f"a.to(torch.{node.autocast}), b.to(torch.{node.autocast})"
@@ -84,12 +88,12 @@ def _residual_sums(facts: Facts) -> dict[str, list[Value]]:
         return origin.role not in WEIGHT_ROLES and (value.producer in learned or origin in computed_with)
 
     forward = [node for node in facts.nodes if node.call.phase == "forward" and node.outputs]
-    others = (node for node in forward if node.kind == "op" and base(node) != "add")
+    others = (node for node in forward if node.kind == "op" and base(node) not in _SUMS)
     computed_with = {facts.recording.origin(value) for node in others for value in node.inputs}
     for node in forward:
         if learned.intersection(node.reads) or any(value.role == "parameter" for value in node.inputs):
             learned.add(node.id)
-        if base(node) == "add" and len(node.inputs) == 2 and not is_half(node):
+        if base(node) in _SUMS and len(node.inputs) == 2 and not is_half(node):
             found[node.id] = [value for value in node.inputs if is_stream(value, node.outputs[0])]
     return found
 
@@ -104,11 +108,13 @@ def _promotions(facts: Facts, forward: list[Node]) -> Iterator[Candidate]:
     """A promotion is charged with the wide results that follow from it, up to the cast that narrows them again.
 
     A float32 residual stream is what autocast is meant to give, so neither its sums nor its beginning count.
+    It is credited with the casts that it spares, where an op would widen its result anyway.
     """
     residual = _residual_sums(facts)
     beginnings: set[Site | None] = set()
     source: dict[str, Node] = {}
     widened: dict[Site | None, list[Node]] = defaultdict(list)
+    spared: dict[Site | None, dict[tuple[Call, Value], int]] = defaultdict(dict)
     for node in facts.nodes:
         if node.call.phase != "forward" or not node.outputs or not floats(node.outputs):
             continue
@@ -137,26 +143,48 @@ def _promotions(facts: Facts, forward: list[Node]) -> Iterator[Candidate]:
         else:
             if earlier and node.reason == "autocast" and is_half(node):
                 widened[earlier.call.site].append(node)
+            for value in operands:
+                if value.producer in source and _would_be_widened(value, node):
+                    spared[source[value.producer].call.site][node.call, value] = value.nbytes or 0
             continue
         source[node.id] = first
         if node is first or (node.kind != "view" and not node.may_differ):
             widened[first.call.site].append(node)
     for nodes in (nodes for site, nodes in widened.items() if site not in beginnings):
         first = next(node for node in nodes if source.get(node.id) is node)
-        wide = first.outputs[0].dtype
-        narrow_dtype = next(v.dtype for v in floats(first.inputs) if bits(v.dtype) < bits(wide))
-        decider = next((value for value in first.inputs if value.dtype == wide), None)
         extra = sum(_bytes(node) if is_half(node) else _bytes(node) // 2 for node in nodes)
-        cause = f"{label(decider, facts.recording)} is {wide}" if decider else f"another operand is {wide}"
-        yield Candidate(
-            "promotion",
-            "note",
-            f"{first.call.name} widens {narrow_dtype} to {wide} because {cause}. With what follows from it, "
-            f"forward writes {size(extra)} more.",
-            "If the extra digits are not wanted, convert the wide operand:\ny.to(x.dtype)",
-            [first, *(node for node in nodes if node is not first)],
-            weight=extra,
-        )
+        extra -= sum(spared[first.call.site].values())
+        if extra > 0:
+            cause, fix = _cause_of_promotion(facts, first)
+            yield Candidate(
+                "promotion",
+                "note",
+                f"{first.call.name} widens {cause}. With what follows from it, forward writes {size(extra)} more.",
+                f"If the extra digits are not wanted, {fix}:\ny.to(x.dtype)",
+                [first, *(node for node in nodes if node is not first)],
+                weight=extra,
+            )
+
+
+def _would_be_widened(value: Value, reader: Node) -> bool:
+    """Whether autocast would have a float32 copy made of an operand, were it narrow. A reduction needs no copy."""
+    if value.dtype != "float32":
+        return False
+    if reader.policy in ("float32_set_dtype", "float32_append_dtype"):
+        return reader.outputs[0].numel == value.numel
+    return reader.policy == "float32"
+
+
+def _cause_of_promotion(facts: Facts, node: Node) -> tuple[str, str]:
+    """What a node widens and why, and what to do about it."""
+    wide = node.outputs[0].dtype
+    narrow = list(dict.fromkeys(v.dtype for v in floats(node.inputs) if bits(v.dtype) < bits(wide)))
+    decider = next((value for value in node.inputs if value.dtype == wide), None)
+    if decider is None and len(narrow) > 1:
+        cause = f"{' and '.join(narrow)} to {wide} because neither holds the other"
+        return cause, "convert one operand to the dtype of the other"
+    operand = label(decider, facts.recording) if decider else "another operand"
+    return f"{narrow[0]} to {wide} because {operand} is {wide}", "convert the wide operand"
 
 
 def _repeated_casts(facts: Facts, forward: list[Node]) -> Iterator[Candidate]:

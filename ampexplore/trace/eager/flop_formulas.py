@@ -5,6 +5,7 @@ A formula is called as torch calls it: with the op's arguments, and its result a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +15,14 @@ from torch.utils.flop_counter import flop_registry
 
 Formula = Callable[..., int]
 _OWN: dict[str, Formula] = {}
+_WRONG_IN_TORCH = ("convolution_backward",)  # It counts the weight's gradient once for each group.
 
 
 def formula_for(op: str) -> Formula | None:
     """For an op such as "aten.mm.default". Torch's registry also holds the formulas that users give their own ops."""
     namespace, name, *_ = *op.split("."), ""
+    if namespace == "aten" and name in _WRONG_IN_TORCH:
+        return _OWN[name]
     if namespace == "aten":
         # An in-place form costs as much as the plain one.
         return _torchs(getattr(torch.ops.aten, name.removesuffix("_"), None)) or _OWN.get(name.removesuffix("_"))
@@ -58,6 +62,14 @@ def _product(left: Tensor, right: Tensor, *_: Any, **__: Any) -> int:
 @_counts("addbmm _addmm_activation")
 def _added_product(bias: Tensor, left: Tensor, right: Tensor, *_: Any, **__: Any) -> int:
     return _product(left, right)
+
+
+@_counts("convolution_backward")
+def _convolution_backward(gradient: Tensor, images: Tensor, weight: Tensor, *options: Any, **_: Any) -> int:
+    """The gradients of the input and of the weight each cost as much as forward, with any number of groups."""
+    *_sizes, is_transposed, _output_padding, _groups, wanted = options
+    batch, _channels, *positions = (images if is_transposed else gradient).shape
+    return 2 * batch * math.prod(positions) * weight.numel() * sum(wanted[:2])
 
 
 @_counts("_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_fused_attention_overrideable")

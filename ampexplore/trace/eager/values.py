@@ -218,10 +218,15 @@ class Values:
 
     def maker(self, tensor: torch.Tensor) -> str | None:
         """The id of the node that made or last wrote a tensor."""
+        value = self.latest(tensor)
+        return value.producer if value else None
+
+    def latest(self, tensor: torch.Tensor) -> Value | None:
+        """A tensor's current value, or else that of the tensor which made or last wrote its memory."""
         if value := self.current(tensor):
-            return value.producer
+            return value
         memory = self._memory(tensor)
-        return memory.latest.producer if memory else None
+        return memory.latest if memory else None
 
     def rewritten_view(self, tensors: list[torch.Tensor], written: list[torch.Tensor]) -> str | None:
         """The id of the op behind the one view among these whose memory has been, or is being, written."""

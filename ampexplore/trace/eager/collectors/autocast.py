@@ -49,8 +49,8 @@ class AutocastCollector(Collector):
                     enabled = region._enabled or not re.search("enabled|False", linecache.getline(*site))
                 regions.append(Region(region.device, enabled, site, len(self.recorder.log)))
                 opened.setdefault(id(region), []).append(regions[-1])
-            if region.device not in devices and self.recorder.is_active_here():
-                self._idle.setdefault(region.device, self.recorder.calls.written("", None).site)
+                if region.device not in devices:
+                    self._idle.setdefault(region.device, self.recorder.calls.written("", None).site)
             return enter(region)
 
         @hook(stack, "torch.autocast.__exit__")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from ...internals.dispatcher import unobserved
 from ..flop_formulas import Formula, formula_for
 from .base import Collector
 
-_WITHOUT_FORMULA = MATRIX_KERNELS | {*FUSED_LAYERS, "_trilinear"}  # Unless one is found, their FLOPs are unknown.
+# These run matrix products inside. Unless a formula is found, their FLOPs are unknown.
+_WITH_PRODUCTS = MATRIX_KERNELS | {*FUSED_LAYERS, "_trilinear", "_euclidean_dist", "ormqr", "triangular_solve"}
+_FAMILIES_WITH_PRODUCTS = re.compile(r"mm(_|$)|matmul|conv(?!ert)|attention|cholesky|linalg_(?!vector|cross|check)")
 
 
 class FlopCollector(Collector):
@@ -21,7 +24,7 @@ class FlopCollector(Collector):
         known: dict[Any, int | None] = {}
         with self.recorder.optional("Counting FLOPs"), unobserved():
             formulas = {op: formula_for(op) for op in {node.op for node in stage.nodes}}
-            products = {op for op, formula in formulas.items() if formula or short_op(op) in _WITHOUT_FORMULA}
+            products = {op for op, formula in formulas.items() if formula or _has_products(short_op(op))}
             for node in stage.nodes:
                 # The ops within a group are counted themselves.
                 if node.kind == "group" or node.error or not (node.op in products or node.kind == "opaque"):
@@ -41,12 +44,15 @@ class FlopCollector(Collector):
             return None
         args, kwargs = invocation.arguments(lambda spec: _hollow(spec.shape, spec.dtype))
         results: Any = [_hollow(value.shape, getattr(torch, value.dtype)) for value in node.outputs]
-        if node.short_op == "convolution_backward":
-            results = args[1:3]  # A node lacks the gradients that were not asked for. Each is shaped as its operand.
         try:
             return int(formula(*args, **kwargs, out_val=results[0] if len(results) == 1 else results))
         except Exception:  # A formula may be the user's, or need the values of a tensor.
             return None
+
+
+def _has_products(name: str) -> bool:
+    is_aten = "." not in name
+    return name in _WITH_PRODUCTS or (is_aten and bool(_FAMILIES_WITH_PRODUCTS.search(name)))
 
 
 def _hollow(shape: Any, dtype: torch.dtype) -> torch.Tensor:
