@@ -29,8 +29,8 @@ from ..replay.plan import Format
 from ..replay.rerun import Rerun
 from ..replay.rng import Source, generator_of, is_random, state_of
 from ..replay.sites import Locator, in_backward, is_outside_torch, users_frames
-from ..replay.tape import Watcher, results_of
 from ..replay.upcast import targets
+from ..replay.watcher import Watcher, results_of
 from ..stats.distance import Later, chunks, plain, squares_later
 from ..stats.projection import Projection, project, project_later
 

@@ -27,7 +27,7 @@ from ..program.program import Program
 from ..replay.plan import Format, Plan
 from ..replay.rerun import rerun
 from ..replay.sites import Locator
-from ..replay.tape import Watcher
+from ..replay.watcher import Watcher
 from .source import last_line
 from .swap import InPlace, LiveCode, compiled
 

@@ -16,7 +16,8 @@ from ..internals.dispatcher import unobserved
 from ..internals.ops import Args, Kwargs
 from ..replay.plan import Format
 from ..replay.sites import in_backward
-from ..replay.tape import KernelWatcher, Tape, TapedCall, results_of
+from ..replay.tape import Tape, TapedCall
+from ..replay.watcher import KernelWatcher, results_of
 from ..stats.distance import Distance, Later, distance, max_abs_later, mismatches_later
 from .gradients import GradientRange
 

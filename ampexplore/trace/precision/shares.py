@@ -21,8 +21,9 @@ from ..memory.room import shortage_in
 from ..replay.converted_call import Place
 from ..replay.host_dropout import dropout_on_host, is_dropout
 from ..replay.rng import RngReplay
-from ..replay.tape import Held, Tape, TapedCall, results_of
+from ..replay.tape import Held, Tape, TapedCall
 from ..replay.upcast import full_float32, map_arguments, widened
+from ..replay.watcher import results_of
 from ..stats.distance import (
     Distance,
     Later,

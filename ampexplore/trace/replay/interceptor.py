@@ -20,7 +20,7 @@ from .custom_functions import FunctionCall, hook_forward
 from .device_bound import OnDevice
 from .host_dropout import dropout_on_host, is_dropout
 from .plan import Format, Plan
-from .tape import Watcher
+from .watcher import Watcher
 
 
 class Interceptor(TorchFunctionMode):

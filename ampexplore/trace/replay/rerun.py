@@ -38,8 +38,8 @@ from .plan import Plan
 from .rng import RngReplay, is_random
 from .saved import SavedOnHost
 from .stand_ins import StandIns
-from .tape import Watcher
 from .upcast import scaled_mm_in_float32
+from .watcher import Watcher
 from .widening import AllInFloat32
 
 
