@@ -37,7 +37,7 @@ def headline(result: Result) -> str:
         return f"Keep {count(len(result.sites), 'call site')} in float32. Before: {before}. After: {after}."
     best = f" The nearest: {_state(result.best)}." if result.best else ""
     if result.shortage:
-        return f"Not repaired: some trials did not fit in memory, since {result.shortage}. As it is: {before}.{best}"
+        return f"Not repaired: some trials did not fit in memory, since {result.shortage}. As it is: {before}."
     if result.ending == "out of runs":
         return f"Not repaired within {result.runs} runs; raise max_runs. As it is: {before}.{best}"
     return f"Not repaired: no choice of call sites meets the tolerance. As it is: {before}.{best} Try diagnose()."

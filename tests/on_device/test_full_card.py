@@ -216,15 +216,23 @@ def noisy(layer, hidden):
     return nn.functional.dropout(layer(hidden), 0.3, inplace=True) * torch.rand_like(hidden)
 
 
+def attended(layer, hidden):
+    weights = layer.weight.repeat(3, 1), None, None, None, False, 0.25, layer.weight, layer.bias
+    return nn.functional.multi_head_attention_forward(hidden, hidden, hidden, 32, 4, *weights)[0]
+
+
 def with_penalty(layer, hidden):
     output = layer(hidden)
     return output + torch.autograd.grad(output.sin().sum(), layer.weight, create_graph=True)[0][0]
 
 
+DROPOUT = nn.Sequential(nn.Dropout(0.4), nn.Tanh())
 EXTRAS = {
     "plain": lambda layer, h: layer(h).relu_(),
     "checkpoint": lambda layer, h: checkpoint(lambda h: layer(h).tanh(), h, use_reentrant=False),
     "checkpointed_draws": lambda layer, h: checkpoint(noisy, layer, h, use_reentrant=False),
+    "checkpointed_module": lambda layer, h: checkpoint(DROPOUT, layer(h), use_reentrant=False),
+    "attention": attended,
     "reentrant": lambda layer, h: checkpoint(layer, checkpoint(layer, h, use_reentrant=True), use_reentrant=True),
     "kernels": lambda layer, h: Gate.apply(Doubling.apply(layer(h)), h + 1),
     "torch_func": lambda layer, h: torch.vmap(layer)(h) + per_sample_gradients(layer, h.detach()).mean(1) / 50,

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...model.accuracy import CallSite
 from ...model.dtypes import HALVES
 from ...model.graph import Node, Site
 from ...model.recording import Recording
@@ -29,10 +30,10 @@ class DeviceBound:
         self._nodes = nodes
 
     def draws(self) -> list[Node]:
-        """The ops that drew from a device's generator. Attention is tagged as random with no dropout too."""
+        """The ops that drew random numbers. Attention is tagged as random with no dropout too."""
         names = {node.op for node in self._nodes if node.op.startswith("aten.") and "attention" not in node.op}
         random = {name for name in names if is_random(_overload(name))}
-        return [node for node in self._nodes if node.op in random and (node.device or "cpu") != "cpu"]
+        return [node for node in self._nodes if node.op in random]
 
     def bit_views(self) -> dict[Site | None, torch.dtype]:
         """The lines that view a half-precision tensor as another dtype, with the dtype that it had."""
@@ -48,10 +49,10 @@ class OnDevice:
         self._locator = locator
         kernels = [node for node in recording.stages["eager"].nodes if node.kind == "opaque"]
         self._kernels = {node.call.name: _place_of(node) for node in kernels if node.device not in (None, "cpu")}
-        self._draws: dict[str, dict[Any, Place]] = {}
+        self._draws: dict[str, dict[CallSite, Place]] = {}
         for node in DeviceBound(recording).draws():
-            for name in (node.call.name, ATTENTION):
-                self._draws.setdefault(name, {})[tuple(node.call.site or (None, None))] = _place_of(node)
+            site = CallSite.of(node.call)
+            self._draws.setdefault(site.call, {})[site] = _place_of(node)
 
     def hook(self, stack: ExitStack) -> None:
         """A checkpoint sets back only the generators of the devices that its inputs are on, so it is shown these."""
@@ -71,9 +72,15 @@ class OnDevice:
     def place_for(self, func: Any) -> Place | None:
         """The device, and the dtype of the result."""
         name = call_name(func)
-        if name in self._draws:
-            return self._draws[name].get(self._locator.locate(name).site[2:])
-        return self._kernels.get(name)
+        if name in self._kernels:
+            return self._kernels[name]
+        sites = self._draws.get(name) or (self._draws.get("dropout") if name == ATTENTION else None)
+        if not sites:
+            return None
+        # A checkpoint recomputes a call from other frames, so its line may be unknown.
+        here = self._locator.locate(name).site
+        nearest = max(sites, key=lambda site: (site.module == here.module, site[2:] == here[2:]))
+        return None if sites[nearest].device.type == "cpu" else sites[nearest]
 
 
 def _is_forward_kernel(node: Node) -> bool:

@@ -65,10 +65,8 @@ class RngReplay:
         return _drawn_in(self._by_state[state], op, args, kwargs, run)
 
     def is_redrawn(self, op: Op, args: Args, kwargs: Kwargs) -> bool:
-        """Whether a recomputation is about to draw other numbers on a device than forward did."""
-        source = generator_of(args, kwargs)
-        is_on_device = (source.device if isinstance(source, torch.Generator) else source).type != "cpu"
-        return is_on_device and in_backward() and self._recomputes and _moment(op, args, kwargs) not in self._by_state
+        """Whether a recomputation is about to draw other numbers than forward did."""
+        return in_backward() and self._recomputes and _moment(op, args, kwargs) not in self._by_state
 
     @contextmanager
     def again(self, source: Source, state: torch.Tensor) -> Iterator[None]:
