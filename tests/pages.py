@@ -141,7 +141,7 @@ def from_a_finding_to_its_node_line_and_spike(viewer, call, module, code):
     viewer.locator(".dot").first.click()
     expect(viewer.locator(".dot.selected")).not_to_have_attribute("data-node", node)
     viewer.locator(".overview").scroll_into_view_if_needed()
-    marker_offset = marker["x"] - viewer.locator(".overview").bounding_box()["x"]
+    marker_offset = marker["x"] + marker["width"] / 2 - viewer.locator(".overview").bounding_box()["x"]
     viewer.locator(".overview").click(position={"x": marker_offset, "y": 90})
     expect(viewer.locator(".dot.selected")).to_have_attribute("data-node", node)
     pick_view(viewer, "graph")
