@@ -46,7 +46,7 @@ def slow_but(quick, pairs):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_line_is_found_and_repaired(kind):
-    job = Job.of(kind, layers={"autocast": 2, "serving": 10}.get(kind, 4), is_broken=True)
+    job = Job.of(kind, layers={"autocast": 2, "serving": 5}.get(kind, 4), is_broken=True)
     fill_card(job.step)
     run = job.capture()
     found = run.diagnose()

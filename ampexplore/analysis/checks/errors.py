@@ -54,6 +54,10 @@ def names_a_dtype(failure: Failure) -> bool:
     return bool(re.search(_FORMATS, message, re.I)) and not _OF_INTEGERS.search(message)
 
 
+def is_at_same_place(one: Failure, other: Failure) -> bool:
+    return is_same_failure(one, other) or (one.kind, one.site, one.phase) == (other.kind, other.site, other.phase)
+
+
 def is_same_failure(one: Failure, other: Failure) -> bool:
     """The messages may quote values, which differ between precisions. One about dtypes must be the very same."""
     if (one.kind, one.phase == "backward") != (other.kind, other.phase == "backward"):

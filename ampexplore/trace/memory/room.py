@@ -49,24 +49,33 @@ class Room:
         return self.level is Level.FULL
 
 
-class _Pieces:
-    elements = _USUAL_PIECE
+class _Shortage:
+    """What the analysis that is running has found, for code that knows no program."""
+
+    piece_size = _USUAL_PIECE
+    level = Level.AMPLE
 
 
 def piece_size() -> int:
     """How many elements our own arithmetic may work on at a time, on an accelerator."""
-    return _Pieces.elements
+    return _Shortage.piece_size
+
+
+def is_full() -> bool:
+    """Whether the device may lack room even for one weight in float32."""
+    return _Shortage.level is Level.FULL
 
 
 @contextmanager
-def pieces_beside(step_bytes: int) -> Iterator[None]:
+def short_of_room(level: Level, step_bytes: int) -> Iterator[None]:
     """Within the block, our own temporaries are small beside a step that takes this much memory."""
-    before = _Pieces.elements
-    _Pieces.elements = min(_USUAL_PIECE, max(_LEAST_PIECE, step_bytes // _STEP_BYTES_PER_ELEMENT))
+    before = _Shortage.piece_size, _Shortage.level
+    _Shortage.piece_size = min(_USUAL_PIECE, max(_LEAST_PIECE, step_bytes // _STEP_BYTES_PER_ELEMENT))
+    _Shortage.level = level
     try:
         yield
     finally:
-        _Pieces.elements = before
+        _Shortage.piece_size, _Shortage.level = before
 
 
 def free_bytes(device: torch.device) -> int | None:

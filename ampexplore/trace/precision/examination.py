@@ -136,7 +136,7 @@ class Examination:
             diagnosis.unchecked.append(f"The rounding inside what refuses float32, and so ran as captured: {names}.")
         if reference.leak and float32.sound:
             diagnosis.unchecked.append(f"The rounding of {reference.leak}: it stayed half in the float32 run.")
-        if float32.failure and not (mixed.failure and errors.is_same_failure(mixed.failure, float32.failure)):
+        if float32.failure and not (mixed.failure and errors.is_at_same_place(mixed.failure, float32.failure)):
             diagnosis.incomplete.append(f"Accuracy: in float32 the code raises {errors.quoted(float32.failure)}.")
         elif mixed.sound and not float32.sound:
             diagnosis.incomplete.append("Accuracy: the float32 run has inf or NaN, where this one has none.")

@@ -20,7 +20,7 @@ from .. import stages
 from ..internals.structures import all_tensors, map_tensors
 from ..memory import host
 from ..memory.parking import park
-from ..memory.room import Level, free_bytes, pieces_beside, shortage_in
+from ..memory.room import Level, free_bytes, short_of_room, shortage_in
 from ..program.interrupts import CleanUp
 from ..program.program import Program
 from ..program.run import Outcome
@@ -113,7 +113,7 @@ def _at_level(level: Level, steps: Sequence[Step]) -> Iterator[None]:
             stack.enter_context(host.bounded())
         for step in on_device if level > Level.AMPLE else ():
             sizes = _sizes(step.recording)
-            stack.enter_context(pieces_beside(sizes.step))
+            stack.enter_context(short_of_room(level, sizes.step))
             _make_room(stack, step.program, level, step.idle)
             if level is Level.FULL:
                 host.check_room(sizes.stored + sizes.beyond_the_weights)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ... import progress
-from ...analysis.checks.errors import is_same_failure
+from ...analysis.checks.errors import is_at_same_place
 from ...model.graph import Failure
 from ...model.recording import Recording
 from ..program.program import Program
@@ -75,7 +75,7 @@ def _failure_of(run: Rerun) -> Failure | None:
 
 
 def _is_as_captured(failure: Failure | None, own: Failure | None) -> bool:
-    return failure is not None and own is not None and is_same_failure(failure, own)
+    return failure is not None and own is not None and is_at_same_place(failure, own)
 
 
 def _is_stuck(before: Rerun, after: Rerun, conceded: Part) -> bool:

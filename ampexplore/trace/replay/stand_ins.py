@@ -152,7 +152,7 @@ class StandIns:
     def before_use_of_gradients(self) -> None:
         """Gradients that the device had no room for are clipped and applied where they are."""
         if self._gradients and not self.on_host:
-            trained = [leaf for leaf in self._originals.values() if id(leaf) in self._gradients]
+            trained = list(self._originals.values())
             host.check_room(sum(leaf.numel() for leaf in trained) * self._widener.dtype.itemsize * _COPIES_IN_UPDATE)
             self.move_to_host(trained)
 
@@ -161,7 +161,9 @@ class StandIns:
         self._left_on_device, self._lasting = self._lasting, WeakIdKeyDictionary()
         self.on_host = True
         with unobserved():
-            for tensor in filter(can_be_shelved, map(self.current, expected)):
+            values = [self.current(tensor) for tensor in expected]
+            gradients = [tensor.grad for tensor in values if self.is_own(tensor) and tensor.grad is not None]
+            for tensor in filter(can_be_shelved, (*values, *gradients)):
                 self._fetched[id(tensor)] = tensor, host.stored(tensor.detach())
         host.wait_for_copies()
 
@@ -200,7 +202,7 @@ class StandIns:
         if gradient is None and self.on_host and (earlier is not None or not is_replaced):
             gradient = (tensor if earlier is None else earlier).grad
         if gradient is not None:
-            wide.grad = gradient.cpu()
+            wide.grad = self._fetch(gradient)
         return wide
 
     def _as_leaf(self, values: torch.Tensor, original: torch.Tensor) -> torch.Tensor:

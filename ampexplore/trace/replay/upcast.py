@@ -14,9 +14,11 @@ from ..internals.compat import HALF_DTYPES, NARROW_DTYPES, C
 from ..internals.dispatcher import AUTOCAST_KEYS
 from ..internals.ops import Args, Kwargs, tensors_among
 from ..internals.tf32 import without_tf32
+from ..memory.room import is_full, piece_size
 
 _T: Any = torch.Tensor
 _HALF_TYPES = (torch.HalfTensor, torch.BFloat16Tensor, "torch.HalfTensor", "torch.BFloat16Tensor")
+_PRODUCTS = frozenset("linear addmm mm bmm matmul einsum embedding conv1d conv2d conv3d".split())
 _AUGMENTED = frozenset("add sub mul div truediv floordiv mod pow matmul".split())
 
 
@@ -110,12 +112,40 @@ def in_float32(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """The result stays float32. A write into a half-precision tensor is left alone: its dtype is its maker's."""
     if writes_half(func, args, kwargs):
         return func(*args, **kwargs)
+    if is_full() and (device := _device_of_half_weight(func, args, kwargs)):
+        if func is nn.functional.linear and not kwargs and args[1].dim() == 2:
+            return _linear_in_pieces(*args)
+        with C.DisableTorchFunction():
+            args, kwargs = map_arguments(lambda x: x.cpu() if isinstance(x, torch.Tensor) else x, args, kwargs)
+        result = in_float32(func, args, kwargs)
+        with C.DisableTorchFunction():
+            return result.to(device)
     wide_func, wide_args, wide_kwargs = widened(func, args, kwargs)
     with full_float32():
         result = wide_func(*wide_args, **wide_kwargs)
     if call_name(func) in ("batch_norm", "instance_norm"):
         _keep_statistics(tensors_among(args, kwargs.values()), tensors_among(wide_args, wide_kwargs.values()))
     return result
+
+
+def _linear_in_pieces(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """Only some rows of the weight are in float32 at a time."""
+    with C.DisableTorchFunction(), full_float32():
+        x, rows = x.float(), max(1, piece_size() // weight.shape[1])
+        result = torch.cat([nn.functional.linear(x, piece.float()) for piece in weight.split(rows)], -1)
+        return result if bias is None else result.add_(bias)
+
+
+def _device_of_half_weight(func: Any, args: Args, kwargs: Kwargs) -> torch.device | None:
+    """If the call is a product with a weight that would have to be upcast on an accelerator."""
+    if call_name(func) not in _PRODUCTS or "out" in kwargs:
+        return None
+    with C.DisableTorchFunction():
+        for tensor in tensors_among(args, kwargs.values()):
+            is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
+            if is_weight and tensor.dtype in HALF_DTYPES and not tensor.is_cpu:
+                return tensor.device
+    return None
 
 
 def _keep_statistics(given: list[torch.Tensor], wide: list[torch.Tensor]) -> None:
