@@ -46,7 +46,7 @@ def slow_but(quick, pairs):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_line_is_found_and_repaired(kind):
-    job = Job.of(kind, layers={"autocast": 2, "serving": 5}.get(kind, 4), is_broken=True)
+    job = Job.of(kind, layers={"autocast": 2, "serving": 6}.get(kind, 4), is_broken=True)
     fill_card(job.step)
     run = job.capture()
     found = run.diagnose()
@@ -62,7 +62,7 @@ QUICK = {("autocast", "replay"), ("bfloat16", "compare"), ("lora", "sketches"), 
 @pytest.mark.parametrize(("kind", "analysis"), slow_but(QUICK, [(k, a) for k in KINDS for a in ANALYSES]))
 def test_each_analysis_completes_with_waits_that_do_not_grow_with_the_model(kind, analysis):
     waits = []
-    for layers in (4, 7):
+    for layers in (6, 9) if kind == "serving" else (2, 5):
         counter("capacity").value = 0
         job = Job.of(kind, layers, is_broken=True)
         fill_card(job.step)
