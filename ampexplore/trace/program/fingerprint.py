@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from inspect import getattr_static
 from typing import Any
 
 import torch
@@ -55,7 +56,11 @@ def _methods(path: str, module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
         yield f"{kind.__name__}.forward", vars(kind).get("forward")
     for name in sorted(vars(module).keys() - MODULE_PLUMBING):
         method = vars(module)[name]
-        if callable(method) and callable(own := getattr(kind, name, None)) and getattr(method, "__func__", 0) != own:
+        if (
+            callable(method)
+            and callable(own := getattr_static(kind, name, None))
+            and getattr(method, "__func__", 0) != own
+        ):
             yield f"{path}.{name}".lstrip("."), method
 
 

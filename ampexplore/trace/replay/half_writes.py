@@ -19,6 +19,7 @@ from ..stats.ranges import has_plain_values
 from .plan import Format
 from .sites import line_here
 
+_UNWRITTEN = 1.2345e-30  # Harmless if it is read.
 _SAMPLE = 64
 _LEAST_ELEMENTS = 16
 _MOST_TENSORS = 32
@@ -54,6 +55,8 @@ class KernelWrites:
             self._check_writes()
             return result
         result = run(func, args, kwargs)
+        if "empty" in name and isinstance(result, torch.Tensor):
+            _mark_as_unwritten(result)
         if self._is_in_kernel:
             self._watch([result], args if name == "data_ptr" else ())
         elif name == "data_ptr" and (site := line_here()) not in self._seen:
@@ -97,6 +100,13 @@ class _HalfWrites:
         self._watched.clear()
         if any(below > 0.5 and above == 0 for below, above in (read() for read in readings)):
             raise RuntimeError("a kernel has written half precision into a float32 tensor")
+
+
+def _mark_as_unwritten(tensor: torch.Tensor) -> None:
+    """New memory may still hold what the same kernel wrote in the last run, and then no change would show."""
+    with unobserved():
+        if _can_tell(tensor):
+            tensor.data.fill_(_UNWRITTEN)
 
 
 def _can_tell(tensor: torch.Tensor) -> bool:
