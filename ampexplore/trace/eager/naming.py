@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from inspect import getattr_static
+
 from torch import nn
 
 from ...model.graph import Scope
@@ -40,4 +42,4 @@ def name_everything(recorder: Recorder, names: Names, modules: dict[Scope, nn.Mo
 
 
 def _runs_torchs_code(module: nn.Module) -> bool:
-    return str(getattr(type(module).forward, "__module__", "")).startswith("torch.")
+    return str(getattr(getattr_static(type(module), "forward"), "__module__", "")).startswith("torch.")
