@@ -42,6 +42,11 @@ def sent(tensor: torch.Tensor) -> torch.Tensor:
     return copy
 
 
+def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The tensor on a device. A copy to a GPU does not make Python wait, and one to the host does."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def wait_for_copies() -> None:
     """Wait until all that was `sent` has arrived. It costs nothing if nothing is on its way."""
     while _sending:

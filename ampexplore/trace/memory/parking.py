@@ -71,4 +71,4 @@ def _point_at(group: list[torch.Tensor], memory: torch.Tensor) -> None:
 
 def _bring_back(group: list[torch.Tensor], copy: torch.Tensor, device: torch.device) -> None:
     with unobserved():
-        _point_at(group, copy.to(device, non_blocking=device.type == "cuda"))
+        _point_at(group, host.moved(copy, device))

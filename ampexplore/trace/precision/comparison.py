@@ -209,6 +209,6 @@ def _brought_back(run: Rerun, devices: list[torch.device]) -> Rerun:
 
     def moved(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         pairs = zip(tensors.items(), places, strict=False)
-        return {name: tensor.to(device, non_blocking=device.type == "cuda") for (name, tensor), device in pairs}
+        return {name: host.moved(tensor, device) for (name, tensor), device in pairs}
 
     return replace(run, outputs=moved(run.outputs), gradients=moved(run.gradients))

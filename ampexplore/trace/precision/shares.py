@@ -16,7 +16,7 @@ import torch
 
 from ...model.accuracy import CallSite
 from ..internals.compat import NARROW_DTYPES, C
-from ..memory.host import read_later
+from ..memory.host import moved, read_later
 from ..memory.room import shortage_in
 from ..replay.converted_call import Place
 from ..replay.host_dropout import dropout_on_host, is_dropout
@@ -50,7 +50,7 @@ class _Gradients:
         if held.nbytes is None or not gradient.numel():
             return
         gradient = plain(gradient.conj() if held.is_conj else gradient)
-        gradient = _moved(gradient, _CPU if self._on_host else held.device)
+        gradient = moved(gradient, _CPU if self._on_host else held.device)
         if (buffer := self._buffers.get(held.address)) is None:
             count = held.nbytes // held.tensor.dtype.to_real().itemsize
             buffer = self._buffers[held.address] = gradient.new_zeros(count, dtype=torch.float32)
@@ -156,7 +156,7 @@ class Sweep:
     def _operand(self, entry: TapedCall, held: Held, in_float32: bool) -> torch.Tensor:
         draws = entry.generator is not None and not is_dropout(entry.func, entry.args, entry.kwargs)
         stays = entry.is_kernel or draws or not self._on_host
-        tensor = _moved(held.tensor, held.device if stays else _CPU)
+        tensor = moved(held.tensor, held.device if stays else _CPU)
         if in_float32 and tensor.dtype in NARROW_DTYPES:
             return tensor.float()
         return tensor.clone() if tensor.is_inference() else tensor.detach()
@@ -209,7 +209,7 @@ def _is_telling(error: Distance) -> bool:
 
 def _effect(gradient: torch.Tensor, rounded: torch.Tensor, exact: torch.Tensor) -> Later[float]:
     """The inner product of the gradient with what rounding added."""
-    gradient, totals = _moved(gradient, exact.device), []
+    gradient, totals = moved(gradient, exact.device), []
     for (mine, wanted), (weights, _) in zip(
         paired_chunks(rounded, exact), paired_chunks(gradient, rounded), strict=True
     ):
@@ -226,7 +226,7 @@ def _gradients_of(
     leaves: list[torch.Tensor], results: list[torch.Tensor], given: dict[int, torch.Tensor], in_float32: bool
 ) -> list[torch.Tensor | None]:
     """The gradients of a call's operands, from those of its results. Half precision gets them scaled into its range."""
-    seeds = [_moved(gradient, results[at].device) for at, gradient in given.items()]
+    seeds = [moved(gradient, results[at].device) for at, gradient in given.items()]
     scale = None
     if not in_float32:
         scale = torch.stack([seed.abs().max() for seed in seeds]).max().clamp(min=torch.finfo(torch.float32).tiny)
@@ -234,10 +234,6 @@ def _gradients_of(
     roots = [results[at] for at in given]
     found = torch.autograd.grad(roots, leaves, list(map(_shaped, seeds, roots)), allow_unused=True)
     return [gradient if gradient is None or scale is None else gradient.float() * scale for gradient in found]
-
-
-def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def _shaped(gradient: torch.Tensor, result: torch.Tensor) -> torch.Tensor:

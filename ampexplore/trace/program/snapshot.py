@@ -166,7 +166,7 @@ def give_contents(stack: ExitStack, tensor: torch.Tensor, contents: torch.Tensor
         tensor.data.copy_(contents, non_blocking=tensor.is_cuda)
     else:
         stack.callback(setattr, tensor, "data", tensor.data)
-        tensor.data = contents.to(tensor.device, non_blocking=tensor.is_cuda)
+        tensor.data = host.moved(contents, tensor.device)
 
 
 def _write(tensor: torch.Tensor, contents: torch.Tensor) -> None:

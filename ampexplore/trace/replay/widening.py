@@ -12,6 +12,7 @@ from torch import nn
 from ..eager.calls import call_name
 from ..internals.compat import BACKWARD_CALLS, HALF_DTYPES, NARROW_DTYPES, C
 from ..internals.ops import Args, Kwargs
+from ..memory import host
 from .stand_ins import StandIns
 from .upcast import full_float32, map_arguments, reads_bits, widened
 
@@ -122,7 +123,7 @@ class NoisyWeights(AllInFloat32):
         factors = torch.empty(leaf.shape, dtype=torch.float32, device="cpu")
         factors.uniform_(1 - self._noise, 1 + self._noise, generator=generator)
         weight = fetch(leaf)
-        return factors.to(weight.device, non_blocking=weight.is_cuda) * weight
+        return host.moved(factors, weight.device) * weight
 
 
 class AllInBfloat16(AllInFloat32):

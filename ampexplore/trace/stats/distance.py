@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import torch
 
-from ..memory.host import read_later
+from ..memory.host import moved, read_later
 from ..memory.room import piece_size
 from .masks import LEAST_MASK, MASK_IN_FLOAT32, MASK_IN_HALF, masks_in
 
@@ -91,7 +91,7 @@ def paired_chunks(x: torch.Tensor, y: torch.Tensor) -> Iterator[tuple[torch.Tens
     """Matching pieces of two tensors of one size. If only one is on an accelerator, the other's pieces go there."""
     device = y.device if x.is_cpu else x.device
     for pair in zip(_split(plain(x), device), _split(plain(y), device), strict=True):
-        first, second = (piece.to(device, non_blocking=device.type == "cuda") for piece in pair)
+        first, second = (moved(piece, device) for piece in pair)
         yield first, second
 
 

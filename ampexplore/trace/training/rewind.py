@@ -161,7 +161,7 @@ class Rewind:
         with unobserved():
             for tensor, gradient in self._gradients if not self.unsharded else ():
                 if gradient is not None:
-                    tensor.grad = _copy_on(tensor.device, gradient).expand_as(tensor).clone()
+                    tensor.grad = host.moved(gradient, tensor.device).expand_as(tensor).clone()
 
     def _keep(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
@@ -187,14 +187,10 @@ class Rewind:
             optimizer.state = defaultdict(dict)
             for weight, state in states.items():
                 optimizer.state[weight] = _cloned(
-                    state, lambda copy, devices=devices: _copy_on(devices[id(copy)], copy)
+                    state, lambda copy, devices=devices: host.moved(copy, devices[id(copy)])
                 )
             for group in optimizer.param_groups:
                 stack.callback(refill, group, dict(group))
-
-
-def _copy_on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def _cloned(state: dict[Any, Any], copy: Any = torch.Tensor.clone) -> Any:
