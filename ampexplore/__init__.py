@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from .api.watch import watch as watch
     from .errors import StaleCapture as StaleCapture
     from .model.finding import Finding as Finding
-    from .trace.overrides import override as override
-    from .trace.overrides import preserve as preserve
+    from .runtime.overrides import override as override
+    from .runtime.overrides import preserve as preserve
 
 # Imported on first use, so that `import ampexplore` loads neither torch nor pandas.
 _HOMES = {
@@ -48,8 +48,8 @@ _HOMES = {
     "watch": ".api.watch",
     "StaleCapture": ".errors",
     "Finding": ".model.finding",
-    "override": ".trace.overrides",
-    "preserve": ".trace.overrides",
+    "override": ".runtime.overrides",
+    "preserve": ".runtime.overrides",
 }
 __all__ = sorted(_HOMES)
 

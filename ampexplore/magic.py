@@ -27,8 +27,8 @@ from .api.record import record
 from .model.destination import check_destination
 from .model.dtypes import parse_autocast_dtype
 from .model.recording import MODES, RULES
-from .trace.internals.frames import outward
-from .trace.program.expression import FILE_PREFIX, is_reference, source_file, split_expression
+from .runtime.internals.frames import outward
+from .runtime.program.expression import FILE_PREFIX, is_reference, source_file, split_expression
 
 _WORD = re.compile(r"""\s*((?:"[^"]*"|'[^']*'|[^\s"'])+)""")
 _FOR_CELLS = ("--rules", "--out", "--html", "--static", "--replay")

@@ -8,8 +8,8 @@ import time
 import torch
 
 import ampexplore as ax
-from ampexplore.trace.internals.hook_points import patched
-from ampexplore.trace.training import finite_checks
+from ampexplore.monitor import finite_checks
+from ampexplore.runtime.internals.hook_points import patched
 
 from .overhead import gpt2
 from .timing import in_turns

@@ -7,7 +7,7 @@ import torch
 import virtual
 
 from ampexplore.api.captured import Captured
-from ampexplore.trace.internals.tf32 import MathModes
+from ampexplore.runtime.internals.tf32 import MathModes
 
 # Test processes, and the kernels and scripts that they start, run side by side on few cores.
 torch.set_num_threads(1)

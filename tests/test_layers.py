@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import ampexplore
+
 PACKAGE = Path(__file__).parent.parent / "ampexplore"
 # From the top down. Those that share a floor do not import each other.
 FLOORS = {
@@ -14,27 +16,18 @@ FLOORS = {
         "__main__ __init__",
         "cli magic",
         "api demo_model",
-        "trace view",
+        "monitor view",
+        "fixes comparing formats",
+        "diagnose",
+        "rerun",
+        "recorder",
+        "runtime",
         "analysis",
         "model",
         "errors progress _version",
     ],
-    "ampexplore.trace": [
-        "training",
-        "fixes compare formats",
-        "precision",
-        "replay",
-        "stages",
-        "decomposition compiled",
-        "eager",
-        "program",
-        "autocast overrides",
-        "emulation",
-        "stats",
-        "memory",
-        "internals",
-        "__init__",
-    ],
+    "ampexplore.recorder": ["stages", "decomposition compiled", "eager", "__init__"],
+    "ampexplore.runtime": ["program", "autocast overrides", "emulation", "stats", "memory", "internals", "__init__"],
 }
 FILES = {path.relative_to(PACKAGE.parent).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
 
@@ -81,8 +74,13 @@ def test_there_is_no_circle(folder):
 
 def test_what_a_saved_capture_needs_imports_no_torch():
     users = {file[1] for file, other in IMPORTS if other[0] == "torch"}
-    assert "trace" in users and users.isdisjoint({"model", "analysis", "view", "errors", "progress"})
+    assert "runtime" in users and users.isdisjoint({"model", "analysis", "view", "errors", "progress"})
 
 
-def test_trace_has_few_loose_files():
-    assert len(list((PACKAGE / "trace").glob("*.py"))) <= 3
+def test_views_read_plain_data_alone():
+    used = {other[1] for file, other in IMPORTS if file[1] == "view" and other[0] == "ampexplore"}
+    assert used <= {"view", "analysis", "model", "errors", "progress", "_version"}
+
+
+def test_no_folder_hides_a_public_name():
+    assert {file[1] for file in FILES}.isdisjoint(ampexplore.__all__)

@@ -11,9 +11,9 @@ from ..model.accuracy import Accuracy
 from .captured import Captured
 
 if TYPE_CHECKING:
-    from ..trace.internals.ops import Args, Kwargs
-    from ..trace.precision.fitting import Step
-    from ..trace.program.program import Program
+    from ..diagnose.fitting import Step
+    from ..runtime.internals.ops import Args, Kwargs
+    from ..runtime.program.program import Program
 
 
 def worst_accuracy(run: Captured, inputs: Iterable[Any] | None) -> Accuracy:
@@ -34,8 +34,8 @@ def captures_on(inputs: Iterable[Any], first: Step) -> Iterator[Captured]:
     """A capture of the same code, weights and settings for each batch. Their outputs are on the host."""
     import torch
 
-    from ..trace.internals.structures import map_tensors
-    from ..trace.program.program import History
+    from ..runtime.internals.structures import map_tensors
+    from ..runtime.program.program import History
 
     if isinstance(inputs, (torch.Tensor, Mapping, str)) or not isinstance(inputs, Iterable):
         raise TypeError(f"inputs= must be an iterable of batches, not {type(inputs).__name__}. For one, pass [batch].")
@@ -55,7 +55,7 @@ def _arguments(batch: Any, program: Program, name: str) -> tuple[Args, Kwargs]:
     """Captured keyword arguments that hold no tensor are options and no part of a batch, so they stay."""
     import torch
 
-    from ..trace.internals.structures import all_tensors
+    from ..runtime.internals.structures import all_tensors
 
     options = {key: value for key, value in program.kwargs.items() if not any(True for _ in all_tensors(value))}
     only = program.args[0] if len(program.args) == 1 else None

@@ -74,7 +74,7 @@ def capture(
         dynamic: trace the compiled stages with symbolic shapes.
     """
     with resting_on_torch("capture()"):
-        from ..trace.program import request
+        from ..runtime.program import request
 
         program = request.prepare(
             fn,
@@ -371,7 +371,7 @@ class Capture:
         """Drop the code, its inputs and its output. The stages captured so far stay."""
         self._captured.program = self._captured.output = self._captured.plan_again = None
         if self.exception:
-            from ..trace.internals import frames
+            from ..runtime.internals import frames
 
             for error in frames.causes(self.exception):
                 error.with_traceback(None)  # Its frames lead back to the caller's variables.

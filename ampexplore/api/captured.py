@@ -18,9 +18,9 @@ from ..model.recording import STAGE_TITLES, Recording
 from ..view import wording
 
 if TYPE_CHECKING:
-    from ..trace.precision.fitting import Step
-    from ..trace.program.program import Program
-    from ..trace.stages import Graphs
+    from ..diagnose.fitting import Step
+    from ..recorder.stages import Graphs
+    from ..runtime.program.program import Program
 
 
 @dataclass(eq=False, repr=False)
@@ -41,7 +41,7 @@ class Captured:
         """Run the program, and record its eager stage."""
         import torch
 
-        from ..trace import stages
+        from ..recorder import stages
 
         def new_recording() -> Recording:
             recording = Recording(title, settings, str(torch.__version__), uses_compile=program.was_compiled)
@@ -52,7 +52,7 @@ class Captured:
         recording = new_recording()
         program, outcome = stages.add_eager(given, recording)
         if settings.device != "cpu" and is_out_of_memory(recording.stages["eager"].failure):
-            from ..trace.precision.fitting import captured_tightly
+            from ..diagnose.fitting import captured_tightly
 
             with suppress(NoRoom):  # Then the first attempt stands.
                 second = new_recording()
@@ -69,7 +69,7 @@ class Captured:
     def stages(self) -> tuple[str, ...]:
         offered = set(self.recording.stages)
         if self.program:
-            from ..trace import stages
+            from ..recorder import stages
 
             offered |= stages.offered(self.program)
         return tuple(name for name in STAGE_TITLES if name in offered)
@@ -88,7 +88,7 @@ class Captured:
         """The same, with all else that an analysis needs of this capture."""
         program = self.runnable(work, values)
 
-        from ..trace.precision.fitting import Step
+        from ..diagnose.fitting import Step
 
         return Step(program, self.recording, self.output, self.exception, idle=[self.output, *_all_outputs()])
 
@@ -113,7 +113,7 @@ class Captured:
 
     def stage(self, name: str) -> Stage:
         if self.checked(name) not in self.recording.stages:
-            from ..trace import stages
+            from ..recorder import stages
 
             assert self.program
             self.graphs |= stages.add_compiled(name, self.program, self.recording)
@@ -124,8 +124,8 @@ class Captured:
         if self.program:
             step = self.step("diagnose()", values=not recording.settings.fake)
 
-            from ..trace.fixes.findings import add_patches
-            from ..trace.precision import examination
+            from ..diagnose import examination
+            from ..fixes.findings import add_patches
 
             recording.diagnosis = examination.diagnose(step, compiled, add_patches)
         elif recording.diagnosis is None:
@@ -141,8 +141,8 @@ class Captured:
         if self.recording.accuracy:
             return self.recording.accuracy
 
-        from ..trace.precision.fitting import fitted
-        from ..trace.precision.measure import measure
+        from ..diagnose.fitting import fitted
+        from ..diagnose.measure import measure
 
         return fitted(lambda: measure(step.program, step.recording), [step])
 

@@ -87,8 +87,8 @@ def compared(a: Captured, b: Captured) -> Comparison:
     if not (a.program and b.program):
         return Comparison(verdict.compare(*(SavedRuns(run.recording, sketches(run)) for run in (a, b))))
     with resting_on_torch("compare()"), progress.shown("Comparing") as report:
-        from ..trace.compare.live import both_sides
-        from ..trace.precision.fitting import fitted
+        from ..comparing.live import both_sides
+        from ..diagnose.fitting import fitted
 
         steps = [run.step("compare()") for run in (a, b)]
         return Comparison(fitted(lambda: verdict.compare(*both_sides(steps, report)), steps))
@@ -100,7 +100,7 @@ def sketches(run: Captured) -> Sketches:
         return run.recording.sketches
     step = run.step("Sketching the values")
     with resting_on_torch("sketches=True"), progress.shown("Sketching") as report:
-        from ..trace.compare.live import sketched
-        from ..trace.precision.fitting import fitted
+        from ..comparing.live import sketched
+        from ..diagnose.fitting import fitted
 
         return fitted(lambda: sketched(step.program, step.recording, report), [step])

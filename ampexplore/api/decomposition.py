@@ -57,7 +57,7 @@ class Decomposition:
 
 def decompose_call(run: Captured, arguments: Any) -> Decomposition:
     """The decomposition of each call that the captured function made on these arguments."""
-    from ..trace.eager.specs import dtypes_in
+    from ..recorder.eager.specs import dtypes_in
 
     recording = run.recording
     failure = recording.stages["eager"].failure
@@ -121,7 +121,7 @@ def _link(run: Captured, index: CallIndex, nodes: Iterable[Node], for_report: bo
 
 
 def _grown(run: Captured, calls: list[CallNodes], for_report: bool = False) -> list[Tree]:
-    from ..trace.decomposition.trees import grow, grow_for_report
+    from ..recorder.decomposition.trees import grow, grow_for_report
 
     rules = run.program.compile_options.rules_to_apply() if run.program else []
     return (grow_for_report if for_report else grow)(calls, run.recording, run.graphs, rules)

@@ -30,7 +30,7 @@ def page(run: Captured, names: Iterable[str] | str | None = None, source: bool =
     if names is None:
         names = list(run.recording.stages)
         if run.program:
-            from ..trace import stages
+            from ..recorder import stages
 
             names += stages.usual(run.program)
     wanted = [run.checked(name) for name in ([names] if isinstance(names, str) else names)]

@@ -20,7 +20,7 @@ from .captured import Captured
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ..trace.formats.planner import Planner
+    from ..formats.planner import Planner
 
 
 class Plan:
@@ -124,8 +124,8 @@ def _planned(
         raise ValueError(f"metric= must be 'kl', or a function of the float32 output and this one, not {metric!r}.")
     batches = batches_of(run, inputs, work)
 
-    from ..trace.formats.planner import Planner
-    from ..trace.precision.fitting import fitted
+    from ..diagnose.fitting import fitted
+    from ..formats.planner import Planner
 
     def attempt() -> Plan:
         planner = Planner(batches, offered, metric, report)
@@ -146,8 +146,8 @@ def _matched(patterns: dict[str, str | None], layers: list[Layer]) -> dict[str, 
 
 
 def _kept(run: Captured, planner: Planner, saved: SavedPlan) -> Plan:
-    from ..trace.formats.layers import FormatPlan
-    from ..trace.replay.plan import applied_by_line
+    from ..formats.layers import FormatPlan
+    from ..rerun.plan import applied_by_line
 
     run.recording.plan, run.plan_again = saved, None
     run.recording.latest_result = "Plan"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import pandas as pd
 
 from ..model.dtypes import name_of
-from ..trace.autocast import cast_lists as lists
-from ..trace.internals.dispatcher import find_op
-from ..trace.program.request import checked_rules
+from ..runtime.autocast import cast_lists as lists
+from ..runtime.internals.dispatcher import find_op
+from ..runtime.program.request import checked_rules
 from ..view.table import frame
 
 

@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 
 from ..model.recording import Recording
-from ..trace.internals import ranks
-from ..trace.training import block
-from ..trace.training.sentry import has_losses_of
-from ..trace.training.settings import settings_for
-from ..trace.training.taper import Taper
+from ..monitor import block
+from ..monitor.sentry import has_losses_of
+from ..monitor.settings import settings_for
+from ..monitor.taper import Taper
+from ..runtime.internals import ranks
 from ..view import wording
 from .capture import Capture
 from .captured import Captured

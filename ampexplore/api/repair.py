@@ -98,10 +98,10 @@ def repair(
         return Repair(recording.repair, recording, None)
     program = run.runnable("repair()")
 
-    from ..trace.fixes.sites import patch_for
-    from ..trace.precision.fitting import fitted
-    from ..trace.precision.patch_names import spellings
-    from ..trace.precision.search import Goal, Search
+    from ..diagnose.fitting import fitted
+    from ..diagnose.patch_names import spellings
+    from ..diagnose.search import Goal, Search
+    from ..fixes.sites import patch_for
 
     batches = batches_of(run, inputs, "repair()")
     if max_runs and len(batches) > 1 and max_runs < 4 * len(batches):

@@ -12,11 +12,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from ..trace.internals import frames
-from ..trace.training.as_main import run_as_main
-from ..trace.training.script import MOST_MODULE_CALLS, Served, StepFinder, following_rules
-from ..trace.training.sentry import Sentry
-from ..trace.training.taper import Taper
+from ..monitor.as_main import run_as_main
+from ..monitor.script import MOST_MODULE_CALLS, Served, StepFinder, following_rules
+from ..monitor.sentry import Sentry
+from ..monitor.taper import Taper
+from ..runtime.internals import frames
 from .capture import Capture
 from .captured import Captured
 from .record import recorded

@@ -10,8 +10,8 @@ import torch
 
 from ..analysis import checks
 from ..model.trend import Sample
-from ..trace.training.suspects import Suspect, went_bad
-from ..trace.training.watcher import Watcher, warn
+from ..monitor.suspects import Suspect, went_bad
+from ..monitor.watcher import Watcher, warn
 from ..view.findings import finding_lines
 from ..view.headroom import Plot, plot
 from .capture import Capture

@@ -23,7 +23,7 @@ def each(programs):
 
 def on_both_paths(program, fixed, monkeypatch):
     """A capture, whose findings before and after `diagnose` must be word for word those on an accelerator's path."""
-    monkeypatch.setattr("ampexplore.trace.fixes.findings.add_patches", lambda _: None)  # They have their own tests.
+    monkeypatch.setattr("ampexplore.fixes.findings.add_patches", lambda _: None)  # They have their own tests.
     said = []
     for path in "10":
         monkeypatch.setenv("AMPEXPLORE_ACCELERATOR_PATH", path)

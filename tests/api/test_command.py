@@ -14,8 +14,8 @@ from torch import nn
 
 import ampexplore as ax
 from ampexplore import cli
-from ampexplore.trace.training import script
-from ampexplore.trace.training.as_main import run_as_main
+from ampexplore.monitor import script
+from ampexplore.monitor.as_main import run_as_main
 
 SCRIPTS = TESTS / "scripts"
 SETUP = """\

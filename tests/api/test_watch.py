@@ -12,7 +12,7 @@ from torch import nn
 
 import ampexplore as ax
 from ampexplore.demo_model import TinyTransformer
-from ampexplore.trace.program.snapshot import StepSnapshot
+from ampexplore.runtime.program.snapshot import StepSnapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore:ampexplore")
 

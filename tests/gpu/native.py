@@ -85,7 +85,7 @@ def the_statistics_kernel_is_used(side):
     """Where it fails its own check, ATen takes over in silence, and only the costs would show it."""
     need_cuda(side)
     need("triton")
-    from ampexplore.trace.stats import fused
+    from ampexplore.runtime.stats import fused
 
     device = torch.device("cuda", torch.cuda.current_device())
     refused = [variant for variant in fused.VARIANTS if not fused.is_trusted(device, variant)]

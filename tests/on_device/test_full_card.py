@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from virtual_gpu import counter
 
 import ampexplore as ax
-from ampexplore.trace.memory.room import Level
-from ampexplore.trace.precision import fitting
+from ampexplore.diagnose import fitting
+from ampexplore.runtime.memory.room import Level
 from benchmarks.full_card import ANALYSES, KINDS, SPARE, Job, loses_digits
 
 BLAMED = loses_digits.__code__.co_firstlineno + 1

@@ -7,8 +7,8 @@ import torch
 from virtual_gpu import counter
 
 import ampexplore as ax
-from ampexplore.trace.stats import buffer
-from ampexplore.trace.stats.rows import DeviceRows
+from ampexplore.runtime.stats import buffer
+from ampexplore.runtime.stats.rows import DeviceRows
 
 
 @pytest.mark.parametrize("source_dtype", [torch.float32, torch.bfloat16])

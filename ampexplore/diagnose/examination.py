@@ -1,0 +1,312 @@
+"""Runs the code again for a diagnosis: as it is, in float32, with each fix, and compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+import torch
+from torch._functorch import config as aot_config
+
+from .. import progress
+from ..analysis import checks
+from ..analysis.accuracy import line_of
+from ..analysis.checks import bisection, compiler, errors, flaws, scaling, updates
+from ..analysis.checks.facts import CandidateFix, Facts
+from ..analysis.checks.floors import noise_floors
+from ..analysis.coarseness import breaks_in_a_kernel
+from ..analysis.words import count, listing
+from ..errors import DoesNotRepeat, NoRoom
+from ..model.accuracy import CallSite
+from ..model.diff import Difference
+from ..model.finding import Culprit, Diagnosis, Trial
+from ..model.graph import Node, principal
+from ..model.recording import Recording, stages_of
+from ..recorder import stages
+from ..recorder.compiled.assembly import Assembly
+from ..recorder.compiled.backend import compile_and_run
+from ..recorder.compiled.fake_kernels import wrong_fakes
+from ..recorder.eager.peaks import measure_peaks
+from ..rerun.rerun import Rerun, outputs_in
+from ..runtime.internals import decorators, frames
+from ..runtime.memory import host
+from ..runtime.memory.room import shortage_in
+from ..runtime.program.program import Program
+from ..runtime.program.run import Outcome
+from .comparison import Comparison, with_fair_scale
+from .fitting import Step, fitted
+from .judge import trial_of
+from .measure import measure
+from .miscompilation import CompiledRuns
+from .scaling import unscaled_gradient
+
+_MOST_TRIALS = 3
+_ALL_RERUNS = "Accuracy against float32, fixes, and the compiler"
+
+
+def diagnose(step: Step, compiled: bool | None, add_patches: Callable[[Examination], None]) -> Diagnosis:
+    """With `compiled=None`, the compiled code is compared only if the user compiles."""
+    attempts: list[Diagnosis] = []
+
+    def attempt() -> Diagnosis:
+        attempts.append(Diagnosis())
+        _fill_in(attempts[-1], step.program, step.recording, compiled, add_patches, report)
+        return attempts[-1]
+
+    with progress.shown("Diagnosing") as report:
+        try:
+            return fitted(attempt, [step])
+        except DoesNotRepeat as refusal:
+            return Diagnosis(incomplete=[f"{_ALL_RERUNS}. {refusal}"])
+        except NoRoom as shortage:
+            furthest = next((found for found in reversed(attempts) if found.mixed), Diagnosis())
+            missing = "Fixes, and the search for a line" if furthest.mixed else _ALL_RERUNS
+            furthest.incomplete.append(f"{missing}. {shortage}")
+            return furthest
+
+
+def _fill_in(
+    diagnosis: Diagnosis,
+    program: Program,
+    recording: Recording,
+    compiled: bool | None,
+    add_patches: Callable[[Examination], None],
+    report: Callable[[str], None],
+) -> None:
+    examination = None
+    if not recording.settings.fake:
+        examination = Examination(diagnosis, program, recording, report)
+        with _where_it_fits("The overflows that the first one hides", program, diagnosis):
+            examination.add_hidden_overflows()
+        with _where_it_fits("Trying the fixes", program, diagnosis):
+            examination.try_fixes()
+        examination.find_culprit()
+        diagnosis.unscaled = unscaled_gradient(examination.runs, Facts(recording))
+    if program.is_taped:
+        diagnosis.unchecked.append("Compiled code: a recorded step runs uncompiled. ax.capture can compare the two.")
+    elif recording.uses_compile if compiled is None else compiled:
+        with _where_it_fits("The compiled code", program, diagnosis):
+            compare_compiled(program, recording, examination.mixed if examination else None, diagnosis, report)
+    else:
+        diagnosis.unchecked.append("The compiled code: diagnose(compiled=True) compares it with this.")
+    if examination:
+        with _where_it_fits("Trying a patch", program, diagnosis):
+            add_patches(examination)
+
+
+@contextmanager
+def _where_it_fits(work: str, program: Program, diagnosis: Diagnosis) -> Iterator[None]:
+    """Once no more room can be made, a part of the diagnosis that does not fit is left out, and the rest goes on."""
+    try:
+        yield
+    except (NoRoom, torch.OutOfMemoryError) as error:
+        if not program.room.computes_on_host:
+            raise
+        diagnosis.incomplete.append(f"{work}. {NoRoom(shortage_in(error) or '')}")
+
+
+class Examination:
+    """Making it compares the code with float32. It adds all that it finds to `diagnosis`."""
+
+    def __init__(
+        self, diagnosis: Diagnosis, program: Program, recording: Recording, report: Callable[[str], None]
+    ) -> None:
+        recording.evidence.peaks = recording.evidence.peaks or measure_peaks(program, recording)
+        self.runs, self._recording = Comparison(with_fair_scale(program, recording), recording, report), recording
+        self.diagnosis, self.program, self._facts = diagnosis, program, Facts(recording)
+        self.floors = noise_floors(self._facts)
+        self.mixed, self.reference = self.runs.mixed, self.runs.reference
+        self.runs.check_repeats(self.reference, self.mixed)
+        self.runs.keep(self.reference, self.mixed)
+        judged = updates.judged_changes(self._facts) if self.reference.changes else set()
+        changes = {name: change for name, change in self.reference.changes.items() if name in judged}
+        self.reference = self.runs.reference = replace(self.reference, changes=changes)
+        mixed, float32 = (trial_of(run, self.reference, self.floors) for run in (self.mixed, self.reference))
+        diagnosis.mixed, diagnosis.float32 = mixed, float32
+        diagnosis.checked = self._compared() if mixed.sound and float32.sound else []
+        self._say_what_is_missing(mixed, float32)
+
+    def _say_what_is_missing(self, mixed: Trial, float32: Trial) -> None:
+        diagnosis, reference = self.diagnosis, self.reference
+        diagnosis.has_partial_reference = bool(reference.left_narrow or reference.leak)
+        diagnosis.has_partial_reference |= breaks_in_a_kernel(self._recording)
+        if reference.left_narrow:
+            names = listing(reference.left_narrow)
+            diagnosis.unchecked.append(f"The rounding inside what refuses float32, and so ran as captured: {names}.")
+        if reference.leak and float32.sound:
+            diagnosis.unchecked.append(f"The rounding of {reference.leak}: it stayed half in the float32 run.")
+        if float32.failure and not (mixed.failure and errors.is_at_same_place(mixed.failure, float32.failure)):
+            diagnosis.incomplete.append(f"Accuracy: in float32 the code raises {errors.quoted(float32.failure)}.")
+        elif mixed.sound and not float32.sound:
+            diagnosis.incomplete.append("Accuracy: the float32 run has inf or NaN, where this one has none.")
+        elif not (mixed.failure or reference.outputs or reference.gradients):
+            diagnosis.unchecked.append("Accuracy: the code returns no tensor or number to compare.")
+
+    def _compared(self) -> list[str]:
+        reference = self.reference
+        parts = [(reference.outputs, "output", ""), (reference.gradients, "gradient", "")]
+        parts.append((reference.changes, "stored tensor", "the change of "))
+        said = [f"{what}{count(len(found), noun)}" for found, noun, what in parts if found]
+        checked = [f"Against the same step in float32, each by itself: {listing(said)}."] if said else []
+        return checked + ["Whether the gradients follow the loss scale."] * bool(scaling.scale_in_doubt(self._facts))
+
+    def add_hidden_overflows(self) -> None:
+        """A first overflow hides the later ones. The float32 run shows them all."""
+        diagnosis, recording = self.diagnosis, self._recording
+        if diagnosis.mixed and not diagnosis.mixed.finite_outputs and checks.has_overflow(recording):
+            for site in measure(self.program, recording, is_checked=True).sites:
+                if site.nodes and site.max_abs and site.dtype == "float16" and (site.headroom or 1) < 1:
+                    diagnosis.peaks[principal([recording.by_id[node] for node in site.nodes]).id] = site.max_abs
+
+    def try_fixes(self) -> None:
+        """A fix counts as confirmed only if the code has run with it."""
+        mixed = self.diagnosis.mixed
+        if mixed is None or checks.is_flawless(mixed, self._facts.format):
+            return
+        candidates = checks.candidates(replace(self._recording, diagnosis=self.diagnosis))
+        in_doubt = not any(map(bisection.explains, candidates))
+        fixes = [
+            (candidate.nodes[0], candidate.to_try)
+            for candidate in candidates
+            if candidate.nodes and candidate.to_try
+            if candidate.severity != "note" or (in_doubt and candidate.if_harmed)
+        ]
+        for node, fix in fixes[:_MOST_TRIALS]:
+            self.diagnosis.trials[node.id] = trial_of(self._with(fix), self.reference, self.floors)
+
+    def find_culprit(self) -> None:
+        """Where the results are finite and far off, and no fix so far has helped, search the lines."""
+        mixed, float32, dtype = self.diagnosis.mixed, self.diagnosis.float32, self._facts.format
+        if not (mixed and float32 and float32.sound) or (mixed.failure and errors.is_of_dtypes(mixed.failure)):
+            return
+        if any(checks.cures(mixed, trial, dtype) for trial in self.diagnosis.trials.values()):
+            return
+        candidates = checks.candidates(replace(self._recording, diagnosis=self.diagnosis))
+        if any(map(bisection.explains, candidates)):
+            return
+        runs, harm = self.runs, bisection.harm(self._facts, mixed)
+        if harm == "gradients" and (elements := bisection.plainly_summed(self._facts)):
+            # After a softmax or a norm, a plain sum has no gradient, only noise.
+            program = replace(runs.program.variant(loss_scale=float(elements)), loss=None)
+            runs = Comparison(program, self._recording, runs.announce)
+            mixed = trial_of(runs.mixed, runs.reference, self.floors)
+            harm = bisection.harm(self._facts, mixed)
+        if harm is None and not any(candidate.severity != "note" for candidate in candidates):
+            harm = flaws.harm(self._facts, mixed)
+        if harm is None:
+            return
+
+        def in_float32(nodes: list[Node]) -> Trial:
+            plan = runs.plan(CallSite.of(node.call) for node in nodes)
+            plan.concedes = True
+            run = runs.run(f"trying {len(plan.sites)} call sites in float32", plan)
+            return trial_of(run, runs.reference, self.floors)
+
+        nodes: list[Node] = []
+        trial = None
+        with _where_it_fits("Trying lines in float32", self.program, self.diagnosis):
+            nodes, trial = bisection.search(self._facts, mixed, harm, in_float32)
+        culprit = self.diagnosis.culprit = Culprit(tuple(node.id for node in nodes), harm, mixed, trial)
+        if harm == "outputs" and not nodes:
+            # A write into a half-precision tensor from outside cannot be tried in float32.
+            sites = measure(self.program, self._recording, is_checked=True).sites
+            top = max(sites, key=lambda s: abs(s.share or 0), default=None)
+            if top and (share := abs(top.share or 0)):
+                culprit.nodes, culprit.share, culprit.after = top.nodes, min(share, 1.0), None
+                culprit.is_spread = share <= 0.5 or trial is not None
+
+    def _with(self, fix: CandidateFix) -> Rerun:
+        runs, doing = self.runs, f"trying {fix.described(self._facts)}"
+        if fix.kind == "float32":
+            return runs.run(doing, runs.plan(CallSite.of(self._recording.by_id[node].call) for node in fix.nodes))
+        if fix.kind == "loss_scale":
+            return runs.run(doing, program=runs.program.variant(loss_scale=fix.scale))
+        if fix.kind == "backward_outside":
+            return runs.run(doing, program=runs.program.variant(backward_in_autocast=False))
+        calls = {call.forward: call for call in self._recording.evidence.functions if call.name == fix.function}
+        device = runs.program.settings.device
+        with ExitStack() as stack:
+            for call in calls.values():
+                stack.enter_context(decorators.redecorated(call, device, fix.kind == "cast_inputs"))
+            return runs.run(doing)
+
+
+def compare_compiled(
+    program: Program, recording: Recording, eager: Rerun | None, diagnosis: Diagnosis, report: Callable[[str], None]
+) -> None:
+    """Compile what the user compiles, since AOT's backward depends on where that begins; else the whole."""
+    fn, program = program.fn, with_fair_scale(program, recording)
+    runs, diagnosis.wrong_fakes = Comparison(program, recording, report), wrong_fakes(recording)
+    if recording.uses_compile and not program.was_compiled:
+        # torch.compile unwraps what it is given, so the barrier must lie one call deeper.
+        uncompiled = torch.compiler.disable(lambda *args, **kwargs: fn(*args, **kwargs))
+        program = replace(program, fn=lambda *args, **kwargs: uncompiled(*args, **kwargs))
+    diagnosis.compiled, diagnosis.differences = _compiled(program, recording, eager, report)
+    if any(map(compiler.is_demoted, diagnosis.differences)) and hasattr(aot_config, "backward_pass_autocast"):
+        with aot_config.patch(backward_pass_autocast="off"):
+            trial, differences = _compiled(program, recording, eager, report)
+        diagnosis.backward_setting_helps = trial.sound and not any(map(compiler.is_demoted, differences))
+    if eager and compiler.draws_numbers(recording):
+        diagnosis.compiled.output_error = diagnosis.compiled.grad_error = None
+        if not recording.uses_compile:
+            diagnosis.unchecked.append("The compiled values: the code draws random numbers.")
+    if not recording.uses_compile:
+        diagnosis.unchecked.append("A compiler backend: only AOTAutograd ran. Capture torch.compile(model) to run one.")
+    elif eager is None or eager.exception:
+        diagnosis.unchecked.append("Your compiler backend: there are no eager results to compare it with.")
+    else:
+        _run_backend(runs, eager, diagnosis)
+
+
+def _run_backend(runs: Comparison, eager: Rerun, diagnosis: Diagnosis) -> None:
+    """What the user's own backend gives takes the place of what AOTAutograd's graphs gave."""
+    compiled = CompiledRuns(runs)
+    trial, is_imitated = trial_of(compiled.compiled, eager), runs.program.settings.imitated
+    if trial.failure and is_imitated:
+        diagnosis.unchecked.append(f"Your compiler backend: on this CPU it raises {trial.failure.kind}.")
+        return
+    if is_imitated:
+        diagnosis.unchecked.append("Your backend's kernels for the imitated device: the code was compiled for a CPU.")
+    if trial.failure:
+        traced = diagnosis.compiled
+        diagnosis.compiled = traced if traced and traced.failure else trial
+        return
+    fault, unseen = compiled.fault(eager)
+    diagnosis.unchecked += filter(None, [unseen])
+    if fault and not fault.random:
+        diagnosis.miscompilation = fault
+        frames.add_sources({fault.site and line_of(fault.site)}, runs.recording.sources)
+    else:
+        trial.output_error = trial.grad_error = None  # Rounding explains them, or other random numbers.
+    diagnosis.compiled = trial
+    diagnosis.checked.append("The results of the code as your backend compiles it, against the eager ones.")
+
+
+def _compiled(
+    program: Program, recording: Recording, eager: Rerun | None, report: Callable[[str], None]
+) -> tuple[Trial, list[Difference]]:
+    result, mode = Rerun(), program.settings.mode
+    wanted = eager.gradients if eager and not eager.ran_own_backward else {}
+
+    def collect(outcome: Outcome) -> None:
+        kept = host.stored if program.room.stores_on_host else lambda tensor: tensor
+        result.outputs = {name: kept(tensor) for name, tensor in outputs_in(outcome.output).items()}
+        for leaf, (name, _) in program.names.named():
+            if name in wanted and leaf.is_leaf and leaf.grad is not None:
+                result.gradients[name] = kept(leaf.grad.detach() / program.settings.loss_scale)
+        host.wait_for_copies()
+
+    compilation = compile_and_run(program, mode, report, collect if eager else lambda _: None)
+    if errors.is_out_of_memory(compilation.failure):
+        raise NoRoom("the device is full")
+    trial = Trial(compilation.failure)
+    if eager and not compilation.failure:
+        trial = trial_of(result, replace(eager, gradients={name: wanted[name] for name in result.gradients}))
+    # These stages may be of a part of the code, so they are kept apart from the capture's own.
+    apart = replace(recording, stages={}, by_id={})
+    apart.add(recording.stages["eager"])
+    for stage in Assembly(compilation, stages_of(mode), apart, program.names.paths_by_id()).stages:
+        stages.add(stage, apart)
+    found = compiler.dtype_differences(apart)
+    return trial, [replace(one, b=one.b and replace(one.b, node_id=None)) for one in found]

@@ -1,0 +1,174 @@
+"""Does an analysis in the memory that there is: on the device if it has room, and else with the host's help."""
+
+from __future__ import annotations
+
+import gc
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import TracebackType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from ..analysis.checks.errors import is_out_of_memory
+from ..errors import NoRoom
+from ..model.dtypes import HALVES
+from ..model.graph import GRADIENT_STORE, WEIGHT_ROLES
+from ..model.recording import Recording
+from ..recorder import stages
+from ..runtime.internals.structures import all_tensors, map_tensors
+from ..runtime.memory import host
+from ..runtime.memory.parking import park
+from ..runtime.memory.room import Level, free_bytes, short_of_room, shortage_in
+from ..runtime.program.interrupts import CleanUp
+from ..runtime.program.program import Program
+from ..runtime.program.run import Outcome
+from .refusals import StartOver
+
+T = TypeVar("T")
+
+
+class Step(NamedTuple):
+    """A capture of the code on one batch, and what it returned or raised. `idle` has tensors that no run reads."""
+
+    program: Program
+    recording: Recording
+    output: Any
+    exception: Exception | None
+    idle: Any
+
+
+class _Sizes(NamedTuple):
+    """Of a recorded step, in bytes. `stored_in_float32` counts only the weights that are narrower."""
+
+    stored: int
+    stored_in_float32: int
+    gradients_in_float32: int
+    saved: int
+    largest: int
+
+    @property
+    def step(self) -> int:
+        return self.stored + self.saved + 2 * self.largest
+
+    @property
+    def beyond_the_weights(self) -> int:
+        """The least that a float32 run needs beside a mixed run's gradients, if all stays in one place."""
+        return self.stored_in_float32 + 2 * self.gradients_in_float32 + 2 * max(self.saved, self.largest)
+
+
+def fitted(work: Callable[[], T], steps: Sequence[Step]) -> T:
+    """Do `work`, which runs these steps again. Whenever the device runs out of memory, begin anew with less of it.
+
+    Raises `NoRoom` if nothing fits.
+    """
+    if any(is_out_of_memory(step.recording.stages["eager"].failure) for step in steps):
+        raise NoRoom("the captured step itself ran out of it")
+    level = _first_level(steps)
+    while True:
+        try:
+            with _at_level(level, steps):
+                return _without_traceback(work)
+        except StartOver:
+            continue
+        except NoRoom as shortage:
+            if level >= _last_level(steps) or "host" in shortage.reason:
+                raise
+        level = Level(level + 1)
+
+
+def _without_traceback(work: Callable[[], T]) -> T:
+    """The frames of a shortage hold the very tensors that must go before anything can come back to the device."""
+    try:
+        return work()
+    except (RuntimeError, MemoryError) as error:
+        if not (reason := shortage_in(error)):
+            raise
+    gc.collect()
+    raise NoRoom(reason)
+
+
+def _first_level(steps: Sequence[Step]) -> Level:
+    """An attempt that cannot fit is spared."""
+    for step in steps:
+        if step.program.room.was_tight_for_capture:
+            return Level.TIGHT
+        if step.program.settings.device != "cpu" and not step.program.settings.fake:
+            free = free_bytes(_device_of(step.recording))
+            if free is not None and free < _sizes(step.recording).beyond_the_weights:
+                return Level.TIGHT
+    return Level.AMPLE
+
+
+def _last_level(steps: Sequence[Step]) -> Level:
+    return Level.FULL if any(step.program.settings.device != "cpu" for step in steps) else Level.AMPLE
+
+
+@contextmanager
+def _at_level(level: Level, steps: Sequence[Step]) -> Iterator[None]:
+    on_device = [step for step in steps if step.program.settings.device != "cpu"]
+    with CleanUp() as stack:
+        if on_device:
+            stack.enter_context(host.bounded())
+        for step in on_device if level > Level.AMPLE else ():
+            sizes = _sizes(step.recording)
+            stack.enter_context(short_of_room(level, sizes.step))
+            _make_room(stack, step.program, level, step.idle)
+            if level is Level.FULL:
+                host.check_room(sizes.stored + sizes.beyond_the_weights)
+        yield
+
+
+def captured_tightly(program: Program, recording: Recording, idle: Any) -> tuple[Program, Outcome]:
+    """Capture a step that has run out of memory once more, without what earlier steps have left on the device.
+
+    `idle` is what other captures have returned. If that has had to make room, this one's output stays on the host.
+    """
+    gc.collect()
+    program.room.was_tight_for_capture = True
+    with CleanUp() as stack:
+        stack.enter_context(host.bounded())
+        on_device = [tensor for _, tensor in all_tensors(idle) if not tensor.is_cpu]
+        _make_room(stack, program, Level.TIGHT, idle)
+        program, outcome = stages.add_eager(program, recording)
+        if any(tensor.is_cpu for tensor in on_device) and not outcome.exception:
+            outcome.output = map_tensors(torch.Tensor.cpu, outcome.output)
+            recording.notes.append("The output is on the CPU, since those of other captures fill the device.")
+        return program, outcome
+
+
+def _make_room(stack: ExitStack, program: Program, level: Level, idle: Any) -> None:
+    """Until `stack` closes, the program runs at this level, and the device is rid of what it does not read."""
+    stack.callback(setattr, program.room, "level", program.room.level)
+    program.room.level = level
+    leftovers = program.leftovers()
+    given = {id(tensor) for tensor, _ in program.names.named()}
+    returned = [tensor for _, tensor in all_tensors(idle) if id(tensor) not in given]
+    park(stack, [*leftovers.tensors, *returned], leftovers.gradients_of)
+    stack.push(_drop_locals)
+
+
+def _drop_locals(kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+    """Cycles, and after Ctrl-C the frames of the run, hold the memory that the parked tensors must come back to."""
+    traceback.clear_frames(trace)
+    gc.collect()
+
+
+def _device_of(recording: Recording) -> torch.device:
+    kind = recording.settings.device
+    devices = (node.device for node in recording.stages["eager"].nodes if node.device)
+    return torch.device(next((device for device in devices if device.startswith(kind)), kind))
+
+
+def _sizes(recording: Recording) -> _Sizes:
+    stage = recording.stages["eager"]
+    weights = {v.name: v for node in stage.nodes for v in node.inputs if v.role in WEIGHT_ROLES}.values()
+    gradients = (v for node in stage.nodes if node.call.name == GRADIENT_STORE for v in node.outputs)
+    return _Sizes(
+        stored=sum(value.nbytes or 0 for value in weights),
+        stored_in_float32=sum(4 * (value.numel or 0) for value in weights if value.dtype in HALVES),
+        gradients_in_float32=sum(4 * (value.numel or 0) for value in gradients),
+        saved=sum(saved.nbytes for saved in stage.kept if not saved.role),
+        largest=max((value.nbytes or 0 for node in stage.nodes for value in node.outputs), default=0),
+    )

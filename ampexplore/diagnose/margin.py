@@ -1,0 +1,69 @@
+"""Tells which calls would leave their format's range if the values that they work on were some times as large."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..rerun.upcast import targets
+from ..runtime.internals.compat import HALF_DTYPES
+from ..runtime.internals.dispatcher import unobserved
+from ..runtime.internals.ops import Args, Kwargs, tensors_among
+from ..runtime.stats.distance import extreme, plain
+
+_MASK_BELOW = -1e3
+_MASK_TOLERANCE = 0.05
+
+
+class Margin:
+    """An attention mask's constant is meant to be huge and does not grow, so it is followed and left out."""
+
+    def __init__(self, factor: float) -> None:
+        self._factor = factor
+        self._masks = WeakIdKeyDictionary()  # The constant that each masked tensor holds.
+
+    def is_exceeded(self, func: Any, args: Args, kwargs: Kwargs, result: Any) -> bool:
+        """By a half-precision result, or by an operand that the call converts to half precision."""
+        with unobserved():
+            operands = _floats(tensors_among(args, kwargs.values()))
+            results = _floats(tensors_among([result], targets(func, args, kwargs)))
+            self._follow_masks([*args, *kwargs.values()], operands, results)
+            if not (halves := [tensor for tensor in results if tensor.dtype in HALF_DTYPES]):
+                return False
+            limit = torch.finfo(halves[0].dtype).max
+            # Weights stay as they are, and what is out of range already is judged by the run's results.
+            lowered = (t for t in operands if t.dtype is torch.float32 and t.dim() and not isinstance(t, nn.Parameter))
+            return any(limit / self._factor < self._size(tensor, limit) <= limit for tensor in (*halves, *lowered))
+
+    def _size(self, tensor: torch.Tensor, limit: float) -> float:
+        size = extreme(tensor)
+        if size * self._factor <= limit:
+            return size
+        values, mask = plain(tensor), self._constant_in(tensor) or -math.inf
+        return extreme(values.where(values.isfinite() & (values > mask * (1 - _MASK_TOLERANCE)), 0))
+
+    def _follow_masks(self, given: list[Any], operands: list[torch.Tensor], results: list[torch.Tensor]) -> None:
+        constants = [item for item in given if type(item) in (int, float) and -math.inf < item <= _MASK_BELOW]
+        constants += filter(None, map(self._constant_in, operands))
+        for tensor in results if constants else ():
+            values = plain(tensor)
+            low = values.where(values.isfinite(), 0).min().item()
+            if any(math.isclose(low, constant, rel_tol=_MASK_TOLERANCE) for constant in constants):
+                self._masks[tensor] = low
+
+    def _constant_in(self, tensor: torch.Tensor) -> float | None:
+        """Also of a mask that was made elsewhere, which holds nothing but zeros and its constant."""
+        if tensor in self._masks or isinstance(tensor, nn.Parameter):
+            return self._masks.get(tensor)
+        values = plain(tensor)
+        low, high = (bound.item() for bound in torch.aminmax(values))
+        is_mask = (high == 0 or not tensor.dim()) and low <= _MASK_BELOW and ((values == 0) | (values == low)).all()
+        return low if is_mask else None
+
+
+def _floats(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors if tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel()]

@@ -1,0 +1,180 @@
+"""Measures what precision costs: a taped mixed run, a float32 run beside it, and a sweep back over the tape."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+
+from .. import progress
+from ..analysis import accuracy as analysis
+from ..analysis.coarseness import limits_of_reference
+from ..errors import NoRoom
+from ..model.accuracy import Accuracy, CallSite, GradientError, SiteError
+from ..model.dtypes import name_of
+from ..model.recording import Recording
+from ..rerun.tape import Tape
+from ..rerun.upcast import narrowest
+from ..rerun.widening import AllInFloat32
+from ..runtime.program.program import Program
+from ..runtime.stats.distance import relative_error, squares
+from .comparison import Comparison, with_fair_scale
+from .gradients import GradientRange, gradient_errors, scale_range, small_majority
+from .judge import fault_of
+from .reference_run import ReferenceRun
+from .shares import Sweep, output_errors
+
+_MOST_CONFIRMED = 3
+
+
+def measure(program: Program, recording: Recording, is_checked: bool = False) -> Accuracy:
+    """All that `Capture.accuracy` shows, kept in the recording. The code runs twice, or more if figures are in doubt.
+
+    `is_checked`: the caller has already seen that the step repeats.
+    """
+    if recording.accuracy is None:
+        with progress.shown("Measuring accuracy") as report:
+            runs = Comparison(with_fair_scale(program, recording), recording, report)
+            measurement = Measurement(runs, is_checked=is_checked)
+            measurement.confirm_doubtful_shares()
+        recording.accuracy = measurement.accuracy
+    return recording.accuracy
+
+
+class Measurement:
+    """Of the program with some sites in float32. `dtype_from` is the tape's."""
+
+    def __init__(self, runs: Comparison, float32_sites: Sequence[CallSite] = (), is_checked: bool = True) -> None:
+        self._runs, self._recording, self.accuracy = runs, runs.recording, Accuracy()
+        tape = Tape(runs.locator)
+        self.mixed = runs.run("running in mixed precision", runs.plan(float32_sites), watcher=tape)
+        self.dtype_from = tape.dtype_from
+        self._list_sites(tape)
+        watcher = ReferenceRun(tape)
+        self.reference = runs.run("running in float32", runs.plan(default=AllInFloat32()), watcher=watcher)
+        watcher.read()
+        if not is_checked:
+            runs.check_repeats(self.reference, self.mixed)
+        if not float32_sites:
+            runs.keep(self.reference, self.mixed)
+        is_mixed_sound = not fault_of(self.mixed)
+        self._compare_sites(watcher)
+        self._compare_results(watcher)
+        runs.announce("repeating each call in float32")
+        sweep = Sweep(tape, self.mixed.draws, runs.program.room.computes_on_host)
+        self._errors = {}
+        if 0 < (self.accuracy.rel_error or 0) < math.inf:
+            self._errors = output_errors(self.mixed.outputs, self.reference.outputs)
+        with runs.program.isolated():  # Under imitated rules, the calls may name a device that is not there.
+            sweep.run(self._errors)
+        self._take_shares(sweep)
+        onward = None
+        if not self.mixed.exception and not self.reference.exception:
+            self.accuracy.parted_at, onward = analysis.parting(tape.path, watcher.path)
+        self.deciders = analysis.deciders(self.accuracy, tape.path, watcher.choices)
+        exception = self.mixed.exception
+        self._facts = analysis.Facts(
+            mixed_fault=f"raises {type(exception).__name__}" if exception else None,
+            reference_fault=fault_of(self.reference),
+            is_mixed_sound=is_mixed_sound,
+            onward=onward,
+            choice=next(iter(watcher.choices.items()), None),
+            unrepeated=list(reversed(sweep.unrepeated)),
+            leak=self.reference.leak,
+            left_narrow=self.reference.left_narrow,
+            has_only_noise=bool(self.accuracy.gradients) and self.accuracy.grad_error is None,
+            scales_own_loss=self.reference.ran_own_backward,
+        )
+
+    def confirm_doubtful_shares(self) -> None:
+        """First-order shares fail where an error is gross. Then measure what the suspects in float32 remove."""
+        explained = 0.0
+        is_in_doubt = self._errors and not analysis.is_trusted(self.accuracy)
+        for suspect in analysis.suspects(self.accuracy, self.deciders)[:_MOST_CONFIRMED] if is_in_doubt else ():
+            doing = f"trying {analysis.describe(suspect.site, self._recording)} in float32"
+            plan = self._runs.plan([suspect.site])
+            plan.concedes = True
+            try:
+                trial = self._runs.run(doing, plan, backward=False)
+            except NoRoom:  # The estimate stands, and the notes say that it is one.
+                continue
+            if trial.exception or relative_error(trial.outputs, self.reference.outputs) == math.inf:
+                continue
+            left = output_errors(trial.outputs, self.reference.outputs)
+            if left.keys() == self._errors.keys():
+                remains = sum((left[name] * error).sum().item() for name, error in self._errors.items())
+                suspect.share = 1 - remains / sum(map(squares, self._errors.values()))
+                suspect.confirmed = True
+                if (explained := explained + suspect.share) > 0.9:
+                    break
+        self.accuracy.notes = analysis.notes(self.accuracy, self._recording, self._facts)
+        self.accuracy.notes += [f"Not measured: {s[0].lower()}{s[1:]}" for s in limits_of_reference(self._recording)]
+        if self._recording.fused_dropout:
+            self.accuracy.notes.append(
+                "Dropout in attention and RNNs was off in both runs, because fused kernels draw other masks in float32."
+            )
+
+    def _list_sites(self, tape: Tape) -> None:
+        results: dict[CallSite, list[list[torch.Tensor]]] = defaultdict(list)
+        for entry in tape.entries.values():
+            results[entry.site].append([held.tensor for held in entry.results.values()])
+        dtypes = {site: narrowest([t for call in calls for t in call]) for site, calls in results.items()}
+        nodes = analysis.nodes_by_site(self._recording, dtypes.keys())
+        optimizing = analysis.optimizer_sites(self._recording)
+        self.accuracy.sites = [
+            SiteError(site, tuple(nodes[site]), name_of(dtype), len(results[site]))
+            for site, dtype in dtypes.items()
+            if dtype is not None and (nodes[site] or site not in optimizing)
+        ]
+
+    def _compare_sites(self, watcher: ReferenceRun) -> None:
+        for found in self.accuracy.sites:
+            if found.site in watcher.accumulated:
+                found.rel_error = watcher.accumulated[found.site].relative
+            if found.site in watcher.largest:
+                found.max_abs = watcher.largest[found.site]
+                limit = torch.finfo(getattr(torch, found.dtype)).max
+                found.headroom = limit / found.max_abs if found.max_abs else math.inf
+            if found.site in watcher.gradients and not self._recording.made_up_loss:
+                gradient = watcher.gradients[found.site]
+                found.grad_max_abs, found.grad_flushed = gradient.max_abs, gradient.flushed
+
+    def _compare_results(self, watcher: ReferenceRun) -> None:
+        mixed, reference, accuracy = self.mixed, self.reference, self.accuracy
+        if mixed.outputs and reference.outputs:
+            accuracy.rel_error = relative_error(mixed.outputs, reference.outputs)
+        if reference.exception or not reference.gradients:
+            return
+        scale = 1.0 if reference.ran_own_backward else self._runs.program.settings.loss_scale
+        in_half = analysis.names_in_half(self._recording)
+        if not mixed.exception:
+            small = small_majority(reference.gradients)
+            noise = self._runs.noise_in(reference).intersection(small) if small else ()
+            accuracy.gradients, accuracy.grad_error = gradient_errors(
+                mixed.gradients, reference.gradients, in_half, scale, noise
+            )
+            if self._runs.is_only_noise(mixed, reference, accuracy.grad_error):
+                accuracy.gradients = [GradientError(g.name, g.norm, math.nan, True, 0.0) for g in accuracy.gradients]
+                accuracy.grad_error = None
+        mixed.gradients.clear()
+        if not (self._recording.made_up_loss or self._runs.has_only_noise):
+            ranges = list(watcher.gradients.values())
+            for name in in_half.intersection(reference.gradients) - {g.name for g in accuracy.gradients if g.near_zero}:
+                ranges.append(GradientRange())
+                ranges[-1].add(reference.gradients[name], scale)
+            accuracy.loss_scales = scale_range(ranges, scale)
+
+    def _take_shares(self, sweep: Sweep) -> None:
+        has_shares = bool(self._errors) or self.accuracy.rel_error == 0
+        for found in self.accuracy.sites:
+            if found.site in sweep.local:
+                found.local_error = sweep.local[found.site].relative
+            elif found.site not in self.dtype_from:
+                found.local_error = 0.0
+            if has_shares and found.site not in sweep.unrepeated:
+                share = sweep.shares.get(found.site, 0.0)
+                found.share = share if math.isfinite(share) else None
+        if self._errors:
+            self.accuracy.share_sum = sum(found.share or 0.0 for found in self.accuracy.sites)

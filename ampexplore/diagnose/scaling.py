@@ -1,0 +1,40 @@
+"""Whether the gradients follow the loss scale, as a GradScaler counts on. Only the user's own backward code may not."""
+
+from __future__ import annotations
+
+from ..analysis.checks import scaling
+from ..analysis.checks.facts import Facts
+from ..model.finding import Unscaled
+from ..model.recording import Recording
+from ..recorder.eager.observer import trace_eager
+from ..rerun.loss_scale import with_scale
+from ..rerun.rerun import Rerun
+from ..rerun.widening import AllInFloat32
+from .comparison import Comparison
+from .judge import gradient_errors
+
+_LEAST_ERROR = 0.02  # In float32 a scale that is a power of two changes no digit at all.
+
+
+def unscaled_gradient(runs: Comparison, facts: Facts) -> Unscaled | None:
+    """It costs a run, and another to find the line."""
+    scale, reference = scaling.scale_in_doubt(facts), runs.reference
+    if scale is None or reference.exception or not reference.gradients:
+        return None
+    program = with_scale(runs.program.variant(loss_scale=1.0), 1.0)
+    plain = runs.run("running in float32 with no loss scale", runs.plan(default=AllInFloat32()), program)
+    if plain.exception:
+        return None
+    divisor = scale if reference.ran_own_backward else 1.0
+    scaled = Rerun(gradients={name: gradient / divisor for name, gradient in reference.gradients.items()})
+    errors = gradient_errors(scaled, plain)
+    name = max(errors, key=errors.__getitem__, default="")
+    if not errors.get(name, 0.0) > _LEAST_ERROR:
+        return None
+    runs.announce("looking for the gradient that ignores the loss scale")
+    recording = facts.recording
+    program = runs.program.variant(loss_scale=scale / 4 if recording.settings.loss_scale != 1 else 1.0)
+    again = Recording(recording.title, program.settings, recording.torch_version)
+    stage, _ = trace_eager(with_scale(program, scale / 4), again)
+    node = scaling.first_that_ignores(facts, stage.nodes, 1 / 4)
+    return Unscaled(name, errors[name], scale, node.id if node else None)

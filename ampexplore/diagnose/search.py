@@ -1,0 +1,340 @@
+"""Runs the code until it has the fewest call sites to keep in float32, and confirms them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ..analysis import search as order
+from ..analysis.accuracy import half_dtypes, power_of_two
+from ..analysis.coarseness import breaks_in_a_kernel, judged_as
+from ..model.accuracy import CallSite, ScaleRange
+from ..model.dtypes import HALVES
+from ..model.recording import Recording
+from ..model.repair import Alternative, Ending, Errors, Patch, Result
+from ..model.thresholds import THRESHOLDS
+from ..rerun.rerun import Rerun, outputs_in
+from ..rerun.widening import AllInBfloat16, NoisyWeights
+from .batches import Batches, worst
+from .comparison import Comparison
+from .fitting import Step
+from .growing_plan import GrowingPlan
+from .judge import errors_of, fault_of, has_same_fault
+from .measure import Measurement
+from .patch_builder import PatchBuilder
+from .patch_targets import PatchTargets, Reached
+
+_SENSITIVITY_FACTOR = 3
+_DEFAULT_RUNS = 60  # For each batch.
+_KEPT_FOR_CONFIRMING = 4  # Runs of each batch: two for the pasted code, two for simpler cures.
+
+# Gives the diff and the folder of an edit that keeps the sites in float32, if the callable passes the edited code.
+FindPatch = Callable[[Comparison, Collection[CallSite], Callable[[], bool]], tuple[str, str | None] | None]
+
+
+class Goal(NamedTuple):
+    """The arguments of `Capture.repair`."""
+
+    tolerance: float | None
+    grad_tolerance: float | None
+    margin: float
+    max_runs: int | None
+
+
+class _OutOfRuns(Exception):
+    pass
+
+
+class _Budget:
+    """A search lowers `limit` by the runs that are needed `for_confirming` its result."""
+
+    def __init__(self, most: int | None, batches: int, report: Callable[[str], None]) -> None:
+        self.most, self._report = most or _DEFAULT_RUNS * batches, report
+        self.spent, self.limit = 0, self.most
+        self.for_confirming = min(_KEPT_FOR_CONFIRMING * batches, self.most // 4)
+
+    def spend(self, doing: str, runs: int = 1) -> None:
+        if self.spent + runs > self.limit:
+            raise _OutOfRuns
+        self.spent += runs
+        self._report(f"run {self.spent} of at most {self.most}, {doing}")
+
+
+@dataclass(slots=True)
+class _Verdict:
+    """`sites` are the `chosen` ones, and those that would raise unless they ran in float32 too."""
+
+    chosen: list[CallSite]
+    sites: list[CallSite]
+    errors: Errors
+    reached: Reached
+
+
+class Search:
+    """The first of `batches` is the capture's own."""
+
+    def __init__(self, batches: Sequence[Step], goal: Goal, report: Callable[[str], None]) -> None:
+        self._given, self._goal, self._budget = batches, goal, _Budget(goal.max_runs, len(batches), report)
+        self._batches = Batches(batches, self._budget.spend)
+        for runs in self._batches.comparisons:
+            runs.grad_tolerance = goal.grad_tolerance
+        self._comparison = self._batches.comparisons[0]
+        self._program = self._comparison.program
+        self._recording = recording = self._comparison.recording
+        halves = half_dtypes(recording) or {recording.settings.dtype}
+        self._dtype = "bfloat16" if "bfloat16" in halves else "float16"
+        self._bounds = self._bounds_for(self._dtype)
+        self._sensitivity: Errors | None = None
+        values = (value for node in recording.stages["eager"].nodes for value in node.inputs)
+        self._has_weights = any(value.role == "parameter" for value in values)
+        self._owners = PatchTargets(self._program.variant())  # A Repair holds it, and must not hold the float32 run.
+        self._verdicts: dict[frozenset[CallSite], _Verdict] = {}
+        self._measured: tuple[tuple[list[CallSite], int], order.Measurements] | None = None
+        self._found: _Verdict | None = None
+        self._loss_scales: ScaleRange | None = None
+        self._check_later: Callable[[], None] | None = None
+        self._may_leave_range = True
+
+    def run(self, write_code: Callable[[list[Patch]], str], find_patch: FindPatch) -> tuple[Result, PatchBuilder]:
+        budget, result = self._budget, self._as_it_is()
+        budget.limit = budget.most - budget.for_confirming
+        if not result.fault and (self._goal.margin > 1 or not result.before.meets(self._bounds)):
+            self._search(result)
+        reached = self._found.reached if self._found else {}
+        patch_builder = PatchBuilder(result, reached, self._owners, self._comparison.locator)
+        if result.ending not in ("healthy", "float32 is bad", "no reference"):
+            budget.limit = budget.most
+            with suppress(_OutOfRuns):
+                if self._found:
+                    result.code_errors = patch_builder.write_and_run(self._batches, write_code)
+                self._try_alternatives(result)
+                if patch := find_patch(self._comparison, result.sites, self._passes_as_it_stands):
+                    result.diff, result.folder = patch
+        if self._bounds != result.bounds:
+            result.bounds, result.sensitivity = self._bounds, self._sensitivity
+        result.runs, result.used_host = budget.spent, self._program.room.stores_on_host
+        result.shortage = self._batches.shortage
+        result.has_only_noise = any(runs.has_only_noise for runs in self._batches.comparisons)
+        return result, patch_builder
+
+    def _as_it_is(self) -> Result:
+        """A capture's own output spares a run where there are no gradients."""
+        found: list[Errors] = []
+        for index, (batch, runs) in enumerate(zip(self._given, self._batches.comparisons, strict=True)):
+            reference = runs.reference
+            fault, mixed = fault_of(reference), Rerun(outputs_in(batch.output), exception=batch.exception)
+            if (reference.gradients or runs.recording.fused_dropout) and not fault:
+                runs.keep(reference, mixed := runs.mixed)
+            if index == 0 and not (fault or mixed.is_rerun) and fault_of(mixed):
+                self._check_later = partial(runs.check_repeats, reference, replace(mixed))
+            elif index == 0:
+                with suppress(_OutOfRuns):  # Then none is left for a search either.
+                    runs.check_repeats(reference, mixed)
+            try:
+                found.append(runs.errors_of(mixed))
+            except _OutOfRuns:
+                found.append(errors_of(mixed, reference))
+            clears_precision = bool(fault) and self._has_same_fault(runs, mixed)
+            # They would take the device's memory for the whole search.
+            mixed.gradients, mixed.outputs, mixed.returned = {}, {}, None
+            if fault:
+                fault = f"on inputs[{index - 1}] {fault}" if index else fault
+                break
+        ending: Ending = "healthy"
+        if fault:
+            ending = "float32 is bad" if clears_precision else "no reference"
+        result = Result(ending, self._bounds, worst(found), worst(found))
+        result.fault, result.leak, result.left_narrow = fault, reference.leak, reference.left_narrow
+        result.batches, result.margin = len(self._given), self._goal.margin
+        result.compared_nothing = not (fault or reference.outputs or reference.gradients)
+        return result
+
+    @staticmethod
+    def _has_same_fault(runs: Comparison, as_captured: Rerun) -> bool:
+        """A capture has kept no gradients, so a fault that is only in those costs a run."""
+        reference = runs.reference
+        if breaks_in_a_kernel(runs.recording):
+            return False
+        if as_captured.exception and (failure := runs.recording.stages["eager"].failure):
+            return has_same_fault(replace(as_captured, phase=failure.phase), reference)
+        try:
+            return has_same_fault(as_captured, reference) or has_same_fault(runs.mixed, reference)
+        except _OutOfRuns:
+            return False
+
+    def _search(self, result: Result) -> None:
+        try:
+            if self._goal.margin > 1 and result.before.excess(self._bounds) < math.inf:
+                result.before = result.before._replace(tight=self._trial([]).errors.tight)
+            if self._meets(result.before, []):
+                return
+            result.ending, result.minimal = "nothing helps", False
+            # Looking for overflows waits for the device at each call, so it is spared where there can be none.
+            is_finite = result.before.excess(self._bounds) < math.inf
+            self._may_leave_range = not is_finite or any(_has_overflowed(batch.recording) for batch in self._given)
+            is_lean = self._grow()
+            if self._found:
+                result.presumed = self._shrink(self._found, is_lean)
+                result.minimal = not result.presumed
+        except _OutOfRuns:
+            result.ending = "out of runs"
+        if self._found:
+            result.ending, result.after = "repaired", self._found.errors
+            result.sites = self._found.sites
+            result.followers = len(set(result.sites) - set(self._found.chosen)) if not result.before.raised else 0
+        else:
+            tried = (verdict.errors for verdict in self._verdicts.values())
+            result.best = min(tried, key=lambda errors: errors.excess(self._bounds), default=None)
+
+    def _shrink(self, found: _Verdict, is_lean: bool) -> int:
+        """How many sites were spared their run. Whoever gives `max_runs` gets a run for each."""
+        if is_lean and self._goal.max_runs is None and (spared := order.between_their_like(found.chosen)):
+            tried = (site for site in found.chosen if site not in spared)
+            if not any(self._suffices([site for site in found.chosen if site != one]) for one in tried):
+                return len(spared)
+        chosen = (self._found or found).chosen
+        order.shrink(chosen, self._suffices, 1 if is_lean else max(1, len(chosen) // 2))
+        return 0
+
+    def _grow(self) -> bool:
+        """Add sites until they suffice. True if those that left their range did, which are likely all needed."""
+        verdict = self._trial([], rescues=self._may_leave_range)
+        if verdict.chosen and verdict.errors.meets(self._bounds):
+            self._check_later = None  # Its overflows came again, and without them the results are float32's.
+        if self._check_later:
+            self._check_later()
+        if self._suffices(verdict.chosen):
+            return True
+        while True:
+            measured = self._measure(verdict.sites, verdict.errors.batch)
+            self._loss_scales = self._loss_scales or measured.accuracy.loss_scales
+            ranking = order.ranking(measured, self._bounds, self._goal.margin)
+            ranked = [site for site in ranking if site not in verdict.sites]
+            if not ranked:
+                return False
+            chosen = verdict.chosen
+            for size in order.sizes(measured.accuracy, self._bounds, len(ranked)):
+                verdict = self._trial(chosen + ranked[:size])
+                if self._suffices(verdict.chosen):
+                    return False
+
+    def _suffices(self, chosen: list[CallSite]) -> bool:
+        """Whether these are a repair, and a smaller one than any so far."""
+        verdict = self._trial(chosen)
+        if self._meets(verdict.errors, verdict.chosen) and (
+            not self._found or len(verdict.sites) <= len(self._found.sites)
+        ):
+            self._found = verdict
+        return self._found is verdict
+
+    def _meets(self, errors: Errors, chosen: list[CallSite]) -> bool:
+        if errors.vanished:
+            return errors.meets(self._bounds_for(self._dtype))
+        if self._sensitivity is None and 1 < errors.excess(self._bounds) < math.inf:
+            self._allow_for_sensitivity(errors, chosen)
+        return errors.meets(self._bounds)
+
+    def _allow_for_sensitivity(self, errors: Errors, chosen: list[CallSite]) -> None:
+        """Deep ReLU networks train well with gradients far from float32's, since any rounding flips units.
+
+        So the default bounds give way, if rounding the weights alone does as much and no few sites are to blame.
+        """
+        if not self._has_weights or not errors.meets(self._bounds_for(self._dtype, Errors(math.inf, math.inf))):
+            return
+        self._sensitivity = self._batches.errors(
+            "float32 with rounded weights",
+            lambda: self._comparison.plan(default=NoisyWeights(getattr(torch, self._dtype))),
+        )
+        wider = self._bounds_for(self._dtype, self._sensitivity)
+        if self._sensitivity.excess(self._bounds) < math.inf and errors.meets(wider):
+            few = self._trial(chosen + order.few_suspects(self._measure(chosen, errors.batch))).errors
+            if few.excess(self._bounds) > errors.excess(self._bounds) / _SENSITIVITY_FACTOR:
+                self._bounds = wider
+
+    def _measure(self, sites: list[CallSite], batch: int) -> order.Measurements:
+        if not self._measured or self._measured[0] != (sites, batch):
+            self._budget.spend("measuring each call", runs=2)
+            runs = self._batches.comparisons[batch]
+            found = Measurement(Comparison(runs.program, runs.recording, lambda _: None), sites)
+            self._measured = (sites, batch), order.Measurements(found.accuracy, found.dtype_from, found.deciders)
+        return self._measured[1]
+
+    def _trial(self, chosen: list[CallSite], rescues: bool = False) -> _Verdict:
+        if not rescues and (known := self._verdicts.get(frozenset(chosen))):
+            return known
+        sites = chosen
+        while True:
+            doing = "looking for overflows" if rescues else f"sites in float32: {len(sites)}"
+            trial, errors = self._run_with(sites, doing, rescues)
+            if trial.rescued:  # Those calls ran twice, so this run proves nothing.
+                return self._trial(chosen + trial.rescued)
+            if len(trial.sites) == len(sites) or not (errors.raised or len(self._given) > 1):
+                break
+            # A checkpoint may have noticed that a call was made again, and earlier batches ran without these sites.
+            sites = list(trial.sites)
+        verdict = _Verdict(chosen, list(trial.used | trial.sites), errors, trial.reached)
+        self._verdicts[frozenset(chosen)] = verdict
+        return verdict
+
+    def _run_with(self, sites: list[CallSite], doing: str, rescues: bool = False) -> tuple[GrowingPlan, Errors]:
+        plan = GrowingPlan(self._comparison.locator, sites, self._owners, rescues, self._goal.margin)
+        errors = self._batches.errors(doing, lambda: plan, self._owners.tracking, stops_early=not rescues)
+        return plan, errors._replace(tight=plan.tight)
+
+    def _passes_as_it_stands(self) -> bool:
+        plan, errors = self._run_with([], "trying a patch")
+        return errors.meets(self._bounds) and not plan.sites
+
+    def _with_settings(self, doing: str, settings: dict[str, Any]) -> Errors:
+        devices = self._program.settings.device, self._program.settings.rules
+        return self._batches.errors(
+            doing,
+            lambda: self._comparison.plan(default=AllInBfloat16(devices)) if "dtype" in settings else None,
+            lambda program: program.variant(**settings),
+        )
+
+    def _try_alternatives(self, result: Result) -> None:
+        for change, settings in self._simpler_cures(result.before):
+            errors = self._with_settings(change, settings)
+            if not errors.raised:
+                ok = errors.meets(self._bounds_for(settings.get("dtype", self._dtype)))
+                ok = ok or (errors.meets(self._bounds) and not errors.vanished)
+                result.alternatives.append(Alternative(change, ok, *errors[:2]))
+
+    def _simpler_cures(self, before: Errors) -> Iterator[tuple[str, dict[str, Any]]]:
+        settings, is_float16 = self._program.settings, "float16" in half_dtypes(self._recording)
+        is_forward_fine = before.rel_error <= self._bounds.rel_error and not before.tight
+        if is_forward_fine and not self._comparison.reference.ran_own_backward:
+            if settings.backward_in_autocast:
+                yield "backward_in_autocast=False", {"backward_in_autocast": False}
+            if is_float16 and self._loss_scales and not before.raised:
+                low, high = map(math.log2, self._loss_scales)
+                # Overflow is the graver fault. Well above `low`, underflow costs nothing at all.
+                scale = 2.0 ** min(high, max((low + high) // 2, min(high - 4, 16)))
+                if scale != settings.loss_scale:
+                    yield f"loss_scale={power_of_two(scale)}", {"loss_scale": scale}
+        if is_float16:
+            yield "bfloat16", {"dtype": "bfloat16"}
+
+    def _bounds_for(self, dtype: str, sensitivity: Errors | None = None) -> Errors:
+        """The user's tolerances, or else the defaults, widened for a model's sensitivity."""
+        dtype = coarsest if (coarsest := judged_as(self._recording)) not in HALVES else dtype
+        defaults = THRESHOLDS[dtype].tolerance, THRESHOLDS[dtype].grad_tolerance
+        floors = sensitivity[:2] if sensitivity else (0.0, 0.0)
+        outputs, gradients = (
+            given or max(default, _SENSITIVITY_FACTOR * (floor or 0.0))
+            for given, default, floor in zip(self._goal[:2], defaults, floors, strict=True)
+        )
+        return Errors(outputs, gradients)
+
+
+def _has_overflowed(recording: Recording) -> bool:
+    """Minus infinity is a mask, unless float16 may have made it."""
+    kinds = set(recording.evidence.specials.values())
+    return bool(kinds - {"-inf"}) or (bool(kinds) and "float16" in half_dtypes(recording))

@@ -1,0 +1,307 @@
+"""Edits that keep some calls in float32: their operands are converted, and autocast is turned off for products."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import FunctionType
+from typing import TypeGuard
+
+import torch
+from torch import nn
+
+from ..analysis.checks.errors import is_ban
+from ..analysis.checks.facts import Facts, in_place, is_half
+from ..model.dtypes import HALVES
+from ..model.graph import Node, Site
+from ..runtime.autocast.cast_lists import LOWER
+from ..runtime.internals import frames
+from ..runtime.internals.compat import HALF_DTYPES
+from .editor import SIMPLE_STATEMENTS, CannotEdit, Editor, arguments, called, is_reference, keyword, parts
+from .source import Edit, Proposal
+
+Lowered = set[tuple[Site | None, str]]  # The calls that autocast runs in half precision, by line and name.
+
+_CASTS = frozenset("half bfloat16 to type type_as".split())
+_FUNCTIONAL = {nn.Linear: "linear", nn.Conv1d: "conv1d", nn.Conv2d: "conv2d", nn.Conv3d: "conv3d"}
+_CONVERT = "Convert to float32 before this is computed."
+_ISLAND = "Compute this in float32, with autocast off."
+
+
+def proposals(editors: dict[str, Editor], facts: Facts, nodes: list[Node], causes: list[Node]) -> Iterator[Proposal]:
+    """Edits that keep these nodes in float32, from the smallest to the widest. None may leave out the `causes`."""
+    outputs = {output.node_id for output in facts.evidence.outputs}
+    if any(node.reason == "explicit" and is_half(node) and node.id in outputs for node in nodes):
+        return  # The code converts what it returns, so its callers count on that dtype.
+    by_file: dict[str, list[Node]] = defaultdict(list)
+    for node in nodes:
+        is_work = node.kind == "op" or node.reason == "explicit" or node in causes
+        if is_work and node.call.site and node.call.site.file in editors:
+            by_file[node.call.site.file].append(node)
+    lowered = {(node.call.site, node.call.name) for node in facts.nodes if lowers(node)}
+    needs_island = any((node.call.site, node.call.name) in lowered for node in causes)
+    if facts.uses_autocast:
+        trials = [(needs_island, 0, False), (True, 0, False), (needs_island, 0, True)]
+        trials += [(needs_island, 2, False), (True, 2, False)]
+    else:  # With half-precision weights, the code that follows expects the dtype that it had.
+        trials = [(False, 0, True), (False, 0, False), (False, 1, True), (False, 2, True), (False, 2, False)]
+    for islands, reach, narrows in trials:
+        with suppress(CannotEdit):
+            plans = [_Plan(editors[file], found, lowered, islands, reach) for file, found in by_file.items()]
+            edits = [edit for plan in plans for edit in plan.edits(narrows, facts.settings.rules)]
+            yield Proposal(_ISLAND if any(plan.islands for plan in plans) else _CONVERT, edits, converts_only=True)
+
+
+def lowers(node: Node) -> bool:
+    """Whether it cannot run in float32 with autocast on."""
+    return node.policy == LOWER or is_ban(node.error) or (node.reason == "autocast" and is_half(node))
+
+
+class _Plan:
+    """The statements of one file to compute in float32.
+
+    A `reach` of 1 adds the layers and statements that read their results, and 2 also those that make their operands.
+    """
+
+    def __init__(self, editor: Editor, nodes: list[Node], lowered: Lowered, islands: bool, reach: int) -> None:
+        self._editor = editor
+        self._targets: dict[ast.stmt, list[ast.AST]] = defaultdict(list)
+        self.islands: set[ast.stmt] = set()
+        self._wide: set[ast.stmt] = set()  # The statements whose value is float32 by now.
+        self._edits: list[Edit] = []
+        # Autocast decides the dtype of these expressions, whatever their operands are.
+        here = [(site.line, name) for site, name in lowered if site and site.file == editor.source.file]
+        self._products: set[ast.AST] = {caller for line, name in here for caller in editor.callers(line, name)}
+        for node in {(node.call.site, node.call.name, node.op): node for node in nodes}.values():
+            self._add(node, islands)
+        for statement in list(self._targets) if reach else ():
+            self._targets[statement] += self._layers_around(statement)
+            for other in [*self._readers(statement), *(self._makers(statement) if reach > 1 else ())]:
+                self._targets[other].append(other)
+                if islands and not self._products.isdisjoint(parts(other)):
+                    self.islands.add(other)
+
+    def _add(self, node: Node, islands: bool) -> None:
+        editor, line = self._editor, node.call.site.line if node.call.site else 0
+        callers = editor.callers(line, node.call.name)
+        statement = next(editor.source.around(callers[0], ast.stmt)) if callers else editor.statement(line)
+        if lowers(node) or not self._products.isdisjoint(callers):
+            if not islands:
+                return
+            self.islands.add(statement)
+        self._targets[statement].extend(callers if callers else [statement])
+        if in_place(node) and node.inputs and node.inputs[0].dtype in HALVES:
+            for written in self._targets[statement]:
+                definition = editor.definition(name) if (name := _written_name(written)) else None
+                # Converting another name for a tensor, or a slice of it, would lose the write.
+                if definition and not isinstance(definition.value, (ast.Name, ast.Attribute, ast.Subscript)):
+                    self._targets[definition].append(definition)
+
+    def _layers_around(self, statement: ast.stmt) -> list[ast.Call]:
+        """The calls of layers with half-precision weights that would get a float32 argument, from the inside out."""
+        editor, targets = self._editor, self._targets[statement]
+        calls = (call for target in targets for call in editor.source.around(target, ast.Call) if call not in targets)
+        return [call for call in calls if len(call.args) == 1 and _has_half_weights(editor.values(call.func))]
+
+    def _makers(self, statement: ast.stmt) -> Iterator[ast.stmt]:
+        names = (name for name in parts(statement) if isinstance(name, ast.Name) and self._editor.is_half(name))
+        return filter(None, map(self._editor.definition, names))
+
+    def _readers(self, statement: ast.stmt) -> Iterator[ast.stmt]:
+        editor = self._editor
+        for later in editor.block(statement):
+            reads = (name for name in parts(later) if isinstance(name, ast.Name) and editor.is_half(name))
+            if isinstance(later, SIMPLE_STATEMENTS) and any(editor.definition(name) is statement for name in reads):
+                yield later
+
+    def edits(self, narrows: bool, device: str) -> list[Edit]:
+        """`narrows`: the last result goes back to the dtype that it had."""
+        editor, statements = self._editor, sorted(self._targets, key=self._editor.source.start)
+        for statement in statements:
+            self._widen_statement(statement)
+        if narrows and statements:
+            self._narrow(statements[-1])
+        runs: list[list[ast.stmt]] = []
+        for statement in (statement for statement in statements if statement in self.islands):
+            if not isinstance(statement, SIMPLE_STATEMENTS) or any(isinstance(n, ast.Yield) for n in parts(statement)):
+                raise CannotEdit
+            block = editor.block(statement)
+            if runs and block.index(statement) and block[block.index(statement) - 1] is runs[-1][-1]:
+                runs[-1].append(statement)
+            else:
+                runs.append([statement])
+        return [*(edit for run in runs for edit in editor.without_autocast(run[0], run[-1], device)), *self._edits]
+
+    def _widen_statement(self, statement: ast.stmt) -> None:
+        editor, targets, count = self._editor, self._targets[statement], len(self._edits)
+        value = getattr(statement, "value", None)
+        is_island = statement in self.islands
+        if is_island or statement in targets:
+            targets = [value] if value else []
+        for target in dict.fromkeys(targets):
+            if not any(outer in targets for outer in editor.source.around(target, ast.expr)):
+                self._widen(target, is_island)
+        if len(self._edits) > count or is_island or any(map(self._is_wide, parts(statement))):
+            self._wide.add(statement)
+        if isinstance(statement, ast.Assign):
+            kept = editor.source.edited(self._edits[count:]) or ""
+            name, start = editor.code(statement.targets[0]), editor.source.start(statement)
+            if not is_island and kept[start:].split("\n")[0].split("#")[0].split() == [name, "=", name]:
+                self._edits[count:] = [editor.removed(statement)]
+
+    def _is_wide(self, node: ast.AST) -> bool:
+        is_name = isinstance(node, ast.Name) and self._wide and self._editor.is_half(node)
+        return bool(is_name) and isinstance(node, ast.Name) and self._editor.definition(node) in self._wide
+
+    def _widen(self, node: ast.AST, is_island: bool) -> None:
+        """Make an expression compute in float32, by converting what it starts from."""
+        editor = self._editor
+        if isinstance(node, ast.expr) and any(_is_half_dtype(value) for value in editor.values(node)):
+            self._edits.append(editor.replaced(node, editor.spelled("torch.float32")))
+        elif isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)):
+            inner = getattr(node, "value", None)
+            if inner and editor.is_half(node) and (editor.is_half(inner) or not editor.is_tensor(inner)):
+                if isinstance(inner, (ast.Call, ast.BinOp)) or self._is_wide(inner):
+                    self._widen(inner, is_island)
+                else:
+                    self._convert(node)
+            elif not self._is_wide(node):
+                self._convert(node)
+        elif isinstance(node, ast.expr) and node in self._products and not is_island:
+            self._convert(node)
+        elif isinstance(node, ast.Call):
+            self._widen_call(node, is_island)
+        elif isinstance(node, ast.Compare):
+            for side in (node.left, *node.comparators):
+                if not is_reference(side):  # It has been rounded already.
+                    self._widen(side, is_island)
+        elif isinstance(node, ast.IfExp):
+            self._widen(node.body, is_island)
+            self._widen(node.orelse, is_island)
+        elif not isinstance(node, (ast.Lambda, ast.comprehension, ast.JoinedStr)):
+            for child in ast.iter_child_nodes(node):
+                self._widen(child, is_island)
+
+    def _widen_call(self, call: ast.Call, is_island: bool) -> None:
+        editor, name, operands = self._editor, called(call), arguments(call)
+        receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
+        receiver = receiver if receiver and editor.is_tensor(receiver) else None
+        modules = [value for value in editor.values(call.func) if isinstance(value, nn.Module)]
+        if name == "len" or (receiver and editor.dtypes(call) == {None} and not editor.calls(call) - {"size", "dim"}):
+            return
+        if receiver and name in _CASTS and editor.is_half(call):
+            self._drop_cast(call, receiver, is_island)
+        elif receiver and name == "float":
+            if not is_reference(receiver) and not (receiver in self._products and not is_island):
+                self._widen(receiver, is_island)
+        elif (name.startswith("new_") or name.endswith("_like")) and editor.is_half(call):
+            self._edits.append(editor.with_keyword(call, "dtype", editor.spelled("torch.float32")))
+        elif any(map(_is_users, editor.values(call.func))) and not is_island:
+            self._convert(call)
+        elif _has_half_weights(modules):
+            is_wanted = any(part in targets for targets in self._targets.values() for part in parts(call))
+            if is_wanted or any(map(self._is_wide, parts(call))):
+                self._widen_weights(call, modules, is_island)
+            else:
+                self._convert(call)
+        else:
+            operands = [receiver, *operands] if receiver else operands
+            if keyword(call, "out") or keyword(call, "inplace") or any(getattr(m, "inplace", False) for m in modules):
+                raise CannotEdit
+            is_write = name.endswith("_") and operands and not isinstance(operands[0], (ast.Call, ast.BinOp))
+            for operand in operands[1:] if is_write else operands:
+                self._widen(operand, is_island)
+
+    def _drop_cast(self, call: ast.Call, receiver: ast.expr, is_island: bool) -> None:
+        editor, given = self._editor, arguments(call)
+        self._widen(receiver, is_island)
+        is_float32 = editor.dtypes(receiver) <= {"float32", *HALVES}
+        if len(given) == 1 and editor.is_tensor(given[0]):  # `x.to(y)` moves the tensor too.
+            dtype = "" if is_float32 else f", {editor.spelled('torch.float32')}"
+            rest = f".to({editor.operand(given[0])}.device{dtype})"
+        elif not given or (len(given) == 1 and any(map(_is_half_dtype, editor.values(given[0])))):
+            rest = "" if is_float32 else ".float()"
+        else:
+            for argument in given:
+                self._widen(argument, is_island)
+            return
+        dot = editor.source.text.rindex(".", 0, editor.source.end(call.func))
+        self._edits.append(editor.span(dot, editor.source.end(call), rest))
+
+    def _widen_weights(self, call: ast.Call, modules: list[nn.Module], is_island: bool) -> None:
+        """A layer that is stored in half precision is called on float32 copies of its weights."""
+        editor, first, layer = self._editor, modules[0], self._editor.operand(call.func)
+        has_buffers = any(b.is_floating_point() for module in modules for b in module.buffers())
+        if len(call.args) != 1 or call.keywords or has_buffers or not all(map(_is_plain, parts(call.func))):
+            raise CannotEdit
+        self._widen(call.args[0], is_island)
+        start, end = editor.source.start(call), editor.source.end(call)
+        forms = {(type(m), getattr(m, "bias", None) is None, getattr(m, "padding_mode", "zeros")) for m in modules}
+        has_hooks = any(module._forward_hooks or module._forward_pre_hooks for module in modules)
+        if len(forms) == 1 and type(first) in _FUNCTIONAL and forms.pop()[2] == "zeros" and not has_hooks:
+            rest = [f"{layer}.weight.float()", "None" if first.bias is None else f"{layer}.bias.float()"]
+            if type(first) is not nn.Linear:
+                rest += [f"{layer}.{name}" for name in ("stride", "padding", "dilation", "groups")]
+            head = editor.spelled(f"torch.nn.functional.{_FUNCTIONAL[type(first)]}") + "("
+            self._edits.append(editor.span(end - 1, end - 1, ", " + ", ".join(rest).removesuffix(", None")))
+        else:
+            weights = f"{{name: weight.float() for name, weight in {layer}.named_parameters()}}"
+            head = f"{editor.spelled('torch.func.functional_call')}({layer}, {weights}, "
+        self._edits.append(editor.span(start, editor.source.text.index("(", editor.source.end(call.func)) + 1, head))
+
+    def _convert(self, node: ast.expr) -> None:
+        if self._editor.is_half(node):
+            self._edits += self._editor.suffixed(node, ".float()")
+
+    def _narrow(self, statement: ast.stmt) -> None:
+        editor, value = self._editor, getattr(statement, "value", None)
+        halves = [name for name in editor.tensors(statement) if editor.is_half(name) and not self._is_wide(name)]
+        earlier = [name for other in self._targets for name in editor.tensors(other) if editor.is_half(name)]
+        stored = {name.id for other in self._targets for name in parts(other) if _is_store(name)}
+        halves += [n for n in earlier if editor.code(n) not in stored and editor.scope(n) is editor.scope(statement)]
+        if layers := self._layers_around(statement):
+            value = layers[0].args[0]
+        elif not isinstance(statement, (ast.Assign, ast.AnnAssign, ast.Return)):
+            raise CannotEdit
+        if not (value and editor.is_half(value)):
+            raise CannotEdit
+        dtype = f"{editor.code(halves[0])}.dtype" if halves else editor.spelled(f"torch.{editor.dtype(value)}")
+        opening, *closing = editor.suffixed(value, f".to({dtype})")
+        self._edits = [opening, *self._edits, *closing] if closing else [*self._edits, opening]
+
+
+def _written_name(node: ast.AST) -> ast.Name | None:
+    """`total`, in `total += x`, `total[i] = x` and `total.add_(x)`."""
+    target: ast.AST | None = None
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        target = node.func.value
+    elif isinstance(node, (ast.AugAssign, ast.Assign)):
+        target = node.target if isinstance(node, ast.AugAssign) else node.targets[0]
+    target = target.value if isinstance(target, ast.Subscript) else target
+    return target if isinstance(target, ast.Name) else None
+
+
+def _is_store(node: ast.AST) -> TypeGuard[ast.Name]:
+    return isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+
+
+def _is_plain(node: ast.AST) -> bool:
+    """Whether reading it twice does no harm."""
+    return not isinstance(node, (ast.Call, ast.NamedExpr))
+
+
+def _has_half_weights(values: Iterable[object]) -> bool:
+    modules = (value for value in values if isinstance(value, nn.Module))
+    return any(weight.dtype in HALF_DTYPES for module in modules for weight in module.parameters())
+
+
+def _is_half_dtype(value: object) -> bool:
+    return isinstance(value, torch.dtype) and value in HALF_DTYPES
+
+
+def _is_users(callee: object) -> bool:
+    """Whether the ops of a function or module have lines of their own."""
+    function = type(callee).forward if isinstance(callee, nn.Module) else callee
+    return isinstance(function, FunctionType) and frames.owner(function.__code__.co_filename) in ("user", "library")

@@ -1,0 +1,107 @@
+"""Runs a model with layers in cheap formats: as they are given, or as many as a tolerance allows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ..analysis import plans
+from ..analysis.accuracy import about_left_narrow
+from ..diagnose.batches import Batches
+from ..diagnose.fitting import Step
+from ..diagnose.judge import fault_of, grad_error_of
+from ..model.plan import SavedPlan, flop_shares
+from ..rerun.rerun import Rerun, outputs_in
+from .layers import FormatPlan
+from .metrics import Metric, error_by
+from .survey import survey
+
+_DEFAULT_RUNS = 14  # For each batch.
+
+
+class _Tried(NamedTuple):
+    formats: dict[str, str]
+    error: float
+    grad_error: float | None
+
+
+class Planner:
+    """Making it runs each batch in float32, and the first once more to survey its layers."""
+
+    def __init__(
+        self, batches: Sequence[Step], offered: list[str], metric: Metric, report: Callable[[str], None]
+    ) -> None:
+        self._metric, self._report, self._spent = metric, report, 0
+        self._comparisons = Batches(batches, self._count).comparisons
+        for index, runs in enumerate(self._comparisons):
+            runs.program.history.float32_run = None  # It lacks what the code returned, which a metric may want.
+            if fault := fault_of(runs.reference):
+                where = f" on inputs[{index - 1}]" * bool(index)
+                raise ValueError(f"There is nothing to compare with: the float32 run{where} {fault}.")
+        first, runs = batches[0], self._comparisons[0]
+        self.locator, self._device = runs.locator, runs.program.settings.device
+        if not (runs.reference.outputs or runs.reference.gradients):
+            raise ValueError("The code returns no tensor, so the error of a format cannot be measured.")
+        as_captured = Rerun(outputs_in(first.output), exception=first.exception, returned=first.output)
+        runs.check_repeats(runs.reference, as_captured)
+        self._before = error_by(metric, as_captured, runs.reference, self._device)
+        layers, self._is_weighed = survey(runs, offered, metric == "kl")
+        named = "relative L2 error" if metric is None else "KL divergence" if metric == "kl" else "metric"
+        self.plan = SavedPlan(offered, layers, metric=named)
+
+    def what_if(self, formats: dict[str, str]) -> SavedPlan:
+        tried = self._try(formats)
+        return self._conclude(tried, ok=math.isfinite(tried.error + (tried.grad_error or 0)))
+
+    def search(self, tolerance: float, grad_tolerance: float | None, max_runs: int | None) -> SavedPlan:
+        """Bisects the plans that save the most for their estimated error, by real runs."""
+        batches, self.plan.tolerance = len(self._comparisons), tolerance
+        self.plan.grad_tolerance = grad_tolerance
+        most, frontier = max_runs or _DEFAULT_RUNS * batches, plans.frontier(self.plan.layers, self.plan.offered)
+        best: _Tried | None = None
+        low, high, guess = 0, len(frontier), self._first_guess(frontier, tolerance)
+        while high - low > 1 and self._spent + batches * (1 if best else 2) <= most:
+            index = min(max(guess, low + 1), high - 1)
+            tried = self._try(frontier[index].formats())
+            if tried.error <= tolerance and (tried.grad_error or 0) <= (grad_tolerance or math.inf):
+                best, low = tried, index
+            else:
+                high = index
+            guess = (low + high) // 2
+        if best:
+            return self._conclude(best, ok=True)
+        plain = self._try({})
+        return self._conclude(
+            plain, plain.error <= tolerance and (plain.grad_error or 0) <= (grad_tolerance or math.inf)
+        )
+
+    def _first_guess(self, frontier: Sequence[plans.Choice], tolerance: float) -> int:
+        if not self._is_weighed or callable(self._metric):
+            return len(frontier) // 2
+        room = tolerance - self._before if self._metric == "kl" else tolerance**2 - self._before**2
+        return sum(choice.squared_error <= room for choice in frontier) - 1
+
+    def _try(self, formats: dict[str, str]) -> _Tried:
+        errors, gradients = [], []
+        for runs in self._comparisons:
+            run = runs.run(f"{len(formats)} layers in cheap formats", FormatPlan(self.locator, formats))
+            errors.append(error_by(self._metric, run, runs.reference, self._device))
+            gradients.append(grad_error_of(run, runs.reference))
+            del run  # The next batch needs its memory.
+        self.plan.trials.append((sum(flop_shares(self.plan.layers, formats).values()), max(errors)))
+        self.plan.grad_trials.append(max((error for error in gradients if error is not None), default=None))
+        return _Tried(formats, max(errors), self.plan.grad_trials[-1])
+
+    def _conclude(self, tried: _Tried, ok: bool) -> SavedPlan:
+        plan = self.plan
+        plan.formats, plan.rel_error, plan.grad_error, plan.ok, plan.runs = *tried, ok, self._spent
+        plan.notes = plans.notes(plan, self._before, len(self._comparisons), self._is_weighed)
+        reference = self._comparisons[0].reference
+        if reference.left_narrow:
+            plan.notes.append(about_left_narrow(reference.left_narrow))
+        return plan
+
+    def _count(self, doing: str) -> None:
+        self._spent += 1
+        self._report(f"run {self._spent}, {doing}")

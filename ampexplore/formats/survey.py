@@ -1,0 +1,199 @@
+"""One run that finds the eligible layers, and estimates how much each format would cost each of them.
+
+A layer's rounding error is weighed by the gradient that reaches it from a random probe of the outputs. The squares of
+those products add up to an estimate of the outputs' squared error.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..analysis.checks.facts import MATRIX_OPS, base
+from ..diagnose.comparison import Comparison
+from ..errors import NoRoom
+from ..model.plan import Layer
+from ..model.recording import Recording
+from ..recorder.eager.calls import call_name
+from ..rerun.plan import Plan
+from ..rerun.sites import in_backward
+from ..rerun.upcast import full_float32
+from ..runtime.internals.compat import C
+from ..runtime.internals.ops import Args, Kwargs
+from ..runtime.internals.structures import named_tensors
+from ..runtime.memory import host
+from ..runtime.memory.shelf import Shelf, can_be_shelved
+from ..runtime.stats.distance import Later, squares, squares_later
+from ..runtime.stats.masks import MASK_IN_FLOAT32
+from .layers import Product, product_in, products_in_pieces
+from .metrics import logits_in
+from .rounding import rounded_in_pieces
+
+
+def survey(runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> tuple[list[Layer], bool]:
+    """Also says whether the gradients could be used; without them, the estimates are the layers' own errors."""
+    plan = _Survey(runs, formats, is_for_kl)
+    program = replace(runs.program.variant(mode="train", loss_scale=1.0), loss=plan.probe)
+    try:
+        has_failed = runs.run("weighing each layer's rounding", plan, program).exception is not None
+    except NoRoom:
+        if not program.room.computes_on_host:  # More room can still be made.
+            raise
+        has_failed = True
+    if has_failed:
+        plan = _Survey(runs, formats, is_for_kl)
+        runs.run("measuring each layer's rounding", plan)
+    plan.read()
+    has_gradients = any(plan.weighed.values())
+    for layer in plan.layers.values():
+        for name in formats:
+            key, count = (layer.module, name), plan.elements[layer.module] or 1
+            squared = plan.weighed[key] / plan.size if has_gradients else plan.own[key]
+            layer.sensitivity[name] = math.sqrt(squared) if math.isfinite(squared) else math.inf
+            layer.saturated[name], layer.flushed[name] = plan.saturated[key] / count, plan.flushed[key] / count
+    return [*plan.layers.values(), *_others(runs.recording, set(plan.layers))], has_gradients and plan.has_probed
+
+
+class _Block(NamedTuple):
+    """A part of the error of a layer's result, which waits for its gradient."""
+
+    rows: slice
+    columns: slice
+    fetch: Callable[[], torch.Tensor]
+
+
+class _Survey(Plan):
+    """Its totals are there after `read`."""
+
+    def __init__(self, runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> None:
+        super().__init__(runs.locator)
+        self._formats, self._is_for_kl = formats, is_for_kl
+        self._modules = {path: module for module, path in runs.program.names.named_modules()}
+        self._anchor = torch.zeros((), requires_grad=True)  # Through it, layers get a gradient even if all are frozen.
+        self.layers: dict[str, Layer] = {}
+        self.elements: dict[str, int] = defaultdict(int)
+        self.weighed, self.own, self.saturated, self.flushed = (
+            defaultdict[tuple[str, str], float](float) for _ in "1234"
+        )
+        self.size, self.has_probed = 1.0, False
+        self._room = runs.program.room
+        self._unread: list[tuple[dict[tuple[str, str], float], tuple[str, str], Later[float]]] = []
+
+    def read(self) -> None:
+        for totals, key, number in self._unread:
+            totals[key] += number()
+
+    def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        result = func(*args, **kwargs)
+        if (product := product_in(func, args, kwargs)) is None:
+            return result
+        module = self.locator.locate(call_name(func)).site.module
+        errors = {} if in_backward() else self._measure(module, product)
+        # A recomputation must save as many tensors as forward did, so the errors are kept apart from those.
+        return _Tap.apply(result, self._anchor, lambda gradient: self._weigh(module, errors, gradient))
+
+    def probe(self, output: Any) -> torch.Tensor:
+        """In the place of the loss. It takes its own gradient, so that no weight needs one."""
+        generator, outputs = torch.Generator().manual_seed(0), dict(named_tensors(output))
+        tensors = [logits_in(outputs)] if self._is_for_kl else list(outputs.values())
+        tensors = [tensor for tensor in tensors if tensor.requires_grad]
+        seeds, self.size = [], 0.0
+        with torch.no_grad():
+            for tensor in tensors:
+                signs = (torch.randint(2, tensor.shape, generator=generator, device="cpu") * 2.0 - 1).to(tensor.device)
+                if self._is_for_kl:  # The divergence is half the variance of the logits' errors, under their softmax.
+                    chances = tensor.float().softmax(-1)
+                    signs = chances.sqrt() * signs
+                    signs -= chances * signs.sum(-1, keepdim=True)
+                    self.size += 2 * tensor.numel() / tensor.shape[-1]
+                else:
+                    self.size += squares(tensor.where(tensor.abs().float() < MASK_IN_FLOAT32, 0))
+                seeds.append(signs.to(tensor.dtype))
+        self.size, self.has_probed = self.size or 1.0, bool(tensors)
+        if tensors:
+            torch.autograd.grad(tensors, self._anchor, seeds, allow_unused=True)
+        return torch.zeros(())
+
+    def _measure(self, module: str, product: Product) -> dict[str, list[_Block]]:
+        dtype, weight = product.dtype, product.weight.detach()
+        x = product.x.detach().to(dtype).reshape(-1, weight.shape[1])
+        is_linear = isinstance(self._modules.get(module), nn.Linear)
+        layer = self.layers.setdefault(module, Layer(module, 0.0, tuple(weight.shape), is_linear))
+        layer.flops += 2.0 * len(x) * weight.numel()
+        self.elements[module] += x.numel() + weight.numel()
+        errors: dict[str, list[_Block]] = {}
+        with C.DisableTorchFunction(), full_float32():
+            for name in self._formats:
+                errors[name] = self._error_in(name, module, x, weight)
+                self._count_ends(name, module, x, weight)
+        return errors
+
+    def _error_in(self, format: str, module: str, x: torch.Tensor, weight: torch.Tensor) -> list[_Block]:
+        blocks, apart, size = [], [], []
+        for rows, columns, product in products_in_pieces(x, weight, format):
+            exact = x[rows].float() @ weight[columns].float().T
+            error = product.sub_(exact)
+            apart.append(squares_later(error))
+            size.append(squares_later(exact))
+            is_shelved = self._room.stores_on_host and can_be_shelved(error)
+            blocks.append(_Block(rows, columns, Shelf().put(error).on_device if is_shelved else error.detach))
+        self._add(self.own, (module, format), lambda: _total(apart) / max(_total(size), 1e-30))
+        return blocks
+
+    def _count_ends(self, format: str, module: str, *operands: torch.Tensor) -> None:
+        """Count the elements that are too large for the format, and those that it makes zero."""
+        saturated = flushed = operands[0].new_zeros((), dtype=torch.int64)
+        for operand in operands:
+            for rows, (values, beyond) in rounded_in_pieces(operand, format):
+                saturated = saturated + beyond.sum()
+                flushed = flushed + operand[rows].count_nonzero() - values.count_nonzero()
+        read = host.read_later(saturated, flushed)
+        self._add(self.saturated, (module, format), lambda: read()[0])
+        self._add(self.flushed, (module, format), lambda: read()[1])
+
+    def _weigh(self, module: str, errors: dict[str, list[_Block]], gradient: torch.Tensor) -> None:
+        matrix = gradient.reshape(-1, gradient.shape[-1])
+        for name, blocks in errors.items():
+            for rows, columns, fetch in blocks:
+                self._add(self.weighed, (module, name), squares_later(matrix[rows, columns] * fetch()))
+
+    def _add(self, totals: dict[tuple[str, str], float], key: tuple[str, str], number: Later[float]) -> None:
+        self._unread.append((totals, key, number))
+
+
+def _total(readings: list[Later[float]]) -> float:
+    return sum(read() for read in readings)
+
+
+class _Tap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, anchor: torch.Tensor, on_gradient: Any) -> torch.Tensor:
+        ctx.on_gradient = on_gradient
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        ctx.on_gradient(gradient)
+        return gradient, None, None
+
+
+def _others(recording: Recording, eligible: set[str]) -> list[Layer]:
+    """The modules that multiply by a weight in another way."""
+    found: dict[str, Layer] = {}
+    for node in recording.stages["eager"].nodes:
+        is_product = base(node) in MATRIX_OPS or base(node) == "convolution"
+        if node.call.phase == "forward" and is_product and node.call.module not in eligible:
+            weight = next(
+                (v for v in map(recording.origin, node.inputs) if v.role == "parameter" and len(v.shape) > 1), None
+            )
+            if weight:
+                reason = f"it uses its weight through {node.call.name}, and not as a plain weight of linear or addmm"
+                reason = "it is a convolution" if base(node) == "convolution" else reason
+                found.setdefault(node.call.module, Layer(node.call.module, reason=reason))
+    return list(found.values())

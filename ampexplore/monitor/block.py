@@ -1,0 +1,175 @@
+"""Records a block of the user's own, whose effects stand."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+import torch
+
+from ..analysis import links
+from ..model.graph import Stage
+from ..model.recording import Recording, Settings
+from ..recorder import stages
+from ..recorder.eager.observer import EagerObserver
+from ..runtime.autocast.kernels import AutocastKernels
+from ..runtime.internals import frames, ranks
+from ..runtime.program.global_state import GlobalState, autocast_nesting
+from ..runtime.program.names import Names
+from ..runtime.program.outputs import outputs_in, sample_of
+from ..runtime.program.program import Program, only_capture
+from ..runtime.program.run import Run
+from ..runtime.program.undo import NoUndo
+from .playback import program_of
+from .rewind import Rewind
+from .tape import Tape
+from .taper import Taper
+
+
+class Replay:
+    """What `observed` keeps of a block so that it can run again: a `program`, or else the `problem`."""
+
+    taper: Taper
+    tape: Tape
+    program: Program | None = None
+    problem = ""
+
+
+@contextmanager
+def observed(recording: Recording, replay: Replay | None = None) -> Iterator[None]:
+    settings = recording.settings
+    home = _users_frame()
+    names = Names(_nothing, (), {})
+    program = Program(_nothing, (), {}, names, settings, None, frames.caller_site(), GlobalState(settings.device))
+    recording.site = program.site
+    with only_capture():
+        run = Run(program, NoUndo(), AutocastKernels(settings))
+        observer = EagerObserver(run, recording)
+        try:
+            with ExitStack() as stack:
+                _install_kernels(stack, run)
+                observer.hook(stack)
+                run.watch_engine(stack, observer)
+                stack.enter_context(observer.watching())
+                if replay:
+                    _tape(stack, replay, settings.device)
+                yield
+        except Exception as error:
+            run.outcome.exception = error
+            if refusal := frames.lacking_in_torch("record()", error):
+                raise refusal from error
+            raise
+        except BaseException as stop:
+            run.outcome.notes.append(f"The block was cut short by {type(stop).__name__}.")
+            raise
+        finally:
+            program.names.reachable += _variables(home)
+            run.outcome.output = replay.tape.results(recorded=True) if replay else None
+            stage = observer.stage(run.outcome)
+            recording.settings = _as_it_ran(recording, stage)
+            links.link_recomputation(stage)
+            stages.add(stage, recording)
+            if replay:
+                _keep(replay, program, recording, run.outcome.exception is None)
+
+
+def _tape(stack: ExitStack, replay: Replay, device: str) -> None:
+    replay.taper, replay.tape = Taper(stack), Tape(device, True, Rewind(device, lasts=True))
+    replay.taper.begin(replay.tape)
+    stack.callback(replay.taper.end)
+
+
+def _keep(replay: Replay, program: Program, recording: Recording, has_ended_well: bool) -> None:
+    tape, settings, names = replay.tape, replace(recording.settings, loss_scale=1.0), program.names
+    try:
+        if has_ended_well and not tape.problem:  # Otherwise the other ranks may be elsewhere.
+            tape.rewind.gather()
+    except RuntimeError as refusal:
+        tape.problem = str(refusal)
+    if tape.rewind.is_sharded() and not tape.rewind.unsharded:
+        tape.problem = tape.problem or "the model is sharded, and the step ended before its weights were gathered"
+    replay.problem = tape.problem or ("" if tape.entries else "it made no call")
+    if replay.problem:
+        return
+    if ranks.has_peers():
+        names = Names(None, (), {})
+        names.reachable += [pair for pair in program.names.reachable if isinstance(pair[1], torch.nn.Module)]
+    taped = program_of(tape, names, settings, program.site, with_update=not ranks.has_peers())
+    results = tape.results(recorded=True) if has_ended_well else {}  # A replay that raises returns nothing.
+    replay.program = replace(taped, output_sample=sample_of(outputs_in(results)))
+
+
+def _users_frame() -> FrameType | None:
+    return next((f for f in frames.outward(sys._getframe()) if frames.owner(f.f_code.co_filename) == "user"), None)
+
+
+def variables_here() -> list[tuple[str, Any]]:
+    return _variables(_users_frame())
+
+
+def _nothing() -> None:
+    """A block has no callable to run again."""
+
+
+def _install_kernels(stack: ExitStack, run: Run) -> None:
+    settings = run.program.settings
+    if settings.imitated:
+        stack.enter_context(_regions_carried_over(settings.rules))
+    stack.enter_context(run.kernels.installed())
+    if settings.device != "cpu":  # The block may leave the accelerator idle.
+        on_cpu = AutocastKernels(replace(settings, device="cpu", rules="cpu"))
+        on_cpu.running = run.kernels.running
+        stack.enter_context(on_cpu.installed())
+
+
+@contextmanager
+def _regions_carried_over(rules: str) -> Iterator[None]:
+    """The imitation ties two devices' regions together. The block may begin within a region, and may outlast it."""
+    depth = autocast_nesting()
+    before = {
+        device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", rules)
+    }
+    if before["cpu"][0]:
+        torch.set_autocast_enabled(rules, True)
+        torch.set_autocast_dtype(rules, before["cpu"][1])
+    try:
+        yield
+    finally:
+        if autocast_nesting() != depth:  # A region has set the state since, and only the real device's counts.
+            before = {rules: before[rules]}
+        for device, (enabled, dtype) in before.items():
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+
+
+def _variables(frame: FrameType | None) -> list[tuple[str, Any]]:
+    """The modules, tensors and batches that have names where the block stands."""
+    variables = {**frame.f_globals, **frame.f_locals} if frame else {}
+    return [
+        (name, thing)
+        for name, thing in variables.items()
+        if isinstance(name, str) and not name.startswith("_") and name not in ("In", "Out")
+        if isinstance(thing, (torch.nn.Module, torch.Tensor)) or _is_batch(thing)
+    ]
+
+
+def _is_batch(thing: Any) -> bool:
+    items = thing.values() if isinstance(thing, dict) else thing if isinstance(thing, (list, tuple)) else ()
+    return 0 < len(items) <= 32 and any(isinstance(item, torch.Tensor) for item in items)
+
+
+def _as_it_ran(recording: Recording, stage: Stage) -> Settings:
+    settings = recording.settings
+    if settings.device != "cpu" and not any((node.device or "").startswith(settings.device) for node in stage.nodes):
+        settings = replace(settings, device="cpu", rules="cpu")
+    backward = [node for node in stage.nodes if node.call.phase == "backward"]
+    return replace(
+        settings,
+        mode="train" if backward else "no_grad",
+        backward_in_autocast=bool(backward) and all(node.autocast for node in backward),
+        loss_scale=recording.scaler_steps[0].scale if recording.scaler_steps else 1.0,
+    )

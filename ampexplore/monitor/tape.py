@@ -1,0 +1,147 @@
+"""A step of the user's loop as the list of its outermost calls, which can be made again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..runtime.internals.structures import all_tensors, map_tensors, named_tensors
+from ..runtime.program.global_state import GlobalState
+from .rewind import Rewind
+
+Kind = Literal["function", "module", "backward", "region", "update"]
+
+
+class Slot:
+    """Stands for a tensor that an earlier call of the tape gave."""
+
+    __slots__ = ()
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    name: str
+
+
+@dataclass(slots=True, eq=False)
+class Statement:
+    """One run of an assignment or a return of the user's, with the variables that it reads. `last` is its last call."""
+
+    file: str
+    index: int
+    variables: dict[str, Any]
+    globals: dict[str, Any]
+    last: Entry | None = None
+    is_plain: bool = True  # It has its line to itself, and no call of backward or of an optimizer.
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """One call. `made` has a slot for each tensor that it gave, and `frames` the lines it came from, innermost first.
+
+    A module's call has the `random` state, and the `training` flag of each of its parts.
+    """
+
+    kind: Kind
+    fn: Callable[..., Any]
+    arguments: Any
+    frames: tuple[Frame, ...] = ()
+    grad_enabled: bool = True
+    in_inference: bool = False
+    statement: Statement | None = None
+    random: GlobalState | None = None
+    training: list[tuple[nn.Module, bool]] = field(default_factory=list)
+    made: list[Slot | None] = field(default_factory=list)
+
+
+def given_by(kind: Kind, result: Any, arguments: Any) -> list[torch.Tensor]:
+    """A module may also leave its results in an argument, as in a cache."""
+    found = all_tensors((result, arguments)) if kind == "module" else named_tensors(result)
+    return [tensor for _, tensor in found]
+
+
+class Tape:
+    """`problem` says why the step cannot run again. A tape that `lasts` can do so after training has moved on.
+
+    - `losses`: what each backward pass started from, before any scaler, as slots and as they were.
+    - `outputs`: the same for the results of the last module with weights before each such pass, or at the end.
+    """
+
+    def __init__(self, device: str, lasts: bool, rewind: Rewind) -> None:
+        self.device, self.lasts, self.rewind = device, lasts, rewind
+        self.start = GlobalState(device)
+        self.entries: list[Entry] = []
+        self.problem = ""
+        self.listings: dict[str, Any] = {}  # The statements of each file that calls came from.
+        self.losses: list[tuple[Slot, torch.Tensor]] = []
+        self.outputs: list[tuple[Any, Any]] = []
+        self._has_open_output = False
+        self._slots = WeakIdKeyDictionary()
+        self._unscaled: dict[Slot, tuple[Slot, torch.Tensor]] = {}
+
+    def template(self, thing: Any, objects: int = 3, meets: bool = True) -> Any:
+        """A copy of its containers as they are now, with a slot for each tensor that the tape has made."""
+        change = self._slot_or_outside if meets else lambda tensor: self._slots.get(tensor, tensor)
+        return map_tensors(change, thing, objects, must_copy=lambda _: True)
+
+    def discard(self) -> None:
+        """Let go of the batch at once. A statement and its last call refer to each other."""
+        for entry in self.entries:
+            entry.statement = None
+        self.entries.clear()
+
+    def is_outside(self, tensor: torch.Tensor) -> bool:
+        return tensor not in self._slots
+
+    def note_result(self, entry: Entry, result: Any, arguments: Any) -> None:
+        own = len(given_by(entry.kind, result, ()))
+        for index, tensor in enumerate(given_by(entry.kind, result, arguments)):
+            is_new = index < own or (self.is_outside(tensor) and not self.rewind.knows(tensor))
+            entry.made.append(Slot() if is_new else None)
+            if is_new:
+                self._slots[tensor] = entry.made[-1]
+
+    def note_output(self, output: Any) -> None:
+        tensors = dict(named_tensors(output, "output"))
+        kept = {name: tensor.detach() for name, tensor in tensors.items()} if self.lasts else {}
+        self.outputs[len(self.outputs) - self._has_open_output :] = [(self.template(tensors), kept)]
+        self._has_open_output = True
+
+    def note_scaling(self, loss: Any, slot: Slot | None, scaled: Any) -> None:
+        if slot and isinstance(scaled, torch.Tensor):
+            self._unscaled[self._slots[scaled]] = slot, loss.detach()
+
+    def slot_of(self, tensor: Any) -> Slot | None:
+        return self._slots.get(tensor) if isinstance(tensor, torch.Tensor) else None
+
+    def note_backward(self, roots: list[torch.Tensor]) -> None:
+        self._has_open_output = False
+        for root in roots:
+            if slot := self.slot_of(root):
+                self.losses.append(self._unscaled.get(slot) or (slot, root.detach()))
+
+    def results(self, recorded: bool) -> dict[str, Any]:
+        """What a replay returns: as slots, or as the `recorded` step had it."""
+        losses = [pair[recorded] for pair in self.losses]
+        found = {"loss": losses[0]} if len(losses) == 1 else {f"loss {n}": one for n, one in enumerate(losses, 1)}
+        for number, pair in enumerate(self.outputs, 1):
+            suffix = f" of call {number}" * (len(self.outputs) > 1)
+            found |= {f"{name}{suffix}".replace("'", ""): tensor for name, tensor in pair[recorded].items()}
+        return found
+
+    def _slot_or_outside(self, tensor: torch.Tensor) -> Any:
+        if (slot := self._slots.get(tensor)) is not None:
+            return slot
+        if tensor.grad_fn is not None and (place := self.rewind.attribute_that_holds(tensor)):
+            # A module has left it in an attribute, as a router leaves its auxiliary loss.
+            slot = self._slots[tensor] = Slot()
+            self.entries.append(Entry("function", getattr, (place, {}), made=[slot]))
+            return slot
+        self.rewind.meet(tensor)
+        return tensor

@@ -1,0 +1,1 @@
+"""Records the stages of a capture: eager, those of torch.compile, and decompositions."""

@@ -1,0 +1,143 @@
+"""Lets the user's own backend compile their code, or only a part of dynamo's graphs while the rest runs eagerly."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx, nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from ...model.accuracy import CallSite
+from ...runtime import overrides
+from ...runtime.internals import dynamo_tables
+from ...runtime.internals.dynamo_isolation import compiling_apart
+from ...runtime.internals.hook_points import hook
+from ...runtime.program.dispatch import TransparentDispatchMode
+from ...runtime.program.program import Program
+from . import fx_nodes, provenance
+
+
+class RealBackend:
+    """For one run. The calls of all graphs are numbered in order, and the backend gets those in `part`.
+
+    - `calls`: the site of each. `starts`: the number of each graph's first call.
+    - `around`: gives the module in which a graph is being compiled.
+    """
+
+    def __init__(self, program: Program, part: range | None, around: Callable[[], CallSite]) -> None:
+        self.calls: list[CallSite] = []
+        self.starts: list[int] = []
+        self.compilations = 0
+        self.uses_inductor = False
+        self._program, self._part, self._around = program, part, around
+        self._paths = program.names.paths_by_id()
+
+    @contextmanager
+    def installed(self, **inductor_settings: Any) -> Iterator[Program]:
+        """Gives the program to run meanwhile."""
+        program = self._program
+        compiled = program.fn if program.compile_options.users is None else program.compile_options.users
+
+        def fn(*args: Any, **kwargs: Any) -> Any:
+            with torch.compiler.set_stance("default"):
+                return compiled(*args, **kwargs)
+
+        dynamo_tables.fill_before_patching()
+        with compiling_apart(), _inductor_apart(inductor_settings), ExitStack() as stack:
+            stack.enter_context(overrides.applied(program.compile_options.rules_to_apply()))
+            provenance.keep_lines_of_exec(stack)
+            hook(stack, "torch._dynamo.output_graph.OutputGraph.call_user_compiler")(self._compile)
+            yield replace(program, fn=fn)
+
+    def _compile(self, stock: Any, output: Any, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        calls, start = [node for node in module.graph.nodes if _is_call(node)], len(self.calls)
+        around = self._around()
+        sites = [self._site(node, around) for node in calls]
+        is_written = [
+            getattr(fx_nodes.example(n), "_version", 0) > 0 for n in module.graph.find_nodes(op="placeholder")
+        ]
+        wanted = len(calls) if self._part is None else self._part.stop - start
+        if self._part is not None and (start < self._part.start or wanted <= 0):
+            run = module.forward
+        else:
+            rest = _cut(module, calls[wanted]) if wanted < len(calls) else None
+            first = stock(output, module, inputs)
+            self.uses_inductor |= "inductor" in getattr(output.compiler_fn, "__name__", "")
+            run = (lambda *args: rest(*args, *first(*args))) if rest else first
+            self.compilations += 1
+        self.starts.append(start)
+        self.calls += sites
+
+        def undoable(*args: Any) -> Any:
+            """A generated kernel writes to memory with no op to warn us."""
+            modes = [mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, TransparentDispatchMode)]
+            for arg, written in zip(args, is_written, strict=False):
+                may_change = isinstance(arg, torch.Tensor) and (written or not isinstance(arg, nn.Parameter))
+                for mode in modes if may_change and arg.grad_fn is None else ():
+                    mode.undo.keep_exposed(arg)
+            return run(*args)
+
+        return undoable
+
+    def _site(self, node: fx.Node, around: CallSite) -> CallSite:
+        keys = (key.partition("@")[0] for key in reversed(node.meta.get("nn_module_stack") or {}))
+        paths = (self._paths.get(int(key)) for key in keys if key.isdigit())
+        module = next((path for path in paths if path is not None), around.module)
+        return CallSite(module, fx_nodes.written_name(node), *(fx_nodes.sites(node)[0] or around[2:]))
+
+
+@contextmanager
+def _inductor_apart(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Generated code goes to a folder of our own, beside inductor's default one."""
+    from torch._inductor import config
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    folder = f"{default_cache_dir()}_ampexplore"
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    folders = {"TORCHINDUCTOR_CACHE_DIR": folder, "TRITON_CACHE_DIR": os.path.join(folder, "triton")}
+    with (
+        mock.patch.dict(os.environ, folders),
+        config.patch(fx_graph_cache=False, fx_graph_remote_cache=False, compile_threads=1, **settings),
+    ):
+        yield
+
+
+def _is_call(node: fx.Node) -> bool:
+    has_tensors = fx_nodes.tensors_of(node) or (
+        fx_nodes.example(node) is None and any(map(fx_nodes.tensors_of, node.all_input_nodes))
+    )
+    return node.op.startswith("call_") and bool(has_tensors) and not fx_nodes.is_unpacking(node)
+
+
+def _cut(module: fx.GraphModule, first_left: fx.Node) -> Callable[..., Any]:
+    """End a graph before a node. Gives the rest, which takes the graph's inputs and then its new outputs."""
+    graph, nodes = module.graph, list(module.graph.nodes)
+    end = nodes.index(first_left)
+    # Both parts keep what takes no tensor, such as entering and leaving autocast, so that regions may span the cut.
+    shared: set[fx.Node] = set()
+    for node in nodes:
+        is_setting = node.op == "call_function" and fx_nodes.example(node) is None
+        if node.op == "get_attr" or (is_setting and shared.issuperset(node.all_input_nodes)):
+            shared.add(node)
+    inputs = graph.find_nodes(op="placeholder")
+    left = [node for node in nodes[end:] if node not in shared and node.op != "placeholder"]
+    gone = set(left)
+    handed = [n for n in nodes[:end] if n.op != "placeholder" and n not in shared and not gone.isdisjoint(n.users)]
+    rest = fx.Graph()
+    copies = {node: rest.placeholder(node.name) for node in (*inputs, *handed)}
+    for node in nodes:
+        if node in shared or node in gone:
+            copies[node] = rest.node_copy(node, copies.__getitem__)
+    runnable = fx.GraphModule(module, rest)
+    left[-1].args = (tuple(handed),)
+    for node in reversed(nodes[:-1]):
+        if node in gone or (node.op == "get_attr" and not node.users):
+            graph.erase_node(node)
+    module.recompile()
+    return runnable.forward

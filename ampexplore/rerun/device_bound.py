@@ -1,0 +1,99 @@
+"""What a run that computes on the host must still leave to the device: its random draws, and custom kernels."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from ..model.accuracy import CallSite
+from ..model.dtypes import HALVES
+from ..model.graph import Node, Site
+from ..model.recording import Recording
+from ..recorder.eager.calls import call_name
+from ..runtime.internals.compat import C
+from ..runtime.internals.dispatcher import find_op, unobserved
+from ..runtime.internals.hook_points import hook
+from .converted_call import Place
+from .rng import is_random
+from .sites import ATTENTION, Locator
+
+
+class DeviceBound:
+    """Read from the recording. `kernels` are the names of the Functions and ops whose work no mode can see."""
+
+    def __init__(self, recording: Recording) -> None:
+        nodes = recording.stages["eager"].nodes
+        self.kernels = {node.call.name for node in nodes if node.kind == "opaque"}
+        self.forward_kernels = {node.call.name for node in nodes if _is_forward_kernel(node)}
+        self._nodes = nodes
+
+    def draws(self) -> list[Node]:
+        """The ops that drew random numbers. Attention is tagged as random with no dropout too."""
+        names = {node.op for node in self._nodes if node.op.startswith("aten.") and "attention" not in node.op}
+        random = {name for name in names if is_random(_overload(name))}
+        return [node for node in self._nodes if node.op in random]
+
+    def bit_views(self) -> dict[Site | None, torch.dtype]:
+        """The lines that view a half-precision tensor as another dtype, with the dtype that it had."""
+        views = (node for node in self._nodes if node.op == "aten.view.dtype" and node.inputs and node.outputs)
+        pairs = ((node.call.site, node.inputs[0].dtype, node.outputs[0].dtype) for node in views)
+        return {site: getattr(torch, dtype) for site, dtype, other in pairs if dtype in HALVES and other != dtype}
+
+
+class OnDevice:
+    """Tells which calls those are, and where they ran."""
+
+    def __init__(self, recording: Recording, locator: Locator) -> None:
+        self._locator = locator
+        kernels = [node for node in recording.stages["eager"].nodes if node.kind == "opaque"]
+        self._kernels = {node.call.name: _place_of(node) for node in kernels if node.device not in (None, "cpu")}
+        self._draws: dict[str, dict[CallSite, Place]] = {}
+        for node in DeviceBound(recording).draws():
+            site = CallSite.of(node.call)
+            self._draws.setdefault(site.call, {})[site] = _place_of(node)
+
+    def hook(self, stack: ExitStack) -> None:
+        """A checkpoint sets back only the generators of the devices that its inputs are on, so it is shown these."""
+        places = [*self._kernels.values(), *(place for sites in self._draws.values() for place in sites.values())]
+        with unobserved():
+            samples = [
+                torch.empty(0, dtype=torch.uint8, device=device) for device in {place.device for place in places}
+            ]
+
+        def with_samples(stock: Any, /, *args: Any) -> Any:
+            with C.DisableTorchFunction():
+                return stock(*args, *samples)
+
+        for name in ("_infer_device_type", "get_device_states"):
+            hook(stack, f"torch.utils.checkpoint.{name}")(with_samples)
+
+    def place_for(self, func: Any) -> Place | None:
+        """The device, and the dtype of the result."""
+        name = call_name(func)
+        if name in self._kernels:
+            return self._kernels[name]
+        sites = self._draws.get(name) or (self._draws.get("dropout") if name == ATTENTION else None)
+        if not sites:
+            return None
+        # A checkpoint recomputes a call from other frames, so its line may be unknown.
+        here = self._locator.locate(name).site
+        nearest = max(sites, key=lambda site: (site.module == here.module, site[2:] == here[2:]))
+        return None if sites[nearest].device.type == "cpu" else sites[nearest]
+
+
+def _is_forward_kernel(node: Node) -> bool:
+    """A Function that only wraps a tensor in a subclass, or unwraps one, is opaque too. Those have no range."""
+    if node.kind != "opaque" or node.op.endswith(".backward"):
+        return False
+    return all(value.nonfinite is not None for value in (*node.inputs, *node.outputs) if value.numel)
+
+
+def _place_of(node: Node) -> Place:
+    dtype = node.outputs[0].dtype if node.outputs else "float32"
+    return Place(torch.device(node.device or "cpu"), getattr(torch, dtype, torch.float32))
+
+
+def _overload(name: str) -> Any:
+    return find_op(name.replace(".", "::", 1))

@@ -1,1 +1,0 @@
-"""All that runs the user's code or touches torch's internals."""
