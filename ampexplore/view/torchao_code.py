@@ -1,4 +1,4 @@
-"""A plan as source that converts the model with torchao."""
+"""A plan as source that converts its layers with torchao, and leaves the rest of the model as it is."""
 
 from __future__ import annotations
 
@@ -8,61 +8,140 @@ from ..analysis.words import listing
 from ..model.plan import Layer, SavedPlan
 
 _HEAD = """\
+# This needs torch and torchao 0.18.
 import dataclasses
+import functools
 import torch
+import torch.nn.functional as F
 
-def has_gpu(model, capability):  # Elsewhere torchao emulates the format, if it can.
+def has_gpu(model, capability):  # Elsewhere the format is emulated, where that is possible.
     device = next(model.parameters()).device
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= capability
 """
-_FLOAT8 = """
+
+_FLOAT8 = """\
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 config = Float8LinearConfig.from_recipe_name("{recipe}")
-config = dataclasses.replace(config, emulate=not has_gpu(model, (8, 9)))
-model = convert_to_float8_training(model, config=config, module_filter_fn=lambda _, path: path in layers)
+# Backward sums over the batch, and CUDA's kernel wants a multiple of 16 there.
+config = dataclasses.replace(config, emulate=not has_gpu(model, (8, 9)), pad_inner_dim=True)
+model = convert_to_float8_training(model, config=config, module_filter_fn=lambda layer, _: layer in layers)
 """
-_BLOCKS = """
-from torchao.prototype.mx_formats import {config}
+
+_BLOCK_LINEAR = """
+def block_linear(product, layer, x):  # The block formats take bfloat16. All that is around the layer keeps its dtype.
+    device = x.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    with torch.autocast(device, enabled=False):
+        y = product(x.reshape(-1, layer.in_features).bfloat16(), layer.weight)
+    y = y.to(dtype).reshape(*x.shape[:-1], layer.out_features)
+    return y if layer.bias is None else y + layer.bias.to(dtype)
+"""
+
+# torchao's conversions to the block formats pass no gradient on.
+_BLOCK_PRODUCTS = """
+def block_product(quantize, is_native, a, b):  # a @ b.T, padded to the sizes that CUDA's kernel wants.
+    inner, outputs = -a.shape[1] % 32, b.shape[0]
+    a, b = F.pad(a.bfloat16(), (0, inner)), F.pad(b.bfloat16(), (0, inner, 0, -outputs % 16))
+    a, b = quantize(a.contiguous()), quantize(b.contiguous())
+    if not is_native:
+        a, b = a.dequantize(torch.bfloat16), b.dequantize(torch.bfloat16)
+    with torch.autocast(a.device.type, enabled=False):
+        return torch.mm(a, b.t())[:, :outputs].contiguous()
+
+class BlockProducts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, product, x, weight):
+        ctx.product = product
+        ctx.save_for_backward(x, weight)
+        return product(x, weight)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        for_weight = ctx.product(gradient.t(), x.t()) if ctx.needs_input_grad[2] else None
+        return None, ctx.product(gradient, weight.t()), for_weight
+"""
+
+_TO_TRAIN = """\
+{quantize}
+product = functools.partial(block_product, quantize, has_gpu(model, (10, 0)))
+for layer in layers:
+    layer.forward = functools.partial(block_linear, functools.partial(BlockProducts.apply, product), layer)
+"""
+_MX_QUANTIZE = """\
+from torchao.prototype.mx_formats.config import ScaleCalculationMode
+from torchao.prototype.mx_formats.mx_tensor import MXTensor
+from torchao.quantization.quantize_.common import KernelPreference
+def quantize(x):
+    options = dict(kernel_preference=KernelPreference.AUTO, is_swizzled_scales=True)
+    return MXTensor.to_mx(x, torch.{dtype}, 32, ScaleCalculationMode.RCEIL, **options)"""
+_NVFP4_QUANTIZE = """\
+from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
+def quantize(x):
+    scale = per_tensor_amax_to_scale(x.abs().max().clamp(min=1e-12))
+    return NVFP4Tensor.to_nvfp4(x, per_tensor_scale=scale, is_swizzled_scales=True)"""
+
+_TO_SERVE = """\
 from torchao.quantization import quantize_
-{setup}
-model.to(torch.bfloat16)  # These conversions take only bfloat16, so give the model inputs in it too.
-quantize_(model, config, filter_fn=lambda _, path: path in layers)
+{config}
+for layer in layers:
+    layer.weight = torch.nn.Parameter(layer.weight.detach().bfloat16())  # A weight that is tied to it stays as it is.
+    quantize_(layer, config)
+    layer.forward = functools.partial(block_linear, F.linear, layer)
 """
-_MX = """\
+_MX_CONFIG = """\
+from torchao.prototype.mx_formats import MXDynamicActivationMXWeightConfig
 from torchao.quantization.quantize_.common import KernelPreference
 kernels = KernelPreference.AUTO if has_gpu(model, (10, 0)) else KernelPreference.EMULATED
 config = MXDynamicActivationMXWeightConfig(32, torch.{dtype}, torch.{dtype}, kernels)"""
-_NVFP4 = "config = NVFP4DynamicActivationNVFP4WeightConfig()  # Its kernels need a Blackwell GPU."
-_CONVERSIONS = {
-    "fp8": _FLOAT8.format(recipe="tensorwise"),
-    "fp8-rowwise": _FLOAT8.format(recipe="rowwise"),
-    "mxfp8": _BLOCKS.format(config="MXDynamicActivationMXWeightConfig", setup=_MX.format(dtype="float8_e4m3fn")),
-    "mxfp4": _BLOCKS.format(config="MXDynamicActivationMXWeightConfig", setup=_MX.format(dtype="float4_e2m1fn_x2")),
-    "nvfp4": _BLOCKS.format(config="NVFP4DynamicActivationNVFP4WeightConfig", setup=_NVFP4),
-}
+_NVFP4_CONFIG = """\
+from torchao.prototype.mx_formats import NVFP4DynamicActivationNVFP4WeightConfig
+# It needs a Blackwell GPU. Its Triton kernel is faster, and needs the package MSLK too.
+config = NVFP4DynamicActivationNVFP4WeightConfig(use_triton_kernel=False)"""
+
+_RECIPES = {"fp8": "tensorwise", "fp8-rowwise": "rowwise"}
+_MX_ELEMENTS = {"mxfp8": "float8_e4m3fn", "mxfp4": "float4_e2m1fn_x2"}
 
 
 def source(plan: SavedPlan, is_training: bool) -> str:
-    """The block formats come first, since they change the model's dtype."""
-    parts, left_out = [], []
-    for name in reversed(_CONVERSIONS):
-        chosen = [layer for layer in plan.layers if plan.formats.get(layer.module) == name]
-        left_out += [layer.module for layer in chosen if not _can_convert(layer, name)]
-        if paths := [layer.module for layer in chosen if _can_convert(layer, name)]:
-            listed = textwrap.fill(", ".join(map(repr, paths)), 110, break_long_words=False, break_on_hyphens=False)
-            only_inference = " This conversion is for inference: these weights will not train."
-            remark = only_inference * (is_training and not name.startswith("fp8"))
-            parts.append(
-                f"\n# In {name}.{remark}\nlayers = {{\n{textwrap.indent(listed, '    ')}\n}}{_CONVERSIONS[name]}"
-            )
+    """Source that converts a module named `model`, and names the layers that it leaves out."""
+    parts, left_out, converted = [], [], set()
+    for format in (*_RECIPES, *_MX_ELEMENTS, "nvfp4"):
+        chosen = [layer for layer in plan.layers if plan.formats.get(layer.module) == format]
+        left_out += [layer.module for layer in chosen if not _can_convert(layer, format, is_training)]
+        paths = [layer.module for layer in chosen if layer.module not in left_out]
+        if paths:
+            converted.add(format)
+            parts.append(f"\n# In {format}.\n{_layers(paths)}{_conversion(format, is_training)}")
+    if converted - _RECIPES.keys():
+        parts.insert(0, _BLOCK_LINEAR + (_BLOCK_PRODUCTS if is_training else ""))
     if left_out:
-        why = f"torchao converts only nn.Linear, in sizes that its blocks divide. Left out: {listing(left_out)!r}."
+        why = f"This converts only nn.Linear, in sizes that CUDA's kernels take. Left out: {listing(left_out)!r}."
         parts.insert(0, "\n" + textwrap.fill(why, 110, initial_indent="# ", subsequent_indent="# ") + "\n")
     return _HEAD + "".join(parts) if parts else "# Nothing to convert.\n"
 
 
-def _can_convert(layer: Layer, format: str) -> bool:
-    """Its float8 conversion takes any size, although a GPU's kernels then want multiples of 16."""
+def _layers(paths: list[str]) -> str:
+    """`get_submodule` raises for another model, where a filter of paths would convert nothing in silence."""
+    listed = textwrap.fill(", ".join(map(repr, paths)), 110, break_long_words=False, break_on_hyphens=False)
+    return f"layers = [model.get_submodule(path) for path in [\n{textwrap.indent(listed, '    ')}\n]]\n"
+
+
+def _conversion(format: str, is_training: bool) -> str:
+    if format in _RECIPES:
+        return _FLOAT8.format(recipe=_RECIPES[format])
+    element = _MX_ELEMENTS.get(format)
+    if is_training:
+        return _TO_TRAIN.format(quantize=_MX_QUANTIZE.format(dtype=element) if element else _NVFP4_QUANTIZE)
+    return _TO_SERVE.format(config=_MX_CONFIG.format(dtype=element) if element else _NVFP4_CONFIG)
+
+
+def _can_convert(layer: Layer, format: str, is_training: bool) -> bool:
+    """CUDA's `_scaled_mm` wants both sizes of its second operand in multiples of 16, counted in bytes."""
     outputs, inputs = layer.shape
-    fits = {"mxfp8": inputs % 32 == 0, "mxfp4": inputs % 32 == 0, "nvfp4": inputs % 16 == outputs % 16 == 0}
-    return layer.is_linear and fits.get(format, True)
+    if not layer.is_linear:
+        return False
+    if format in _RECIPES:
+        return inputs % 16 == 0 and outputs % 16 == 0
+    is_padded = is_training
+    return is_padded or (inputs % 32 == 0 and outputs % 16 == 0)

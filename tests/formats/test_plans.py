@@ -119,7 +119,7 @@ def test_addmm_ties_odd_sizes_and_checkpoints_and_what_is_not_eligible():
     }
     assert table.reason["stem"] == "it is a convolution"
     assert 0.01 < plan.grad_error < 0.2
-    assert "Left out: 'gpt and odd'" in plan.code.replace("\n# ", " ")
+    assert "Left out: 'gpt'" in plan.code.replace("\n# ", " ")
 
 
 @pytest.mark.parametrize(
