@@ -213,6 +213,7 @@ def _run(options: argparse.Namespace) -> int:
     plans: list[Plan] = []
 
     from .api.script import Request, ScriptRun, WatchedRun
+    from .runtime.internals import command
 
     def write(run: Capture) -> None:
         recording, file, page = run._captured.recording, saved, report
@@ -237,7 +238,7 @@ def _run(options: argparse.Namespace) -> int:
     step, is_module, replays = options.step, bool(options.module), diagnoses or bool(options.plan)
     request = Request(script, is_module, step, options.rules, options.stop, replays, options.inference, options.spike)
     job = (WatchedRun if options.watch else ScriptRun)(request, write)
-    with _stdout_to_stderr() if options.json else nullcontext():
+    with command.running(), _stdout_to_stderr() if options.json else nullcontext():
         job.run(options.script_arguments)
     if job.own_failure:
         with _refusing(OSError):

@@ -30,7 +30,8 @@ class Repair:
             and of all gradients. `grad_error` is None where there are none.
         minimal: each site was left out in turn, and was needed.
         runs: how often the code ran.
-        code: source that makes the repair with torch alone. It calls the captured module `model`; see `code_for`.
+        code: source that makes the repair with torch alone. It calls the captured module `model`, unless that name
+            means another module to you, or the module is an attribute such as `trainer.net`; see `code_for`.
         patch: a unified diff of your own source that makes the repair, and has been run; or None.
         alternatives: simpler cures that were tried, each with `change`, `ok`, `rel_error`, `grad_error`.
         notes: all that must be said about it, the verdict first.
@@ -99,7 +100,7 @@ def repair(
     program = run.runnable("repair()")
 
     from ..diagnose.fitting import fitted
-    from ..diagnose.patch_names import spellings
+    from ..diagnose.patch_names import UsersNames
     from ..diagnose.search import Goal, Search
     from ..fixes.sites import patch_for
 
@@ -123,9 +124,12 @@ def repair(
         saved.notes.append(f"Some of these calls are in the loop itself, where `code` cannot reach them. {how}.")
         saved.pieces = ("# These calls are in the loop itself, so its own lines must change.\n",)
     if patches:
-        saved.variable = patch_builder.owners.subject(patches)
-        saved.pieces = pasted.pieces(patches, recording, saved.variable)
-        own_code = pasted.source(patches, recording, spellings(patch_builder.owners.variables, program.names))
+        names, subject = UsersNames(program), patch_builder.owners.subject(patches)
+        variables = {patch.variable: patch_builder.owners.variables[patch.variable] for patch in patches}
+        needed = names.needed(variables)
+        saved.variable = needed[subject].name if subject in needed else subject
+        saved.pieces = pasted.pieces(patches, recording, subject, needed)
+        own_code = pasted.source(patches, recording, needed | names.shown(variables))
         saved.own_code = "" if own_code == saved.code else own_code
     return Repair(saved, recording, patch_builder.applied)
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from ..model.recording import Source
-from ..runtime.internals import frames
+from ..runtime.internals import command, frames
 
 Located = ast.expr | ast.stmt | ast.keyword
 Kind = TypeVar("Kind", bound=ast.AST)
@@ -128,11 +128,11 @@ class SourceFile:
     def folder(self) -> Path | None:
         """Where to apply a diff, if the file is outside the working folder, which `git apply` does not leave."""
         path = Path(self.file).resolve()
-        return None if self._label or path.is_relative_to(Path.cwd().resolve()) else path.parent
+        return None if self._label or path.is_relative_to(command.working_folder()) else path.parent
 
     def diff(self, text: str) -> str | None:
         """A unified diff from this text to another. None if it would not match the file once written as UTF-8."""
-        name = self._label or Path(self.file).resolve().relative_to(self.folder or Path.cwd().resolve()).as_posix()
+        name = self._label or Path(self.file).resolve().relative_to(self.folder or command.working_folder()).as_posix()
         mark = _BOM if self._encoding == "utf-8-sig" else ""
         hunks = list(difflib.unified_diff(lines_of(mark + self.text), lines_of(mark + text)))[2:]
         body = "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in hunks)

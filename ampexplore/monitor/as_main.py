@@ -10,6 +10,8 @@ import sys
 import threading
 import types
 
+from ..runtime.internals import command
+
 
 def find_module(name: str) -> importlib.machinery.ModuleSpec:
     """As `python -m` finds it. Raises ImportError if there is none."""
@@ -39,6 +41,7 @@ def run_as_main(script: str, arguments: list[str], is_module: bool) -> None:
             loader = main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
             code = loader.source_to_code(loader.get_data(path), path)
         sys.argv, sys.modules["__main__"] = [main.__file__ or script, *arguments], main
+        command.note_script(vars(main))
         exec(code, vars(main))
         for thread in set(threading.enumerate()) - others:
             # The workers of a pool wait for more until Python itself ends.

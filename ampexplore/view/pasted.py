@@ -39,16 +39,14 @@ def in_float32(fn, /, *args, **kwargs):
 """
 
 # It changes a setting through its parent where it can: one that was never set cannot be made so again.
-# The setters in `torch.backends` refuse to work once torch's test utilities have been imported.
 _WITHOUT_TF32 = """\
 @contextlib.contextmanager
 def without_tf32():
-    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
-    with contextlib.ExitStack() as stack:
-        for setting in [("generic", "all"), *(("cuda", kind) for kind in ("all", "matmul", "conv", "rnn"))]:
-            if read(*setting) != "ieee":
-                stack.callback(write, *setting, read(*setting))
-                write(*setting, "ieee")
+    with torch.backends.flags(fp32_precision="ieee"), contextlib.ExitStack() as stack:
+        for ops in (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn):
+            if ops.fp32_precision != "ieee":
+                stack.callback(setattr, ops, "fp32_precision", ops.fp32_precision)
+                ops.fp32_precision = "ieee"
         yield
 
 @torch.compiler.disable  # TF32 cannot be switched within a compiled graph.
@@ -130,9 +128,11 @@ def source(patches: list[Patch], recording: Recording, spellings: Mapping[str, S
     return "\n".join(parts)
 
 
-def pieces(patches: list[Patch], recording: Recording, variable: str) -> tuple[str, ...]:
+def pieces(
+    patches: list[Patch], recording: Recording, variable: str, spellings: Mapping[str, Spelling]
+) -> tuple[str, ...]:
     """The source, cut at each place where it names this variable."""
-    return tuple(source(patches, recording, {variable: Spelling(_GAP)}).split(_GAP))
+    return tuple(source(patches, recording, {**spellings, variable: Spelling(_GAP)}).split(_GAP))
 
 
 def _helpers(patches: list[Patch], recording: Recording) -> Iterator[str]:

@@ -14,7 +14,7 @@ from ..analysis.checks import compiler
 from ..analysis.words import count
 from ..model.finding import Finding
 from ..model.recording import Recording
-from ..model.repair import Errors, Result, SavedRepair
+from ..model.repair import Alternative, Errors, Result, SavedRepair
 from .wording import NO_MATH, with_code, wrapped
 
 Row = tuple[str, str, str, str]
@@ -50,6 +50,7 @@ def notes(result: Result, recording: Recording) -> Iterator[str]:
         return
     if result.ending == "healthy":
         yield from _beside_alarms(result, recording)
+    yield from (_about_alternative(other, result.before) for other in result.alternatives if other.ok)
     gradients = "" if result.before.grad_error is None else f" and {result.bounds.grad_error:.2g} for gradients"
     made_up = ", whose loss is made up" if gradients and recording.made_up_loss else ""
     yield (
@@ -84,12 +85,21 @@ def notes(result: Result, recording: Recording) -> Iterator[str]:
             yield "The device is nearly full, and the trials kept tensors on the host. Float32 sites need more memory."
         if result.folder:
             yield f"Apply `patch` in {result.folder}."
-    for alternative in result.alternatives:
-        state = _state(Errors(alternative.rel_error, alternative.grad_error))
-        if alternative.ok:
-            yield f"{alternative.change} is a simpler cure, with no site in float32: {state}."
-        else:
-            yield f"{alternative.change} alone is no cure: {state}."
+    yield from (_about_alternative(other, result.before) for other in result.alternatives if not other.ok)
+
+
+def _about_alternative(alternative: Alternative, before: Errors) -> str:
+    """One that misses the tolerance may still remove the fault that was found, and leave an error of its own."""
+    change, after = alternative.change, Errors(alternative.rel_error, alternative.grad_error)
+    if alternative.ok:
+        return f"{change} is a simpler cure, with no site in float32: {_state(after)}."
+    old, new = (max(errors.rel_error, errors.grad_error or 0.0) for errors in (before, after))
+    if new < math.inf and (before.raised or old == math.inf):
+        fault = f"the {before.raised}" if before.raised else "the inf or NaN"
+        return f"{change} alone removes {fault}, but its own rounding misses the tolerance: {_state(after)}."
+    if new < old:
+        return f"{change} alone lessens the error, but misses the tolerance: {_state(after)}."
+    return f"{change} alone is no cure: {_state(after)}."
 
 
 def _about_need(result: Result) -> str:
