@@ -17,9 +17,12 @@ from ...model.accuracy import CallSite
 from ...runtime import overrides
 from ...runtime.internals import dynamo_tables
 from ...runtime.internals.dynamo_isolation import compiling_apart
-from ...runtime.internals.hook_points import hook
+from ...runtime.internals.hook_points import hook, patched
+from ...runtime.internals.ops import tensors_among
+from ...runtime.internals.storage import address_of
 from ...runtime.program.dispatch import TransparentDispatchMode
 from ...runtime.program.program import Program
+from ...runtime.program.undo import Undo
 from . import fx_nodes, provenance
 
 
@@ -53,6 +56,7 @@ class RealBackend:
             stack.enter_context(overrides.applied(program.compile_options.rules_to_apply()))
             provenance.keep_lines_of_exec(stack)
             hook(stack, "torch._dynamo.output_graph.OutputGraph.call_user_compiler")(self._compile)
+            hook(stack, "torch._inductor.output_code.CompiledFxGraph.__call__")(_run_generated)
             yield replace(program, fn=fn)
 
     def _compile(self, stock: Any, output: Any, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
@@ -76,11 +80,11 @@ class RealBackend:
 
         def undoable(*args: Any) -> Any:
             """A generated kernel writes to memory with no op to warn us."""
-            modes = [mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, TransparentDispatchMode)]
+            journals = _journals()
             for arg, written in zip(args, is_written, strict=False):
                 may_change = isinstance(arg, torch.Tensor) and (written or not isinstance(arg, nn.Parameter))
-                for mode in modes if may_change and arg.grad_fn is None else ():
-                    mode.undo.keep_exposed(arg)
+                for undo in journals if may_change and arg.grad_fn is None else ():
+                    undo.keep_exposed(arg)
             return run(*args)
 
         return undoable
@@ -90,6 +94,29 @@ class RealBackend:
         paths = (self._paths.get(int(key)) for key in keys if key.isdigit())
         module = next((path for path in paths if path is not None), around.module)
         return CallSite(module, fx_nodes.written_name(node), *(fx_nodes.sites(node)[0] or around[2:]))
+
+
+def _journals() -> list[Undo]:
+    return [mode.undo for mode in _get_current_dispatch_mode_stack() if isinstance(mode, TransparentDispatchMode)]
+
+
+def _run_generated(stock: Any, graph: Any, inputs: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run inductor's code, and tell the journal which memory is that code's own.
+
+    It allocates with no op, and then fills the memory by ops such as `mm.out`. The journal would take that memory for
+    the user's, and put its uninitialised contents back into the results.
+    """
+    given = {address_of(tensor) for tensor in tensors_among(inputs)}
+    journals = _journals()
+    with ExitStack() as stack:
+        for undo in journals:
+            stack.enter_context(patched(undo, "is_fresh", lambda tensor: address_of(tensor) not in given))
+        results = stock(graph, inputs, *args, **kwargs)
+    for undo in journals:
+        for tensor in tensors_among([results]):
+            if address_of(tensor) not in given:
+                undo.note_new(tensor)
+    return results
 
 
 @contextmanager

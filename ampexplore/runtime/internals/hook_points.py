@@ -34,6 +34,7 @@ TARGETS = {
     "torch._dynamo.trace_rules.get_tensor_method": "cache_clear",
     "torch._dynamo.trace_rules.get_torch_obj_rule_map": "cache_clear",
     "torch._dynamo.variables.torch_function.SymbolicTorchFunctionState": "in_torch_function_mode",
+    "torch._inductor.output_code.CompiledFxGraph": "__call__",
     "torch._ops.OpOverload": "decompose",
     "torch._subclasses.functional_tensor.FunctionalTensorMode": "__torch_dispatch__",
     "torch.amp.GradScaler": "__init__ get_scale is_enabled load_state_dict scale state_dict step unscale_ update",
