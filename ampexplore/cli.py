@@ -314,7 +314,7 @@ def _plan(run: Capture, options: argparse.Namespace) -> list[Plan]:
 
 def _plan_as_json(plan: Plan) -> dict[str, Any]:
     errors = {name: _number(getattr(plan, name)) for name in ("rel_error", "grad_error")}
-    return {name: getattr(plan, name) for name in ("ok", "formats", "flop_share", "code", "notes")} | errors
+    return {name: getattr(plan, name) for name in ("ok", "complete", "formats", "flop_share", "code", "notes")} | errors
 
 
 def _number(error: float | None) -> float | str | None:

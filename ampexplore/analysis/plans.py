@@ -57,15 +57,14 @@ def frontier(layers: list[Layer], offered: list[str]) -> list[Choice]:
 def notes(plan: SavedPlan, before: float, batches: int, is_weighed: bool) -> list[str]:
     eligible, others = ([layer for layer in plan.layers if bool(layer.reason) == flag] for flag in (False, True))
     shares = [f"{percent(share)} in {name}" for name, share in flop_shares(plan.layers, plan.formats).items()]
-    error = f"The {plan.metric} against float32 is {plan.rel_error:.3g}"
-    error += (
-        ""
-        if plan.tolerance is None
-        else f", {'within' if plan.rel_error <= plan.tolerance else 'above'} {plan.tolerance:g}"
-    )
-    error += f" (as captured it is {before:.3g})" * bool(plan.formats)
-    error += "" if plan.grad_error is None else f", and the gradients are off by {plan.grad_error:.3g}"
-    if plan.formats:
+    error = _about_error(plan, before)
+    if plan.unreached:
+        names = listing([module or "the top module" for module in plan.unreached])
+        said = [
+            f"Incomplete: the run with this plan never made the matrix product of {names}, so the format was not "
+            f"measured there. {error}."
+        ]
+    elif plan.formats:
         layers = f"{len(plan.formats)} of {count(len(eligible), 'eligible layer')}"
         said = [f"{layers} are cheap, with their FLOPs {listing(shares, 5)}. {error}."]
     elif not eligible:
@@ -89,6 +88,19 @@ def notes(plan: SavedPlan, before: float, batches: int, is_weighed: bool) -> lis
     for reason in dict.fromkeys(layer.reason for layer in others):
         names = [layer.module or "the top module" for layer in others if layer.reason == reason]
         said.append(f"Not eligible: {listing(names)}. The reason{' for each' * (len(names) > 1)} is that {reason}.")
+    return said
+
+
+def _about_error(plan: SavedPlan, before: float) -> str:
+    said = f"The {plan.metric} against float32 is {plan.rel_error:.3g}"
+    if plan.worst_output:
+        said += f" in {plan.worst_output}, the worst output"
+    if plan.tolerance is not None:
+        said += f", {'within' if plan.rel_error <= plan.tolerance else 'above'} {plan.tolerance:g}"
+    if plan.formats:
+        said += f" (as captured it is {before:.3g})"
+    if plan.grad_error is not None:
+        said += f", and the gradients are off by {plan.grad_error:.3g}"
     return said
 
 

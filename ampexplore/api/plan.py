@@ -7,7 +7,6 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .. import progress
@@ -29,8 +28,10 @@ class Plan:
     Attributes:
         formats: by module path. A layer that is not in it stays as the capture ran it.
         flop_share: by format, the share of the eligible layers' FLOPs.
-        ok: the code was run with this plan, and met the tolerances; for `what_if`, it was finite.
-        rel_error, grad_error: from that run, against float32. `rel_error` is by the metric, if one was given.
+        ok: the code was run with this plan, and met the tolerances; for `what_if`, it was finite. It needs `complete`.
+        complete: that run really rounded each of the planned layers.
+        rel_error, grad_error: from that run, against float32: of the worst output, or by the metric if one was given,
+            and of all gradients together.
         runs: how often the code ran.
         code: source that makes the real conversion with torchao. It calls the captured module `model`.
         notes: all that must be said about it, the verdict first.
@@ -39,6 +40,7 @@ class Plan:
     def __init__(self, saved: SavedPlan, is_training: bool, applier: Callable[[], AbstractContextManager[Any]]) -> None:
         self.formats, self.flop_share = dict(saved.formats), flop_shares(saved.layers, saved.formats)
         self.ok, self.runs, self.notes = saved.ok, saved.runs, list(saved.notes)
+        self.complete = saved.complete
         self.rel_error, self.grad_error = saved.rel_error, saved.grad_error
         self.code = torchao_code.source(saved, is_training)
         self._saved, self._applier = saved, applier
@@ -147,9 +149,8 @@ def _matched(patterns: dict[str, str | None], layers: list[Layer]) -> dict[str, 
 
 def _kept(run: Captured, planner: Planner, saved: SavedPlan) -> Plan:
     from ..formats.layers import FormatPlan
-    from ..rerun.plan import applied_by_line
 
     run.recording.plan, run.plan_again = saved, None
     run.recording.latest_result = "Plan"
-    applier = partial(applied_by_line, FormatPlan(planner.locator, dict(saved.formats)))
+    applier = FormatPlan(planner.program, dict(saved.formats)).applied
     return Plan(saved, run.recording.settings.mode == "train", applier)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,10 +14,11 @@ from torch import nn
 
 from ..model.accuracy import CallSite
 from ..recorder.eager.calls import call_name
-from ..rerun.plan import Plan
+from ..rerun.plan import Plan, applied_by_line
 from ..rerun.sites import Locator
 from ..rerun.upcast import full_float32
 from ..runtime.internals.ops import Args, Kwargs
+from ..runtime.program.program import Program
 from .rounding import rounded_in_pieces
 
 
@@ -30,6 +33,14 @@ class Product(NamedTuple):
     def dtype(self) -> torch.dtype:
         device = self.x.device.type
         return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.x.dtype
+
+    @property
+    def rows(self) -> torch.Tensor:
+        """The input as one matrix."""
+        width = self.weight.shape[1]
+        if self.x.is_nested:
+            return torch.cat([part.reshape(-1, width) for part in self.x.unbind()])
+        return self.x.reshape(-1, width)
 
 
 def may_be_product(func: Any) -> bool:
@@ -47,13 +58,18 @@ def product_in(func: Any, args: Args, kwargs: Kwargs) -> Product | None:
         return None
     if type(weight) is not nn.Parameter or weight.dim() != 2 or not weight.is_floating_point() or weight.itemsize == 1:
         return None
-    if type(x) not in (torch.Tensor, nn.Parameter) or x is None or x.is_nested:
+    if type(x) not in (torch.Tensor, nn.Parameter) or x is None or x.layout is not torch.strided:
         return None
     return Product(x, weight if func is F.linear else weight.T, bias)
 
 
 def emulated(product: Product, format: str) -> torch.Tensor:
     """As in torchao, the input is in the layer's dtype before it is rounded, and the weight is rounded as it is."""
+    if product.x.is_nested:
+        lengths = [math.prod(part.shape[:-1]) for part in product.x.unbind()]
+        rows = emulated(product._replace(x=product.rows), format).split(lengths)
+        parts = [own.view(*part.shape[:-1], -1) for own, part in zip(rows, product.x.unbind(), strict=True)]
+        return torch.nested.as_nested_tensor(parts)
     dtype = product.dtype
     with full_float32():
         result = _RoundedProduct.apply(product.x.to(dtype), product.weight, format)
@@ -108,12 +124,33 @@ def products_in_pieces(
             yield slice(None), columns, whole @ piece.values.T
 
 
-class FormatPlan(Plan):
-    """`formats` is by the path of the module that makes the call."""
+@contextmanager
+def called_one_by_one(layers: Iterable[nn.Module]) -> Iterator[None]:
+    """Keep these layers out of fused kernels, as their conversion to another format would.
 
-    def __init__(self, locator: Locator, formats: Mapping[str, str]) -> None:
-        super().__init__(locator)
+    In eval mode, torch's transformer layers give all their weights to one kernel, unless a part of them has a hook.
+    """
+    with ExitStack() as stack:
+        for layer in layers:
+            if not isinstance(layer, torch.jit.ScriptModule):
+                stack.callback(layer.register_forward_pre_hook(lambda *_: None).remove)
+        yield
+
+
+class FormatPlan(Plan):
+    """`formats` is by the path of the module that makes the call. `reached` has those whose product was rounded."""
+
+    def __init__(self, program: Program, formats: Mapping[str, str]) -> None:
+        super().__init__(Locator(program))
         self._formats = formats
+        self.layers = [module for module, path in program.names.named_modules() if path in formats]
+        self.reached: set[str] = set()
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """To the user's own runs."""
+        with called_one_by_one(self.layers), applied_by_line(self):
+            yield
 
     def site_of(self, func: Any) -> CallSite | None:
         if not may_be_product(func):
@@ -121,10 +158,12 @@ class FormatPlan(Plan):
         site = self.locator.locate(call_name(func)).site
         if site.module not in self._formats:
             return None
-        self.sites.setdefault(site, partial(_in_format, self._formats[site.module]))
+        self.sites.setdefault(site, partial(self._in_format, site.module))
         return site
 
-
-def _in_format(format: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    product = product_in(func, args, kwargs)
-    return emulated(product, format) if product else func(*args, **kwargs)
+    def _in_format(self, module: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        product = product_in(func, args, kwargs)
+        if product is None:
+            return func(*args, **kwargs)
+        self.reached.add(module)
+        return emulated(product, self._formats[module])

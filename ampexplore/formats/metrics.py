@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,10 +23,17 @@ def logits_in(outputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
     return next((tensor for name, tensor in floats.items() if "logits" in name), next(iter(floats.values())))
 
 
-def error_by(metric: Metric, run: Rerun, reference: Rerun, device: str) -> float:
+class Measured(NamedTuple):
+    """`output` is the one that has this error, if there are several and no metric."""
+
+    error: float
+    output: str = ""
+
+
+def error_by(metric: Metric, run: Rerun, reference: Rerun, device: str) -> Measured:
     """`device` is the kind on which the code ran."""
     if run.exception:
-        return math.inf
+        return Measured(math.inf)
     if callable(metric):
         error = float(metric(*_back_on(device, (reference.returned, run.returned))))
     elif metric == "kl":
@@ -34,8 +41,14 @@ def error_by(metric: Metric, run: Rerun, reference: Rerun, device: str) -> float
         mine = mine.to(exact.device)
         error = float((exact.exp() * (exact - mine)).where(exact > -math.inf, 0).sum(-1).mean())
     else:
-        error = relative_error(run.outputs, reference.outputs)
-    return math.inf if math.isnan(error) else error
+        return _worst_output(run, reference)
+    return Measured(math.inf if math.isnan(error) else error)
+
+
+def _worst_output(run: Rerun, reference: Rerun) -> Measured:
+    errors = [Measured(relative_error(run.outputs, {name: tensor}), name) for name, tensor in reference.outputs.items()]
+    worst = max(errors, default=Measured(0.0))
+    return worst if len(errors) > 1 else Measured(worst.error)
 
 
 def _back_on(device: str, returned: Any) -> Any:

@@ -13,7 +13,7 @@ from ..diagnose.fitting import Step
 from ..diagnose.judge import fault_of, grad_error_of
 from ..model.plan import SavedPlan, flop_shares
 from ..rerun.rerun import Rerun, outputs_in
-from .layers import FormatPlan
+from .layers import FormatPlan, called_one_by_one
 from .metrics import Metric, error_by
 from .survey import survey
 
@@ -21,9 +21,16 @@ _DEFAULT_RUNS = 14  # For each batch.
 
 
 class _Tried(NamedTuple):
+    """`error` is that of the worst `output`. `unreached` are the planned layers that no batch rounded."""
+
     formats: dict[str, str]
     error: float
     grad_error: float | None
+    output: str
+    unreached: list[str]
+
+    def is_within(self, tolerance: float, grad_tolerance: float | None) -> bool:
+        return self.error <= tolerance and (self.grad_error or 0) <= (grad_tolerance or math.inf)
 
 
 class Planner:
@@ -40,12 +47,12 @@ class Planner:
                 where = f" on inputs[{index - 1}]" * bool(index)
                 raise ValueError(f"There is nothing to compare with: the float32 run{where} {fault}.")
         first, runs = batches[0], self._comparisons[0]
-        self.locator, self._device = runs.locator, runs.program.settings.device
+        self.program, self._device = runs.program, runs.program.settings.device
         if not (runs.reference.outputs or runs.reference.gradients):
             raise ValueError("The code returns no tensor, so the error of a format cannot be measured.")
         as_captured = Rerun(outputs_in(first.output), exception=first.exception, returned=first.output)
         runs.check_repeats(runs.reference, as_captured)
-        self._before = error_by(metric, as_captured, runs.reference, self._device)
+        self._before = error_by(metric, as_captured, runs.reference, self._device).error
         layers, self._is_weighed = survey(runs, offered, metric == "kl")
         named = "relative L2 error" if metric is None else "KL divergence" if metric == "kl" else "metric"
         self.plan = SavedPlan(offered, layers, metric=named)
@@ -64,7 +71,7 @@ class Planner:
         while high - low > 1 and self._spent + batches * (1 if best else 2) <= most:
             index = min(max(guess, low + 1), high - 1)
             tried = self._try(frontier[index].formats())
-            if tried.error <= tolerance and (tried.grad_error or 0) <= (grad_tolerance or math.inf):
+            if tried.is_within(tolerance, grad_tolerance):
                 best, low = tried, index
             else:
                 high = index
@@ -72,9 +79,7 @@ class Planner:
         if best:
             return self._conclude(best, ok=True)
         plain = self._try({})
-        return self._conclude(
-            plain, plain.error <= tolerance and (plain.grad_error or 0) <= (grad_tolerance or math.inf)
-        )
+        return self._conclude(plain, plain.is_within(tolerance, grad_tolerance))
 
     def _first_guess(self, frontier: Sequence[plans.Choice], tolerance: float) -> int:
         if not self._is_weighed or callable(self._metric):
@@ -83,19 +88,25 @@ class Planner:
         return sum(choice.squared_error <= room for choice in frontier) - 1
 
     def _try(self, formats: dict[str, str]) -> _Tried:
-        errors, gradients = [], []
+        errors, gradients, plan = [], [], FormatPlan(self.program, formats)
         for runs in self._comparisons:
-            run = runs.run(f"{len(formats)} layers in cheap formats", FormatPlan(self.locator, formats))
+            with called_one_by_one(plan.layers):
+                run = runs.run(f"{len(formats)} layers in cheap formats", plan)
             errors.append(error_by(self._metric, run, runs.reference, self._device))
             gradients.append(grad_error_of(run, runs.reference))
             del run  # The next batch needs its memory.
-        self.plan.trials.append((sum(flop_shares(self.plan.layers, formats).values()), max(errors)))
-        self.plan.grad_trials.append(max((error for error in gradients if error is not None), default=None))
-        return _Tried(formats, max(errors), self.plan.grad_trials[-1])
+        worst = max(errors)
+        grad_error = max((error for error in gradients if error is not None), default=None)
+        self.plan.trials.append((sum(flop_shares(self.plan.layers, formats).values()), worst.error))
+        self.plan.grad_trials.append(grad_error)
+        unreached = [module for module in formats if module not in plan.reached]
+        return _Tried(formats, worst.error, grad_error, worst.output, unreached)
 
     def _conclude(self, tried: _Tried, ok: bool) -> SavedPlan:
         plan = self.plan
-        plan.formats, plan.rel_error, plan.grad_error, plan.ok, plan.runs = *tried, ok, self._spent
+        plan.formats, plan.rel_error, plan.grad_error = tried.formats, tried.error, tried.grad_error
+        plan.worst_output, plan.unreached, plan.runs = tried.output, tried.unreached, self._spent
+        plan.ok = ok and plan.complete
         plan.notes = plans.notes(plan, self._before, len(self._comparisons), self._is_weighed)
         reference = self._comparisons[0].reference
         if reference.left_narrow:

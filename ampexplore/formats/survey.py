@@ -1,7 +1,7 @@
 """One run that finds the eligible layers, and estimates how much each format would cost each of them.
 
 A layer's rounding error is weighed by the gradient that reaches it from a random probe of the outputs. The squares of
-those products add up to an estimate of the outputs' squared error.
+those products add up to an estimate of the outputs' squared errors, each relative to its own size.
 """
 
 from __future__ import annotations
@@ -29,15 +29,28 @@ from ..runtime.internals.ops import Args, Kwargs
 from ..runtime.internals.structures import named_tensors
 from ..runtime.memory import host
 from ..runtime.memory.shelf import Shelf, can_be_shelved
-from ..runtime.stats.distance import Later, squares, squares_later
-from ..runtime.stats.masks import MASK_IN_FLOAT32
-from .layers import Product, product_in, products_in_pieces
+from ..runtime.stats.distance import Later, distance, squares_later
+from .layers import Product, called_one_by_one, product_in, products_in_pieces
 from .metrics import logits_in
 from .rounding import rounded_in_pieces
 
 
 def survey(runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> tuple[list[Layer], bool]:
     """Also says whether the gradients could be used; without them, the estimates are the layers' own errors."""
+    linears = [module for module, _ in runs.program.names.named_modules() if isinstance(module, nn.Linear)]
+    with called_one_by_one(linears):
+        plan = _surveyed(runs, formats, is_for_kl)
+    has_gradients = any(plan.weighed.values())
+    for layer in plan.layers.values():
+        for name in formats:
+            key, count = (layer.module, name), plan.elements[layer.module] or 1
+            squared = plan.weighed[key] / plan.size if has_gradients else plan.own[key]
+            layer.sensitivity[name] = math.sqrt(squared) if math.isfinite(squared) else math.inf
+            layer.saturated[name], layer.flushed[name] = plan.saturated[key] / count, plan.flushed[key] / count
+    return [*plan.layers.values(), *_others(runs.recording, set(plan.layers))], has_gradients and plan.has_probed
+
+
+def _surveyed(runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> _Survey:
     plan = _Survey(runs, formats, is_for_kl)
     program = replace(runs.program.variant(mode="train", loss_scale=1.0), loss=plan.probe)
     try:
@@ -50,14 +63,7 @@ def survey(runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> tuple[l
         plan = _Survey(runs, formats, is_for_kl)
         runs.run("measuring each layer's rounding", plan)
     plan.read()
-    has_gradients = any(plan.weighed.values())
-    for layer in plan.layers.values():
-        for name in formats:
-            key, count = (layer.module, name), plan.elements[layer.module] or 1
-            squared = plan.weighed[key] / plan.size if has_gradients else plan.own[key]
-            layer.sensitivity[name] = math.sqrt(squared) if math.isfinite(squared) else math.inf
-            layer.saturated[name], layer.flushed[name] = plan.saturated[key] / count, plan.flushed[key] / count
-    return [*plan.layers.values(), *_others(runs.recording, set(plan.layers))], has_gradients and plan.has_probed
+    return plan
 
 
 class _Block(NamedTuple):
@@ -95,6 +101,8 @@ class _Survey(Plan):
             return result
         module = self.locator.locate(call_name(func)).site.module
         errors = {} if in_backward() else self._measure(module, product)
+        if product.x.is_nested:  # Torch makes these only where there is no gradient.
+            return result
         # A recomputation must save as many tensors as forward did, so the errors are kept apart from those.
         return _Tap.apply(result, self._anchor, lambda gradient: self._weigh(module, errors, gradient))
 
@@ -103,7 +111,7 @@ class _Survey(Plan):
         generator, outputs = torch.Generator().manual_seed(0), dict(named_tensors(output))
         tensors = [logits_in(outputs)] if self._is_for_kl else list(outputs.values())
         tensors = [tensor for tensor in tensors if tensor.requires_grad]
-        seeds, self.size = [], 0.0
+        seeds, sizes = [], []
         with torch.no_grad():
             for tensor in tensors:
                 signs = (torch.randint(2, tensor.shape, generator=generator, device="cpu") * 2.0 - 1).to(tensor.device)
@@ -111,18 +119,21 @@ class _Survey(Plan):
                     chances = tensor.float().softmax(-1)
                     signs = chances.sqrt() * signs
                     signs -= chances * signs.sum(-1, keepdim=True)
-                    self.size += 2 * tensor.numel() / tensor.shape[-1]
+                    sizes.append(2 * tensor.numel() / tensor.shape[-1])
                 else:
-                    self.size += squares(tensor.where(tensor.abs().float() < MASK_IN_FLOAT32, 0))
+                    sizes.append(distance(tensor, tensor).reference)
                 seeds.append(signs.to(tensor.dtype))
-        self.size, self.has_probed = self.size or 1.0, bool(tensors)
+            # The smallest output keeps its seeds of 1, so that float16 has room for them.
+            self.size = min(filter(None, sizes), default=1.0)
+            seeds = [seed * math.sqrt(self.size / (size or self.size)) for seed, size in zip(seeds, sizes, strict=True)]
+        self.has_probed = bool(tensors)
         if tensors:
             torch.autograd.grad(tensors, self._anchor, seeds, allow_unused=True)
         return torch.zeros(())
 
     def _measure(self, module: str, product: Product) -> dict[str, list[_Block]]:
         dtype, weight = product.dtype, product.weight.detach()
-        x = product.x.detach().to(dtype).reshape(-1, weight.shape[1])
+        x = product.rows.detach().to(dtype)
         is_linear = isinstance(self._modules.get(module), nn.Linear)
         layer = self.layers.setdefault(module, Layer(module, 0.0, tuple(weight.shape), is_linear))
         layer.flops += 2.0 * len(x) * weight.numel()

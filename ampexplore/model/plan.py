@@ -40,6 +40,7 @@ class SavedPlan:
 
     `offered` are the formats that could be chosen. A plan from `what_if` has no `tolerance`.
     `grad_trials` has the error of the gradients for each of the `trials`, if they have one.
+    `worst_output` has the `rel_error`, if there are several. `unreached` are the planned layers that no run rounded.
     """
 
     offered: list[str]
@@ -55,6 +56,12 @@ class SavedPlan:
     notes: list[str] = field(default_factory=list)
     grad_tolerance: float | None = None
     grad_trials: list[float | None] = field(default_factory=list)
+    worst_output: str = ""
+    unreached: list[str] = field(default_factory=list)
+
+    @property
+    def complete(self) -> bool:
+        return not self.unreached
 
 
 def flop_shares(layers: list[Layer], formats: dict[str, str]) -> dict[str, float]:

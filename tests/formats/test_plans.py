@@ -83,6 +83,45 @@ def test_a_tolerance_that_nothing_meets_is_not_met():
     assert "misses the tolerance" in plan.notes[0]
 
 
+@pytest.mark.parametrize("beside", ["large output", "tokens"])
+def test_the_tolerance_holds_for_each_output(beside):
+    model, x = mlp(), torch.randn(64, 64)
+
+    def outputs(x):
+        return x * 30, model(x).argmax(-1) if beside == "tokens" else model(x)
+
+    plan = serving(outputs, x).plan(["nvfp4", "fp8"], tolerance=0.1)
+    with plan.apply():
+        got = outputs(x)[1]
+    error = (got != outputs(x)[1]).float().mean().item() if beside == "tokens" else distance(got, outputs(x)[1])
+    assert plan.ok and plan.formats and 0 < error <= 0.1 and plan.rel_error == pytest.approx(error, rel=1e-3)
+    assert "output[1], the worst output" in plan.notes[0]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_layers_that_torch_would_fuse_are_rounded(is_padded):
+    layer = nn.TransformerEncoderLayer(64, 4, 64, 0.0, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2).eval().requires_grad_(False), torch.randn(4, 8, 64)
+    padding = torch.arange(8) >= torch.tensor([[8], [5], [6], [3]]) if is_padded else None
+    plan = serving(model, (x, None, padding)).what_if("nvfp4")
+    with plan.apply():
+        got = model(x, None, padding)
+    assert plan.ok and plan.complete and len(plan.formats) == 4
+    assert 0.02 < plan.rel_error < 0.2 and plan.rel_error == pytest.approx(distance(got, model(x, None, padding)), 1e-3)
+    assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+def test_a_planned_layer_that_is_never_reached_makes_the_plan_incomplete():
+    class ServedByKernel(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) if torch.is_grad_enabled() else x @ self.weight.T + self.bias
+
+    plan = serving(nn.Sequential(nn.Linear(64, 64), ServedByKernel(64, 64)), torch.randn(8, 64)).what_if("fp8")
+    assert not plan.complete and not plan.ok
+    assert repr(plan).startswith("Incomplete") and "product of 1," in plan.notes[0]
+
+
 def test_the_metric_can_be_kl():
     model, x = mlp(), torch.randn(16, 64) * 20
     plan = serving(model, x).plan(["mxfp4"], tolerance=0.5, metric="kl")
