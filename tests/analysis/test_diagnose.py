@@ -338,5 +338,5 @@ def test_backward_in_the_region_of_capture_is_not_blamed_on_the_codes_own(leaves
 
     (finding,) = ax.capture(step, x, dtype="bf16").findings
     assert finding.check == "backward-inside-autocast"
-    assert finding.fix.startswith("Pass autocast=False" if leaves_region else "Leave the region")
+    assert finding.fix.startswith("Pass autocast=False" if leaves_region else "Call backward after")
     assert len(ax.capture(step, x, autocast=False).findings) == (0 if leaves_region else 1)

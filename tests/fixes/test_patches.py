@@ -142,7 +142,7 @@ def test_half_weights_are_converted_and_the_next_layer_gets_its_dtype(layer, sha
     """
     file = saved(tmp_path / "model.py", source)
     run = captured(file, autocast=False)
-    assert "layer.float()" in run.findings[0].fix
+    assert "weights in float32" in run.findings[0].fix
     after = applied(run.diagnose()[0].patch, file)
     torch.testing.assert_close(after["fn"](after["x"]), torch.full(shape, 800.0).half(), rtol=0.01, atol=0)
 
@@ -168,7 +168,7 @@ def test_a_stable_form_keeps_the_meaning(formula, fused, values, tmp_path):
     """
     file = saved(tmp_path / "model.py", source)
     before, run = runpy.run_path(str(file)), captured(file)
-    assert "logsigmoid" not in fused or fused in run.findings[0].fix
+    assert "logsigmoid" not in fused or "logsigmoid" in run.findings[0].fix
     after = applied(run.diagnose()[0].patch, file)
     assert file.read_text().endswith(f"return {fused}\n")
     torch.testing.assert_close(after["fn"](after["x"]).double(), before["fn"](after["x"].double()), rtol=2e-3, atol=0)
@@ -269,7 +269,7 @@ def fn(x):
 """
     file = saved(tmp_path / "model.py", source)
     run, before = captured(file, autocast=False), runpy.run_path(str(file))
-    assert "y.to(dtype)" in run.findings[0].fix
+    assert "Convert back before the next layer" in run.findings[0].fix
     after = applied(run.diagnose()[0].patch, file)
     assert file.read_text() == source.replace(body, edited)
     before["last"].float()

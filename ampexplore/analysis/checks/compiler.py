@@ -47,7 +47,7 @@ def _wrong_fakes(facts: Facts) -> Iterator[Candidate]:
             f"For {listing([value.dtype for value in node.inputs])}, the fake kernel of {node.call.name} gives "
             f"{listing(list(wrong.dtypes))}, and its real kernel {listing([value.dtype for value in node.outputs])}. "
             "The compiler trusts the fake one, so compiled code can read the result's bytes as the wrong dtype.",
-            "Give the fake result the dtype that the kernel returns:\nreturn x.new_empty(x.shape, dtype=...)",
+            "Give the fake result the dtype that the kernel returns.",
             [node],
             wrong.site,
         )
@@ -63,7 +63,7 @@ def _differences(facts: Facts) -> Iterator[Candidate]:
         return
     if failure := compiled.failure:
         nodes = _nodes(facts, causes[0]) if causes else []
-        fix = "Keep this part out of the graph:\n@torch.compiler.disable"
+        fix = "Keep this part out of the graph, with `torch.compiler.disable`."
         message = f"The code runs in eager mode and fails when it is compiled. {errors.quoted(failure)}."
         if causes:
             message += f" The dtypes first differ in {causes[0].call} at {facts.place(causes[0].site)}: {causes[0].why}"
@@ -73,6 +73,8 @@ def _differences(facts: Facts) -> Iterator[Candidate]:
     severity: Severity = "error" if mixed.sound and not compiled.sound else "warning"
     demoted = list(filter(is_demoted, causes))
     changed = [name for name, dtype in mixed.dtypes.items() if compiled.dtypes.get(name, dtype) != dtype]
+    setting = 'torch._functorch.config.backward_pass_autocast = "off"'
+    setting = f":\n{setting}" if diagnosis.backward_setting_helps else f", with `{setting}`."
     for cause in demoted:
         assert cause.a and cause.b
         yield Candidate(
@@ -80,8 +82,7 @@ def _differences(facts: Facts) -> Iterator[Candidate]:
             severity,
             f"{cause.call} is differentiated in {cause.a.dtype} in eager mode and in {cause.b.dtype} when compiled: "
             f"AOTAutograd traces backward under the autocast state around the compiled call.{harm}",
-            "Say that backward runs outside the region, or open the region inside the compiled function:\n"
-            'torch._functorch.config.backward_pass_autocast = "off"',
+            f"Tell the compiler that backward runs outside the region{setting}",
             _nodes(facts, cause),
             cause.site,
             confirmed="With that setting, backward has eager's dtypes." if diagnosis.backward_setting_helps else "",
@@ -97,7 +98,7 @@ def _differences(facts: Facts) -> Iterator[Candidate]:
     makers = [facts.by_id[output.node_id] for output in facts.evidence.outputs if output.name == name]
     why = f" The first difference is in {others[0].call}: {others[0].why}" if others else ""
     nodes, site = (_nodes(facts, others[0]), others[0].site) if others else (makers, None)
-    fix = "Convert the result of this line to the dtype that you mean:\ny = y.to(x.dtype)"
+    fix = "Convert the result of this line to the dtype that you mean."
     if changed:
         message = f"The {name} is {mixed.dtypes[name]} in eager mode and {compiled.dtypes[name]} when compiled."
         yield Candidate("compile-dtype-differs", severity, message + harm + why, fix, nodes, site)
@@ -125,7 +126,7 @@ def _miscompiled(facts: Facts, fault: Miscompilation, severity: Severity, others
     nodes = [node for node in at_line if CallSite.of(node.call) == fault.site] or at_line
     if site is None:  # Dynamo traced other code, so there is only the line that made the result.
         nodes = [facts.by_id[output.node_id] for output in facts.evidence.outputs if output.name == fault.result]
-    fix, confirmed = "Keep this line out of the graph, in a function of its own:\n@torch.compiler.disable", ""
+    fix, confirmed = "Keep this line out of the graph, in a function of its own under `torch.compiler.disable`.", ""
     if fault.skips_casts:
         fix = (
             "Inductor skips roundings to half precision within a fused kernel. Make it round as eager does:\n"

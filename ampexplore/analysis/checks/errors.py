@@ -21,10 +21,8 @@ CHECKS = tuple(
     """.split()
 )
 
-STORE_IN_FLOAT32 = (
-    "Store these weights in float32, and run the layer on a float32 input, with autocast off:\n"
-    "layer.float()\ny = layer(x.float())"
-)
+STORE_IN_FLOAT32 = "Store this layer's weights in float32, and run it on a float32 input, with autocast off."
+WITHOUT_AUTOCAST = "Run it on float32 operands, within a `torch.autocast` region that has `enabled=False`."
 
 _INDEXING = ("embedding", "index", "gather", "scatter", "take", "put", "nll_loss")
 _UNKNOWN = "a tensor made before this run"
@@ -189,7 +187,8 @@ def _refused(facts: Facts, failure: Failure, node: Node) -> Candidate | None:
             "error",
             f"{facts.settings.rules.upper()} autocast refuses {name}: its gradient does not fit in half precision "
             "where a probability is near 0 or 1.",
-            "Drop the sigmoid and pass the logits:\nloss = F.binary_cross_entropy_with_logits(logits, target)",
+            "If the probabilities come from a sigmoid, drop it, and use `binary_cross_entropy_with_logits`. If not, "
+            "compute the loss in float32, with autocast off.",
             nodes,
         )
     if re.search(r"cannot be converted to type .*(Half|BFloat16).* without overflow", message):
@@ -201,7 +200,7 @@ def _refused(facts: Facts, failure: Failure, node: Node) -> Candidate | None:
             "error",
             f"{name} was given {figure(constant) if constant else 'a constant'}, which {dtype} cannot hold: "
             f"its range ends at {figure(largest(dtype))}.{source}",
-            f"Take the constant from the tensor's own format:\ntorch.finfo(x.dtype).{end}",
+            f"Take the constant from the tensor's own format, as `torch.finfo(torch.{dtype}).{end}` does.",
             nodes,
         )
     of_integers = _OF_INTEGERS.search(message) and not _NO_KERNEL.search(message)
@@ -220,37 +219,61 @@ def _mismatch(facts: Facts, node: Node, dtypes: list[str]) -> tuple[str, str, st
     name, got = facts.name(node), operands(facts, node)
     if "float64" in dtypes:
         message = f"{name} got {got}. Autocast never casts float64, which is NumPy's default."
-        return "float64-operand", message, "Convert it where it is made:\nx = x.float()"
+        return "float64-operand", message, "Convert the float64 operand to float32 where it is made."
     if set(HALVES) <= set(dtypes):
         return (
             "dtype-mismatch",
             f"{name} got {got}, and cannot mix the two half-precision formats.",
             "Use one format throughout: give autocast the dtype that the weights and inputs are stored in, or "
-            "convert this operand:\nx = x.to(other.dtype)",
+            "convert one operand to the dtype of the other.",
         )
+    if is_torchs_derivative(node):
+        return "dtype-mismatch", *_in_a_derivative(facts, node, dtypes)
     if node.autocast is None and node.call.phase != "backward":
-        return (
-            "half-outside-autocast",
-            f"{name} runs with autocast off and got {got}. Leaving a region, or turning it off, converts nothing.",
-            "Convert the half-precision operand as it leaves the region, or move this call into the region:\n"
-            "x = x.float()",
-        )
+        message = f"{name} runs with autocast off and got {got}."
+        if has_region := facts.uses_autocast and any(other.listed for other in facts.nodes):
+            message += " Leaving a region, or turning it off, converts nothing."
+        return "half-outside-autocast", message, _one_dtype(facts, node, has_region)
     has_out = node.op.endswith("out") or "out=" in facts.recording.code(node.call.site).replace(" ", "")
     if node.autocast and (has_out or (in_place(node) and base(node) in MATRIX_OPS)):
         return (
             "in-place-or-out",
             f"{name} got {got}. Autocast skips {'calls with out=' if has_out else 'in-place ops'}.",
-            f"Call the plain form and assign its result:\nout[...] = torch.{base(node)}(...)",
+            f"Call the plain form of {base(node)}, which autocast covers, and assign its result.",
         )
     why = "Backward runs with autocast off"
     if node.listed:
         why = f"Autocast does not cast all the operands of {listed_name(node)}"
     elif node.autocast:
         why = f"Autocast does not cover {base(node)}, and it does not promote"
-    fix = "Convert one operand to the other's dtype:\nb = b.to(a.dtype)"
+    fix = "Convert one operand to the other's dtype."
     if in_place(node) or base(node).startswith(("index_", "scatter", "masked_scatter", "put")):
-        fix = "Convert the source to the destination's dtype:\nsource.to(destination.dtype)"
+        fix = f"Convert the source to the destination's dtype, {node.inputs[0].dtype}."
     return "dtype-mismatch", f"{name} got {got}. {why}.", fix
+
+
+def is_torchs_derivative(node: Node) -> bool:
+    return node.call.phase == "backward" and not node.call.group and "Backward" in node.call.name
+
+
+def _in_a_derivative(facts: Facts, node: Node, dtypes: list[str]) -> tuple[str, str]:
+    """The message and the fix. The user has no say in these operands, but for those of the forward call."""
+    message = f"{facts.name(node)} got {listing(dtypes)}, and refuses that."
+    forward = facts.by_id.get(node.forward_id or "")
+    if forward is None or len({value.dtype for value in floats(forward.inputs)}) < 2:
+        return message, ""
+    return f"{message} Its forward had taken {operands(facts, forward)}.", "Give this call operands of one dtype."
+
+
+def _one_dtype(facts: Facts, node: Node, has_region: bool) -> str:
+    """A weight decides the dtype of a call that runs with autocast off."""
+    origins = [facts.recording.origin(value) for value in floats(node.inputs)]
+    weight = next((value for value in origins if value.role == "parameter"), None)
+    if weight:
+        fix = f"Convert the other operand to {weight.dtype}, which {weight.name or 'the weight'} is stored in"
+    else:
+        fix = "Convert one operand to the other's dtype"
+    return f"{fix}, or move this call into the region." if has_region else f"{fix}."
 
 
 def _no_kernel(facts: Facts, failure: Failure, node: Node, half: str, nodes: list[Node]) -> Candidate:
@@ -258,11 +281,11 @@ def _no_kernel(facts: Facts, failure: Failure, node: Node, half: str, nodes: lis
     name, settings = facts.name(node), facts.settings
     caveat = f" This is the CPU's kernel: {settings.rules.upper()}'s may accept it." if settings.imitated else ""
     if node.call.name in ("numpy", "array"):
-        fix, caveat = "NumPy has no bfloat16. Convert first:\nx.float().numpy()", ""
+        fix, caveat = "NumPy has no bfloat16, so call `.float()` on the tensor first.", ""
     elif has_half_weights(facts, node):
         fix = STORE_IN_FLOAT32
     else:
-        fix = float32_block(facts, f"y = {node.call.name}(x.float())")
+        fix = WITHOUT_AUTOCAST if node.listed else "Convert its operand to float32 first."
     return Candidate(
         "no-half-kernel",
         "error",
@@ -295,13 +318,42 @@ def upcast_code(facts: Facts) -> str:
     return "x = x.float()"
 
 
+def widening_advice(facts: Facts, when: str) -> str:
+    """Without autocast, nothing converts a float32 value back for the layers that follow."""
+    advice = f"Convert to float32 {when}."
+    if any(node.autocast is None and node.call.phase == "forward" and _needs_half(facts, node) for node in facts.nodes):
+        advice += " Convert back before the next layer with half-precision weights."
+    return advice
+
+
 def rules_hint(facts: Facts, device: str) -> str:
-    hint = f'\n# If the code is meant for {device}, capture it with rules="{device}".'
+    hint = f' If the code is meant for {device}, capture it with rules="{device}".'
     return hint if facts.settings.rules == "cpu" else ""
 
 
 def float32_block(facts: Facts, line: str = "y = a.float() @ b.float()") -> str:
     return f'Run it in float32:\nwith torch.autocast("{facts.settings.rules}", enabled=False):\n    {line}'
+
+
+def is_of_anomaly_mode(failure: Failure | None) -> bool:
+    return failure is not None and bool(re.search(r"Function '.*' returned nan values in its", failure.message))
+
+
+def _anomaly(facts: Facts, failure: Failure, nodes: list[Node]) -> Candidate:
+    """The NaN itself has its own finding, unless it comes of a scaler's trial of a scale."""
+    message = f"Anomaly detection stops the run at a NaN in backward. {quoted(failure)}."
+    first = next(
+        (node for node in facts.nodes if facts.evidence.specials.get(node.id) and node.id in facts.gradients), None
+    )
+    is_scaled = any(event.kind == "scale" for event in facts.evidence.events)
+    if not (first and is_scaled and first.outputs[0].dtype == "float16"):
+        return Candidate("precision-exception", "error", message, "", nodes)
+    message += (
+        f" The scaled gradient first leaves float16's range in {facts.at(first)}. A GradScaler finds its scale by such "
+        "overflows, and skips the step."
+    )
+    fix = "Turn anomaly detection off, or give it `check_nan=False`."
+    return Candidate("precision-exception", "error", message, fix, [*nodes, first])
 
 
 def _unexplained(facts: Facts, failure: Failure, node: Node | None) -> Candidate:
@@ -314,6 +366,8 @@ def _unexplained(facts: Facts, failure: Failure, node: Node | None) -> Candidate
         return Candidate(
             "unrelated-exception", "error", message, "Free some memory, or capture a smaller batch.", nodes
         )
+    if is_of_anomaly_mode(failure):
+        return _anomaly(facts, failure, nodes)
     passes_in_float32 = float32 is not None and float32.failure is None
     names_format = names_a_dtype(failure)
     if not names_format and facts.diagnosis.mixed and facts.diagnosis.mixed.failure is None:
@@ -331,7 +385,7 @@ def _unexplained(facts: Facts, failure: Failure, node: Node | None) -> Candidate
             result = floats(last.outputs)[0]
             got, nodes = f" The last result before it was {result.dtype} ({dtype_source(facts, result)}).", [last]
         verdict = "In float32 the code runs through." if passes_in_float32 else "The code refuses a dtype."
-        fix = "Convert the operand to the dtype that this code expects, or run it with autocast off on float32 inputs."
+        fix = "Give this code the dtype that it asks for." if names_format else ""
         return Candidate("precision-exception", "error", f"{quoted(failure)}. {verdict}{got}", fix, nodes)
     if float32 is None or float32.failure is None:
         verdict = "Nothing points to precision as its cause."

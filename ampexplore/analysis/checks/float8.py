@@ -37,8 +37,7 @@ def check(facts: Facts) -> Iterator[Candidate]:
             CHECKS[not saturated],
             "warning" if max(lost, saturated) > _GRAVE else "note",
             f"{facts.at(node)} {said}{share}.",
-            "Scale the tensor so that its largest element meets the format's, and undo that after the product:\n"
-            f"scale = torch.finfo(torch.{result.dtype}).max / x.abs().max().clamp(min=1e-12)",
+            "Scale the tensor so that its largest element meets the format's, and undo that after the product.",
             [node, *clamps],
             covers={node.id},
             to_try=None if clamps else in_float32([node]),

@@ -62,7 +62,7 @@ def prefer_cast_inputs(facts: Facts, candidates: list[Candidate]) -> None:
         is_cast = use.on_forward and use.on_forward.cast_inputs
         if use.call.autocast and use.call.has_ctx and not is_cast and set(HALVES) & set(use.call.dtypes):
             for candidate in (wanting[node] for node in use.nodes if node in wanting):
-                candidate.fix = f"Have {use.call.name} run in float32:\n{_decorators(facts, use, 'float32')}"
+                candidate.fix = f"Have {use.call.name} run in float32: {_decorators(facts, use, 'float32')}"
                 candidate.to_try = CandidateFix("cast_inputs", function=use.call.name)
 
 
@@ -84,8 +84,8 @@ def _decorators(facts: Facts, use: _Use, cast_inputs: str | None = None) -> str:
     cast_inputs = cast_inputs or (use.on_forward.cast_inputs if use.on_forward else None)
     cast = f", cast_inputs=torch.{cast_inputs}" if cast_inputs else ""
     return (
-        f"@staticmethod\n@torch.amp.custom_fwd({device}{cast})\ndef forward(ctx, ...):\n\n"
-        f"@staticmethod\n@torch.amp.custom_bwd({device})\ndef backward(ctx, ...):"
+        f"decorate its forward with `@torch.amp.custom_fwd({device}{cast})`, "
+        f"and its backward with `@torch.amp.custom_bwd({device})`."
     )
 
 
@@ -93,7 +93,7 @@ def _misdecorated(facts: Facts, use: _Use) -> Candidate | None:
     """What can never be meant."""
     call, forward, backward = use.call, use.on_forward, use.on_backward
     name, settings = call.name, facts.settings
-    fix = f"Decorate {name} like this:\n{_decorators(facts, use)}"
+    fix = f"To mend {name}, {_decorators(facts, use)}"
 
     def candidate(check: str, decorator: Decorator, message: str, fix: str = fix) -> Candidate:
         nodes = use.nodes
@@ -117,7 +117,7 @@ def _misdecorated(facts: Facts, use: _Use) -> Candidate | None:
             backward,
             f"{name} has setup_context, so its forward gets no ctx: custom_fwd stores the autocast state on the "
             "first argument, where custom_bwd does not find it.",
-            f"Drop setup_context and give forward a ctx:\n{_decorators(facts, use)}",
+            f"Drop setup_context and give forward a ctx, and {_decorators(facts, use)}",
         )
     strays = [d for d in (forward, backward) if d and d.device not in (settings.device, settings.rules)]
     if strays and call.autocast:
@@ -144,10 +144,10 @@ def _backward_state(facts: Facts, use: _Use) -> Candidate | None:
     if not _mixes_dtypes(failed):
         return None
     lacks = "has no custom_bwd" if use.on_forward else "has no custom_fwd and custom_bwd"
-    fix = f"Let backward run in forward's autocast state:\n{_decorators(facts, use)}"
+    fix = f"Let backward run in forward's autocast state: {_decorators(facts, use)}"
     to_try = CandidateFix("decorators", function=call.name)
     if base(failed) not in MATRIX_OPS and not any(n.listed for n in use.forward):
-        fix = f"Give forward and backward one dtype:\n{_decorators(facts, use, 'float32')}"
+        fix = f"Give forward and backward one dtype: {_decorators(facts, use, 'float32')}"
         to_try.kind = "cast_inputs"
     return Candidate(
         "function-backward-autocast",
@@ -177,7 +177,7 @@ def _demoted(facts: Facts, use: _Use) -> Candidate | None:
         "warning",
         f"{call.name}.forward runs in float32, but its backward has no custom_bwd and is called inside an autocast "
         f"region, so {demoted[0].call.name} runs in {demoted[0].outputs[0].dtype}.",
-        f"Let backward run in forward's autocast state:\n{_decorators(facts, use)}",
+        f"Let backward run in forward's autocast state: {_decorators(facts, use)}",
         demoted,
         call.backward.around(demoted[0].call.site),
         covers={node.id for node in use.backward},
@@ -195,7 +195,7 @@ def _cast_inputs(facts: Facts, use: _Use) -> Candidate | None:
             "warning" if facts.uses_autocast else "note",
             f"{call.name} asks for {wanted} inputs but got {listing(halves)}: cast_inputs acts only while autocast "
             f"is on, and it is off where {call.name} is applied.",
-            f"Convert the inputs yourself:\n{call.name}.apply(x.to(torch.{wanted}))",
+            f"Convert the inputs of {call.name} to {wanted} yourself.",
             use.nodes,
             call.site or decorator.site,
             covers={node.id for node in use.nodes},
@@ -209,7 +209,7 @@ def _cast_inputs(facts: Facts, use: _Use) -> Candidate | None:
             "error",
             f"{failed.call.name} got {errors.operands(facts, failed)}. cast_inputs turns autocast off inside "
             f"{call.name}, and converts only tensors that are its arguments, alone or in lists, tuples and dicts.",
-            f"Pass the other tensor as an argument, or convert it:\nx.to(torch.{wanted})",
+            f"Pass the other tensor as an argument, or convert it to {wanted}.",
             [failed, *use.nodes],
             covers={failed.id},
         )
@@ -220,7 +220,7 @@ def _cast_inputs(facts: Facts, use: _Use) -> Candidate | None:
         "error",
         f"Autocast hands {call.name} its inputs as they come, {listing([d for d in call.dtypes if 'float' in d])}, "
         f"and {failed.call.name} cannot take that. {errors.quoted(failure)}.",
-        f"Have them cast to float32, which also turns autocast off inside:\n{_decorators(facts, use, 'float32')}",
+        f"Have them cast to float32, which also turns autocast off inside: {_decorators(facts, use, 'float32')}",
         [failed, *use.nodes],
         failure.site,
         covers={failed.id},
@@ -235,7 +235,7 @@ def _advice(facts: Facts, use: _Use) -> Iterator[Candidate]:
             message = f"{name} uses torch.cuda.amp.{decorator.name}, which is deprecated."
             fix = f'@torch.amp.{decorator.name}(device_type="cuda")'
             yield Candidate(
-                "function-deprecated-decorator", "note", message, f"Write:\n{fix}", use.forward, decorator.site
+                "function-deprecated-decorator", "note", message, f"Write `{fix}`.", use.forward, decorator.site
             )
             break
     if use.on_forward and not use.on_backward and use.call.backward and use.call.autocast:
@@ -243,7 +243,7 @@ def _advice(facts: Facts, use: _Use) -> Iterator[Candidate]:
             f"{name} has custom_fwd and no custom_bwd. Nothing comes of it here, but backward ignores forward's "
             "autocast state."
         )
-        fix = f"Decorate both:\n{_decorators(facts, use)}"
+        fix = f"To be safe, {_decorators(facts, use)}"
         yield Candidate("function-backward-autocast", "note", message, fix, use.nodes, use.call.backward.site)
     boundary = next((node for node in use.backward if node.op == f"{name}.backward"), None)
     for cast in facts.readers(boundary) if boundary else ():

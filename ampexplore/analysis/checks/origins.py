@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ...model.dtypes import FLOAT16_MAX, largest
-from ...model.graph import Node, Value, is_collective
+from ...model.graph import GRADIENT_STORE, Node, Value, is_collective, position
 from ..casts import label
 from ..words import figure, listing
 from . import errors, singular
@@ -72,8 +72,8 @@ def constant(facts: Facts, node: Node, spoiled: Node | None = None) -> Candidate
         "constant-out-of-range",
         "error",
         f"The constant {figure(value)}{origin} becomes {'-inf' if value < 0 else 'inf'} in {facts.name(node)}: {why}",
-        f"Use a constant that leaves room in {dtype}, and apply it once:\n"
-        f"scores.masked_fill(mask, torch.finfo(torch.{dtype}).{'min' if value < 0 else 'max'} / 2)",
+        f"Use a constant that leaves room, such as `torch.finfo(torch.{dtype}).{'min' if value < 0 else 'max'} / 2`, "
+        "and apply it once.",
         list(dict.fromkeys([given, node] if node.reason == "autocast" else [node, given])),
     )
 
@@ -94,7 +94,13 @@ def overflow(facts: Facts, node: Node) -> Candidate:
             message += " That format has float32's range."
         else:
             message += " Half precision has no part in this op."
-        return Candidate("nonfinite", "error", message, "Bound its operands, or work with logarithms.", [node])
+        return Candidate(
+            "nonfinite",
+            "error",
+            message,
+            "" if node.kind == "opaque" else "Bound its operands, or work with logarithms.",
+            [node],
+        )
     size = f"reaches {figure(peak)}" if peak and peak > limit else "overflows"
     lost = f"{result.nonfinite:,} of {result.numel:,} values become" if (result.numel or 1) > 1 else "it becomes"
     outcome = f"float16 ends at {figure(FLOAT16_MAX)}: {lost} inf."
@@ -105,18 +111,15 @@ def overflow(facts: Facts, node: Node) -> Candidate:
         source = label(node.inputs[-1], facts.recording).replace("the result", "The result", 1)
         subject = f"{source}, which {'autocast' if node.reason == 'autocast' else name} casts down,"
     if errors.has_half_weights(facts, node):
-        fix = f"{errors.STORE_IN_FLOAT32}\n# Or use bfloat16, which has float32's range."
+        fix = f"{errors.STORE_IN_FLOAT32} Or use bfloat16, which has float32's range."
     elif base(node) in ("bmm", "baddbmm") or node.call.name == "matmul":
-        fix = "Scale an operand before the product, not the result after it, or use bfloat16. Or else "
-        fix += errors.float32_block(facts).replace("Run", "run")
+        fix = f"{errors.WITHOUT_AUTOCAST} If the product is scaled down afterwards, scale an operand instead."
     elif base(node) in MATRIX_OPS or node.reason == "autocast":
-        fix = errors.float32_block(facts, "y = layer(x.float())") + "\n# Or use bfloat16, which has float32's range."
+        fix = f"{errors.WITHOUT_AUTOCAST} Or use bfloat16, which has float32's range."
     elif node.kind == "cast":
         fix = "Keep this value in float32 until it has been scaled down, or use bfloat16, which has float32's range."
     else:
-        fix = (
-            f"Convert its operand first, and keep float32 until the value is small again:\n{errors.upcast_code(facts)}"
-        )
+        fix = errors.widening_advice(facts, "before this op, and stay there until the value is small again")
     message = f"{subject} {size}, and {outcome}"
     if node.listed and was_upcast(facts, node):
         message += f" Its operands were converted to float32, but autocast runs {name} in float16 all the same."
@@ -153,11 +156,12 @@ def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: st
             "overflow", "note", f"{message} The loss is made up, so yours may not do this.", "Pass loss=.", [node]
         )
     if (forward := facts.by_id.get(node.forward_id or "")) and singular.is_steep(facts, forward):
-        fix = (
-            f"The slope of {forward.call.name} is steep near zero. Compute its operand in float32, or use a fused "
-            f"form:\n{errors.upcast_code(facts)}"
-        )
+        fix = errors.widening_advice(facts, f"before the operand of {forward.call.name} is computed")
         return Candidate("overflow", "error", message, fix, [node], to_try=singular.float32_path(facts, forward))
+    if _is_a_result(facts, node):
+        message += " This is a derivative that the code goes on to compute with, so no loss scale acts on it."
+        fix = "Compute the layers that it is taken through in float32, or scale its seed down and the result up again."
+        return Candidate("overflow", "error", message, fix, [node], to_try=forward and in_float32([forward]))
     return Candidate(
         "overflow",
         "error",
@@ -167,6 +171,19 @@ def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: st
         [node],
         to_try=CandidateFix("loss_scale", scale=enough / 16),
     )
+
+
+def _is_a_result(facts: Facts, gradient: Node) -> bool:
+    """Whether forward reads a gradient before any is stored, as it does those of `torch.autograd.grad`."""
+    reached = {gradient.id}
+    for node in facts.nodes[position(gradient) + 1 :]:
+        if reached.intersection(node.reads):
+            if node.call.name == GRADIENT_STORE:
+                return False
+            if node.call.phase == "forward":
+                return True
+            reached.add(node.id)
+    return False
 
 
 def bad_input(facts: Facts, node: Node) -> Candidate:
@@ -212,6 +229,9 @@ def spoiled_mask(facts: Facts, mask: Node, node: Node) -> Candidate:
     source = f" from {facts.at(mask)}" if mask is not node else ""
     because, fix = "", "Select with torch.where, since inf * 0 and inf - inf are NaN."
     if "softmax" in base(node) or "attention" in base(node):
-        because, fix = ", because a whole row is masked", "Mask with a finite number:\ntorch.finfo(x.dtype).min"
+        because, fix = (
+            ", because a whole row is masked",
+            f"Mask with a finite number, such as `torch.finfo(torch.{node.outputs[0].dtype}).min`.",
+        )
     message = f"{facts.name(node)} makes NaN of the infinity{source}{because}."
     return Candidate("nonfinite", "error", message, fix, list(dict.fromkeys([node, mask])))

@@ -105,7 +105,7 @@ def _coarse_operand(facts: Facts, reader: Node) -> Candidate | None:
         fix = f"Compute {value.name} in float32 where it is used, or convert the model without it."
     elif cause.listed:
         message = f"Autocast runs {cause.call.name} in {value.dtype}, whatever its operands are: {harm}."
-        fix = errors.float32_block(facts)
+        fix = errors.WITHOUT_AUTOCAST
         check = "upcast-undone" if was_upcast(facts, cause) else check
     else:
         message = f"{facts.name(cause)} rounds values of up to {figure(value.max_abs or 0)} to {value.dtype}: {harm}."

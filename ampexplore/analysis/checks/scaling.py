@@ -24,11 +24,11 @@ def check(facts: Facts) -> Iterator[Candidate]:
         cause = (
             "Backward hands on a gradient that is not made from the one that it gets, so the scale never reaches it."
         )
-        fix = "Multiply it by the incoming gradient:\nreturn own_gradient * grad_output"
+        fix = "Multiply it by the gradient that backward gets."
     else:
         what = facts.name(node) if node else "some code in backward"
         cause = f"The gradient is still multiplied by the loss scale here, and {what} does not pass that factor on."
-        fix = "Multiply its bounds and constants by scaler.get_scale(), or move it to after scaler.unscale_(optimizer)."
+        fix = "Multiply its bounds and constants by the scaler's `get_scale()`, or move it to after its `unscale_`."
     yield Candidate(CHECKS[0], "error", f"{cause} {harm}", fix, [node] if node else [], phase="backward")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ...model.dtypes import FLOAT16_TINY, HALVES, rounded, spacing
 from ...model.graph import Node, Value
 from ..words import figure
-from .errors import upcast_code
+from .errors import widening_advice
 from .facts import MATRIX_OPS, Candidate, CandidateFix, Facts, base, floats, in_float32, is_half
 
 _AT_ZERO = frozenset("div reciprocal rsqrt sqrt log log2 log10 pow addcdiv xlogy remainder fmod".split())
@@ -130,9 +130,7 @@ def _eps_fix(facts: Facts, node: Node) -> str:
         return "Keep the parameters in float32, and with them the optimizer's state. Autocast makes the half copies."
     if node.kind == "cast":
         return "Keep the value in float32 until after the op that the bound protects."
-    return (
-        f"Convert the operand before this line, and stay in float32 for the op that is guarded:\n{upcast_code(facts)}"
-    )
+    return widening_advice(facts, "before this line, and stay there for the op that is guarded")
 
 
 def _loss(facts: Facts, node: Node, near_one: bool) -> str | None:
@@ -169,7 +167,7 @@ def _exactly(value: float) -> str:
 
 def _coarse_operands(facts: Facts, path: list[Node], halves: list[Node], event: str) -> Iterator[Candidate]:
     node, check = path[0], "rounded-to-singularity"
-    upcast = f"Convert to float32 before this value is computed, not after:\n{upcast_code(facts)}"
+    upcast = widening_advice(facts, "before this value is computed, not after")
     for other in halves:
         result, name = other.outputs[0], base(other)
         if other is node or result.low is None or other.call.phase == "backward":
@@ -177,7 +175,7 @@ def _coarse_operands(facts: Facts, path: list[Node], halves: list[Node], event: 
         if name in _SATURATING and (result.low == 0 or result.max_abs == 1):
             end = "0" if result.low == 0 and not _near_one(path) else "1"
             fused = _fused_log(name, is_complement=_near_one(path))
-            fix = f"Use the fused form, {fused}. Or c{upcast[1:]}" if fused and "log" in base(node) else upcast
+            fix = f"Use the fused form, {fused}." if fused and "log" in base(node) else upcast
             message = f"{facts.at(other)} rounds to exactly {end} in {result.dtype}, and {event}."
             yield Candidate(check, "error", message, fix, [node, other])
         if name in ("sub", "add") and len(floats(other.inputs)) == 2 and result.low <= 0 and not _near_one(path[:1]):
@@ -210,15 +208,15 @@ def _coarse_operands(facts: Facts, path: list[Node], halves: list[Node], event: 
             check,
             "error",
             message,
-            "Convert it, and clamp it in float32:\nx.float().clamp(-1 + 1e-6, 1 - 1e-6)",
+            "Convert it to float32, and then clamp it to just within -1 and 1.",
             [node, source],
         )
 
 
 def _fused_log(saturating: str, is_complement: bool) -> str | None:
     if saturating == "sigmoid":
-        return "F.logsigmoid(-x) for log(1 - sigmoid(x))" if is_complement else "F.logsigmoid(x) for log(sigmoid(x))"
-    return "F.log_softmax(x, dim)" if saturating == "_softmax" and not is_complement else None
+        return f"`logsigmoid` of the {'negated ' if is_complement else ''}operand of the sigmoid"
+    return "`log_softmax`" if saturating == "_softmax" and not is_complement else None
 
 
 def _near_one(path: list[Node]) -> bool:

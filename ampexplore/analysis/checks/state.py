@@ -44,8 +44,7 @@ def _other_device(facts: Facts) -> Iterator[Candidate]:
                 "autocast-wrong-device",
                 "warning",
                 f"This region is for {region.device} and the tensors are on {settings.rules}, so {outcome}.",
-                f"Take the device from a tensor:\nwith torch.autocast(x.device.type, "
-                f"{f'dtype=torch.{settings.dtype}' if region.enabled else 'enabled=False'}):"
+                "Give `torch.autocast` the `device.type` of a tensor that it is meant for."
                 + errors.rules_hint(facts, region.device),
                 affected,
                 region.site,
@@ -82,7 +81,7 @@ def _backward_inside(facts: Facts) -> Iterator[Candidate]:
         event.site for event in facts.evidence.events if event.kind == "backward" and event.position <= position(first)
     ]
     site = calls[-1] if calls else None
-    fix = "Leave the region first:\nwith torch.autocast(...):\n    loss = ...\nloss.backward()"
+    fix = "Call backward after the region has ended."
     inside_what = "Backward is called inside the autocast region"
     if site and _is_only_ours(facts, position(first)):
         inside_what += " that capture puts around the whole call"
@@ -118,7 +117,7 @@ def _stale_cache(facts: Facts) -> Iterator[Candidate]:
             "error",
             f"{label(cast.inputs[0], facts.recording)} {change} inside an autocast region, and {facts.at(node)} "
             f"goes on with the cached {cast.outputs[0].dtype} cast of the old values, {percent(stale.distance)} away.",
-            "Leave the region before the weights change, or after each change call:\ntorch.clear_autocast_cache()",
+            "Leave the region before the weights change, or call `torch.clear_autocast_cache()` after each change.",
             [node, *filter(None, [write]), cast],
             write.call.site if write else None,
         )
@@ -143,7 +142,7 @@ def _checkpoint_cache(facts: Facts) -> list[Candidate]:
         "error",
         f"{node.call.name} took the cast of {weight} from autocast's cache in forward, and casts it anew when it is "
         f"recomputed, so the two passes run different ops. {errors.quoted(failure)}.",
-        "Turn the cache off in the region around the checkpoint:\nwith torch.autocast(..., cache_enabled=False):",
+        "Give the region around the checkpoint `cache_enabled=False`.",
         [node, *filter(None, [facts.failed])],
         covers={facts.failure_id},
     )

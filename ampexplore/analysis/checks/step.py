@@ -14,8 +14,9 @@ from .facts import Candidate, Facts, base, in_place
 
 CHECKS = ("scaler-half-parameters", "clip-before-unscale", "step-without-unscale", "scaler-order")
 
-_ORDER = "scaler.scale(loss).backward()\nscaler.unscale_(optimizer)\n{}scaler.step(optimizer)\nscaler.update()"
-_OUT_OF_ORDER = re.compile(r"last update\(\)|being called after step|No inf checks were recorded|but _\w+ is None")
+_OUT_OF_ORDER = re.compile(
+    r"last update\(\)|being called after step|No inf checks were recorded prior|but _\w+ is None"
+)
 
 
 def check(facts: Facts) -> Iterator[Candidate]:
@@ -74,18 +75,31 @@ def _refusal(facts: Facts) -> Iterator[Candidate]:
             "error",
             f"GradScaler cannot unscale {dtype} gradients, and those of {names} are {dtype} because the parameters "
             "are stored that way.",
-            "Keep what is trained in float32; autocast makes the half-precision copies:\n"
-            "for p in model.parameters():\n    if p.requires_grad:\n        p.data = p.data.float()",
+            "Keep what is trained in float32. Autocast makes the half-precision copies.",
             stores,
             failure.site,
             "optimizer",
             covers,
         )
+    elif "No inf checks were recorded for this optimizer" in failure.message:
+        message = f"{errors.quoted(failure)}. None of that optimizer's parameters has a gradient. {_stored(facts)}"
+        fix = (
+            "Give the optimizer the parameters that the loss depends on, and step it before their gradients are reset."
+        )
+        yield Candidate("scaler-order", "error", message, fix, [], failure.site, "optimizer", covers)
     elif _OUT_OF_ORDER.search(failure.message) and facts.evidence.events:
         calls = [event.kind for event in facts.evidence.events if event.kind != "optimizer"]
         message = f"{errors.quoted(failure)}. The last calls were: {', '.join(calls[-8:])}."
-        fix = f"Call them in this order, once for each step:\n{_ORDER.format('')}"
+        fix = "In each step, call the scaler's `scale`, then any `unscale_`, then `step`, and last `update`, once each."
         yield Candidate("scaler-order", "error", message, fix, [], failure.site, "optimizer", covers)
+
+
+def _stored(facts: Facts) -> str:
+    stores = [node for node in facts.nodes if node.call.name == GRADIENT_STORE and node.outputs]
+    if not stores:
+        return "No gradient was stored in this step."
+    names = [node.outputs[0].name.removesuffix(".grad") or "a tensor" for node in stores]
+    return f"Backward stored those of {listing(names)}."
 
 
 def _clipped(facts: Facts, start: int, end: int) -> Iterator[Candidate]:
@@ -104,7 +118,7 @@ def _clipped(facts: Facts, start: int, end: int) -> Iterator[Candidate]:
                 f"The gradients are clipped while they are still multiplied by the loss scale of {figure(scale)}"
                 + (f", so the bound of {figure(bound)} acts as {figure(bound / scale)}." if bound else ".")
                 + harm,
-                "Unscale first:\n" + _ORDER.format("torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)\n"),
+                "Call the scaler's `unscale_` before the gradients are clipped.",
                 [node],
             )
             return
@@ -138,7 +152,7 @@ def _never_unscaled(facts: Facts, backward: Event, step: Event, end: int) -> Ite
             "error",
             f"The optimizer steps on gradients that are still multiplied by the loss scale of {figure(scale)}, and "
             "nothing checks them for inf.",
-            "Let the scaler take the step:\nscaler.step(optimizer)\nscaler.update()",
+            "Take the step with the scaler's `step`, and then call its `update`.",
             readers,
             step.site,
         )
@@ -152,7 +166,7 @@ def _never_scaled(facts: Facts, backward: Event, unscale: Event, end: int) -> It
                 "scaler-order",
                 "error",
                 f"This loss is not scaled, and the scaler divides its gradients by {figure(scale)} all the same.",
-                "Scale every loss:\nscaler.scale(loss).backward()",
+                "Pass every loss through the scaler's `scale`.",
                 [node],
                 backward.site,
                 "backward",

@@ -15,10 +15,7 @@ CHECKS = ("accumulation-stalls",)
 _ADDERS = frozenset("add sub lerp addcmul addcdiv".split())
 _LEAST_TERMS = 8
 _LONG = 32
-_CACHE_OFF = (
-    "The uses of one cached weight share a half-precision gradient. Turn the cache off:\n"
-    "torch.autocast(..., cache_enabled=False)"
-)
+_CACHE_OFF = "The uses of one cached weight share a half-precision gradient, so give the region `cache_enabled=False`."
 
 
 def terms(facts: Facts, node: Node) -> Iterator[tuple[Value, float]]:
@@ -74,7 +71,7 @@ def check(facts: Facts) -> Iterator[Candidate]:
                 f"{'Autograd sums a gradient' if by_engine else 'A sum is kept'} in {result.dtype}, whose numbers are "
                 f"{figure(spacing(total_size, result.dtype))} apart at {figure(total_size)}: {len(stalled):,} of its "
                 f"{len(chain):,} terms are too small to change it.",
-                _CACHE_OFF if by_engine else "Keep the total in float32:\ntotal = total + term.float()",
+                _for_autograd(facts, chain[-1][0]) if by_engine else "Keep the total in float32.",
                 stalled,
                 covers={i for other, _ in chain for i in (other.id, *other.reads)},
                 to_try=None if by_engine else _widened(facts, [other for other, _ in chain]),
@@ -83,6 +80,12 @@ def check(facts: Facts) -> Iterator[Candidate]:
             )
         elif len(chain) >= _LONG:
             yield from _drifting(facts, [node for node, _ in chain])
+
+
+def _for_autograd(facts: Facts, last: Node) -> str:
+    """The advice for a sum of gradients that autograd makes."""
+    is_cached = any(node.reused for node in facts.nodes) and last.call.name != GRADIENT_STORE
+    return _CACHE_OFF if is_cached else "Keep the tensor in float32, so that its gradient is summed in float32."
 
 
 def _widened(facts: Facts, chain: list[Node]) -> CandidateFix:
@@ -99,10 +102,7 @@ def _drifting(facts: Facts, chain: list[Node]) -> Iterator[Candidate]:
     names = [node.outputs[0].name.removesuffix(".grad") for node in onward if node.call.name == GRADIENT_STORE]
     if mixed and (name := next((name for name in names if name in off), None)):
         by_engine = not last.call.group
-        fix = "Keep the total in float32, and convert it at the end:\ntotal = torch.zeros_like(w, dtype=torch.float32)"
-        if by_engine:
-            is_cached = any(node.reused for node in facts.nodes) and last.call.name != GRADIENT_STORE
-            fix = _CACHE_OFF if is_cached else "Store the weight in float32, so that its gradient is summed in float32."
+        fix = _for_autograd(facts, last) if by_engine else "Keep the total in float32, and convert it at the end."
         yield Candidate(
             "accumulation-stalls",
             "warning",

@@ -23,7 +23,5 @@ def named_in(candidate: Candidate, recording: Recording) -> Candidate:
         return candidate
     switch = f"torch.backends.{_SWITCHES[TF32_SETTINGS[node.short_op]]}.allow_tf32 = False"
     if node.math_mode != "tf32":
-        return replace(
-            candidate, fix=f"{candidate.fix}\n# TF32 would round as much as float16, so turn it off too.\n{switch}"
-        )
-    return replace(candidate, fix=f"Turn TF32 off, at least around this line:\n{switch}")
+        return replace(candidate, fix=f"{candidate.fix} TF32 would round as much as float16, so set `{switch}` too.")
+    return replace(candidate, fix=f"Turn TF32 off, at least around this line, with `{switch}`.")

@@ -102,9 +102,8 @@ def _candidate(facts: Facts, node: Node, halves: list[Node], consequence: str) -
         fix = f"Raise the loss scale to about {figure(better)}, or use bfloat16."
     else:
         fix = (
-            f"Scale the loss, by about {figure(better)} here, or use bfloat16. If you do already, pass loss_scale=.\n"
-            f'scaler = torch.amp.GradScaler("{facts.settings.rules}")\n'
-            "scaler.scale(loss).backward()\nscaler.step(optimizer)\nscaler.update()"
+            f"Scale the loss, by about {figure(better)} here, as a `torch.amp.GradScaler` does. If you do already, "
+            "pass loss_scale=."
         )
     return Candidate(
         "gradient-underflow",

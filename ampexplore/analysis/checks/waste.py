@@ -64,13 +64,14 @@ def _float32_products(facts: Facts, written: int) -> Iterator[Candidate]:
 def _for_float32_product(facts: Facts, node: Node) -> str:
     if other_devices_region(node, facts.recording):
         device = str(node.device).partition(":")[0]
-        return f'Open a region for the device of its operands:\nwith torch.autocast("{device}", torch.{node.autocast}):'
+        return (
+            f'Open a region for the device of its operands, with `torch.autocast("{device}", torch.{node.autocast})`.'
+        )
     if node.policy == "lower_precision":
         return "Give it arguments that a fused kernel of this device takes. Dropout or a mask may be in the way."
-    narrowed = f"a.to(torch.{node.autocast}), b.to(torch.{node.autocast})"
     if node.listed:
-        return f"If it can do with fewer digits, call it where autocast is off, on converted operands:\n{narrowed}"
-    return f"Convert its operands yourself, the weight too:\n{narrowed}"
+        return f"If it can do with fewer digits, call it where autocast is off, on {node.autocast} operands."
+    return f"Convert its operands to {node.autocast} yourself, the weight too."
 
 
 def _residual_sums(facts: Facts) -> dict[str, list[Value]]:
@@ -160,7 +161,7 @@ def _promotions(facts: Facts, forward: list[Node]) -> Iterator[Candidate]:
                 "promotion",
                 "note",
                 f"{first.call.name} widens {cause}. With what follows from it, forward writes {size(extra)} more.",
-                f"If the extra digits are not wanted, {fix}:\ny.to(x.dtype)",
+                f"If the extra digits are not wanted, {fix}.",
                 [first, *(node for node in nodes if node is not first)],
                 weight=extra,
             )
@@ -184,7 +185,7 @@ def _cause_of_promotion(facts: Facts, node: Node) -> tuple[str, str]:
         cause = f"{' and '.join(narrow)} to {wide} because neither holds the other"
         return cause, "convert one operand to the dtype of the other"
     operand = label(decider, facts.recording) if decider else "another operand"
-    return f"{narrow[0]} to {wide} because {operand} is {wide}", "convert the wide operand"
+    return f"{narrow[0]} to {wide} because {operand} is {wide}", f"convert the {wide} operand to {narrow[0]}"
 
 
 def _repeated_casts(facts: Facts, forward: list[Node]) -> Iterator[Candidate]:
@@ -204,7 +205,7 @@ def _repeated_casts(facts: Facts, forward: list[Node]) -> Iterator[Candidate]:
         cast, extra = largest[1], sum(_bytes(node) for nodes in groups for node in nodes[1:])
         dtype, origin = cast.outputs[0].dtype, facts.recording.origin(cast.inputs[0])
         why = " Autocast caches the casts only of leaves that require grad, and none in inference mode."
-        fix = f"Convert it once, before its uses:\nx = x.to(torch.{dtype})"
+        fix = f"Convert it to {dtype} once, before its uses."
         if origin.role in WEIGHT_ROLES and cast.reason == "autocast":
             fix = _for_weights(facts, origin.name, dtype)
         yield Candidate(
@@ -222,11 +223,9 @@ def _for_weights(facts: Facts, name: str, dtype: str) -> str:
     """Weights that train must stay float32: their updates would round away, and a GradScaler refuses float16."""
     stores = [node for node in facts.nodes if node.call.name == GRADIENT_STORE and node.outputs]
     if any(node.outputs[0].name == f"{name}.grad" for node in stores):
-        return (
-            f"It trains, so keep it in float32. Convert it once for all these uses:\nweight = weight.to(torch.{dtype})"
-        )
+        return f"It trains, so keep it in float32. Convert it to {dtype} once for all these uses."
     condition = "It gets no gradient here. If it is never trained" if stores else "If this model is never trained"
-    return f"{condition}, store it in {dtype}:\nmodule.to(torch.{dtype})"
+    return f"{condition}, store it in {dtype}."
 
 
 def _round_trips(facts: Facts, forward: list[Node]) -> Iterator[Candidate]:

@@ -226,7 +226,7 @@ def test_a_finding_about_lost_digits_says_to_turn_tf32_off(autocast):
     MATMUL.allow_tf32 = True
     found = capture(Angles(), *inputs, autocast=autocast).diagnose()[0]
     assert found.severity == "error" and ("TF32" in found.message) is not autocast
-    exec(found.fix.splitlines()[-1])
+    exec(found.fix.split("`")[-2])
     assert not MATMUL.allow_tf32
 
 
