@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 
+from ..analysis.checks import errors
 from ..analysis.checks.facts import Candidate, Facts
 from ..model.evidence import FunctionCall
 from ..model.graph import Node, Site
@@ -36,6 +37,17 @@ def has_edits(candidate: Candidate) -> bool:
     return candidate.check in _MISMATCHES | _OF_ROUNDING | _OF_STATE or candidate.check.startswith("function-")
 
 
+def depends_on_values(candidate: Candidate) -> bool:
+    """Whether a patch that mends a finding on this batch could fail on another."""
+    return candidate.check in _OF_ROUNDING - {"banned-op", "no-half-kernel"}
+
+
+def files_for(facts: Facts, candidate: Candidate, site: Site) -> list[str]:
+    """The files that an edit may change."""
+    sites = [site, *(node.call.site for node in nodes_to_widen(facts, candidate))]
+    return [other.file for other in sites if other]
+
+
 def nodes_to_widen(facts: Facts, candidate: Candidate) -> list[Node]:
     culprit, fix = facts.diagnosis.culprit, candidate.to_try
     if fix and fix.nodes:
@@ -60,13 +72,20 @@ def _families(editors: dict[str, Editor], facts: Facts, found: Candidate, site: 
     is_of_decorators = casts_inputs or check.startswith("function-") or check == "recompute-differs"
     if is_of_decorators and (call := _function(facts, found)):
         yield decorators.proposals(editor, call, rules, casts_inputs)
+    if errors.is_of_anomaly_mode(facts.failure) and check == "precision-exception":
+        if found.fix:  # The NaN is a scaler's, and harmless.
+            yield scaler.anomalies_allowed(editor)
+        return
     if check == "scaler-order":
         yield scaler.missing_call(editor, facts, line)
     if check == "compile-backward-autocast" and facts.diagnosis.backward_setting_helps:
         yield regions.compiled_backward(editor)
     if not nodes:
         return
-    if check in _MISMATCHES or (check == "function-cast-inputs-idle" and nodes[0] is facts.failed):
+    forward = facts.by_id.get(nodes[0].forward_id or "")
+    if check in _MISMATCHES and forward and errors.is_torchs_derivative(nodes[0]):
+        yield float32.proposals(editors, facts, [forward], [forward])
+    elif check in _MISMATCHES or (check == "function-cast-inputs-idle" and nodes[0] is facts.failed):
         yield conversions.operands(editor, line, nodes[0])
     elif check == "function-cast-inputs-idle" and (call := _function(facts, found)):
         yield conversions.inputs_of(editor, line, call)

@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..analysis import checks
-from ..analysis.checks import bisection, compiler
-from ..analysis.checks.facts import MATRIX_OPS, Candidate, Facts, base, in_place, is_half
+from ..analysis.checks.facts import MATRIX_OPS, Candidate, Facts, base, is_half
 from ..analysis.words import count
-from ..diagnose.examination import Examination, compare_compiled
-from ..diagnose.judge import trial_of
-from ..model.finding import Diagnosis, SourcePatch, Trial
+from ..diagnose.examination import Examination
+from ..model.finding import SourcePatch, Trial
 from ..model.graph import Node, Site
-from ..model.recording import Recording
-from ..recorder import stages
-from ..rerun.widening import AllInFloat32
-from ..runtime.program.program import Program
+from ..model.margin import FixMargin
 from . import choice
+from .margin import margin_of
 from .source import Proposal
-from .workspace import Workspace
+from .swap import CannotRun
+from .trials import Passed, PatchTrials, alarms_among
+from .workspace import Change, Workspace
 
 _MOST_FINDINGS = 2
-_MOST_EDITS = (4, 3, 3)  # To try for a finding, and for each further fault that its patch must mend too.
+_MOST_EDITS = (5, 3, 3)  # To try for a finding, and for each further fault that its patch must mend too.
 
 
 def add_patches(examination: Examination) -> None:
@@ -34,18 +32,23 @@ def add_patches(examination: Examination) -> None:
         return
     diagnosed = replace(runs.recording, diagnosis=diagnosis)
     candidates = checks.candidates(diagnosed)
-    alarms = _alarms(candidates)
+    alarms = alarms_among(candidates)
     wanted = [(found, found.blamed) for found in alarms[:_MOST_FINDINGS] if found.blamed and choice.has_edits(found)]
     if not wanted:
         return
     runs.announce("reading the blamed lines")
-    workspace, facts = Workspace(runs.program, runs.recording, (site.file for _, site in wanted)), Facts(diagnosed)
+    facts = Facts(diagnosed)
+    files = [file for found, site in wanted for file in choice.files_for(facts, found, site)]
+    workspace = Workspace(runs.program, runs.recording, files)
     for found, site in wanted:
         goes_on = found is alarms[0] and found.severity == "error"
-        if patch := _Search(examination, facts, candidates, found, goes_on).patch(
-            _Fault(workspace, facts, found, site)
-        ):
-            diagnosis.patches[found.key] = patch
+        search = _Search(PatchTrials(examination, facts, candidates, found), goes_on)
+        if mended := search.mended(_Fault(workspace, facts, found, site)):
+            patch = diagnosis.patches[found.key] = search.patch_of(mended)
+            left = {other.check for other in mended.passed.alarms}
+            patch.also_mends = [other.key for other in alarms if other is not found and other.check not in left]
+            if not left:
+                return
 
 
 class _Fault(NamedTuple):
@@ -58,121 +61,100 @@ class _Fault(NamedTuple):
     earlier: tuple[Proposal, ...] = ()
 
 
-class _Passed(NamedTuple):
-    trial: Trial
-    facts: Facts
+class _Mended(NamedTuple):
+    """A change that has passed, with all the edits that it is made of."""
+
+    change: Change
+    edits: tuple[Proposal, ...]
+    passed: Passed
+    margin: FixMargin | None = None
 
 
-class _Followed(NamedTuple):
-    """An edit has removed its fault and left another. `patch` mends both, if there is one."""
-
-    patch: SourcePatch | None
-
-
-@dataclass(slots=True)
 class _Search:
-    """For a patch of `found`. `goes_on`: the patch may mend other faults too, such as those that a crash has hidden."""
+    """For the patch of one finding. If it `goes_on`, the patch may mend other faults, such as a crash has hidden."""
 
-    examination: Examination
-    facts: Facts
-    candidates: list[Candidate]
-    found: Candidate
-    goes_on: bool
+    def __init__(self, trials: PatchTrials, goes_on: bool) -> None:
+        self._trials, self._goes_on, self._runs = trials, goes_on, trials.examination.runs
 
-    def patch(self, fault: _Fault) -> SourcePatch | None:
-        workspace, depth = fault.workspace, len(fault.earlier)
-        if fault.site.file not in workspace.editors:
+    def mended(self, fault: _Fault) -> _Mended | None:
+        """The first edit that passes with a full margin, or else the one with the most room."""
+        if fault.site.file not in fault.workspace.editors:
             return None
-        proposals = list(choice.proposals(workspace.editors, fault.facts, fault.found, fault.site))
-        if passed := workspace.first_that_passes(proposals, partial(self._judged, fault), _MOST_EDITS[depth]):
-            change, (trial, after) = passed
-            return SourcePatch(
-                change.diff, self._advice([*fault.earlier, change.proposal], after), trial, change.folder
-            )
-        if not self.goes_on or depth + 1 == len(_MOST_EDITS):
-            return None
-        in_order = [proposal for proposal in proposals if not proposal.reorders]
-        followed = workspace.first_that_passes(in_order, partial(self._followed, fault), 2)
-        return followed[1].patch if followed else None
+        proposals = list(choice.proposals(fault.workspace.editors, fault.facts, fault.found, fault.site))
+        best, most_room = None, (False, 0.0)
+        for mended in self._passing(fault, proposals):
+            if not choice.depends_on_values(fault.found):
+                return mended
+            with fault.workspace.edited(mended.change):
+                margin = margin_of(self._runs.program, self._trials.on_other_inputs)
+            if best is None or margin.rank > most_room:
+                best, most_room = mended._replace(margin=margin), margin.rank
+            if margin.is_full:
+                break
+        return best or self._with_a_further_fault(fault, proposals)
 
-    def _followed(self, fault: _Fault, proposal: Proposal) -> _Followed | None:
-        runs, workspace = self.examination.runs, fault.workspace
-        runs.announce("looking for a further fault")
-        again = self._recorded()[1]
-        alarms = _alarms(checks.candidates(again))
-        alike = (found.blamed for found in alarms if found.blamed and found.check == fault.found.check)
-        if not alarms or any(workspace.before_the_edit(site) in (None, fault.site) for site in alike):
-            return None
-        found = alarms[0]
-        if not (found.blamed and choice.has_edits(found)):
-            return _Followed(None)
-        inner = Workspace(runs.program, again, [found.blamed.file], within=workspace)
-        return _Followed(self.patch(_Fault(inner, Facts(again), found, found.blamed, (*fault.earlier, proposal))))
+    def patch_of(self, mended: _Mended) -> SourcePatch:
+        advice = self._advice(mended.edits, mended.passed.facts)
+        return SourcePatch(mended.change.diff, advice, mended.passed.trial, mended.change.folder, mended.margin)
 
-    def _judged(self, fault: _Fault, proposal: Proposal) -> _Passed | None:
-        """Edits pass if the code then agrees with float32, and a new recording lacks the finding and has no new one."""
-        runs, reference, floors = self.examination.runs, self.examination.reference, self.examination.floors
-        converts_only = all(edit.converts_only for edit in (*fault.earlier, proposal))
-        if proposal.reorders and fault.earlier:
-            return None
-        run = runs.run(f"trying a patch for {self.found.check}")
-        if run.exception:
-            return None
-        if proposal.reorders or (reference.exception and converts_only):
-            reference = runs.run("running the patch in float32", runs.plan(default=AllInFloat32()))
-        if reference.exception or not (reference.outputs or reference.gradients):
-            return None
-        if run.outputs.keys() != reference.outputs.keys() or run.gradients.keys() != reference.gradients.keys():
-            return None
-        trial = trial_of(run, reference, floors)
-        if any(other.check == "update-rounds-away" for other in _alarms(self.candidates) if other is not self.found):
-            trial.lost_changes = {}  # That has a finding of its own, and no edit of this line mends it.
-        if not bisection.agrees(self.facts, trial):
-            return None
-        if not (converts_only or proposal.reorders):  # Another formula or constant must hold in float32 too.
-            wide = runs.run("running the patch in float32", runs.plan(default=AllInFloat32()))
-            if not bisection.agrees(self.facts, trial_of(wide, reference, floors)):
-                return None
-        runs.announce("checking the patched code")
-        program, again = self._recorded()
-        again.diagnosis = Diagnosis(trial, trial_of(reference, reference))
-        if self.found.check in compiler.CHECKS:
-            compare_compiled(program, again, run, again.diagnosis, runs.announce)
-        # A conversion makes a copy, so a write can go to another tensor than before, and no output need show that.
-        was, now = _written(self.facts), _written(after := Facts(again))
-        was_cut_short = self.facts.failure or any(step.skipped for step in self.facts.recording.scaler_steps)
-        keeps_writes = was <= now if was_cut_short or proposal.reorders else was == now
-        return _Passed(trial, after) if keeps_writes and self._is_gone(checks.candidates(again)) else None
+    def _passing(self, fault: _Fault, proposals: list[Proposal]) -> Iterator[_Mended]:
+        """Each comes without its needless hunks first, and then whole, since those may give it more room."""
+        for change in fault.workspace.changes(proposals, _MOST_EDITS[len(fault.earlier)]):
+            edits = (*fault.earlier, change.proposal)
+            if passed := self._tried(fault.workspace, change, edits):
+                whole = _Mended(change, edits, passed)
+                if (least := self._trimmed(fault.workspace, whole)) is not whole:
+                    yield least
+                yield whole
 
-    def _recorded(self) -> tuple[Program, Recording]:
-        again = Recording("", self.facts.settings, "", uses_compile=self.facts.recording.uses_compile)
-        return stages.add_eager(self.examination.program.variant(), again)[0], again
+    def _trimmed(self, workspace: Workspace, whole: _Mended) -> _Mended:
+        if not all(edit.converts_only for edit in whole.edits):
+            return whole
+        least, left_out = whole, list[tuple[str, int]]()
+        for hunk in workspace.optional_hunks(whole.change):
+            smaller = workspace.without(whole.change, [*left_out, hunk])
+            if smaller and (passed := self._tried(workspace, smaller, whole.edits, whole.passed.trial)):
+                least = _Mended(smaller, whole.edits, passed)
+                left_out.append(hunk)
+        return least
 
-    def _is_gone(self, after: list[Candidate]) -> bool:
-        check, before = self.found.check, self.candidates
-        old, new = (Counter(other.check for other in _alarms(each)) for each in (before, after))
-        old[check] -= 1
-        was, now = (sum(other.check == check for other in each) for each in (before, after))
-        return now < was and not new - old
+    def _tried(
+        self, workspace: Workspace, change: Change, edits: tuple[Proposal, ...], rival: Trial | None = None
+    ) -> Passed | None:
+        with suppress(CannotRun), workspace.edited(change):
+            return self._trials.passed(edits, rival)
+        return None
 
-    def _advice(self, edits: list[Proposal], after: Facts) -> str:
-        said = [edits[0].advice]
+    def _with_a_further_fault(self, fault: _Fault, proposals: list[Proposal]) -> _Mended | None:
+        """Go on from the first edit that removes its own fault and leaves another."""
+        workspace = fault.workspace
+        if not self._goes_on or len(fault.earlier) + 1 == len(_MOST_EDITS):
+            return None
+        for change in workspace.changes((proposal for proposal in proposals if not proposal.reorders), 2):
+            with suppress(CannotRun), workspace.edited(change):
+                self._runs.announce("looking for a further fault")
+                again = self._trials.recorded()[1]
+                alarms = alarms_among(checks.candidates(again))
+                alike = (found.blamed for found in alarms if found.blamed and found.check == fault.found.check)
+                if not alarms or any(workspace.before_the_edit(site) in (None, fault.site) for site in alike):
+                    continue
+                found, facts = alarms[0], Facts(again)
+                if not (found.blamed and choice.has_edits(found)):
+                    return None
+                inner = Workspace(self._runs.program, again, choice.files_for(facts, found, found.blamed), workspace)
+                return self.mended(_Fault(inner, facts, found, found.blamed, (*fault.earlier, change.proposal)))
+        return None
+
+    def _advice(self, edits: tuple[Proposal, ...], after: Facts) -> str:
+        facts, said = self._trials.facts, [edits[0].advice]
         if len(edits) > 1:
             said.append(f"The patch also mends {count(len(edits) - 1, 'further fault')}.")
         # One statement can call a whole model, and then float32 costs more than the diff shows.
-        before, blamed = _half_products(self.facts.nodes), _half_products(self.found.nodes)
-        if not self.facts.failure and (moved := before - _half_products(after.nodes)) > max(blamed, len(edits)):
+        before, blamed = _half_products(facts.nodes), _half_products(self._trials.found.nodes)
+        if not facts.failure and (moved := before - _half_products(after.nodes)) > max(blamed, len(edits)):
             said.append(f"That moves {moved:,} of {before:,} matrix products to float32; `repair()` may move fewer.")
         return " ".join(said)
 
 
-def _alarms(candidates: list[Candidate]) -> list[Candidate]:
-    return [found for found in candidates if found.severity != "note"]
-
-
 def _half_products(nodes: list[Node]) -> int:
     return sum(node.call.phase == "forward" and base(node) in MATRIX_OPS and is_half(node) for node in nodes)
-
-
-def _written(facts: Facts) -> set[str]:
-    return {state.name for node_id, state in facts.states.items() if in_place(facts.by_id[node_id])}

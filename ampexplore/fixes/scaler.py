@@ -51,6 +51,14 @@ def missing_call(editor: Editor, facts: Facts, line: int) -> Iterator[Proposal]:
                 yield Proposal("Scale this loss too.", [editor.replaced(call.func, scaled)], reorders=True)
 
 
+def anomalies_allowed(editor: Editor) -> Iterator[Proposal]:
+    """Anomaly mode goes on giving the forward line of any error in backward."""
+    calls = (node for node in ast.walk(editor.source.tree) if isinstance(node, ast.Call) and editor.ran(node))
+    switches = [call for call in calls if called(call) in ("detect_anomaly", "set_detect_anomaly")]
+    edits = [editor.with_keyword(call, "check_nan", "False") for call in switches]
+    yield Proposal("Let the scaler deal with inf and NaN in the gradients.", edits, converts_only=True)
+
+
 def _scaler(editor: Editor, facts: Facts, near: ast.stmt) -> str:
     """What the code around a statement calls its scaler."""
     for event in facts.evidence.events:

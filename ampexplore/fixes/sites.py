@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 
 from ..analysis.checks.facts import Facts
 from ..diagnose.comparison import Comparison
 from ..model.accuracy import CallSite
 from ..runtime.internals import frames
 from . import float32
+from .swap import CannotRun
 from .workspace import Workspace
 
 _MOST_EDITS = 3
@@ -28,5 +30,8 @@ def patch_for(
     facts, workspace = Facts(runs.recording), Workspace(runs.program, runs.recording, files)
     nodes = [node for node in facts.nodes if node.call.phase == "forward" and CallSite.of(node.call) in sites]
     proposals = float32.proposals(workspace.editors, facts, nodes, nodes)
-    passed = workspace.first_that_passes(proposals, lambda _: passes(), _MOST_EDITS)
-    return (passed[0].diff, passed[0].folder) if passed else None
+    for change in workspace.changes(proposals, _MOST_EDITS):
+        with suppress(CannotRun), workspace.edited(change):
+            if passes():
+                return change.diff, change.folder
+    return None

@@ -8,19 +8,22 @@ from contextlib import suppress
 
 from torch import nn
 
-from .editor import Assignment, CannotEdit, Editor, called, is_reference, parts
+from . import flow
+from .editor import Assignment, CannotEdit, Editor, arguments, called, is_reference, keyword, parts
 from .source import Edit, Proposal
 
 _FUNCTIONAL = "torch.nn.functional"
+_LOG_SIGMOID = "Use the fused form: `logsigmoid` for the logarithm of a sigmoid, or of one minus it."
 _PRODUCTS = frozenset("matmul mm bmm einsum".split())
 
 
 def proposals(editor: Editor, line: int) -> Iterator[Proposal]:
     """One for each form, wherever it stands in the statement on this line."""
     statement = editor.statement(line)
-    for form in (_log_sigmoid, _log_softmax, _log_sum_exp, _softplus, _logistic, _with_logits, _scaled_first):
+    forms = _log_sigmoid, _log_softmax, _log_sum_exp, _softplus, _log_expm1, _logistic, _with_logits, _scaled_first
+    for form in forms:
         with suppress(CannotEdit):
-            rewrite = _Rewrite(editor, statement)
+            rewrite = _Rewrite(editor)
             nodes = [node for node in parts(statement) if isinstance(node, ast.expr) and editor.ran(node)]
             if advice := [said for node in nodes if (said := form(rewrite, node))]:
                 yield Proposal(advice[0], rewrite.edits())
@@ -29,17 +32,20 @@ def proposals(editor: Editor, line: int) -> Iterator[Proposal]:
 class _Rewrite:
     """Matches expressions, through the names that the function has given to their parts."""
 
-    def __init__(self, editor: Editor, statement: ast.stmt) -> None:
-        self.editor, self._statement = editor, statement
+    def __init__(self, editor: Editor) -> None:
+        self.editor = editor
         self._edits: list[Edit] = []
         self._passed: dict[ast.expr, tuple[ast.Name, Assignment]] = {}
         self._skipped: dict[Assignment, list[ast.Name]] = {}
         self._named: dict[Assignment, tuple[ast.expr, str]] = {}
+        self._converted: set[ast.expr] = set()
 
     def call(self, node: ast.expr, name: str) -> tuple[ast.expr, list[str]] | None:
         """The operand, and the code of the other arguments, if this is `torch.name(x, ...)` or `x.name(...)`."""
         editor = self.editor
         if not isinstance(node, ast.Call) or called(node) != name or name not in editor.calls(node):
+            return None
+        if keyword(node, "out"):
             return None
         rest = editor.written_arguments(node)
         if isinstance(node.func, ast.Attribute) and editor.is_tensor(node.func.value):
@@ -47,32 +53,45 @@ class _Rewrite:
         return (node.args[0], rest[1:]) if node.args else None
 
     def behind(self, node: ast.expr, name: str) -> tuple[ast.expr, list[str]] | None:
-        """The same, where the call may be converted to float32, or stand in an assignment just above."""
+        """The same, where the call may be converted to float32, or stand in an assignment that is sure to hold."""
+        editor, is_converted = self.editor, False
         while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and called(node) == "float":
-            node = node.func.value
-        if not isinstance(node, ast.Name):
-            return self.call(node, name)
-        definition = self.editor.definition(node)
-        if not (definition and definition.value and definition in self.editor.block(self._statement)):
+            node, is_converted = node.func.value, True
+        definition = flow.sure_definition(editor, node) if isinstance(node, ast.Name) else None
+        call = definition.value if definition and definition.value else node
+        found = self.call(call, name)
+        if found is None or flow.is_written_later(editor, found[0]):
             return None
-        if found := self.call(definition.value, name):
+        if definition and isinstance(node, ast.Name):
+            if not all(_can_be_read_later(given, node.id) for given in _other_arguments(call, found[0])):
+                return None
             self._passed[found[0]] = node, definition
+        self._converted.discard(found[0])
+        if is_converted:
+            self._converted.add(found[0])
         return found
 
-    def code(self, operand: ast.expr, name: str = "logits") -> str:
-        """The code for an operand that `behind` has found. One from an earlier line may need a name."""
-        editor = self.editor
-        if operand not in self._passed:
-            return editor.code(operand)
-        use, definition = self._passed[operand]
-        self._skipped.setdefault(definition, []).append(use)
-        stores = editor.mentions(getattr(operand, "id", ""), editor.scope(use), ast.Store)
-        if isinstance(operand, ast.Name) and not any(definition.lineno <= n.lineno < use.lineno for n in stores):
-            return operand.id
-        return self._named.setdefault(definition, (operand, editor.fresh_name(name, use)))[1]
+    def code(self, operand: ast.expr) -> str:
+        """The code for an operand that `behind` has found."""
+        if operand in self._passed or operand in self._converted:
+            return self.tight(operand)
+        return self.editor.code(operand)
 
     def tight(self, operand: ast.expr) -> str:
-        return self.code(operand) if operand in self._passed else self.editor.operand(operand)
+        """The same, fit to stand beside an operator or a dot."""
+        code = self._name_for(operand) if operand in self._passed else self.editor.operand(operand)
+        return f"{code}.float()" if operand in self._converted else code
+
+    def _name_for(self, operand: ast.expr) -> str:
+        """An operand from an earlier line needs a name, unless it has one that the line does not take."""
+        use, definition = self._passed[operand]
+        self._skipped.setdefault(definition, []).append(use)
+        if isinstance(operand, ast.Name) and operand.id != use.id:
+            return operand.id
+        if definition not in self._named:
+            taken = [name for _, name in self._named.values()]
+            self._named[definition] = operand, self.editor.fresh_name("logits" + "_" * len(taken), use)
+        return self._named[definition][1]
 
     def put(self, node: ast.expr, function: str, *arguments: str) -> None:
         self._edits.append(self.editor.replaced(node, f"{self.editor.spelled(function)}({', '.join(arguments)})"))
@@ -83,7 +102,7 @@ class _Rewrite:
     def edits(self) -> list[Edit]:
         editor, edits = self.editor, list(self._edits)
         for definition, uses in self._skipped.items():
-            is_unused = set(editor.mentions(uses[0].id, editor.scope(definition), ast.Load)) <= set(uses)
+            is_unused = not flow.is_read_elsewhere(editor, definition, uses)
             if definition in self._named:
                 operand, name = self._named[definition]
                 line = f"{name} = {editor.code(operand)}"
@@ -107,6 +126,14 @@ class _Rewrite:
         return node.left if operator is ast.Add and _is_one(node.right) else None
 
 
+def _other_arguments(call: ast.expr, operand: ast.expr) -> list[ast.expr]:
+    return [given for given in arguments(call) if given is not operand] if isinstance(call, ast.Call) else []
+
+
+def _can_be_read_later(argument: ast.expr, assigned: str) -> bool:
+    return not any(isinstance(part, ast.Call) or getattr(part, "id", "") == assigned for part in ast.walk(argument))
+
+
 def _is_one(node: ast.expr) -> bool:
     return isinstance(node, ast.Constant) and node.value == 1
 
@@ -115,22 +142,29 @@ def _negated(node: ast.expr) -> ast.expr | None:
     return node.operand if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub) else None
 
 
+def _under_log_of_complement(rewrite: _Rewrite, node: ast.expr) -> ast.expr | None:
+    """`p`, in `log(1 - p)` or `log1p(-p)`."""
+    if log := rewrite.call(node, "log"):
+        return rewrite.beside_one(log[0], ast.Sub)
+    log1p = rewrite.call(node, "log1p")
+    return _negated(log1p[0]) if log1p else None
+
+
 def _log_sigmoid(rewrite: _Rewrite, node: ast.expr) -> str | None:
-    log, log1p = rewrite.call(node, "log"), rewrite.call(node, "log1p")
-    complement = rewrite.beside_one(log[0], ast.Sub) if log else _negated(log1p[0]) if log1p else None
+    log, complement = rewrite.call(node, "log"), _under_log_of_complement(rewrite, node)
     if complement and (sigmoid := rewrite.behind(complement, "sigmoid")):
         rewrite.put(node, f"{_FUNCTIONAL}.logsigmoid", f"-{rewrite.tight(sigmoid[0])}")
-        return "Use the fused form: log(1 - sigmoid(x)) is logsigmoid(-x)."
+        return _LOG_SIGMOID
     if log and (sigmoid := rewrite.behind(log[0], "sigmoid")):
         rewrite.put(node, f"{_FUNCTIONAL}.logsigmoid", rewrite.code(sigmoid[0]))
-        return "Use the fused form: log(sigmoid(x)) is logsigmoid(x)."
+        return _LOG_SIGMOID
     return None
 
 
 def _log_softmax(rewrite: _Rewrite, node: ast.expr) -> str | None:
     if (log := rewrite.call(node, "log")) and (softmax := rewrite.behind(log[0], "softmax")):
         rewrite.put_text(node, f"{rewrite.tight(softmax[0])}.log_softmax({', '.join(softmax[1])})")
-        return "Use the fused form: log(softmax(x)) is log_softmax(x)."
+        return "Use the fused form: `log_softmax` for the logarithm of a softmax."
     return None
 
 
@@ -138,7 +172,7 @@ def _log_sum_exp(rewrite: _Rewrite, node: ast.expr) -> str | None:
     total = rewrite.call(log[0], "sum") if (log := rewrite.call(node, "log")) else None
     if total and total[1] and (exp := rewrite.behind(total[0], "exp")):
         rewrite.put_text(node, f"{rewrite.tight(exp[0])}.logsumexp({', '.join(total[1])})")
-        return "Use the fused form: log(sum(exp(x))) is logsumexp(x)."
+        return "Use the fused form: `logsumexp` for the logarithm of a sum of exponentials."
     return None
 
 
@@ -147,7 +181,14 @@ def _softplus(rewrite: _Rewrite, node: ast.expr) -> str | None:
     term = rewrite.beside_one(log[0], ast.Add) if log else log1p[0] if log1p else None
     if term and (exp := rewrite.behind(term, "exp")):
         rewrite.put(node, f"{_FUNCTIONAL}.softplus", rewrite.code(exp[0]))
-        return "Use the fused form: log(1 + exp(x)) is softplus(x)."
+        return "Use the fused form: this is `softplus`."
+    return None
+
+
+def _log_expm1(rewrite: _Rewrite, node: ast.expr) -> str | None:
+    if (complement := _under_log_of_complement(rewrite, node)) and (exp := rewrite.behind(complement, "exp")):
+        rewrite.put(node, "torch.log", f"-{rewrite.editor.spelled('torch.expm1')}({rewrite.code(exp[0])})")
+        return "Use `expm1`, which keeps its digits where the exponential is close to 1."
     return None
 
 
@@ -156,7 +197,7 @@ def _logistic(rewrite: _Rewrite, node: ast.expr) -> str | None:
     if term and (exp := rewrite.call(term, "exp")):
         plain = _negated(exp[0])
         rewrite.put(node, "torch.sigmoid", rewrite.code(plain) if plain else f"-{rewrite.tight(exp[0])}")
-        return "Use the fused form: 1 / (1 + exp(-x)) is sigmoid(x)."
+        return "Use the fused form: this is `sigmoid`."
     return None
 
 

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ..model.graph import Site
 from ..model.recording import Recording
 from ..runtime.program.program import Program
 from .editor import CannotEdit, Editor
+from .hunks import hunks_of
 from .probe import probe
 from .source import Proposal, SourceFile
 from .swap import CannotRun, LiveCode
 
-Verdict = TypeVar("Verdict")
+_MOST_HUNKS = 6
 
 
 class Change(NamedTuple):
-    """A proposal as a diff. `folder` is where to apply it, if not in the working folder."""
+    """A proposal as the `texts` of the files, and as a diff. `folder` is where to apply it, if not the working one."""
 
     proposal: Proposal
+    texts: dict[str, str]
     diff: str
     folder: str | None
 
@@ -47,23 +49,39 @@ class Workspace:
                 seen = probe(program, recording, self._live.values())
                 self.editors = {file: Editor(live.source, seen) for file, live in self._live.items()}
 
-    def first_that_passes(
-        self, proposals: Iterable[Proposal], judge: Callable[[Proposal], Verdict | None], most: int
-    ) -> tuple[Change, Verdict] | None:
-        """`judge` is called while the edited code is in place, for at most `most` different edits."""
-        tried: set[str] = set()
+    def changes(self, proposals: Iterable[Proposal], most: int) -> Iterator[Change]:
+        """Those of the first proposals that can be made, and that differ from each other."""
+        diffs: set[str] = set()
         for proposal in proposals:
-            with suppress(CannotEdit, CannotRun):
-                texts = self._texts(proposal)
-                change = self._change(proposal, texts)
-                if change.diff not in tried:
-                    tried.add(change.diff)
-                    with self._edited(texts):
-                        if verdict := judge(proposal):
-                            return change, verdict
-            if len(tried) >= most:
-                break
-        return None
+            try:
+                change = self._change(proposal, self._texts(proposal))
+            except CannotEdit:
+                continue
+            if change.diff not in diffs:
+                diffs.add(change.diff)
+                yield change
+            if len(diffs) == most:
+                return
+
+    def optional_hunks(self, change: Change) -> list[tuple[str, int]]:
+        """The hunks that `without` can leave out, by file and number."""
+        return [
+            (file, number)
+            for file, text in change.texts.items()
+            for number, hunk in enumerate(hunks_of(self._saved[file].text, text))
+            if hunk.is_optional
+        ][:_MOST_HUNKS]
+
+    def without(self, change: Change, left_out: list[tuple[str, int]]) -> Change | None:
+        """None if nothing would be left of the change."""
+        texts = {}
+        for file, text in change.texts.items():
+            hunks = enumerate(hunks_of(self._saved[file].text, text))
+            texts[file] = "".join(hunk.old if (file, number) in left_out else hunk.new for number, hunk in hunks)
+        try:
+            return self._change(change.proposal, texts)
+        except CannotEdit:
+            return None
 
     def before_the_edit(self, site: Site) -> Site | None:
         """Where a line was without the edit that is in place. None for a line that the edit has written."""
@@ -90,14 +108,16 @@ class Workspace:
         diffs, folders = [source.diff(final[source.file]) for source in changed], {source.folder for source in changed}
         if not all(diffs) or len(folders) != 1:
             raise CannotEdit
-        return Change(proposal, "".join(filter(None, diffs)), str(folder) if (folder := folders.pop()) else None)
+        return Change(proposal, final, "".join(filter(None, diffs)), str(folder) if (folder := folders.pop()) else None)
 
     def _as_edited(self) -> dict[str, LiveCode]:
         edited = {file: self._live[file].reading(text) for file, text in self._in_place.items()}
         return self._live | edited
 
     @contextmanager
-    def _edited(self, texts: dict[str, str]) -> Iterator[None]:
+    def edited(self, change: Change) -> Iterator[None]:
+        """Within the block, the live functions have the edited code. Raises `CannotRun` if they cannot."""
+        texts = {file: text for file, text in change.texts.items() if text != self._live[file].source.text}
         with ExitStack() as stack:
             for file, text in texts.items():
                 stack.enter_context(self._live[file].edited(text))

@@ -7,6 +7,7 @@ from typing import Literal
 
 from .diff import Difference
 from .graph import Failure, Phase, Site
+from .margin import FixMargin
 from .miscompilation import Miscompilation
 
 Severity = Literal["error", "warning", "note"]
@@ -117,12 +118,15 @@ class SourcePatch:
     """A `diff` that mends a finding, and how the code ran with it, against float32.
 
     `advice` says what it does. `folder` is where to apply it, if the file is outside the working folder.
+    `margin` is None where the fault does not depend on values. `also_mends`: the keys of other findings that go too.
     """
 
     diff: str
     advice: str
     trial: Trial
     folder: str | None = None
+    margin: FixMargin | None = None
+    also_mends: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True)

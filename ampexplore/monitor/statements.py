@@ -108,6 +108,7 @@ class Edits:
         self._added: dict[int, Callable[[], Any]] = {}  # By the statement that they come before.
         self._running: int | None = None
         self._variables: dict[str, Any] = {}  # An edit may read a name that only an earlier statement has read.
+        self._new_names: dict[str, Any] = {}  # Those that only the edited statements set.
         tree, self._finish, self._is_edit = swap.in_place[file]
         self._new = Listing(tree)
         self._twins = dict(enumerate([index] for index in range(len(listing.items))))
@@ -124,7 +125,7 @@ class Edits:
             return None
         # A global tensor is that of the recorded run, or of a later step.
         lasting = {name: thing for name, thing in statement.globals.items() if not isinstance(thing, torch.Tensor)}
-        names = {"torch": torch} | lasting | self._variables
+        names = {"torch": torch} | lasting | self._variables | self._new_names
         if not (statement.is_plain and (_has_value(old) or _only_writes(old, names)) and _only_computes(old, names)):
             if self._is_edit:
                 raise RuntimeError("A replay cannot run this statement of the loop as it has been edited.")
@@ -132,8 +133,11 @@ class Edits:
         body = [part for node, around in twins for part in _within(_keeping_value(node), around[len(old_around) :])]
         code = self._finish(swap.compiled(ast.fix_missing_locations(ast.Module(body, [])), self._file))
 
+        assigned = set().union(*(_assigned(node) for node, _ in twins)) - _assigned(old)
+
         def run() -> Any:
             exec(code, names)
+            self._new_names |= {name: names[name] for name in assigned}
             return names.get(_VALUE)
 
         return run
@@ -161,14 +165,21 @@ class Edits:
                 self._twins[start], start = [], start + 1
             if end - start == new_end - new_start:
                 self._twins |= {start + step: [new_start + step] for step in range(end - start)}
-            elif end - start == 1 and new_end > new_start:
-                self._twins[start] = list(range(new_start, new_end))
+            elif 0 < end - start < new_end - new_start:  # The first has been split, to name a part of it.
+                split = new_end - (end - start - 1)
+                self._twins[start] = list(range(new_start, split))
+                self._twins |= {start + 1 + step: [split + step] for step in range(end - start - 1)}
             elif (end - start, new_end - new_start) == (0, 1) and (
                 added := self._call_of_scaler(self._new.items[new_start][0])
             ):
                 self._added[start] = added
             elif not taped.isdisjoint(range(start - 1, end + 1)):
                 raise RuntimeError("A replay cannot add a statement to the loop, or take one out.")
+
+
+def _assigned(node: ast.stmt) -> set[str]:
+    targets = getattr(node, "targets", [])
+    return {target.id for target in targets if isinstance(target, ast.Name)}
 
 
 def _is_dead(node: ast.stmt, tree: ast.Module) -> bool:

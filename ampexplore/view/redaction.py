@@ -12,7 +12,7 @@ from typing import Any
 from ..analysis import casts, checks
 from ..model.accuracy import CallSite
 from ..model.evidence import Evidence
-from ..model.finding import Diagnosis, Finding, SourcePatch
+from ..model.finding import Diagnosis, Finding
 from ..model.graph import WEIGHT_ROLES, Site
 from ..model.recording import Recording
 from ..model.trend import Sample
@@ -61,7 +61,9 @@ def redacted(recording: Recording) -> tuple[Recording, list[Finding]]:
 def _without_diffs(diagnosis: Diagnosis) -> Diagnosis:
     """A patch is source, but what it does and what its run showed can be told."""
     patches = {
-        key: SourcePatch("", f"{patch.advice} The patch is left out of this report.", patch.trial)
+        key: dataclasses.replace(
+            patch, diff="", advice=f"{patch.advice} The patch is left out of this report.", folder=None
+        )
         for key, patch in diagnosis.patches.items()
     }
     return dataclasses.replace(diagnosis, patches=patches)

@@ -336,7 +336,7 @@ def test_integer_outputs_are_all_that_is_said_to_be_compared(tmp_path):
     assert finding.patch and "integers" in finding.confirmed and "%" not in finding.confirmed
 
 
-@pytest.mark.parametrize(("size", "more_runs"), [("3.0", 0), ("300.0", 3)])
+@pytest.mark.parametrize(("size", "more_runs"), [("3.0", 0), ("300.0", 9)])
 def test_the_cost_in_runs_and_that_nothing_is_left_behind(size, more_runs, tmp_path, monkeypatch):
     source = SQUARES.replace("300.0", size).replace("def fn(x):", "runs = []\ndef fn(x):\n    runs.append(1)")
     names = runpy.run_path(str(saved(tmp_path / "model.py", source)))

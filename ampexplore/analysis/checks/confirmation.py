@@ -6,7 +6,7 @@ from ...model.dtypes import is_float
 from ...model.finding import SourcePatch, Trial
 from ...model.thresholds import THRESHOLDS
 from ..words import listing, percent
-from . import flaws
+from . import flaws, margins
 
 _LEAST_FALL = 0.01
 
@@ -60,6 +60,7 @@ def of_patch(patch: SourcePatch, before: Trial) -> str:
         said.append("The outputs are integers, so only those were compared with float32's.")
     if not after.finite_gradients:
         said.append("The gradients overflow, as they can under a loss scale, and were not compared.")
+    said += margins.described(patch.margin)
     if patch.folder:
         said.append(f"Apply it in {patch.folder}.")
     return " ".join(said)

@@ -1,0 +1,25 @@
+"""Says how much room a fix leaves."""
+
+from __future__ import annotations
+
+from ...model.margin import FixMargin
+
+
+def described(margin: FixMargin | None) -> list[str]:
+    """Sentences. There are none for a fix of a fault that does not depend on values."""
+    if margin is None:
+        return []
+    what = margin.varied
+    if what is None:
+        return ["Its margin is not known: the step has no floating-point input or embedding to vary."]
+    held = [f"on jittered {what}"] if margin.bears_jitter else []
+    if margin.factor > 1:
+        held.append(f"on {what} {margin.factor:g} times as large")
+    said = [f"It also holds {', and '.join(held)}."] if held else []
+    if margin.bears_jitter is False:
+        said.append(f"It has no margin: it does not hold on jittered {what}, so expect other batches to fail.")
+    elif margin.fails_at and margin.float32_fails:
+        said.append(f"On {what} {margin.fails_at:g} times as large the code fails, in float32 too.")
+    elif margin.fails_at:
+        said.append(f"Its margin is small: it does not hold on {what} {margin.fails_at:g} times as large.")
+    return said

@@ -1,0 +1,125 @@
+"""Runs the code while an edit is in place, and decides whether the edit has mended a finding."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..analysis import checks
+from ..analysis.checks import bisection, compiler
+from ..analysis.checks.facts import Candidate, Facts, in_place
+from ..diagnose.examination import Examination, compare_compiled
+from ..diagnose.judge import trial_of
+from ..model.finding import Diagnosis, Trial
+from ..model.recording import Recording
+from ..model.thresholds import THRESHOLDS
+from ..recorder import stages
+from ..rerun.rerun import Rerun
+from ..rerun.widening import AllInFloat32
+from ..runtime.program.program import Program
+from .margin import Outcome
+from .source import Proposal
+
+
+class Passed(NamedTuple):
+    """How the edited code ran against float32, its recording, and the errors and warnings that are left."""
+
+    trial: Trial
+    facts: Facts
+    alarms: list[Candidate]
+
+
+@dataclass(slots=True)
+class PatchTrials:
+    """For the patches of `found`, which is among the `candidates` of the unedited code."""
+
+    examination: Examination
+    facts: Facts
+    candidates: list[Candidate]
+    found: Candidate
+
+    def passed(self, edits: Sequence[Proposal], rival: Trial | None = None) -> Passed | None:
+        """Edits pass if the code then agrees with float32, and a new recording lacks the finding and has no new one.
+
+        They must do about as well as a `rival`.
+        """
+        runs, reference, floors = self.examination.runs, self.examination.reference, self.examination.floors
+        converts_only, reorders = all(edit.converts_only for edit in edits), edits[-1].reorders
+        if reorders and len(edits) > 1:
+            return None
+        run = runs.run(f"trying a patch for {self.found.check}")
+        if run.exception:
+            return None
+        if reorders or (reference.exception and converts_only):
+            reference = self._in_float32(runs.program)
+        if reference.exception or not (reference.outputs or reference.gradients):
+            return None
+        if run.outputs.keys() != reference.outputs.keys() or run.gradients.keys() != reference.gradients.keys():
+            return None
+        trial = self._trial(run, reference)
+        if not bisection.agrees(self.facts, trial) or (rival and not self._matches(trial, rival)):
+            return None
+        if not (converts_only or reorders):  # Another formula or constant must hold in float32 too.
+            wide = self._in_float32(runs.program)
+            if not bisection.agrees(self.facts, trial_of(wide, reference, floors)):
+                return None
+        runs.announce("checking the patched code")
+        program, again = self.recorded()
+        again.diagnosis = Diagnosis(trial, trial_of(reference, reference))
+        if self.found.check in compiler.CHECKS:
+            compare_compiled(program, again, run, again.diagnosis, runs.announce)
+        after, candidates = Facts(again), checks.candidates(again)
+        if self._keeps_writes(after, reorders) and self._is_gone(candidates):
+            return Passed(trial, after, alarms_among(candidates))
+        return None
+
+    def on_other_inputs(self, program: Program) -> Outcome:
+        """The edited code has agreed with the unedited one in float32, so its own float32 run is the reference."""
+        run = self.examination.runs.run("trying the patch on other inputs", program=program)
+        reference = self._in_float32(program)
+        if not trial_of(reference, reference).sound:
+            return "holds" if trial_of(run, run).sound else "fails in float32 too"
+        return "holds" if bisection.agrees(self.facts, self._trial(run, reference)) else "fails"
+
+    def recorded(self) -> tuple[Program, Recording]:
+        again = Recording("", self.facts.settings, "", uses_compile=self.facts.recording.uses_compile)
+        return stages.add_eager(self.examination.program.variant(), again)[0], again
+
+    def _in_float32(self, program: Program) -> Rerun:
+        runs = self.examination.runs
+        return runs.run("running the patch in float32", runs.plan(default=AllInFloat32()), program)
+
+    def _trial(self, run: Rerun, reference: Rerun) -> Trial:
+        trial = trial_of(run, reference, self.examination.floors)
+        others = (other for other in alarms_among(self.candidates) if other is not self.found)
+        if any(other.check == "update-rounds-away" for other in others):
+            trial.lost_changes = {}  # That has a finding of its own, and no edit of this line mends it.
+        return trial
+
+    def _matches(self, trial: Trial, rival: Trial) -> bool:
+        harmless = THRESHOLDS[self.facts.format].harmless
+        pairs = (trial.output_error, rival.output_error), (trial.grad_error, rival.grad_error)
+        return trial.dtypes == rival.dtypes and all((a or 0) <= max(2 * (b or 0), harmless) for a, b in pairs)
+
+    def _keeps_writes(self, after: Facts, reorders: bool) -> bool:
+        """A conversion makes a copy, so a write can go to another tensor than before, and no output need show that."""
+        was, now = _written(self.facts), _written(after)
+        was_cut_short = self.facts.failure or any(step.skipped for step in self.facts.recording.scaler_steps)
+        return was <= now if was_cut_short or reorders else was == now
+
+    def _is_gone(self, after: list[Candidate]) -> bool:
+        check, before = self.found.check, self.candidates
+        old, new = (Counter(other.check for other in alarms_among(each)) for each in (before, after))
+        old[check] -= 1
+        was, now = (sum(other.check == check for other in each) for each in (before, after))
+        return now < was and not new - old
+
+
+def alarms_among(candidates: list[Candidate]) -> list[Candidate]:
+    return [found for found in candidates if found.severity != "note"]
+
+
+def _written(facts: Facts) -> set[str]:
+    return {state.name for node_id, state in facts.states.items() if in_place(facts.by_id[node_id])}

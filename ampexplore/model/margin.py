@@ -1,0 +1,32 @@
+"""What a fix did beyond the captured step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(slots=True)
+class FixMargin:
+    """How the code ran with a fix, on other values.
+
+    - `varied`: what was given other values. None if the step has nothing to vary.
+    - `bears_jitter`: None if jitter breaks the float32 run too.
+    - `factor`: the greatest by which they were multiplied, with the fix holding.
+    - `fails_at`: the least at which it did not hold. `float32_fails`: there the float32 run broke too.
+    """
+
+    varied: Literal["inputs", "embeddings"] | None = None
+    bears_jitter: bool | None = None
+    factor: float = 1.0
+    fails_at: float | None = None
+    float32_fails: bool = False
+
+    @property
+    def is_full(self) -> bool:
+        return self.bears_jitter is not False and self.fails_at is None
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Greater for the fix with more room."""
+        return self.bears_jitter is not False, self.factor
