@@ -161,7 +161,7 @@ def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: st
     if _is_a_result(facts, node):
         message += " This is a derivative that the code goes on to compute with, so no loss scale acts on it."
         fix = "Compute the layers that it is taken through in float32, or scale its seed down and the result up again."
-        return Candidate("overflow", "error", message, fix, [node], to_try=forward and in_float32([forward]))
+        return Candidate("overflow", "error", message, fix, [node], to_try=in_float32([forward]) if forward else None)
     return Candidate(
         "overflow",
         "error",
