@@ -81,12 +81,12 @@ class _Search:
         if fault.site.file not in fault.workspace.editors:
             return None
         proposals = list(choice.proposals(fault.workspace.editors, fault.facts, fault.found, fault.site))
-        best, most_room = None, (False, 0.0)
+        best, most_room = None, (False, 0, 0.0)
         for mended in self._passing(fault, proposals):
             if not choice.depends_on_values(fault.found):
                 return mended
             with fault.workspace.edited(mended.change):
-                margin = margin_of(self._runs.program, self._trials.on_other_inputs)
+                margin = margin_of(self._runs, self._trials.on_other_inputs)
             if best is None or margin.rank > most_room:
                 best, most_room = mended._replace(margin=margin), margin.rank
             if margin.is_full:

@@ -1,12 +1,16 @@
-"""How much room a fix leaves: whether it holds on jittered inputs, and on larger ones."""
+"""How much room a fix leaves: whether it holds on jittered inputs, on larger ones, and as training goes on."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Literal
 
+from ..diagnose.comparison import Comparison
+from ..errors import NoRoom
 from ..model.margin import FixMargin
 from ..runtime.program.program import Program
+from .further_steps import STEPS, FurtherSteps, optimizers_of
 from .inputs import Inputs, jittered, scaled
 
 Outcome = Literal["holds", "fails", "fails in float32 too"]
@@ -16,7 +20,27 @@ _SEEDS = (1, 2)
 _FACTORS = (4.0, 2.0)
 
 
-def margin_of(program: Program, check: Check) -> FixMargin:
+def margin_of(runs: Comparison, check: Check) -> FixMargin:
+    """Of a patch that is in place."""
+    margin = margin_of_inputs(runs.program, check)
+    has_updated = any(node.call.phase == "optimizer" for node in runs.recording.stages["eager"].nodes)
+    is_training = runs.program.is_taped and runs.program.settings.mode == "train"
+    # The optimizer's state is copied, which needs room.
+    if is_training and not has_updated and not runs.program.room.stores_on_host:
+        _train_on(runs, margin)
+    return margin
+
+
+def _train_on(runs: Comparison, margin: FixMargin) -> None:
+    if optimizers := optimizers_of(runs.program):
+        steps = FurtherSteps(runs.program, optimizers)
+        with suppress(NoRoom):
+            run = runs.run("training on with the patch", program=steps.program)
+            if steps.held or not run.exception:  # Else it is the copy of the optimizer that cannot step.
+                margin.steps_held, margin.steps_tried = steps.held, STEPS
+
+
+def margin_of_inputs(program: Program, check: Check) -> FixMargin:
     """`check` runs a program with the fix in place. Jitter that breaks float32 too shows nothing against it."""
     inputs, margin = Inputs(program), FixMargin()
     for seed in _SEEDS:

@@ -14,6 +14,7 @@ class FixMargin:
     - `bears_jitter`: None if jitter breaks the float32 run too.
     - `factor`: the greatest by which they were multiplied, with the fix holding.
     - `fails_at`: the least at which it did not hold. `float32_fails`: there the float32 run broke too.
+    - `steps_held` of `steps_tried`: after how many further updates the loss and the gradients were finite.
     """
 
     varied: Literal["inputs", "embeddings"] | None = None
@@ -21,12 +22,14 @@ class FixMargin:
     factor: float = 1.0
     fails_at: float | None = None
     float32_fails: bool = False
+    steps_held: int = 0
+    steps_tried: int = 0
 
     @property
     def is_full(self) -> bool:
-        return self.bears_jitter is not False and self.fails_at is None
+        return self.bears_jitter is not False and self.fails_at is None and self.steps_held == self.steps_tried
 
     @property
-    def rank(self) -> tuple[bool, float]:
+    def rank(self) -> tuple[bool, int, float]:
         """Greater for the fix with more room."""
-        return self.bears_jitter is not False, self.factor
+        return self.bears_jitter is not False, self.steps_held, self.factor

@@ -178,6 +178,8 @@ def text(repair: SavedRepair, recording: Recording, is_for_script: bool = False)
     (title, *remarks), sites = repair.notes or [""], rows(repair, recording)
     widths = [max(len(row[column]) for row in sites) for column in range(4)] if sites else []
     table = ["  " + "  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True) if w).rstrip() for row in sites]
+    if sites and is_for_script and _has_patched_finding(recording):
+        return "\n".join([wrapped(title), *table, *map(wrapped, remarks), "The fix to apply is the finding's patch."])
     if sites and is_for_script:
         how = "Apply this patch, which has been run:" if repair.patch else "Paste this after the model has been made:"
         fix = [how, repair.patch or repair.code] if repair.patch or ast.parse(repair.code).body else []
@@ -187,6 +189,11 @@ def text(repair: SavedRepair, recording: Recording, is_for_script: bool = False)
         remarks = [*remarks, f"Run it repaired under `apply()`, or paste {source}."]
     patch = ["Or apply `patch`, which has been run too:", repair.patch.rstrip("\n")] if repair.patch else []
     return "\n".join([wrapped(title), *table, *map(wrapped, remarks), *patch])
+
+
+def _has_patched_finding(recording: Recording) -> bool:
+    """That patch has a margin, and two for one fault would leave the user to choose."""
+    return any(finding.patch for finding in checks.findings(recording)[:1])
 
 
 def html(repair: SavedRepair, recording: Recording) -> str:

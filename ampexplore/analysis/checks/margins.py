@@ -3,12 +3,25 @@
 from __future__ import annotations
 
 from ...model.margin import FixMargin
+from ..words import count
 
 
 def described(margin: FixMargin | None) -> list[str]:
     """Sentences. There are none for a fix of a fault that does not depend on values."""
     if margin is None:
         return []
+    return _of_inputs(margin) + _of_steps(margin)
+
+
+def _of_steps(margin: FixMargin) -> list[str]:
+    if not margin.steps_tried:
+        return []
+    if margin.steps_held == margin.steps_tried:
+        return [f"Trained on for {margin.steps_tried} more steps on this batch, the code stays finite."]
+    return [f"It may not last: trained on this batch, the code fails after {count(margin.steps_held + 1, 'update')}."]
+
+
+def _of_inputs(margin: FixMargin) -> list[str]:
     what = margin.varied
     if what is None:
         return ["Its margin is not known: the step has no floating-point input or embedding to vary."]
