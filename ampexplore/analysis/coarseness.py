@@ -20,7 +20,8 @@ def judged_as(recording: Recording) -> str:
         # Four-bit numbers are mostly packed into bytes by hand.
         packs = any(node.short_op in _BIT_OPS and node.outputs[0].dtype == "uint8" for node in nodes if node.outputs)
         is_float4 = any(dtype.startswith("float4") for dtype in dtypes) or (has_scales and packs)
-        recording.coarsest = "float4" if is_float4 else "float8" if has_float8 else ""
+        used = {"float4": is_float4, "float8": has_float8, **{half: half in dtypes for half in ("bfloat16", "float16")}}
+        recording.coarsest = next((name for name, is_used in used.items() if is_used), "")
     return recording.coarsest or recording.settings.dtype
 
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from ..model.accuracy import Accuracy, CallSite, SiteError
 from ..model.dtypes import FLOAT16_MAX, HALVES, spacing
-from ..model.repair import Errors
 from .accuracy import is_trusted, suspects, weight
 
 _MANY_LAYERS = 4
@@ -23,8 +22,8 @@ class Measurements(NamedTuple):
     deciders: Collection[CallSite]
 
 
-def ranking(measured: Measurements, bounds: Errors, margin: float) -> list[CallSite]:
-    """The float32 sites likeliest to help come first."""
+def ranking(measured: Measurements, goal: float, margin: float) -> list[CallSite]:
+    """The float32 sites likeliest to help come first. `goal` is the error that the outputs may keep."""
     accuracy, dtype_from, deciders = measured
     sites = [found for found in accuracy.sites if found.site in dtype_from]
     # Where a run goes non-finite or raises, what it did just before is to blame.
@@ -34,7 +33,7 @@ def ranking(measured: Measurements, bounds: Errors, margin: float) -> list[CallS
     }
     suspicion = {found.site: rank for rank, found in enumerate(suspects(accuracy, deciders))}
     has_shares = accuracy.share_sum is not None
-    outputs_are_off = (accuracy.rel_error or 0) > bounds.rel_error
+    outputs_are_off = (accuracy.rel_error or 0) > goal
 
     def urgency(found: SiteError) -> tuple[float, ...]:
         if has_shares and outputs_are_off:
@@ -56,21 +55,13 @@ def _is_unusual(found: SiteError) -> bool:
     return (found.local_error or 0) > (4 * spacing(1, found.dtype) if found.dtype in HALVES else 0)
 
 
-def few_suspects(measured: Measurements) -> list[CallSite]:
-    """The float32 sites for the likeliest causes: one site in twenty, and at least three."""
-    sites = [
-        found.site for found in suspects(measured.accuracy, measured.deciders) if found.site in measured.dtype_from
-    ]
-    return list(dict.fromkeys(measured.dtype_from[site] for site in sites[: max(3, len(sites) // 20)]))
-
-
-def sizes(accuracy: Accuracy, bounds: Errors, count: int) -> Iterator[int]:
+def sizes(accuracy: Accuracy, goal: float, count: int) -> Iterator[int]:
     """How many of the ranked sites to try: first as many as the shares say, then twice that, up to all."""
     size = 1
-    if is_trusted(accuracy) and accuracy.rel_error and accuracy.rel_error > bounds.rel_error:
+    if is_trusted(accuracy) and accuracy.rel_error and accuracy.rel_error > goal:
         left = 1.0  # Of the squared error.
         for size, share in enumerate(sorted(map(weight, accuracy.sites), reverse=True), 1):  # noqa: B007
-            if (left := left - share) <= (bounds.rel_error / accuracy.rel_error) ** 2:
+            if (left := left - share) <= (goal / accuracy.rel_error) ** 2:
                 break
     while size < count:
         yield size

@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..analysis.compare.rows import agree
-from ..diagnose.judge import trial_of
+from ..diagnose.results import failure_of
 from ..model.accuracy import CallSite
 from ..model.dtypes import name_of
 from ..model.sketches import Sketch, SketchedRun
@@ -213,7 +213,7 @@ def add_results(run: SketchedRun, result: Rerun, of_outputs: Mapping[str, Projec
             sketch = Sketch(site, name_of(tensor.dtype), _shape(tensor), operands, "output", name, moves=True)
             sketch.rows, sketch.masks, sketch.minus_infs = project(tensor, exactly=True)
             run.values.append(sketch)
-    run.failure = trial_of(result, Rerun()).failure if result.exception else None
+    run.failure = failure_of(result)
     run.leak = result.leak or next(iter(result.left_narrow), None)
 
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from ..analysis import verdict
 from ..errors import NoRoom
-from ..model.repair import Errors
+from ..model.finding import Trial
+from ..model.repair import Bounds, Errors
 from ..rerun.plan import Plan
 from ..runtime.program.program import Program
 from .comparison import Comparison, with_fair_scale
@@ -14,10 +16,17 @@ from .fitting import Step
 
 
 class Batches:
-    """The first of `comparisons` is of the capture's own batch. `shortage`: why some plan could not run at all."""
+    """The first of `comparisons` is of the capture's own batch. `shortage`: why some plan could not run at all.
+
+    `has_only_noise`: on some batch, float32's gradients are zero but for rounding.
+    """
 
     def __init__(self, batches: Sequence[Step], announce: Callable[[str], None]) -> None:
-        self.comparisons = [Comparison(with_fair_scale(*batch[:2]), batch.recording, announce) for batch in batches]
+        self.comparisons = [
+            Comparison(with_fair_scale(*batch[:2]), batch.recording, announce, compares_changes=False)
+            for batch in batches
+        ]
+        self.has_only_noise = False
         self.locator = self.comparisons[0].locator
         self.shortage: str | None = None
 
@@ -27,12 +36,17 @@ class Batches:
         plan: Callable[[], Plan | None] = lambda: None,
         change: Callable[[Program], Program] = lambda program: program,
         stops_early: bool = True,
+        dtype: str | None = None,
     ) -> Errors:
-        """`stops_early`: at the first batch that raises or ends in inf or NaN, since no other can do worse."""
+        """`stops_early`: at the first batch that raises or ends in inf or NaN, since no other can do worse.
+
+        `dtype`: the format by which to judge, if the plan runs in another than the capture's.
+        """
         found = []
         for runs in self.comparisons:
             try:
-                found.append(runs.errors_of(runs.run(doing, plan(), change(runs.program))))
+                judging = runs.beside(runs.reference, dtype=dtype) if dtype else runs
+                found.append(self.errors_of(judging.trial(doing, plan, change(runs.program))))
             except NoRoom as shortage:
                 if not runs.program.room.computes_on_host:  # More room can still be made.
                     raise
@@ -42,6 +56,16 @@ class Batches:
                 break
         return worst(found)
 
+    def errors_of(self, trial: Trial) -> Errors:
+        self.has_only_noise |= verdict.has_only_noise(trial)
+        output_error = trial.worst_output.error if trial.worst_output else 0.0
+        if not trial.finite_outputs or (trial.failure and not trial.dtypes):
+            output_error = math.inf
+        has_gradients = bool(self.comparisons[0].reference.gradients)
+        is_broken = not trial.finite_gradients or (trial.failure is not None and has_gradients)
+        grad_error = math.inf if is_broken else trial.grad_error
+        return Errors(output_error, grad_error, trial.failure.kind if trial.failure else None, tuple(trial.off))
+
 
 def worst(found: Sequence[Errors]) -> Errors:
     """Of one run for each batch, in their order."""
@@ -49,10 +73,10 @@ def worst(found: Sequence[Errors]) -> Errors:
         max(errors.rel_error for errors in found),
         max((errors.grad_error for errors in found if errors.grad_error is not None), default=None),
         next((errors.raised for errors in found if errors.raised), None),
-        any(errors.vanished for errors in found),
+        tuple(result for errors in found for result in errors.off),
         batch=max(range(len(found)), key=lambda index: _distance(found[index])),
     )
 
 
 def _distance(errors: Errors) -> float:
-    return errors.excess(Errors(1, 10))  # Gradients are allowed about ten times the error of outputs.
+    return max(errors.excess(Bounds()), errors.excess(Bounds(1, 10)))  # Where nothing is off, the figures decide.

@@ -1,51 +1,62 @@
 """Runs a program under plans beside its float32 run, which diagnosis, measurement and repair share."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from ..analysis import checks
+from ..analysis import verdict
+from ..analysis.checks import updates
+from ..analysis.checks.facts import Facts
 from ..analysis.coarseness import judged_as
+from ..analysis.decisions import has_decisions
+from ..analysis.masks import Masks
 from ..errors import DoesNotRepeat, NoRoom
 from ..model.accuracy import CallSite
-from ..model.finding import Trial
+from ..model.finding import Culprit, Trial
 from ..model.recording import Recording
-from ..model.repair import Errors
 from ..model.thresholds import THRESHOLDS
 from ..recorder.eager.repetition import gives_captured_outputs, other_output, record_again
-from ..rerun.loss_scale import with_scale, with_seeds_times
+from ..rerun.decisions import DecidingAlike, Decisions
+from ..rerun.jitter import Jittered
+from ..rerun.loss_scale import with_scale
 from ..rerun.plan import Plan
 from ..rerun.rerun import Rerun, rerun
 from ..rerun.sites import Locator
+from ..rerun.trial_plan import TrialPlan
 from ..rerun.widening import AllInFloat32
 from ..runtime.emulation import fused_dropout
 from ..runtime.internals.storage import is_dense
 from ..runtime.memory import host
 from ..runtime.program.program import Program
-from ..runtime.stats.distance import Distance, distance, plain, total_norm
-from .judge import errors_of, fault_of, trial_of
+from ..runtime.stats.distance import plain, total_norm
+from .bisection import Bisection
+from .judge import Judge
 from .refusals import look_for_refusals
+from .results import fault_of
 
 _MOST_KEPT_BYTES = 2**30
 _MODEST_SCALE = 64.0
-_NUDGE = 1.001  # A factor on the loss that changes every rounding in backward, and a true gradient by next to nothing.
-_LEAST_CHANGE_OF_NOISE = 0.05
 
 
 class Comparison:
-    """`announce` is told of each run before it starts, and may raise to end a search."""
+    """`announce` is told of each run before it starts, and may raise to end a search.
 
-    def __init__(self, program: Program, recording: Recording, announce: Callable[[str], None]) -> None:
+    `compares_changes`: the changes of state are among the results. `dtype` is the format by which runs are judged.
+    """
+
+    def __init__(
+        self, program: Program, recording: Recording, announce: Callable[[str], None], compares_changes: bool = True
+    ) -> None:
         self.program, self.recording, self.announce = program, recording, announce
-        self.locator = Locator(program)
-        self.grad_tolerance: float | None = None  # The user's.
-        self.has_only_noise: bool | None = None  # None until a run's gradients have been far from float32's.
-        self._nudged: dict[str, Distance] | None = None
+        self.locator, self.masks, self.dtype = Locator(program), Masks(recording), judged_as(recording)
+        self._compares_changes = compares_changes
 
     def run(self, doing: str, plan: Plan | None = None, program: Program | None = None, **options: Any) -> Rerun:
         """Raises `StartOver` if the code refused float32, and a way past that has been found."""
@@ -71,42 +82,57 @@ class Comparison:
             return replace(run) if self.program.room.stores_on_host else _brought_back(run, devices)
         return self.run("running in float32", self.plan(default=AllInFloat32()))
 
-    def errors_of(self, run: Rerun) -> Errors:
-        errors = errors_of(run, self.reference)
-        if self.is_only_noise(run, self.reference, errors.grad_error):
-            return errors._replace(grad_error=None, vanished=False)
-        return errors
+    @cached_property
+    def judge(self) -> Judge:
+        changes = self.reference.changes if self._compares_changes else {}
+        unjudged = updates.unjudged_changes(Facts(self.recording), changes)
+        changes = {name: change for name, change in changes.items() if name not in unjudged}
+        return Judge(replace(self.reference, changes=changes), self.dtype, self.masks, self._jittered)
 
-    def is_only_noise(self, run: Rerun, reference: Rerun, grad_error: float | None) -> bool:
-        """Whether float32 has no gradient to compare those of `run` with, as under the sum of a softmax.
+    def beside(self, reference: Rerun, program: Program | None = None, dtype: str | None = None) -> Comparison:
+        """Another comparison: with a float32 run of edited code or of another `program`, or in another format."""
+        other = Comparison(program or self.program, self.recording, self.announce, self._compares_changes)
+        other.reference, other.dtype = reference, dtype or self.dtype
+        return other
 
-        An inf or NaN is a fault all the same.
-        """
-        if self.has_only_noise is not None:
-            return self.has_only_noise and not fault_of(run)
-        is_far = (grad_error or 0) > (self.grad_tolerance or THRESHOLDS[judged_as(self.recording)].grad_tolerance)
-        if not is_far or fault_of(run) or fault_of(reference):
-            return False
-        self.has_only_noise = not total_norm(reference.gradients) or self._is_noise_as_a_whole(reference)
-        return self.has_only_noise
+    def trial(
+        self,
+        doing: str,
+        plan: Callable[[], Plan | None] = lambda: None,
+        program: Program | None = None,
+        run: Rerun | None = None,
+    ) -> Trial:
+        """Run the code under a new `plan`, and judge it. Give the `run` if it has been made already."""
+        again = partial(self.deciding_alike, doing, plan, program) if has_decisions(self.recording) else None
+        return self.judge.trial(run or self.run(doing, plan(), program), again)
 
-    def _is_noise_as_a_whole(self, reference: Rerun) -> bool:
-        total = Distance()
-        for change in self._changes_by_nudge(reference).values():
-            total += change
-        return _is_noise(total)
+    def deciding_alike(self, doing: str, plan: Callable[[], Plan | None], program: Program | None = None) -> Rerun:
+        """Run the code with the close decisions of the float32 run."""
+        alike = DecidingAlike(self._decisions, THRESHOLDS[self.dtype].roundoff)
+        return self.run(f"{doing}, with float32's close decisions", plan(), program, decisions=alike)
 
-    def noise_in(self, reference: Rerun) -> set[str]:
-        """Below the sum of a normalised output, gradients are noise. Below a tiny factor, they are small but true."""
-        return {name for name, change in self._changes_by_nudge(reference).items() if _is_noise(change)}
+    def culprit(self, before: Trial, float32_sites: Sequence[CallSite] = ()) -> Culprit:
+        """Search for the lines that have spoilt the run `before`, in which `float32_sites` were in float32."""
+        facts = Facts(self.recording)
 
-    def _changes_by_nudge(self, reference: Rerun) -> dict[str, Distance]:
-        if self._nudged is None:
-            program = with_seeds_times(self.program, _NUDGE)
-            nudged = self.run("telling small gradients from noise", self.plan(default=AllInFloat32()), program)
-            wanted = reference.gradients
-            self._nudged = {name: distance(t, wanted[name]) for name, t in nudged.gradients.items() if name in wanted}
-        return self._nudged
+        def judged(plan: TrialPlan) -> Trial:
+            plan.widen(float32_sites)
+            doing = f"trying {len(plan.sites)} call sites in float32"
+            # Decisions that flip by chance would hide which lines help.
+            run = self.deciding_alike(doing, lambda: plan) if self.judge.has_flips else self.run(doing, plan)
+            return facts.without_excused_overflow(self.judge.glance(run))
+
+        return Bisection(facts, self.locator, before, judged).culprit()
+
+    @cached_property
+    def _decisions(self) -> Decisions:
+        decisions = Decisions()
+        self.run("noting float32's decisions", self.plan(default=AllInFloat32()), decisions=decisions)
+        return decisions
+
+    def _jittered(self, roundoff: float, seed: int) -> Rerun:
+        jittered = Jittered(self.program.names, roundoff, seed)
+        return self.run("measuring what one rounding does", self.plan(default=jittered))
 
     def check_repeats(self, reference: Rerun, mixed: Rerun) -> None:
         """Raise `DoesNotRepeat` unless both are runs of the captured step. Call it before concluding from them.
@@ -115,12 +141,14 @@ class Comparison:
         the capture's fused dropout, that costs one forward.
         """
         recording, program = self.recording, self.program
-        dtype, trial = judged_as(recording), trial_of(mixed, reference)
-        is_healthy = checks.is_healthy(trial, dtype) and not reference.exception
-        if mixed.is_rerun and is_healthy and gives_captured_outputs(program, self._with_all_dropout(mixed).outputs):
+        judge = Judge(replace(reference, changes={}), self.dtype, self.masks)
+        trial = judge.glance(mixed)
+        far = [found for found in trial.off if found.is_grave and found.kind in ("output", "gradients")]
+        is_close = trial.sound and not far and not reference.exception
+        if mixed.is_rerun and is_close and gives_captured_outputs(program, self._with_all_dropout(mixed).outputs):
             return
         error = trial.output_error or 0.0
-        noise = max(THRESHOLDS[dtype].harmless, error / 2 if error < math.inf else 0.0)
+        noise = max(THRESHOLDS[self.dtype].harmless, error / 2 if error < math.inf else 0.0)
         self.announce("checking that the step repeats")
         record_again(program, recording, noise=noise)
         # What changes only every few calls, as gradient accumulation does, may have struck one of the two alone.
@@ -129,10 +157,11 @@ class Comparison:
         is_comparable = not (recording.fused_dropout or recording.stages["eager"].failure)
         if is_comparable and (name := other_output(program, mixed.outputs, noise)):
             raise DoesNotRepeat(f"In one of two further runs, `{name}` differs from the capture's.")
-        if trial.sound and (_is_far(trial, dtype) or reference.exception):
+        if trial.sound and not is_close:
             second = self.run("checking that the float32 run repeats", self.plan(default=AllInFloat32()))
             has_other_ending = (fault_of(second) is None) != (fault_of(reference) is None)
-            if has_other_ending or _differ_as_much(trial_of(second, reference), trial, dtype):
+            twin = judge.glance(second)
+            if has_other_ending or any(not verdict.is_mended(found, twin.deviation_like(found)) for found in far):
                 raise DoesNotRepeat("Two runs in float32 differ from each other.")
 
     def _with_all_dropout(self, mixed: Rerun) -> Rerun:
@@ -168,23 +197,6 @@ def with_fair_scale(program: Program, recording: Recording) -> Program:
     read = (value for node in recording.stages["eager"].nodes for value in node.inputs)
     count = next((value.numel for value in read if value.role == "gradient"), None) or 1
     return replace(program, settings=replace(settings, loss_scale=2.0 ** int(0.75 * math.log2(count))))
-
-
-def _is_noise(change: Distance) -> bool:
-    return change.relative > _LEAST_CHANGE_OF_NOISE and math.isfinite(change.difference)
-
-
-def _is_far(trial: Trial, dtype: str) -> bool:
-    """Whether its distance from float32 is enough for an alarm or a repair."""
-    bounds = THRESHOLDS[dtype]
-    return (trial.output_error or 0) > bounds.tolerance or (trial.grad_error or 0) > bounds.grad_tolerance
-
-
-def _differ_as_much(twin: Trial, mixed: Trial, dtype: str) -> bool:
-    """Whether a second float32 run is so far from the first that this could account for the mixed run's error."""
-    pairs = (twin.output_error, mixed.output_error), (twin.grad_error, mixed.grad_error)
-    harmless = THRESHOLDS[dtype].harmless
-    return any(apart and error and apart > harmless and apart >= error / 4 for apart, error in pairs)
 
 
 def _digest(run: Rerun) -> object:

@@ -10,19 +10,20 @@ import torch
 from torch._functorch import config as aot_config
 
 from .. import progress
-from ..analysis import checks
+from ..analysis import checks, verdict
 from ..analysis.accuracy import line_of
-from ..analysis.checks import bisection, compiler, errors, flaws, scaling, updates
+from ..analysis.checks import compiler, errors, scaling
 from ..analysis.checks.facts import CandidateFix, Facts
-from ..analysis.checks.floors import noise_floors
-from ..analysis.coarseness import breaks_in_a_kernel
+from ..analysis.coarseness import breaks_in_a_kernel, judged_as
+from ..analysis.masks import Masks
 from ..analysis.words import count, listing
 from ..errors import DoesNotRepeat, NoRoom
 from ..model.accuracy import CallSite
 from ..model.diff import Difference
 from ..model.finding import Culprit, Diagnosis, Trial
-from ..model.graph import Node, principal
+from ..model.graph import principal
 from ..model.recording import Recording, stages_of
+from ..model.thresholds import DECISIVE_SHARE
 from ..recorder import stages
 from ..recorder.compiled.assembly import Assembly
 from ..recorder.compiled.backend import compile_and_run
@@ -36,9 +37,10 @@ from ..runtime.program.program import Program
 from ..runtime.program.run import Outcome
 from .comparison import Comparison, with_fair_scale
 from .fitting import Step, fitted
-from .judge import trial_of
+from .judge import Judge
 from .measure import measure
 from .miscompilation import CompiledRuns
+from .results import ending_of
 from .scaling import unscaled_gradient
 
 _MOST_TRIALS = 3
@@ -115,14 +117,11 @@ class Examination:
         recording.evidence.peaks = recording.evidence.peaks or measure_peaks(program, recording)
         self.runs, self._recording = Comparison(with_fair_scale(program, recording), recording, report), recording
         self.diagnosis, self.program, self._facts = diagnosis, program, Facts(recording)
-        self.floors = noise_floors(self._facts)
         self.mixed, self.reference = self.runs.mixed, self.runs.reference
         self.runs.check_repeats(self.reference, self.mixed)
         self.runs.keep(self.reference, self.mixed)
-        judged = updates.judged_changes(self._facts) if self.reference.changes else set()
-        changes = {name: change for name, change in self.reference.changes.items() if name in judged}
-        self.reference = self.runs.reference = replace(self.reference, changes=changes)
-        mixed, float32 = (trial_of(run, self.reference, self.floors) for run in (self.mixed, self.reference))
+        mixed = self.runs.trial("running in mixed precision", run=self.mixed)
+        float32 = ending_of(self.reference)
         diagnosis.mixed, diagnosis.float32 = mixed, float32
         diagnosis.checked = self._compared() if mixed.sound and float32.sound else []
         self._say_what_is_missing(mixed, float32)
@@ -136,6 +135,8 @@ class Examination:
             diagnosis.unchecked.append(f"The rounding inside what refuses float32, and so ran as captured: {names}.")
         if reference.leak and float32.sound:
             diagnosis.unchecked.append(f"The rounding of {reference.leak}: it stayed half in the float32 run.")
+        if failure := self.runs.judge.jitter_failure:
+            diagnosis.incomplete.append(f"Errors that are not grave: with jittered weights the code raises {failure}.")
         if float32.failure and not (mixed.failure and errors.is_at_same_place(mixed.failure, float32.failure)):
             diagnosis.incomplete.append(f"Accuracy: in float32 the code raises {errors.quoted(float32.failure)}.")
         elif mixed.sound and not float32.sound:
@@ -144,10 +145,11 @@ class Examination:
             diagnosis.unchecked.append("Accuracy: the code returns no tensor or number to compare.")
 
     def _compared(self) -> list[str]:
-        reference = self.reference
-        parts = [(reference.outputs, "output", ""), (reference.gradients, "gradient", "")]
-        parts.append((reference.changes, "stored tensor", "the change of "))
-        said = [f"{what}{count(len(found), noun)}" for found, noun, what in parts if found]
+        reference = self.runs.judge.reference
+        counts = {"output": len(reference.outputs), "gradient": len(reference.gradients)}
+        said = [count(number, noun) for noun, number in counts.items() if number]
+        if reference.changes:
+            said.append(f"the change of {count(len(reference.changes), 'stored tensor')}")
         checked = [f"Against the same step in float32, each by itself: {listing(said)}."] if said else []
         return checked + ["Whether the gradients follow the loss scale."] * bool(scaling.scale_in_doubt(self._facts))
 
@@ -162,10 +164,10 @@ class Examination:
     def try_fixes(self) -> None:
         """A fix counts as confirmed only if the code has run with it."""
         mixed = self.diagnosis.mixed
-        if mixed is None or checks.is_flawless(mixed, self._facts.format):
+        if mixed is None or mixed.is_healthy:
             return
         candidates = checks.candidates(replace(self._recording, diagnosis=self.diagnosis))
-        in_doubt = not any(map(bisection.explains, candidates))
+        in_doubt = not any(candidate.explains for candidate in candidates)
         fixes = [
             (candidate.nodes[0], candidate.to_try)
             for candidate in candidates
@@ -173,63 +175,57 @@ class Examination:
             if candidate.severity != "note" or (in_doubt and candidate.if_harmed)
         ]
         for node, fix in fixes[:_MOST_TRIALS]:
-            self.diagnosis.trials[node.id] = trial_of(self._with(fix), self.reference, self.floors)
+            self.diagnosis.trials[node.id] = self._with(fix)
 
     def find_culprit(self) -> None:
-        """Where the results are finite and far off, and no fix so far has helped, search the lines."""
-        mixed, float32, dtype = self.diagnosis.mixed, self.diagnosis.float32, self._facts.format
-        if not (mixed and float32 and float32.sound) or (mixed.failure and errors.is_of_dtypes(mixed.failure)):
+        """Where the run is broken or a result is off, and no fix so far has helped, search the lines."""
+        diagnosis = self.diagnosis
+        if not (diagnosis.mixed and diagnosis.float32 and diagnosis.float32.sound):
             return
-        if any(checks.cures(mixed, trial, dtype) for trial in self.diagnosis.trials.values()):
+        mixed = self._facts.without_excused_overflow(diagnosis.mixed)
+        if mixed.is_healthy or (mixed.failure and errors.is_of_dtypes(mixed.failure)):
             return
-        candidates = checks.candidates(replace(self._recording, diagnosis=self.diagnosis))
-        if any(map(bisection.explains, candidates)):
+        if errors.is_of_anomaly_mode(mixed.failure) and self._facts.has_scaler_overflow:
+            return  # Any line in float32 may put off an overflow that the scaler counts on.
+        if any(verdict.helps(diagnosis.mixed, trial) for trial in diagnosis.trials.values()):
             return
-        runs, harm = self.runs, bisection.harm(self._facts, mixed)
-        if harm == "gradients" and (elements := bisection.plainly_summed(self._facts)):
-            # After a softmax or a norm, a plain sum has no gradient, only noise.
-            program = replace(runs.program.variant(loss_scale=float(elements)), loss=None)
-            runs = Comparison(program, self._recording, runs.announce)
-            mixed = trial_of(runs.mixed, runs.reference, self.floors)
-            harm = bisection.harm(self._facts, mixed)
-        if harm is None and not any(candidate.severity != "note" for candidate in candidates):
-            harm = flaws.harm(self._facts, mixed)
-        if harm is None:
+        candidates = checks.candidates(replace(self._recording, diagnosis=diagnosis))
+        if any(candidate.explains for candidate in candidates):
             return
+        has_alarm = any(candidate.severity != "note" for candidate in candidates)
+        if has_alarm and verdict.severity(mixed) != "error":
+            return
+        diagnosis.culprit = Culprit((), mixed, None)
+        with _where_it_fits("Trying lines in float32", self.program, diagnosis):
+            diagnosis.culprit = self.runs.culprit(mixed)
+            self._add_largest_share(diagnosis.culprit)
 
-        def in_float32(nodes: list[Node]) -> Trial:
-            plan = runs.plan(CallSite.of(node.call) for node in nodes)
-            plan.concedes = True
-            run = runs.run(f"trying {len(plan.sites)} call sites in float32", plan)
-            return trial_of(run, runs.reference, self.floors)
+    def _add_largest_share(self, culprit: Culprit) -> None:
+        """A ruined output gets a line even where the search has found none, as in code that no plan reaches."""
+        worst = culprit.before.worst
+        if culprit.nodes or culprit.site or not (worst and worst.is_grave and worst.kind == "output"):
+            return
+        sites = measure(self.program, self._recording, is_checked=True).sites
+        top = max(sites, key=lambda site: abs(site.share or 0), default=None)
+        if top and top.share:
+            culprit.nodes, culprit.share, culprit.after = top.nodes, min(abs(top.share), 1.0), None
+            culprit.is_spread = culprit.share < DECISIVE_SHARE
 
-        nodes: list[Node] = []
-        trial = None
-        with _where_it_fits("Trying lines in float32", self.program, self.diagnosis):
-            nodes, trial = bisection.search(self._facts, mixed, harm, in_float32)
-        culprit = self.diagnosis.culprit = Culprit(tuple(node.id for node in nodes), harm, mixed, trial)
-        if harm == "outputs" and not nodes:
-            # A write into a half-precision tensor from outside cannot be tried in float32.
-            sites = measure(self.program, self._recording, is_checked=True).sites
-            top = max(sites, key=lambda s: abs(s.share or 0), default=None)
-            if top and (share := abs(top.share or 0)):
-                culprit.nodes, culprit.share, culprit.after = top.nodes, min(share, 1.0), None
-                culprit.is_spread = share <= 0.5 or trial is not None
-
-    def _with(self, fix: CandidateFix) -> Rerun:
+    def _with(self, fix: CandidateFix) -> Trial:
         runs, doing = self.runs, f"trying {fix.described(self._facts)}"
         if fix.kind == "float32":
-            return runs.run(doing, runs.plan(CallSite.of(self._recording.by_id[node].call) for node in fix.nodes))
+            sites = [CallSite.of(self._recording.by_id[node].call) for node in fix.nodes]
+            return runs.trial(doing, lambda: runs.plan(sites))
         if fix.kind == "loss_scale":
-            return runs.run(doing, program=runs.program.variant(loss_scale=fix.scale))
+            return runs.trial(doing, program=runs.program.variant(loss_scale=fix.scale))
         if fix.kind == "backward_outside":
-            return runs.run(doing, program=runs.program.variant(backward_in_autocast=False))
+            return runs.trial(doing, program=runs.program.variant(backward_in_autocast=False))
         calls = {call.forward: call for call in self._recording.evidence.functions if call.name == fix.function}
         device = runs.program.settings.device
         with ExitStack() as stack:
             for call in calls.values():
                 stack.enter_context(decorators.redecorated(call, device, fix.kind == "cast_inputs"))
-            return runs.run(doing)
+            return runs.trial(doing)
 
 
 def compare_compiled(
@@ -248,7 +244,7 @@ def compare_compiled(
             trial, differences = _compiled(program, recording, eager, report)
         diagnosis.backward_setting_helps = trial.sound and not any(map(compiler.is_demoted, differences))
     if eager and compiler.draws_numbers(recording):
-        diagnosis.compiled.output_error = diagnosis.compiled.grad_error = None
+        diagnosis.compiled.deviations = []
         if not recording.uses_compile:
             diagnosis.unchecked.append("The compiled values: the code draws random numbers.")
     if not recording.uses_compile:
@@ -259,10 +255,14 @@ def compare_compiled(
         _run_backend(runs, eager, diagnosis)
 
 
+def _against(eager: Rerun, recording: Recording) -> Judge:
+    return Judge(replace(eager, changes={}), judged_as(recording), Masks(recording))
+
+
 def _run_backend(runs: Comparison, eager: Rerun, diagnosis: Diagnosis) -> None:
     """What the user's own backend gives takes the place of what AOTAutograd's graphs gave."""
     compiled = CompiledRuns(runs)
-    trial, is_imitated = trial_of(compiled.compiled, eager), runs.program.settings.imitated
+    trial, is_imitated = _against(eager, runs.recording).glance(compiled.compiled), runs.program.settings.imitated
     if trial.failure and is_imitated:
         diagnosis.unchecked.append(f"Your compiler backend: on this CPU it raises {trial.failure.kind}.")
         return
@@ -278,7 +278,7 @@ def _run_backend(runs: Comparison, eager: Rerun, diagnosis: Diagnosis) -> None:
         diagnosis.miscompilation = fault
         frames.add_sources({fault.site and line_of(fault.site)}, runs.recording.sources)
     else:
-        trial.output_error = trial.grad_error = None  # Rounding explains them, or other random numbers.
+        trial.deviations = []  # Rounding explains them, or other random numbers.
     diagnosis.compiled = trial
     diagnosis.checked.append("The results of the code as your backend compiles it, against the eager ones.")
 
@@ -302,7 +302,8 @@ def _compiled(
         raise NoRoom("the device is full")
     trial = Trial(compilation.failure)
     if eager and not compilation.failure:
-        trial = trial_of(result, replace(eager, gradients={name: wanted[name] for name in result.gradients}))
+        shared = {name: wanted[name] for name in result.gradients}
+        trial = _against(replace(eager, gradients=shared), recording).glance(result)
     # These stages may be of a part of the code, so they are kept apart from the capture's own.
     apart = replace(recording, stages={}, by_id={})
     apart.add(recording.stages["eager"])

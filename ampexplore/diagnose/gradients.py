@@ -20,12 +20,10 @@ from ..runtime.stats.distance import (
     paired_chunks,
     plain,
     squares_later,
-    squares_of_each,
 )
 
 _FLUSHED_BELOW = 2.0**-25
 _UNDERFLOW = 0.01  # A gradient underflows when float16's smallest step costs more of its norm than this.
-_NEAR_ZERO = 1e-5  # Of the typical gradient. Float32's own rounding leaves about 1e-7 where the truth is 0.
 _EXPONENTS = range(-40, 65)
 _SAMPLE = 1024
 
@@ -84,14 +82,6 @@ def scale_range(ranges: Iterable[GradientRange], present: float) -> ScaleRange |
     return ScaleRange(2.0**low, 2.0**high)
 
 
-def small_majority(reference: dict[str, torch.Tensor]) -> list[str]:
-    """The gradients that are near zero beside the largest, if so many are that the median is no measure for them."""
-    sizes = {name: total / max(1, reference[name].numel()) for name, total in squares_of_each(reference).items()}
-    least = _NEAR_ZERO**2 * max(sizes.values(), default=0.0)
-    small = [name for name, size in sizes.items() if 0 < size < least < math.inf]
-    return small if small and statistics.median_high(sizes.values()) < least else []
-
-
 def gradient_errors(
     gradients: dict[str, torch.Tensor],
     reference: dict[str, torch.Tensor],
@@ -113,7 +103,7 @@ def gradient_errors(
     typical = statistics.median_high([size for size in sizes if size] or [0.0])  # On some CPUs, noise is exactly 0.
     errors = []
     for name, (apart, flushed, count) in found.items():
-        near_zero = name in noise or apart.reference <= _NEAR_ZERO**2 * typical * count
+        near_zero = name in noise
         error = Distance(apart.difference, typical * count) if near_zero else apart
         share = 0.0 if near_zero else min(1.0, math.sqrt(flushed() / apart.reference))
         errors.append(GradientError(name, math.sqrt(apart.reference), error.relative, near_zero, share))

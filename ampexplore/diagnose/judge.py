@@ -1,189 +1,139 @@
-"""Judges a run against its reference: by the worst output for a diagnosis, and by all together for a repair."""
+"""The judge: for each result of a run, its error against the reference, and how much of it rounding explains.
+
+Every feature that gives a verdict asks here. Most results are within the plain allowance of their format. For one that
+is not, the judge measures what healthy code could not avoid: first how far a jitter of one rounding moves the result,
+and then what the close decisions do that rounding has tipped. Each measurement is made once, and only if it is needed.
+"""
+
+from __future__ import annotations
 
 import math
-import statistics
+from collections.abc import Callable
 
-import torch
-
+from ..analysis import verdict
 from ..analysis.checks.errors import is_same_failure, names_a_dtype
-from ..analysis.checks.floors import Floors
-from ..model.dtypes import name_of
+from ..analysis.masks import Masks
+from ..model import thresholds
+from ..model.deviation import Deviation
 from ..model.finding import Trial
-from ..model.graph import Failure
-from ..model.repair import Errors
+from ..model.thresholds import THRESHOLDS
 from ..rerun.rerun import Rerun
-from ..runtime.internals import frames
-from ..runtime.stats.distance import (
-    Distance,
-    all_finite_later,
-    distance,
-    is_finite,
-    plain,
-    relative_error,
-    squares_of_each,
-    total_norm,
-    without_masks,
-)
+from ..runtime.stats.distance import all_finite_later
+from .results import Key, Measured, ending_of, measure_results
 
-_NEGLIGIBLE = 0.01
-# A gradient below the first share of a typical one is not judged, and one below the second as if it were that large.
-_LEAST_OF_TYPICAL, _SMALL_OF_TYPICAL = 0.05, 0.25
-_LEAST_ROWS = 8
-_NO_FLOORS = Floors()
-_FLOAT32_NOISE = 1e-5  # Of the largest gradient.
+# Runs the reference again with a jitter of this roundoff, from this seed.
+Jitter = Callable[[float, int], Rerun]
 
 
-def trial_of(run: Rerun, reference: Rerun, floors: Floors = _NO_FLOORS) -> Trial:
-    if error := run.exception:
-        return Trial(Failure(type(error).__name__, str(error), run.phase, frames.raised_at(error)))
-    trial = Trial(
-        finite_outputs=all(_is_sound(tensor, reference.outputs.get(name)) for name, tensor in run.outputs.items()),
-        finite_gradients=all_finite_later(run.gradients.values())(),
-        dtypes={name: name_of(tensor.dtype) for name, tensor in run.outputs.items()},
-    )
-    shared = [name for name in reference.outputs if name in run.outputs]
-    if shared and trial.finite_outputs:
-        found = {
-            name: _error(run.outputs[name], reference.outputs[name], floors.outputs.get(name, 0.0)) for name in shared
-        }
-        trial.output, trial.output_error = max(found.items(), key=lambda item: item[1])
-        if _NEGLIGIBLE < trial.output_error < math.inf:
-            trial.bulk_error = _bulk_error(run.outputs[trial.output], reference.outputs[trial.output])
-        rows = (
-            _row_error(run.outputs[name], reference.outputs[name]) for name in shared if not floors.outputs.get(name)
-        )
-        trial.row_error = max(filter(None, rows), default=None)
-    noise = _mere_noise(reference)
-    if reference.gradients and trial.finite_gradients and not reference.exception:
-        distances, total = _gradient_distances(run, reference), Distance()
-        for one in distances.values():
-            total += one
-        errors = _each_relative(distances, reference)
-        errors = {name: error / max(1.0, floors.gradients.get(name, 0.0)) for name, error in errors.items()}
-        trial.grad_error = total.relative
-        trial.gradient_errors = {n: e for n, e in errors.items() if e > _NEGLIGIBLE and n not in noise}
-        trial.typical_grad_error = statistics.median(sorted(errors.values())[:-1] or errors.values() or [0.0])
-    trial.lost_changes = _lost_changes(run, reference, noise)
-    return trial
+class Judge:
+    """Judges runs in the format `dtype` against `reference`. Without `jitter`, the plain allowances hold.
 
+    `jitter_failure` is the failure of a jittered run. Then only grave errors are beyond doubt, and only they count.
+    """
 
-def gradient_errors(run: Rerun, reference: Rerun) -> dict[str, float]:
-    return _each_relative(_gradient_distances(run, reference), reference)
+    def __init__(self, reference: Rerun, dtype: str, masks: Masks, jitter: Jitter | None = None) -> None:
+        self.reference, self.dtype, self.masks, self._jitter = reference, dtype, masks, jitter
+        self.jitter_failure: str | None = None
+        self._jitters = 0
+        self._spreads: dict[Key, float] = {}
+        self._noise: set[Key] | None = None
+        self._flips: dict[Key, float] | None = None
 
+    def glance(self, run: Rerun) -> Trial:
+        """Judge a run by what has been measured so far. Nothing runs."""
+        return self._trial(run, measure_results(run, self.reference, self.masks))
 
-def _gradient_distances(run: Rerun, reference: Rerun) -> dict[str, Distance]:
-    """A missing one counts as zeros."""
-    mine = run.gradients
-    return {n: distance(mine[n] if n in mine else torch.zeros_like(t), t) for n, t in reference.gradients.items()}
+    def trial(self, run: Rerun, deciding_alike: Callable[[], Rerun] | None = None) -> Trial:
+        """Judge a run. `deciding_alike` makes it again with the reference's close decisions, if it has any."""
+        measured = measure_results(run, self.reference, self.masks)
+        trial = self._trial(run, measured)
+        if not trial.off or not trial.finite_outputs or trial.failure or self.reference.exception:
+            return trial
+        self._measure_spreads(measured)
+        is_in_doubt = any(found.mismatch != "nonfinite" for found in self._deviations(measured) if found.is_off)
+        if is_in_doubt and deciding_alike and self._flips is None:
+            trial.deviations = self._with_flips(run, measured, deciding_alike())
+        else:
+            trial.deviations = self._deviations(measured)
+        return trial
 
+    @property
+    def has_flips(self) -> bool:
+        """Whether close decisions have been seen to change a result."""
+        return any((self._flips or {}).values())
 
-def _each_relative(distances: dict[str, Distance], reference: Rerun) -> dict[str, float]:
-    """A gradient that is far below the others may be nothing but noise, as that of a key's bias is."""
-    counts = {name: max(tensor.numel(), 1) for name, tensor in reference.gradients.items()}
-    typical = statistics.median_high([one.reference / counts[name] for name, one in distances.items()] or [0])
-    return {
-        name: Distance(one.difference, max(one.reference, _SMALL_OF_TYPICAL**2 * typical * counts[name])).relative
-        for name, one in distances.items()
-        if one.reference >= _LEAST_OF_TYPICAL**2 * typical * counts[name]
-    }
+    def _measure_spreads(self, measured: dict[Key, Measured]) -> None:
+        """One jitter shows the spread of many elements. Few elements get more, for as long as they seem off."""
+        if self._jitter is None:
+            return
+        while self._jitters < thresholds.MOST_JITTERS and (off := self._finitely_off(measured)):
+            if self._jitters and any(measured[key].elements >= thresholds.FEW_ELEMENTS for key in off):
+                break
+            self._jitters += 1
+            for key, spread in self._moved_by(self._jitter, THRESHOLDS[self.dtype].roundoff).items():
+                self._spreads[key] = max(spread, self._spreads.get(key, 0.0))
+        doubtful = (self._spreads.get(key, 0.0) > thresholds.DOUBTFUL_SPREAD for key in self._finitely_off(measured))
+        if self._noise is None and any(doubtful):
+            moved = self._moved_by(self._jitter, THRESHOLDS["float32"].roundoff)
+            self._noise = {key for key, spread in moved.items() if spread > thresholds.SPREAD_OF_NOISE}
 
+    def _finitely_off(self, measured: dict[Key, Measured]) -> list[Key]:
+        if self.jitter_failure:
+            return []
+        return [found.key for found in self._deviations(measured) if found.is_off and not found.mismatch]
 
-def _mere_noise(reference: Rerun) -> set[str]:
-    """The gradients that may be zero but for rounding. Below the sum of a normalised output, nearly all are."""
-    totals = squares_of_each(reference.gradients)
-    sizes = {name: math.sqrt(totals[name] / (t.numel() or 1)) for name, t in reference.gradients.items()}
-    least = _FLOAT32_NOISE * max(sizes.values(), default=0.0)
-    return {name for name, size in sizes.items() if not size >= least}
+    def _moved_by(self, jitter: Jitter, roundoff: float) -> dict[Key, float]:
+        jittered = jitter(roundoff, self._jitters)
+        if jittered.exception:
+            self.jitter_failure = type(jittered.exception).__name__
+            return {}
+        moved = measure_results(jittered, self.reference, self.masks)
+        return {key: found.error for key, found in moved.items() if math.isfinite(found.error)}
 
+    def _with_flips(self, run: Rerun, measured: dict[Key, Measured], alike: Rerun) -> list[Deviation]:
+        """What is off even when the run decides alike stays off, however much the flips add to it."""
+        if alike.exception:
+            self._flips = {}
+            return self._deviations(measured)
+        strict = {found.key: found for found in self._deviations(measured)}
+        still_off = {found.key for found in self.glance(alike).off}
+        flips = {key: found.error for key, found in measure_results(run, alike, self.masks).items()}
+        self._flips = {key: flip for key, flip in flips.items() if math.isfinite(flip) or key not in still_off}
+        return [strict[found.key] if found.key in still_off else found for found in self._deviations(measured)]
 
-def _lost_changes(run: Rerun, reference: Rerun, noise: set[str]) -> dict[str, float]:
-    """By size alone: an optimizer such as Adam takes a full step in any direction that noise gives it."""
-    sizes = {name: float(change.square().mean().sqrt()) for name, change in reference.changes.items()}
-    sizes = {name: size for name, size in sizes.items() if math.isfinite(size) and name not in noise}
-    trained = [size for name, size in sizes.items() if name in reference.gradients]
-    least, lost = _LEAST_OF_TYPICAL * statistics.median(trained or [0]), {}
-    for name, size in sizes.items():
-        mine = float(run.changes[name].square().mean().sqrt()) if name in run.changes else 0.0
-        if mine < size / 2 and (size > least or name not in reference.gradients):
-            lost[name] = 1 - mine / size
-    return lost
+    def _trial(self, run: Rerun, measured: dict[Key, Measured]) -> Trial:
+        trial = ending_of(run)
+        trial.deviations = self._deviations(measured)
+        spoilt = [found.name for found in trial.of_kind("output") if found.mismatch == "nonfinite"]
+        # Minus infinity is no mask where the reference has a number.
+        trial.finite_outputs &= all_finite_later(run.outputs[name] for name in spoilt)()
+        return trial
 
+    def _deviations(self, measured: dict[Key, Measured]) -> list[Deviation]:
+        return [self._deviation(key, found) for key, found in measured.items()]
 
-def _row_error(value: torch.Tensor, reference: torch.Tensor) -> float | None:
-    """Of the worst row, if that is ten times the median. Small rows are judged against the size of a usual one."""
-    if not reference.is_floating_point() or value.shape != reference.shape or reference.dim() == 0:
-        return None
-    difference, wanted = without_masks(plain(value), plain(reference))
-    width = wanted.shape[-1] if wanted.dim() > 1 else 1
-    if wanted.numel() < _LEAST_ROWS * max(width, 1):
-        return None
-    apart, sizes = (torch.linalg.vector_norm(t.reshape(-1, width), dim=1) for t in (difference, wanted))
-    errors = (apart / sizes.clamp(min=max(float(sizes.median()), float(sizes.mean()) / 2))).nan_to_num(0, 0)
-    return worst if (worst := float(errors.max())) > 10 * float(errors.median()) else None
-
-
-def errors_of(run: Rerun, reference: Rerun) -> Errors:
-    gradients = grad_error_of(run, reference)
-    if run.exception:
-        outputs = relative_error(run.outputs, reference.outputs) if run.outputs else math.inf
-        return Errors(outputs, gradients, type(run.exception).__name__)
-    vanished = (gradients or 0) > 0.5 and total_norm(run.gradients) < total_norm(reference.gradients) / 2
-    return Errors(relative_error(run.outputs, reference.outputs), gradients, vanished=vanished)
-
-
-def grad_error_of(run: Rerun, reference: Rerun) -> float | None:
-    """Of all gradients together. None if there are none."""
-    if not reference.gradients:
-        return None
-    error = relative_error(run.gradients, reference.gradients)
-    return math.inf if error and run.exception else error
-
-
-def fault_of(run: Rerun) -> str | None:
-    """What is wrong with a run by itself, as the end of a sentence."""
-    if run.exception:
-        return f"raises {type(run.exception).__name__}: {run.exception}"
-    readings = {name: all_finite_later([tensor]) for name, tensor in run.gradients.items()}
-    bad = [name for name, tensor in run.outputs.items() if not _is_sound(tensor, None)]
-    bad += [f"the gradient of {name}" for name, is_sound in readings.items() if not is_sound()]
-    return f"has inf or NaN in {bad[0]}" if bad else None
+    def _deviation(self, key: Key, found: Measured) -> Deviation:
+        kind, name = key
+        spread, tolerance = self._spreads.get(key, 0.0), verdict.tolerance(kind, self.dtype)
+        allowed = verdict.allowance(kind, self.dtype, found.elements, spread)
+        allowed = max(allowed, min(thresholds.STORED_ROUNDOFFS * found.stored_rounding, thresholds.LOST_CHANGE))
+        if self.jitter_failure:
+            allowed = max(allowed, tolerance)
+        if found.mismatch != "nonfinite":
+            allowed += thresholds.TIMES_FLIPS * (self._flips or {}).get(key, 0.0)
+        has_grown = kind in ("gradient", "gradients") and spread > thresholds.GROWTH_OF_NOISE
+        whole = ("output", name) if kind == "row" else key
+        is_noise = found.is_zero or has_grown or whole in (self._noise or ())
+        return Deviation(kind, name, found.error, allowed, tolerance, found.mismatch, is_noise)
 
 
 def has_same_fault(mixed: Rerun, reference: Rerun) -> bool:
     """Whether a float32 run that ran wholly in float32 goes wrong as the mixed run does. Only that clears precision."""
     if reference.left_narrow or reference.leak:
         return False
-    mine, theirs = trial_of(mixed, Rerun()), trial_of(reference, Rerun())
+    mine, theirs = ending_of(mixed), ending_of(reference)
     if mine.failure and theirs.failure:
         return is_same_failure(mine.failure, theirs.failure) and not names_a_dtype(theirs.failure)
     if mine.failure or theirs.failure or mine.sound:
         return False
     return not theirs.finite_outputs if not mine.finite_outputs else not theirs.finite_gradients
-
-
-def _error(value: torch.Tensor, reference: torch.Tensor, floor: float) -> float:
-    if not (reference.is_floating_point() or reference.is_complex()):
-        # In healthy code close choices flip, and rounded numbers are off by one.
-        flipped = relative_error({"": value}, {"": reference}) - 2 / max(reference.numel(), 1)
-        return max(0.0, min(flipped / 2, distance(value, reference).relative))
-    found = distance(value, reference)
-    return Distance(found.difference, max(found.reference, floor**2)).relative
-
-
-def _bulk_error(value: torch.Tensor, reference: torch.Tensor) -> float | None:
-    if not reference.is_floating_point() or reference.dim() == 0:
-        return None
-    difference, wanted = without_masks(plain(value), plain(reference))
-    width = wanted.shape[-1] if wanted.dim() > 1 else 1
-    rows = difference.reshape(-1, width).square().sum(1).sort().values
-    kept = len(rows) - 1 - math.ceil(len(rows) / 20)
-    return math.sqrt(rows[:kept].sum() / wanted.square().sum()) if 2 * kept > len(rows) else None
-
-
-def _is_sound(tensor: torch.Tensor, reference: torch.Tensor | None) -> bool:
-    """Minus infinity is how code says "masked"."""
-    if is_finite(tensor):
-        return True
-    if tensor.numel() == 1 or not is_finite(tensor.clamp(min=0)):
-        return False
-    return reference is None or distance(tensor, reference).difference < math.inf

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..model.thresholds import LEAST_MASK
 from ..rerun.upcast import targets
 from ..runtime.internals.compat import HALF_DTYPES
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.ops import Args, Kwargs, tensors_among
 from ..runtime.stats.distance import extreme, plain
 
-_MASK_BELOW = -1e3
 _MASK_TOLERANCE = 0.05
 
 
@@ -47,7 +47,7 @@ class Margin:
         return extreme(values.where(values.isfinite() & (values > mask * (1 - _MASK_TOLERANCE)), 0))
 
     def _follow_masks(self, given: list[Any], operands: list[torch.Tensor], results: list[torch.Tensor]) -> None:
-        constants = [item for item in given if type(item) in (int, float) and -math.inf < item <= _MASK_BELOW]
+        constants = [item for item in given if type(item) in (int, float) and -math.inf < item <= -LEAST_MASK]
         constants += filter(None, map(self._constant_in, operands))
         for tensor in results if constants else ():
             values = plain(tensor)
@@ -61,7 +61,7 @@ class Margin:
             return self._masks.get(tensor)
         values = plain(tensor)
         low, high = (bound.item() for bound in torch.aminmax(values))
-        is_mask = (high == 0 or not tensor.dim()) and low <= _MASK_BELOW and ((values == 0) | (values == low)).all()
+        is_mask = (high == 0 or not tensor.dim()) and low <= -LEAST_MASK and ((values == 0) | (values == low)).all()
         return low if is_mask else None
 
 

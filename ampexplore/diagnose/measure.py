@@ -10,20 +10,22 @@ import torch
 
 from .. import progress
 from ..analysis import accuracy as analysis
+from ..analysis import verdict
 from ..analysis.coarseness import limits_of_reference
 from ..errors import NoRoom
 from ..model.accuracy import Accuracy, CallSite, GradientError, SiteError
-from ..model.dtypes import name_of
+from ..model.dtypes import is_float, name_of
+from ..model.finding import Trial
 from ..model.recording import Recording
 from ..rerun.tape import Tape
 from ..rerun.upcast import narrowest
 from ..rerun.widening import AllInFloat32
 from ..runtime.program.program import Program
-from ..runtime.stats.distance import relative_error, squares
+from ..runtime.stats.distance import squares
 from .comparison import Comparison, with_fair_scale
-from .gradients import GradientRange, gradient_errors, scale_range, small_majority
-from .judge import fault_of
+from .gradients import GradientRange, gradient_errors, scale_range
 from .reference_run import ReferenceRun
+from .results import fault_of
 from .shares import Sweep, output_errors
 
 _MOST_CONFIRMED = 3
@@ -36,7 +38,7 @@ def measure(program: Program, recording: Recording, is_checked: bool = False) ->
     """
     if recording.accuracy is None:
         with progress.shown("Measuring accuracy") as report:
-            runs = Comparison(with_fair_scale(program, recording), recording, report)
+            runs = Comparison(with_fair_scale(program, recording), recording, report, compares_changes=False)
             measurement = Measurement(runs, is_checked=is_checked)
             measurement.confirm_doubtful_shares()
         recording.accuracy = measurement.accuracy
@@ -44,29 +46,40 @@ def measure(program: Program, recording: Recording, is_checked: bool = False) ->
 
 
 class Measurement:
-    """Of the program with some sites in float32. `dtype_from` is the tape's."""
+    """Of the program with some sites in float32. `dtype_from` is the tape's.
 
-    def __init__(self, runs: Comparison, float32_sites: Sequence[CallSite] = (), is_checked: bool = True) -> None:
+    `weighs_noise`: the judge may run the code again, to tell which results are zero but for rounding.
+    """
+
+    def __init__(
+        self,
+        runs: Comparison,
+        float32_sites: Sequence[CallSite] = (),
+        is_checked: bool = True,
+        weighs_noise: bool = True,
+    ) -> None:
         self._runs, self._recording, self.accuracy = runs, runs.recording, Accuracy()
         tape = Tape(runs.locator)
         self.mixed = runs.run("running in mixed precision", runs.plan(float32_sites), watcher=tape)
         self.dtype_from = tape.dtype_from
         self._list_sites(tape)
-        watcher = ReferenceRun(tape)
+        watcher = ReferenceRun(tape, runs.masks)
         self.reference = runs.run("running in float32", runs.plan(default=AllInFloat32()), watcher=watcher)
         watcher.read()
         if not is_checked:
             runs.check_repeats(self.reference, self.mixed)
+        runs.reference = self.reference
         if not float32_sites:
             runs.keep(self.reference, self.mixed)
         is_mixed_sound = not fault_of(self.mixed)
         self._compare_sites(watcher)
-        self._compare_results(watcher)
+        trial = runs.judge.trial(self.mixed) if weighs_noise else runs.judge.glance(self.mixed)
+        self._compare_results(watcher, trial)
         runs.announce("repeating each call in float32")
-        sweep = Sweep(tape, self.mixed.draws, runs.program.room.computes_on_host)
+        sweep = Sweep(tape, self.mixed.draws, runs.masks, runs.program.room.computes_on_host)
         self._errors = {}
         if 0 < (self.accuracy.rel_error or 0) < math.inf:
-            self._errors = output_errors(self.mixed.outputs, self.reference.outputs)
+            self._errors = output_errors(self.mixed, self.reference, runs.masks, _outputs_to_explain(trial))
         with runs.program.isolated():  # Under imitated rules, the calls may name a device that is not there.
             sweep.run(self._errors)
         self._take_shares(sweep)
@@ -100,9 +113,9 @@ class Measurement:
                 trial = self._runs.run(doing, plan, backward=False)
             except NoRoom:  # The estimate stands, and the notes say that it is one.
                 continue
-            if trial.exception or relative_error(trial.outputs, self.reference.outputs) == math.inf:
+            if trial.exception or any(found.mismatch for found in self._runs.judge.glance(trial).of_kind("output")):
                 continue
-            left = output_errors(trial.outputs, self.reference.outputs)
+            left = output_errors(trial, self.reference, self._runs.masks, self._errors)
             if left.keys() == self._errors.keys():
                 remains = sum((left[name] * error).sum().item() for name, error in self._errors.items())
                 suspect.share = 1 - remains / sum(map(squares, self._errors.values()))
@@ -141,25 +154,24 @@ class Measurement:
                 gradient = watcher.gradients[found.site]
                 found.grad_max_abs, found.grad_flushed = gradient.max_abs, gradient.flushed
 
-    def _compare_results(self, watcher: ReferenceRun) -> None:
+    def _compare_results(self, watcher: ReferenceRun, trial: Trial) -> None:
         mixed, reference, accuracy = self.mixed, self.reference, self.accuracy
         if mixed.outputs and reference.outputs:
-            accuracy.rel_error = relative_error(mixed.outputs, reference.outputs)
+            accuracy.rel_error = trial.worst_output.error if trial.worst_output else 0.0
         if reference.exception or not reference.gradients:
             return
         scale = 1.0 if reference.ran_own_backward else self._runs.program.settings.loss_scale
-        in_half = analysis.names_in_half(self._recording)
+        in_half, has_only_noise = analysis.names_in_half(self._recording), verdict.has_only_noise(trial)
         if not mixed.exception:
-            small = small_majority(reference.gradients)
-            noise = self._runs.noise_in(reference).intersection(small) if small else ()
+            noise = {found.name for found in trial.of_kind("gradient") if found.is_noise}
             accuracy.gradients, accuracy.grad_error = gradient_errors(
                 mixed.gradients, reference.gradients, in_half, scale, noise
             )
-            if self._runs.is_only_noise(mixed, reference, accuracy.grad_error):
+            if has_only_noise:
                 accuracy.gradients = [GradientError(g.name, g.norm, math.nan, True, 0.0) for g in accuracy.gradients]
                 accuracy.grad_error = None
         mixed.gradients.clear()
-        if not (self._recording.made_up_loss or self._runs.has_only_noise):
+        if not (self._recording.made_up_loss or has_only_noise):
             ranges = list(watcher.gradients.values())
             for name in in_half.intersection(reference.gradients) - {g.name for g in accuracy.gradients if g.near_zero}:
                 ranges.append(GradientRange())
@@ -178,3 +190,11 @@ class Measurement:
                 found.share = share if math.isfinite(share) else None
         if self._errors:
             self.accuracy.share_sum = sum(found.share or 0.0 for found in self.accuracy.sites)
+
+
+def _outputs_to_explain(trial: Trial) -> list[str]:
+    """The worst output if it is off, so that a large healthy one does not drown it. Otherwise all of them."""
+    off = [found for found in trial.off if found.kind == "output" and is_float(trial.dtypes.get(found.name, ""))]
+    if off:
+        return [max(off, key=lambda found: found.excess).name]
+    return [found.name for found in trial.of_kind("output")]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..analysis.masks import Masks
 from ..model.accuracy import CallSite
 from ..recorder.eager.calls import call_name
 from ..rerun.plan import Format
@@ -29,13 +30,13 @@ class ReferenceRun(KernelWatcher):
     The figures are there after `read`.
     """
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, masks: Masks) -> None:
         super().__init__(tape.locator)
         self.accumulated: dict[CallSite, Distance] = defaultdict(Distance)
         self.largest: dict[CallSite, float] = defaultdict(float)
         self.gradients: dict[CallSite, GradientRange] = defaultdict(GradientRange)
         self.choices: dict[CallSite, int] = defaultdict(int)
-        self._tape = tape
+        self._tape, self._masks = tape, masks
         self._half_sites = {
             entry.site
             for entry in tape.entries.values()
@@ -75,7 +76,7 @@ class ReferenceRun(KernelWatcher):
         return result
 
     def _compare(self, twin: TapedCall, results: list[torch.Tensor]) -> None:
-        site = twin.site
+        site, edge = twin.site, self._masks.edge_of_site(twin.site)
         if "empty" in site.call:
             return
         is_decision = any(held.affected and held.tensor.is_floating_point() for held in twin.operands or ())
@@ -84,9 +85,9 @@ class ReferenceRun(KernelWatcher):
                 continue
             result = results[position]
             if result.is_floating_point() or result.is_complex():
-                self._sizes.append((site, max_abs_later(result)))
+                self._sizes.append((site, max_abs_later(result, edge)))
                 if result.is_nested or result.shape == held.tensor.shape:
-                    self.accumulated[site] += distance(held.tensor, result)
+                    self.accumulated[site] += distance(held.tensor, result, edge)
             elif is_decision:
                 self._mismatches.append((site, mismatches_later(held.tensor, result)))
 

@@ -16,7 +16,7 @@ from ..rerun.sites import Locator
 from ..rerun.widening import AllInFloat32
 from ..runtime.program.program import Program
 from ..runtime.program.refusals import Part
-from .judge import trial_of
+from .results import failure_of
 
 _MOST_RUNS = 24
 _MOST_QUESTIONS = 3  # For one exception, counted back from it.
@@ -29,7 +29,7 @@ class StartOver(Exception):
 def look_for_refusals(program: Program, recording: Recording, run: Rerun) -> None:
     """`run` is the first float32 run. If it raised, and conceding some parts takes it further, raise `StartOver`."""
     refusals = program.refusals
-    if run.exception and not _is_as_captured(_failure_of(run), recording.stages["eager"].failure):
+    if run.exception and not _is_as_captured(failure_of(run), recording.stages["eager"].failure):
         with progress.shown("Looking for what refuses float32") as report:
             _concede(program, recording, report)
     refusals.are_known = True
@@ -41,7 +41,7 @@ def _concede(program: Program, recording: Recording, report: Callable[[str], Non
     """Concede one part after another, and keep those that take the run past an exception."""
     refusals, locator, rehearsal = program.refusals, Locator(program), Rehearsal()
     report("noting the dtypes as captured")
-    own_failure = _failure_of(rerun(program, recording, Plan(locator), parts=rehearsal))
+    own_failure = failure_of(rerun(program, recording, Plan(locator), parts=rehearsal))
     refusals.as_captured = dict(rehearsal.as_captured)
     runs = 0
 
@@ -65,13 +65,9 @@ def _concede(program: Program, recording: Recording, report: Callable[[str], Non
         return further
 
     run: Rerun | None = in_float32()
-    while run and run.exception and not _is_as_captured(_failure_of(run), own_failure) and runs < _MOST_RUNS:
+    while run and run.exception and not _is_as_captured(failure_of(run), own_failure) and runs < _MOST_RUNS:
         attempts = (past(run, part) for part in _suspects(run, program, recording))
         run = next(filter(None, attempts), None)
-
-
-def _failure_of(run: Rerun) -> Failure | None:
-    return trial_of(run, Rerun()).failure if run.exception else None
 
 
 def _is_as_captured(failure: Failure | None, own: Failure | None) -> bool:
@@ -80,7 +76,7 @@ def _is_as_captured(failure: Failure | None, own: Failure | None) -> bool:
 
 def _is_stuck(before: Rerun, after: Rerun, conceded: Part) -> bool:
     """Whether the run ends as it did. Another kernel may be called through the same line."""
-    is_same = _failure_of(before) == _failure_of(after)
+    is_same = failure_of(before) == failure_of(after)
     return is_same and (conceded.kind == "question" or before.raised_in[:1] == after.raised_in[:1])
 
 

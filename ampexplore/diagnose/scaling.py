@@ -11,9 +11,7 @@ from ..rerun.loss_scale import with_scale
 from ..rerun.rerun import Rerun
 from ..rerun.widening import AllInFloat32
 from .comparison import Comparison
-from .judge import gradient_errors
-
-_LEAST_ERROR = 0.02  # In float32 a scale that is a power of two changes no digit at all.
+from .judge import Judge
 
 
 def unscaled_gradient(runs: Comparison, facts: Facts) -> Unscaled | None:
@@ -27,14 +25,17 @@ def unscaled_gradient(runs: Comparison, facts: Facts) -> Unscaled | None:
         return None
     divisor = scale if reference.ran_own_backward else 1.0
     scaled = Rerun(gradients={name: gradient / divisor for name, gradient in reference.gradients.items()})
-    errors = gradient_errors(scaled, plain)
-    name = max(errors, key=errors.__getitem__, default="")
-    if not errors.get(name, 0.0) > _LEAST_ERROR:
+    # In float32 a scale that is a power of two changes no digit at all, but another changes what is only noise.
+    noise = {found.name for found in runs.judge.glance(runs.mixed).of_kind("gradient") if found.is_noise}
+    trial = Judge(Rerun(gradients=plain.gradients), "float32", runs.masks).glance(scaled)
+    grave = [found for found in trial.of_kind("gradient") if found.is_grave and found.name not in noise]
+    if not grave:
         return None
+    worst = max(grave, key=lambda found: found.error)
     runs.announce("looking for the gradient that ignores the loss scale")
     recording = facts.recording
     program = runs.program.variant(loss_scale=scale / 4 if recording.settings.loss_scale != 1 else 1.0)
     again = Recording(recording.title, program.settings, recording.torch_version)
     stage, _ = trace_eager(with_scale(program, scale / 4), again)
     node = scaling.first_that_ignores(facts, stage.nodes, 1 / 4)
-    return Unscaled(name, errors[name], scale, node.id if node else None)
+    return Unscaled(worst.name, worst.error, scale, node.id if node else None)

@@ -3,34 +3,34 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-
 from ..analysis import search as order
 from ..analysis.accuracy import half_dtypes, power_of_two
-from ..analysis.coarseness import breaks_in_a_kernel, judged_as
+from ..analysis.coarseness import breaks_in_a_kernel
 from ..model.accuracy import CallSite, ScaleRange
-from ..model.dtypes import HALVES
+from ..model.finding import Trial
 from ..model.recording import Recording
-from ..model.repair import Alternative, Ending, Errors, Patch, Result
-from ..model.thresholds import THRESHOLDS
+from ..model.repair import Alternative, Bounds, Ending, Errors, Patch, Result
+from ..model.thresholds import MENDED_WITHIN_ALLOWANCE
 from ..rerun.rerun import Rerun, outputs_in
-from ..rerun.widening import AllInBfloat16, NoisyWeights
+from ..rerun.widening import AllInBfloat16
 from .batches import Batches, worst
 from .comparison import Comparison
 from .fitting import Step
 from .growing_plan import GrowingPlan
-from .judge import errors_of, fault_of, has_same_fault
+from .judge import has_same_fault
 from .measure import Measurement
 from .patch_builder import PatchBuilder
 from .patch_targets import PatchTargets, Reached
+from .results import fault_of
 
-_SENSITIVITY_FACTOR = 3
+_ROOM_FOR_CHANCE = 1.5
 _DEFAULT_RUNS = 60  # For each batch.
 _KEPT_FOR_CONFIRMING = 4  # Runs of each batch: two for the pasted code, two for simpler cures.
 
@@ -82,17 +82,11 @@ class Search:
     def __init__(self, batches: Sequence[Step], goal: Goal, report: Callable[[str], None]) -> None:
         self._given, self._goal, self._budget = batches, goal, _Budget(goal.max_runs, len(batches), report)
         self._batches = Batches(batches, self._budget.spend)
-        for runs in self._batches.comparisons:
-            runs.grad_tolerance = goal.grad_tolerance
         self._comparison = self._batches.comparisons[0]
         self._program = self._comparison.program
-        self._recording = recording = self._comparison.recording
-        halves = half_dtypes(recording) or {recording.settings.dtype}
-        self._dtype = "bfloat16" if "bfloat16" in halves else "float16"
-        self._bounds = self._bounds_for(self._dtype)
-        self._sensitivity: Errors | None = None
-        values = (value for node in recording.stages["eager"].nodes for value in node.inputs)
-        self._has_weights = any(value.role == "parameter" for value in values)
+        self._recording = self._comparison.recording
+        self._bounds = Bounds(goal.tolerance, goal.grad_tolerance)
+        self._suspects: list[CallSite] = []  # Those that the search for a line has found.
         self._owners = PatchTargets(self._program.variant())  # A Repair holds it, and must not hold the float32 run.
         self._verdicts: dict[frozenset[CallSite], _Verdict] = {}
         self._measured: tuple[tuple[list[CallSite], int], order.Measurements] | None = None
@@ -116,11 +110,10 @@ class Search:
                 self._try_alternatives(result)
                 if patch := find_patch(self._comparison, result.sites, self._passes_as_it_stands):
                     result.diff, result.folder = patch
-        if self._bounds != result.bounds:
-            result.bounds, result.sensitivity = self._bounds, self._sensitivity
+        result.bounds = self._bounds
         result.runs, result.used_host = budget.spent, self._program.room.stores_on_host
         result.shortage = self._batches.shortage
-        result.has_only_noise = any(runs.has_only_noise for runs in self._batches.comparisons)
+        result.has_only_noise = self._batches.has_only_noise
         return result, patch_builder
 
     def _as_it_is(self) -> Result:
@@ -137,9 +130,10 @@ class Search:
                 with suppress(_OutOfRuns):  # Then none is left for a search either.
                     runs.check_repeats(reference, mixed)
             try:
-                found.append(runs.errors_of(mixed))
+                trial = runs.judge.glance(mixed) if fault else runs.trial("running in mixed precision", run=mixed)
             except _OutOfRuns:
-                found.append(errors_of(mixed, reference))
+                trial = runs.judge.glance(mixed)
+            found.append(self._batches.errors_of(trial))
             clears_precision = bool(fault) and self._has_same_fault(runs, mixed)
             # They would take the device's memory for the whole search.
             mixed.gradients, mixed.outputs, mixed.returned = {}, {}, None
@@ -173,6 +167,7 @@ class Search:
             if self._goal.margin > 1 and result.before.excess(self._bounds) < math.inf:
                 result.before = result.before._replace(tight=self._trial([]).errors.tight)
             if self._meets(result.before, []):
+                result.ending = "nothing helps" if self._suspects else "healthy"
                 return
             result.ending, result.minimal = "nothing helps", False
             # Looking for overflows waits for the device at each call, so it is spared where there can be none.
@@ -212,17 +207,24 @@ class Search:
         if self._suffices(verdict.chosen):
             return True
         while True:
+            if self._suspects and not set(self._suspects) <= set(verdict.chosen):
+                verdict = self._trial(list(dict.fromkeys(verdict.chosen + self._suspects)))
+                if self._suffices(verdict.chosen):
+                    return False
+                continue
             measured = self._measure(verdict.sites, verdict.errors.batch)
             self._loss_scales = self._loss_scales or measured.accuracy.loss_scales
-            ranking = order.ranking(measured, self._bounds, self._goal.margin)
+            ranking = order.ranking(measured, self._goal_for(verdict.errors), self._goal.margin)
             ranked = [site for site in ranking if site not in verdict.sites]
             if not ranked:
                 return False
             chosen = verdict.chosen
-            for size in order.sizes(measured.accuracy, self._bounds, len(ranked)):
+            for size in order.sizes(measured.accuracy, self._goal_for(verdict.errors), len(ranked)):
                 verdict = self._trial(chosen + ranked[:size])
                 if self._suffices(verdict.chosen):
                     return False
+                if not set(self._suspects) <= set(verdict.chosen):
+                    break
 
     def _suffices(self, chosen: list[CallSite]) -> bool:
         """Whether these are a repair, and a smaller one than any so far."""
@@ -234,34 +236,36 @@ class Search:
         return self._found is verdict
 
     def _meets(self, errors: Errors, chosen: list[CallSite]) -> bool:
-        if errors.vanished:
-            return errors.meets(self._bounds_for(self._dtype))
-        if self._sensitivity is None and 1 < errors.excess(self._bounds) < math.inf:
-            self._allow_for_sensitivity(errors, chosen)
+        is_mild = not errors.meets(self._bounds) and errors.meets(self._bounds._replace(slack=math.inf))
+        if is_mild and not self._found and set(self._suspects) <= set(chosen):
+            self._weigh_mild_errors(errors, chosen)
         return errors.meets(self._bounds)
 
-    def _allow_for_sensitivity(self, errors: Errors, chosen: list[CallSite]) -> None:
-        """Deep ReLU networks train well with gradients far from float32's, since any rounding flips units.
+    def _weigh_mild_errors(self, errors: Errors, chosen: list[CallSite]) -> None:
+        """An error that is not grave is worth a repair only if a few lines remove it. Otherwise the bounds give way."""
+        runs = self._batches.comparisons[errors.batch]
+        culprit = runs.culprit(Trial(deviations=list(filter(self._bounds.apply_to, errors.off))), chosen)
+        sites = dict.fromkeys(CallSite.of(runs.recording.by_id[node].call) for node in culprit.nodes)
+        if further := [site for site in sites if site not in chosen]:
+            self._suspects += further
+            left = self._trial(chosen + further).errors.excess(self._bounds)
+            if left <= max(1, MENDED_WITHIN_ALLOWANCE * errors.excess(self._bounds)):
+                return
+            if chosen:
+                del self._suspects[-len(further) :]
+        # A little more than this run needs, since the next will round otherwise.
+        self._bounds = self._bounds._replace(slack=_ROOM_FOR_CHANCE * errors.excess(self._bounds._replace(slack=1)))
 
-        So the default bounds give way, if rounding the weights alone does as much and no few sites are to blame.
-        """
-        if not self._has_weights or not errors.meets(self._bounds_for(self._dtype, Errors(math.inf, math.inf))):
-            return
-        self._sensitivity = self._batches.errors(
-            "float32 with rounded weights",
-            lambda: self._comparison.plan(default=NoisyWeights(getattr(torch, self._dtype))),
-        )
-        wider = self._bounds_for(self._dtype, self._sensitivity)
-        if self._sensitivity.excess(self._bounds) < math.inf and errors.meets(wider):
-            few = self._trial(chosen + order.few_suspects(self._measure(chosen, errors.batch))).errors
-            if few.excess(self._bounds) > errors.excess(self._bounds) / _SENSITIVITY_FACTOR:
-                self._bounds = wider
+    def _goal_for(self, errors: Errors) -> float:
+        """The error that the outputs may keep."""
+        allowances = [found.allowed for found in errors.off if found.kind == "output"]
+        return self._bounds.tolerance or min(allowances, default=sys.float_info.max)
 
     def _measure(self, sites: list[CallSite], batch: int) -> order.Measurements:
         if not self._measured or self._measured[0] != (sites, batch):
             self._budget.spend("measuring each call", runs=2)
             runs = self._batches.comparisons[batch]
-            found = Measurement(Comparison(runs.program, runs.recording, lambda _: None), sites)
+            found = Measurement(Comparison(runs.program, runs.recording, lambda _: None), sites, weighs_noise=False)
             self._measured = (sites, batch), order.Measurements(found.accuracy, found.dtype_from, found.deciders)
         return self._measured[1]
 
@@ -297,19 +301,19 @@ class Search:
             doing,
             lambda: self._comparison.plan(default=AllInBfloat16(devices)) if "dtype" in settings else None,
             lambda program: program.variant(**settings),
+            dtype=settings.get("dtype"),
         )
 
     def _try_alternatives(self, result: Result) -> None:
         for change, settings in self._simpler_cures(result.before):
             errors = self._with_settings(change, settings)
             if not errors.raised:
-                ok = errors.meets(self._bounds_for(settings.get("dtype", self._dtype)))
-                ok = ok or (errors.meets(self._bounds) and not errors.vanished)
+                ok = errors.meets(self._bounds._replace(slack=math.inf))
                 result.alternatives.append(Alternative(change, ok, *errors[:2]))
 
     def _simpler_cures(self, before: Errors) -> Iterator[tuple[str, dict[str, Any]]]:
         settings, is_float16 = self._program.settings, "float16" in half_dtypes(self._recording)
-        is_forward_fine = before.rel_error <= self._bounds.rel_error and not before.tight
+        is_forward_fine = before.rel_error <= self._goal_for(before) and not before.tight
         if is_forward_fine and not self._comparison.reference.ran_own_backward:
             if settings.backward_in_autocast:
                 yield "backward_in_autocast=False", {"backward_in_autocast": False}
@@ -321,17 +325,6 @@ class Search:
                     yield f"loss_scale={power_of_two(scale)}", {"loss_scale": scale}
         if is_float16:
             yield "bfloat16", {"dtype": "bfloat16"}
-
-    def _bounds_for(self, dtype: str, sensitivity: Errors | None = None) -> Errors:
-        """The user's tolerances, or else the defaults, widened for a model's sensitivity."""
-        dtype = coarsest if (coarsest := judged_as(self._recording)) not in HALVES else dtype
-        defaults = THRESHOLDS[dtype].tolerance, THRESHOLDS[dtype].grad_tolerance
-        floors = sensitivity[:2] if sensitivity else (0.0, 0.0)
-        outputs, gradients = (
-            given or max(default, _SENSITIVITY_FACTOR * (floor or 0.0))
-            for given, default, floor in zip(self._goal[:2], defaults, floors, strict=True)
-        )
-        return Errors(outputs, gradients)
 
 
 def _has_overflowed(recording: Recording) -> bool:

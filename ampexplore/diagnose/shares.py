@@ -9,14 +9,17 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 
+from ..analysis.masks import Masks
 from ..model.accuracy import CallSite
 from ..rerun.converted_call import Place
 from ..rerun.host_dropout import dropout_on_host, is_dropout
+from ..rerun.rerun import Rerun
 from ..rerun.rng import RngReplay
 from ..rerun.tape import Held, Tape, TapedCall
 from ..rerun.upcast import full_float32, map_arguments, widened
@@ -93,11 +96,11 @@ class Sweep:
     `on_host`: the device has no room, so it is left only the calls that no other can make.
     """
 
-    def __init__(self, tape: Tape, draws: RngReplay, on_host: bool) -> None:
+    def __init__(self, tape: Tape, draws: RngReplay, masks: Masks, on_host: bool) -> None:
         self.local: dict[CallSite, Distance] = defaultdict(Distance)
         self.shares: dict[CallSite, float] = defaultdict(float)
         self.unrepeated: dict[CallSite, None] = {}
-        self._tape, self._draws, self._on_host = tape, draws, on_host
+        self._tape, self._draws, self._masks, self._on_host = tape, draws, masks, on_host
         self._gradients = _Gradients(on_host)
         self._measured: list[_Measured] = []
 
@@ -186,7 +189,7 @@ class Sweep:
         for position, held in entry.results.items():
             if not _is_inexact(held.tensor):
                 continue
-            error, effect = distance(held.tensor, exact[position]), None
+            error, effect = distance(held.tensor, exact[position], self._masks.edge_of_site(entry.site)), None
             is_known = held.tensor.is_cpu and exact[position].is_cpu  # Then it can be read at once, to spare work.
             unchecked = () if is_known and _is_telling(error) else entry.operands or ()
             if position in gradients and not (is_known and not error.difference):
@@ -195,11 +198,13 @@ class Sweep:
             self._measured.append(_Measured(entry.site, error, had_finite_operands, effect))
 
 
-def output_errors(outputs: dict[str, torch.Tensor], reference: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def output_errors(run: Rerun, reference: Rerun, masks: Masks, names: Iterable[str]) -> dict[str, torch.Tensor]:
+    """The difference of each of these outputs from float32's, if it is floating."""
+    pairs = {name: (run.outputs[name], reference.outputs[name]) for name in names if name in run.outputs}
     return {
-        name: without_masks(plain(outputs[name]), plain(wanted))[0]
-        for name, wanted in reference.items()
-        if name in outputs and _is_inexact(wanted)
+        name: without_masks(plain(output), plain(wanted), masks.edge_of_output(name))[0]
+        for name, (output, wanted) in pairs.items()
+        if _is_inexact(wanted)
     }
 
 

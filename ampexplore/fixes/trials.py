@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..analysis import checks
-from ..analysis.checks import bisection, compiler
+from ..analysis import checks, verdict
+from ..analysis.checks import compiler, rounding
 from ..analysis.checks.facts import Candidate, Facts, in_place
+from ..diagnose.comparison import Comparison
 from ..diagnose.examination import Examination, compare_compiled
-from ..diagnose.judge import trial_of
+from ..diagnose.results import ending_of
 from ..model.finding import Diagnosis, Trial
 from ..model.recording import Recording
 from ..model.thresholds import THRESHOLDS
@@ -45,29 +46,30 @@ class PatchTrials:
 
         They must do about as well as a `rival`.
         """
-        runs, reference, floors = self.examination.runs, self.examination.reference, self.examination.floors
+        runs = self.examination.runs
         converts_only, reorders = all(edit.converts_only for edit in edits), edits[-1].reorders
         if reorders and len(edits) > 1:
             return None
         run = runs.run(f"trying a patch for {self.found.check}")
         if run.exception:
             return None
-        if reorders or (reference.exception and converts_only):
-            reference = self._in_float32(runs.program)
+        if reorders or (runs.reference.exception and converts_only):
+            runs = runs.beside(self._in_float32(runs.program))
+        reference = runs.reference
         if reference.exception or not (reference.outputs or reference.gradients):
             return None
         if run.outputs.keys() != reference.outputs.keys() or run.gradients.keys() != reference.gradients.keys():
             return None
-        trial = self._trial(run, reference)
-        if not bisection.agrees(self.facts, trial) or (rival and not self._matches(trial, rival)):
+        trial = self._trial(runs, run)
+        if not self._mends(trial) or (rival and not self._matches(trial, rival)):
             return None
         if not (converts_only or reorders):  # Another formula or constant must hold in float32 too.
             wide = self._in_float32(runs.program)
-            if not bisection.agrees(self.facts, trial_of(wide, reference, floors)):
+            if not self._holds(Trial(), runs.judge.glance(wide)):
                 return None
         runs.announce("checking the patched code")
         program, again = self.recorded()
-        again.diagnosis = Diagnosis(trial, trial_of(reference, reference))
+        again.diagnosis = Diagnosis(trial, ending_of(reference))
         if self.found.check in compiler.CHECKS:
             compare_compiled(program, again, run, again.diagnosis, runs.announce)
         after, candidates = Facts(again), checks.candidates(again)
@@ -79,9 +81,10 @@ class PatchTrials:
         """The edited code has agreed with the unedited one in float32, so its own float32 run is the reference."""
         run = self.examination.runs.run("trying the patch on other inputs", program=program)
         reference = self._in_float32(program)
-        if not trial_of(reference, reference).sound:
-            return "holds" if trial_of(run, run).sound else "fails in float32 too"
-        return "holds" if bisection.agrees(self.facts, self._trial(run, reference)) else "fails"
+        if not ending_of(reference).sound:
+            return "holds" if ending_of(run).sound else "fails in float32 too"
+        trial = self._trial(self.examination.runs.beside(reference, program), run)
+        return "holds" if self._holds(Trial(), trial) else "fails"
 
     def recorded(self) -> tuple[Program, Recording]:
         again = Recording("", self.facts.settings, "", uses_compile=self.facts.recording.uses_compile)
@@ -91,12 +94,24 @@ class PatchTrials:
         runs = self.examination.runs
         return runs.run("running the patch in float32", runs.plan(default=AllInFloat32()), program)
 
-    def _trial(self, run: Rerun, reference: Rerun) -> Trial:
-        trial = trial_of(run, reference, self.examination.floors)
+    def _trial(self, runs: Comparison, run: Rerun) -> Trial:
+        trial = runs.trial("trying the patch", run=run)
         others = (other for other in alarms_among(self.candidates) if other is not self.found)
         if any(other.check == "update-rounds-away" for other in others):
-            trial.lost_changes = {}  # That has a finding of its own, and no edit of this line mends it.
+            # That has a finding of its own, and no edit of this line mends it.
+            trial.deviations = [found for found in trial.deviations if found.kind != "change"]
         return trial
+
+    def _mends(self, trial: Trial) -> bool:
+        """A finding that rests on a result's error is mended only if most of that error is gone."""
+        before = self.facts.without_excused_overflow(self.examination.diagnosis.mixed or Trial())
+        rests_on_error = self.found.check in rounding.CHECKS and before.worst is not None
+        if rests_on_error and not verdict.helps(before, self.facts.without_excused_overflow(trial)):
+            return False
+        return self._holds(before, trial)
+
+    def _holds(self, before: Trial, after: Trial) -> bool:
+        return verdict.holds(before, self.facts.without_excused_overflow(after))
 
     def _matches(self, trial: Trial, rival: Trial) -> bool:
         harmless = THRESHOLDS[self.facts.format].harmless

@@ -10,7 +10,7 @@ from ..analysis import plans
 from ..analysis.accuracy import about_left_narrow
 from ..diagnose.batches import Batches
 from ..diagnose.fitting import Step
-from ..diagnose.judge import fault_of, grad_error_of
+from ..diagnose.results import fault_of
 from ..model.plan import SavedPlan, flop_shares
 from ..rerun.rerun import Rerun, outputs_in
 from .layers import FormatPlan, called_one_by_one
@@ -93,7 +93,7 @@ class Planner:
             with called_one_by_one(plan.layers):
                 run = runs.run(f"{len(formats)} layers in cheap formats", plan)
             errors.append(error_by(self._metric, run, runs.reference, self._device))
-            gradients.append(grad_error_of(run, runs.reference))
+            gradients.append(runs.judge.glance(run).grad_error)
             del run  # The next batch needs its memory.
         worst = max(errors)
         grad_error = max((error for error in gradients if error is not None), default=None)

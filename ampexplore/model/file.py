@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from .._version import __version__
-from . import codec
+from . import codec, migration
 from .destination import check_destination, write_whole
 from .recording import STAGE_TITLES, Recording
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 256 * 2**20
 
 _KIND = "ampexplore capture"
@@ -108,7 +108,10 @@ def _header(line: bytes) -> dict[str, Any]:
 
 def _recording(header: dict[str, Any], body: bytes) -> Recording:
     try:
-        recording = codec.decode(json.loads(body))
+        data = json.loads(body)
+        if header["format"] == 1:
+            migration.to_format_2(data)
+        recording = codec.decode(data)
         problem = next(_unusable(recording), None)
     except RecursionError:
         problem = "it is nested too deeply"

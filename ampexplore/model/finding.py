@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .deviation import Deviation, ResultKind
 from .diff import Difference
 from .graph import Failure, Phase, Site
 from .margin import FixMargin
@@ -12,7 +13,6 @@ from .miscompilation import Miscompilation
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES = ("error", "warning", "note")  # The gravest first.
-Harm = Literal["outputs", "gradients", "breakage", "rows", "one gradient", "changes"]
 
 
 @dataclass(slots=True)
@@ -50,48 +50,80 @@ class Finding:
 
 @dataclass(slots=True)
 class Trial:
-    """How one more run of the code ended.
+    """How one more run of the code ended, and how far each of its results is from the run that it is compared with.
 
-    The errors are relative L2 distances from the run that it is compared with, where both are finite.
-    `output` names the worst output, and `bulk_error` is its error without its few worst rows.
-    `dtypes` are those of the outputs, by name. `row_error` is that of an output's worst row, if it stands out.
-    `gradient_errors` has each gradient that is more than 1% off and is not mere rounding noise in the reference.
-    `typical_grad_error` is the median error of all but the worst. `lost_changes` has the weights and buffers that
-    changed by less than half as much, with the share.
+    `dtypes` are those of the outputs, by name.
     """
 
     failure: Failure | None = None
     finite_outputs: bool = True
     finite_gradients: bool = True
-    output_error: float | None = None
-    bulk_error: float | None = None
-    grad_error: float | None = None
-    output: str = ""
     dtypes: dict[str, str] = field(default_factory=dict)
-    row_error: float | None = None
-    gradient_errors: dict[str, float] = field(default_factory=dict)
-    typical_grad_error: float | None = None
-    lost_changes: dict[str, float] = field(default_factory=dict)
+    deviations: list[Deviation] = field(default_factory=list)
 
     @property
     def sound(self) -> bool:
         return self.failure is None and self.finite_outputs and self.finite_gradients
 
+    @property
+    def is_healthy(self) -> bool:
+        return self.sound and not self.off
+
+    @property
+    def off(self) -> list[Deviation]:
+        """The results that are beyond their allowance."""
+        return [found for found in self.deviations if found.is_off]
+
+    @property
+    def worst(self) -> Deviation | None:
+        """Of those that are off. Gradients inherit the errors of outputs, and changes those of gradients."""
+
+        def gravity(found: Deviation) -> tuple[bool, bool, float]:
+            return found.is_grave and found.kind == "output", found.kind != "change", found.excess
+
+        return max(self.off, key=gravity, default=None)
+
+    @property
+    def worst_output(self) -> Deviation | None:
+        """The one with the largest error, whether that is allowed or not."""
+        return max(self._told("output"), key=lambda found: found.error, default=None)
+
+    @property
+    def output_error(self) -> float | None:
+        return self.worst_output.error if self.worst_output and self.finite_outputs else None
+
+    @property
+    def grad_error(self) -> float | None:
+        """Of all gradients together. None if they are not finite, or if float32's are nothing but noise."""
+        return next((found.error for found in self._told("gradients") if self.finite_gradients), None)
+
+    def of_kind(self, kind: ResultKind) -> list[Deviation]:
+        return [found for found in self.deviations if found.kind == kind]
+
+    def deviation_like(self, other: Deviation) -> Deviation | None:
+        """That of the same result as `other`."""
+        return next((found for found in self.deviations if found.key == other.key), None)
+
+    def _told(self, kind: ResultKind) -> list[Deviation]:
+        """Those whose error says something."""
+        return [found for found in self.of_kind(kind) if found.mismatch or not (found.is_noise and found.error)]
+
 
 @dataclass(slots=True)
 class Culprit:
-    """The calls whose rounding did some harm, with the runs `before` and `after` they were kept in float32.
+    """The calls whose rounding broke the run `before`, or spoilt its worst result. `after` has them in float32.
 
-    It has no nodes if no few lines are to blame. Calls that cannot be kept in float32 have a `share` of the error.
-    If the harm `is_spread` over many lines, the nodes are those with the largest share.
+    - `site`: the line to blame if it has no node, but asks for the limits of a half-precision dtype.
+    - `share`: their part of the error, if they cannot be kept in float32 or are not the only cause.
+    - `is_spread`: no few lines are to blame. Any nodes are those with the largest share.
     """
 
     nodes: tuple[str, ...]
-    harm: Harm
     before: Trial
     after: Trial | None
     share: float | None = None
     is_spread: bool = False
+    site: Site | None = None
 
 
 @dataclass(slots=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from .accuracy import CallSite
+from .deviation import Deviation
 
 Ending = Literal["healthy", "repaired", "float32 is bad", "no reference", "nothing helps", "out of runs"]
 # Pasted code looks through these classes, and defines these functions. Their frames are never a call's site.
@@ -14,28 +15,47 @@ MODULE_WRAPPERS = ("OptimizedModule", "DistributedDataParallel", "DataParallel")
 PASTED_FRAMES = frozenset(["widen_operand", "in_float32", "run_with_float32_calls", "__torch_function__"])
 
 
+class Bounds(NamedTuple):
+    """What a repair must reach. Where the user gives no tolerance, each result must be within its allowance.
+
+    `slack`: an error that is spread over many lines, and is not grave, may be this many times its allowance.
+    """
+
+    tolerance: float | None = None
+    grad_tolerance: float | None = None
+    slack: float = 1.0
+
+    def apply_to(self, result: Deviation) -> bool:
+        """Whether it is the allowance that counts for this result, and no tolerance of the user's."""
+        return (self.tolerance if result.kind in ("output", "row") else self.grad_tolerance) is None
+
+
 class Errors(NamedTuple):
-    """Relative L2 distances from float32, of all outputs and of all gradients; or bounds on them.
+    """Relative L2 distances from float32, of the worst output and of all gradients together.
 
     `grad_error` is None where there are no gradients. `raised` names what ended the run.
-    `vanished`: the gradients have lost most of their norm. `tight`: a site that lacks the margin that was asked for.
+    `off`: the results that are beyond their allowance. `tight`: a site that lacks the margin that was asked for.
     `batch`: the worst one, where 0 is the capture's own and those of `inputs=` follow.
     """
 
     rel_error: float
     grad_error: float | None = None
     raised: str | None = None
-    vanished: bool = False
+    off: tuple[Deviation, ...] = ()
     tight: CallSite | None = None
     batch: int = 0
 
-    def excess(self, bounds: Errors) -> float:
-        """The worse of the two errors, as a multiple of its bound."""
-        if self.raised or self.tight:
+    def excess(self, bounds: Bounds) -> float:
+        """The worst error, as a multiple of its bound."""
+        if self.raised or self.tight or math.inf in (self.rel_error, self.grad_error):
             return math.inf
-        return max(self.rel_error / bounds.rel_error, (self.grad_error or 0.0) / (bounds.grad_error or math.inf))
+        found = [self.rel_error / (bounds.tolerance or math.inf)]
+        found.append((self.grad_error or 0.0) / (bounds.grad_tolerance or math.inf))
+        for result in filter(bounds.apply_to, self.off):
+            found.append(result.excess if result.is_grave else result.excess / bounds.slack)
+        return max(found)
 
-    def meets(self, bounds: Errors) -> bool:
+    def meets(self, bounds: Bounds) -> bool:
         return self.excess(bounds) <= 1
 
 
@@ -87,7 +107,6 @@ class Result:
     - `followers`: how many of them are there only since they would raise on the results of the others.
     - `code_errors`: of a run with the pasted code, unless the runs were used up.
     - `diff`: an edit of the user's source that met the bounds. `folder`: where to apply it, if not in the working one.
-    - `sensitivity`: the errors that merely rounding the weights makes, if `bounds` were widened for them.
     - `fault`: what is wrong with the float32 run. `leak`: an operator that stayed in half precision there.
     - `left_narrow`: the kernels and modules that refuse float32, and ran there as captured.
     - `used_host`: the device was short of room. `shortage`: why some trial did not fit even so.
@@ -95,7 +114,7 @@ class Result:
     """
 
     ending: Ending
-    bounds: Errors
+    bounds: Bounds
     before: Errors
     after: Errors
     best: Errors | None = None
@@ -112,7 +131,6 @@ class Result:
     diff: str | None = None
     folder: str | None = None
     alternatives: list[Alternative] = field(default_factory=list)
-    sensitivity: Errors | None = None
     fault: str | None = None
     leak: str | None = None
     left_narrow: list[str] = field(default_factory=list)

@@ -1,21 +1,70 @@
-"""How far from float32 a run may be, as a relative L2 distance, by the dtype that it ran in."""
+"""The numbers by which a run is judged. docs/judge.md explains them, and gives what healthy models measure.
+
+An error is a relative L2 distance. A roundoff is the most that one rounding changes a number, as a share of it.
+"""
 
 from typing import NamedTuple
 
 
 class Thresholds(NamedTuple):
-    """Outputs are healthy below `harmless` and are reported above `ruinous`. The tolerances are those of `repair`."""
+    """Of one format. An error beyond the `tolerance` of outputs, or the `grad_tolerance` of gradients, is grave."""
 
-    harmless: float
-    ruinous: float
+    roundoff: float
     tolerance: float
     grad_tolerance: float
 
+    @property
+    def harmless(self) -> float:
+        """The error of an output that needs no explanation."""
+        return min(ROUNDOFFS["output"] * self.roundoff, self.tolerance)
 
-# The tolerances are several times what healthy transformers have; docs/accuracy.md lists theirs.
+    @property
+    def ruinous(self) -> float:
+        return self.tolerance
+
+
+# Models still train and predict well at these tolerances, which are several times what healthy transformers have.
 THRESHOLDS = {
-    "float16": Thresholds(0.004, 0.02, 0.01, 0.1),
-    "bfloat16": Thresholds(0.02, 0.05, 0.05, 0.3),
-    "float8": Thresholds(0.12, 0.25, 0.25, 0.6),
-    "float4": Thresholds(0.4, 0.8, 0.8, 1.5),
+    "float32": Thresholds(2.0**-18, 1e-3, 0.03),  # 64 of its roundoffs, since it also rounds each term of a sum.
+    "float16": Thresholds(2.0**-11, 0.01, 0.1),
+    "bfloat16": Thresholds(2.0**-8, 0.05, 0.3),
+    "float8": Thresholds(2.0**-4, 0.25, 0.6),
+    "float4": Thresholds(2.0**-2, 0.8, 1.5),
 }
+
+# The plain allowances, in roundoffs. Most healthy results are within them, and cost no further run.
+ROUNDOFFS = {
+    "output": 3,
+    "gradients": 8,  # Backward rounds as often again, and its sums cancel more.
+    "gradient": 32,  # Among hundreds, some cancel far more than the rest.
+    "change": 32,  # A change follows its gradient.
+}
+# A result that is beyond its allowance gets a note. At this many times its allowance, it gets a warning.
+ALARMING = 1.5
+
+# A run rounds its activations too, where the jitter disturbs only what the step is given.
+TIMES_SPREAD = 3
+# The error and the spread of so few elements are a matter of luck, so both get more room, and more jittered runs.
+FEW_ELEMENTS, TIMES_SPREAD_OF_FEW, MOST_JITTERS = 16, 9, 3
+# A result that the jitter moves this much may be nothing but float32's own rounding. It is, if a jitter of a few of
+# float32's roundings still moves it by the second share, or if it is a gradient that grows by the third factor.
+DOUBTFUL_SPREAD, SPREAD_OF_NOISE, GROWTH_OF_NOISE = 0.5, 0.05, 10
+
+# A decision is close if its operand is within so many roundoffs of float32's, measured by the operand's deviation.
+CLOSE_ROUNDOFFS = 16
+# Another run of the same code flips other close decisions, and perhaps a few more.
+TIMES_FLIPS = 1.5
+# Adam steps by the sign of a gradient, so the change of an element says nothing if its gradient is this far off.
+UNSURE_GRADIENT = 0.25
+# A stored half-precision tensor must round its new value, by up to a roundoff. That excuses no change that is lost.
+STORED_ROUNDOFFS, LOST_CHANGE = 1.2, 0.75
+# One row of an output is ruined at this error. Fewer rows than this show in the error of the whole.
+RUINED_ROW, LEAST_ROWS = 0.3, 8
+
+# Lines in float32 mend a result if they leave at most the first share of its error, or the second within its allowance.
+MENDED, MENDED_WITHIN_ALLOWANCE = 0.25, 0.5
+# So many lines can be named as the cause. Beyond them, one line must have this share of the squared error by itself.
+MOST_LINES, DECISIVE_SHARE = 4, 0.5
+
+# Code masks with -inf, with the least number of a dtype, and with the likes of -1e4 and -1e9.
+LEAST_MASK = 1e3

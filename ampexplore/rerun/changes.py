@@ -1,10 +1,13 @@
-"""How a run changes the weights and buffers, on a sample of the elements of each."""
+"""How a run changes the weights, the buffers and the optimizers' state, on a sample of the elements of each."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import torch
+from torch.optim import optimizer as optimizers
 
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.memory import host
@@ -12,35 +15,92 @@ from ..runtime.program.names import Names, named_own_tensors
 from ..runtime.stats.ranges import has_plain_values
 from ..runtime.stats.sample import spread_sample
 
+Lookup = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Change(NamedTuple):
+    """Of one stored tensor. `step` is what was added to its sampled elements, in float64 on the host.
+
+    - `rounding`: the norm of one roundoff of those elements, in the dtype in which they are stored.
+    - `weight`: the name of the weight that it is, or that it is the optimizer's state for.
+    """
+
+    step: torch.Tensor
+    rounding: float
+    shape: torch.Size
+    weight: str
+
+
+class _Stored(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    weight: str
+
+
+class _Sample(NamedTuple):
+    elements: torch.Tensor
+    shape: torch.Size
+    weight: str
+
 
 class Changes:
-    """Made before the run. A tensor is known by its name, since the code may put another in its place."""
+    """Made before the run. A tensor is known by its name, since the code may put another in its place.
 
-    def __init__(self, names: Names) -> None:
-        self._names = names
-        self._before = self._samples(lambda tensor: tensor)
+    `first_values` gives the values that the run starts from in a tensor's place.
+    """
 
-    def since(self, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Those that have changed, on the host. `stand_in` gives the tensor that the run wrote in one's place."""
-        found, samples = {}, self._samples(stand_in)
+    def __init__(self, stack: ExitStack, names: Names, first_values: Lookup) -> None:
+        self._names, self._optimizers = names, dict[int, Any]()
+        self._before = _samples(self._in_modules(), first_values)
+        stack.callback(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
+
+    def since(self, current: Lookup) -> dict[str, Change]:
+        """Those that have changed. `current` gives the tensor that the run wrote in one's place."""
+        state = [stored for optimizer in self._optimizers.values() for stored in self._state_of(optimizer)]
+        samples, found = _samples([*self._in_modules(), *state], current), {}
+        new_state = {stored.name for stored in state} - self._before.keys()
         host.wait_for_copies()
-        for name, (shape, after) in samples.items():
-            if name in self._before and self._before[name][0] == shape:
-                with unobserved():
-                    change = after.double() - self._before[name][1].double()
-                    if change.any():
-                        found[name] = change
+        with unobserved():
+            for name, (elements, shape, weight) in samples.items():
+                if name in new_state:
+                    before = torch.zeros_like(elements)
+                elif name in self._before and self._before[name].shape == shape:
+                    before = self._before[name].elements
+                else:
+                    continue
+                after, before = elements.double(), before.double()
+                if torch.equal(after, before):
+                    continue
+                is_same = (after == before) | (after.isnan() & before.isnan())
+                if not is_same.all():
+                    rounding = float(after.nan_to_num(0, 0, 0).norm()) * torch.finfo(elements.dtype).eps / 2
+                    found[name] = Change((after - before).masked_fill_(is_same, 0), rounding, shape, weight)
         return found
 
-    def _samples(self, of: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, tuple[torch.Size, torch.Tensor]]:
-        with unobserved():
-            return {
-                name: (tensor.shape, host.sent(spread_sample(of(tensor).detach())))
-                for name, tensor in self._stored()
-                if not torch.nn.parameter.is_lazy(tensor) and tensor.is_floating_point() and tensor.itemsize > 1
-                if has_plain_values(tensor)
-            }
+    def _before_step(self, optimizer: Any, *_: Any) -> None:
+        if id(optimizer) not in self._optimizers:
+            self._optimizers[id(optimizer)] = optimizer
+            self._before = _samples(self._state_of(optimizer), lambda tensor: tensor) | self._before
 
-    def _stored(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def _in_modules(self) -> Iterator[_Stored]:
         for module, path in self._names.named_modules():
-            yield from ((f"{path}.{name}".lstrip("."), tensor) for name, tensor in named_own_tensors(module))
+            for own_name, tensor in named_own_tensors(module):
+                name = f"{path}.{own_name}".lstrip(".")
+                yield _Stored(name, tensor, name)
+
+    def _state_of(self, optimizer: Any) -> Iterator[_Stored]:
+        for parameter, state in list(optimizer.state.items()):
+            weight = self._names.of(parameter)[0] if isinstance(parameter, torch.Tensor) else ""
+            for key, tensor in state.items() if weight and isinstance(state, dict) else ():
+                if isinstance(tensor, torch.Tensor) and key != "step":
+                    yield _Stored(f"{key} of {weight}", tensor, weight)
+
+
+def _samples(tensors: Iterable[_Stored], values_of: Lookup) -> dict[str, _Sample]:
+    with unobserved():
+        return {
+            name: _Sample(host.sent(spread_sample(values_of(tensor).detach())), tensor.shape, weight)
+            for name, tensor, weight in tensors
+            if not torch.nn.parameter.is_lazy(tensor) and tensor.is_floating_point() and tensor.itemsize > 1
+            if has_plain_values(tensor)
+        }

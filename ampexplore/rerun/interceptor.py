@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from ..runtime.internals import function_mode, hook_points
-from ..runtime.internals.compat import C
+from ..runtime.internals.compat import HALF_DTYPES, C
 from ..runtime.internals.ops import Args, Kwargs
 from ..runtime.internals.structures import named_tensors
 from .concessions import Concessions, Parts
@@ -32,7 +32,7 @@ class Interceptor(TorchFunctionMode):
     def __init__(self, plan: Plan, watcher: Watcher | None, parts: Parts | None, on_device: OnDevice | None) -> None:
         super().__init__()
         self.default, self.watcher = plan.default, watcher
-        self._parts, self._on_device = parts, on_device
+        self._plan, self._parts, self._on_device = plan, parts, on_device
         self._call: Format = partial(self._placed, plan.call) if on_device else plan.call
         self._function: Format = partial(self._placed, self._widened) if on_device else self._widened
         if parts:
@@ -50,6 +50,8 @@ class Interceptor(TorchFunctionMode):
                 hook_points.hook(stack, f"torch._C.{kind}.__call__")(self._call_script)
         if self.default or self.watcher or self._parts:
             hook_forward(stack, self._call_function)
+        if self._plan.concedes:
+            hook_points.hook(stack, "torch.finfo")(self._limits)
         if self._parts:
             self._parts.hook(stack, self.is_active_here)
         if self.watcher:
@@ -68,6 +70,12 @@ class Interceptor(TorchFunctionMode):
     def absent(self) -> AbstractContextManager[Any]:
         is_on_top = _get_current_function_mode_stack()[-1:] == [self]
         return torch.overrides._pop_mode_temporarily() if is_on_top else nullcontext()
+
+    def _limits(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+        is_apart = isinstance(self._parts, Concessions) and self._parts.is_apart
+        if args and args[0] in HALF_DTYPES and self.is_active_here() and not is_apart:
+            return self._plan.limits(args[0], stock)
+        return stock(*args, **kwargs)
 
     def _call_function(self, func: FunctionCall, args: Args, kwargs: Kwargs) -> Any:
         return self._function(func, args, kwargs) if self.is_active_here() else func(*args, **kwargs)

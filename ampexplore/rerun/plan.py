@@ -48,6 +48,14 @@ class Plan:
         format = self.sites[site] if (site := self.site_of(func)) else self.default
         return format(func, args, kwargs) if format else func(*args, **kwargs)
 
+    def limits(self, dtype: torch.dtype, stock: Any) -> Any:
+        """What `torch.finfo` gives for a half-precision dtype. A reference must not share such constants."""
+        return stock(self.default.dtype if self.default and self.default.is_reference else dtype)
+
+    def current(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The values that the run has left in a tensor of the user's."""
+        return self.default.stand_ins.current(tensor) if self.default else tensor
+
     def site_of(self, func: Any) -> CallSite | None:
         """The one of `sites` that applies to a call that is being made now."""
         if not self.sites or (call := call_name(func)) not in self._calls:

@@ -6,6 +6,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,8 +30,9 @@ from ..runtime.program.outputs import outputs_in as outputs_in
 from ..runtime.program.program import Program
 from ..runtime.program.refusals import Part
 from ..runtime.program.run import Run
-from .changes import Changes
+from .changes import Change, Changes
 from .concessions import Concessions, Parts
+from .decisions import DecidingAlike, Decisions
 from .device_bound import DeviceBound, OnDevice
 from .gradients import GradientCollector
 from .interceptor import Interceptor
@@ -50,7 +52,7 @@ class Rerun:
     - `outputs`: the tensors and Python floats in what it `returned`, as tensors, by their place.
     - `gradients`: by the name of their parameter or input, as backward left them, in at least
       float32 and with the capture's loss scale divided out.
-    - `changes`: by name, of a sample of each weight and buffer that it changed.
+    - `changes`: by name, of each weight, buffer and state of an optimizer that it changed.
     - `phase`: where `exception` was raised. `ran_own_backward`: the code called backward itself.
     - `leak`: the first other operator that computed in half precision. A float32 run has one where no mode reaches.
     - `left_narrow`: the names of the kernels and modules that refuse float32, and so ran as captured.
@@ -69,7 +71,7 @@ class Rerun:
     questions: list[Part] = field(default_factory=list)
     is_rerun: bool = False
     returned: Any = None
-    changes: dict[str, torch.Tensor] = field(default_factory=dict)
+    changes: dict[str, Change] = field(default_factory=dict)
     draws: RngReplay = field(default_factory=lambda: RngReplay([]))
 
 
@@ -84,6 +86,7 @@ def rerun(
     watcher: Watcher | None = None,
     backward: bool = True,
     parts: Parts | None = None,
+    decisions: Decisions | DecidingAlike | None = None,
 ) -> Rerun:
     """Run the program on the random numbers of its recording, and undo its effects.
 
@@ -94,10 +97,11 @@ def rerun(
     if plan and plan.concedes:
         parts = Concessions(program, DeviceBound(recording), plan.default)
     with program.isolated() as isolation, torch.compiler.set_stance("force_eager"), CleanUp() as stack:
-        run, changes = Run(program, *isolation), Changes(program.names)
-        observer = _Observer(run, result, backward)
+        run, default = Run(program, *isolation), plan.default if plan else None
+        observer = _Observer(run, result, backward, decisions)
         if plan:
             observer.follow(stack, recording, plan, watcher, parts)
+        changes = Changes(stack, program.names, default.first_values if default else lambda tensor: tensor)
         compiling_for_torch(stack, observer.interceptor.absent if observer.interceptor else nullcontext)
         outcome = run.step(program.fn, program.settings.mode, observer)
         error, outcome.exception = outcome.exception, None
@@ -108,7 +112,7 @@ def rerun(
             gc.collect()  # The caller may go on to another run, which needs the memory that this one's cycles hold.
             raise NoRoom(shortage)
         if not error:
-            result.changes = changes.since(observer.stand_ins.current if observer.stand_ins else lambda tensor: tensor)
+            result.changes = changes.since(plan.current if plan else lambda tensor: tensor)
         if watcher:
             watcher.note_outputs(outputs_in(outcome.output))
         if program.room.stores_on_host:
@@ -130,10 +134,10 @@ class _Observer(TransparentDispatchMode):
     `shortage`: an op ran out of memory, which the code may have caught.
     """
 
-    def __init__(self, run: Run, result: Rerun, backward: bool) -> None:
+    def __init__(self, run: Run, result: Rerun, backward: bool, decisions: Decisions | DecidingAlike | None) -> None:
         super().__init__(run.program.settings, run.kernels, run.undo)
         self._program, self._outcome = run.program, run.outcome
-        self._result, self._wants_backward = result, backward
+        self._result, self._wants_backward, self._decisions = result, backward, decisions
         self.collector = GradientCollector(run.program, run.undo, None)
         self.interceptor: Interceptor | None = None
         self.stand_ins: StandIns | None = None
@@ -183,7 +187,7 @@ class _Observer(TransparentDispatchMode):
             raise
 
     def _run(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], caller: Caller) -> Any:
-        observe = super().observe
+        observe = partial(super().observe, op)
         if op.kind == "op" and not self._result.leak and any(tensor.dtype in HALF_DTYPES for tensor in tensors):
             self._result.leak = None if self._concessions and self._concessions.is_apart else op.name
         if self.interceptor and self.interceptor.watcher and op.kind != "view":
@@ -198,8 +202,15 @@ class _Observer(TransparentDispatchMode):
         if is_random(op.overload):
             if self.stand_ins and self.stand_ins.on_host and self._result.draws.is_redrawn(op, args, kwargs):
                 raise NoRoom("the device is full, and the host cannot recompute this code's random numbers")
-            return self._result.draws.run(op, args, kwargs, lambda a, k: observe(op, a, k, tensors, caller))
-        return observe(op, args, kwargs, tensors, caller)
+            observe = partial(self._drawn, op, observe)
+        if self._decisions:
+            return self._decisions.run(op, args, kwargs, lambda a, k: observe(a, k, tensors, caller))
+        return observe(args, kwargs, tensors, caller)
+
+    def _drawn(
+        self, op: Op, observe: Any, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], caller: Caller
+    ) -> Any:
+        return self._result.draws.run(op, args, kwargs, lambda a, k: observe(a, k, tensors, caller))
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -211,8 +222,10 @@ class _Observer(TransparentDispatchMode):
 
     @contextmanager
     def in_backward(self, steps: list[Any], seeds: Any, keeps_graph: bool) -> Iterator[None]:
+        default = self.interceptor.default if self.interceptor else None
         with (
             self.collector.around(steps, self._is_our_backward),
+            default.around_backward(steps) if default else nullcontext(),
             self.interceptor.in_backward() if self.interceptor else nullcontext(),
         ):
             yield

@@ -82,6 +82,14 @@ class AllInFloat32:
     def values(self, leaf: torch.Tensor, fetch: Fetch) -> torch.Tensor:
         return fetch(leaf).to(self.dtype)
 
+    def first_values(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What the run starts from in a tensor's place, in any dtype that holds it."""
+        return tensor
+
+    def around_backward(self, steps: list[Any]) -> AbstractContextManager[None]:
+        """Entered around each run of the autograd engine, with the nodes that it may execute."""
+        return nullcontext()
+
     def _needs_stand_in(self, tensor: torch.Tensor) -> bool:
         return self.replaces(tensor) or (self.stand_ins.on_host and not (tensor.is_cpu or tensor.is_meta))
 

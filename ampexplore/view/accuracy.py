@@ -31,7 +31,7 @@ def site_table(accuracy: Accuracy) -> pd.DataFrame:
     sites = accuracy.sites
     where = _columns([found.site for found in sites], module=object, call=object, file=object, line="Int64")
     what = _columns(sites, dtype=object, **dict.fromkeys(_FIGURES, float), confirmed=bool, nodes=object)
-    table = pd.DataFrame(where | what | {"headroom_ratio": what["headroom"]})
+    table = pd.DataFrame(where | what).rename(columns={"headroom": "headroom_ratio"})
     table["headroom_bits"] = table.headroom_ratio.map(math.log2).astype(float)
     return _noted(table.loc[sorted(table.index, key=lambda row: _rank(sites[row]))], accuracy)
 

@@ -7,12 +7,12 @@ import math
 from collections.abc import Iterator
 from html import escape
 
-from ..analysis import checks
+from ..analysis import checks, verdict
 from ..analysis.accuracy import ONLY_NOISE, about_leak, about_left_narrow, describe, line_of
 from ..analysis.batches import batch_name
 from ..analysis.checks import compiler
 from ..analysis.words import count
-from ..model.finding import Finding
+from ..model.finding import Finding, Trial
 from ..model.recording import Recording
 from ..model.repair import Alternative, Errors, Result, SavedRepair
 from .wording import NO_MATH, with_code, wrapped
@@ -51,17 +51,13 @@ def notes(result: Result, recording: Recording) -> Iterator[str]:
     if result.ending == "healthy":
         yield from _beside_alarms(result, recording)
     yield from (_about_alternative(other, result.before) for other in result.alternatives if other.ok)
-    gradients = "" if result.before.grad_error is None else f" and {result.bounds.grad_error:.2g} for gradients"
-    made_up = ", whose loss is made up" if gradients and recording.made_up_loss else ""
-    yield (
-        f"Errors are relative L2 distances from a float32 run. The tolerance is {result.bounds.rel_error:.2g} for "
-        f"outputs{gradients}{made_up}. The code ran {'once' if result.runs == 1 else f'{result.runs} times'}."
-    )
+    yield f"{_about_bounds(result, recording)} The code ran {'once' if result.runs == 1 else f'{result.runs} times'}."
     yield from _about_other_inputs(result, recording)
-    if result.sensitivity:
+    left = Trial(deviations=list(filter(result.bounds.apply_to, result.after.off))).worst
+    if left and result.ending in ("healthy", "repaired"):
         yield (
-            "That is above the default, since this model is sensitive: rounding its weights alone leaves "
-            f"{_state(result.sensitivity)}. Pass tolerance= or grad_tolerance= to be stricter."
+            f"Still, {verdict.described(left)}. That is not grave, and no few call sites remove it. Pass "
+            "tolerance= or grad_tolerance= to search further."
         )
     if result.leak:
         yield about_leak(result.leak)
@@ -102,6 +98,17 @@ def _about_alternative(alternative: Alternative, before: Errors) -> str:
     return f"{change} alone is no cure: {_state(after)}."
 
 
+def _about_bounds(result: Result, recording: Recording) -> str:
+    def bound(tolerance: float | None) -> str:
+        return "within what rounding explains" if tolerance is None else f"within {tolerance:.2g}"
+
+    said = f"Errors are relative L2 distances from a float32 run. Each output must be {bound(result.bounds.tolerance)}"
+    if result.before.grad_error is None:
+        return f"{said}."
+    made_up = ", whose loss is made up," if recording.made_up_loss else ""
+    return f"{said}, and the gradients{made_up} {bound(result.bounds.grad_tolerance)}."
+
+
 def _about_need(result: Result) -> str:
     if result.minimal:
         return "None of the sites can be left out."
@@ -140,16 +147,10 @@ def _beside_alarms(result: Result, recording: Recording) -> Iterator[str]:
 
 
 def _why_not_repaired(finding: Finding, result: Result, recording: Recording) -> str:
-    mixed = recording.diagnosis and recording.diagnosis.mixed
     if finding.check in compiler.CHECKS:
         return "it is about the compiled code, and repair() runs the code uncompiled"
     if finding.phase == "optimizer":
         return "it is about the optimizer's step, and repair() compares only outputs and gradients"
-    if mixed and (mixed.output_error or 0) > result.bounds.rel_error:
-        return (
-            f"`{mixed.output}` alone is off by {mixed.output_error:.2g}, and repair() judges all outputs together. "
-            "To repair that one, capture code that returns only it"
-        )
     return (
         "what it describes leaves this step's outputs and gradients within the tolerance, but may harm other inputs, "
         "later steps or state that the code does not return"

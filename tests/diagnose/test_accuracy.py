@@ -40,7 +40,7 @@ def test_errors_are_those_of_plain_torch():
     assert one(table, module="1").rel_error == pytest.approx(apart(hidden, exact_hidden), rel=1e-4)
     assert last.local_error == pytest.approx(apart(output, last_alone), rel=1e-4)
     assert last.share == pytest.approx((((output.float() - last_alone) * d).sum() / d.square().sum()).item(), rel=1e-3)
-    assert last.headroom == pytest.approx(torch.finfo(torch.bfloat16).max / exact.abs().max().item(), rel=1e-5)
+    assert last.headroom_ratio == pytest.approx(torch.finfo(torch.bfloat16).max / exact.abs().max().item(), rel=1e-5)
     assert list(table.share.abs()) == sorted(table.share.abs(), reverse=True)
     assert list(table.sort_index().call) == ["linear", "gelu", "linear"]
     assert "add up to 1.00, so they can be trusted" in " ".join(repr(table).split())
@@ -334,9 +334,8 @@ def test_headroom_names_the_overflow_behind_the_first():
 
     x, w = torch.full((2, 4), 100.0), torch.full((4, 4), 200.0)
     table = ax.capture(twice, (x, w), dtype="fp16", mode="no_grad").accuracy()
-    assert sorted(table[table.call == "matmul"].headroom) == pytest.approx([65504 / 128000, 65504 / 80000])
-    assert table.headroom_ratio.equals(table.headroom)
-    assert table.headroom_bits.min() == pytest.approx(math.log2(table.headroom.min()))
+    assert sorted(table[table.call == "matmul"].headroom_ratio) == pytest.approx([65504 / 128000, 65504 / 80000])
+    assert table.headroom_bits.min() == pytest.approx(math.log2(table.headroom_ratio.min()))
     assert table.iloc[0].line == line_of(twice, "first = ") and table.share.isna().all()
     assert table.attrs["rel_error"] == math.inf
 
@@ -348,7 +347,7 @@ def test_masks_are_neither_errors_nor_ranges():
         return scores.softmax(-1) @ x, scores
 
     table = ax.capture(attend, torch.randn(8, 4), dtype="fp16", mode="no_grad").accuracy()
-    assert table.rel_error.max() < 0.002 and table.headroom.min() > 1000
+    assert table.rel_error.max() < 0.002 and table.headroom_ratio.min() > 1000
     assert table.attrs["share_sum"] == pytest.approx(1, abs=0.02)
 
 

@@ -21,6 +21,7 @@ from torch import nn
 
 import ampexplore as ax
 from ampexplore.model import codec
+from ampexplore.model.file import FORMAT
 from ampexplore.model.recording import Recording
 
 FORMAT_1 = file_format.FILES / "format-1.ampx"
@@ -153,9 +154,11 @@ def test_only_additions_with_defaults_keep_a_format(now, breaks):
     assert bool(file_format.breaking_changes({"A.x": "int = 0"}, now)) == breaks
 
 
-def test_a_file_of_format_1_opens_for_ever():
-    run = ax.load(FORMAT_1)
-    assert file_format.contents(run) == json.loads(FORMAT_1.with_suffix(".tables.json").read_text())
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_file_of_each_format_opens_for_ever(version):
+    path = file_format.FILES / f"format-{version}.ampx"
+    run = ax.load(path)
+    assert file_format.contents(run) == json.loads(path.with_suffix(".tables.json").read_text())
     first = run.findings[0]
     assert (first.severity, first.file) == ("error", "sample.py")
     assert "q @ k.mT" in file_format.SAMPLE.splitlines()[first.line - 1]

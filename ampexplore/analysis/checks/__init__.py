@@ -13,19 +13,16 @@ from ..words import count, listing
 from .errors import import_hint
 from .facts import Candidate, Facts
 from .peaks import peak_of
-from .weighing import FAMILIES, as_finding, cures, is_flawless, is_healthy, weighed
+from .weighing import FAMILIES, as_finding, weighed
 
 __all__ = [
     "CHECKS",
     "candidates",
     "checked",
-    "cures",
     "findings",
     "has_overflow",
     "import_hint",
     "incomplete",
-    "is_flawless",
-    "is_healthy",
     "unchecked",
 ]
 

@@ -94,7 +94,7 @@ def _differences(facts: Facts) -> Iterator[Candidate]:
         return
     if not (changed or (harm and not demoted) or others):
         return
-    name = changed[0] if changed else compiled.output
+    name = changed[0] if changed else compiled.worst_output.name if compiled.worst_output else ""
     makers = [facts.by_id[output.node_id] for output in facts.evidence.outputs if output.name == name]
     why = f" The first difference is in {others[0].call}: {others[0].why}" if others else ""
     nodes, site = (_nodes(facts, others[0]), others[0].site) if others else (makers, None)
@@ -161,8 +161,8 @@ def _harm(facts: Facts, mixed: Trial, compiled: Trial) -> str:
         what = "gradients" if compiled.finite_outputs else "outputs"
         return f" The compiled {what} are inf or NaN, and the eager ones finite."
     harmless = THRESHOLDS[facts.format].harmless
-    if (compiled.output_error or 0) > 2.5 * harmless:
-        return f" The compiled {compiled.output} is {percent(compiled.output_error or 0)} away from the eager one."
+    if (output := compiled.worst_output) and output.error > 2.5 * harmless:
+        return f" The compiled {output.name} is {percent(output.error)} away from the eager one."
     if (compiled.grad_error or 0) > 0.2 and (mixed.grad_error or 0) < 0.2:
         return f" The compiled gradients are {percent(compiled.grad_error or 0)} away from the eager ones."
     return ""

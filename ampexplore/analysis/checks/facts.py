@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Literal
 
 from ...model.dtypes import HALVES, is_float
-from ...model.finding import Diagnosis, Severity
+from ...model.finding import Diagnosis, Severity, Trial
 from ...model.graph import GRADIENT_SUM, Failure, Node, Phase, Site, Value, position, position_of, short_op
 from ...model.op_names import MATRIX_KERNELS
 from ...model.recording import Recording, ScalerStep
@@ -17,7 +17,8 @@ from ..compute import read_values
 from ..words import figure, listing
 
 MATRIX_OPS = MATRIX_KERNELS | {"addr", "matmul", "linear"}
-# Up to here the distance from float32 is what healthy code shows.
+# Errors that say that something broke, and not which rounding broke it.
+UNEXPLAINED = ("nonfinite", "precision-exception")
 # Names of calls that would read as plain words.
 _SPELLED = {name: f".{name}()" for name in "to type float half bfloat16 double long int".split()} | {
     GRADIENT_SUM: "a sum of gradients",
@@ -75,6 +76,11 @@ class Candidate:
     @property
     def blamed(self) -> Site | None:
         return self.site or (self.nodes[0].call.site if self.nodes else None)
+
+    @property
+    def explains(self) -> bool:
+        """Whether it is an error that says which rounding broke the run."""
+        return self.severity == "error" and self.check not in UNEXPLAINED
 
     @property
     def key(self) -> str:
@@ -192,6 +198,27 @@ class Facts:
     def format(self) -> str:
         """What the thresholds of its errors go by."""
         return judged_as(self.recording)
+
+    @property
+    def has_scaler_overflow(self) -> bool:
+        """Whether the first inf or NaN is in a float16 gradient that a GradScaler has scaled."""
+        first = next((self.by_id[node] for node, kind in self.evidence.specials.items() if kind != "-inf"), None)
+        is_scaled = any(event.kind == "scale" for event in self.evidence.events)
+        return is_scaled and first is not None and first.id in self.gradients and first.outputs[0].dtype == "float16"
+
+    def without_excused_overflow(self, run: Trial) -> Trial:
+        """Gradients may overflow under a loss scale, and their range means nothing under a made-up loss.
+
+        A run in which they do is then judged by its outputs. Those of later steps lack the update that was skipped.
+        """
+        is_scaled = self.settings.loss_scale > 1 or self.recording.scaler_steps
+        is_made_up = self.recording.made_up_loss and self.settings.dtype == "float16"
+        if run.finite_gradients or not (is_scaled or is_made_up):
+            return run
+        outputs = [*run.of_kind("output"), *run.of_kind("row")]
+        if any(step.skipped for step in self.recording.scaler_steps[:-1]):
+            outputs = [replace(found, allowed=max(found.allowed, found.tolerance)) for found in outputs]
+        return replace(run, finite_gradients=True, deviations=outputs)
 
     @cached_property
     def uses_autocast(self) -> bool:

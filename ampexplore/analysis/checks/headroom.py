@@ -16,7 +16,11 @@ _FACTOR = 4
 
 def check(facts: Facts) -> Iterator[Candidate]:
     """Once something has overflowed, that is the finding."""
-    halves = (found for found in peaks(facts.stage) if found[1].dtype == "float16" and not found[1].nonfinite)
+    halves = (
+        found
+        for found in peaks(facts.stage, facts.evidence.scalars)
+        if found[1].dtype == "float16" and not found[1].nonfinite
+    )
     near = [(peak, node) for node, _, peak in halves if peak > FLOAT16_MAX / _FACTOR]
     if near and not any(special != "-inf" for special in facts.evidence.specials.values()):
         peak, node = max(near, key=lambda pair: pair[0])

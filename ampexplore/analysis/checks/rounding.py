@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 
 from ...model.dtypes import FORMATS, HALVES, bits, spacing
-from ...model.finding import Culprit
+from ...model.finding import Culprit, Severity
 from ...model.graph import Node, principal
+from ...model.thresholds import MENDED
+from .. import verdict
 from ..words import figure, listing, percent
-from . import errors, flaws
+from . import confirmation, errors
 from .facts import MATRIX_OPS, Candidate, Facts, base, floats, in_float32, in_place, is_half, makes_choice
 
 CHECKS = ("ruinous-rounding", "upcast-undone")
@@ -60,24 +63,22 @@ def _undone_upcasts(facts: Facts) -> Iterator[Candidate]:
 def _culprit(facts: Facts) -> Iterator[Candidate]:
     """The lines that `diagnose` has found by running the code with them in float32."""
     culprit = facts.diagnosis.culprit
-    if culprit is None or (culprit.harm not in ("outputs", "gradients", "changes") and not culprit.nodes):
+    if culprit is None or not (culprit.before.sound or culprit.nodes or culprit.site):
         return
     if any(not key.startswith(CHECKS) for key in facts.diagnosis.patches):
         return  # With the patch for another finding, the run agrees with float32.
-    nodes, harm = [facts.by_id[node_id] for node_id in culprit.nodes], _harm(culprit, facts.format)
-    if culprit.is_spread and nodes:
-        yield _spread(facts, culprit, nodes, harm)
+    nodes, harm = [facts.by_id[node_id] for node_id in culprit.nodes], _harm(culprit)
+    severity = verdict.severity(culprit.before)
+    if culprit.site:
+        yield _of_limits(facts, culprit, severity, harm)
         return
-    if not nodes:
-        message = f"{harm[0].upper()}{harm[1:]}, and no few lines are to blame."
-        yield Candidate(
-            "ruinous-rounding", "note", message, "accuracy() shares the error out, and repair() searches further.", []
-        )
+    if culprit.is_spread or not nodes:
+        yield _spread(facts, culprit, nodes, harm)
         return
     line = [node for node in nodes if node.call.site == nodes[0].call.site and is_half(node)] or nodes
     first = principal([node for node in line if node.call is line[0].call])
     check, how = "ruinous-rounding", _why_it_matters(facts, first, nodes)
-    if culprit.harm in ("gradients", "one gradient"):
+    if culprit.before.worst and culprit.before.worst.kind in ("gradient", "gradients"):
         derivatives = (node for node in facts.nodes if node.forward_id in culprit.nodes and is_half(node))
         how = next((_coarseness(facts, node) for node in derivatives if base(node) in _RUNNING_SUMS), how)
     fix = f"Convert the operands of this line first:\n{errors.upcast_code(facts)}"
@@ -97,23 +98,46 @@ def _culprit(facts: Facts) -> Iterator[Candidate]:
         fix += f"\n# Stay in float32 through {listing(others)}."
     yield Candidate(
         check,
-        "warning" if culprit.harm in ("rows", "one gradient") else "error",
+        severity,
         f"{(how or _coarseness(facts, first)).strip()} So {harm}.{share}",
         fix,
         [first, *(node for node in nodes if node is not first)],
-        covers={facts.failure_id, *(node.id for node in facts.nodes)} if culprit.harm == "breakage" else set(),
+        covers={facts.failure_id, *(node.id for node in facts.nodes)} if not culprit.before.sound else set(),
+        weight=math.inf,
+    )
+
+
+def _of_limits(facts: Facts, culprit: Culprit, severity: Severity, harm: str) -> Candidate:
+    on_line = [node for node in facts.nodes if node.call.site == culprit.site]
+    change = "float32's eps and tiny there"
+    return Candidate(
+        "ruinous-rounding",
+        severity,
+        f"This line takes a constant from torch.finfo of a half-precision dtype, whose eps and tiny are far larger "
+        f"than float32's. So {harm}.",
+        "Choose the constant by the size of the values that it guards, and not by their dtype.",
+        on_line[:1],
+        culprit.site,
+        confirmed=confirmation.of_change(change, culprit.before, culprit.after) if culprit.after else "",
     )
 
 
 def _spread(facts: Facts, culprit: Culprit, nodes: list[Node], harm: str) -> Candidate:
     """Deep networks that are healthy can be some percent off, but not by a quarter."""
+    is_ruined = any(found.kind == "output" and found.error > MENDED for found in culprit.before.off)
+    if culprit.is_spread:
+        cause = "The error is spread out: no few lines in float32 remove most of it."
+    else:
+        cause = "No line was found: the error stays with all lines in float32 that can be."
+    if nodes:
+        cause += f" This one has the largest share, {percent(culprit.share or 0)}."
+        cause += f" {_coarseness(facts, principal(nodes))}"
     return Candidate(
         "ruinous-rounding",
-        "warning" if (culprit.before.bulk_error or culprit.before.output_error or 0) > 0.25 else "note",
-        f"{harm[0].upper()}{harm[1:]}, and no few lines are to blame. This one has the largest share of that error, "
-        f"{percent(culprit.share or 0)}. {_coarseness(facts, principal(nodes))}",
+        "warning" if is_ruined else "note",
+        f"{harm[0].upper()}{harm[1:]}. {cause}",
         "accuracy() shares the error out, and repair() searches for the calls to keep in float32.",
-        [principal(nodes)],
+        [principal(nodes)] if nodes else [],
     )
 
 
@@ -131,16 +155,13 @@ def _coarseness(facts: Facts, node: Node) -> str:
     )
 
 
-def _harm(culprit: Culprit, dtype: str) -> str:
+def _harm(culprit: Culprit) -> str:
     run = culprit.before
-    if culprit.harm in ("rows", "one gradient", "changes"):
-        return flaws.described(run, culprit.harm, dtype)
-    if culprit.harm == "breakage":
+    if not run.sound:
         return f"the run {'fails' if run.failure else 'gives inf or NaN'} where float32 does not"
-    if culprit.harm == "gradients":
-        return f"the gradients are {percent(run.grad_error or 0)} away from float32's"
-    name = "the output" if run.output == "output" else run.output
-    return f"{name} is {percent(run.output_error or 0)} away from float32's"
+    if run.worst is None:  # A release with other thresholds has saved it.
+        return "the results are far from float32's"
+    return verdict.described(verdict.most_telling(run, culprit.after))
 
 
 def _why_it_matters(facts: Facts, first: Node, nodes: list[Node]) -> str:

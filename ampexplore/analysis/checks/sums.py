@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from ...model.dtypes import spacing
 from ...model.graph import GRADIENT_STORE, Node, Value
-from ..words import figure, percent
-from . import flaws
+from .. import verdict
+from ..words import figure
 from .facts import Candidate, CandidateFix, Facts, base, in_float32, in_place, is_half
 
 CHECKS = ("accumulation-stalls",)
@@ -96,8 +96,9 @@ def _widened(facts: Facts, chain: list[Node]) -> CandidateFix:
 
 def _drifting(facts: Facts, chain: list[Node]) -> Iterator[Candidate]:
     """A long sum whose terms all count, and whose roundings have spoilt one gradient."""
-    mixed, last, dtype = facts.diagnosis.mixed, chain[-1], facts.format
-    off = flaws.off_gradients(mixed, dtype) if mixed and last.call.phase == "backward" else {}
+    mixed, last = facts.diagnosis.mixed, chain[-1]
+    results = mixed.off if mixed and last.call.phase == "backward" else []
+    off = {found.name: found for found in results if found.kind == "gradient" and not found.mismatch}
     onward = (last, *facts.downstream(last, lambda node: node.kind != "op")) if off else ()
     names = [node.outputs[0].name.removesuffix(".grad") for node in onward if node.call.name == GRADIENT_STORE]
     if mixed and (name := next((name for name in names if name in off), None)):
@@ -106,9 +107,8 @@ def _drifting(facts: Facts, chain: list[Node]) -> Iterator[Candidate]:
         yield Candidate(
             "accumulation-stalls",
             "warning",
-            f"A gradient is summed in {last.outputs[0].dtype}, and rounded after each of {len(chain):,} terms. That of "
-            f"{name} ends {percent(off[name])} away from float32's, where the others are "
-            f"{percent(mixed.typical_grad_error or 0)} away.",
+            f"A gradient is summed in {last.outputs[0].dtype}, and rounded after each of {len(chain):,} terms. "
+            f"So {verdict.described(off[name])}.",
             fix,
             [last],
             covers={node.id for node in chain},

@@ -44,7 +44,7 @@ def check(facts: Facts) -> Iterator[Candidate]:
             yield candidate
     faint = (n for n in halves if n.kind != "view" and n.id not in noise and 0 < (n.outputs[0].typical or 0) < _FAINT)
     mixed = facts.diagnosis.mixed
-    is_cleared = mixed is not None and mixed.grad_error is not None and mixed.grad_error < 0.01
+    is_cleared = mixed is not None and mixed.grad_error is not None and mixed.is_healthy
     if not (victims or is_cleared or facts.recording.made_up_loss) and (first := next(faint, None)):
         candidate = _candidate(facts, first, halves, "Smaller elements lose their digits or become zero.")
         candidate.if_harmed = "warning"

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ...model.dtypes import HALVES, spacing
 from ...model.graph import GRADIENT_STORE, Node, Value
+from ...model.thresholds import LOST_CHANGE
 from ..compute import read_values
 from ..words import figure, listing, percent
 from .facts import Candidate, Facts, base, in_place
@@ -48,7 +49,8 @@ def check(facts: Facts) -> Iterator[Candidate]:
         if not is_compensated(facts, stall.node):
             by_line[stall.node.call.site].append(stall)
     named = {stall.name for stalls in by_line.values() for stall in stalls}
-    for name in facts.diagnosis.mixed.lost_changes if facts.diagnosis.mixed else ():
+    changes = facts.diagnosis.mixed.of_kind("change") if facts.diagnosis.mixed else []
+    for name in (change.name for change in changes if change.is_off and LOST_CHANGE < change.error <= 1):
         if name not in named and (found := averaging(facts).get(name)) and found[1].dtype in HALVES:
             by_line[found[0].call.site].append(_Stall(*found, 0.0, found[1].typical or 0))
     for stalls in by_line.values():
@@ -180,17 +182,15 @@ def averaging(facts: Facts) -> dict[str, tuple[Node, Value]]:
     return found
 
 
-def judged_changes(facts: Facts) -> set[str]:
-    """The weights and buffers whose change must be float32's. A step that the scaler skips changes nothing, rightly."""
-    if any(step.skipped for step in facts.recording.scaler_steps):
-        return set()
+def unjudged_changes(facts: Facts, changed: Collection[str]) -> Collection[str]:
+    """Those of the `changed` tensors that need not change as in float32. A step that a scaler skips changes nothing."""
+    if not changed or any(step.skipped for step in facts.recording.scaler_steps):
+        return changed
     writes = {node: facts.states[node.id] for node in facts.nodes if in_place(node) and node.id in facts.states}
-    halves = (node for node, stored in writes.items() if stored.dtype in HALVES)
+    halves = [node for node, stored in writes.items() if stored.dtype in HALVES]
     if any(is_compensated(facts, node) for node in halves):
-        return set()
-    values = (value for node in facts.nodes for value in node.inputs)
-    # The half-precision copy of a master weight rightly stands still, and `_measured` judges all other such weights.
-    return {value.name for value in values if value.role == "parameter" and value.dtype not in HALVES} | {
-        *averaging(facts),
-        *(stored.name for node, stored in writes.items() if stored.role == "parameter" and base(node) != "copy"),
-    }
+        return changed
+    # The half-precision copy of a master weight rightly stands still, since the master remembers.
+    copies = (node for node in halves if base(node) == "copy")
+    written = [(node, facts.stored(value)) for node in copies for value in node.inputs[: max(1, len(node.inputs) // 2)]]
+    return {stored.name for node, stored in written if stored and not _is_made_from(facts, node, stored)}

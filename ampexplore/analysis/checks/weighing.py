@@ -8,15 +8,13 @@ from dataclasses import replace
 
 from ...model.finding import SEVERITIES, Finding, Trial
 from ...model.graph import position
-from ...model.thresholds import THRESHOLDS
+from .. import verdict
 from ..words import listing
 from . import (
-    bisection,
     choices,
     compiler,
     confirmation,
     errors,
-    flaws,
     float8,
     functions,
     headroom,
@@ -32,38 +30,13 @@ from . import (
     updates,
     waste,
 )
-from .facts import Candidate, CandidateFix, Facts
+from .facts import UNEXPLAINED, Candidate, CandidateFix, Facts
 
 # A candidate can be the consequence only of one that comes before it here.
 FAMILIES = (
     *(functions, state, step, scaling, float8, nonfinite, underflow, positions, updates, sums, choices, rounding),
     *(errors, compiler, headroom, waste),
 )
-
-
-def is_healthy(run: Trial, dtype: str) -> bool:
-    harmless = THRESHOLDS[dtype].harmless
-    return run.sound and (run.output_error or 0) < harmless and (run.grad_error or 0) < 5 * harmless
-
-
-def is_flawless(run: Trial, dtype: str) -> bool:
-    """Healthy as a whole, and in each row, gradient and change of state."""
-    return is_healthy(run, dtype) and not flaws.of(run, dtype)
-
-
-def cures(before: Trial, after: Trial, dtype: str) -> bool:
-    """Whether a run with a fix is sound, and if the run without it was too, much closer to float32."""
-    if not after.sound:
-        return False
-    if not before.sound:
-        return (after.output_error or 0) < 0.25
-    if (flawed := flaws.of(before, dtype)) and is_healthy(before, dtype):
-        return flawed.isdisjoint(flaws.of(after, dtype))
-    pairs = ((before.output_error, after.output_error, 1), (before.grad_error, after.grad_error, 5))
-    return any(
-        old and new is not None and old > 2 * slack * THRESHOLDS[dtype].harmless and new < old / 3
-        for old, new, slack in pairs
-    )
 
 
 def weighed(facts: Facts) -> list[Candidate]:
@@ -73,19 +46,27 @@ def weighed(facts: Facts) -> list[Candidate]:
     functions.prefer_cast_inputs(facts, found)
     # These say that something broke and not why, so any other candidate may be their cause.
     for candidate in sorted(
-        found, key=lambda candidate: candidate.check in bisection.UNEXPLAINED or candidate.check in errors.CHECKS
+        found, key=lambda candidate: candidate.check in UNEXPLAINED or candidate.check in errors.CHECKS
     ):
         _judge(facts, candidate)
         is_exception = candidate.check in errors.CHECKS
         symptom = facts.failure_id if is_exception else candidate.nodes[0].id if candidate.nodes else ""
         cause = cause_of.get(symptom) if candidate.severity != "note" else None
-        if cause and cause.check != candidate.check:
+        if candidate.check == "ruinous-rounding" and not cause and (cause := _explanation_of(candidate, kept)):
+            cause.severity = min(cause.severity, candidate.severity, key=SEVERITIES.index)
+        elif cause and cause.check != candidate.check:
             _absorb(facts, cause, candidate, is_exception)
         else:
             kept.append(cause := candidate)
         if cause.severity != "note" or cause.if_harmed:
             cause_of |= {node_id: cause for node_id in candidate.covers if node_id not in cause_of}
     return sorted(kept, key=lambda candidate: _rank(facts, candidate))
+
+
+def _explanation_of(culprit: Candidate, others: list[Candidate]) -> Candidate | None:
+    """An alarm of a check on the very line that the search has found."""
+    alarms = (other for other in others if other.severity != "note" and other.blamed)
+    return next((other for other in alarms if other.blamed == culprit.blamed), None)
 
 
 def _merged(facts: Facts, found: Iterable[Candidate]) -> list[Candidate]:
@@ -115,20 +96,21 @@ def _merged(facts: Facts, found: Iterable[Candidate]) -> list[Candidate]:
 
 def _judge(facts: Facts, candidate: Candidate) -> None:
     """Let the comparison with float32 settle what the ops alone leave open."""
-    diagnosis, dtype = facts.diagnosis, facts.format
+    diagnosis = facts.diagnosis
     mixed, float32 = diagnosis.mixed, diagnosis.float32
     if not (mixed and float32):
         return
-    if (trial := _trial(facts, candidate)) and cures(mixed, trial, dtype):
-        candidate.severity = candidate.if_harmed or candidate.severity
+    if (trial := _trial(facts, candidate)) and verdict.helps(mixed, trial):
+        if candidate.if_harmed:
+            harmed = max(candidate.if_harmed, verdict.severity(mixed), key=SEVERITIES.index)
+            candidate.severity = min(candidate.severity, harmed, key=SEVERITIES.index)
         if mixed.failure:
             candidate.covers.add(facts.failure_id)
-    elif (
-        candidate.if_unharmed and mixed.output_error is not None and is_healthy(mixed, dtype) and not mixed.lost_changes
-    ):
+    elif candidate.if_unharmed and mixed.output_error is not None and verdict.severity(mixed) == "note":
         candidate.severity = candidate.if_unharmed
-    if mixed.lost_changes and candidate.check == "overflow" and candidate.if_harmed == candidate.severity == "error":
-        candidate.message += f" So {flaws.described(mixed, 'changes', dtype)}."
+    is_hidden_overflow = candidate.check == "overflow" and candidate.if_harmed == candidate.severity == "error"
+    if is_hidden_overflow and mixed.worst and mixed.worst.kind == "change":
+        candidate.message += f" So {verdict.described(mixed.worst)}."
     if mixed.failure and diagnosis.compiled and not diagnosis.compiled.failure and _stops(facts, candidate):
         candidate.message += " Compiled, the code runs through, which hides the fault."
     is_born_here = (
@@ -207,13 +189,13 @@ def as_finding(facts: Facts, candidate: Candidate) -> Finding:
 
 def _fix(facts: Facts, candidate: Candidate) -> tuple[str, str]:
     """The fix, and what a run with it showed. Where something was run, the fix says just that."""
-    diagnosis, dtype, to_try = facts.diagnosis, facts.format, candidate.to_try
+    diagnosis, to_try = facts.diagnosis, candidate.to_try
     mixed, culprit, trial = diagnosis.mixed, diagnosis.culprit, _trial(facts, candidate)
     if mixed and (patch := diagnosis.patches.get(candidate.key)):
         return patch.advice, confirmation.of_patch(patch, mixed)
     if candidate.confirmed or not (mixed and candidate.nodes) or candidate.severity == "note":
         return candidate.fix, candidate.confirmed
-    if not (trial and to_try and cures(mixed, trial, dtype)):
+    if not (trial and to_try and verdict.helps(mixed, trial)):
         if not (culprit and culprit.after and culprit.nodes and facts.by_id[culprit.nodes[0]] in candidate.nodes):
             tried = f"A run with {to_try.described(facts)} was not enough by itself. " if trial and to_try else ""
             return f"{tried}{candidate.fix}", ""
@@ -222,4 +204,4 @@ def _fix(facts: Facts, candidate: Candidate) -> tuple[str, str]:
     if to_try.kind == "float32":
         lines = change if len({facts.by_id[node].call.site for node in to_try.nodes}) > 1 else "this line in float32"
         fix = f"Keep {lines}, with any weights that are used there. `repair()` gives code for such a change."
-    return fix, confirmation.of_change(change, mixed, trial, dtype)
+    return fix, confirmation.of_change(change, mixed, trial)

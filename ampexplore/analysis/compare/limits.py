@@ -11,7 +11,7 @@ from ...model.thresholds import THRESHOLDS, Thresholds
 
 TIMES_ORDINARY = 3  # Two runs with independent errors of one size are 1.4 times that apart.
 FEW_ELEMENTS = 16  # The error of fewer is a matter of luck.
-_FLOAT32 = Thresholds(harmless=1e-5, ruinous=1e-3, tolerance=1e-4, grad_tolerance=0.03)
+_FLOAT32 = THRESHOLDS["float32"]
 
 
 def thresholds(dtype: str) -> Thresholds:

@@ -20,7 +20,7 @@ from .compat import never_compile
 # Each owner's attributes. "*" stands for the public ones that emulation/runtime.py lists.
 TARGETS = {
     "concurrent.futures.ThreadPoolExecutor": "submit",
-    "torch": "Generator clear_autocast_cache compile",
+    "torch": "Generator clear_autocast_cache compile finfo",
     "torch.Tensor": "record_stream",
     "torch._C.ScriptFunction": "__call__",
     "torch._C.ScriptMethod": "__call__",

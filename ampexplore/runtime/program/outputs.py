@@ -16,13 +16,15 @@ _SAMPLE = 4096
 
 
 def outputs_in(output: Any) -> dict[str, torch.Tensor]:
-    """Its tensors and floats, by their place. Plain objects, such as caches, count only if there is nothing else."""
+    """Its tensors and numbers, by their place. Plain objects, such as caches, count only if there is nothing else."""
     found = dict(named_tensors(output, "output")) or dict(all_tensors(output, "output"))
     for path, leaf in pytree.tree_leaves_with_path(output, is_leaf=_met_before()):
         is_numpy = type(leaf).__module__ == "numpy" and getattr(getattr(leaf, "dtype", None), "char", "?") in "efd"
         if isinstance(leaf, float) or is_numpy:
             numbers = leaf.copy() if is_numpy else leaf  # Torch refuses negative strides.
             found[f"output{pytree.keystr(path)}"] = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        elif type(leaf) in (int, bool) and abs(leaf) < 2**63:
+            found[f"output{pytree.keystr(path)}"] = torch.tensor(leaf, device="cpu")
     return found
 
 

@@ -12,9 +12,10 @@ from typing import TypeVar
 
 import torch
 
+from ...analysis.masks import NO_MASK
 from ..memory.host import moved, read_later
 from ..memory.room import piece_size
-from .masks import LEAST_MASK, MASK_IN_FLOAT32, MASK_IN_HALF, masks_in
+from .masks import LEAST_MASK, masks_in
 
 _CHUNK = 1 << 18  # Elements: small enough to stay in the CPU's cache.
 
@@ -104,19 +105,21 @@ def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dtype is torch.float64 else tensor.float()
 
 
-def without_masks(value: torch.Tensor, reference: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The difference and the reference, with zeros where both hold a mask or the same inf or NaN."""
+def without_masks(value: torch.Tensor, reference: torch.Tensor, edge: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """The difference and the reference, with zeros where both hold the same inf or NaN, or a mask beyond `edge`."""
     if value.device != reference.device:
         value, reference = value.cpu(), reference.cpu()
     value, reference = at_least_float32(value), at_least_float32(reference)
-    if value.is_cpu and extreme(reference) < LEAST_MASK:
+    if value.is_cpu and extreme(reference) < abs(edge):
         return value - reference, reference
-    masked = (reference.abs() > MASK_IN_FLOAT32) & (value * reference.sign() > MASK_IN_HALF)
-    is_minus_inf = value.isneginf()
-    if not value.is_cpu or is_minus_inf.any():  # Float16 makes that of a mask such as -1e9.
-        masked |= is_minus_inf & masks_in(reference)
-    masked |= reference.isnan() & value.isnan()
+    masked = (reference.isinf() & (value == reference)) | (reference.isnan() & value.isnan())
+    if edge != NO_MASK:
+        masked |= _is_beyond(value, edge) & _is_beyond(reference, edge)
     return (value - reference).masked_fill_(masked, 0), reference.masked_fill(masked, 0)
+
+
+def _is_beyond(tensor: torch.Tensor, edge: float) -> torch.Tensor:
+    return tensor <= edge if edge < 0 else tensor >= edge
 
 
 def squares(tensor: torch.Tensor) -> float:
@@ -149,23 +152,23 @@ def _scaled_squares(flat: torch.Tensor) -> Later[float]:
     return unscaled
 
 
-def distance(value: torch.Tensor, reference: torch.Tensor) -> Distance:
-    """Infinite where the shapes differ, or where only one of the two is inf or NaN."""
+def distance(value: torch.Tensor, reference: torch.Tensor, edge: float = NO_MASK) -> Distance:
+    """Infinite where the shapes differ, or where only one of the two is inf or NaN. Masks begin at `edge`."""
     value, reference = plain(value), plain(reference)
     if value.shape != reference.shape:
         return Distance(math.inf, 0.0)
     total = Distance()
     for part, wanted in paired_chunks(value, reference):
-        total += _distance_of_piece(part, at_least_float32(wanted))
+        total += _distance_of_piece(part, at_least_float32(wanted), edge)
     return total
 
 
-def _distance_of_piece(part: torch.Tensor, wanted: torch.Tensor) -> Distance:
-    if part.is_cpu:  # Here a look at the sums costs nothing, and mostly spares the search for masks.
+def _distance_of_piece(part: torch.Tensor, wanted: torch.Tensor, edge: float) -> Distance:
+    if part.is_cpu and edge == NO_MASK:  # Here a look at the sums costs nothing, and mostly spares the search for inf.
         found = Distance(squares(at_least_float32(part) - wanted), squares(wanted))
-        if found.difference + found.reference < MASK_IN_FLOAT32**2:
+        if math.isfinite(found.difference + found.reference):
             return found
-    difference, wanted = without_masks(part, wanted)
+    difference, wanted = without_masks(part, wanted, edge)
     apart, size = squares_later(difference), squares_later(wanted.nan_to_num(0, 0, 0))
     return Distance.later(lambda: Distance(apart() if math.isfinite(apart()) else math.inf, size()))
 
@@ -230,14 +233,15 @@ def all_finite_later(tensors: Iterable[torch.Tensor]) -> Later[bool]:
     return lambda: all(math.isfinite(read()) for read in readings)
 
 
-def max_abs_later(tensor: torch.Tensor) -> Later[float]:
-    """The largest magnitude that is no mask, inf or NaN."""
+def max_abs_later(tensor: torch.Tensor, edge: float) -> Later[float]:
+    """The largest magnitude that is no inf, no NaN, and no mask beyond `edge`."""
     if tensor.is_cpu or not tensor.numel():
         largest = extreme(tensor)
-        if largest < MASK_IN_FLOAT32:
+        if largest < abs(edge):
             return lambda: largest
-    all_sizes = (at_least_float32(piece).abs() for piece in chunks(tensor))
-    read = read_later(*(sizes.where(sizes < MASK_IN_FLOAT32, 0).max() for sizes in all_sizes))
+    pieces = (at_least_float32(piece) for piece in chunks(tensor))
+    data = (piece.masked_fill(_is_beyond(piece, edge), 0).nan_to_num_(0, 0, 0) for piece in pieces)
+    read = read_later(*(piece.abs_().max() for piece in data))
     return lambda: max(read())
 
 

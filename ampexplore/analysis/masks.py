@@ -1,0 +1,119 @@
+"""Tells masks from results. A mask is no error, and would drown all other elements of its tensor.
+
+A mask is -inf, or a huge constant that was filled in, added, or given as an input or a buffer. It is known by where it
+comes from: a value that arithmetic on data has produced is never one, whatever its size.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from ..model.accuracy import CallSite
+from ..model.dtypes import FLOAT16_MAX, is_float
+from ..model.graph import Node, Stage, Value
+from ..model.op_names import MATRIX_KERNELS
+from ..model.recording import Recording
+from ..model.thresholds import LEAST_MASK
+
+NO_MASK = -math.inf  # The edge of a tensor that has no finite mask.
+
+_FILLS = frozenset(
+    """
+    masked_fill where full full_like new_full fill scalar_tensor index_put _index_put_impl index_fill scatter copy
+    constant_pad_nd
+    """.split()
+)
+_GAP = 100  # A mask that comes from outside is at least this many times the other elements of its tensor.
+
+
+class Masks:
+    """Where the masks of a recording's tensors begin.
+
+    An edge is half of the mask's constant. The elements beyond it, away from zero, are masks.
+    """
+
+    def __init__(self, recording: Recording) -> None:
+        stage = recording.stages["eager"]
+        self._constants = constants_in(stage, recording.evidence.scalars)
+        self._outputs = {output.name: output.node_id for output in recording.evidence.outputs}
+        self._sites = {CallSite.of(node.call): NO_MASK for node in stage.nodes} if self._constants else {}
+        for node_id in self._constants:
+            self._sites[CallSite.of(recording.by_id[node_id].call)] = self.edge_of_node(node_id)
+        # What would have run after an exception may hold any of the masks that were made before it.
+        negative = [constant for constant in self._constants.values() if constant < 0]
+        self._unseen = max(negative) / 2 if negative and stage.failure else NO_MASK
+
+    def edge_of_node(self, node_id: str) -> float:
+        return self._constants.get(node_id, NO_MASK) / 2
+
+    def edge_of_output(self, name: str) -> float:
+        return self.edge_of_node(self._outputs[name]) if name in self._outputs else self._unseen
+
+    def edge_of_site(self, site: CallSite) -> float:
+        return self._sites.get(site, self._unseen)
+
+
+def constants_in(stage: Stage, scalars: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """The constant of the mask that each node's result holds, by the node's id. `scalars` are the evidence's."""
+    found: dict[str, float] = {}
+    for node in stage.nodes:
+        result = next((value for value in node.outputs if is_float(value.dtype)), None)
+        if result is None or ((result.max_abs or 0) < LEAST_MASK and not result.nonfinite):
+            continue
+        if constant := _made(node, result, scalars.get(node.id, {})) or _passed_on(node, result, found):
+            found[node.id] = constant
+    return found
+
+
+def _made(node: Node, result: Value, scalars: Mapping[str, float]) -> float | None:
+    """The constant of a mask that this op makes."""
+    name = node.short_op.rstrip("_")
+    if node.kind == "opaque" or name == "lift_fresh":
+        return _given(result)
+    single = [value.low for value in node.inputs if value.numel == 1 and value.low]
+    constants = [number for number in (*scalars.values(), *single) if _is_huge(number)]
+    data = [value for value in node.inputs if value.numel != 1]
+    if result.low and _is_huge(result.low) and not any((value.max_abs or 0) >= LEAST_MASK for value in data):
+        constants.append(result.low)
+    is_indicator = all(map(_has_only_zeros_and_ones, data))
+    makes_mask = name in _FILLS or (name == "mul" and is_indicator and result.numel != 1)
+    is_plain_copy = name == "copy" and result.numel == 1
+    return min(constants, key=abs) if constants and makes_mask and not is_plain_copy else None
+
+
+def _passed_on(node: Node, result: Value, known: Mapping[str, float]) -> float | None:
+    """The constant of an operand's mask, as much of it as the result still holds."""
+    if node.short_op in MATRIX_KERNELS - {"baddbmm"}:
+        return None
+    held = [known.get(value.producer) if value.producer else _given(value) for value in node.inputs]
+    constant = min(filter(None, [*held, *map(known.get, node.after)]), key=abs, default=None)
+    if constant is None:
+        return None
+    extremes = [end for end in (result.low, result.high) if end and abs(end) >= LEAST_MASK]
+    alike = [end for end in extremes if end * constant > 0]
+    if alike:
+        return min(constant, *alike, key=abs)
+    if result.nonfinite:  # Float16 makes -inf of a mask such as -1e9.
+        return constant
+    is_negated = node.short_op.rstrip("_") in ("neg", "sub", "rsub")
+    return -constant if is_negated and extremes else None
+
+
+def _given(value: Value) -> float | None:
+    """The constant of a mask that comes from outside: it is far below all other elements."""
+    if value.role == "parameter" or value.low is None or value.high is None or value.low > -LEAST_MASK:
+        return None
+    others = -value.low / _GAP
+    typical = value.typical or 0
+    has_gap = abs(value.high) < others and (typical < others or typical > -value.low / 2)
+    return value.low if has_gap else None
+
+
+def _is_huge(number: float) -> bool:
+    """Positive constants are mostly data. Only a dtype's greatest number, or more, hides a distance from `min`."""
+    return math.isfinite(number) and (number <= -LEAST_MASK or number >= FLOAT16_MAX)
+
+
+def _has_only_zeros_and_ones(value: Value) -> bool:
+    return value.dtype == "bool" or (value.low in (0, 1) and value.high in (0, 1) and value.typical in (1, None))
