@@ -25,7 +25,7 @@ _OF_ROUNDING = _OF_FORMULAS | frozenset(
 _OF_STATE = frozenset(
     """
     autocast-wrong-device backward-inside-autocast stale-weight-cache checkpoint-weight-cache recompute-differs
-    clip-before-unscale step-without-unscale scaler-order compile-backward-autocast
+    clip-before-unscale step-without-unscale scaler-order anomaly-mode-with-scaler compile-backward-autocast
     """.split()
 )
 
@@ -72,14 +72,14 @@ def _families(editors: dict[str, Editor], facts: Facts, found: Candidate, site: 
     is_of_decorators = casts_inputs or check.startswith("function-") or check == "recompute-differs"
     if is_of_decorators and (call := _function(facts, found)):
         yield decorators.proposals(editor, call, rules, casts_inputs)
-    if errors.is_of_anomaly_mode(facts.failure) and check == "precision-exception":
-        if found.fix:  # The NaN is a scaler's, and harmless.
-            yield scaler.anomalies_allowed(editor)
-        return
+    if check == "anomaly-mode-with-scaler":
+        yield scaler.anomalies_allowed(editor)
     if check == "scaler-order":
         yield scaler.missing_call(editor, facts, line)
     if check == "compile-backward-autocast" and facts.diagnosis.backward_setting_helps:
         yield regions.compiled_backward(editor)
+    if (culprit := facts.diagnosis.culprit) and culprit.site == site:
+        yield conversions.limits_of_float32(editor, line)
     if not nodes:
         return
     forward = facts.by_id.get(nodes[0].forward_id or "")

@@ -133,3 +133,12 @@ def constant(editor: Editor, facts: Facts, nodes: list[Node]) -> Iterator[Propos
                 is_bare = room and is_operand and not editor.is_in_parentheses(number)
                 edits.append(editor.replaced(number, f"({text})" if is_bare else text))
             yield Proposal("Take the constant from the tensor's own format.", edits)
+
+
+def limits_of_float32(editor: Editor, line: int) -> Iterator[Proposal]:
+    """Take an eps or a floor from float32, where a half-precision dtype's is too large for the values."""
+    read = (part for part in parts(editor.statement(line)) if isinstance(part, ast.Attribute))
+    calls = (part.value for part in read if part.attr in ("eps", "tiny", "smallest_normal", "resolution"))
+    dtypes = [call.args[0] for call in calls if isinstance(call, ast.Call) and called(call) == "finfo" and call.args]
+    edits = [editor.replaced(dtype, editor.spelled("torch.float32")) for dtype in dtypes]
+    yield Proposal("Use float32's constant here, whatever the tensor's dtype is.", edits, converts_only=True)

@@ -14,7 +14,7 @@ from ..diagnose.examination import Examination
 from ..model.finding import SourcePatch, Trial
 from ..model.graph import Node, Site
 from ..model.margin import FixMargin
-from . import choice
+from . import choice, settings
 from .margin import margin_of
 from .source import Proposal
 from .swap import CannotRun
@@ -26,18 +26,24 @@ _MOST_EDITS = (5, 3, 3)  # To try for a finding, and for each further fault that
 
 
 def add_patches(examination: Examination) -> None:
-    """Code that has no error and no warning is not run again."""
-    diagnosis, runs = examination.diagnosis, examination.runs
+    """Where no line can be mended, a setting is sought. Code that has no error and no warning is not run again."""
+    diagnosis = examination.diagnosis
     if diagnosis.mixed is None:
         return
-    diagnosed = replace(runs.recording, diagnosis=diagnosis)
-    candidates = checks.candidates(diagnosed)
-    alarms = alarms_among(candidates)
+    diagnosed = replace(examination.runs.recording, diagnosis=diagnosis)
+    facts, candidates = Facts(diagnosed), checks.candidates(diagnosed)
+    _add_edits(examination, facts, candidates)
+    for found in alarms_among(candidates)[:1]:
+        if found.key not in diagnosis.patches:
+            settings.add_cure(examination, facts, found)
+
+
+def _add_edits(examination: Examination, facts: Facts, candidates: list[Candidate]) -> None:
+    diagnosis, runs, alarms = examination.diagnosis, examination.runs, alarms_among(candidates)
     wanted = [(found, found.blamed) for found in alarms[:_MOST_FINDINGS] if found.blamed and choice.has_edits(found)]
     if not wanted:
         return
     runs.announce("reading the blamed lines")
-    facts = Facts(diagnosed)
     files = [file for found, site in wanted for file in choice.files_for(facts, found, site)]
     workspace = Workspace(runs.program, runs.recording, files)
     for found, site in wanted:
@@ -83,7 +89,7 @@ class _Search:
         proposals = list(choice.proposals(fault.workspace.editors, fault.facts, fault.found, fault.site))
         best, most_room = None, (False, 0, 0.0)
         for mended in self._passing(fault, proposals):
-            if not choice.depends_on_values(fault.found):
+            if not any(map(choice.depends_on_values, (fault.found, self._trials.found))):
                 return mended
             with fault.workspace.edited(mended.change):
                 margin = margin_of(self._runs, self._trials.on_other_inputs)
@@ -157,4 +163,5 @@ class _Search:
 
 
 def _half_products(nodes: list[Node]) -> int:
-    return sum(node.call.phase == "forward" and base(node) in MATRIX_OPS and is_half(node) for node in nodes)
+    written = (node for node in nodes if node.call.phase in ("forward", "optimizer"))
+    return sum(base(node) in MATRIX_OPS and is_half(node) for node in written)

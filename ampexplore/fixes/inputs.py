@@ -50,7 +50,13 @@ class Inputs:
 
     def __init__(self, program: Program) -> None:
         self._program = program
+        self._applies_to: Callable[[torch.Tensor], bool] = _holds_data
         self.varied: Varied | None = None
+
+    def converted(self, dtype: torch.dtype) -> Program:
+        """Masks and labels are converted too."""
+        self._applies_to = torch.Tensor.is_floating_point
+        return self.under(lambda tensor: tensor.to(dtype))
 
     def under(self, variation: Variation) -> Program:
         program = self._program
@@ -81,7 +87,7 @@ class Inputs:
 
     def _varied(self, variation: Variation, kind: Varied, given: Any) -> Any:
         def vary(tensor: torch.Tensor) -> torch.Tensor:
-            if kind == "inputs" and not _holds_data(tensor):
+            if kind == "inputs" and not self._applies_to(tensor):
                 return tensor
             self.varied = kind
             return variation(tensor)

@@ -10,6 +10,7 @@ from .diff import Difference
 from .graph import Failure, Phase, Site
 from .margin import FixMargin
 from .miscompilation import Miscompilation
+from .setting import Setting
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES = ("error", "warning", "note")  # The gravest first.
@@ -162,6 +163,15 @@ class SourcePatch:
 
 
 @dataclass(slots=True)
+class Cure:
+    """A `setting` that mends a finding, and how the code ran with it, against float32."""
+
+    setting: Setting
+    trial: Trial
+    margin: FixMargin | None = None
+
+
+@dataclass(slots=True)
 class Diagnosis:
     """What running the code again has shown. The checks turn it into findings.
 
@@ -174,7 +184,7 @@ class Diagnosis:
     - `incomplete`: sentences on the measurements that it set out to make, and could not.
     - `miscompilation`: found with the user's own backend.
     - `has_partial_reference`: some of the float32 run may have stayed in half precision, so it cannot clear precision.
-    - `patches`: by the check and the first node of their finding.
+    - `patches`, `cures`: by the check and the first node of their finding.
     """
 
     mixed: Trial | None = None
@@ -193,3 +203,4 @@ class Diagnosis:
     checked: list[str] = field(default_factory=list)
     incomplete: list[str] = field(default_factory=list)
     has_partial_reference: bool = False
+    cures: dict[str, Cure] = field(default_factory=dict)

@@ -1,5 +1,6 @@
 """The patch for a broken program is applied with git, and the patched program is compared with the fixed one."""
 
+import re
 import runpy
 import shutil
 import subprocess
@@ -12,6 +13,8 @@ import torch
 from helpers import skip_if_torch_cures
 from torch._functorch import config as aot_config
 from torch.utils._pytree import tree_leaves
+
+import ampexplore as ax
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -68,11 +71,33 @@ def numbers(run):
     return torch.cat([torch.empty(0), *(leaf.flatten().double() for leaf in leaves)])
 
 
+def strange_names(fix, file):
+    """Those in the code of a fix that are neither the program's, nor torch's, nor of our own API."""
+    advice, _, code = fix.partition("\n")
+    code = re.sub(r'"[^"]*"|\btorch\.[\w.]+|\w+=', "", " ".join([*re.findall("`(.*?)`", advice), code]))
+    owners = torch, torch.nn.functional, torch.Tensor, torch.device, torch.amp.GradScaler, ax.Capture
+    known = {*re.findall(r"\w+", file.read_text()), *(name for owner in owners for name in dir(owner))}
+    return set(re.findall(r"(?<![\w.])[A-Za-z_]\w*", code)) - known - {"True", "False"}
+
+
+def fails(program, is_fixed, seed, monkeypatch):
+    """On other weights, another batch and other random numbers."""
+    manual_seed = torch.manual_seed
+    with monkeypatch.context() as patching:
+        patching.setattr(torch, "manual_seed", lambda given: manual_seed(given + seed))
+        run = replace(program, backend=None).capture(is_fixed)
+    has_error = any(finding.severity == "error" for finding in run.findings)
+    return run.exception is not None or has_error or not numbers(run).isfinite().all()
+
+
 @pytest.mark.parametrize(
-    "program",
-    [pytest.param(p, id=p.name, marks=[] if p.name in QUICK else pytest.mark.slow) for p in BROKEN],
+    ("program", "seeds"),
+    [
+        *(pytest.param(program, 1, id=program.name) for program in BROKEN if program.name in QUICK),
+        *(pytest.param(program, 20, id=f"{program.name}-20", marks=pytest.mark.slow) for program in BROKEN),
+    ],
 )
-def test_a_patched_program_is_sound_and_agrees_with_the_fixed_one(program, tmp_path, monkeypatch):
+def test_a_patched_program_is_sound_and_agrees_with_the_fixed_one(program, seeds, tmp_path, monkeypatch):
     skip_if_torch_cures(program.name)
     monkeypatch.chdir(tmp_path)
     file = Path(shutil.copy(program.file, tmp_path))
@@ -80,15 +105,20 @@ def test_a_patched_program_is_sound_and_agrees_with_the_fixed_one(program, tmp_p
     if not found and program.name == "lstm_no_kernel":
         pytest.skip("this CPU runs the LSTM in bfloat16")
     assert file.read_bytes() == Path(program.file).read_bytes()
+    assert [name for finding in found for name in strange_names(finding.fix, file)] == []
+    assert all(finding.confirmed for finding in found if "\n" in finding.fix), "code is given only if it was run"
     assert (found[0].patch is None) == (program.name in WITHOUT_PATCH or found[0].severity == "note"), (
         "whether it has one"
     )
     if found[0].patch is None:
         return
     subprocess.run(["git", "apply", "-"], input=found[0].patch.encode(), check=True)
-    run = loaded(program, file, monkeypatch).capture(False)
+    patched = loaded(program, file, monkeypatch)
+    run = patched.capture(False)
     assert run.exception is None and numbers(run).isfinite().all()
     assert programs.alarms(run.diagnose()) == []
     if program.name not in FIXED_DIFFERS:
         wanted = numbers(program.capture(True))
         assert (numbers(run) - wanted).norm() <= 0.05 * wanted.norm()
+    failing = [seed for seed in range(1, seeds + 1) if fails(patched, False, seed, monkeypatch)]
+    assert [seed for seed in failing if not fails(program, True, seed, monkeypatch)] == []

@@ -109,8 +109,8 @@ def test_a_file_that_has_changed_gets_no_patch(tmp_path):
 def test_an_installed_package_gets_no_patch_and_only_what_ran_is_confirmed(tmp_path):
     finding = captured(saved(tmp_path / "site-packages" / "model.py", SQUARES)).diagnose()[0]
     assert finding.patch is None
-    assert finding.fix.startswith("Keep this line in float32") and "\n" not in finding.fix
-    assert "gradient" not in finding.confirmed and finding.confirmed.startswith("With model.py:4 in float32")
+    assert finding.fix.startswith("Use bfloat16") and finding.fix.endswith(": convert x.")
+    assert "gradient" not in finding.confirmed and finding.confirmed.startswith("With bfloat16")
 
 
 def test_a_notebook_cell(tmp_path, monkeypatch):

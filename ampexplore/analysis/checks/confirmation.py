@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ...model.dtypes import is_float
-from ...model.finding import SourcePatch, Trial
+from ...model.finding import Cure, SourcePatch, Trial
 from .. import verdict
 from ..words import listing, percent
-from . import margins
+from . import margins, settings
 
 
 def of_change(change: str, before: Trial, after: Trial) -> str:
@@ -26,31 +26,38 @@ def of_change(change: str, before: Trial, after: Trial) -> str:
 
 
 def of_patch(patch: SourcePatch, before: Trial) -> str:
-    after = patch.trial
+    said = [*_of_fix("this patch", before, patch.trial), *margins.described(patch.margin)]
+    if patch.folder:
+        said.append(f"Apply it in {patch.folder}.")
+    return " ".join(said)
+
+
+def of_cure(cure: Cure, before: Trial) -> str:
+    mended = "the results agree with float32's" if before.off else "the stored tensors change as they do in float32"
+    said = _of_fix(settings.change(cure.setting), before, cure.trial, mended)
+    return " ".join([*said, *margins.described(cure.margin)])
+
+
+def _of_fix(change: str, before: Trial, after: Trial, gone: str = "the finding is gone") -> list[str]:
     if before.failure:
         gone = "the code runs through"
     elif not before.finite_outputs:
         gone = "the outputs are finite"
     elif not before.finite_gradients and after.grad_error is not None:
         gone = "the gradients are finite"
-    else:
-        gone = "the finding is gone"
     distances = []
     if after.output_error is not None and _has_floats(after):
         distances.append(_distance("output", before.output_error, after.output_error))
     if after.grad_error is not None:
         distances.append(_distance("gradients", before.grad_error, after.grad_error))
-    said = [f"With this patch, {gone}."]
+    said = [f"With {change}, {gone}."]
     if distances:
         said.append(f"The distance from float32 is {listing(distances)}.")
     if after.dtypes and not _has_floats(after):
         said.append("The outputs are integers, so only those were compared with float32's.")
     if not after.finite_gradients:
         said.append("The gradients overflow, as they can under a loss scale, and were not compared.")
-    said += margins.described(patch.margin)
-    if patch.folder:
-        said.append(f"Apply it in {patch.folder}.")
-    return " ".join(said)
+    return said
 
 
 def _distance(what: str, old: float | None, new: float) -> str:

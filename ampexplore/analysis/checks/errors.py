@@ -17,7 +17,7 @@ from .facts import MATRIX_OPS, Candidate, Facts, base, floats, in_float32, in_pl
 CHECKS = tuple(
     """
     dtype-mismatch in-place-or-out half-outside-autocast float64-operand banned-op no-half-kernel
-    precision-exception unrelated-exception observed-only missing-import device-side-assert
+    precision-exception unrelated-exception observed-only missing-import device-side-assert anomaly-mode-with-scaler
     """.split()
 )
 
@@ -309,15 +309,6 @@ def _needs_half(facts: Facts, node: Node) -> bool:
     )
 
 
-def upcast_code(facts: Facts) -> str:
-    """Without autocast, nothing converts a float32 value back for the layers that follow."""
-    if any(node.autocast is None and node.call.phase == "forward" and _needs_half(facts, node) for node in facts.nodes):
-        return (
-            "dtype, x = x.dtype, x.float()\n...\ny = y.to(dtype)  # Before the next layer with half-precision weights."
-        )
-    return "x = x.float()"
-
-
 def widening_advice(facts: Facts, when: str) -> str:
     """Without autocast, nothing converts a float32 value back for the layers that follow."""
     advice = f"Convert to float32 {when}."
@@ -331,11 +322,7 @@ def rules_hint(facts: Facts, device: str) -> str:
     return hint if facts.settings.rules == "cpu" else ""
 
 
-def float32_block(facts: Facts, line: str = "y = a.float() @ b.float()") -> str:
-    return f'Run it in float32:\nwith torch.autocast("{facts.settings.rules}", enabled=False):\n    {line}'
-
-
-def is_of_anomaly_mode(failure: Failure | None) -> bool:
+def _is_of_anomaly_mode(failure: Failure | None) -> bool:
     return failure is not None and bool(re.search(r"Function '.*' returned nan values in its", failure.message))
 
 
@@ -353,7 +340,7 @@ def _anomaly(facts: Facts, failure: Failure, nodes: list[Node]) -> Candidate:
         "overflows, and skips the step."
     )
     fix = "Turn anomaly detection off, or give it `check_nan=False`."
-    return Candidate("precision-exception", "error", message, fix, [*nodes, first])
+    return Candidate("anomaly-mode-with-scaler", "error", message, fix, [*nodes, first])
 
 
 def _unexplained(facts: Facts, failure: Failure, node: Node | None) -> Candidate:
@@ -366,7 +353,7 @@ def _unexplained(facts: Facts, failure: Failure, node: Node | None) -> Candidate
         return Candidate(
             "unrelated-exception", "error", message, "Free some memory, or capture a smaller batch.", nodes
         )
-    if is_of_anomaly_mode(failure):
+    if _is_of_anomaly_mode(failure):
         return _anomaly(facts, failure, nodes)
     passes_in_float32 = float32 is not None and float32.failure is None
     names_format = names_a_dtype(failure)

@@ -6,20 +6,16 @@ import math
 import re
 from collections.abc import Iterator
 
-from ...model.dtypes import FORMATS, HALVES, bits, spacing
+from ...model.dtypes import HALVES
 from ...model.finding import Culprit, Severity
 from ...model.graph import Node, principal
 from ...model.thresholds import MENDED
 from .. import verdict
-from ..words import figure, listing, percent
-from . import confirmation, errors
-from .facts import MATRIX_OPS, Candidate, Facts, base, floats, in_float32, in_place, is_half, makes_choice
+from ..words import listing, percent
+from . import confirmation, errors, mechanisms
+from .facts import Candidate, Facts, in_float32, in_place, is_half
 
 CHECKS = ("ruinous-rounding", "upcast-undone")
-
-_RUNNING_SUMS = frozenset(
-    "scatter_add index_add index_put _index_put_impl scatter_reduce embedding_dense_backward".split()
-)
 
 
 def check(facts: Facts) -> Iterator[Candidate]:
@@ -51,7 +47,7 @@ def _undone_upcasts(facts: Facts) -> Iterator[Candidate]:
                 "note",
                 f"{facts.at(node)} converts to float32, and autocast casts the result straight back to "
                 f"{cast.outputs[0].dtype} for {cast.call.name}.",
-                errors.float32_block(facts),
+                errors.WITHOUT_AUTOCAST,
                 [cast, node],
                 covers={other.id for other in facts.same_call(cast)},
                 to_try=in_float32([cast]),
@@ -77,29 +73,28 @@ def _culprit(facts: Facts) -> Iterator[Candidate]:
         return
     line = [node for node in nodes if node.call.site == nodes[0].call.site and is_half(node)] or nodes
     first = principal([node for node in line if node.call is line[0].call])
-    check, how = "ruinous-rounding", _why_it_matters(facts, first, nodes)
-    if culprit.before.worst and culprit.before.worst.kind in ("gradient", "gradients"):
-        derivatives = (node for node in facts.nodes if node.forward_id in culprit.nodes and is_half(node))
-        how = next((_coarseness(facts, node) for node in derivatives if base(node) in _RUNNING_SUMS), how)
-    fix = f"Convert the operands of this line first:\n{errors.upcast_code(facts)}"
+    check, cause = "ruinous-rounding", mechanisms.measured(facts, culprit, first, nodes)
+    fix = errors.widening_advice(facts, "before this line")
     share = f" This line has {percent(culprit.share)} of that error." if culprit.share else ""
     if in_place(first) and facts.states.get(first.id):
         fix = "Store the tensor that this line writes in float32."
     if product := next((node for node in line if node.listed and node.kind == "op"), None):
-        fix = errors.float32_block(facts, "...  # this line, on x.float()")
+        fix = errors.WITHOUT_AUTOCAST
         if was_upcast(facts, product):
             check, first = "upcast-undone", product
-            how = (
-                f" Its operands are float32, but autocast runs {product.call.name} in half precision all the same.{how}"
-            )
+            undone = f"Its operands are float32, but autocast runs {product.call.name} in half precision all the same."
+            cause = f"{undone} {cause}" if cause else undone
     if any(errors.has_half_weights(facts, node) for node in line if node.call is first.call):
         fix = errors.STORE_IN_FLOAT32
     if others := [facts.place(node.call.site) for node in nodes if node.call.site != first.call.site]:
-        fix += f"\n# Stay in float32 through {listing(others)}."
+        fix += f" Stay in float32 through {listing(others)}."
+    said = f"{cause} So {harm}." if cause else f"{mechanisms.seen(facts, first)} {harm[0].upper()}{harm[1:]}."
+    if not cause and culprit.after:
+        said += f" Float32 in {'these lines' if others else 'this line'} takes most of that away."
     yield Candidate(
         check,
         severity,
-        f"{(how or _coarseness(facts, first)).strip()} So {harm}.{share}",
+        f"{said}{share}",
         fix,
         [first, *(node for node in nodes if node is not first)],
         covers={facts.failure_id, *(node.id for node in facts.nodes)} if not culprit.before.sound else set(),
@@ -131,27 +126,13 @@ def _spread(facts: Facts, culprit: Culprit, nodes: list[Node], harm: str) -> Can
         cause = "No line was found: the error stays with all lines in float32 that can be."
     if nodes:
         cause += f" This one has the largest share, {percent(culprit.share or 0)}."
-        cause += f" {_coarseness(facts, principal(nodes))}"
+        cause += f" {mechanisms.seen(facts, principal(nodes))}"
     return Candidate(
         "ruinous-rounding",
         "warning" if is_ruined else "note",
         f"{harm[0].upper()}{harm[1:]}. {cause}",
         "accuracy() shares the error out, and repair() searches for the calls to keep in float32.",
         [principal(nodes)] if nodes else [],
-    )
-
-
-def _coarseness(facts: Facts, node: Node) -> str:
-    halves = [value for value in (*node.outputs, *node.inputs) if value.dtype in FORMATS and bits(value.dtype) <= 16]
-    if not halves:
-        return f"{facts.at(node)} rounds to {'TF32' if node.math_mode == 'tf32' else 'float32'}, which loses digits."
-    if not (size := halves[0].max_abs):
-        return f"{facts.at(node)} gives {halves[0].dtype}, which loses digits."
-    dtype = halves[0].dtype
-    what = "adds its terms one by one, into totals" if base(node) in _RUNNING_SUMS else "gives values"
-    return (
-        f"{facts.at(node)} {what} of up to {figure(size)}, where {dtype} numbers are {figure(spacing(size, dtype))} "
-        "apart, and smaller differences are lost."
     )
 
 
@@ -162,23 +143,3 @@ def _harm(culprit: Culprit) -> str:
     if run.worst is None:  # A release with other thresholds has saved it.
         return "the results are far from float32's"
     return verdict.described(verdict.most_telling(run, culprit.after))
-
-
-def _why_it_matters(facts: Facts, first: Node, nodes: list[Node]) -> str:
-    for node in (*nodes[:40], *facts.downstream(first, lambda other: base(other) not in MATRIX_OPS, most=16)):
-        operands = floats(node.inputs)
-        if not operands or not node.outputs:
-            continue
-        size, result = min(value.typical or 0 for value in operands), node.outputs[0]
-        if base(node) in ("sub", "add") and len(operands) == 2 and (result.typical or 0) * 8 < size:
-            return (
-                f" {facts.at(node)} takes the difference of values near {figure(size)}, so their leading digits cancel."
-            )
-        if makes_choice(node):
-            return f" {facts.at(node)} chooses among values that are too close to tell apart."
-        if base(node) in ("_softmax", "_log_softmax", "exp") and (operands[0].max_abs or 0) > 30:
-            return (
-                f" {facts.at(node)} gets values of up to {figure(operands[0].max_abs or 0)}, and magnifies their "
-                "rounding."
-            )
-    return ""

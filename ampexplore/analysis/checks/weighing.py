@@ -22,6 +22,7 @@ from . import (
     positions,
     rounding,
     scaling,
+    settings,
     state,
     step,
     sums,
@@ -193,6 +194,10 @@ def _fix(facts: Facts, candidate: Candidate) -> tuple[str, str]:
     mixed, culprit, trial = diagnosis.mixed, diagnosis.culprit, _trial(facts, candidate)
     if mixed and (patch := diagnosis.patches.get(candidate.key)):
         return patch.advice, confirmation.of_patch(patch, mixed)
+    if mixed and (cure := diagnosis.cures.get(candidate.key)):
+        return settings.advice(facts, cure.setting), confirmation.of_cure(cure, mixed)
+    if any(candidate.key in patch.also_mends for patch in diagnosis.patches.values()):
+        return "The patch for the other finding mends this one too.", "With that patch, this finding is gone."
     if candidate.confirmed or not (mixed and candidate.nodes) or candidate.severity == "note":
         return candidate.fix, candidate.confirmed
     if not (trial and to_try and verdict.helps(mixed, trial)):
