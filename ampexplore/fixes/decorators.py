@@ -20,7 +20,11 @@ def proposals(editor: Editor, call: FunctionCall, device: str, in_float32: bool)
         *_decorated(editor, call.forward, "custom_fwd", device, cast_inputs),
         *_decorated(editor, call.backward, "custom_bwd", device, None),
     ]
-    advice = f"Have {call.name} run in float32." if in_float32 else "Let backward run in forward's autocast state."
+    advice = "Let backward run in forward's autocast state."
+    if in_float32:
+        advice = f"Have {call.name} run in float32."
+    elif given and given.device != device:
+        advice = f"Give the decorators of {call.name} the device that autocast is on for."
     yield Proposal(advice, edits, converts_only=True)
 
 

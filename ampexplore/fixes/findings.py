@@ -83,7 +83,7 @@ class _Search:
         self._trials, self._goes_on, self._runs = trials, goes_on, trials.examination.runs
 
     def mended(self, fault: _Fault) -> _Mended | None:
-        """The first edit that passes with a full margin, or else the one with the most room."""
+        """The first edit that passes with enough of a margin, or else the one with the most room."""
         if fault.site.file not in fault.workspace.editors:
             return None
         proposals = list(choice.proposals(fault.workspace.editors, fault.facts, fault.found, fault.site))
@@ -95,7 +95,7 @@ class _Search:
                 margin = margin_of(self._runs, self._trials.on_other_inputs)
             if best is None or margin.rank > most_room:
                 best, most_room = mended._replace(margin=margin), margin.rank
-            if margin.is_full:
+            if margin.is_enough:
                 break
         return best or self._with_a_further_fault(fault, proposals)
 

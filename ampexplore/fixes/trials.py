@@ -99,12 +99,15 @@ class PatchTrials:
         others = (other for other in alarms_among(self.candidates) if other is not self.found)
         if any(other.check == "update-rounds-away" for other in others):
             # That has a finding of its own, and no edit of this line mends it.
-            trial.deviations = [found for found in trial.deviations if found.kind != "change"]
+            trial.deviations = [found for found in trial.deviations if found.kind != "change" or found.mismatch]
         return trial
 
     def _mends(self, trial: Trial) -> bool:
         """A finding that rests on a result's error is mended only if most of that error is gone."""
-        before = self.facts.without_excused_overflow(self.examination.diagnosis.mixed or Trial())
+        mixed = self.examination.diagnosis.mixed or Trial()
+        if mixed.sound and not trial.finite_gradients:  # A loss scale does not excuse an overflow that the edit brings.
+            return False
+        before = self.facts.without_excused_overflow(mixed)
         rests_on_error = self.found.check in rounding.CHECKS and before.worst is not None
         if rests_on_error and not verdict.helps(before, self.facts.without_excused_overflow(trial)):
             return False

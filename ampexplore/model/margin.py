@@ -26,8 +26,10 @@ class FixMargin:
     steps_tried: int = 0
 
     @property
-    def is_full(self) -> bool:
-        return self.bears_jitter is not False and self.fails_at is None and self.steps_held == self.steps_tried
+    def is_enough(self) -> bool:
+        """Whether to look no further for a fix with more room, which would as a rule cost more."""
+        has_room = self.factor > 1 or self.fails_at is None
+        return self.bears_jitter is not False and has_room and self.steps_held == self.steps_tried
 
     @property
     def rank(self) -> tuple[bool, int, float]:

@@ -29,9 +29,9 @@ def added(patch):
     return [line[1:].strip() for line in patch.splitlines()[2:] if line.startswith("+")]
 
 
-@pytest.mark.parametrize(("size", "scaled"), [(70, True), (200, False)])
+@pytest.mark.parametrize(("size", "scaled"), [(70, True), (300, False)])
 def test_the_edit_with_more_room_is_chosen(size, scaled, tmp_path):
-    """The scores are size**2 / 4 once they are scaled. At 4 times the size, only 70 stays within 65,504."""
+    """The scores are size**2 / 4 once they are scaled. At twice the size, only 70 stays within 65,504."""
     source = f"""
         x = torch.full((2, 16), {size}.0) * torch.linspace(0.99, 1, 16)
         def fn(x):

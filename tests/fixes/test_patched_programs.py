@@ -32,14 +32,14 @@ WITHOUT_PATCH = """
     assorted.teacher_follows_the_student assorted.running_statistics_by_lerp assorted.decorators_swapped
     assorted.replay_under_the_default_dtype assorted.deep_stack_of_sigmoids digits.frequencies_converted_with_the_model
     digits.moving_average_of_weights digits.small_steps_on_bfloat16_weights edges.float8_without_a_scale
-    edges.fault_in_every_layer edges.attention_fast_path edges.other_order_while_compiling
+    edges.attention_fast_path edges.other_order_while_compiling
     errors.kernel_wants_half_after_a_norm errors.wrong_shape errors.float_indices
     functions.decorators_with_setup_context ranges.adam_on_float16_weights ranges.tiny_auxiliary_weight
     ranges.mean_over_many_pixels ranges.nan_in_the_batch ranges.whole_row_masked state.decorator_for_cuda
     state.island_differentiated_in_half state.branch_on_a_flag_that_changes state.unscale_amid_accumulation
     state.unscale_of_half_parameters state.other_path_while_compiling state.half_only_while_compiling
-    ranges.float32_mask_cast_by_autocast compiled_remainder_vanishes injected_gradient_unscaled router_probability_ties
-    weight_decay_lost assorted.class_ids_beside_the_boxes silent.shadow_weights_in_half
+    compiled_remainder_vanishes injected_gradient_unscaled router_probability_ties
+    weight_decay_lost silent.shadow_weights_in_half
     silent.second_moment_never_decays silent.average_loss_over_an_epoch
     silent.update_in_float32_written_back silent.nearest_where_stochastic_is_needed silent.kahan_summation_switched_off
     silent.expert_bias_follows_the_model silent.probabilities_cast_before_the_choice silent.hook_clips_scaled_gradients

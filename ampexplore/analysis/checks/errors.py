@@ -322,7 +322,7 @@ def rules_hint(facts: Facts, device: str) -> str:
     return hint if facts.settings.rules == "cpu" else ""
 
 
-def _is_of_anomaly_mode(failure: Failure | None) -> bool:
+def is_of_anomaly_mode(failure: Failure | None) -> bool:
     return failure is not None and bool(re.search(r"Function '.*' returned nan values in its", failure.message))
 
 
@@ -353,7 +353,7 @@ def _unexplained(facts: Facts, failure: Failure, node: Node | None) -> Candidate
         return Candidate(
             "unrelated-exception", "error", message, "Free some memory, or capture a smaller batch.", nodes
         )
-    if _is_of_anomaly_mode(failure):
+    if is_of_anomaly_mode(failure):
         return _anomaly(facts, failure, nodes)
     passes_in_float32 = float32 is not None and float32.failure is None
     names_format = names_a_dtype(failure)

@@ -34,5 +34,6 @@ def _of_inputs(margin: FixMargin) -> list[str]:
     elif margin.fails_at and margin.float32_fails:
         said.append(f"On {what} {margin.fails_at:g} times as large the code fails, in float32 too.")
     elif margin.fails_at:
-        said.append(f"Its margin is small: it does not hold on {what} {margin.fails_at:g} times as large.")
+        lead = "It" if margin.factor > 1 else "Its margin is small: it"
+        said.append(f"{lead} does not hold on {what} {margin.fails_at:g} times as large.")
     return said

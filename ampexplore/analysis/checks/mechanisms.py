@@ -85,7 +85,7 @@ def _too_coarse(facts: Facts, node: Node) -> Iterator[str]:
     result = node.outputs[0]
     if node.kind not in ("op", "cast") or result.dtype not in HALVES or result.low is None or result.high is None:
         return
-    gap = spacing(result.max_abs or 0, result.dtype)
+    gap = spacing(max(result.low, -result.high, 0.0) or result.max_abs or 0, result.dtype)
     if 0 < result.high - result.low < _FEW_NUMBERS * gap:
         span = f"values between {figure(result.low)} and {figure(result.high)}"
         yield f"{facts.at(node)} gives {span}, where {result.dtype} numbers are {figure(gap)} apart."

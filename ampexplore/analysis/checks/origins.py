@@ -67,7 +67,8 @@ def constant(facts: Facts, node: Node, spoiled: Node | None = None) -> Candidate
     if abs(value) <= largest(dtype):
         why = f"it leaves no room in {dtype} for what is added to it."
     if spoiled and spoiled is not node:
-        why += f" {facts.at(spoiled)} then makes NaN of it, as with a row that is all masked."
+        in_a_row = ", in a row that is all masked" if "softmax" in base(spoiled) and value < 0 else ""
+        why += f" {facts.at(spoiled)} then makes NaN of it{in_a_row}."
     return Candidate(
         "constant-out-of-range",
         "error",

@@ -90,7 +90,8 @@ def _culprit(facts: Facts) -> Iterator[Candidate]:
         fix += f" Stay in float32 through {listing(others)}."
     said = f"{cause} So {harm}." if cause else f"{mechanisms.seen(facts, first)} {harm[0].upper()}{harm[1:]}."
     if not cause and culprit.after:
-        said += f" Float32 in {'these lines' if others else 'this line'} takes most of that away."
+        effect = "takes most of that away" if culprit.before.sound else "prevents that"
+        said += f" Float32 in {'these lines' if others else 'this line'} {effect}."
     yield Candidate(
         check,
         severity,
