@@ -56,7 +56,8 @@ def test_an_overflow_has_its_true_size_and_its_consequences():
 
 
 def test_a_fix_that_does_not_work_is_not_confirmed():
-    square = eval("lambda h: (h * h).half() * 1")  # It has no source to patch.
+    # It has no source to patch, and in bfloat16 the small term is lost.
+    square = eval("lambda h: (h * h + 1).half() - (h * h).half()")
     run = ax.capture(square, (torch.tensor([300.0]).half(),), dtype="float16")
     assert (run.diagnose()[0].check, run.findings[0].confirmed, run.findings[0].patch) == ("overflow", "", None)
     assert "Fix (not run): A run with " in repr(run.findings) and "was not enough" in run.findings[0].fix

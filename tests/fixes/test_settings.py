@@ -109,5 +109,7 @@ def test_no_cause_is_given_for_the_inside_of_a_kernel():
         a = x.numpy()
         return torch.from_numpy((a / (a * a).astype("float32").mean(-1, keepdims=True) ** 0.5).astype(a.dtype))
 
-    message = ax.capture(lambda x: rms(x), torch.randn(4, 48).half() * 200, mode="no_grad").diagnose()[0].message
+    rms.register_autocast("cuda", torch.float16)
+    run = ax.capture(lambda x: rms(x), torch.randn(4, 48) * 200, dtype="float16", rules="cuda", mode="no_grad")
+    message = run.diagnose()[0].message
     assert "gives float16 zeros" in message and "cannot be seen" in message and "apart" not in message

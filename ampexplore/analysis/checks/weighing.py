@@ -208,5 +208,5 @@ def _fix(facts: Facts, candidate: Candidate) -> tuple[str, str]:
     change, fix = to_try.described(facts), candidate.fix
     if to_try.kind == "float32":
         lines = change if len({facts.by_id[node].call.site for node in to_try.nodes}) > 1 else "this line in float32"
-        fix = f"Keep {lines}, with any weights that are used there. `repair()` gives code for such a change."
+        fix = f"Keep {lines}, with autocast off and any weights that are used there. `repair()` gives code for that."
     return fix, confirmation.of_change(change, mixed, trial)
