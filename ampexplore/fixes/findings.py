@@ -75,6 +75,13 @@ class _Mended(NamedTuple):
     passed: Passed
     margin: FixMargin | None = None
 
+    @property
+    def merit(self) -> tuple[bool, bool, int, float]:
+        """Greater for the better patch. Lasting counts most, then leaving no result beyond its allowance, then room."""
+        margin = self.margin or FixMargin()
+        lasts = margin.bears_jitter is not False and margin.steps_held == margin.steps_tried
+        return lasts, not self.passed.trial.off, margin.steps_held, margin.factor
+
 
 class _Search:
     """For the patch of one finding. If it `goes_on`, the patch may mend other faults, such as a crash has hidden."""
@@ -83,19 +90,20 @@ class _Search:
         self._trials, self._goes_on, self._runs = trials, goes_on, trials.examination.runs
 
     def mended(self, fault: _Fault) -> _Mended | None:
-        """The first edit that passes with enough of a margin, or else the one with the most room."""
+        """The first edit that leaves no result off and has enough of a margin, or else the best that passes."""
         if fault.site.file not in fault.workspace.editors:
             return None
         proposals = list(choice.proposals(fault.workspace.editors, fault.facts, fault.found, fault.site))
-        best, most_room = None, (False, 0, 0.0)
+        best = None
         for mended in self._passing(fault, proposals):
             if not any(map(choice.depends_on_values, (fault.found, self._trials.found))):
                 return mended
             with fault.workspace.edited(mended.change):
                 margin = margin_of(self._runs, self._trials.on_other_inputs)
-            if best is None or margin.rank > most_room:
-                best, most_room = mended._replace(margin=margin), margin.rank
-            if margin.is_enough:
+            measured = mended._replace(margin=margin)
+            if best is None or measured.merit > best.merit:
+                best = measured
+            if margin.is_enough and not mended.passed.trial.off:
                 break
         return best or self._with_a_further_fault(fault, proposals)
 

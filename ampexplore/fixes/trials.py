@@ -119,6 +119,8 @@ class PatchTrials:
     def _matches(self, trial: Trial, rival: Trial) -> bool:
         harmless = THRESHOLDS[self.facts.format].harmless
         pairs = (trial.output_error, rival.output_error), (trial.grad_error, rival.grad_error)
+        if trial.off and not rival.off:
+            return False
         return trial.dtypes == rival.dtypes and all((a or 0) <= max(2 * (b or 0), harmless) for a, b in pairs)
 
     def _keeps_writes(self, after: Facts, reorders: bool) -> bool:

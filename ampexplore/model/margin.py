@@ -30,8 +30,3 @@ class FixMargin:
         """Whether to look no further for a fix with more room, which would as a rule cost more."""
         has_room = self.factor > 1 or self.fails_at is None
         return self.bears_jitter is not False and has_room and self.steps_held == self.steps_tried
-
-    @property
-    def rank(self) -> tuple[bool, int, float]:
-        """Greater for the fix with more room."""
-        return self.bears_jitter is not False, self.steps_held, self.factor

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...model.accuracy import CallSite
 from ...model.dtypes import FORMATS, HALVES, bits, spacing
 from ...model.finding import Culprit
 from ...model.graph import Node, Value, position
@@ -39,7 +40,8 @@ def measured(facts: Facts, culprit: Culprit, first: Node, nodes: list[Node]) -> 
 
 def seen(facts: Facts, node: Node) -> str:
     """What is known of an op, with no word on why it matters."""
-    node = next((other for other in facts.nodes if other.call is node.call and other.kind == "opaque"), node)
+    kernels = (other for other in facts.nodes[position(node) :] if other.kind == "opaque")
+    node = next((other for other in kernels if CallSite.of(other.call) == CallSite.of(node.call)), node)
     narrow = [value for value in (*node.outputs, *node.inputs) if value.dtype in FORMATS and bits(value.dtype) <= 16]
     if not narrow:
         return f"{facts.at(node)} rounds to {'TF32' if node.math_mode == 'tf32' else 'float32'}."
