@@ -78,4 +78,13 @@ def bisection() -> str:
     return ", ".join(f"{_compilations(calls)} compilations for {calls} calls" for calls in (8, 64, 512))
 
 
-BENCHMARKS = {"comparison": comparison, "bisection": bisection}
+def many_outputs() -> str:
+    def comparing(count: int) -> Callable[[], object]:
+        run = ax.capture(lambda x: [x * factor for factor in range(count)], torch.randn(4, 16), mode="no_grad")
+        return lambda: ax.compare(run, run)
+
+    times = in_turns(3, few=comparing(150), many=comparing(600))
+    return f"600 outputs take {times['many'] / times['few']:.1f} times as long as 150 (aim 4)"
+
+
+BENCHMARKS = {"comparison": comparison, "many_outputs": many_outputs, "bisection": bisection}

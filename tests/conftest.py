@@ -6,6 +6,7 @@ import pytest
 import torch
 import virtual
 
+import ampexplore as ax
 from ampexplore.api.captured import Captured
 from ampexplore.runtime.internals.tf32 import MathModes
 
@@ -161,3 +162,15 @@ def browser(request):
             launched = playwright.chromium.launch(executable_path=path, args=quiet)
         yield launched
         launched.close()
+
+
+@pytest.fixture(params=["live", "from files"])
+def compare(request, tmp_path):
+    """`ax.compare`, on the captures themselves and by way of files."""
+
+    def from_files(*runs):
+        for name, run in zip("ab", runs, strict=True):
+            run.save(tmp_path / f"{name}.ampx", sketches=True)
+        return ax.compare(*(ax.load(tmp_path / f"{name}.ampx") for name in "ab"))
+
+    return ax.compare if request.param == "live" else from_files

@@ -40,6 +40,8 @@ class Masks:
         self._sites = {CallSite.of(node.call): NO_MASK for node in stage.nodes} if self._constants else {}
         for node_id in self._constants:
             self._sites[CallSite.of(recording.by_id[node_id].call)] = self.edge_of_node(node_id)
+        given = (value for node in stage.nodes for value in node.inputs if value.name and not value.producer)
+        self._given = {value.name: constant / 2 for value in given if (constant := _given(value))}
         # What would have run after an exception may hold any of the masks that were made before it.
         negative = [constant for constant in self._constants.values() if constant < 0]
         self._unseen = max(negative) / 2 if negative and stage.failure else NO_MASK
@@ -49,6 +51,10 @@ class Masks:
 
     def edge_of_output(self, name: str) -> float:
         return self.edge_of_node(self._outputs[name]) if name in self._outputs else self._unseen
+
+    def edge_of_given(self, name: str) -> float:
+        """Of an input or a buffer."""
+        return self._given.get(name, NO_MASK)
 
     def edge_of_site(self, site: CallSite) -> float:
         return self._sites.get(site, self._unseen)

@@ -59,10 +59,10 @@ def notes(plan: SavedPlan, before: float, batches: int, is_weighed: bool) -> lis
     shares = [f"{percent(share)} in {name}" for name, share in flop_shares(plan.layers, plan.formats).items()]
     error = _about_error(plan, before)
     if plan.unreached:
-        names = listing([module or "the top module" for module in plan.unreached])
+        unreached = listing([module or "the top module" for module in plan.unreached])
         said = [
-            f"Incomplete: the run with this plan never made the matrix product of {names}, so the format was not "
-            f"measured there. {error}."
+            f"Incomplete: the run with this plan never made the matrix product of {unreached}, so the format was "
+            f"not measured there. {error}."
         ]
     elif plan.formats:
         layers = f"{len(plan.formats)} of {count(len(eligible), 'eligible layer')}"

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .. import progress
-from ..analysis.compare import verdict
-from ..analysis.compare.saved import SavedRuns
+from ..comparing import verdict
+from ..comparing.runs import SavedRuns
 from ..errors import resting_on_torch
 from ..model.comparison import Cause, Compared, Letter, Place, Verdict
 from ..model.destination import check_destination, write_whole
@@ -43,7 +43,7 @@ class Comparison:
 
     @property
     def rel_error(self) -> float | None:
-        """The L2 distance between the outputs, relative to those of a."""
+        """The L2 distance between the sides in the worst output, relative to that of a."""
         return self._found.rel_error
 
     @property

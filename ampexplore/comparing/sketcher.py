@@ -3,44 +3,53 @@
 from __future__ import annotations
 
 import math
-import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..analysis.compare.rows import agree
+from ..analysis.masks import Masks
+from ..diagnose.comparison import Comparison
 from ..diagnose.results import failure_of
 from ..model.accuracy import CallSite
 from ..model.dtypes import name_of
+from ..model.recording import Recording
 from ..model.sketches import Sketch, SketchedRun
 from ..recorder.eager.calls import call_name
-from ..rerun.plan import Format
+from ..rerun.custom_functions import FunctionCall
+from ..rerun.plan import Format, Plan
 from ..rerun.rerun import Rerun
 from ..rerun.rng import Source, generator_of, is_random, state_of
-from ..rerun.sites import Locator, in_backward, is_outside_torch, users_frames
+from ..rerun.sites import in_backward, is_outside_torch, users_frames
 from ..rerun.upcast import targets
-from ..rerun.watcher import Watcher, results_of
+from ..rerun.watcher import Watcher, is_in_transform, results_of
 from ..runtime.internals import frames
 from ..runtime.internals.compat import C
 from ..runtime.internals.dispatcher import unobserved
-from ..runtime.internals.ops import Args, Kwargs, Op, tensors_among
+from ..runtime.internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ..runtime.internals.storage import storage_of
-from ..runtime.program.program import Program
+from ..runtime.internals.transforms import outside_transforms, unwrapped
+from ..runtime.memory.room import Room
+from ..runtime.program.undo import Undo
 from ..runtime.stats.distance import Later, chunks, plain, squares_later
 from ..runtime.stats.projection import Projection, project, project_later
+from .state import State, Write
+from .whole import Whole
 
 _VIEW_PROPERTIES = frozenset("T mT H mH data real imag".split())
 _QUERIES = frozenset("size dim numel stride is_contiguous is_floating_point len".split())
 _REORDERS = frozenset("transpose permute movedim moveaxis swapaxes swapdims mT T".split())
+_PLAIN_TYPES, _LONGEST_ARGUMENT = (bool, int, float, str), 8
+_NOTHING_SPECIAL = "finite"  # The pattern of an output that has no mask, inf or NaN.
 
 # By id: a named tensor, its projection and its sum of squares.
 Known = dict[int, tuple[torch.Tensor, Later[Projection], Later[float]]]
-Projections = dict[int, Later[Projection]]  # Of one tensor, by axis.
 
 
 class Sketcher(Watcher):
@@ -49,22 +58,49 @@ class Sketcher(Watcher):
     `sources` has, by id, the tensors whose values this run takes in place of the user's.
     """
 
-    def __init__(self, program: Program, locator: Locator, known: Known, sources: Mapping[int, torch.Tensor]) -> None:
-        super().__init__(locator)
+    sees_into_transforms = True
+
+    def __init__(self, runs: Comparison, plan: Plan, known: Known, sources: Mapping[int, torch.Tensor]) -> None:
+        super().__init__(runs.locator)
         self.run = SketchedRun()
-        self._names, self._known, self._sources = program.names, known, sources
+        self._names, self._masks, self._default = runs.program.names, runs.masks, plan.default
+        self._known, self._sources = known, sources
         self._positions = WeakIdKeyDictionary()
         self._writers: dict[StorageWeakRef, int] = {}
+        self._orders: dict[Sketch, list[int]] = {}  # Of the values whose axes were put in another order.
         self._hooks, self._hooked = ExitStack(), set[int]()
         self._computes = False
         self._generator: tuple[Source, bytes] | None = None
         self._drawn_from: set[bytes] = set()
         self._unread: list[Callable[[], None]] = []  # Each fills in a sketch, once the device has been waited for.
-        self._of_outputs: dict[str, Projections] = {}
+        self._makers: dict[str, tuple[int, ...]] = {}  # Of each output, the value that it is.
+        self._call: tuple[Any, Args, Kwargs] = (None, (), {})  # The one that is being made.
+        self._write: Write | None = None  # That call, once one of its ops has written.
+        self._step = Write(CallSite("", "step", None, None))  # The optimizer's, with the gradients that it is given.
+
+    def prepare(self, recording: Recording, room: Room, undo: Undo) -> None:
+        with unobserved():
+            self.state = State(self._names, self._sources)
 
     def hook(self, stack: ExitStack) -> None:
+        stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
         super().hook(stack)
         stack.enter_context(self._hooks)
+
+    def function(self, run: Format, func: FunctionCall, args: Args, kwargs: Kwargs) -> Any:
+        """Within a custom Function, the calls are given the stand-ins of its operands, and must know them."""
+        if is_in_transform() or not self.follows(func):
+            return run(func, args, kwargs)
+        site = self.locator.locate(func.__name__).site
+        with C.DisableTorchFunction():
+            positions = [self._read(tensor, site)[0] for tensor in tensors_among(args, kwargs.values())]
+
+        def entered(_: type, /, *args: Any, **kwargs: Any) -> Any:
+            for tensor, position in zip(tensors_among(args, kwargs.values()), positions, strict=False):
+                self._positions[tensor] = position
+            return func(*args, **kwargs)
+
+        return run(FunctionCall(entered, func.cls), args, kwargs)
 
     def follows(self, func: Any) -> bool:
         name = call_name(func)
@@ -72,52 +108,71 @@ class Sketcher(Watcher):
 
     def call(self, run: Format, func: Any, args: Args, kwargs: Kwargs) -> Any:
         self._computes, self._generator = False, None
+        self._call, self._write = (func, args, kwargs), None
+        if getattr(func, "__name__", "") == "__set__" and call_name(func) == "data":
+            self._note_write([args[1]])
         if not self.follows(func):
             result = run(func, args, kwargs)
             if in_backward() and (state := self._draw()) and state not in self._drawn_from:
                 self.run.redrawn = self.run.redrawn or self.locator.locate(call_name(func)).site
             return result
-        site, given = self.locator.locate(call_name(func)).site, tensors_among(args, kwargs.values())
-        with C.DisableTorchFunction():
+        site = self.locator.locate(call_name(func)).site
+        with outside_transforms():
+            given = [unwrapped(tensor)[0] for tensor in tensors_among(args, kwargs.values())]
             operands = tuple(position for tensor in given for position in self._read(tensor, site))
         result = run(func, args, kwargs)
         if state := self._draw():
             self._drawn_from.add(state)
         if "empty" in site.call:
             return result
-        with C.DisableTorchFunction():
-            written = targets(func, args, kwargs)
-            for tensor in results_of(func, args, kwargs, result):
+        with outside_transforms():
+            is_written = bool(targets(func, args, kwargs))
+            for tensor, order in map(unwrapped, results_of(func, args, kwargs, result)):
                 sketch = self._sketch(tensor, site, operands, moves=not self._computes, random=bool(state))
-                sketch.arguments = _plain_arguments(args, kwargs)
-                sketch.has_line = any(map(is_outside_torch, users_frames()))
-                is_given_back = bool(given) and tensor is given[0] and not written and not self._computes
+                sketch.arguments, sketch.has_line = _plain_arguments(args, kwargs), _has_line()
+                is_given_back = bool(given) and tensor is given[0] and not is_written and not self._computes
                 if is_given_back and len(operands) == len(given):
                     same = self.run.values[operands[0]]
-                    sketch.axis = same.axis
+                    sketch.axis, sketch.shape = same.axis, same.shape
                     self._unread.append(partial(_share_rows, sketch, same))
                 else:
-                    sketch.axis = self._axis(sketch)
-                    with unobserved():
-                        self._unread.append(partial(_fill_in, sketch, project_later(tensor, sketch.axis)))
+                    self._project(sketch, tensor, order)
                 position = self._add(tensor, sketch)
-                if written and (storage := storage_of(tensor)) is not None:
+                if self._write:
+                    self._write.operands = (position,)
+                if is_written and (storage := storage_of(tensor)) is not None:
                     self._writers[StorageWeakRef(storage)] = position
         return result
 
+    def _project(self, sketch: Sketch, tensor: torch.Tensor, order: list[int]) -> None:
+        """`order` puts the axes that `vmap` maps over first, as those of a batch are."""
+        with unobserved():
+            if order != sorted(order):
+                tensor, self._orders[sketch] = tensor.detach().permute(order), order
+                sketch.shape = tuple(tensor.shape)
+            sketch.axis = self._axis(sketch)
+            projection = project_later(tensor, sketch.axis, edge=self._masks.edge_of_site(sketch.site))
+        self._unread.append(partial(_fill_in, sketch, projection))
+
     def before_op(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]) -> None:
         self._computes |= op.kind == "op" and not op.copies
+        if op.writes or op.quiet_writes:
+            self._note_write(tensors_at(op.writes + op.quiet_writes, args, kwargs))
         if self._generator is None and is_random(op.overload):
             source = generator_of(args, kwargs)
             self._generator = source, state_of(source).numpy().tobytes()
 
     def note_outputs(self, outputs: dict[str, torch.Tensor]) -> None:
-        """An output is recognised among the values by its projections, which only its own device makes alike."""
+        stand_ins = self._default.stand_ins if self._default else None
         with unobserved():
-            self._of_outputs = {name: _projections_of(self.run, tensor) for name, tensor in outputs.items()}
+            self._makers = {name: self._last_seen(tensor)[-1:] for name, tensor in outputs.items()}
+            if stand_ins:
+                self.state.end(stand_ins.current, self._maker, is_all_written=stand_ins.on_host)
+            else:
+                self.state.end(lambda tensor: tensor, self._maker, is_all_written=False)
 
     def finish(self, result: Rerun, scale: float) -> SketchedRun:
-        """`scale` is that of the loss."""
+        """`result` is on the host, and `scale` is that of the loss."""
         with unobserved():
             for fill_in in self._unread:
                 fill_in()
@@ -125,31 +180,67 @@ class Sketcher(Watcher):
         for value in self.run.values:
             if value.gradient is not None and scale != 1:
                 value.gradient = value.gradient / scale
-        add_results(self.run, result, self._of_outputs)
+        add_results(self.run, result, self._masks, self._makers)
+        with unobserved():
+            self.run.values += self.state.sketches(keeps_whole=self._default is None)
+        self.state.forget_results()
         return self.run
+
+    def _before_step(self, optimizer: Any, *_: Any) -> None:
+        """The calls within an optimizer are not followed, so its step counts as one, with its settings."""
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
+        with unobserved():
+            self.state.note_optimizer(optimizer)
+            operands = tuple(position for gradient in gradients for position in self._last_seen(gradient)[-1:])
+        settings = _plain_arguments((), {**optimizer.param_groups[0], "optimizer": type(optimizer).__name__})
+        self._step = Write(self.locator.locate("step").site, settings, operands)
+
+    def _note_write(self, tensors: Iterable[torch.Tensor]) -> None:
+        func, args, kwargs = self._call
+        if self._is_optimizing:
+            self._write = self._step
+        elif self._write is None:
+            site = self.locator.locate(call_name(func) if func else "").site
+            self._write = Write(site, _plain_arguments(args, kwargs), has_line=_has_line())
+        with unobserved():
+            for tensor in tensors:
+                self.state.before_write(tensor, self._write)
+
+    def _maker(self, tensor: torch.Tensor) -> Write | None:
+        """The call that gave a tensor, if the run has made or written it."""
+        found = self._last_seen(tensor)[-1:]
+        if not found or (value := self.run.values[found[0]]).is_leaf or value.moves:
+            return None
+        return Write(value.site, value.arguments, found, value.has_line)
 
     def _draw(self) -> bytes | None:
         """The generator's state before the call, if it has drawn. Attention is tagged as random without dropout too."""
         if self._generator is None:
             return None
         source, before = self._generator
-        with unobserved():
+        with outside_transforms(), unobserved():
             return before if state_of(source).numpy().tobytes() != before else None
 
-    def _found(self, tensor: torch.Tensor) -> tuple[int, ...]:
+    def _last_seen(self, tensor: torch.Tensor) -> tuple[int, ...]:
         """The value that a tensor was when it was last seen, and a later write into its memory."""
         position = self._positions.get(tensor)
         if position is None and tensor._base is not None and tensor._base.shape == tensor.shape:
             position = self._positions.get(tensor._base)
         if position is None:
             return ()
-        value = self.run.values[position]
-        if tensor.requires_grad and position not in self._hooked and not tensor.is_leaf:
-            value.backward = _backward_of(tensor, value.site)  # A Function's result gets its history afterwards.
-            self._watch_gradient(tensor, position)
         storage = storage_of(tensor) if self._writers else None
         writer = -1 if storage is None else self._writers.get(StorageWeakRef(storage), -1)
         return (position, writer) if writer > position else (position,)
+
+    def _found(self, tensor: torch.Tensor) -> tuple[int, ...]:
+        """The same for a tensor that is being read. A Function's result gets its history only after its call."""
+        found = self._last_seen(tensor)
+        if found and tensor.requires_grad and found[0] not in self._hooked and not tensor.is_leaf:
+            value = self.run.values[found[0]]
+            value.backward = _backward_of(tensor, value.site)
+            self._watch_gradient(tensor, found[0])
+        return found
 
     def _read(self, tensor: torch.Tensor, site: CallSite) -> tuple[int, ...]:
         if found := self._found(tensor):
@@ -159,7 +250,8 @@ class Sketcher(Watcher):
         source = self._sources.get(id(tensor), tensor)
         if (entry := self._known.get(id(source))) is None:
             with unobserved():
-                entry = source, project_later(_as_matrix(source, sketch)), _squares_in_pieces(source)
+                edge = self._masks.edge_of_given(name)
+                entry = source, project_later(_as_matrix(source, sketch), edge=edge), _squares_in_pieces(source)
             if role in ("parameter", "buffer"):
                 self._known[id(source)] = entry
         self._unread.append(partial(_fill_in_given, sketch, *entry[1:]))
@@ -190,60 +282,63 @@ class Sketcher(Watcher):
 
     def _note_gradient(self, sketch: Sketch, gradient: torch.Tensor | None) -> None:
         if gradient is not None:
-            with unobserved():
-                projection = project_later(gradient, sketch.axis, has_masks=False)
+            with outside_transforms(), unobserved():
+                gradient = unwrapped(gradient)[0]
+                if sketch in self._orders:
+                    gradient = gradient.permute(self._orders[sketch])
+                projection = project_later(gradient, sketch.axis, edge=None)
             self._unread.append(partial(_add_gradient, sketch, projection))
+
+
+def _has_line() -> bool:
+    return any(map(is_outside_torch, users_frames()))
 
 
 def _plain_arguments(args: Args, kwargs: Kwargs) -> dict[str, str]:
     named = {f"argument {position}": item for position, item in enumerate(args, 1)} | kwargs
-    return {name: repr(item) for name, item in named.items() if type(item) in (bool, int, float, str)}
+    return {name: repr(item) for name, item in named.items() if _is_plain(item)}
 
 
-def add_results(run: SketchedRun, result: Rerun, of_outputs: Mapping[str, Projections] | None = None) -> None:
+def _is_plain(item: Any) -> bool:
+    if type(item) in (tuple, list):
+        return 0 < len(item) <= _LONGEST_ARGUMENT and all(type(part) in _PLAIN_TYPES for part in item)
+    return type(item) in _PLAIN_TYPES
+
+
+def add_results(run: SketchedRun, result: Rerun, masks: Masks, makers: Mapping[str, tuple[int, ...]]) -> None:
     """Add a rerun's outputs as values, and its gradients to those that came from outside."""
     with unobserved():
         trained = [value for value in run.values if value.is_leaf and value.name in result.gradients]
-        gradients = [project_later(_as_matrix(result.gradients[v.name], v), has_masks=False) for v in trained]
+        gradients = [project_later(_as_matrix(result.gradients[v.name], v), edge=None) for v in trained]
         for value, gradient in zip(trained, gradients, strict=True):
             value.gradient = gradient().rows
+        last = (len(run.values) - 1,) if run.values else ()  # For an output that came through Python.
         for name, tensor in result.outputs.items():
-            operands = _maker(run, tensor, of_outputs[name] if of_outputs else _projections_of(run, tensor))
-            site = run.values[operands[-1]].site if operands else CallSite("", "return", None, None)
+            operands = makers.get(name) or last
+            site = run.values[operands[0]].site if operands else CallSite("", "return", None, None)
             sketch = Sketch(site, name_of(tensor.dtype), _shape(tensor), operands, "output", name, moves=True)
-            sketch.rows, sketch.masks, sketch.minus_infs = project(tensor, exactly=True)
+            _fill_in_output(sketch, Whole(tensor, masks.edge_of_output(name)))
             run.values.append(sketch)
     run.failure = failure_of(result)
     run.leak = result.leak or next(iter(result.left_narrow), None)
 
 
+def _fill_in_output(sketch: Sketch, whole: Whole) -> None:
+    """One NaN must not hide the rest of its row, so it counts as zero, and the pattern keeps its place."""
+    sketch.whole, sketch.pattern = whole, _NOTHING_SPECIAL
+    sketch.rows, masks, _ = project(whole.tensor, exactly=True, edge=whole.edge)
+    is_broken = not np.isfinite(sketch.rows).all()
+    if masks or is_broken:
+        sketch.pattern = whole.pattern()
+    if is_broken and not whole.tensor.is_complex():
+        sketch.rows = project(plain(whole.tensor).nan_to_num(0, 0, 0), exactly=True, edge=whole.edge).rows
+
+
 def mark_overflows(run: SketchedRun, float32: SketchedRun) -> None:
     """Minus infinity is a mask only as far as the float32 run has masks in the same value."""
     for value, wide in zip(run.values, run.counterparts(float32), strict=True):
-        if wide and value.minus_infs > wide.masks:
+        if wide and (value.minus_infs > wide.masks or value.pattern != wide.pattern):
             value.rows.fill(math.inf)  # In place, since the calls that give the tensor back as it is share them.
-
-
-def _projections_of(run: SketchedRun, output: torch.Tensor) -> Projections:
-    shape = _shape(output)
-    return {axis: project_later(output, axis) for axis in {value.axis for value in run.values if value.shape == shape}}
-
-
-def _maker(run: SketchedRun, output: torch.Tensor, projections: Projections) -> tuple[int, ...]:
-    """The last value with an output's numbers; for one that came through Python, the last of all."""
-    made = [(position, value) for position, value in enumerate(run.values) if value.role != "output"]
-    for position, value in reversed(made):
-        if value.shape == _shape(output) and agree(value.rows, projections[value.axis]().rows, 1e-6):
-            return (position,)
-    return (made[-1][0],) if made else ()
-
-
-def digest(tensor: torch.Tensor) -> str:
-    """Equal for equal numbers, whatever their dtypes."""
-    total = 0
-    for part in chunks(tensor):
-        total = zlib.crc32((part.cpu().double() + 0).nan_to_num(math.nan, math.inf, -math.inf).numpy().data, total)
-    return f"{total:08x}"
 
 
 def _shape(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -7,39 +7,27 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
-from torch._functorch import config as aot_config
 
 from .. import progress
 from ..analysis import checks, verdict
-from ..analysis.accuracy import line_of
-from ..analysis.checks import compiler, errors, scaling
+from ..analysis.checks import errors, scaling
 from ..analysis.checks.facts import CandidateFix, Facts
-from ..analysis.coarseness import breaks_in_a_kernel, judged_as
-from ..analysis.masks import Masks
+from ..analysis.coarseness import breaks_in_a_kernel
 from ..analysis.words import count, listing
 from ..errors import DoesNotRepeat, NoRoom
 from ..model.accuracy import CallSite
-from ..model.diff import Difference
 from ..model.finding import Culprit, Diagnosis, Trial
 from ..model.graph import principal
-from ..model.recording import Recording, stages_of
+from ..model.recording import Recording
 from ..model.thresholds import DECISIVE_SHARE
-from ..recorder import stages
-from ..recorder.compiled.assembly import Assembly
-from ..recorder.compiled.backend import compile_and_run
-from ..recorder.compiled.fake_kernels import wrong_fakes
 from ..recorder.eager.peaks import measure_peaks
-from ..rerun.rerun import Rerun, outputs_in
-from ..runtime.internals import decorators, frames
-from ..runtime.memory import host
+from ..runtime.internals import decorators
 from ..runtime.memory.room import shortage_in
 from ..runtime.program.program import Program
-from ..runtime.program.run import Outcome
 from .comparison import Comparison, with_fair_scale
+from .compiled_code import compare_compiled
 from .fitting import Step, fitted
-from .judge import Judge
 from .measure import measure
-from .miscompilation import CompiledRuns
 from .results import ending_of
 from .scaling import unscaled_gradient
 
@@ -226,88 +214,3 @@ class Examination:
             for call in calls.values():
                 stack.enter_context(decorators.redecorated(call, device, fix.kind == "cast_inputs"))
             return runs.trial(doing)
-
-
-def compare_compiled(
-    program: Program, recording: Recording, eager: Rerun | None, diagnosis: Diagnosis, report: Callable[[str], None]
-) -> None:
-    """Compile what the user compiles, since AOT's backward depends on where that begins; else the whole."""
-    fn, program = program.fn, with_fair_scale(program, recording)
-    runs, diagnosis.wrong_fakes = Comparison(program, recording, report), wrong_fakes(recording)
-    if recording.uses_compile and not program.was_compiled:
-        # torch.compile unwraps what it is given, so the barrier must lie one call deeper.
-        uncompiled = torch.compiler.disable(lambda *args, **kwargs: fn(*args, **kwargs))
-        program = replace(program, fn=lambda *args, **kwargs: uncompiled(*args, **kwargs))
-    diagnosis.compiled, diagnosis.differences = _compiled(program, recording, eager, report)
-    if any(map(compiler.is_demoted, diagnosis.differences)) and hasattr(aot_config, "backward_pass_autocast"):
-        with aot_config.patch(backward_pass_autocast="off"):
-            trial, differences = _compiled(program, recording, eager, report)
-        diagnosis.backward_setting_helps = trial.sound and not any(map(compiler.is_demoted, differences))
-    if eager and compiler.draws_numbers(recording):
-        diagnosis.compiled.deviations = []
-        if not recording.uses_compile:
-            diagnosis.unchecked.append("The compiled values: the code draws random numbers.")
-    if not recording.uses_compile:
-        diagnosis.unchecked.append("A compiler backend: only AOTAutograd ran. Capture torch.compile(model) to run one.")
-    elif eager is None or eager.exception:
-        diagnosis.unchecked.append("Your compiler backend: there are no eager results to compare it with.")
-    else:
-        _run_backend(runs, eager, diagnosis)
-
-
-def _against(eager: Rerun, recording: Recording) -> Judge:
-    return Judge(replace(eager, changes={}), judged_as(recording), Masks(recording))
-
-
-def _run_backend(runs: Comparison, eager: Rerun, diagnosis: Diagnosis) -> None:
-    """What the user's own backend gives takes the place of what AOTAutograd's graphs gave."""
-    compiled = CompiledRuns(runs)
-    trial, is_imitated = _against(eager, runs.recording).glance(compiled.compiled), runs.program.settings.imitated
-    if trial.failure and is_imitated:
-        diagnosis.unchecked.append(f"Your compiler backend: on this CPU it raises {trial.failure.kind}.")
-        return
-    if is_imitated:
-        diagnosis.unchecked.append("Your backend's kernels for the imitated device: the code was compiled for a CPU.")
-    if trial.failure:
-        traced = diagnosis.compiled
-        diagnosis.compiled = traced if traced and traced.failure else trial
-        return
-    fault, unseen = compiled.fault(eager)
-    diagnosis.unchecked += filter(None, [unseen])
-    if fault and not fault.random:
-        diagnosis.miscompilation = fault
-        frames.add_sources({fault.site and line_of(fault.site)}, runs.recording.sources)
-    else:
-        trial.deviations = []  # Rounding explains them, or other random numbers.
-    diagnosis.compiled = trial
-    diagnosis.checked.append("The results of the code as your backend compiles it, against the eager ones.")
-
-
-def _compiled(
-    program: Program, recording: Recording, eager: Rerun | None, report: Callable[[str], None]
-) -> tuple[Trial, list[Difference]]:
-    result, mode = Rerun(), program.settings.mode
-    wanted = eager.gradients if eager and not eager.ran_own_backward else {}
-
-    def collect(outcome: Outcome) -> None:
-        kept = host.stored if program.room.stores_on_host else lambda tensor: tensor
-        result.outputs = {name: kept(tensor) for name, tensor in outputs_in(outcome.output).items()}
-        for leaf, (name, _) in program.names.named():
-            if name in wanted and leaf.is_leaf and leaf.grad is not None:
-                result.gradients[name] = kept(leaf.grad.detach() / program.settings.loss_scale)
-        host.wait_for_copies()
-
-    compilation = compile_and_run(program, mode, report, collect if eager else lambda _: None)
-    if errors.is_out_of_memory(compilation.failure):
-        raise NoRoom("the device is full")
-    trial = Trial(compilation.failure)
-    if eager and not compilation.failure:
-        shared = {name: wanted[name] for name in result.gradients}
-        trial = _against(replace(eager, gradients=shared), recording).glance(result)
-    # These stages may be of a part of the code, so they are kept apart from the capture's own.
-    apart = replace(recording, stages={}, by_id={})
-    apart.add(recording.stages["eager"])
-    for stage in Assembly(compilation, stages_of(mode), apart, program.names.paths_by_id()).stages:
-        stages.add(stage, apart)
-    found = compiler.dtype_differences(apart)
-    return trial, [replace(one, b=one.b and replace(one.b, node_id=None)) for one in found]

@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..analysis.masks import Masks
+from ..diagnose.comparison import Comparison
+from ..diagnose.results import measure_results
 from ..rerun.rerun import Rerun
 from ..runtime.internals.structures import map_tensors
-from ..runtime.stats.distance import relative_error
+from ..runtime.stats.distance import mismatches
 
 Metric = Callable[[Any, Any], Any] | str | None
 
@@ -23,17 +26,17 @@ def logits_in(outputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
     return next((tensor for name, tensor in floats.items() if "logits" in name), next(iter(floats.values())))
 
 
-class Measured(NamedTuple):
+class Score(NamedTuple):
     """`output` is the one that has this error, if there are several and no metric."""
 
     error: float
     output: str = ""
 
 
-def error_by(metric: Metric, run: Rerun, reference: Rerun, device: str) -> Measured:
-    """`device` is the kind on which the code ran."""
+def error_by(metric: Metric, run: Rerun, runs: Comparison) -> Score:
+    reference, device = runs.reference, runs.program.settings.device
     if run.exception:
-        return Measured(math.inf)
+        return Score(math.inf)
     if callable(metric):
         error = float(metric(*_back_on(device, (reference.returned, run.returned))))
     elif metric == "kl":
@@ -41,14 +44,20 @@ def error_by(metric: Metric, run: Rerun, reference: Rerun, device: str) -> Measu
         mine = mine.to(exact.device)
         error = float((exact.exp() * (exact - mine)).where(exact > -math.inf, 0).sum(-1).mean())
     else:
-        return _worst_output(run, reference)
-    return Measured(math.inf if math.isnan(error) else error)
+        return _worst_output(run, reference, runs.masks)
+    return Score(math.inf if math.isnan(error) else error)
 
 
-def _worst_output(run: Rerun, reference: Rerun) -> Measured:
-    errors = [Measured(relative_error(run.outputs, {name: tensor}), name) for name, tensor in reference.outputs.items()]
-    worst = max(errors, default=Measured(0.0))
-    return worst if len(errors) > 1 else Measured(worst.error)
+def _worst_output(run: Rerun, reference: Rerun, masks: Masks) -> Score:
+    """As the judge measures it, but integers count as the share that changes, however close the choices were."""
+    measured = measure_results(Rerun(run.outputs), Rerun(reference.outputs), masks)
+    scores = []
+    for name, wanted in reference.outputs.items():
+        error = measured["output", name].error
+        if not (wanted.is_floating_point() or wanted.is_complex()):
+            error = mismatches(run.outputs.get(name), wanted) / max(wanted.numel(), 1)
+        scores.append(Score(error, name if len(reference.outputs) > 1 else ""))
+    return max(scores, default=Score(0.0))
 
 
 def _back_on(device: str, returned: Any) -> Any:

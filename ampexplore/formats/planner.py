@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..analysis import plans
 from ..analysis.accuracy import about_left_narrow
 from ..diagnose.batches import Batches
+from ..diagnose.comparison import Comparison
 from ..diagnose.fitting import Step
 from ..diagnose.results import fault_of
 from ..model.plan import SavedPlan, flop_shares
@@ -47,12 +48,12 @@ class Planner:
                 where = f" on inputs[{index - 1}]" * bool(index)
                 raise ValueError(f"There is nothing to compare with: the float32 run{where} {fault}.")
         first, runs = batches[0], self._comparisons[0]
-        self.program, self._device = runs.program, runs.program.settings.device
+        self.program = runs.program
         if not (runs.reference.outputs or runs.reference.gradients):
             raise ValueError("The code returns no tensor, so the error of a format cannot be measured.")
         as_captured = Rerun(outputs_in(first.output), exception=first.exception, returned=first.output)
         runs.check_repeats(runs.reference, as_captured)
-        self._before = error_by(metric, as_captured, runs.reference, self._device).error
+        self._before = error_by(metric, as_captured, runs).error
         layers, self._is_weighed = survey(runs, offered, metric == "kl")
         named = "relative L2 error" if metric is None else "KL divergence" if metric == "kl" else "metric"
         self.plan = SavedPlan(offered, layers, metric=named)
@@ -92,8 +93,8 @@ class Planner:
         for runs in self._comparisons:
             with called_one_by_one(plan.layers):
                 run = runs.run(f"{len(formats)} layers in cheap formats", plan)
-            errors.append(error_by(self._metric, run, runs.reference, self._device))
-            gradients.append(runs.judge.glance(run).grad_error)
+            errors.append(error_by(self._metric, run, runs))
+            gradients.append(_grad_error(run, runs))
             del run  # The next batch needs its memory.
         worst = max(errors)
         grad_error = max((error for error in gradients if error is not None), default=None)
@@ -116,3 +117,9 @@ class Planner:
     def _count(self, doing: str) -> None:
         self._spent += 1
         self._report(f"run {self._spent}, {doing}")
+
+
+def _grad_error(run: Rerun, runs: Comparison) -> float | None:
+    """Of all gradients together. None if there are none, or if they are nothing but noise."""
+    trial = runs.judge.glance(run)
+    return math.inf if runs.reference.gradients and (trial.failure or not trial.finite_gradients) else trial.grad_error

@@ -88,7 +88,7 @@ class _Survey(Plan):
             defaultdict[tuple[str, str], float](float) for _ in "1234"
         )
         self.size, self.has_probed = 1.0, False
-        self._room = runs.program.room
+        self._room, self._masks = runs.program.room, runs.masks
         self._unread: list[tuple[dict[tuple[str, str], float], tuple[str, str], Later[float]]] = []
 
     def read(self) -> None:
@@ -108,12 +108,14 @@ class _Survey(Plan):
 
     def probe(self, output: Any) -> torch.Tensor:
         """In the place of the loss. It takes its own gradient, so that no weight needs one."""
-        generator, outputs = torch.Generator().manual_seed(0), dict(named_tensors(output))
-        tensors = [logits_in(outputs)] if self._is_for_kl else list(outputs.values())
-        tensors = [tensor for tensor in tensors if tensor.requires_grad]
+        generator, outputs = torch.Generator().manual_seed(0), dict(named_tensors(output, "output"))
+        if self._is_for_kl:
+            outputs = {"logits": logits_in(outputs)}
+        outputs = {name: tensor for name, tensor in outputs.items() if tensor.requires_grad}
+        tensors = list(outputs.values())
         seeds, sizes = [], []
         with torch.no_grad():
-            for tensor in tensors:
+            for name, tensor in outputs.items():
                 signs = (torch.randint(2, tensor.shape, generator=generator, device="cpu") * 2.0 - 1).to(tensor.device)
                 if self._is_for_kl:  # The divergence is half the variance of the logits' errors, under their softmax.
                     chances = tensor.float().softmax(-1)
@@ -121,7 +123,7 @@ class _Survey(Plan):
                     signs -= chances * signs.sum(-1, keepdim=True)
                     sizes.append(2 * tensor.numel() / tensor.shape[-1])
                 else:
-                    sizes.append(distance(tensor, tensor).reference)
+                    sizes.append(distance(tensor, tensor, self._masks.edge_of_output(name)).reference)
                 seeds.append(signs.to(tensor.dtype))
             # The smallest output keeps its seeds of 1, so that float16 has room for them.
             self.size = min(filter(None, sizes), default=1.0)

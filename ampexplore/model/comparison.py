@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from .accuracy import CallSite
 from .graph import Phase, Site
 from .recording import Source
 
@@ -28,6 +29,18 @@ class Place(NamedTuple):
         return None if self.file is None or self.line is None else Site(self.file, self.line)
 
 
+class Blame(NamedTuple):
+    """The first of the calls that put a result off.
+
+    `left` is the part of the error that remains with them in float32. Where that is unknown, they have this `share`.
+    """
+
+    site: CallSite
+    phase: Phase
+    share: float | None
+    left: float | None
+
+
 @dataclass(slots=True)
 class ValuePair:
     """A value and its counterpart. The gaps are relative L2 distances, None where a run lacks the value.
@@ -35,7 +48,8 @@ class ValuePair:
     - `name`: of an output, input or weight.
     - `gap`: as the code ran. `explained`: the most that ordinary rounding gives here.
     - `float32_gap`: with both sides in float32 or wider.
-    - `parts`: the runs first part here. `is_result`: it is an output, or the gradient of a weight or an input.
+    - `parts`: the runs first part here. `is_result`: it is an output, the gradient of a weight or an input, or
+      the change of a stored tensor, and then it `is_change`.
     """
 
     a: Place
@@ -47,6 +61,7 @@ class ValuePair:
     float32_gap: float | None
     parts: bool = False
     is_result: bool = False
+    is_change: bool = False
 
 
 @dataclass(slots=True)

@@ -15,27 +15,32 @@ LEAF_ROLES = ("input", "parameter", "buffer", "constant")
 
 @dataclass(slots=True, eq=False)
 class Sketch:
-    """One tensor that a call gave, that came from outside, or that the code returned.
+    """One tensor that a call gave, that came from outside, that the code returned, or by which it changed its state.
+
+    Each stored tensor has a sketch of the role "change", which is zero if the run left it alone. Its site is the last
+    call that wrote it.
 
     - `site`: the call that gave it, or for a tensor from outside the first that read it.
     - `operands`: the positions of the values that it was made from.
     - `axis`: the one that was projected; each of the other positions is a row.
     - `moves`: its call is a view or a cast. `random`: its call drew numbers.
     - `backward`: for the result of a custom Function, the Function's own backward.
-    - `norm`: of a tensor from outside. `trains`: such a tensor needs a gradient.
+    - `norm`: of a tensor from outside. `trains`: such a tensor needs a gradient, or a change follows from one.
     - `digest`: of an output's bytes, or of the gradient of a tensor from outside.
+    - `pattern`: a digest of where an output has masks, inf and NaN, all of which count as zero in its `rows`.
     - `arguments`: the numbers, flags and words that its call was given, by name or position.
     - `has_line`: False if its call came from torch's modules alone, so that its site's line is that of the capture.
     - `rows`, `gradient`: NumPy arrays with a few random projections of each row, which are inf for a row that has
       NaN or has overflowed. A file has one row for the whole tensor, as `packed` and `packed_gradient`.
     - `masks`, `minus_infs`: how many elements count as zero in `rows`, and how many of those are -inf.
+    - `whole`: the tensor itself if it is kept; for one from outside, its gradient.
     """
 
     site: CallSite
     dtype: str
     shape: tuple[int, ...]
     operands: tuple[int, ...] = ()
-    role: Literal["", "input", "parameter", "buffer", "constant", "output"] = ""
+    role: Literal["", "input", "parameter", "buffer", "constant", "output", "change"] = ""
     name: str = ""
     axis: int = -1
     moves: bool = False
@@ -48,10 +53,12 @@ class Sketch:
     packed_gradient: str = ""
     arguments: dict[str, str] = field(default_factory=dict)
     has_line: bool = True
+    pattern: str = ""
     rows: Any = field(init=False, default=None)
     gradient: Any = field(init=False, default=None)
     masks: int = field(init=False, default=0)
     minus_infs: int = field(init=False, default=0)
+    whole: Any = field(init=False, default=None)
 
     @property
     def is_leaf(self) -> bool:

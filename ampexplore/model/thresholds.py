@@ -18,10 +18,6 @@ class Thresholds(NamedTuple):
         """The error of an output that needs no explanation."""
         return min(ROUNDOFFS["output"] * self.roundoff, self.tolerance)
 
-    @property
-    def ruinous(self) -> float:
-        return self.tolerance
-
 
 # Models still train and predict well at these tolerances, which are several times what healthy transformers have.
 THRESHOLDS = {
@@ -68,3 +64,22 @@ MOST_LINES, DECISIVE_SHARE = 4, 0.5
 
 # Code masks with -inf, with the least number of a dtype, and with the likes of -1e4 and -1e9.
 LEAST_MASK = 1e3
+
+# Comparing two runs. Float32 values that were computed in another order are closer than the first number. Float64 runs
+# share the float32 weights and constants, and their sketches are float32, so they agree to the second.
+SAME_IN_FLOAT32, SAME_IN_FLOAT64 = 2e-5, 5e-7
+# Below this gap in so many calls, float32 outputs need no check in float64. Gradients and changes get so many times it.
+FLOAT32_NOISE, CALLS_OF_NOISE, TIMES_NOISE = 1e-6, 200, 20
+# Float64's own rounding stays far below this.
+FLOAT64_NOISE = 1e-12
+# Two sides whose errors are independent and of one size are 1.4 times that size apart.
+TIMES_OWN_ERROR = 2
+# On its way to the outputs, a difference is taken to grow or fade by at most these factors. One that fades more in
+# other code has been undone, as that of a scale which one side applies later.
+MOST_GROWTH, MOST_FADING = 50, 1e-3
+# Results that are further apart than this have nothing in common, however much both have rounded.
+MOST_EXPLAINED_GAP = 0.9
+# A gradient or an update below this share of a typical one may be all noise, and is measured as if it were that large.
+LEAST_OF_TYPICAL = 0.01
+# Where a run cannot be made to decide as its reference does, so large a share of its choices may flip.
+FLIPPED_SHARE = 0.1

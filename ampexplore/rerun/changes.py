@@ -31,7 +31,7 @@ class Change(NamedTuple):
     weight: str
 
 
-class _Stored(NamedTuple):
+class Stored(NamedTuple):
     name: str
     tensor: torch.Tensor
     weight: str
@@ -51,13 +51,13 @@ class Changes:
 
     def __init__(self, stack: ExitStack, names: Names, first_values: Lookup) -> None:
         self._names, self._optimizers = names, dict[int, Any]()
-        self._before = _samples(self._in_modules(), first_values)
+        self._before = _samples(in_modules(self._names), first_values)
         stack.callback(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
 
     def since(self, current: Lookup) -> dict[str, Change]:
         """Those that have changed. `current` gives the tensor that the run wrote in one's place."""
-        state = [stored for optimizer in self._optimizers.values() for stored in self._state_of(optimizer)]
-        samples, found = _samples([*self._in_modules(), *state], current), {}
+        state = [stored for optimizer in self._optimizers.values() for stored in in_optimizer(optimizer, self._names)]
+        samples, found = _samples([*in_modules(self._names), *state], current), {}
         new_state = {stored.name for stored in state} - self._before.keys()
         host.wait_for_copies()
         with unobserved():
@@ -80,23 +80,25 @@ class Changes:
     def _before_step(self, optimizer: Any, *_: Any) -> None:
         if id(optimizer) not in self._optimizers:
             self._optimizers[id(optimizer)] = optimizer
-            self._before = _samples(self._state_of(optimizer), lambda tensor: tensor) | self._before
-
-    def _in_modules(self) -> Iterator[_Stored]:
-        for module, path in self._names.named_modules():
-            for own_name, tensor in named_own_tensors(module):
-                name = f"{path}.{own_name}".lstrip(".")
-                yield _Stored(name, tensor, name)
-
-    def _state_of(self, optimizer: Any) -> Iterator[_Stored]:
-        for parameter, state in list(optimizer.state.items()):
-            weight = self._names.of(parameter)[0] if isinstance(parameter, torch.Tensor) else ""
-            for key, tensor in state.items() if weight and isinstance(state, dict) else ():
-                if isinstance(tensor, torch.Tensor) and key != "step":
-                    yield _Stored(f"{key} of {weight}", tensor, weight)
+            self._before = _samples(in_optimizer(optimizer, self._names), lambda tensor: tensor) | self._before
 
 
-def _samples(tensors: Iterable[_Stored], values_of: Lookup) -> dict[str, _Sample]:
+def in_modules(names: Names) -> Iterator[Stored]:
+    for module, path in names.named_modules():
+        for own_name, tensor in named_own_tensors(module):
+            name = f"{path}.{own_name}".lstrip(".")
+            yield Stored(name, tensor, name)
+
+
+def in_optimizer(optimizer: Any, names: Names) -> Iterator[Stored]:
+    for parameter, state in list(optimizer.state.items()):
+        weight = names.of(parameter)[0] if isinstance(parameter, torch.Tensor) else ""
+        for key, tensor in state.items() if weight and isinstance(state, dict) else ():
+            if isinstance(tensor, torch.Tensor) and key != "step":
+                yield Stored(f"{key} of {weight}", tensor, weight)
+
+
+def _samples(tensors: Iterable[Stored], values_of: Lookup) -> dict[str, _Sample]:
     with unobserved():
         return {
             name: _Sample(host.sent(spread_sample(values_of(tensor).detach())), tensor.shape, weight)

@@ -29,6 +29,8 @@ _CASTS = frozenset("to float half bfloat16 type type_as contiguous".split())
 class Watcher:
     """Follows a run under any plan. The n-th call of a site on its `path` is the twin of the n-th in another run."""
 
+    sees_into_transforms = False  # Tensors within `vmap` and its kin must be unwrapped to be looked at.
+
     def __init__(self, locator: Locator) -> None:
         self.path: list[CallSite] = []
         self.locator = locator
@@ -59,11 +61,10 @@ class Watcher:
         """The run has ended with these, which are still where it made them."""
 
     def follows(self, func: Any) -> bool:
-        """Tensors within `vmap` and its kin cannot be looked at from outside."""
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__", *_BACKWARD_CALLS) or self._is_optimizing or in_backward():
             return False
-        return C._functorch.peek_interpreter_stack() is None
+        return self.sees_into_transforms or not is_in_transform()
 
     def step(self, func: Any) -> tuple[CallSite, int]:
         site = self.locator.locate(call_name(func)).site
@@ -71,6 +72,10 @@ class Watcher:
             self.path.append(site)
         self._counts[site] += 1
         return site, self._counts[site]
+
+
+def is_in_transform() -> bool:
+    return C._functorch.peek_interpreter_stack() is not None
 
 
 def results_of(func: Any, args: Args, kwargs: Kwargs, result: Any) -> list[torch.Tensor]:

@@ -7,12 +7,10 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
 
 from ..recorder.eager.calls import call_name
 from ..runtime.internals.compat import BACKWARD_CALLS, HALF_DTYPES, NARROW_DTYPES, C
 from ..runtime.internals.ops import Args, Kwargs
-from ..runtime.memory import host
 from .stand_ins import StandIns
 from .upcast import full_float32, map_arguments, reads_bits, widened
 
@@ -107,31 +105,6 @@ class AllInFloat32:
     def _for_backward(self, tensor: torch.Tensor) -> torch.Tensor:
         """A leaf that needs a gradient is among the `inputs`. Any other tensor is a root or a seed."""
         return self.stand_ins.identity_of(tensor) if tensor.requires_grad else self.stand_ins.of(tensor)
-
-
-class NoisyWeights(AllInFloat32):
-    """All in float32, with each weight matrix disturbed as much as rounding to `dtype` would.
-
-    Real rounding would do nothing to weights that are half precision already.
-    """
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self._noise = 0.36 * torch.finfo(dtype).eps  # The mean relative half-step between its numbers.
-        self._seeds: dict[int, int] = {}  # A weight that is upcast for each call must get the same noise each time.
-
-    def replaces(self, tensor: torch.Tensor) -> bool:
-        is_weight = type(tensor) is nn.Parameter and tensor.dim() > 1 and tensor.dtype is torch.float32
-        return super().replaces(tensor) or (is_weight and not self.stand_ins.is_own(tensor))
-
-    def values(self, leaf: torch.Tensor, fetch: Fetch) -> torch.Tensor:
-        if not isinstance(leaf, nn.Parameter) or leaf.dim() < 2:
-            return super().values(leaf, fetch)
-        generator = torch.Generator().manual_seed(self._seeds.setdefault(id(leaf), len(self._seeds)))
-        factors = torch.empty(leaf.shape, dtype=torch.float32, device="cpu")
-        factors.uniform_(1 - self._noise, 1 + self._noise, generator=generator)
-        weight = fetch(leaf)
-        return host.moved(factors, weight.device) * weight
 
 
 class AllInBfloat16(AllInFloat32):

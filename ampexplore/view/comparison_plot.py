@@ -107,6 +107,8 @@ def _stretches(pairs: list[ValuePair]) -> str:
     def name(pair: ValuePair) -> str:
         if not pair.dtypes[0]:
             return "the results, when the graph is compiled up to a call"
+        if pair.is_change:
+            return "changes"
         if pair.is_result:
             return "outputs" if pair.a.phase == "forward" else "gradients"
         return "forward" if pair.a.phase == "forward" else "backward"

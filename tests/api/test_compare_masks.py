@@ -7,16 +7,6 @@ from helpers import line_of
 import ampexplore as ax
 
 
-@pytest.fixture(params=["live", "from files"])
-def compare(request, tmp_path):
-    def from_files(*runs):
-        for name, run in zip("ab", runs, strict=True):
-            run.save(tmp_path / f"{name}.ampx", sketches=True)
-        return ax.compare(*(ax.load(tmp_path / f"{name}.ampx") for name in "ab"))
-
-    return ax.compare if request.param == "live" else from_files
-
-
 def scores(x, w):
     product = x @ w
     return product.t().contiguous() / 2

@@ -15,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 import ampexplore as ax
 from ampexplore.diagnose.comparison import Comparison
 from ampexplore.model.accuracy import CallSite
-from ampexplore.runtime.stats.distance import relative_error
 
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
@@ -493,7 +492,9 @@ def test_gpt2_in_bfloat16(pretrained_gpt2):
         exact = {"output": model(ids).logits}
     top = CallSite(*table.iloc[0][["module", "call", "file", "line"]])
     runs = Comparison(run._captured.program, run._captured.recording, print)
-    assert relative_error(runs.run("", runs.plan([top])).outputs, exact) < 0.95 * apart(run.output, exact["output"])
+    assert apart(runs.run("", runs.plan([top])).outputs["output"], exact["output"]) < 0.95 * apart(
+        run.output, exact["output"]
+    )
 
     fix = ax.capture(model.train(), ids, {"labels": ids}, dtype="bf16").repair()
     assert fix.ok and fix.sites == [] and fix.grad_error > 0

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 from ...model.accuracy import CallSite
 from ...model.diff import Difference
-from ...model.dtypes import HALVES
+from ...model.dtypes import HALVES, is_float
 from ...model.finding import Severity, Trial
 from ...model.graph import Node
 from ...model.miscompilation import Miscompilation
 from ...model.recording import Recording
-from ...model.thresholds import THRESHOLDS
+from ...model.thresholds import FLIPPED_SHARE
 from ..accuracy import line_of
 from ..compare.sentences import bisected
 from ..diff import BOTH_AOT_STAGES, Side, compare, stages_needed
@@ -69,7 +69,7 @@ def _differences(facts: Facts) -> Iterator[Candidate]:
             message += f" The dtypes first differ in {causes[0].call} at {facts.place(causes[0].site)}: {causes[0].why}"
         yield Candidate("compile-fails", "error", message, fix, nodes, failure.site, failure.phase)
         return
-    harm = _harm(facts, mixed, compiled)
+    harm = _harm(mixed, compiled)
     severity: Severity = "error" if mixed.sound and not compiled.sound else "warning"
     demoted = list(filter(is_demoted, causes))
     changed = [name for name, dtype in mixed.dtypes.items() if compiled.dtypes.get(name, dtype) != dtype]
@@ -156,15 +156,19 @@ def is_demoted(cause: Difference) -> bool:
     return bool(cause.phase == "backward" and a and b and a.dtype not in HALVES and b.dtype in HALVES)
 
 
-def _harm(facts: Facts, mixed: Trial, compiled: Trial) -> str:
+def _harm(mixed: Trial, compiled: Trial) -> str:
     if mixed.sound and not compiled.sound:
         what = "gradients" if compiled.finite_outputs else "outputs"
         return f" The compiled {what} are inf or NaN, and the eager ones finite."
-    harmless = THRESHOLDS[facts.format].harmless
-    if (output := compiled.worst_output) and output.error > 2.5 * harmless:
-        return f" The compiled {output.name} is {percent(output.error)} away from the eager one."
-    if (compiled.grad_error or 0) > 0.2 and (mixed.grad_error or 0) < 0.2:
-        return f" The compiled gradients are {percent(compiled.grad_error or 0)} away from the eager ones."
+    for found in compiled.off:
+        is_choice = not is_float(compiled.dtypes.get(found.name, "float32"))
+        if found.kind == "output" and found.is_grave and not (is_choice and found.error < FLIPPED_SHARE):
+            return f" The compiled {found.name} is {percent(found.error)} away from the eager one."
+    for found in compiled.of_kind("gradients"):
+        # Gradients that rounding ruins in eager mode are as far from those of any other run.
+        eager = mixed.deviation_like(found)
+        if found.is_grave and not (eager and (eager.is_noise or eager.error > found.tolerance)):
+            return f" The compiled gradients are {percent(found.error)} away from the eager ones."
     return ""
 
 

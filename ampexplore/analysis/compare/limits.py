@@ -1,52 +1,52 @@
-"""How large a gap is ordinary for the formats of two runs."""
+"""How large a gap between two runs is ordinary for their formats. The numbers are those of the judge."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...model import thresholds
+from ...model.deviation import ResultKind
 from ...model.dtypes import FORMATS
-from ...model.graph import Phase
 from ...model.recording import Recording
-from ...model.thresholds import THRESHOLDS, Thresholds
-
-TIMES_ORDINARY = 3  # Two runs with independent errors of one size are 1.4 times that apart.
-FEW_ELEMENTS = 16  # The error of fewer is a matter of luck.
-_FLOAT32 = THRESHOLDS["float32"]
-
-
-def thresholds(dtype: str) -> Thresholds:
-    return THRESHOLDS.get(dtype.partition("_")[0], _FLOAT32)
-
-
-def roundoff(dtype: str) -> float:
-    return 2.0 ** -(FORMATS[dtype].fraction_bits + 1)
+from ...model.thresholds import THRESHOLDS
+from .. import verdict
 
 
 def coarsest(formats: Sequence[str]) -> str:
-    return max(formats, key=roundoff)
+    return max(formats, key=lambda name: THRESHOLDS[name].roundoff)
 
 
 def format_of(recording: Recording) -> str:
-    """The coarsest that a run computed in."""
+    """The coarsest that a run computed in, as the table of thresholds names it."""
     nodes = [node for node in recording.stages["eager"].nodes if node.kind != "view"]
-    used = {value.dtype for node in nodes for value in node.outputs} & (FORMATS.keys() - {"float64"})
+    dtypes = {value.dtype for node in nodes for value in node.outputs} & FORMATS.keys()
+    used = {dtype.partition("_")[0] for dtype in dtypes} & THRESHOLDS.keys()
     if any(node.math_mode == "tf32" for node in nodes):
         used.add("float16")  # TF32 has as many bits.
-    return coarsest([*used] or ["float32"])
+    return coarsest([*used, "float32"])
 
 
-def explained(formats: Sequence[str], errors: Sequence[float], phase: Phase = "forward") -> float:
-    """From each side's distance to its own reference. The better side shows what is ordinary for this model.
+def are_comparable(formats: Sequence[str]) -> bool:
+    """Whether one side's error shows what is ordinary for the other. Float32's does not, since its sums round too."""
+    return "float32" not in formats or coarsest(formats) == "float32"
 
-    Float32's error says little of half precision's, since its sums round too. Beside it, the level is a typical one.
+
+def explained(kind: ResultKind, formats: Sequence[str], errors: Sequence[float], elements: int) -> float:
+    """The gap that rounding explains, given each side's distance from its own reference.
+
+    The better side's error is the spread, measured for free: it shows what this model does to roundings.
     """
     dtype = coarsest(formats)
-    if dtype != "float32" and "float32" in formats:
-        errors = [min(error, thresholds(dtype).harmless / TIMES_ORDINARY) for error in errors]
-        level = max(errors) * (1 if phase == "forward" else 10)
-    else:
-        level = min(error * roundoff(dtype) / roundoff(name) for name, error in zip(formats, errors, strict=True))
-    least = 2.25 * roundoff(dtype) if dtype != "float32" else _FLOAT32.harmless
-    if phase != "forward":  # One activation on the other side of a ReLU's kink moves gradients a lot.
-        least = thresholds(dtype).grad_tolerance / 3
-    return max(least, TIMES_ORDINARY * min(level, 0.3))
+    roundoff = THRESHOLDS[dtype].roundoff
+    spread = 0.0
+    if are_comparable(formats):
+        pairs = zip(formats, errors, strict=True)
+        spread = min(error * roundoff / THRESHOLDS[name].roundoff for name, error in pairs)
+    allowed = max(verdict.allowance(kind, dtype, elements), thresholds.TIMES_SPREAD * spread)
+    if kind in ("output", "gradients"):
+        allowed = min(allowed, thresholds.MOST_EXPLAINED_GAP)
+    if elements < thresholds.FEW_ELEMENTS:
+        allowed *= thresholds.TIMES_SPREAD_OF_FEW / thresholds.TIMES_SPREAD
+    if dtype == "float32" and kind != "output":  # Long sums in another order differ by more than any jitter shows.
+        allowed = max(allowed, verdict.tolerance("output", dtype))
+    return allowed

@@ -15,8 +15,8 @@ from ...model.comparison import Cause
 from ...model.dtypes import HALVES, is_float
 from ...model.graph import Phase
 from ...model.sketches import Sketch
+from ...model.thresholds import SAME_IN_FLOAT32
 from .pairing import Match, Pairing
-from .rows import gap
 from .side import Side, reached
 
 
@@ -92,9 +92,8 @@ def cause_of(pairings: tuple[Pairing, Pairing], indices: list[int]) -> Cause:
     if any(value.role in ("parameter", "buffer") for value in values):
         return "weights"
     strange = list(map(_strange_leaves, pairings, indices))
-    # A transposed weight has other rows and the same norm.
-    norms = [[leaf.norm or 0 for leaf in leaves if leaf.role == "parameter"] for leaves in strange]
-    if all(norms) and not math.isclose(math.hypot(*norms[0]), math.hypot(*norms[1]), rel_tol=1e-5):
+    weights = [[leaf for leaf in leaves if leaf.role == "parameter"] for leaves in strange]
+    if all(weights) and not (are_rearranged(*weights) or are_rearranged(*map(strange_weights, pairings))):
         return "weights"
     has_input = [any(leaf.role == "input" for leaf in leaves) for leaves in strange]
     return "inputs" if all(has_input) and all(map(Side.reads_weights, sides, indices)) else "logic"
@@ -104,13 +103,26 @@ def _strange_leaves(pairing: Pairing, index: int) -> list[Sketch]:
     """The weights and inputs that a call reads, perhaps through views, and that the other side lacks."""
     values = pairing.x.values
     read = pairing.x.behind([index], lambda other: not (values[other].moves or values[other].is_leaf))
+    return [values[leaf] for leaf in read if values[leaf].is_leaf and not is_shared(pairing, leaf)]
 
-    def is_shared(leaf: int) -> bool:
-        """The same rows in another order are other numbers, if they go by the same name."""
-        namesake = pairing.leaves.get(leaf)
-        return pairing.agrees(leaf, namesake) if namesake else pairing.is_matched(leaf)
 
-    return [values[leaf] for leaf in read if values[leaf].is_leaf and not is_shared(leaf)]
+def strange_weights(pairing: Pairing) -> list[Sketch]:
+    """All the weights that the other side lacks."""
+    side = pairing.x
+    weights = (index for index in side.leaves if side.values[index].role == "parameter")
+    return [side.values[index] for index in weights if not is_shared(pairing, index)]
+
+
+def is_shared(pairing: Pairing, leaf: int) -> bool:
+    """Whether the other side has this tensor. The same rows in another order are other numbers under one name."""
+    namesake = pairing.leaves.get(leaf)
+    return pairing.agrees(leaf, namesake) if namesake else pairing.is_matched(leaf)
+
+
+def are_rearranged(mine: list[Sketch], theirs: list[Sketch]) -> bool:
+    """Weights that are transposed, or split along any axis, have other rows and the same norm."""
+    norms = [math.hypot(*(leaf.norm or 0 for leaf in leaves)) for leaves in (mine, theirs)]
+    return math.isclose(*norms, rel_tol=SAME_IN_FLOAT32)
 
 
 class Consumers:
@@ -153,10 +165,9 @@ def last_spoilt_gradient(pairing: Pairing, leaves: list[int]) -> tuple[CallSite,
 
 def first_inexact(side: Side, results: list[int], least: float, phase: Phase) -> CallSite:
     """Where one side's distance from its own reference first is `least`, on the way to these results."""
-    wide, given = side.layers(phase)
 
     def error(index: int) -> float | None:
-        return gap(wide[side.span(index)], given[side.span(index)])
+        return side.error(index, side.given, phase)
 
     def is_exact(index: int) -> bool:
         return (found := error(index)) is not None and found < least

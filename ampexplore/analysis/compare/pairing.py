@@ -39,7 +39,7 @@ class Pairing:
         self.leaves = self._pair_leaves()
 
     def gap(self, index: int, match: Match, phase: Phase = "forward") -> float | None:
-        return gap(self.x.layers(phase).wide[self.x.span(index)], self.y.layers(phase).wide[match.rows])
+        return gap(self.x.wide.rows(phase)[self.x.span(index)], self.y.wide.rows(phase)[match.rows])
 
     def agrees(self, index: int, match: Match | None, phase: Phase = "forward") -> bool:
         found = match and self.gap(index, match, phase)
@@ -58,13 +58,13 @@ class Pairing:
     def is_matched(self, index: int, phase: Phase = "forward") -> bool:
         if self.counterpart(index, phase):
             return True
-        rows = self.x.layers(phase).wide[self.x.span(index)]
+        rows = self.x.wide.rows(phase)[self.x.span(index)]
         return not len(rows) or (self.has_extra_rows and bool(rows[self._search(index, phase) >= 0].any()))
 
     @cached_property
     def has_extra_rows(self) -> bool:
         """As a padded batch has, beside one of its sequences."""
-        return _rows_worked_on(self.x) > _rows_worked_on(self.y) > 0
+        return sum(work_of(self.x)) > sum(work_of(self.y)) > 0
 
     def same_shape(self, index: int, other: int) -> Match | None:
         """Dimensions of size one and the grouping of rows do not matter."""
@@ -96,7 +96,7 @@ class Pairing:
         if grid is None or larger is None or grid.size >= larger.size or self.x.width(index) != self.y.width(other):
             return None
         if not self.x.is_narrow(index):
-            rows = Pool(self.y.forward.wide, larger.ravel()).find(self.x.values[index].rows, self.tolerance)
+            rows = Pool(self.y.wide.rows("forward"), larger.ravel()).find(self.x.values[index].rows, self.tolerance)
             if (rows >= 0).all():
                 # Equal tokens give equal rows at first, and then it is open which of them is meant.
                 if len(np.unique(rows)) == len(rows):
@@ -127,6 +127,10 @@ class Pairing:
                 twins[index] = match
         return twins
 
+    def learn_parts(self) -> None:
+        """Pair the twins, which shows for `part_of` which part of a batch is meant."""
+        self.twins  # noqa: B018
+
     def fitting(self, index: int, others: list[int]) -> Match | None:
         if len(others) > 1:
             return self.joined(index, others) or self.same_shape(index, others[-1])
@@ -135,12 +139,16 @@ class Pairing:
     def _search(self, index: int, phase: Phase) -> np.ndarray:
         if (index, phase) not in self._found:
             if phase not in self._pools:
-                self._pools[phase] = Pool(self.y.layers(phase).wide)
-            rows = self.x.layers(phase).wide[self.x.span(index)]
+                self._pools[phase] = Pool(self.y.wide.rows(phase), self._rows_to_search())
+            rows = self.x.wide.rows(phase)[self.x.span(index)]
             is_telling = not self.x.is_narrow(index)
             found = self._pools[phase].find(rows, self.tolerance) if is_telling else np.full(len(rows), -1)
             self._found[index, phase] = found
         return self._found[index, phase]
+
+    def _rows_to_search(self) -> np.ndarray:
+        """Changes come last, and are no counterpart of any other value."""
+        return np.arange(self.y.starts[min(self.y.changes.values(), default=-1)])
 
     def _pair_leaves(self) -> dict[int, Match]:
         x, y = self.x, self.y
@@ -166,7 +174,7 @@ class Pairing:
         fused = [
             i for i in x.leaves if i not in pairs and x.values[i].role == "parameter" and len(x.values[i].rows) > 1
         ]
-        pool = Pool(y.forward.wide, np.concatenate(weights)) if fused and weights else None
+        pool = Pool(y.wide.rows("forward"), np.concatenate(weights)) if fused and weights else None
         for index in fused:
             if pool and ((rows := pool.find(x.values[index].rows, self.tolerance)) >= 0).all():
                 pairs[index] = Match(y.owner(rows[0]), rows)
@@ -184,14 +192,12 @@ def _series(side: Side, renamed: dict[str, str]) -> dict[Hashable, list[int]]:
     return series
 
 
-def _rows_worked_on(side: Side) -> int:
-    """The elements that the first layer gives, in all its calls."""
+def work_of(side: Side) -> list[int]:
+    """The rows that the first layer gives, in each of its calls."""
     layers = [
-        value
+        index
         for index, value in enumerate(side.values)
-        if side.from_input[index] and side.reads_weights(index) and is_float(value.dtype)
+        if side.from_input[index] and side.reads_weights(index) and is_float(value.dtype) and not value.role
     ]
-    if not layers:
-        return 0
-    first = side.values.index(layers[0])
-    return sum(math.prod(value.shape) for value in layers if value.site == layers[0].site) // max(side.width(first), 1)
+    calls = [index for index in layers if side.values[index].site == side.values[layers[0]].site]
+    return [math.prod(side.values[index].shape) // max(side.width(index), 1) for index in calls]

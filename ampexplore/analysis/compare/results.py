@@ -1,79 +1,112 @@
-"""Pairs the outputs and the gradients of two sides, and measures how far apart they are."""
+"""Pairs the results of two sides, which are outputs, gradients and changes of state, and measures their gaps."""
 
 from __future__ import annotations
 
 import math
-import re
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from ...model.deviation import ResultKind
 from ...model.dtypes import is_float
 from ...model.graph import Phase
 from ...model.sketches import SketchedRun
-from ..words import listing
-from .pairing import Match, Pairing
+from ...model.thresholds import LEAST_OF_TYPICAL
+from .outputs import is_whole, pair_outputs
+from .pairing import Match, Pairing, work_of
 from .rows import apart, ratio, squares
-from .side import Runs, Side
-
-_LEAST_GRADIENT = 0.01  # Of a typical one. A smaller gradient may be nothing but noise, as that of a key's bias is.
+from .side import Layer, Runs, Side
 
 
 @dataclass(slots=True, eq=False)
 class Result:
-    """An output or a gradient: its `values` and their paired `rows`, on side a and on side b.
+    """Its `values` and their paired `rows`, on side a and on side b.
 
-    `floor` is the least squared size that a gap is relative to.
+    - `is_whole`: it is all of one tensor on each side. `is_part`: it is only some rows of one side's tensor.
+    - `has_other_shape`: the two tensors should have had one shape.
+    - `trains`: it is a change that follows from gradients.
+    - `floor`: the least squared size that a gap is relative to.
+    - `parts`: the single gradients, if it is all of them together.
     """
 
+    kind: ResultKind
     name: str
-    phase: Phase
     values: tuple[list[int], list[int]]
     rows: tuple[np.ndarray, np.ndarray]
     elements: int
     is_float: bool = True
+    is_whole: bool = False
+    is_part: bool = False
+    has_other_shape: bool = False
+    trains: bool = False
     floor: float = 0.0
+    parts: list[Result] = field(default_factory=list)
+
+    @property
+    def phase(self) -> Phase:
+        return "backward" if self.kind in ("gradient", "gradients") else "forward"
+
+
+class _Sums(NamedTuple):
+    """The squares of a difference, and of what it is relative to."""
+
+    difference: float
+    size: float
+    is_exact: bool
+
+
+_End = tuple[int, Layer]  # A run, with the number of its side.
 
 
 class Matching:
-    """Two sides, paired by one kind of reference run."""
+    """Two sides, paired by one kind of reference run. A gap is exact wherever both tensors have been kept."""
 
     def __init__(self, runs: tuple[Runs, Runs], references: tuple[SketchedRun, SketchedRun], tolerance: float) -> None:
         self.sides = Side("a", runs[0], references[0]), Side("b", runs[1], references[1])
+        self._measured: dict[tuple[Result, _End, _End], _Sums] = {}
         self.pair_within(tolerance)
-        self.outputs = self._pair_outputs()
+        outputs = [self.result("output", *paired) for paired in pair_outputs(self.pairings)]
+        self.outputs = sorted(outputs, key=lambda result: result.values[0])
+        for result in self.outputs:
+            result.has_other_shape = result.is_part and self._work_alike()
 
     def pair_within(self, tolerance: float) -> None:
         a, b = self.sides
         self.pairings = Pairing(a, b, tolerance), Pairing(b, a, tolerance)
 
+    @property
+    def results(self) -> list[Result]:
+        return self.outputs + self.gradients + self.changes
+
+    @property
+    def worst_output(self) -> Result:
+        """Integers count only where there is nothing else, since rounding flips close choices."""
+        return max([result for result in self.outputs if result.is_float] or self.outputs, key=self.gap)
+
     @cached_property
     def gradients(self) -> list[Result]:
         """Of weights and inputs that train on both sides. A made-up loss is the same only for outputs of one shape."""
-        a, b = self.sides
         if not all(side.runs.recording.settings.mode == "train" for side in self.sides):
             return []
         shapes = [[s.values[i].shape for i in s.outputs if is_float(s.values[i].dtype)] for s in self.sides]
         made_up = [side.runs.recording.made_up_loss for side in self.sides]
         if any(made_up) and (shapes[0] != shapes[1] or not all(made_up)):
             return []
-        agree = all(self.wide_gap(result) <= self.pairings[0].tolerance for result in self.outputs)
         found: list[Result] = []
-        for pairing in self.pairings:
-            done = {index for result in found for index in result.values[pairing.x is b]}
+        for number, pairing in enumerate(self.pairings):
+            done = {index for result in found for index in result.values[number]}
             for index, match in pairing.leaves.items():
                 value = pairing.x.values[index]
-                # Where other weights give the same outputs, as after folding, their gradients mean other things.
-                if index not in done and value.name and (pairing.agrees(index, match) or not agree):
-                    result = self.result(pairing, index, match, f"the gradient of {value.name}", "backward")
-                    if value.trains and all(pairing.y.values[i].trains for i in result.values[pairing.y is b]):
+                if index not in done and value.name and self._mean_the_same(pairing, index, match):
+                    result = self.result("gradient", pairing, index, match)
+                    if value.trains and all(pairing.y.values[i].trains for i in result.values[1 - number]):
                         found.append(result)
-        sizes = sorted(squares(a.backward.wide[result.rows[0]]) / max(result.elements, 1) for result in found)
-        for result in found:
-            result.floor = _LEAST_GRADIENT**2 * sizes[len(sizes) // 2] * result.elements
+        self._set_floors(found)
         return found
 
     @cached_property
@@ -83,43 +116,56 @@ class Matching:
             return []
         a, b = ([index for part in parts for index in part.values[side]] for side in (0, 1))
         rows_a, rows_b = (np.concatenate([part.rows[side] for part in parts]) for side in (0, 1))
-        return [Result("the gradients", "backward", (a, b), (rows_a, rows_b), sum(part.elements for part in parts))]
+        elements = sum(part.elements for part in parts)
+        return [Result("gradients", "the gradients", (a, b), (rows_a, rows_b), elements, parts=parts)]
+
+    @cached_property
+    def changes(self) -> list[Result]:
+        """Of the weights, buffers and optimizer state that both sides have, and that either changes."""
+        a, b = self.sides
+        found, by_key = [], defaultdict(list)
+        for index, other in self._paired_state():
+            match = self.pairings[0].same_shape(index, other)
+            if not (a.is_changed(index) or b.is_changed(other)) or self._is_scratch(index, other, match):
+                continue
+            result = self.result("change", self.pairings[0], index, match or Match(other, b.rows(other)))
+            result.has_other_shape = match is None
+            result.trains = a.values[index].trains or b.values[other].trains
+            found.append(result)
+            if result.trains:
+                by_key[a.values[index].name.rpartition(" of ")[0]].append(result)
+        for alike in by_key.values():
+            self._set_floors(alike)
+        return found
 
     def gap(self, result: Result) -> float:
         """As the code ran."""
-        if not result.is_float:
-            return self._between(result, *(side.final(result.phase) for side in self.sides))
-        parts = self.gradients if result in self.all_gradients else [result]
-        difference, size = self.sums(parts)
-        return ratio(difference, max(size, result.floor))
+        return self._between(result, *((number, side.final) for number, side in enumerate(self.sides)))
 
     def eager_gap(self, result: Result) -> float:
-        return self._between(result, *(side.layers(result.phase).given for side in self.sides))
+        return self._between(result, *((number, side.given) for number, side in enumerate(self.sides)))
 
     def wide_gap(self, result: Result) -> float:
-        return self._between(result, *(side.layers(result.phase).wide for side in self.sides))
+        return self._between(result, *((number, side.wide) for number, side in enumerate(self.sides)))
 
-    def errors(self, result: Result, stacks: list[np.ndarray] | None = None) -> list[float]:
-        """Of each side from its own reference."""
-        found = []
-        for number, (side, rows) in enumerate(zip(self.sides, result.rows, strict=True)):
-            mine = (stacks[number] if stacks else side.final(result.phase))[rows]
-            found.append(_relative(side.layers(result.phase).wide[rows], mine, result.floor))
-        return found
+    def errors(self, result: Result, layers: list[Layer] | None = None) -> list[float]:
+        """Of each side from its own reference: as the code ran, or in these other runs."""
+        layers = layers or [side.final for side in self.sides]
+        return [self._between(result, (n, side.wide), (n, layers[n])) for n, side in enumerate(self.sides)]
 
-    def sums(self, results: list[Result]) -> tuple[float, float]:
-        """The squares of the difference and of side a. They are exact where both tensors are at hand."""
-        parts = [self._exact(result) or self._estimated(result) for result in results]
-        return sum(part[0] for part in parts), sum(part[1] for part in parts) or sum(part[0] for part in parts)
+    def squared_difference(self, result: Result) -> float:
+        return self._final_sums(result).difference
 
     def is_identical(self, result: Result) -> bool:
-        if exact := self._exact(result):
-            return not exact[0]
-        digests = [[(x := s.results[i]) and x.digest for i in own] for s, own in self.of(result)]
-        return digests[0] == digests[1] if all(digests[0]) else not self._estimated(result)[0]
+        sums = self._final_sums(result)
+        if result.has_other_shape or sums.is_exact:
+            return not (result.has_other_shape or sums.difference)
+        sketches = [side.final.sketches[own[0]] for side, own in self.of(result)]
+        digests = [sketch.digest if sketch else "" for sketch in sketches]
+        return digests[0] == digests[1] if result.is_whole and all(digests) else not sums.difference
 
     def is_estimated(self, result: Result) -> bool:
-        return self._exact(result) is None
+        return not self._final_sums(result).is_exact
 
     def of(self, result: Result) -> Iterator[tuple[Side, list[int]]]:
         return zip(self.sides, result.values, strict=True)
@@ -128,86 +174,89 @@ class Matching:
         paired = {index for result in results for index in result.values[side.letter == "b"]}
         return [side.values[index].name for index in among if index not in paired]
 
-    def _exact(self, result: Result) -> tuple[float, float] | None:
-        a, b = self.sides
-        if len(result.values[0]) + len(result.values[1]) > 2:
-            return None
-        return a.runs.distance(b.runs, a.values[result.values[0][0]], b.values[result.values[1][0]])
-
-    def _estimated(self, result: Result) -> tuple[float, float]:
-        x, y = (side.final(result.phase)[rows] for side, rows in zip(self.sides, result.rows, strict=True))
-        difference = apart(x, y)
-        return math.inf if difference is None else difference, squares(x)
-
-    def _between(self, result: Result, x: np.ndarray, y: np.ndarray) -> float:
-        return _relative(x[result.rows[0]], y[result.rows[1]], result.floor)
-
-    def result(self, pairing: Pairing, index: int, match: Match, name: str, phase: Phase) -> Result:
+    def result(self, kind: ResultKind, pairing: Pairing, index: int, match: Match) -> Result:
         value, y = pairing.x.values[index], pairing.y
-        others = np.unique(np.searchsorted(y.starts, match.rows, "right") - 1).tolist() or [match.other]
+        others = y.owners(match.rows) or [match.other]
         values, rows = ([index], others), (pairing.x.rows(index), match.rows)
         if y.letter == "a":
             values, rows = (values[1], values[0]), (rows[1], rows[0])
-        return Result(name, phase, values, rows, math.prod(value.shape), is_float(value.dtype))
+        name = f"the {kind} of {value.name}"
+        if kind == "output":
+            name = value.name or f"the result of `{value.site.call}`"
+        result = Result(kind, name, values, rows, math.prod(value.shape), is_float(value.dtype), is_whole(y, match))
+        result.is_part = len(others) == 1 and len(match.rows) < len(y.values[others[0]].rows)
+        return result
 
-    def _pair_outputs(self) -> list[Result]:
-        """By name where the names tell, then the nearest of a shape that fits, then as parts or joined."""
-        found: list[Result] = []
-        free = [side.outputs.copy() for side in self.sides]
+    def _work_alike(self) -> bool:
+        """Whether both sides run on the same rows in as many calls, unlike a padded batch or decoding."""
+        return work_of(self.sides[0]) == work_of(self.sides[1])
 
-        def pair(pairing: Pairing, index: int, match: Match) -> None:
-            result = self.result(pairing, index, match, pairing.x.values[index].name, "forward")
-            if all(set(own) <= set(left) for own, left in zip(result.values, free, strict=True)):
-                found.append(result)
-                for own, left in zip(result.values, free, strict=True):
-                    left[:] = [other for other in left if other not in own]
+    def _mean_the_same(self, pairing: Pairing, index: int, match: Match) -> bool:
+        """Other weights that give the same outputs, as after folding, have gradients and changes of another meaning."""
+        return pairing.agrees(index, match) or not self._outputs_agree
 
-        a, b = self.sides
-        names = [{side.values[index].name for index in side.outputs} for side in self.sides]
-        options = [
-            (not _same_name(a.values[i].name, b.values[j].name, names), self.pairings[0].gap(i, match) or 0.0, i, j)
-            for i in a.outputs
-            for j in b.outputs
-            if _may_pair(a, i, b, j, names) and (match := self.pairings[0].same_shape(i, j))
-        ]
-        for *_, index, other in sorted(options):
-            pair(self.pairings[0], index, Match(other, b.rows(other)))
-        for pairing, mine, theirs in zip(self.pairings, free, reversed(free), strict=True):
-            for index in mine.copy():
-                alike = [other for other in theirs if _may_pair(pairing.x, index, pairing.y, other, names)]
-                lists: dict[str, list[int]] = defaultdict(list)
-                for other in alike:
-                    lists[re.sub(r"\[\d+\]", "", pairing.y.values[other].name, count=1)].append(other)
-                groups = [group for group in lists.values() if len(group) > 1] + [[other] for other in alike]
-                _ = groups and pairing.twins  # Finding them shows which part of a batch is meant.
-                fits = (pairing.joined(index, g) if len(g) > 1 else pairing.part_of(index, g[0]) for g in groups)
-                if match := next(filter(None, fits), None):
-                    pair(pairing, index, match)
-        left = [{side.values[index].name for index in own} for side, own in zip(self.sides, free, strict=True)]
-        if not found or any(_same_name(name, name, names) for name in left[0] & left[1]):
-            raise ValueError(
-                f"The outputs cannot be matched: a returns {_described(a)}, and b returns {_described(b)}. "
-                "Wrap one side in a function that returns the same values in the same shapes as the other."
-            )
-        return sorted(found, key=lambda result: result.values[0])
+    @cached_property
+    def _outputs_agree(self) -> bool:
+        return all(self.wide_gap(result) <= self.pairings[0].tolerance for result in self.outputs)
+
+    def _paired_state(self) -> Iterator[tuple[int, int]]:
+        """The changes of a and of b. They go by name, or by the name that the tensor has on the other side."""
+        (a, b), pairing = self.sides, self.pairings[0]
+        renamed: dict[str, str] = {}
+        for index, match in pairing.leaves.items():
+            mine, theirs = a.values[index], b.values[match.other]
+            if mine.role == "parameter" and not self._mean_the_same(pairing, index, match):
+                renamed[mine.name] = ""
+            elif mine.role == theirs.role and is_whole(b, match):
+                renamed[mine.name] = theirs.name
+        for name, index in a.changes.items():
+            key, of, stored = name.rpartition(" of ")
+            if (other := b.changes.get(key + of + renamed.get(stored, stored))) is not None:
+                yield index, other
+
+    def _is_scratch(self, index: int, other: int, match: Match | None) -> bool:
+        """Whether this is a cache: the outputs are made from what was written, and the other side works without it."""
+        ends = list(zip(self.sides, (index, other), strict=True))
+        if not any(side.behind_outputs.intersection(side.values[own].operands) for side, own in ends):
+            return False
+        if match is None or any(pairing.has_extra_rows for pairing in self.pairings):
+            return True
+        return any(not side.is_changed(own) and side.values[own].name not in side.read for side, own in ends)
+
+    def _set_floors(self, results: list[Result]) -> None:
+        """One that is far below the others of its kind may be nothing but noise, as the gradient of a key's bias is."""
+        wide = self.sides[0].wide
+        sizes = [squares(wide.rows(result.phase)[result.rows[0]]) / max(result.elements, 1) for result in results]
+        typical = statistics.median_high(sizes or [0.0])
+        for result in results:
+            result.floor = LEAST_OF_TYPICAL**2 * typical * result.elements
+
+    def _between(self, result: Result, one: _End, two: _End) -> float:
+        if result.has_other_shape and one[0] != two[0]:
+            return math.inf
+        difference, size, _ = self._sums(result, one, two)
+        return ratio(difference, max(size, result.floor) or difference)
+
+    def _final_sums(self, result: Result) -> _Sums:
+        return self._sums(result, (0, self.sides[0].final), (1, self.sides[1].final))
+
+    def _sums(self, result: Result, one: _End, two: _End) -> _Sums:
+        if result.parts:
+            differences, sizes, are_exact = zip(*(self._sums(part, one, two) for part in result.parts), strict=True)
+            return _Sums(sum(differences), sum(sizes), all(are_exact))
+        if (result, one, two) not in self._measured:
+            self._measured[result, one, two] = _measure(result, one, two)
+        return self._measured[result, one, two]
 
 
-def _relative(x: np.ndarray, y: np.ndarray, floor: float) -> float:
-    difference = apart(x, y)
-    return math.inf if difference is None else ratio(difference, max(squares(x), floor) or squares(y))
-
-
-def _same_name(one: str, two: str, names: list[set[str]]) -> bool:
-    """A position in a tuple is a name only if both tuples are as long."""
-    return one == two and (names[0] == names[1] or not re.search(r"\[\d+\]", one))
-
-
-def _may_pair(x: Side, index: int, y: Side, other: int, names: list[set[str]]) -> bool:
-    one, two = x.values[index], y.values[other]
-    has_namesake = any(_same_name(name, name, names) for name in {one.name, two.name} & names[0] & names[1])
-    return is_float(one.dtype) == is_float(two.dtype) and (one.name == two.name or not has_namesake)
-
-
-def _described(side: Side) -> str:
-    outputs = [side.values[index] for index in side.outputs]
-    return listing([f"{value.name} ({value.dtype}, {list(value.shape)})" for value in outputs]) or "no tensor"
+def _measure(result: Result, one: _End, two: _End) -> _Sums:
+    x, y = (layer.sketches[result.values[number][0]] for number, layer in (one, two))
+    if result.is_whole and x and y:
+        if x.whole and y.whole and math.prod(x.shape) == math.prod(y.shape):
+            squared_difference, size = x.whole.sums_with(y.whole)
+            return _Sums(squared_difference, size, is_exact=True)
+        if x.pattern and y.pattern and x.pattern != y.pattern:
+            return _Sums(math.inf, squares(x.rows), is_exact=False)
+    mine, theirs = (layer.rows(result.phase)[result.rows[number]] for number, layer in (one, two))
+    difference = apart(mine, theirs) if mine.shape == theirs.shape else None
+    return _Sums(math.inf if difference is None else difference, squares(mine), is_exact=False)

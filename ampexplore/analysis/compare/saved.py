@@ -9,40 +9,33 @@ from functools import lru_cache
 
 import numpy as np
 
-from ...model.recording import Recording
 from ...model.sketches import Sketch, SketchedRun, Sketches
 from .side import Runs
 
 _NUMBERS = 16
 
 
-class SavedRuns(Runs):
-    def __init__(self, recording: Recording, sketches: Sketches) -> None:
-        super().__init__(recording)
-        self.given, self.float32 = _unpacked(sketches.given), _unpacked(sketches.float32)
-        self.compiled = sketches.compiled and _unpacked(sketches.compiled)
-        self._float64 = sketches.float64 and _unpacked(sketches.float64)
-
-    def float64(self) -> SketchedRun | None:
-        return self._float64
+def packed(runs: Runs, float64: SketchedRun | None) -> Sketches:
+    given, compiled = _packed(runs.given, runs.float32), runs.compiled and _packed(runs.compiled, runs.float32)
+    return Sketches(given, _packed(runs.float32), float64 and _packed(float64), compiled)
 
 
-def packed(runs: Runs) -> Sketches:
-    def pack(run: SketchedRun) -> SketchedRun:
-        values = [
-            replace(value, packed=_text(value.rows), packed_gradient=_text(value.gradient)) for value in run.values
-        ]
-        return replace(run, values=values)
-
-    float64 = None if runs.float32.failure else runs.float64()
-    return Sketches(
-        pack(runs.given), pack(runs.float32), float64 and pack(float64), runs.compiled and pack(runs.compiled)
-    )
+def _packed(run: SketchedRun, float32: SketchedRun | None = None) -> SketchedRun:
+    values = []
+    for value, wide in zip(run.values, run.counterparts(float32 or run), strict=True):
+        rows = _text(value.rows, wide.rows if wide else None)
+        gradient = _text(value.gradient, wide.gradient if wide else None)
+        values.append(replace(value, packed=rows, packed_gradient=gradient))
+    return replace(run, values=values)
 
 
-def _text(rows: np.ndarray | None) -> str:
+def _text(rows: np.ndarray | None, in_float32: np.ndarray | None) -> str:
+    """Rows that have inf or NaN in float32 too are left out, so that they do not hide the others."""
     if rows is None:
         return ""
+    is_broken = ~np.isfinite(rows[:, 0])
+    if in_float32 is not None and len(in_float32) == len(rows) and not is_broken.all():
+        rows = np.where((is_broken & ~np.isfinite(in_float32[:, 0]))[:, None], 0, rows)
     with np.errstate(all="ignore"):
         row = (np.tile(rows, _NUMBERS // rows.shape[1]) * _weights(len(rows))).sum(0).astype("<f4")
     return base64.b64encode((row if np.isfinite(row).all() else np.full_like(row, np.inf)).tobytes()).decode()
@@ -53,7 +46,7 @@ def _weights(count: int) -> np.ndarray:
     return np.random.RandomState(2).standard_normal((count, _NUMBERS)) / 2**0.5
 
 
-def _unpacked(run: SketchedRun) -> SketchedRun:
+def unpacked(run: SketchedRun) -> SketchedRun:
     return replace(run, values=[_with_rows(value, position) for position, value in enumerate(run.values)])
 
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from ...model.comparison import Compared, Place
+from ...model.comparison import Blame, Compared, Place
 from ...model.graph import Failure
 from ...model.miscompilation import Miscompilation
 from ...model.sketches import Sketch
 from ..words import count, listing, percent
 from .results import Matching, Result
-from .side import Culprit, Runs
+from .side import Runs
 
 KEEPS_CASTS = (
     "Inductor skips roundings to half precision within a fused kernel; with "
@@ -46,40 +46,73 @@ def _named(result: Result) -> str:
 
 
 def _apart(matching: Matching, result: Result) -> str:
+    if result.has_other_shape:
+        one, two = _shapes(matching, result)
+        return f"{_named(result)} has the shape {one} in a and {two} in b"
     if (gap := matching.gap(result)) == math.inf:
-        return f"only one side has inf or NaN in {_named(result)}"
+        return f"only one side has inf, NaN or a mask in {_named(result)}"
     return f"the gap in {_named(result)} is {number(gap)}"
 
 
-def _results(matching: Matching) -> str:
-    is_all = not any(matching.unpaired(side, matching.outputs, side.outputs) for side in matching.sides)
-    return f"the outputs{' and gradients' if matching.gradients else ''}{'' if is_all else ' that could be paired'}"
+def _shapes(matching: Matching, result: Result) -> list[list[int]]:
+    return [list(side.values[own[0]].shape) for side, own in matching.of(result)]
+
+
+def _scope(matching: Matching) -> str:
+    """What narrows a verdict of agreement, as the end of its sentence."""
+    said = ""
+    if any(matching.unpaired(side, matching.outputs, side.outputs) for side in matching.sides):
+        said = ", among the outputs that could be paired"
+    if part := next((result for result in matching.outputs if result.is_part), None):
+        one, two = _shapes(matching, part)
+        said += f". That holds for the rows that both have: {_named(part)} has the shape {one} in a and {two} in b"
+    return said
+
+
+def _kinds(matching: Matching) -> str:
+    kinds = {"outputs": matching.outputs, "gradients": matching.gradients, "changes of state": matching.changes}
+    return listing([name for name, results in kinds.items() if results])
 
 
 def identical(matching: Matching) -> str:
-    return f"The runs are identical: {_results(matching)} are equal, bit for bit."
+    return f"The runs are identical: the {_kinds(matching)} are equal, bit for bit{_scope(matching)}."
 
 
 def hidden_by_rounding(matching: Matching, result: Result) -> str:
     return (
-        f"In float32, however, the gap in {_named(result)} is {number(matching.wide_gap(result))}, so the two sides "
-        "do not compute the same. Capture both with autocast=False to find the place."
+        f"In float32, however, the gap in {_named(result)} is {number(matching.wide_gap(result))}, which rounding "
+        "hides. Capture both with autocast=False to find the place."
     )
 
 
-def rounding(found: Compared, matching: Matching, limit: float | None, reference: str | None) -> str:
-    said = f"The runs differ only by rounding: the gap is {number(found.rel_error)} in the outputs"
-    if _results(matching).endswith("paired"):
-        said += " that could be paired"
-    if limit and (found.rel_error or 0) <= limit:
-        said += f", where rounding explains up to {number(limit)}"
-    if found.grad_error is not None:
-        said += f", and {number(found.grad_error)} in the gradients"
+def rounding(matching: Matching, allowed: Callable[[Result], float], reference: str | None) -> str:
+    worst = matching.worst_output
+    shown = {"the outputs" if len(matching.outputs) == 1 else f"the worst output, {worst.name},": worst}
+    shown |= {result.name: result for result in matching.all_gradients}
+    gaps = [f"{number(matching.gap(result))} in {name}" for name, result in shown.items()]
+    said = f"The runs differ only by rounding: the gap is {' and '.join(gaps).rstrip(',')}{_scope(matching)}."
+    if all(matching.gap(result) <= allowed(result) for result in shown.values()):
+        said += f" Rounding explains up to {' and '.join(number(allowed(result)) for result in shown.values())}."
+    choices = [result for result in matching.outputs if not result.is_float and result is not worst]
+    if flipped := max(filter(matching.gap, choices), key=matching.gap, default=None):
+        extent = "Some" if matching.is_estimated(flipped) else percent(matching.gap(flipped))
+        said += f" {extent} of the elements of {_named(flipped)} differ."
+    if matching.changes:
+        change = max(matching.changes, key=matching.gap)
+        said += f" Among the changes of state, the largest gap is {number(matching.gap(change))}, in {change.name}."
     if reference is None:
-        return f"{said}."
+        return said
     eagerly = ", run eagerly," if any(side.runs.compiled for side in matching.sides) else ""
     wide = max(map(matching.wide_gap, matching.outputs))
-    return f"{said}. In {reference} the outputs{eagerly} {f'are {number(wide)} apart' if wide else 'are equal'}."
+    return f"{said} In {reference} the outputs{eagerly} {f'are {number(wide)} apart' if wide else 'are equal'}."
+
+
+def faded(found: Compared, matching: Matching, gap: float) -> str:
+    lasting = max(map(matching.wide_gap, matching.outputs))
+    return (
+        f"The runs differ in logic, first at {_places(found)}: on equal inputs in float64 its results are "
+        f"{number(gap)} apart, of which {number(lasting)} is left in the outputs."
+    )
 
 
 def in_logic(found: Compared, matching: Matching, result: Result, name: str, reference: str | None) -> str:
@@ -92,28 +125,30 @@ def in_logic(found: Compared, matching: Matching, result: Result, name: str, ref
         "unknown": f"The runs differ for an unknown cause, first at {place}",
     }[found.cause or "unknown"]
     said += f": {_apart(matching, result)}"
-    if reference:
+    if reference and matching.wide_gap(result) < math.inf:
         said += f", and {number(matching.wide_gap(result))} with both sides in {reference}"
-    if result.phase == "backward":
-        said += ", while the outputs agree"
+    if result.kind != "output":
+        said += f", while the outputs{' and gradients' if result.kind == 'change' and matching.gradients else ''} agree"
     redrawn = " Checkpointing ran that call again with other random numbers than in forward."
     return f"{said}.{redrawn if found.places[0].phase == 'recompute' else ''}"
 
 
 def other_arguments(a: Sketch, b: Sketch) -> str:
     """Names the arguments that two calls of one function were given differently, such as a norm's `eps`."""
-    names = [name for name in a.arguments if b.arguments.get(name, a.arguments[name]) != a.arguments[name]]
-    if a.site.call != b.site.call or not names:
-        return ""
-    said = [
-        f"{name if ' ' in name else f'`{name}`'} is {a.arguments[name]} in a and {b.arguments[name]} in b"
-        for name in names
-    ]
-    return f"There, {'; '.join(said)}."
+    said = []
+    for name in a.arguments | b.arguments if a.site.call == b.site.call else ():
+        one, two = a.arguments.get(name), b.arguments.get(name)
+        # One side may give by position what the other gives by name.
+        is_moved = (one is None and two in a.arguments.values()) or (two is None and one in b.arguments.values())
+        if one != two and not is_moved:
+            said.append(
+                f"{name if ' ' in name else f'`{name}`'} is {one or 'not given'} in a and {two or 'not given'} in b"
+            )
+    return f"There, {'; '.join(said)}." if said else ""
 
 
 def in_precision(
-    found: Compared, matching: Matching, result: Result, limit: float, culprit: Culprit | None, reference: str
+    found: Compared, matching: Matching, result: Result, limit: float, culprit: Blame | None, reference: str
 ) -> str:
     place = found.places[0]
     said = (
@@ -124,7 +159,7 @@ def in_precision(
     if culprit is None:
         return f"{said}That is where side {place.side} first leaves its own {reference} run."
     if culprit.left is None:
-        return f"{said}That line causes about {percent(min(culprit.share, 1))} of that side's error."
+        return f"{said}That line causes about {percent(culprit.share or 1.0)} of that side's error."
     return f"{said}With that line in float32, {percent(culprit.left)} of that side's error is left."
 
 
@@ -183,12 +218,6 @@ def flipped(found: Compared, place: Place) -> str:
     return f"Rounding has changed a close choice, first at {described(found, place)}. What follows may differ by more."
 
 
-def sensitive(letter: str, dtype: str, sensitivity: float | None) -> str:
-    if sensitivity is None:
-        return f"The gap is within what healthy models have in {dtype}; a file cannot show whether one line causes it."
-    return f"Rounding only the weights of side {letter} to {dtype} would move its outputs by {number(sensitivity)}."
-
-
 def no_single_line(letter: str, has_searched: bool) -> str:
     return f"Side {letter} rounds more than the other{', and no single line causes that' if has_searched else ''}."
 
@@ -213,10 +242,14 @@ def caveats(matching: Matching, blur: str, found: Compared) -> Iterator[str]:
         for side, own in zip(matching.sides, trained, strict=True):
             if names := matching.unpaired(side, matching.gradients, own):
                 yield f"Not compared, for lack of a counterpart: the gradient of {listing(names)} in {side.letter}."
-    if found.verdict != "identical" and any(map(matching.is_estimated, matching.outputs + matching.gradients)):
+    for side in matching.sides:
+        changed = [index for index in side.changes.values() if side.is_changed(index)]
+        if names := matching.unpaired(side, matching.changes, changed):
+            yield f"Not compared, for lack of a counterpart: the change of {listing(names)} in {side.letter}."
+    if found.verdict != "identical" and any(map(matching.is_estimated, matching.results)):
         yield "Some of these gaps are estimated from random projections, to about a third of their size."
     if any(side.runs.compiled for side in matching.sides):
-        yield "Compiled code gives only its outputs and gradients. Other values are those of the same code run eagerly."
+        yield "Compiled code gives only its results. Other values are those of the same code run eagerly."
 
 
 def _why_no_gradients(matching: Matching, modes: list[bool]) -> str:

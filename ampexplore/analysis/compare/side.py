@@ -1,119 +1,106 @@
-"""One side of a comparison: what can be asked of it, and its values in the form that pairing needs."""
+"""One side of a comparison: its runs, and their values in the form that pairing needs."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from ...model.accuracy import CallSite
 from ...model.comparison import Letter, Place
 from ...model.graph import Phase
-from ...model.miscompilation import Miscompilation
-from ...model.recording import Recording, Source
+from ...model.recording import Recording
 from ...model.sketches import Sketch, SketchedRun
 from .limits import format_of
+from .rows import gap
 
 _NARROW = 4  # Rows of fewer elements are equal by chance.
 
 
-class Culprit(NamedTuple):
-    """A line's `share` of the outputs' error, and the error that is `left` with it in float32 if that could be run."""
-
-    site: CallSite
-    share: float
-    left: float | None
-
-
 class Runs:
-    """The runs of one capture. A file has only these; a live capture can make further ones."""
+    """The sketched runs of one capture. `compiled` has only the results, with the user's own backend."""
 
-    is_live = False
-    given: SketchedRun
-    float32: SketchedRun
-    compiled: SketchedRun | None
-
-    def __init__(self, recording: Recording) -> None:
-        self.recording = recording
-        self.sources: dict[str, Source] = recording.sources
-        self.notes: list[str] = []
-
-    def float64(self) -> SketchedRun | None:
-        raise NotImplementedError
-
-    def distance(self, other: Runs, mine: Sketch, theirs: Sketch) -> tuple[float, float] | None:
-        """The exact squares of the difference and of my own, for two outputs or the gradients of two leaves."""
-        return None
-
-    def sensitivity(self, dtype: str) -> float | None:
-        """How far the outputs move when the weights are disturbed as much as rounding to `dtype` would."""
-        return None
-
-    def culprit(self) -> Culprit | None:
-        return None
-
-    def miscompilation(self, is_suspected: bool) -> Miscompilation | None:
-        return None
-
-    @cached_property
-    def format(self) -> str:
-        return format_of(self.recording)
+    def __init__(
+        self, recording: Recording, given: SketchedRun, float32: SketchedRun, compiled: SketchedRun | None
+    ) -> None:
+        self.recording, self.given, self.float32, self.compiled = recording, given, float32, compiled
+        self.format = format_of(recording)
 
 
-class Layers(NamedTuple):
-    """All rows of a side, one value after another: in its reference run, and as it ran. NaN stands for missing."""
+class Layer:
+    """One run of a side: for each value of the side, the same value in that run, if it has it."""
 
-    wide: np.ndarray
-    given: np.ndarray
+    def __init__(self, side: Side, sketches: Sequence[Sketch | None]) -> None:
+        self._side, self.sketches = side, sketches
+        self._stacks: dict[bool, np.ndarray] = {}
+
+    def rows(self, phase: Phase) -> np.ndarray:
+        """Those of all values, or of their gradients, one after another. NaN stands for missing."""
+        is_forward = phase == "forward"
+        if is_forward not in self._stacks:
+            self._stacks[is_forward] = self._stacked(is_forward)
+        return self._stacks[is_forward]
+
+    def _stacked(self, is_forward: bool) -> np.ndarray:
+        side = self._side
+        stack = np.full((side.starts[-1], side.values[0].rows.shape[1]), np.nan, np.float32)
+        for index, sketch in enumerate(self.sketches):
+            if sketch is None:
+                continue
+            rows = sketch.rows if is_forward else sketch.gradient
+            if rows is not None and len(rows) == len(side.values[index].rows):
+                stack[side.span(index)] = rows
+            elif sketch.trains and sketch.is_leaf:  # Backward has not reached it.
+                stack[side.span(index)] = 0
+        return stack
 
 
 class Side:
-    """`values` are those of the `reference` run, and `given` has for each the same value as the code ran."""
+    """`values` are those of the `reference` run.
+
+    Its layers are `wide`, which is that run, `given`, which is the code run eagerly as it was captured, and `final`,
+    which has the results as the user gets them. For compiled code these are not the eager ones.
+    """
 
     def __init__(self, letter: Letter, runs: Runs, reference: SketchedRun) -> None:
         self.letter: Letter = letter
         self.runs, self.reference, self.values = runs, reference, reference.values
-        self.given = self.aligned(runs.given)
-        self.results = self.aligned(runs.compiled) if runs.compiled else self.given
         self.starts = np.cumsum([0, *(len(value.rows) for value in self.values)])
+        self.wide, self.given = Layer(self, self.values), self.layer(runs.given)
+        self.final = self.layer(runs.compiled) if runs.compiled else self.given
         self.outputs = [index for index, value in enumerate(self.values) if value.role == "output"]
         self.leaves = [index for index, value in enumerate(self.values) if value.is_leaf]
+        self.changes = {value.name: index for index, value in enumerate(self.values) if value.role == "change"}
         self.from_input, self.from_weights = self._following("input"), self._following("parameter")
 
-    def aligned(self, run: SketchedRun) -> list[Sketch | None]:
-        found = self.reference.counterparts(run)
-        return [x if x and len(x.rows) == len(own.rows) else None for x, own in zip(found, self.values, strict=True)]
+    def layer(self, run: SketchedRun) -> Layer:
+        pairs = zip(self.reference.counterparts(run), self.values, strict=True)
+        return Layer(self, [found if found and len(found.rows) == len(own.rows) else None for found, own in pairs])
+
+    def error(self, index: int, layer: Layer, phase: Phase = "forward") -> float | None:
+        """How far a value, or its gradient, is from the reference in another run."""
+        return gap(self.wide.rows(phase)[self.span(index)], layer.rows(phase)[self.span(index)])
+
+    def is_changed(self, index: int) -> bool:
+        """Whether a change is other than zero in any run."""
+        sketches = (layer.sketches[index] for layer in (self.wide, self.given, self.final))
+        return any(sketch and sketch.rows.any() for sketch in sketches)
 
     @cached_property
-    def forward(self) -> Layers:
-        return Layers(self.stacked(self.values, "rows"), self.stacked(self.given, "rows"))
+    def behind_outputs(self) -> set[int]:
+        """The values that the outputs were made from."""
+        return self.behind(self.outputs, lambda _: False)
 
     @cached_property
-    def backward(self) -> Layers:
-        return Layers(self.stacked(self.values, "gradient"), self.stacked(self.given, "gradient"))
-
-    def layers(self, phase: Phase) -> Layers:
-        return self.forward if phase == "forward" else self.backward
-
-    def final(self, phase: Phase) -> np.ndarray:
-        """The rows of the results as the user gets them, which for compiled code are not the eager ones."""
-        return self.layers(phase).given if self.results is self.given else self._compiled[phase]
+    def read(self) -> set[str]:
+        """The names of the tensors from outside that the run has read."""
+        return {self.values[index].name for index in self.leaves}
 
     @cached_property
-    def _compiled(self) -> dict[str, np.ndarray]:
-        return {"forward": self.stacked(self.results, "rows"), "backward": self.stacked(self.results, "gradient")}
-
-    def stacked(self, sketches: list[Sketch] | list[Sketch | None], kind: str) -> np.ndarray:
-        stack = np.full((self.starts[-1], self.values[0].rows.shape[1]), np.nan, np.float32)
-        for index, sketch in enumerate(sketches):
-            if sketch and (rows := getattr(sketch, kind)) is not None and len(rows) == len(self.values[index].rows):
-                stack[self.span(index)] = rows
-            elif sketch and sketch.trains:  # Backward has not reached it.
-                stack[self.span(index)] = 0
-        return stack
+    def calls(self) -> list[str]:
+        return [value.site.call for value in self.values if not (value.role or value.moves)]
 
     def span(self, index: int) -> slice:
         return slice(self.starts[index], self.starts[index + 1])
@@ -132,6 +119,9 @@ class Side:
     def owner(self, row: int) -> int:
         return int(np.searchsorted(self.starts, row, "right")) - 1
 
+    def owners(self, rows: np.ndarray) -> list[int]:
+        return (np.unique(np.searchsorted(self.starts, rows, "right")) - 1).tolist()
+
     def width(self, index: int) -> int:
         value = self.values[index]
         if value.role == "parameter" and len(value.shape) > 2:
@@ -145,7 +135,7 @@ class Side:
         return any(self.values[operand].role == "parameter" for operand in self.values[index].operands)
 
     def dtype(self, index: int) -> str:
-        return (self.given[index] or self.values[index]).dtype
+        return (self.given.sketches[index] or self.values[index]).dtype
 
     def place(self, site: CallSite, phase: Phase = "forward") -> Place:
         if site in self._without_line:

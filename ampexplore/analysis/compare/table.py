@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 
 from ...model.comparison import Place, ValuePair
@@ -23,7 +24,7 @@ def inner_pairs(matching: Matching, spoilt: Collection[tuple[str, int]], phase: 
     for index, value in enumerate(x.values):
         twin = pairing.twins.get(index)
         is_spoilt = twin and (x.letter, index) in spoilt and (y.letter, twin.other) in spoilt
-        if value.role == "output" or (phase == "backward" and (value.gradient is None or value.is_leaf)):
+        if value.role in ("output", "change") or (phase == "backward" and (value.gradient is None or value.is_leaf)):
             continue
         if not is_spoilt and (value.moves or value.is_leaf or not is_float(value.dtype)):
             continue
@@ -34,10 +35,10 @@ def inner_pairs(matching: Matching, spoilt: Collection[tuple[str, int]], phase: 
 
 def value_pair(pairing: Pairing, index: int, match: Match, phase: Phase) -> ValuePair:
     x, y = pairing.x, pairing.y
-    mine, theirs = (
-        [rows[where] for rows in side.layers(phase)] for side, where in ((x, x.span(index)), (y, match.rows))
-    )
-    limit = explained([x.runs.format, y.runs.format], [gap(*mine) or 0.0, gap(*theirs) or 0.0], phase)
+    mine = [layer.rows(phase)[x.span(index)] for layer in (x.wide, x.given)]
+    theirs = [layer.rows(phase)[match.rows] for layer in (y.wide, y.given)]
+    errors, elements = [gap(*mine) or 0.0, gap(*theirs) or 0.0], math.prod(x.values[index].shape)
+    limit = explained("output" if phase == "forward" else "gradient", [x.runs.format, y.runs.format], errors, elements)
     ends = [(x, index), (y, match.other)]
     if x.letter == "b":
         ends, mine, theirs = ends[::-1], theirs, mine
@@ -49,9 +50,9 @@ def value_pair(pairing: Pairing, index: int, match: Match, phase: Phase) -> Valu
 def result_pair(matching: Matching, result: Result, limit: float) -> ValuePair:
     ends = [(side, own[0]) for side, own in matching.of(result)]
     a, b = (side.place(side.values[index].site, result.phase) for side, index in ends)
-    one, two = ((side.results[index] or side.values[index]).dtype for side, index in ends)
+    one, two = ((side.final.sketches[index] or side.values[index]).dtype for side, index in ends)
     gaps = matching.gap(result), limit, matching.wide_gap(result)
-    return ValuePair(a, b, result.name, (one, two), *gaps, is_result=True)
+    return ValuePair(a, b, result.name, (one, two), *gaps, is_result=True, is_change=result.kind == "change")
 
 
 def trial_pairs(fault: Miscompilation) -> list[ValuePair]:

@@ -15,7 +15,6 @@ import torch
 from ...analysis.masks import NO_MASK
 from ..memory.host import moved, read_later
 from ..memory.room import piece_size
-from .masks import LEAST_MASK, masks_in
 
 _CHUNK = 1 << 18  # Elements: small enough to stay in the CPU's cache.
 
@@ -171,32 +170,6 @@ def _distance_of_piece(part: torch.Tensor, wanted: torch.Tensor, edge: float) ->
     difference, wanted = without_masks(part, wanted, edge)
     apart, size = squares_later(difference), squares_later(wanted.nan_to_num(0, 0, 0))
     return Distance.later(lambda: Distance(apart() if math.isfinite(apart()) else math.inf, size()))
-
-
-def mutual_distance(x: torch.Tensor, y: torch.Tensor) -> Distance:
-    """Relative to `x`, where neither is the other's reference. Two masks are equal, and so is the same inf or NaN."""
-    x, y = plain(x), plain(y).to(x.device)
-    if extreme(x) < LEAST_MASK and extreme(y) < LEAST_MASK:
-        return distance(y, x)
-    x, y = at_least_float32(x), at_least_float32(y)
-    is_mask = masks_in(x) & masks_in(y)
-    apart = squares((y - x).masked_fill_(is_mask | (x == y) | (x.isnan() & y.isnan()), 0))
-    return Distance(math.inf if math.isnan(apart) else apart, squares(x.masked_fill(is_mask | ~x.isfinite(), 0)))
-
-
-def relative_error(values: Mapping[str, torch.Tensor], reference: Mapping[str, torch.Tensor]) -> float:
-    """The relative L2 distance of all these tensors together. A missing one counts as zeros.
-
-    Integers count only where there is nothing else, as the share of them that differ.
-    """
-    floats = {name: t for name, t in reference.items() if t.is_floating_point() or t.is_complex()}
-    if reference and not floats:
-        wrong = sum(mismatches(values.get(name), tensor) for name, tensor in reference.items())
-        return wrong / max(1, sum(tensor.numel() for tensor in reference.values()))
-    total = Distance()
-    for name, tensor in floats.items():
-        total += distance(values[name] if name in values else torch.zeros_like(tensor), tensor)
-    return total.relative
 
 
 def total_norm(tensors: Mapping[str, torch.Tensor]) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -9,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ...analysis.masks import NO_MASK
 from ..internals.tf32 import without_tf32
 from ..memory import host
 from ..memory.room import piece_size
 from .distance import Later, plain
-from .masks import LEAST_MASK, background_of, masks_in
 
 _PROJECTIONS = 8
-_MOST_ROWS, _WIDEST = 2**16, 2**18
+_MOST_ROWS, _WIDEST, _FOLDED_WIDTH = 2**16, 2**18, 2**12
 _CHUNK = 2**20  # Elements that are converted at a time.
 
 
@@ -28,17 +29,18 @@ class Projection(NamedTuple):
     minus_infs: int = 0
 
 
-def project(tensor: torch.Tensor, axis: int = -1, exactly: bool = False, has_masks: bool = True) -> Projection:
+def project(tensor: torch.Tensor, axis: int = -1, exactly: bool = False, edge: float | None = NO_MASK) -> Projection:
     """`exactly` projects in float64, and so on the host."""
-    return project_later(tensor.cpu() if exactly else tensor, axis, exactly, has_masks)()
+    return project_later(tensor.cpu() if exactly else tensor, axis, exactly, edge)()
 
 
 def project_later(
-    tensor: torch.Tensor, axis: int = -1, exactly: bool = False, has_masks: bool = True
+    tensor: torch.Tensor, axis: int = -1, exactly: bool = False, edge: float | None = NO_MASK
 ) -> Later[Projection]:
     """One row of projections for each position off `axis`.
 
-    Masks would drown all other elements, so they count as zero. Any other inf, and NaN, makes a row inf.
+    Masks would drown all other elements, so they count as zero. They begin at `edge`, which is None for a tensor that
+    has none, not even -inf. Any other inf, and NaN, makes a row inf.
     """
     elements = plain(tensor)
     if tensor.is_complex():
@@ -47,16 +49,29 @@ def project_later(
         return lambda: Projection(np.zeros((0, _PROJECTIONS), np.float32))
     elements = elements.reshape(1) if elements.dim() == 0 else elements.movedim(axis, -1)
     if elements.shape[-1] > _WIDEST:
-        elements = torch.nn.functional.pad(elements.reshape(-1), (0, -elements.numel() % 4096)).view(-1, 4096)
+        elements = torch.nn.functional.pad(elements.reshape(-1), (0, -elements.numel() % _FOLDED_WIDTH))
+        elements = elements.view(-1, _FOLDED_WIDTH)
     is_wide = exactly or elements.dtype is torch.float64
     directions = _directions(elements.shape[-1], elements.device, torch.float64 if is_wide else torch.float32)
     with without_tf32():
         # On the host, a look at the plain projections costs nothing, and mostly spares the search for masks.
-        if elements.is_cpu or not has_masks:
+        if edge is None or (elements.is_cpu and edge == NO_MASK):
             found = _gathered(rows @ directions for rows in _rows_of(elements, directions.dtype))
-            if not has_masks or found().abs().max() < LEAST_MASK / 8:
+            if edge is None or found().isfinite().all():
                 return _once(lambda: Projection(_as_rows(found())), elements)
-        return _once(_without_masks(elements, directions), elements)
+        return _once(_without_masks(elements, directions, edge), elements)
+
+
+def rows_of_zeros(shape: tuple[int, ...]) -> np.ndarray:
+    """What `project` gives for zeros of this shape. They take no memory."""
+    size, width = math.prod(shape), shape[-1] if shape else 1
+    count = -(-size // (_FOLDED_WIDTH if width > _WIDEST else max(width, 1)))
+    return np.broadcast_to(np.float32(0), (min(count, _MOST_ROWS), _PROJECTIONS))
+
+
+def masks_in(tensor: torch.Tensor, edge: float) -> torch.Tensor:
+    """Which elements are -inf, or lie beyond the `edge`."""
+    return tensor <= edge if edge < 0 else (tensor >= edge) | tensor.isneginf()
 
 
 def _once(read: Later[Projection], elements: torch.Tensor) -> Later[Projection]:
@@ -67,12 +82,11 @@ def _once(read: Later[Projection], elements: torch.Tensor) -> Later[Projection]:
     return lambda: found
 
 
-def _without_masks(elements: torch.Tensor, directions: torch.Tensor) -> Later[Projection]:
-    background = background_of(_rows_of(elements, directions.dtype)) if elements.numel() > 1 else None
+def _without_masks(elements: torch.Tensor, directions: torch.Tensor, edge: float) -> Later[Projection]:
     counts = []
 
     def projected(rows: torch.Tensor) -> torch.Tensor:
-        is_mask = masks_in(rows, background)
+        is_mask = masks_in(rows, edge)
         counts.append(host.read_later(is_mask.sum(), rows.isneginf().sum()))
         return rows.masked_fill(is_mask, 0) @ directions
 
