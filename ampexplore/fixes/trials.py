@@ -46,7 +46,7 @@ class PatchTrials:
 
         They must do about as well as a `rival`.
         """
-        runs = self.examination.runs
+        runs = self.examination.runs.beside(self.examination.reference)  # Another edit tips other close decisions.
         converts_only, reorders = all(edit.converts_only for edit in edits), edits[-1].reorders
         if reorders and len(edits) > 1:
             return None

@@ -33,7 +33,9 @@ def measured(facts: Facts, culprit: Culprit, first: Node, nodes: list[Node]) -> 
     if result and result.kind in ("gradient", "gradients"):
         path = [node for node in facts.nodes if node.forward_id in culprit.nodes and base(node) in _RUNNING_SUMS] + path
     path = [node for node in path if floats(node.inputs) and node.outputs]
-    reasons = (reason for node in path for reason in _magnified(facts, node, least))
+    narrow = [value for node in nodes if node.math_mode == "tf32" or is_half(node) for value in floats(node.outputs)]
+    rounded = max((value.max_abs or 0 for value in narrow), default=0.0)
+    reasons = (reason for node in path for reason in _magnified(facts, node, least, rounded))
     coarse = (reason for node in path if node in nodes for reason in _too_coarse(facts, node))
     return next(reasons, None) or next(coarse, None)
 
@@ -58,14 +60,17 @@ def _sizes(values: list[Value]) -> str:
     return f"{largest.dtype} values of up to {figure(largest.max_abs)}" if largest.max_abs else f"{largest.dtype} zeros"
 
 
-def _magnified(facts: Facts, node: Node, least: float) -> Iterator[str]:
-    """By an op that makes much of a small error. `least` is the error that it must account for."""
+def _magnified(facts: Facts, node: Node, least: float, rounded: float) -> Iterator[str]:
+    """By an op that makes much of a small error.
+
+    `least` is the error that it must account for, and `rounded` the largest value that the culprit has rounded.
+    """
     operands, result, name = floats(node.inputs), node.outputs[0], base(node)
     roundoff, largest = THRESHOLDS[facts.format].roundoff, operands[0].max_abs or 0
     size = min(value.typical or 0 for value in operands)
     if name in ("sub", "add") and len(operands) == 2:
         left = result.typical or 0
-        if left * _CANCELS < size and size * roundoff >= least * left:
+        if left * _CANCELS < size and min(size, rounded) * roundoff >= least * left and _CANCELS * rounded > size:
             yield f"{facts.at(node)} takes the difference of values near {figure(size)}, whose leading digits cancel."
     elif makes_choice(node) and node.id in facts.evidence.ties and facts.evidence.ties[node.id].tied:
         yield f"{facts.at(node)} chooses among values that are too close to tell apart."
