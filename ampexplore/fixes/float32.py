@@ -19,6 +19,7 @@ from ..model.graph import Node, Site
 from ..runtime.autocast.cast_lists import LOWER
 from ..runtime.internals import frames
 from ..runtime.internals.compat import HALF_DTYPES
+from . import flow
 from .editor import SIMPLE_STATEMENTS, CannotEdit, Editor, arguments, called, is_reference, keyword, parts
 from .source import Edit, Proposal
 
@@ -227,6 +228,10 @@ class _Plan:
             for argument in given:
                 self._widen(argument, is_island)
             return
+        outer = editor.source.parent(call)
+        names = outer.targets if isinstance(outer, ast.Assign) else []
+        if not isinstance(receiver, ast.BinOp) and any(flow.is_written_later(editor, name) for name in names):
+            rest += ".clone()"  # The cast made a copy, and some path writes to it.
         dot = editor.source.text.rindex(".", 0, editor.source.end(call.func))
         self._edits.append(editor.span(dot, editor.source.end(call), rest))
 

@@ -48,7 +48,7 @@ def is_read_elsewhere(editor: Editor, definition: Assignment, uses: list[ast.Nam
 
 
 def is_written_later(editor: Editor, operand: ast.expr) -> bool:
-    """Whether the code goes on to write to it. A fused form saves its operand for backward, unlike the old one."""
+    """Whether any later line of its function writes to it in place."""
     code, start = editor.code(operand), editor.source.end(operand)
     for node in ast.walk(editor.scope(operand)):
         target = _written_by(node)

@@ -60,6 +60,7 @@ class _Rewrite:
         definition = flow.sure_definition(editor, node) if isinstance(node, ast.Name) else None
         call = definition.value if definition and definition.value else node
         found = self.call(call, name)
+        # A fused form saves its operand for backward, where the old one saved its result.
         if found is None or flow.is_written_later(editor, found[0]):
             return None
         if definition and isinstance(node, ast.Name):

@@ -75,6 +75,20 @@ def test_a_hunk_that_is_not_needed_is_left_out(tmp_path):
     assert added(diagnosed(source, tmp_path)[0].patch) == ["total = torch.zeros(3, dtype=torch.float32)"]
 
 
+def test_a_cast_that_is_taken_out_leaves_a_copy_for_a_branch_that_writes(tmp_path):
+    source = """
+        x = torch.tensor([1e5, 3.0, 2.0])
+        def fn(x, halves=False):
+            h = x.half()
+            if halves:
+                h /= 2
+            return h.log()
+    """
+    subprocess.run(["git", "apply"], input=diagnosed(source, tmp_path)[0].patch.encode(), check=True)
+    names = runpy.run_path("model.py")
+    assert names["fn"](names["x"], halves=True).isfinite().all() and names["x"].tolist() == [1e5, 3.0, 2.0]
+
+
 def test_a_new_block_is_never_taken_apart():
     old, new = "a\nb\nc\nd\n", "with off:\n    a\nb\n    c\nd.float()\n"
     assert [hunk.old for hunk in hunks_of(old, new) if hunk.is_optional] == ["d\n"]
@@ -100,7 +114,7 @@ torch.save([model.state_dict(), optimizer.state_dict()["state"]], "end.pt")
 """
 
 
-@pytest.mark.parametrize("more", ["0", "p.mean() / 9"])
+@pytest.mark.parametrize("more", [pytest.param("0", marks=pytest.mark.slow), "p.mean() / 9"])
 def test_under_watch_a_patch_is_trained_on_and_the_script_is_left_alone(more, tmp_path, capfd):
     (tmp_path / "train.py").write_text(LOOP.format(more=more))
     runpy.run_path("train.py")
