@@ -30,8 +30,9 @@ from ..rerun.widening import AllInFloat32, AllInFloat64, Unrounded
 from ..runtime.internals import frames
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.program.program import Program
+from .ending import add_results, mark_overflows
 from .runs import Witness
-from .sketcher import Known, Sketcher, add_results, mark_overflows
+from .sketcher import Known, Sketcher
 from .state import State
 from .unrounded import Sources, unrounded
 from .whole import Whole

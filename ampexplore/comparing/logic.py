@@ -30,11 +30,12 @@ class Logic:
         self.is_blind = bool(self.blur)
         self.remarks: list[str] = []
         self.split: faded.Split | None = None
-        if self.is_blind:
-            self.matching = Matching(self._runs, (a.given, b.given), THRESHOLDS[self._dtype].harmless)
-        else:
-            self.matching = Matching(self._runs, (a.float32, b.float32), SAME_IN_FLOAT32)
+        references = (a.given, b.given) if self.is_blind else (a.float32, b.float32)
+        if not self.is_blind:
+            self.matching = Matching(self._runs, references, SAME_IN_FLOAT32)
             self.blur = self._blur()
+        if self.blur:
+            self.matching = Matching(self._runs, references, THRESHOLDS[self._dtype].harmless)
         self.differing = first_kind(self._beyond_blur() if self.blur else self._beyond_float32())
 
     def _blur(self) -> str:
@@ -43,11 +44,12 @@ class Logic:
             mine, theirs = pairing.x.values[index], pairing.y.values[match.other]
             if mine.dtype != theirs.dtype and self._is_rounding(pairing.gap(index, match)):
                 return f"{mine.name or 'a tensor'} is {mine.dtype} in a and {theirs.dtype} in b"
-        if all(matching.wide_gap(result) <= SAME_IN_FLOAT32 for result in matching.outputs):
-            return ""
-        if leak := next(filter(None, (runs.float32.leak for runs in self._runs)), None):
+        leak = next(filter(None, (runs.float32.leak for runs in self._runs)), None)
+        if leak and any(matching.wide_gap(result) > SAME_IN_FLOAT32 for result in matching.outputs):
             return f"`{leak}` stays in half precision in the float32 run"
-        return self._rounded_merge()
+        results = matching.outputs + matching.all_gradients
+        is_off = any(matching.wide_gap(result) > _scaled(thresholds.FLOAT32_NOISE, result) for result in results)
+        return self._rounded_merge() if is_off else ""
 
     def _is_rounding(self, gap: float | None) -> bool:
         return SAME_IN_FLOAT32 < (gap or 0) < THRESHOLDS[self._dtype].roundoff
@@ -58,16 +60,20 @@ class Logic:
         strange = [origins.strange_weights(pairing) for pairing in pairings]
         if not all(strange) or origins.are_rearranged(*strange):
             return ""
-        pairing = pairings[0]
-        if pairing.x.calls == pairing.y.calls:  # The same code has merged nothing, unless both did so beforehand.
-            gaps = (pairing.gap(index, match) or 0 for index, match in pairing.leaves.items())
-            if max(gaps, default=math.inf) >= THRESHOLDS[self._dtype].roundoff:
-                return ""
+        if pairings[0].x.calls == pairings[0].y.calls and not self._were_merged_beforehand():
+            return ""
         fewer_first = sorted(zip(self.matching.sides, strange, strict=True), key=lambda pair: len(pair[1]))
         for side, weights in fewer_first:
             if half := next((weight for weight in weights if weight.dtype in HALVES), None):
                 return f"{half.name} of side {side.letter} is stored in {half.dtype}, and the other side lacks it"
         return ""
+
+    def _were_merged_beforehand(self) -> bool:
+        """For the same code on both sides. Its weights are a rounding apart, or a factor has moved among them."""
+        pairing, limits_of_dtype = self.matching.pairings[0], THRESHOLDS[self._dtype]
+        gaps = (pairing.gap(index, match) or 0 for index, match in pairing.leaves.items())
+        is_rounded = max(gaps, default=math.inf) < limits_of_dtype.roundoff
+        return is_rounded or origins.is_factor_moved(pairing, limits_of_dtype.harmless, limits_of_dtype.tolerance)
 
     def _beyond_blur(self) -> list[Result]:
         """The float32 runs have some of the roundings of the runs as captured, and so no more than their error."""
@@ -152,7 +158,9 @@ class Logic:
             ends = zip(matching.sides, (split.value, split.match.other), in_float32, strict=True)
             own_error = max(side.error(index, layer) or 0.0 for side, index, layer in ends)
             is_real = split.gap > max(SAME_IN_FLOAT64, thresholds.TIMES_OWN_ERROR * own_error)
-            if is_real and (is_same_code or lasting > thresholds.MOST_FADING * split.gap):
+            if is_same_code and (is_real or split.has_other_arguments):
+                return split
+            if is_real and lasting > thresholds.MOST_FADING * split.gap:
                 return split
         return None
 

@@ -8,15 +8,12 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..analysis.masks import Masks
 from ..diagnose.comparison import Comparison
-from ..diagnose.results import failure_of
 from ..model.accuracy import CallSite
 from ..model.dtypes import name_of
 from ..model.recording import Recording
@@ -37,16 +34,15 @@ from ..runtime.internals.storage import storage_of
 from ..runtime.internals.transforms import outside_transforms, unwrapped
 from ..runtime.memory.room import Room
 from ..runtime.program.undo import Undo
-from ..runtime.stats.distance import Later, chunks, plain, squares_later
-from ..runtime.stats.projection import Projection, project, project_later
+from ..runtime.stats.distance import Later, chunks, squares_later
+from ..runtime.stats.projection import Projection, project_later
+from .ending import add_results, as_matrix, shape_of
 from .state import State, Write
-from .whole import Whole
 
 _VIEW_PROPERTIES = frozenset("T mT H mH data real imag".split())
 _QUERIES = frozenset("size dim numel stride is_contiguous is_floating_point len".split())
 _REORDERS = frozenset("transpose permute movedim moveaxis swapaxes swapdims mT T".split())
 _PLAIN_TYPES, _LONGEST_ARGUMENT = (bool, int, float, str), 8
-_NOTHING_SPECIAL = "finite"  # The pattern of an output that has no mask, inf or NaN.
 
 # By id: a named tensor, its projection and its sum of squares.
 Known = dict[int, tuple[torch.Tensor, Later[Projection], Later[float]]]
@@ -251,14 +247,14 @@ class Sketcher(Watcher):
         if (entry := self._known.get(id(source))) is None:
             with unobserved():
                 edge = self._masks.edge_of_given(name)
-                entry = source, project_later(_as_matrix(source, sketch), edge=edge), _squares_in_pieces(source)
+                entry = source, project_later(as_matrix(source, sketch), edge=edge), _squares_in_pieces(source)
             if role in ("parameter", "buffer"):
                 self._known[id(source)] = entry
         self._unread.append(partial(_fill_in_given, sketch, *entry[1:]))
         return (self._add(tensor, sketch),)
 
     def _sketch(self, tensor: torch.Tensor, site: CallSite, operands: tuple[int, ...], **facts: Any) -> Sketch:
-        return Sketch(site, name_of(tensor.dtype), _shape(tensor), operands, **facts)
+        return Sketch(site, name_of(tensor.dtype), shape_of(tensor), operands, **facts)
 
     def _add(self, tensor: torch.Tensor, sketch: Sketch) -> int:
         position = self._positions[tensor] = len(self.run.values)
@@ -303,53 +299,6 @@ def _is_plain(item: Any) -> bool:
     if type(item) in (tuple, list):
         return 0 < len(item) <= _LONGEST_ARGUMENT and all(type(part) in _PLAIN_TYPES for part in item)
     return type(item) in _PLAIN_TYPES
-
-
-def add_results(run: SketchedRun, result: Rerun, masks: Masks, makers: Mapping[str, tuple[int, ...]]) -> None:
-    """Add a rerun's outputs as values, and its gradients to those that came from outside."""
-    with unobserved():
-        trained = [value for value in run.values if value.is_leaf and value.name in result.gradients]
-        gradients = [project_later(_as_matrix(result.gradients[v.name], v), edge=None) for v in trained]
-        for value, gradient in zip(trained, gradients, strict=True):
-            value.gradient = gradient().rows
-        last = (len(run.values) - 1,) if run.values else ()  # For an output that came through Python.
-        for name, tensor in result.outputs.items():
-            operands = makers.get(name) or last
-            site = run.values[operands[0]].site if operands else CallSite("", "return", None, None)
-            sketch = Sketch(site, name_of(tensor.dtype), _shape(tensor), operands, "output", name, moves=True)
-            _fill_in_output(sketch, Whole(tensor, masks.edge_of_output(name)))
-            run.values.append(sketch)
-    run.failure = failure_of(result)
-    run.leak = result.leak or next(iter(result.left_narrow), None)
-
-
-def _fill_in_output(sketch: Sketch, whole: Whole) -> None:
-    """One NaN must not hide the rest of its row, so it counts as zero, and the pattern keeps its place."""
-    sketch.whole, sketch.pattern = whole, _NOTHING_SPECIAL
-    sketch.rows, masks, _ = project(whole.tensor, exactly=True, edge=whole.edge)
-    is_broken = not np.isfinite(sketch.rows).all()
-    if masks or is_broken:
-        sketch.pattern = whole.pattern()
-    if is_broken and not whole.tensor.is_complex():
-        sketch.rows = project(plain(whole.tensor).nan_to_num(0, 0, 0), exactly=True, edge=whole.edge).rows
-
-
-def mark_overflows(run: SketchedRun, float32: SketchedRun) -> None:
-    """Minus infinity is a mask only as far as the float32 run has masks in the same value."""
-    for value, wide in zip(run.values, run.counterparts(float32), strict=True):
-        if wide and (value.minus_infs > wide.masks or value.pattern != wide.pattern):
-            value.rows.fill(math.inf)  # In place, since the calls that give the tensor back as it is share them.
-
-
-def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
-    if tensor.is_nested or hasattr(tensor, "to_local"):
-        with unobserved():
-            return tuple(plain(tensor).shape)
-    return tuple(tensor.shape)
-
-
-def _as_matrix(tensor: torch.Tensor, sketch: Sketch) -> torch.Tensor:
-    return tensor.detach().flatten(1) if sketch.role == "parameter" and tensor.dim() > 2 else tensor
 
 
 def _squares_in_pieces(tensor: torch.Tensor) -> Later[float]:

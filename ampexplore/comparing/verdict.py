@@ -135,7 +135,9 @@ class _Decision:
         """At the calls that write it, unless what they are given differs already."""
         if not all(side.is_changed(own[0]) for side, own in self.matching.of(result)):
             return self._part_at(result)
-        return self._part_in_forward(list(result.values))
+        cause, name = self._part_in_forward(list(result.values))
+        self.found.places = [place for place in self.found.places if place.call] or self.found.places
+        return cause, name
 
     def _part_in_forward(self, starts: list[list[int]]) -> tuple[Cause, str]:
         matching = self.matching

@@ -45,6 +45,37 @@ def test_another_eps_is_found_although_it_fades(compare):
     assert "`eps` is 1e-05 in a and 1e-06 in b" in found.notes[0]
 
 
+def test_an_argument_counts_however_little_it_does_and_a_constants_last_digits_do_not():
+    x = torch.randn(24, 64) * 4
+    found = ax.compare(*both(nn.LayerNorm(64), nn.LayerNorm(64, eps=1e-6), x))
+    assert found.cause == "logic" and "`eps`" in found.notes[0]
+    assert ax.compare(*both(lambda x: x * 0.5**0.5, lambda x: x * 0.7071068, x)).verdict != "differs"
+
+
+@pytest.mark.parametrize("is_reset", [True, False])
+def test_a_factor_that_has_moved_among_half_precision_weights_is_rounding(is_reset):
+    model = nn.Sequential(nn.Linear(24, 48), nn.LayerNorm(48), nn.Linear(48, 8)).bfloat16()
+    nn.init.uniform_(model[1].weight, 0.5, 1.5)
+    folded = copy.deepcopy(model)
+    folded[2].weight.data *= folded[1].weight
+    if is_reset:
+        nn.init.ones_(folded[1].weight)
+    found = ax.compare(*both(model, folded, torch.randn(8, 24).bfloat16(), autocast=False))
+    assert (found.verdict, found.cause) == (("rounding", None) if is_reset else ("differs", "weights")), found
+
+
+def test_shards_of_an_embedding_that_are_not_masked_differ_where_they_are_summed():
+    embed, head, ids = nn.Embedding(40, 24), nn.Linear(24, 8), torch.randint(40, (12,))
+
+    def sharded(ids):
+        parts = [F.embedding((ids - 20 * rank).clamp(0, 19), part) for rank, part in enumerate(embed.weight.chunk(2))]
+        total = parts[0] + parts[1]
+        return head(total)
+
+    found = ax.compare(*both(lambda ids: head(embed(ids)), sharded, ids))
+    assert found.cause == "logic" and found.places[1].line <= line_of(sharded, "total =")
+
+
 @pytest.mark.parametrize("fill", [-torch.inf, -1e9, torch.nan])
 def test_a_mask_or_nan_on_one_side_is_no_zero(compare, fill):
     def filled(x):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...model.dtypes import is_float
-from ...model.thresholds import SAME_IN_FLOAT64
+from ...model.thresholds import SAME_IN_FLOAT32, SAME_IN_FLOAT64
 from .pairing import Match, Pairing
 
 
@@ -31,7 +32,7 @@ def splits(pairing: Pairing) -> Iterator[Split]:
         is_same_call = twin is not None and _has_equal_operands(pairing, index, twin.other)
         match = twin if is_same_call else pairing.counterpart(index)
         if match and (gap := pairing.gap(index, match)):
-            has_other_arguments = is_same_call and value.arguments != pairing.y.values[match.other].arguments
+            has_other_arguments = is_same_call and _differ(value.arguments, pairing.y.values[match.other].arguments)
             yield Split(index, match, gap, has_other_arguments)
 
 
@@ -40,6 +41,19 @@ def is_same_code(pairing: Pairing) -> bool:
     x = pairing.x
     gaps = (pairing.gap(index, pairing.leaves[index]) if index in pairing.leaves else None for index in x.leaves)
     return x.calls == pairing.y.calls and all(gap == 0 for gap in gaps)
+
+
+def _differ(mine: dict[str, str], theirs: dict[str, str]) -> bool:
+    """Whether two calls were given other arguments. A constant that was written with fewer digits is the same."""
+    for name in mine | theirs:
+        one, two = mine.get(name, ""), theirs.get(name, "")
+        try:
+            is_same = one == two or math.isclose(float(one), float(two), rel_tol=SAME_IN_FLOAT32)
+        except ValueError:
+            is_same = False
+        if not is_same:
+            return True
+    return False
 
 
 def _has_equal_operands(pairing: Pairing, index: int, other: int) -> bool:

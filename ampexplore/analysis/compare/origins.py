@@ -125,6 +125,21 @@ def are_rearranged(mine: list[Sketch], theirs: list[Sketch]) -> bool:
     return math.isclose(*norms, rel_tol=SAME_IN_FLOAT32)
 
 
+def is_factor_moved(pairing: Pairing, near: float, far: float) -> bool:
+    """Whether a call's results are `near` each other, although both its weights and its operands are `far`."""
+    side = pairing.x
+
+    def gap(index: int) -> float | None:
+        return pairing.gap(index, pairing.twins[index]) if index in pairing.twins else None
+
+    for index in filter(side.reads_weights, sorted(side.behind_outputs)):
+        if (apart := gap(index)) is not None and apart < near:
+            differing = [operand for operand in side.values[index].operands if (gap(operand) or 0) > far]
+            if {side.values[operand].role for operand in differing} >= {"parameter", ""}:
+                return True
+    return False
+
+
 class Consumers:
     """For backward: the gradient of a value comes from those of the values that were made from it."""
 

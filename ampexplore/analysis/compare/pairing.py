@@ -63,8 +63,9 @@ class Pairing:
 
     @cached_property
     def has_extra_rows(self) -> bool:
-        """As a padded batch has, beside one of its sequences."""
-        return sum(work_of(self.x)) > sum(work_of(self.y)) > 0
+        """As a padded batch has, beside one of its sequences. Shards that each work on all the rows have none."""
+        mine, theirs = work_of(self.x), work_of(self.y)
+        return sum(mine) > sum(theirs) > 0 and set(mine) != {sum(theirs)}
 
     def same_shape(self, index: int, other: int) -> Match | None:
         """Dimensions of size one and the grouping of rows do not matter."""
