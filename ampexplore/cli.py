@@ -33,7 +33,7 @@ from .view.text import fallback_lines
 from .view.wording import wrapped
 
 if TYPE_CHECKING:
-    from .api.script import WatchedRun
+    from .api.script import Job, WatchedRun
 
 CLEAN, FINDINGS, OWN_FAILURE, SCRIPT_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -201,43 +201,65 @@ def _compare(options: argparse.Namespace) -> int:
     return FINDINGS if comparison.verdict == "differs" else CLEAN
 
 
+class _Outlet:
+    """Examines and writes the step of `run`, as the options ask."""
+
+    def __init__(self, options: argparse.Namespace, script: str) -> None:
+        self._options = options
+        self.diagnoses = options.diagnose or options.repair or options.watch
+        with _refusing():
+            self._report = _destination(options.html, "report.html", but_not=[script])
+            self._saved = options.save and _destination(options.save, "capture.ampx", but_not=[script, self._report])
+        self.for_ranks = self._saved or Path("ampexplore.ampx").absolute()
+        self.written: list[Path] = []
+        self.repairs: list[Repair] = []
+        self.plans: list[Plan] = []
+
+    def say(self, words: str) -> None:
+        _say(words)
+
+    def save(self, run: Capture) -> None:
+        file, _ = self._paths(run)
+        self.written = [run.save(file)] if file else []
+
+    def examine(self, run: Capture) -> None:
+        recording = run._captured.recording
+        if self.diagnoses and recording.diagnosis is None:
+            _say(f"diagnosing {recording.title}.")
+            self.repairs = _examine(run, self._options.repair)
+        if self._options.plan and not self.plans:
+            self.plans = _plan(run, self._options)
+
+    def write(self, run: Capture) -> None:
+        recording, (file, page) = run._captured.recording, self._paths(run)
+        with progress.shown("Writing the report"):
+            page = run.to_html(page)
+        self.written = [run.save(file), page] if file else [page]  # With the decompositions that the page worked out.
+        if note := fallback.of(recording):  # Now, as the script may go on for days.
+            _say(note)
+        is_urgent = self.diagnoses and (self._options.watch or recording.world_size > 1)
+        if is_urgent and (alarms := text_lines(recording)):
+            _say("\n".join([recording.title, *alarms, *map(_repair_as_text, self.repairs)]))
+        _say(f"wrote {' and '.join(map(str, self.written))}.")
+
+    def _paths(self, run: Capture) -> tuple[Path | None, Path]:
+        recording = run._captured.recording
+        if recording.world_size == 1:
+            return self._saved, self._report
+        file, page = (path.with_stem(f"{path.stem}.rank{recording.rank}") for path in (self.for_ranks, self._report))
+        return file, page
+
+
 def _run(options: argparse.Namespace) -> int:
     script = _checked_script(options)
-    diagnoses = options.diagnose or options.repair or options.watch
-    with _refusing():
-        report = _destination(options.html, "report.html", but_not=[script])
-        saved = options.save and _destination(options.save, "capture.ampx", but_not=[script, report])
-    for_ranks = saved or Path("ampexplore.ampx").absolute()
-    written: list[Path] = []
-    repairs: list[Repair] = []
-    plans: list[Plan] = []
+    outlet = _Outlet(options, script)
 
     from .api.script import Request, ScriptRun, WatchedRun
     from .runtime.internals import command
 
-    def write(run: Capture) -> None:
-        recording, file, page = run._captured.recording, saved, report
-        if recording.world_size > 1:
-            file, page = (path.with_stem(f"{path.stem}.rank{recording.rank}") for path in (for_ranks, report))
-        written[:] = [run.save(file)] if file else []  # First, as the rest can take a while.
-        if diagnoses and recording.diagnosis is None:
-            _say(f"diagnosing {recording.title}. The script waits meanwhile.")
-            repairs.extend(_examine(run, options.repair))
-        if options.plan and not plans:
-            plans.extend(_plan(run, options))
-        with progress.shown("Writing the report"):
-            written.append(run.to_html(page))
-        if file:
-            run.save(file)  # With the decompositions that the page worked out.
-        if note := fallback.of(recording):  # Now, as the script may go on for days.
-            _say(note)
-        if diagnoses and (alarms := text_lines(recording)) and (options.watch or recording.world_size > 1):
-            _say("\n".join([recording.title, *alarms, *map(_repair_as_text, repairs)]))  # Now, for the same reason.
-        _say(f"wrote {' and '.join(map(str, written))}.")
-
-    step, is_module, replays = options.step, bool(options.module), diagnoses or bool(options.plan)
+    step, is_module, replays = options.step, bool(options.module), outlet.diagnoses or bool(options.plan)
     request = Request(script, is_module, step, options.rules, options.stop, replays, options.inference, options.spike)
-    job = (WatchedRun if options.watch else ScriptRun)(request, write)
+    job = (WatchedRun if options.watch else ScriptRun)(request, outlet)
     with command.running(), _stdout_to_stderr() if options.json else nullcontext():
         job.run(options.script_arguments)
     if job.own_failure:
@@ -249,30 +271,38 @@ def _run(options: argparse.Namespace) -> int:
         raise _Refusal(_never_reached(step, job.finder.ended or job.finder.served))
     recording, findings = run._captured.recording, run.findings
     is_complete = not checks.incomplete(recording)
-    if options.json:
-        failure = job.failure and f"{type(job.failure).__name__}: {job.failure}"
-        ranked = [(finding, [recording.rank]) for finding in findings]
-        more: dict[str, Any] = {"step": job.step, "repair": next(map(_repair_as_json, repairs), None)}
-        more["plan"] = next(map(_plan_as_json, plans), None)
-        print(_json(run, ranked, is_complete, files=list(map(str, written)), script_failure=failure, **more))
-    elif recording.world_size == 1:
-        verdict = [] if _status(findings) else [findings]
-        said = [] if options.watch and not verdict else [run, *verdict, *map(_repair_as_text, repairs)]
-        if recording.diagnosis and not verdict:
-            said += [wrapped(f"Not checked: {sentence}") for sentence in recording.diagnosis.incomplete]
-        said += [f"{plan}\n\n{plan.code}" for plan in plans]
-        print("", *said, f"Open {written[-1]} in a browser.", sep="\n\n")
-    elif recording.rank == 0 and not options.watch:
-        _say(f"merge the ranks' files with: ampexplore show {for_ranks.with_stem(for_ranks.stem + '.rank*')}")
+    _print_step(job, run, outlet, options)
+    status = FINDINGS if isinstance(job, WatchedRun) and job.went_nonfinite else _status(findings, is_complete)
     if isinstance(job.failure, KeyboardInterrupt):
         return INTERRUPTED
     if job.failure:
         if not options.rules and any(words in str(job.failure) for words in ("compiled with CUDA", "NVIDIA driver")):
             _say("there is no GPU here. With --rules cuda, the script runs on the CPU under CUDA's rules.")
-        is_explained = run.exception is not None and all(finding.check != "unrelated-exception" for finding in findings)
-        return FINDINGS if is_explained and _status(findings) else SCRIPT_FAILED
+        has_cause = run.exception is not None and all(finding.check != "unrelated-exception" for finding in findings)
+        has_stopped_at_fault = isinstance(job, WatchedRun) and job.has_stopped_at_fault
+        return FINDINGS if (has_cause or has_stopped_at_fault) and status == FINDINGS else SCRIPT_FAILED
     # torchrun answers any other status by killing the ranks that are still at work.
-    return CLEAN if recording.world_size > 1 else _status(findings, is_complete)
+    return CLEAN if job.has_launcher else status
+
+
+def _print_step(job: Job, run: Capture, outlet: _Outlet, options: argparse.Namespace) -> None:
+    recording, findings = run._captured.recording, run.findings
+    if options.json:
+        failure = job.failure and f"{type(job.failure).__name__}: {job.failure}"
+        ranked = [(finding, [recording.rank]) for finding in findings]
+        more: dict[str, Any] = {"step": job.step, "repair": next(map(_repair_as_json, outlet.repairs), None)}
+        more |= {"plan": next(map(_plan_as_json, outlet.plans), None), "files": list(map(str, outlet.written))}
+        _print_line(_json(run, ranked, not checks.incomplete(recording), script_failure=failure, **more))
+    elif not job.has_launcher:
+        verdict = [] if _status(findings) else [findings]
+        said = [] if options.watch and not verdict else [run, *verdict, *map(_repair_as_text, outlet.repairs)]
+        if recording.diagnosis and not verdict:
+            said += [wrapped(f"Not checked: {sentence}") for sentence in recording.diagnosis.incomplete]
+        said += [f"{plan}\n\n{plan.code}" for plan in outlet.plans]
+        print("", *said, f"Open {outlet.written[-1]} in a browser.", sep="\n\n")
+    elif recording.rank == 0 and not options.watch:
+        pattern = outlet.for_ranks.with_stem(outlet.for_ranks.stem + ".rank*")
+        _say(f"merge the ranks' files with: ampexplore show {pattern}")
 
 
 def _checked_script(options: argparse.Namespace) -> str:
@@ -334,31 +364,23 @@ def _repair_as_json(repair: Repair) -> dict[str, Any]:
 
 def _end_of_watching(job: WatchedRun, options: argparse.Namespace) -> int:
     """Where it has no capture to show."""
-    steps = job.finder.served if options.inference else job.finder.ended
-    if job.fault:
-        said = f"At step {job.step:,}, {job.fault}. {job.why_no_capture}"
-    elif job.sentry.is_done:
-        said = f"At step {job.sentry.step:,} another rank went wrong, and has the diagnosis. Watching ended there."
-    elif steps:
-        what = "outputs had no NaN or +inf" if options.inference else "losses and gradients were finite"
-        spikes = f", and none was {options.spike:g} times its recent median" if options.spike else ""
-        said = (
-            f"No fault in {steps:,} steps: their {what}{spikes}. Overflows of a scaler's own making do not count.\n"
-            "Not checked: accuracy against float32, and the updates of the weights. --diagnose checks one step."
-        )
-    elif job.failure:
-        said = "The script failed before its first step."
-    else:
+    said, fault = job.verdict(), job.monitor.fault
+    if not said and not job.failure:
         raise _Refusal(
             "nothing was watched: the script took no training step. To watch a model serve, add --inference."
         )
+    said = said or "The script failed before its first step."
     failure = job.failure and f"{type(job.failure).__name__}: {job.failure}"
     empty: dict[str, Any] = {"fallback": None, "findings": [], "files": [], "repair": None, "plan": None}
-    empty["complete"] = not job.why_no_capture
-    print(json.dumps(empty | {"notes": [said], "script_failure": failure, "step": job.step}) if options.json else said)
+    told = {"complete": job.is_complete, "notes": [said], "script_failure": failure, "step": job.step}
+    _print_line(json.dumps(empty | told) if options.json else wrapped(said))
+    if isinstance(job.failure, KeyboardInterrupt):
+        return INTERRUPTED
     if job.failure:
-        return INTERRUPTED if isinstance(job.failure, KeyboardInterrupt) else SCRIPT_FAILED
-    return FINDINGS if job.fault and "WORLD_SIZE" not in os.environ else CLEAN
+        return SCRIPT_FAILED
+    if job.has_launcher:
+        return CLEAN
+    return FINDINGS if fault else _status([], job.is_complete)
 
 
 def _never_reached(step: int, seen: int) -> str:
@@ -404,6 +426,10 @@ def _destination(path: str, example: str, but_not: Sequence[str | Path]) -> Path
     if not os.access(destination if destination.exists() else destination.parent, os.W_OK):
         raise PermissionError(f"Cannot write {path}: permission denied.")
     return destination
+
+
+def _print_line(text: str) -> None:
+    print(f"{text}\n", end="", flush=True)  # In one write: ranks share the stream.
 
 
 def _say(words: str) -> None:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from ..model.recording import Recording
 from ..monitor import block
-from ..monitor.sentry import has_losses_of
+from ..monitor.playback import has_losses_of
 from ..monitor.settings import settings_for
-from ..monitor.taper import Taper
-from ..runtime.internals import ranks
 from ..view import wording
 from .capture import Capture
 from .captured import Captured
@@ -31,35 +29,40 @@ def record(*, rules: str | None = None, replay: bool = False) -> Iterator[Captur
     """
     if not isinstance(replay, bool):
         raise TypeError(f"replay= must be True or False, not {replay!r}.")
-    with recorded(rules, replay) as (run, _):
-        yield run
+    run, kept = new_block(rules, replay)
+    try:
+        with recorded(run, kept):
+            yield Capture(run)
+    finally:
+        if kept and run.recording.stages:
+            attach_replay(run, kept)
+
+
+def new_block(rules: str | None, replay: bool) -> tuple[Captured, block.Replay | None]:
+    recording = Recording("recorded block", settings_for(rules), str(torch.__version__))
+    run = Captured(recording, "it was recorded from a block, whose effects stand. Record it with replay=True")
+    return run, block.Replay() if replay else None
 
 
 @contextmanager
-def recorded(
-    rules: str | None, replay: bool, apart: Callable[[], AbstractContextManager[None]] = nullcontext
-) -> Iterator[tuple[Capture, Taper | None]]:
-    """`apart` is entered around any run of our own."""
-    recording = Recording("recorded block", settings_for(rules), str(torch.__version__))
-    run = Captured(recording, "it was recorded from a block, whose effects stand. Record it with replay=True")
-    kept = block.Replay() if replay else None
+def recorded(run: Captured, kept: block.Replay | None) -> Iterator[None]:
     try:
-        with block.observed(recording, kept):
-            yield Capture(run), kept.taper if kept else None
+        with block.observed(run.recording, kept):
+            yield
     except Exception as error:
         run.exception = error
         raise
     finally:
-        recording.notes += wording.rules_notes(recording.settings)
-        if kept and recording.stages:
-            with apart():
-                _attach(run, kept)
+        run.recording.notes += wording.rules_notes(run.recording.settings)
 
 
-def _attach(run: Captured, kept: block.Replay) -> None:
-    """In a job, the recording holds what the other ranks sent, so a replay on this rank alone takes its place."""
+def attach_replay(run: Captured, kept: block.Replay) -> None:
+    """Let the capture run again.
+
+    In a job, the recording holds what the other ranks sent, so a replay on this rank alone takes its place.
+    """
     problem = kept.problem
-    if kept.program and not ranks.has_peers():
+    if kept.program and not kept.is_of_one_rank:
         run.program, run.output = kept.program, kept.tape.results(recorded=True)
         run.recording.has_replay = True
     elif kept.program:

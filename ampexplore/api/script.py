@@ -7,19 +7,33 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
+import torch
+
+from ..model.finding import Diagnosis
+from ..model.recording import Recording
+from ..monitor import block
 from ..monitor.as_main import run_as_main
-from ..monitor.script import MOST_MODULE_CALLS, Served, StepFinder, following_rules
-from ..monitor.sentry import Sentry
-from ..monitor.taper import Taper
+from ..monitor.monitor import Monitor
+from ..monitor.pause import PutOff, pause
+from ..monitor.rewind import Rewind
+from ..monitor.sampling import Sampler
+from ..monitor.script import MOST_MODULE_CALLS, Listener, StepFinder
+from ..monitor.script_steps import ScriptSteps
+from ..monitor.settings import following_rules
+from ..monitor.step import Fault, Symptom
+from ..monitor.tail import Tail
+from ..monitor.whole_calls import Served
 from ..runtime.internals import frames
+from ..runtime.program.interrupts import handled_signals, signals_held
+from ..view import watching
 from .capture import Capture
 from .captured import Captured
-from .record import recorded
+from .record import attach_replay, new_block, recorded
 
 _TERMINATED = 128 + signal.SIGTERM
 
@@ -42,18 +56,37 @@ class Request:
     spike: float | None
 
 
-class _Job:
-    """`write` is called as soon as there is a capture, since the script may go on for days or be killed.
+class Outlet(Protocol):
+    """What the command does with a step."""
+
+    def say(self, words: str) -> None: ...
+
+    def save(self, run: Capture) -> None:
+        """Write what is quick to write."""
+
+    def examine(self, run: Capture) -> None:
+        """Run it again, as the options ask."""
+
+    def write(self, run: Capture) -> None: ...
+
+
+class Job:
+    """A capture goes to the outlet as soon as there is one, since the script may go on for days or be killed.
 
     - `capture`: None if the script ended well and there was no step to report. `step` is its number.
     - `failure`: what ended the script badly. `own_failure`: what went wrong in ampexplore.
+    - `has_launcher`: all ranks of a job run under this command. A script that starts its own runs them without it.
     """
 
     finder: StepFinder
 
-    def __init__(self, request: Request, write: Callable[[Capture], None]) -> None:
-        self._request, self._write = request, write
+    def __init__(self, request: Request, outlet: Outlet) -> None:
+        self._request, self._outlet = request, outlet
         self._remarks: Callable[[], list[str]] = list
+        self._notes: list[str] = []
+        self._is_running = False
+        self._put_off: PutOff | None = None
+        self.has_launcher = os.environ.get("WORLD_SIZE", "1") != "1"
         self.capture: Capture | None = None
         self.step: int | None = None
         self.failure: BaseException | None = None
@@ -63,6 +96,7 @@ class _Job:
         with following_rules(self._request.rules) as self._remarks, ExitStack() as stack:
             self._hook(stack)
             stack.enter_context(self.finder.searching())
+            self._is_running = True
             try:
                 run_as_main(self._request.script, arguments, self._request.is_module)
             except _Stop:
@@ -71,8 +105,10 @@ class _Job:
                 self.failure = leaving if leaving.code else None
             except BaseException as error:
                 self.failure = error
-            self.finder.give_up()
+            self._is_running = False
             self._conclude()
+            if self._put_off:
+                self._examine_and_write()
         if self.failure:
             _print_as_python_would(self.failure)
 
@@ -88,50 +124,110 @@ class _Job:
     def _deliver(self, note: str = "") -> None:
         assert self.capture
         recording = self.capture._captured.recording
+        self._notes = [note]
+        if recording.world_size == 1 and {"RANK", "WORLD_SIZE"} <= os.environ.keys():  # It had no group yet.
+            recording.rank, recording.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self._examine_and_write()
+
+    def _examine_and_write(self) -> None:
+        """Where running the step again would harm the script, that waits until the script has ended."""
+        assert self.capture
+        is_cancelled = self._put_off is not None and self._put_off.for_good
+        with self.finder.paused():
+            # The handlers of signals run when the pause ends, and what they raise is the script's own.
+            with pause(others_wait=self._is_running), self._apart_from_script():
+                self._add_notes()
+                self._outlet.save(self.capture)
+                if self._request.replay and not is_cancelled:
+                    self._try_to_examine(self.capture)
+            if self.own_failure is None and not (self._put_off and self._put_off.for_good and self._is_running):
+                with self._apart_from_script(), torch.inference_mode(False):
+                    self._add_notes()
+                    self._outlet.write(self.capture)
+
+    def _try_to_examine(self, capture: Capture) -> None:
+        run, rewind = capture._captured, self._rewind()
+        if self._put_off:
+            run.recording.diagnosis, self._put_off = None, None
         try:
-            said = ("", *recording.notes, *recording.stages["eager"].notes)
-            recording.notes += [sentence for sentence in (note, *self._remarks()) if sentence not in said]
-            if recording.world_size == 1 and {"RANK", "WORLD_SIZE"} <= os.environ.keys():  # It had no group yet.
-                recording.rank, recording.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-            with self.finder.paused():
-                self._write(self.capture)
-        except Exception as own:  # It must not surface in the script, as if it were the script's.
+            if self._is_running and rewind and (trace := rewind.trace()):
+                raise PutOff(trace)
+            self._prepare(run)
+            self._outlet.examine(capture)
+        except PutOff as delay:
+            self._put_off = delay
+            if rewind and not delay.for_good:
+                rewind.make_last()
+            when = (
+                "The diagnosis was ended early" if delay.for_good else "The diagnosis waits until the script has ended"
+            )
+            run.recording.diagnosis = run.recording.diagnosis or Diagnosis()
+            run.recording.diagnosis.incomplete.append(f"{when}, as {delay}.")
+            self._outlet.say(f"{when.lower()}, as {delay}.")
+
+    def _rewind(self) -> Rewind | None:
+        """What the step runs again from."""
+        raise NotImplementedError
+
+    def _prepare(self, run: Captured) -> None:
+        """Before the step is examined."""
+
+    def _add_notes(self) -> None:
+        assert self.capture
+        recording = self.capture._captured.recording
+        said = ("", *recording.notes, *recording.stages["eager"].notes)
+        recording.notes += [sentence for sentence in (*self._notes, *self._remarks()) if sentence not in said]
+
+    @contextmanager
+    def _apart_from_script(self) -> Iterator[None]:
+        """A failure of ours must not surface in the script, as if it were the script's."""
+        try:
+            yield
+        except Exception as own:
             self.own_failure = own
 
 
-class ScriptRun(_Job):
+class ScriptRun(Job, Listener):
     """Records the chosen step. Without `inference`, a call with no gradients counts only if no training follows."""
 
-    def __init__(self, request: Request, write: Callable[[Capture], None]) -> None:
-        super().__init__(request, write)
+    def __init__(self, request: Request, outlet: Outlet) -> None:
+        super().__init__(request, outlet)
         self.finder = StepFinder(request.step, self, request.inference)
         self._recording = ExitStack()
-        self._taper: Taper | None = None
+        self._kept: block.Replay | None = None
         self._provisional: Capture | None = None
-        self._is_open = self._was_terminated = False
+        self._is_open = False
 
     def start(self, when: str = "") -> None:
         request, self._provisional = self._request, None
-        replay = request.replay and not when
-        self.capture, self._taper = self._recording.enter_context(recorded(request.rules, replay, self.finder.paused))
-        self.step = request.step
-        self.capture._captured.recording.title = self._title(when)
+        run, self._kept = new_block(request.rules, request.replay and not when)
+        if self._kept:
+            self._kept.may_gather = self.has_launcher
+        self._recording.enter_context(recorded(run, self._kept))
+        self.capture, self.step = Capture(run), request.step
+        run.recording.title = self._title(when)
         self._is_open = True
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._on_terminate)
 
+    def before_update(self, stepper: Any) -> None:
+        if self._kept:
+            self._kept.tape.rewind.note_stepper(stepper)
+
+    def start_tail(self) -> None:
+        tail = Tail(self.finder.optimizers.weights(), self._kept.taper if self._kept else None)
+        self._recording.callback(tail.close)
+
     def stop(self) -> None:
         too_long = f"No step had ended after {MOST_MODULE_CALLS:,} module calls, so the recording stops there."
         self._close(None, too_long if self.finder.cut_short else "")
-        if self._was_terminated:
-            raise SystemExit(_TERMINATED)
         if self._request.stop:
             raise _Stop
 
     def serve(self, call: Served) -> Any:
         self.start()
         try:
-            result = self._taper.served(call) if self._taper else call.run()
+            result = self._kept.taper.served(call) if self._kept else call.run()
         except Exception as error:
             self._end_serving(error)
             raise
@@ -139,12 +235,6 @@ class ScriptRun(_Job):
         if self._request.inference and self._request.stop:
             raise _Stop
         return result
-
-    def before_update(self, scale: float) -> None:
-        pass
-
-    def after_inner_call(self, output: Any) -> None:
-        pass
 
     def _end_serving(self, error: Exception | None) -> None:
         if self._request.inference:
@@ -157,7 +247,12 @@ class ScriptRun(_Job):
     def _conclude(self) -> None:
         failure, name, step = self.failure, type(self.failure).__name__, self._request.step
         served = None if self.finder.ended else self._provisional
-        if self._is_open:
+        is_updated = self.finder.is_updated
+        self.finder.give_up()
+        afterwards = f"The script failed after this step, with {name}: {failure}"
+        if self._is_open and is_updated:
+            self._close(None, afterwards if failure else "")
+        elif self._is_open:
             self._close(failure, "" if failure else "The script ended before any optimizer finished this step.")
         elif served and served.exception is failure:
             self.capture = served
@@ -168,13 +263,19 @@ class ScriptRun(_Job):
             self.start("before ")
             self._close(failure, f"The script failed after {self.finder.ended:,} steps, before step {step:,}.{advice}")
         elif failure and self.capture and self.capture.exception is not failure:
-            self._deliver(f"The script failed after this step, with {name}: {failure}")
+            self._deliver(afterwards)
+
+    def _rewind(self) -> Rewind | None:
+        return self._kept.tape.rewind if self._kept and self._kept.program else None
+
+    def _prepare(self, run: Captured) -> None:
+        if self._kept and not (run.program or run.was_to_replay):
+            attach_replay(run, self._kept)
+            run.recording.title = self._title()
 
     def _on_terminate(self, *_: Any) -> None:
         """torchrun ends every rank when one fails. What this rank has seen is written first."""
-        self._was_terminated = True
-        if self._is_open:
-            raise SystemExit(_TERMINATED)
+        raise SystemExit(_TERMINATED)
 
     def _close(self, error: BaseException | None, note: str) -> None:
         try:
@@ -185,10 +286,8 @@ class ScriptRun(_Job):
 
     def _end_recording(self, error: BaseException | None, keeps_handler: bool = False) -> bool:
         self._is_open = False
-        try:
+        with signals_held(handled_signals()), self._apart_from_script():
             self._recording.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
-        except Exception as own:
-            self.own_failure = own
         if not keeps_handler:
             self._drop_handler()
         return self.own_failure is None
@@ -198,70 +297,94 @@ class ScriptRun(_Job):
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-class WatchedRun(_Job):
-    """Reports the first step that goes wrong. `fault` says how, and `why_no_capture` why that is all there is."""
+class WatchedRun(Job):
+    """Reports the first step that goes wrong, or else a fault that spoils every step a little."""
 
-    def __init__(self, request: Request, write: Callable[[Capture], None]) -> None:
-        super().__init__(request, write)
-        self.finder = StepFinder(None, self, request.inference)
-        self.fault = self.why_no_capture = ""
+    def __init__(self, request: Request, outlet: Outlet) -> None:
+        super().__init__(request, outlet)
+        self.monitor: Monitor[Captured] = Monitor(
+            lambda program: Captured.of(program, ""), self._report, Sampler(), request.spike, counts_updates=True
+        )
+        self.steps = ScriptSteps(self.monitor, request.rules, request.inference, self.has_launcher, self._when_done)
+        self.finder = self.steps.finder
+
+    @property
+    def went_nonfinite(self) -> bool:
+        """Whether there is a fault, whatever the findings say."""
+        fault = self.monitor.fault
+        return fault is not None and fault.symptom not in (Symptom.SPIKE, Symptom.EXCEPTION, Symptom.HIDDEN)
+
+    @property
+    def has_stopped_at_fault(self) -> bool:
+        """Whether the script has exited after the bad step, or failed within it, as a guard of its own would."""
+        is_within = self.steps.failed_step == self.step
+        return self.went_nonfinite and (is_within or isinstance(self.failure, SystemExit))
+
+    @property
+    def is_complete(self) -> bool:
+        if fault := self.monitor.fault:
+            return fault.is_explained or (fault.symptom is Symptom.RECEIVED and self.has_launcher)
+        return not self.monitor.overflows.in_doubt
+
+    def verdict(self) -> str:
+        """Where there is no capture to show. Nothing if there was no step."""
+        request, monitor = self._request, self.monitor
+        if fault := monitor.fault:
+            said = [f"At step {fault.step:,}, {fault.words}.", fault.doubt]
+        elif monitor.overflows.in_doubt:
+            said = [f"Incomplete. {watching.in_doubt(monitor.overflows.in_doubt)}"]
+        elif steps := self.finder.served if request.inference else self.finder.ended + self.finder.has_gradients():
+            said = [watching.all_finite(steps, request.inference, request.spike, self.steps.has_seen_update)]
+            if monitor.overflows.count:
+                said.append(watching.skipped(monitor.overflows.count, monitor.overflows.steps))
+            said.append(watching.unchecked(monitor.sampler.met_compiled_code))
+        else:
+            return ""
+        if self.steps.has_seen_peers and not self.has_launcher:
+            said.append("The script started its other ranks itself, so they were not watched. Under torchrun they are.")
+        return " ".join(said)
 
     def _hook(self, stack: ExitStack) -> None:
-        self._taper = taper = Taper(stack)
-        taper.hook_compile(stack)
-        self.sentry = Sentry(taper, self._request.rules, self._request.spike, self._capture, self._report)
-        taper.after_closure = lambda: self.before_update(1.0)
-        taper.after_backward = lambda: None if self.finder.has_optimizers else self.before_update(1.0)
+        self.steps.hook(stack)
 
-    def start(self) -> None:
-        self.sentry.begin(self.finder.ended + 1)
-
-    def stop(self) -> None:
-        self._taper.end()
-
-    def serve(self, call: Served) -> Any:
-        self.sentry.begin(self.finder.served)
-        try:
-            self.sentry.note_output(result := self._taper.served(call))
-            self._judge(self.sentry.judge_serving)
-        except Exception:
-            self._judge(self.sentry.judge_failure)
-            raise
-        finally:
-            self._taper.end()
-        return result
-
-    def before_update(self, scale: float) -> None:
-        self._judge(lambda: self.sentry.judge_training(scale))
-
-    def after_inner_call(self, output: Any) -> None:
-        self.sentry.note_output(output)
-
-    def _judge(self, work: Callable[[], None]) -> None:
-        with self.finder.paused():
-            work()
-        if self.sentry.is_done and self._taper.tape:
-            self.finder.give_up()
-            self._taper.end()
-            if self._request.stop:
-                raise _Stop
+    def _when_done(self) -> None:
+        if self._request.stop and self._is_running:
+            raise _Stop
 
     def _conclude(self) -> None:
-        if isinstance(self.failure, Exception):
-            self.sentry.judge_failure()
-        self._taper.end()
+        self.finder.give_up()
+        self.steps.conclude(self.failure)
+        fault = self.monitor.fault
+        if fault and fault.is_explained and not self.capture:  # A signal's handler has raised before the report.
+            self._report(fault)
+        elif self.monitor.flawed and not fault:
+            self.step, recording = self.monitor.flawed
+            self._show(_recording_alone(recording), "No step went non-finite. This is a part of one, as it ran.")
 
-    def _capture(self, program: Any) -> Captured:
-        return Captured.of(program, "")
+    def _rewind(self) -> Rewind | None:
+        program = self.capture._captured.program if self.capture else None
+        return getattr(program, "snapshot", None)
 
-    def _report(self, fault: str, verdict: Captured | str) -> None:
-        self.step, self.fault = self.sentry.step, fault
-        if isinstance(verdict, str):
-            self.why_no_capture = verdict
-            return
-        verdict.recording.title, verdict.recording.trend = self._title(), self.sentry.trend()
-        self.capture = Capture(verdict)
-        self._deliver(f"At step {self.step:,}, {fault}. This is a replay of that step, without its update.")
+    def _report(self, fault: Fault[Captured]) -> None:
+        self.step, what = fault.step, f"At step {fault.step:,}, {fault.words}."
+        if fault.observed:
+            self._show(_recording_alone(fault.observed), " ".join([what, *fault.notes]))
+        elif fault.run and fault.is_explained:
+            is_whole = fault.symptom in (Symptom.UPDATE, Symptom.EXCEPTION)
+            replay = "" if is_whole else " This is a replay of that step, without its update."
+            self._show(fault.run, " ".join([what + replay, *fault.notes]))
+        elif self._is_running:
+            self._outlet.say(f"{what} {fault.doubt}")
+
+    def _show(self, run: Captured, note: str) -> None:
+        assert self.step is not None
+        run.recording.title, run.recording.trend = self._title(), self.monitor.sampler.trend(self.step)
+        self.capture = Capture(run)
+        self._deliver(note)
+
+
+def _recording_alone(recording: Recording) -> Captured:
+    return Captured(recording, "this is a recording of the real step")
 
 
 def _print_as_python_would(failure: BaseException) -> None:

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import textwrap
+import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..analysis import checks
 from ..model.trend import Sample
-from ..monitor.suspects import Suspect, went_bad
-from ..monitor.watcher import Watcher, warn
+from ..monitor.guard_steps import GuardSteps
+from ..monitor.monitor import Monitor
+from ..monitor.sampling import Sampler
+from ..monitor.step import Fault, Symptom
+from ..runtime.internals import frames
+from ..runtime.program import request
+from ..runtime.program.program import Program
+from ..view import watching
 from ..view.findings import finding_lines
 from ..view.headroom import Plot, plot
 from .capture import Capture
@@ -32,12 +40,12 @@ def watch(
 ) -> Guard:
     """Wrap the module or function that computes the loss. The training loop calls the result in its place.
 
-    When a loss or a gradient first goes non-finite, that step runs again with the same weights, batch
-    and random state, a RuntimeWarning names the cause, and `capture` holds it. Training is not changed.
+    When a loss, a gradient or an updated weight first goes non-finite, that step runs again with the same weights,
+    batch and random state, a RuntimeWarning names the cause, and `capture` holds it. Training is not changed.
 
     Args:
         fn: returns a scalar loss, or something that holds one. It may be compiled. It must not call backward.
-        optimizer: adds its parameters to those watched, and has a bad gradient reported before its step.
+        optimizer: has a bad gradient reported before its step, and its parameters checked after it.
         scaler: the loop's GradScaler, so that the overflows by which it finds its scale raise no alarm.
         headroom_every: at every so many steps, note how near each module is to overflow.
         inference: each call is a step, which needs no gradients and no loss, and goes wrong if an output has NaN or
@@ -59,35 +67,55 @@ def watch(
     if inference and (spike or optimizer is not None or scaler is not None):
         raise ValueError("With inference=True there is no loss, so spike=, optimizer= and scaler= do not apply.")
     headroom_every = headroom_every or (1 if inference else None)
-    return Guard(Watcher(fn, optimizer, scaler, headroom_every, Captured.of, _report, inference, spike))
+    return Guard(fn, optimizer, scaler, headroom_every, inference, spike)
 
 
 class Guard:
     """Call it as you would the code that it wraps. A step is one such call with gradients on; the first is 0."""
 
-    def __init__(self, watcher: Watcher[Captured]) -> None:
-        self._watcher = watcher
+    def __init__(
+        self, fn: Any, optimizer: Any, scaler: Any, headroom_every: int | None, inference: bool, spike: float | None
+    ) -> None:
+        self._title = request.title_of(request.plain_callable(fn))
+        self._wants_headroom = headroom_every is not None
+        sampler = Sampler(headroom_every, keeps_least=inference)
+        report = partial(_report, self._title, has_scaler=scaler is not None)
+        self._monitor: Monitor[Captured] = Monitor(_replayed, report, sampler, spike, counts_updates=False)
+        self._steps = GuardSteps(fn, self._monitor, optimizer, scaler, inference)
         self._capture: Capture | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        snapshot = self._watcher.before(args, kwargs)
-        output = self._watcher.fn(*args, **kwargs)
-        if snapshot:
-            self._watcher.after(snapshot, output)
+        step = self._steps.before(args, kwargs)
+        if step is None:
+            return self._steps.fn(*args, **kwargs)
+        try:
+            output = self._steps.fn(*args, **kwargs)
+        finally:
+            self._steps.end_forward()
+        self._steps.after(step, output)
         return output
 
     @property
     def capture(self) -> Capture | None:
-        """The first step that went non-finite, with the weights of that moment, or None."""
-        if self.step is not None and self._watcher.run and not self._capture:
-            self._capture = Capture(self._watcher.run)
+        """The first step that went wrong, with the weights of that moment, or None."""
+        if self._fault() and self._monitor.has_put_off:
+            self._monitor.finish()
+        fault = self._fault()
+        if fault and fault.run and (self._capture is None or self._capture._captured is not fault.run):
+            self._capture = Capture(fault.run)
         return self._capture
 
     @property
     def step(self) -> int | None:
-        """The number of that step, or None. It is known even for a sharded model, which has no capture."""
-        self._watcher.settle()
-        return self._watcher.bad_step
+        """The number of that step, or None. It is known even where there is no capture."""
+        fault = self._fault()
+        return fault.step if fault else None
+
+    def _fault(self) -> Fault[Captured] | None:
+        """What came from another rank is for that rank's guard to tell."""
+        self._monitor.settle()
+        fault = self._monitor.fault
+        return fault if fault and fault.symptom is not Symptom.RECEIVED else None
 
     def headroom(self) -> pd.DataFrame:
         """One row per sampled step and module: `max_abs`, and `headroom_bits`, the doublings left before overflow."""
@@ -95,17 +123,19 @@ class Guard:
 
         from ..view.accuracy import NotedTable
 
-        if self._watcher.headroom_every is None:
+        if not self._wants_headroom:
             raise RuntimeError("No headroom was sampled. Ask for it with ax.watch(..., headroom_every=100).")
-        table = pd.DataFrame(self._watcher.samples, columns=list(Sample._fields))
+        table = pd.DataFrame(self._monitor.sampler.samples, columns=list(Sample._fields))
         noted = NotedTable(table.assign(headroom_ratio=2.0**table.headroom, headroom_bits=table.headroom))
         noted.attrs["notes"] = [self._why_empty()] if table.empty else []
         return noted
 
     def _why_empty(self) -> str:
-        if self._watcher.steps:
+        if self._monitor.sampler.met_compiled_code:
+            return "The code is compiled. To see its values would change them, so headroom is sampled only outside it."
+        if self._steps.count:
             return "No sampled step had a float16 or bfloat16 value."
-        if calls := self._watcher.calls_without_gradients:
+        if calls := self._steps.calls_without_gradients:
             return f"All {calls:,} calls ran without gradients, so none was a step. Pass inference=True to watch them."
         return "The guard has not been called yet."
 
@@ -113,41 +143,55 @@ class Guard:
         """Headroom over the steps, one line a module."""
         if self.headroom().empty:
             raise RuntimeError(f"There is nothing to plot. {self._why_empty()}")
-        return plot(self._watcher.samples, self.step)
+        return plot(self._monitor.sampler.samples, self.step)
 
     def __repr__(self) -> str:
-        if (step := self.step) is None:
-            why = "" if self._watcher.steps or not self._watcher.calls_without_gradients else f" {self._why_empty()}"
-            return f"Watching {self._watcher.title}: no fault in {self._watcher.steps:,} steps.{why}"
-        what = "had a spike" if self._watcher.has_spiked else "went non-finite"
-        return f"{self._watcher.title} {what} at step {step:,}."
+        if fault := self._fault():
+            what = {Symptom.SPIKE: "had a spike", Symptom.HIDDEN: "hid an overflow"}.get(
+                fault.symptom, "went non-finite"
+            )
+            return f"{self._title} {what} at step {fault.step:,}."
+        if received := self._monitor.fault:
+            return f"Watching {self._title} ended at step {received.step:,}: {received.words}."
+        count, overflows = self._steps.count, self._monitor.overflows
+        if overflows.in_doubt:
+            return f"Watching {self._title}: incomplete. {watching.in_doubt(overflows.in_doubt)}"
+        why = "" if count or not self._steps.calls_without_gradients else f" {self._why_empty()}"
+        return f"Watching {self._title}: no fault in {count:,} steps.{why}"
 
 
-def _report(suspect: Suspect, verdict: Captured | str) -> None:
-    culprit = {"loss": "the loss", "output": "an output"}.get(suspect.what, "a gradient")
-    if isinstance(verdict, str):
-        lines = [f"The step cannot be replayed. {verdict}"]
-    else:
-        recording, notes = verdict.recording, _doubts(suspect, verdict)
+def _replayed(program: Program) -> Captured:
+    return Captured.of(program, "")
+
+
+def _report(title: str, fault: Fault[Captured], has_scaler: bool) -> None:
+    if fault.symptom is Symptom.RECEIVED:
+        return
+    if fault.observed:
+        fault.run = Captured(fault.observed, "it is a recording of a real step", was_to_replay=True)
+    lines = [fault.doubt]
+    if fault.run:
+        recording = fault.run.recording
+        notes = [*fault.notes, *_doubts(fault, has_scaler)]
+        recording.title = f"{title} at step {fault.step:,}"
         recording.notes += notes
         causes = [finding for finding in checks.findings(recording)[:1] if finding.severity != "note"]
         lines = [*(line for cause in causes for line in finding_lines(recording, cause)), *notes]
-        lines.append("The guard's `capture` holds that step: call its diagnose(), repair() or save().")
-    warn(
-        f"{suspect.spike or f'{culprit} is inf or NaN'} at step {suspect.step:,}.\n"
-        + textwrap.indent("\n".join(lines), "  ")
-    )
+        uses = "read its findings, or call its save()" if fault.observed else "call its diagnose(), repair() or save()"
+        lines.append(f"The guard's `capture` holds that step: {uses}.")
+    message = f"ampexplore: {fault.words} at step {fault.step:,}.\n" + textwrap.indent("\n".join(lines), "  ")
+    warnings.warn_explicit(message, RuntimeWarning, *(frames.caller_site() or (__file__, 1)))
 
 
-def _doubts(suspect: Suspect, run: Captured) -> list[str]:
-    if suspect.spike:
-        return []
-    if not went_bad(run):
+def _doubts(fault: Fault[Captured], has_scaler: bool) -> list[str]:
+    assert fault.run
+    recording = fault.run.recording
+    if not fault.is_explained:
         compiled = " The replay is uncompiled, with other dropout masks: try diagnose(compiled=True)."
         return [
             "The replay of this step stayed finite. The cause may lie outside the watched code, or in state or "
-            "kernels that do not repeat." + (compiled if run.recording.uses_compile else "")
+            "kernels that do not repeat." + (compiled if recording.uses_compile else "")
         ]
-    if suspect.scale is None and suspect.what == "gradient" and suspect.seed >= 2:
-        return [f"The loss was scaled by {suspect.seed:g}. If a GradScaler did that, give it to watch as scaler=."]
+    if not has_scaler and fault.symptom is Symptom.GRADIENT and (scale := recording.settings.loss_scale) >= 2:
+        return [f"The loss was scaled by {scale:g}. If a GradScaler did that, give it to watch as scaler=."]
     return []

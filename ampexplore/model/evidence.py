@@ -121,6 +121,20 @@ class Ties:
     spread: float
 
 
+@dataclass(slots=True, frozen=True)
+class Rounding:
+    """A stored tensor whose values, or those that it was computed from, a `call` rounded to `dtype` before the step.
+
+    `error` is its relative distance from what the same calls give in float32, where that was measured.
+    """
+
+    name: str
+    call: str
+    dtype: str
+    site: Site | None
+    error: float | None = None
+
+
 @dataclass(eq=False)
 class Evidence:
     """Gathered while the eager stage runs. The dicts are by node id.
@@ -133,6 +147,7 @@ class Evidence:
     - `whole`: for a cast to half precision that moved whole numbers, by how much at most.
     - `float8_losses`: for a cast to float8, the share of its operand's norm that it cut off or flushed.
     - `lost_updates`: None if the writes were not measured.
+    - `roundings`: known only under `ampexplore run`, which is there when the model is built.
     - `device_lost`: the accelerator stopped answering, as it does for good after a device-side assert.
     """
 
@@ -150,3 +165,4 @@ class Evidence:
     lost_updates: list[LostUpdate] | None = None
     float8_losses: dict[str, float] = field(default_factory=dict)
     ties: dict[str, Ties] = field(default_factory=dict)
+    roundings: list[Rounding] = field(default_factory=list)

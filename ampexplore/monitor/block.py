@@ -6,17 +6,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
 import torch
 
 from ..analysis import links
-from ..model.graph import Stage
+from ..model.graph import Node, Stage
 from ..model.recording import Recording, Settings
 from ..recorder import stages
 from ..recorder.eager.observer import EagerObserver
 from ..runtime.autocast.kernels import AutocastKernels
+from ..runtime.emulation import emulated_devices
 from ..runtime.internals import frames, ranks
 from ..runtime.program.global_state import GlobalState, autocast_nesting
 from ..runtime.program.names import Names
@@ -24,6 +26,8 @@ from ..runtime.program.outputs import outputs_in, sample_of
 from ..runtime.program.program import Program, only_capture
 from ..runtime.program.run import Run
 from ..runtime.program.undo import NoUndo
+from .finite_checks import is_loss_scale
+from .open_ends import leave_forked_workers_alone, may_end_in_inference_mode
 from .playback import program_of
 from .rewind import Rewind
 from .tape import Tape
@@ -31,12 +35,17 @@ from .taper import Taper
 
 
 class Replay:
-    """What `observed` keeps of a block so that it can run again: a `program`, or else the `problem`."""
+    """What `observed` keeps of a block so that it can run again: a `program`, or else the `problem`.
+
+    `is_of_one_rank`: the program leaves out what the other ranks did. `may_gather`: they record this block too.
+    """
 
     taper: Taper
     tape: Tape
     program: Program | None = None
     problem = ""
+    is_of_one_rank = False
+    may_gather = True
 
 
 @contextmanager
@@ -46,7 +55,8 @@ def observed(recording: Recording, replay: Replay | None = None) -> Iterator[Non
     names = Names(_nothing, (), {})
     program = Program(_nothing, (), {}, names, settings, None, frames.caller_site(), GlobalState(settings.device))
     recording.site = program.site
-    with only_capture():
+    leave_forked_workers_alone()
+    with only_capture(), may_end_in_inference_mode():
         run = Run(program, NoUndo(), AutocastKernels(settings))
         observer = EagerObserver(run, recording)
         try:
@@ -78,7 +88,8 @@ def observed(recording: Recording, replay: Replay | None = None) -> Iterator[Non
 
 
 def _tape(stack: ExitStack, replay: Replay, device: str) -> None:
-    replay.taper, replay.tape = Taper(stack), Tape(device, True, Rewind(device, lasts=True))
+    replay.taper, replay.tape = Taper(stack), Tape(device, True, Rewind(lasts=True))
+    replay.tape.rewind.may_gather = replay.may_gather
     replay.taper.begin(replay.tape)
     stack.callback(replay.taper.end)
 
@@ -90,15 +101,16 @@ def _keep(replay: Replay, program: Program, recording: Recording, has_ended_well
             tape.rewind.gather()
     except RuntimeError as refusal:
         tape.problem = str(refusal)
-    if tape.rewind.is_sharded() and not tape.rewind.unsharded:
+    if tape.rewind.is_sharded() and replay.may_gather and not tape.rewind.unsharded:
         tape.problem = tape.problem or "the model is sharded, and the step ended before its weights were gathered"
-    replay.problem = tape.problem or ("" if tape.entries else "it made no call")
+    replay.problem = tape.problem or tape.rewind.obstacle() or ("" if tape.entries else "it made no call")
     if replay.problem:
         return
-    if ranks.has_peers():
+    replay.is_of_one_rank = ranks.has_peers()
+    if replay.is_of_one_rank:
         names = Names(None, (), {})
         names.reachable += [pair for pair in program.names.reachable if isinstance(pair[1], torch.nn.Module)]
-    taped = program_of(tape, names, settings, program.site, with_update=not ranks.has_peers())
+    taped = program_of(tape, names, settings, program.site, with_update=not replay.is_of_one_rank)
     results = tape.results(recorded=True) if has_ended_well else {}  # A replay that raises returns nothing.
     replay.program = replace(taped, output_sample=sample_of(outputs_in(results)))
 
@@ -107,8 +119,11 @@ def _users_frame() -> FrameType | None:
     return next((f for f in frames.outward(sys._getframe()) if frames.owner(f.f_code.co_filename) == "user"), None)
 
 
-def variables_here() -> list[tuple[str, Any]]:
-    return _variables(_users_frame())
+def modules_here() -> Names:
+    """The modules that have names at the user's line."""
+    names = Names(None, (), {})
+    names.reachable += [pair for pair in _variables(_users_frame()) if isinstance(pair[1], torch.nn.Module)]
+    return names
 
 
 def _nothing() -> None:
@@ -117,7 +132,7 @@ def _nothing() -> None:
 
 def _install_kernels(stack: ExitStack, run: Run) -> None:
     settings = run.program.settings
-    if settings.imitated:
+    if settings.imitated and settings.rules not in emulated_devices:
         stack.enter_context(_regions_carried_over(settings.rules))
     stack.enter_context(run.kernels.installed())
     if settings.device != "cpu":  # The block may leave the accelerator idle.
@@ -171,5 +186,15 @@ def _as_it_ran(recording: Recording, stage: Stage) -> Settings:
         settings,
         mode="train" if backward else "no_grad",
         backward_in_autocast=bool(backward) and all(node.autocast for node in backward),
-        loss_scale=recording.scaler_steps[0].scale if recording.scaler_steps else 1.0,
+        loss_scale=recording.scaler_steps[0].scale if recording.scaler_steps else _scale_by_hand(stage, backward),
     )
+
+
+def _scale_by_hand(stage: Stage, backward: list[Node]) -> float:
+    """The scale of a loop that multiplies its loss without a GradScaler, and has skipped its update."""
+    if any(node.call.phase == "optimizer" and node.short_op.endswith("_") for node in stage.nodes):
+        return 1.0
+    of_the_loss = takewhile(lambda node: all(value.numel == 1 for value in node.outputs), backward)
+    first = next((node for node in of_the_loss if node.short_op == "mul" and node.outputs), None)
+    factor = (first.outputs[0].high if first else None) or 1.0
+    return factor if is_loss_scale(factor) else 1.0

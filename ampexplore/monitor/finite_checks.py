@@ -1,57 +1,101 @@
-"""The cheap checks that `watch` makes at every step."""
+"""The cheap checks that are made at every watched step."""
 
 from __future__ import annotations
 
-import gc
 import math
 import statistics
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
+from torch._dynamo import compiled_autograd
 
-from ..runtime.internals.compat import C
+from ..runtime.internals.compat import HALF_DTYPES, C
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.ranks import local
 from ..runtime.internals.structures import named_tensors
-from ..runtime.program.program import ONE_AT_A_TIME
-from ..runtime.program.run import leaves_of, nodes_behind
 
 _RECENT_STEPS, _LEAST_STEPS = 50, 5
 
 
 class Spikes:
-    """Tells when a loss or a gradient norm is `factor` times the median of the steps before. With None, never."""
+    """Tells when a loss or a gradient norm is `factor` times the median of the steps before."""
 
-    def __init__(self, factor: float | None) -> None:
+    def __init__(self, factor: float) -> None:
         self._factor = factor
-        self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT_STEPS))
+        self._recent: dict[Hashable, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT_STEPS))
 
-    def judge(self, loss: float, norm: Callable[[], float]) -> str:
-        return self.of("the loss", loss) or self.of("the gradient norm", norm()) if self._factor else ""
-
-    def of(self, what: str, value: float) -> str:
-        """What has happened, or nothing."""
-        recent = self._recent[what]
+    def of(self, what: str, value: float, series: int) -> str:
+        """What has happened, or nothing. A value is compared with those of its own `series`."""
+        recent = self._recent[what, series]
         usual = statistics.median(recent) if len(recent) >= _LEAST_STEPS else 0.0
         recent.append(value)
-        if self._factor and 0 < usual * self._factor <= value:
+        if 0 < usual * self._factor <= value:
             return f"{what} is {value:.4g}, which is {value / usual:.3g} times its recent median"
         return ""
 
 
-def gradient_norm(gradients: Iterable[torch.Tensor]) -> float:
+class Gradients:
+    """Reads the gradients of one backward pass as it makes them, since ZeRO and Megatron leave none in `.grad`.
+
+    It sees this rank's own, before any reduction. `leaves` are the tensors that get them.
+    """
+
+    def __init__(self, with_norm: bool) -> None:
+        self.leaves: list[torch.Tensor] = []
+        self._with_norm = with_norm
+        self._totals: list[torch.Tensor] = []
+        self._handles: list[Any] = []
+        self._read_later: list[torch.Tensor] = []
+
+    def listen(self, nodes: Iterable[Any]) -> None:
+        """These autograd nodes are about to run."""
+        is_compiled = getattr(compiled_autograd, "compiled_autograd_enabled", False)  # It would trace our hooks.
+        for node in nodes:
+            if isinstance(node, C._functions.AccumulateGrad):
+                leaf = node.variable
+                self.leaves.append(leaf)
+                if not is_compiled:
+                    self._handles.append(node.register_prehook(self.read))
+                # A sum in half precision may overflow where no term does.
+                if is_compiled or (leaf.dtype in HALF_DTYPES and leaf.grad is not None):
+                    self._read_later.append(leaf)
+
+    def read(self, gradients: Iterable[torch.Tensor | None]) -> None:
+        with unobserved():
+            self._totals += [_total(tensor, self._with_norm) for tensor in gradients if tensor is not None]
+
+    def close(self, weights: Iterable[torch.Tensor] = ()) -> None:
+        """Backward has ended. Any of these `weights` that a nested backward has served is read now."""
+        for handle in self._handles:
+            handle.remove()
+        self._handles.clear()
+        heard = set(map(id, self.leaves))
+        with unobserved():
+            later = [leaf.grad for leaf in (*self._read_later, *(w for w in weights if id(w) not in heard))]
+        self.read(later)
+
+    def were_taken(self) -> bool:
+        """Whether some hook has moved the gradients elsewhere."""
+        with unobserved():
+            return bool(self._totals and self.leaves) and all(leaf.grad is None for leaf in self.leaves)
+
+    def size(self) -> float:
+        """Their norm, if that was asked for. In any case it is finite only if they all are."""
+        return _combined(self._totals)
+
+
+def all_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
+    """One pass over this rank's part of the tensors, and one wait for each device."""
     with unobserved():
-        parts = [t._values() if t.is_sparse else t.detach() for t in map(local, gradients)]
-        return float(torch.nn.utils.get_total_norm(parts)) if parts else 0.0
-
-
-def scale_left_by(stepper: Any) -> float:
-    """What a scaler's gradients are multiplied by when its `step` is called, unless the loop has unscaled them."""
-    states = getattr(stepper, "_per_optimizer_states", None)
-    is_scaled = states is not None and not any(state["stage"].name == "UNSCALED" for state in states.values())
-    return float(stepper.get_scale()) if is_scaled else 1.0
+        present = [_values(tensor) for tensor in tensors if tensor is not None]
+        on_devices = [tensor for tensor in present if not tensor.is_cpu and tensor.numel()]
+        totals = list(map(partial(_total, with_norm=False), (tensor for tensor in present if tensor.is_cpu)))
+        totals += torch._foreach_norm(on_devices) if on_devices else ()
+        # A total may overflow where no element has, so only a finite one is taken at its word.
+        return math.isfinite(_combined(totals)) or all(tensor.isfinite().all() for tensor in present)
 
 
 def has_nan_or_overflow(output: Any) -> bool:
@@ -61,58 +105,33 @@ def has_nan_or_overflow(output: Any) -> bool:
         return any(not float(tensor.max()) < math.inf for tensor in tensors)
 
 
-def loss_in(output: Any) -> torch.Tensor:
-    """The output itself, its `loss` entry, or its first scalar, preferring those that need a gradient."""
-    entry = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, (tuple, list)) else ()
-    for candidate in (output, entry, *sorted(parts, key=lambda part: not getattr(part, "requires_grad", False))):
-        if isinstance(candidate, torch.Tensor) and candidate.is_floating_point() and candidate.numel() == 1:
-            return candidate
-    got = f"a tensor of shape {tuple(output.shape)}" if isinstance(output, torch.Tensor) else type(output).__name__
-    raise TypeError(
-        f"ax.watch found no scalar loss in what the code returned ({got}). Watch a function that computes it, "
-        "as in ax.watch(lambda x, y: criterion(model(x), y))."
-    )
-
-
-def leaves_behind(loss: torch.Tensor) -> list[torch.Tensor]:
-    """The parameters that a loss depends on, including those that no name leads to."""
-    return [leaf for leaf in leaves_of([], nodes_behind([loss])) if isinstance(leaf, torch.nn.Parameter)]
-
-
-def owners_of(parameters: list[torch.Tensor]) -> list[torch.nn.Module]:
-    """The modules that hold any of these parameters, at any depth. It searches the whole heap."""
-    wanted = set(map(id, parameters))
-    modules = (thing for thing in gc.get_objects() if issubclass(type(thing), torch.nn.Module)) if wanted else ()
-    return [m for m in modules if "_modules" in vars(m) and not wanted.isdisjoint(map(id, m.parameters()))]
-
-
-def is_capturing() -> bool:
-    return ONE_AT_A_TIME.locked()
-
-
-def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
-    """One pass over this rank's part of the tensors, and one wait for each device."""
-    groups = defaultdict(list)
+def number_in(loss: torch.Tensor) -> float:
     with unobserved():
-        for tensor in map(local, tensors):
-            groups[tensor.device].append(tensor._values() if tensor.is_sparse else tensor.detach())
-        # A total may overflow where no element has, so only a finite one is taken at its word.
-        return all(_total_is_finite(group) or all(t.isfinite().all() for t in group) for group in groups.values())
+        return float(local(loss).detach().float().sum())
 
 
-def after_backward(loss: torch.Tensor, then: Callable[[torch.Tensor], None]) -> None:
-    """Call `then` with the gradient of the loss, which is its scale, when a backward pass through it has ended."""
-    queue = torch.autograd.Variable._execution_engine.queue_callback
-
-    def on_gradient(seed: torch.Tensor) -> None:
-        queue(lambda: queue(lambda: then(seed)))  # Twice, to come after those of DDP and FSDP.
-        if not C._autograd._get_current_graph_task_keep_graph():
-            queue(hook.remove)  # A loop that keeps its losses must not keep every batch with them.
-
-    hook = loss.register_hook(on_gradient)
+def is_loss_scale(factor: float) -> bool:
+    """Scalers use powers of two, which change no digit."""
+    return 2 <= factor < math.inf and math.frexp(factor)[0] == 0.5
 
 
-def _total_is_finite(tensors: list[torch.Tensor]) -> bool:
-    totals = [tensor.sum() for tensor in tensors] if tensors[0].is_cpu else torch._foreach_norm(tensors)
-    return math.isfinite(torch.stack(totals).sum().abs())
+def _values(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = local(tensor).detach()
+    if tensor.layout != torch.strided:
+        tensor = tensor._values() if tensor.is_sparse else tensor.values()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _total(tensor: torch.Tensor, with_norm: bool) -> torch.Tensor:
+    """It stays on the tensor's device."""
+    values = _values(tensor)
+    dtype = torch.float64 if values.dtype == torch.float64 else torch.float32
+    return torch.linalg.vector_norm(values, dtype=dtype) if with_norm else values.sum(dtype=dtype)
+
+
+def _combined(totals: list[torch.Tensor]) -> float:
+    groups = defaultdict(list)
+    for total in totals:
+        groups[total.device, total.dtype].append(total)
+    with unobserved():
+        return math.hypot(*(number for group in groups.values() for number in torch.stack(group).tolist()))

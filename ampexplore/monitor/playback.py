@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import builtins
+import enum
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
-from types import FunctionType
+from types import FunctionType, MethodType, NoneType
 from typing import Any
 
 import torch
@@ -21,8 +22,12 @@ from ..runtime.program.global_state import autocast_nesting
 from ..runtime.program.names import Names
 from ..runtime.program.program import Program
 from ..runtime.program.snapshot import SnapshotProgram
+from .rewind import set_for_now
 from .statements import Edits
 from .tape import Entry, Frame, Slot, Statement, Tape, given_by
+
+_SWITCHES = (bool, int, float, str, NoneType, enum.Enum, torch.dtype, FunctionType, MethodType, partial)
+_ABSENT = object()
 
 
 def program_of(tape: Tape, names: Names, settings: Settings, site: Site | None, with_update: bool) -> Program:
@@ -39,9 +44,24 @@ def program_of(tape: Tape, names: Names, settings: Settings, site: Site | None, 
     return SnapshotProgram(step, (), {}, names, settings, None, site, tape.start, snapshot=tape.rewind, is_taped=True)
 
 
+def losses_in(results: Any) -> list[torch.Tensor]:
+    """Of what a program of a tape has returned."""
+    return [tensor for name, tensor in (results or {}).items() if name.startswith("loss")]
+
+
+def has_losses_of(tape: Tape, run: Any) -> bool:
+    """Compiled code rounds in other places, and runs uncompiled in a replay."""
+    again, tolerance = losses_in(run.output), 0.25 if run.recording.uses_compile else 0.01
+    pairs = zip((loss for _, loss in tape.losses), again, strict=False)
+    return len(again) == len(tape.losses) and all(
+        torch.allclose(one.float(), two.float(), tolerance, 0, equal_nan=True) for one, two in pairs
+    )
+
+
 class Playback:
     def __init__(self, tape: Tape, entries: list[Entry]) -> None:
         self._entries, self._results, self._listings = entries, tape.results(recorded=False), tape.listings
+        self._switches = _switches_of(entries)
         self._last_use: dict[Slot, int] = {}
         for index, entry in enumerate(entries):
             uses = entry.arguments, entry.statement and entry.statement.variables
@@ -54,9 +74,9 @@ class Playback:
         edits, nesting = self._edits(), autocast_nesting()
         runners: dict[Statement, Callable[[], Any] | None] = {}
         with ExitStack() as stack:
-            for part in {part for entry in self._entries for part, _ in entry.training}:
-                stack.callback(setattr, part, "training", part.training)
             for index, entry in enumerate(self._entries):
+                for table, name, setting in self._switches.get(entry, ()):
+                    set_for_now(stack, table, name, setting)
                 if entry.frames and (place := entry.frames[-1]).file in edits:
                     edits[place.file].reach(place.line)
                 if (statement := entry.statement) and statement.file in edits and statement not in runners:
@@ -102,6 +122,34 @@ class Playback:
         return {file: Edits(file, self._listings[file], [s for s in taped if s.file == file]) for file in files}
 
 
+def _switches_of(entries: list[Entry]) -> dict[Entry, list[tuple[dict[str, Any], str, Any]]]:
+    """For each call, the attributes of modules that the loop had set for it, such as an adapter that is off.
+
+    One that never changed is left alone, since a fix may replace it. Tensors are the replay's own to set.
+    """
+    changing: set[tuple[int, str]] = set()
+    for entry in entries:
+        for part, then in entry.attributes:
+            now = vars(part)
+            changing |= {(id(part), name) for name, thing in then.items() if thing is not now.get(name, _ABSENT)}
+    return {
+        entry: [
+            (vars(part), name, thing)
+            for part, then in entry.attributes
+            for name, thing in then.items()
+            if (name == "training" or (id(part), name) in changing) and _is_switch(thing)
+        ]
+        for entry in entries
+        if entry.attributes
+    }
+
+
+def _is_switch(thing: Any) -> bool:
+    if type(thing) in (list, tuple):
+        return bool(thing) and all(map(_is_switch, thing))
+    return isinstance(thing, _SWITCHES)
+
+
 def _filled(template: Any, values: dict[Slot, torch.Tensor]) -> Any:
     """Backward must not run into the graph of a tensor that was made before the step."""
 
@@ -117,8 +165,6 @@ def _filled(template: Any, values: dict[Slot, torch.Tensor]) -> Any:
 def _made(entry: Entry, call: Callable[[], Any]) -> Any:
     if entry.kind == "region":  # Leaving inference mode would undo what it sets.
         return call()
-    for part, training in entry.training:
-        part.training = training
     if entry.random:
         entry.random.set_generators()
     with ExitStack() as stack:

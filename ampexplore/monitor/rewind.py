@@ -1,10 +1,12 @@
-"""What a taped step started from: its modules, the tensors that it writes, and its optimizers and scalers."""
+"""What a step of a real loop started from: its modules, variables, tensors, optimizers and scalers."""
 
 from __future__ import annotations
 
+import types
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,15 +17,20 @@ from ..runtime.internals import ranks
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.hook_points import refill
 from ..runtime.internals.storage import address_of, is_dense
-from ..runtime.internals.structures import map_tensors
+from ..runtime.internals.structures import map_tensors, named_tensors
 from ..runtime.memory import host
 from ..runtime.program.generators import generator_types, rewinder
 from ..runtime.program.interrupts import CleanUp
 from ..runtime.program.program import Leftovers
-from ..runtime.program.snapshot import BufferCopies, StepSnapshot, give_contents
+from ..runtime.program.snapshot import give_contents
+from ..runtime.program.variables import Reach, Variables
+from .optimizers import holds_optimizer, wraps_optimizer
 from .unsharded import Unsharded
 
 _LARGEST_BATCH = 2**26  # Bytes. A larger tensor is a whole dataset, which stays as it is.
+_SMALL_BUFFER = 2**16
+_PLAIN = (bool, int, float, str, types.NoneType, torch.Tensor)
+_TORCHS_OWN = ("state", "param_groups", "defaults")
 
 
 class WillNotFit(RuntimeError):
@@ -39,18 +46,44 @@ def check_room(tensors: Iterable[torch.Tensor]) -> None:
         )
 
 
+class Carried:
+    """What one step of a loop leaves for the next, so that a `Rewind` is cheap. What a step did not use is dropped."""
+
+    def __init__(self) -> None:
+        self._now: dict[int, Any] = {}
+        self._before: dict[int, Any] = {}
+
+    def next_step(self) -> None:
+        self._before, self._now = self._now, {}
+
+    def reach(self, root: Any) -> Reach:
+        key = id(root)
+        self._now[key] = self._now.get(key) or self._before.get(key) or Reach([root])
+        return self._now[key]  # type: ignore[no-any-return]
+
+    def copy_of(self, buffer: torch.Tensor) -> torch.Tensor:
+        """Forward may write its buffers. Large ones, such as masks, are copied again only once they have changed."""
+        _, version, copy = self._before.get(id(buffer), (None, None, None))
+        # Batch norm writes its statistics without counting a version.
+        if copy is None or version != buffer._version or buffer.numel() <= _SMALL_BUFFER:
+            copy = buffer.detach().clone()
+        self._now[id(buffer)] = buffer, buffer._version, copy
+        return copy
+
+
 class Rewind:
-    """Unless it `lasts`, it is used before the step has changed any weight, and copies only the buffers.
+    """Unless it `lasts`, it is used before the step has changed any weight, and copies only the buffers."""
 
-    `buffers` may be shared with the steps before, so that large buffers are not copied each time.
-    """
-
-    def __init__(self, device: str, lasts: bool, buffers: dict[int, BufferCopies] | None = None) -> None:
-        self._device, self._lasts, self._buffers = device, lasts, {} if buffers is None else buffers
+    def __init__(self, lasts: bool, carried: Carried | None = None) -> None:
+        self._lasts, self._carried = lasts, carried or Carried()
+        self.loses_gradients = False  # Something takes them out of `.grad` during backward.
+        self.refusal = ""  # Why the weights or their state could not be kept.
+        self.may_gather = True  # The other ranks do the same.
         self.roots: list[nn.Module] = []
         self.unsharded: Unsharded | None = None
         self._parts: dict[int, nn.Module] = {}
-        self._snapshots: list[StepSnapshot] = []
+        self._variables: list[Variables] = []
+        self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._met: dict[int, torch.Tensor] = {}
         self._by_address: dict[int, torch.Tensor] = {}
         self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
@@ -65,11 +98,47 @@ class Rewind:
     def weights(self) -> list[torch.Tensor]:
         return [tensor for tensor in self._met.values() if isinstance(tensor, nn.Parameter)]
 
-    def objects(self) -> list[Any]:
-        return [thing for thing, _ in self._objects.values()]
-
     def is_sharded(self) -> bool:
         return ranks.has_peers() and ranks.is_sharded(self.roots, ())
+
+    def can_be_gathered(self) -> bool:
+        return ranks.has_peers() and any(hasattr(type(part), "_get_fsdp_state") for part in self._parts.values())
+
+    def obstacle(self) -> str:
+        """Why this process cannot run the step again by itself, if it cannot."""
+        if self.is_sharded():
+            return "" if self.unsharded else "the model is sharded, so one rank cannot run it by itself"
+        if driver := next(filter(holds_optimizer, self.roots), None):
+            return f"{type(driver).__name__} keeps the gradients and the loss scale in an optimizer of its own"
+        return "hooks take the gradients away during backward" if self.loses_gradients else self.refusal
+
+    def trace(self) -> str:
+        """What a replay would change for the rest of the loop, if anything."""
+        streams = filter(None, (variables.stream() for variables in self._variables))
+        return next((f"it may draw from `{name}`, which cannot be put back" for name in streams), "")
+
+    def make_last(self, weights: Iterable[torch.Tensor] = ()) -> None:
+        """Copy the weights and the batch to the host, since the loop is about to change them."""
+        if self.unsharded:
+            return
+        with unobserved():
+            for weight in weights:
+                self.meet(weight)
+            tensors = [t for t in self._met.values() if is_dense(t) and (t.requires_grad or t.nbytes <= _LARGEST_BATCH)]
+            try:
+                check_room(tensor for tensor in tensors if id(tensor) not in self._contents)
+            except WillNotFit as refusal:
+                self.refusal = str(refusal)
+            else:
+                self._keep(tensors)
+
+    def zero_nonfinite(self) -> None:
+        """Replays start with zero in the place of each inf and NaN of the weights and the optimizers' state."""
+        states = [kept for _, kept, _ in self._optimizers.values()]
+        copies = [copy for _, copy in self._contents.values()]
+        for _, tensor in named_tensors([copies, [list(state.values()) for state in states]]):
+            if tensor.is_floating_point():
+                tensor.nan_to_num_(0, 0, 0)
 
     def meet(self, tensor: torch.Tensor) -> None:
         """A tensor from outside the step. A loader may fill a batch anew, so one that must last is copied."""
@@ -91,11 +160,16 @@ class Rewind:
         if new := [part for part in parts if id(part) not in self._parts]:
             self._parts |= {id(part): part for part in new}
             self.roots.append(root)
-            copies = self._buffers.setdefault(id(root), BufferCopies())
-            self._snapshots.append(StepSnapshot(root, (), {}, new, self._device, copies))
+            self.meet_code(root)
+            for part in new:
+                self._meet_attributes(part)
             for weight in (weight for part in new for weight in part._parameters.values() if weight is not None):
                 self.meet(weight)
         return parts
+
+    def meet_code(self, code: Any) -> None:
+        """A module or a function, for the variables that it can reach."""
+        self._variables.append(Variables(self._carried.reach(code)))
 
     def meet_generators(self, things: Iterable[Any]) -> None:
         for thing in things:
@@ -107,13 +181,23 @@ class Rewind:
         if id(thing) not in self._objects:
             self._objects[id(thing)] = thing, _cloned(vars(thing))
 
-    def before_write(self, targets: Iterable[torch.Tensor]) -> None:
+    def before_write(self, targets: Iterable[torch.Tensor], is_in_doubt: bool = False) -> None:
+        """`is_in_doubt`: the step has a loss that has not been judged, so even one that does not last may be needed."""
+        if is_in_doubt and not self._lasts:
+            self._keep([target for target in targets if isinstance(target, nn.Parameter)])
         found = (self._by_address.get(address_of(target)) for target in targets if self._lasts and is_dense(target))
         self._keep([tensor for tensor in found if tensor is not None])
 
+    def note_stepper(self, stepper: Any) -> None:
+        if not isinstance(stepper, (torch.optim.Optimizer, torch.amp.GradScaler)) and wraps_optimizer(stepper):
+            self.refusal = f"{type(stepper).__name__} updates copies of the weights that it keeps itself"
+
     def before_step(self, optimizer: Any) -> None:
-        if not self._lasts or id(optimizer) in self._optimizers or self.gather():
+        if not self._lasts or id(optimizer) in self._optimizers or self.gather() or self.obstacle():
             return
+        self._attributes.append((vars(optimizer), dict(vars(optimizer))))
+        own = [thing for name, thing in vars(optimizer).items() if name not in _TORCHS_OWN]
+        self._variables.append(Variables(Reach([type(optimizer), *own])))
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         states = [x for state in optimizer.state.values() for x in state.values() if isinstance(x, torch.Tensor)]
         check_room([*weights, *states])
@@ -131,6 +215,8 @@ class Rewind:
     def gather(self) -> bool:
         """If the model is sharded, get its whole weights, and say so. Every rank must call this at the same point."""
         if self.unsharded is None and self.is_sharded():
+            if not self.may_gather:
+                raise RuntimeError("the model is sharded, and the other ranks do not run under ampexplore")
             self.unsharded = Unsharded(list(self._parts.values()), check_room)
         return self.unsharded is not None
 
@@ -148,8 +234,12 @@ class Rewind:
     def restored(self, in_place: bool = False) -> Iterator[None]:
         """Within the block the user's own objects are as they were; afterwards, as they are now."""
         with CleanUp() as stack:
-            for snapshot in reversed(self._snapshots):
-                stack.enter_context(snapshot.restored())
+            for variables in reversed(self._variables):
+                stack.enter_context(variables.restored())
+            for table, then in reversed(self._attributes):
+                for name, thing in then.items():
+                    if isinstance(thing, _PLAIN) and not name.startswith("_compiled"):
+                        set_for_now(stack, table, name, thing)
             with unobserved():
                 self._restore_tensors(stack, in_place)
                 self._restore_objects(stack)
@@ -162,6 +252,16 @@ class Rewind:
             for tensor, gradient in self._gradients if not self.unsharded else ():
                 if gradient is not None:
                     tensor.grad = host.moved(gradient, tensor.device).expand_as(tensor).clone()
+
+    def _meet_attributes(self, module: nn.Module) -> None:
+        for table in (vars(module), module._buffers):
+            if isinstance(table, dict):  # TorchScript keeps its own.
+                self._attributes.append((table, table.copy()))
+        for buffer in module._buffers.values():
+            if buffer is None or nn.parameter.is_lazy(buffer) or not is_dense(buffer) or buffer.is_inference():
+                continue
+            if id(buffer) not in self._contents:
+                self._contents[id(buffer)] = buffer, self._carried.copy_of(buffer)
 
     def _keep(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
@@ -191,6 +291,11 @@ class Rewind:
                 )
             for group in optimizer.param_groups:
                 stack.callback(refill, group, dict(group))
+
+
+def set_for_now(stack: ExitStack, table: dict[str, Any], name: str, thing: Any) -> None:
+    stack.callback(partial(table.__setitem__, name, table[name]) if name in table else partial(table.pop, name, None))
+    table[name] = thing
 
 
 def _cloned(state: dict[Any, Any], copy: Any = torch.Tensor.clone) -> Any:

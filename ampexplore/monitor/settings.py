@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from ..model.dtypes import name_of
 from ..model.recording import RULES, Settings
-from ..runtime.emulation.presence import is_missing, is_present
+from ..runtime.autocast.kernels import AutocastKernels
+from ..runtime.emulation import emulating
+from ..runtime.emulation.presence import is_missing, is_present, known_missing
 from ..runtime.program.request import checked_rules
 
 
@@ -25,7 +29,21 @@ def settings_for(rules: Any) -> Settings:
     return _settings(device, rules or device)
 
 
-def imitation_for(rules: Any) -> Settings | None:
+@contextmanager
+def following_rules(rules: str | None) -> Iterator[Callable[[], list[str]]]:
+    """Have a whole script follow another device's rules, so that the chosen step meets the weights that it would.
+
+    It gives a function that tells what the script has asked of that device so far, and did not get.
+    """
+    settings = _imitation_for(rules)
+    if settings is None:
+        yield list
+        return
+    with known_missing(settings.rules), emulating(settings.rules) as remarks, AutocastKernels(settings).installed():
+        yield remarks.sentences
+
+
+def _imitation_for(rules: Any) -> Settings | None:
     """The settings under which a whole script imitates a device, if it has to. This starts no driver."""
     rules = "cpu" if rules is None else checked_rules(rules)
     if rules == "cpu" or is_present(rules):

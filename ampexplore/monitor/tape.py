@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -15,6 +17,7 @@ from ..runtime.program.global_state import GlobalState
 from .rewind import Rewind
 
 Kind = Literal["function", "module", "backward", "region", "update"]
+_MOST_LOOSE = 32
 
 
 class Slot:
@@ -45,7 +48,7 @@ class Statement:
 class Entry:
     """One call. `made` has a slot for each tensor that it gave, and `frames` the lines it came from, innermost first.
 
-    A module's call has the `random` state, and the `training` flag of each of its parts.
+    A module's call has the `random` state, and the `attributes` of each of its parts, such as `training`.
     """
 
     kind: Kind
@@ -56,7 +59,7 @@ class Entry:
     in_inference: bool = False
     statement: Statement | None = None
     random: GlobalState | None = None
-    training: list[tuple[nn.Module, bool]] = field(default_factory=list)
+    attributes: list[tuple[nn.Module, dict[str, Any]]] = field(default_factory=list)
     made: list[Slot | None] = field(default_factory=list)
 
 
@@ -71,6 +74,12 @@ class Tape:
 
     - `losses`: what each backward pass started from, before any scaler, as slots and as they were.
     - `outputs`: the same for the results of the last module with weights before each such pass, or at the end.
+    - `scale`: what the loop has multiplied its latest loss by, without a GradScaler.
+    - `loose`: the scalars with gradients that the loop has made since it called a model, and not yet run backward from.
+      Any of them may be a loss that it has given up. `tested` are those that it has tested for inf or NaN.
+    - `open_models`: the ids of the modules with weights that have run with gradients since the last backward pass.
+      `open_output` is what the last of them gave.
+    - `has_waited`: the loop has read a number since then, as a guard must.
     """
 
     def __init__(self, device: str, lasts: bool, rewind: Rewind) -> None:
@@ -81,9 +90,16 @@ class Tape:
         self.listings: dict[str, Any] = {}  # The statements of each file that calls came from.
         self.losses: list[tuple[Slot, torch.Tensor]] = []
         self.outputs: list[tuple[Any, Any]] = []
+        self.scale = 1.0
+        self.loose: deque[tuple[Slot, torch.Tensor]] = deque(maxlen=_MOST_LOOSE)
+        self.tested: list[tuple[Slot, torch.Tensor]] = []
+        self.open_models: set[int] = set()
+        self.open_output: list[weakref.ref[torch.Tensor]] = []
+        self.has_waited = False
+        self.model_calls = 0
         self._has_open_output = False
         self._slots = WeakIdKeyDictionary()
-        self._unscaled: dict[Slot, tuple[Slot, torch.Tensor]] = {}
+        self._unscaled: dict[Slot, tuple[Slot, torch.Tensor, float]] = {}
 
     def template(self, thing: Any, objects: int = 3, meets: bool = True) -> Any:
         """A copy of its containers as they are now, with a slot for each tensor that the tape has made."""
@@ -105,17 +121,42 @@ class Tape:
             is_new = index < own or (self.is_outside(tensor) and not self.rewind.knows(tensor))
             entry.made.append(Slot() if is_new else None)
             if is_new:
-                self._slots[tensor] = entry.made[-1]
+                self._slots[tensor] = slot = entry.made[-1]
+                if slot and self.open_models and tensor.requires_grad and tensor.numel() == 1:
+                    self.loose.append((slot, tensor.detach()))
+
+    def note_model(self, model: Any) -> None:
+        self.model_calls += 1
+        if torch.is_grad_enabled():
+            self.open_models.add(id(model))
+
+    def note_test(self, tensor: torch.Tensor) -> None:
+        if (slot := self.slot_of(tensor)) and any(slot is other for other, _ in self.loose):
+            self.tested = [*self.tested[-_MOST_LOOSE:], (slot, tensor.detach())]
+
+    def give_up(self, loss: tuple[Slot, torch.Tensor]) -> None:
+        """A replay gives this loss too, although no backward pass starts from it."""
+        if all(slot is not loss[0] for slot, _ in self.losses):
+            self.losses.append(loss)
+
+    def forget_forward(self) -> None:
+        self.loose.clear()
+        self.open_models.clear()
+        self.has_waited = False
 
     def note_output(self, output: Any) -> None:
         tensors = dict(named_tensors(output, "output"))
         kept = {name: tensor.detach() for name, tensor in tensors.items()} if self.lasts else {}
         self.outputs[len(self.outputs) - self._has_open_output :] = [(self.template(tensors), kept)]
         self._has_open_output = True
+        if self.open_models and not self.lasts and torch.is_grad_enabled():
+            self.open_output = [weakref.ref(tensor) for tensor in tensors.values()]
 
-    def note_scaling(self, loss: Any, slot: Slot | None, scaled: Any) -> None:
-        if slot and isinstance(scaled, torch.Tensor):
-            self._unscaled[self._slots[scaled]] = slot, loss.detach()
+    def note_scaling(self, loss: Any, slot: Slot | None, scaled: Any, by_hand: float = 1.0) -> None:
+        if slot and (scaled_slot := self.slot_of(scaled)):
+            self._unscaled[scaled_slot] = slot, loss.detach(), by_hand
+            if self.loose and self.loose[-1][0] is scaled_slot:
+                self.loose.pop()
 
     def slot_of(self, tensor: Any) -> Slot | None:
         return self._slots.get(tensor) if isinstance(tensor, torch.Tensor) else None
@@ -124,7 +165,18 @@ class Tape:
         self._has_open_output = False
         for root in roots:
             if slot := self.slot_of(root):
-                self.losses.append(self._unscaled.get(slot) or (slot, root.detach()))
+                slot, loss, self.scale = self._unscaled.get(slot) or (slot, root.detach(), 1.0)
+                self.losses.append((slot, loss))
+        if any(root.grad_fn is not None for root in roots):  # A guard may put a constant in the loss's place.
+            self.forget_forward()
+
+    def unscaled(self, root: torch.Tensor) -> torch.Tensor:
+        found = self._unscaled.get(slot) if (slot := self.slot_of(root)) else None
+        return found[1] if found else root.detach()
+
+    @property
+    def has_backward(self) -> bool:
+        return any(entry.kind == "backward" for entry in self.entries)
 
     def results(self, recorded: bool) -> dict[str, Any]:
         """What a replay returns: as slots, or as the `recorded` step had it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -27,15 +28,18 @@ from ..runtime.internals.ops import Args, Kwargs, tensors_among
 from ..runtime.program.global_state import GlobalState
 from ..runtime.program.names import Names
 from ..runtime.program.request import plain_callable
-from .script import Served, hook_compile
+from .finite_checks import is_loss_scale, number_in
 from .statements import Statements
 from .tape import Entry, Frame, Kind, Tape
+from .whole_calls import Served, hook_compile
 
 _MOST_ENTRIES = 200_000
 _QUERIES = frozenset(
     "size dim numel stride len is_floating_point is_contiguous dtype device shape is_sparse _set_grad_enabled".split()
 )
 _SKIPPED = ("torch._ops.profiler", "torch.distributed")  # A replay must not communicate.
+_TESTS = ("isfinite", "isnan", "isinf")
+_READS = frozenset("item tolist numpy array bool float int is_nonzero equal allclose format".split())
 
 
 class _Mode(TorchFunctionMode):
@@ -44,28 +48,21 @@ class _Mode(TorchFunctionMode):
         self._taper = taper
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, call_name(func)
-        if (
-            not self._taper.is_outermost()
-            or name in _QUERIES
-            or str(getattr(func, "__module__", "")).startswith(_SKIPPED)
-        ):
-            return func(*args, **kwargs)
-        kind: Kind = "backward" if func in BACKWARD_CALLS and name != "grad" else "function"
-        return self._taper.taped(kind, func, func, args, kwargs)
+        return self._taper.function(func, args, kwargs or {})
 
 
 class Taper:
     """Its hooks stay for as long as `stack` does, and work between `begin` and `end`. They never raise into the loop.
 
-    `after_backward` is called after each outermost backward pass, and `after_closure` when an optimizer's has ended.
+    `before_backward` is called before each outermost backward pass, `after_call` after each call that it has taped,
+    and `after_closure` when an optimizer's has ended.
     """
 
     def __init__(self, stack: ExitStack) -> None:
         self.tape: Tape | None = None
-        self.after_backward = self.after_closure = lambda: None
+        self.before_backward = self.after_call = self.after_closure = lambda: None
         self._mode, self._statements = _Mode(self), Statements()
-        self._thread, self._depth = 0, 0
+        self._thread, self._depth, self._pid = 0, 0, os.getpid()
         self._in_step = ExitStack()
         self._stepping: Any = None
         self._hook(stack)
@@ -78,6 +75,14 @@ class Taper:
         self._in_step.close()
         self.tape = None
         self._statements.forget_frames()
+        function_mode.remove(self._mode)
+
+    def replace_tape(self, tape: Tape) -> None:
+        self.tape = tape
+        self._statements.forget_frames()
+
+    def leave_functions(self) -> None:
+        """From now on, a torch function is taped only if it is given to `function`."""
         function_mode.remove(self._mode)
 
     def is_outermost(self) -> bool:
@@ -115,6 +120,13 @@ class Taper:
 
         hook_compile(stack, call)
 
+    def function(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        name, is_skipped = call_name(func), str(getattr(func, "__module__", "")).startswith(_SKIPPED)
+        if not self.is_outermost() or name in _QUERIES or is_skipped:
+            return func(*args, **kwargs)
+        kind: Kind = "backward" if func in BACKWARD_CALLS and name != "grad" else "function"
+        return self.taped(kind, func, func, args, kwargs)
+
     def served(self, call: Served) -> Any:
         return self.taped("module", call.callee, call.callee, call.args, call.kwargs)
 
@@ -123,6 +135,8 @@ class Taper:
         tape, entry = self.tape, None
         assert tape
         with self.paused():
+            if kind == "backward":
+                self.before_backward()
             with self._carefully():
                 entry = self._entry(tape, kind, again, args, kwargs)
             result = run(*args, **kwargs)
@@ -131,12 +145,15 @@ class Taper:
                     tape.note_result(entry, result, (args, kwargs))
                     if entry.random and (not isinstance(again, nn.Module) or _has_weights(again)):
                         tape.note_output(result)
-            if kind == "backward":
-                self.after_backward()
+                    elif kind == "function" and tape.loose:
+                        _note_use_of_loss(tape, call_name(again), args, result)
+                    elif kind == "function":
+                        tape.has_waited |= call_name(again) in _READS
+            self.after_call()
         return result
 
     def _is_on(self) -> bool:
-        return self.tape is not None and self._thread == threading.get_ident()
+        return self.tape is not None and self._thread == threading.get_ident() and self._pid == os.getpid()
 
     @contextmanager
     def _carefully(self) -> Iterator[None]:
@@ -156,16 +173,21 @@ class Taper:
             entry.random = GlobalState(tape.device)
             owner = getattr(fn, "__self__", fn)
             for root in [owner] if isinstance(owner, nn.Module) else _modules_near(fn, args):
-                entry.training += [(part, part.training) for part in tape.rewind.meet_module(root)]
+                entry.attributes += [(part, vars(part).copy()) for part in tape.rewind.meet_module(root)]
+            if not isinstance(owner, nn.Module):
+                tape.rewind.meet_code(fn)
+            if not isinstance(fn, nn.Module) or _has_weights(fn):
+                tape.note_model(fn)
         entry.arguments = tape.template((args, kwargs), 3 if kind == "module" else 0)
         tape.rewind.meet_generators((*args, *kwargs.values()))
         if kind == "function":
-            tape.rewind.before_write(
-                targets(fn, args, kwargs) or (args[:1] if call_name(fn) == "data" and args[1:] else ())
-            )
+            written = targets(fn, args, kwargs) or (args[:1] if call_name(fn) == "data" and args[1:] else ())
+            tape.rewind.before_write(written, is_in_doubt=bool(tape.loose))
+            if call_name(fn) == "register_hook":
+                tape.rewind.meet_code(args[-1])
         elif kind == "backward":
             tape.note_backward(tensors_among(args[:1]))
-        entry.frames, frame = _frames_here()
+        entry.frames, frame = frames_here()
         if frame and (statement := self._statements.running_in(frame, tape)):
             entry.statement, statement.last = statement, entry
             statement.is_plain &= kind in ("function", "module")
@@ -248,6 +270,20 @@ class Taper:
             self._in_step.close()
 
 
+def _note_use_of_loss(tape: Tape, name: str, args: Args, result: Any) -> None:
+    """The loop has scalars with gradients, and has called this function."""
+    if name in _READS:
+        tape.has_waited = True
+    elif name in _TESTS and args:
+        tape.note_test(args[0])
+    elif name in ("mul", "rmul") and len(args) == 2 and result.requires_grad and result.numel() == 1:
+        loss, factor = args if getattr(args[0], "requires_grad", False) else args[::-1]
+        if isinstance(factor, torch.Tensor) and tape.is_outside(factor) and not factor.requires_grad:
+            factor = number_in(factor)
+        if isinstance(factor, (int, float)) and is_loss_scale(factor):
+            tape.note_scaling(loss, tape.slot_of(loss), result, by_hand=factor)
+
+
 def _late(owner: Any, name: str) -> Callable[..., Any]:
     """A replay has hooks of its own, so the method is looked up then."""
     return partial(_call_method, owner, name)
@@ -277,7 +313,7 @@ def _modules_near(function: Any, args: Args) -> list[nn.Module]:
     return Names(plain_callable(function), args, {}).modules()
 
 
-def _frames_here() -> tuple[tuple[Frame, ...], Any]:
+def frames_here() -> tuple[tuple[Frame, ...], Any]:
     """Those that decide a call's site and phase; and the user's, unless a library made the call."""
     found: list[Frame] = []
     has_library = False

@@ -1,5 +1,6 @@
 import copy
 import gc
+import io
 import math
 import warnings
 import xml.etree.ElementTree as ET
@@ -12,7 +13,7 @@ from torch import nn
 
 import ampexplore as ax
 from ampexplore.demo_model import TinyTransformer
-from ampexplore.runtime.program.snapshot import StepSnapshot
+from ampexplore.monitor.guard_steps import CalledStep
 
 pytestmark = pytest.mark.filterwarnings("ignore:ampexplore")
 
@@ -221,11 +222,11 @@ def test_a_fault_outside_the_watched_code_is_not_blamed_on_it():
 
 
 def test_a_replay_that_finds_no_memory_waits_for_backward():
-    model, calls = Distance(), []
+    model, calls = Distance(), io.StringIO()  # A replay would put a list back.
 
     def loss(x):
-        calls.append(x)
-        if len(calls) == 2:
+        calls.write("x")
+        if calls.tell() == 2:
             raise torch.OutOfMemoryError("no room beside the step's own graph")
         return model(x) / 0
 
@@ -240,7 +241,8 @@ def test_a_loop_that_keeps_its_losses_keeps_no_batches():
         losses.append(guard(torch.ones(1, 4)))
         losses[-1].backward()
     gc.collect()
-    assert not any(type(thing) is StepSnapshot and thing._fn is guard._watcher.fn for thing in gc.get_objects())
+    kept = [thing for thing in gc.get_objects() if type(thing) is CalledStep and thing._fn is guard._steps.fn]
+    assert [step.number for step in kept] == [4]
 
 
 def test_evaluation_is_no_step():

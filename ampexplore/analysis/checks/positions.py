@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ...model.dtypes import HALVES, spacing
 from ...model.graph import Node, Value, position
 from ..compute import read_values
 from ..words import figure
-from . import errors
+from . import built, errors
 from .facts import Candidate, Facts, base, floats, in_float32, is_half
 from .rounding import was_upcast
 
@@ -99,9 +100,8 @@ def _coarse_operand(facts: Facts, reader: Node) -> Candidate | None:
     )
     check, fix = "positions-in-half", "Keep positions, and all that is computed from them, in float32 up to this use."
     if value.producer is None:
-        message = (
-            f"The buffer {value.name} is stored in {value.dtype}, and converting it back restores nothing: {harm}."
-        )
+        stored = "has been through" if built.rounding_of(facts, value) else "is stored in"
+        message = f"The buffer {value.name} {stored} {value.dtype}, and converting it back restores nothing: {harm}."
         fix = f"Compute {value.name} in float32 where it is used, or convert the model without it."
     elif cause.listed:
         message = f"Autocast runs {cause.call.name} in {value.dtype}, whatever its operands are: {harm}."
@@ -146,6 +146,8 @@ def _first_rounding(facts: Facts, path: list[Node]) -> tuple[Node, Value] | tupl
     for node in path:
         for value in floats(node.inputs) if _is_linear(node) else ():
             is_rates = value.producer is None and value.role == "buffer" and (value.max_abs or 0) <= 1
+            if is_rates and (rounding := built.rounding_of(facts, value)):
+                value = replace(value, dtype=rounding.dtype)  # It may be stored in float32 again by now.
             if is_rates and value.dtype in HALVES and value.low != value.high:
                 found.append((0, 0, node, value))
         if is_half(node) and not _is_exact(facts, node):

@@ -35,7 +35,7 @@ def check(facts: Facts) -> Iterator[Candidate]:
                 yield from _accumulated_after_unscale(facts, event, end)
             elif losses:
                 scaled, losses = scaled or event, losses - 1
-            elif has_scaler:
+            elif has_scaler and _reach_a_scaler(facts, event.position, end):
                 plain = plain or event
         elif event.kind in ("unscale_", "step"):
             if scaled:
@@ -57,6 +57,17 @@ def _gradients(facts: Facts, start: int, end: int) -> set[str]:
         if aliases or node.call.name == GRADIENT_STORE:
             found.add(node.id)
     return found
+
+
+def _reach_a_scaler(facts: Facts, start: int, end: int) -> bool:
+    """Whether a scaler unscales what this backward has left. A gradient cache's first one reaches no weight."""
+    own = _gradients(facts, start, end)
+    for node in facts.nodes[end:]:
+        if node.inputs and node.inputs[0].producer in own and (node.kind == "view" or in_place(node)):
+            own.add(node.id)
+        if "unscale" in node.op and not own.isdisjoint(node.reads):
+            return True
+    return False
 
 
 def _refusal(facts: Facts) -> Iterator[Candidate]:

@@ -11,6 +11,7 @@ from ...model.graph import position
 from .. import verdict
 from ..words import listing
 from . import (
+    built,
     choices,
     compiler,
     confirmation,
@@ -35,7 +36,21 @@ from .facts import UNEXPLAINED, Candidate, CandidateFix, Facts
 
 # A candidate can be the consequence only of one that comes before it here.
 FAMILIES = (
-    *(functions, state, step, scaling, float8, nonfinite, underflow, positions, updates, sums, choices, rounding),
+    *(
+        built,
+        functions,
+        state,
+        step,
+        scaling,
+        float8,
+        nonfinite,
+        underflow,
+        positions,
+        updates,
+        sums,
+        choices,
+        rounding,
+    ),
     *(errors, compiler, headroom, waste),
 )
 
@@ -45,6 +60,7 @@ def weighed(facts: Facts) -> list[Candidate]:
     cause_of: dict[str, Candidate] = {}
     found = _merged(facts, (candidate for family in FAMILIES for candidate in family.check(facts)))
     functions.prefer_cast_inputs(facts, found)
+    built.blame_conversions(facts, found)
     # These say that something broke and not why, so any other candidate may be their cause.
     for candidate in sorted(
         found, key=lambda candidate: candidate.check in UNEXPLAINED or candidate.check in errors.CHECKS

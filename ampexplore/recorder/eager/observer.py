@@ -33,6 +33,7 @@ from .collectors.float8 import Float8Collector
 from .collectors.flops import FlopCollector
 from .collectors.limits import LimitsCollector
 from .collectors.numbers import NumberCollector
+from .collectors.roundings import RoundingCollector
 from .collectors.saved import SavedCollector
 from .collectors.scaler import ScalerCollector
 from .collectors.steps import StepCollector
@@ -54,6 +55,7 @@ COLLECTORS = (
     FlopCollector,
     LimitsCollector,
     NumberCollector,
+    RoundingCollector,
     SavedCollector,
     ScalerCollector,
     StepCollector,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -48,6 +48,19 @@ def on_any_rank(flag: bool) -> bool:
     total = torch.tensor([int(flag)], device=device)
     dist.all_reduce(total)
     return bool(total)
+
+
+def least_timeout() -> float | None:
+    """The seconds after which the most impatient group of this job gives up on a collective."""
+    if not has_peers():
+        return None
+    c10d = dist.distributed_c10d
+    timeouts = []
+    for group in c10d._world.pg_map:
+        for device in group._device_types:
+            with suppress(AttributeError, RuntimeError):  # Not every backend tells.
+                timeouts.append(group._get_backend(device).options._timeout.total_seconds())
+    return min(timeouts, default=600.0)  # NCCL's default.
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -102,6 +115,8 @@ def alone(modules: list[nn.Module], tensors: Iterable[torch.Tensor]) -> Iterator
             if is_sharded(modules, tensors):  # Stopping it at its first collective would leave it broken.
                 raise sharded_refusal()
             _bypass_ddp(modules, stack)
+        elif not in_job() and any(isinstance(module, DistributedDataParallel) for module in modules):
+            _bypass_ddp(modules, stack)  # Its group has been destroyed.
         yield
 
 

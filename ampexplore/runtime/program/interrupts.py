@@ -1,12 +1,16 @@
-"""Lets a clean-up finish before Ctrl-C takes effect."""
+"""Keeps the handlers of signals waiting while the user's objects are not as the user left them."""
 
 from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any
+
+# These ask nothing of the training, and some come many times a second.
+_ROUTINE = {getattr(signal, name, None) for name in ("SIGCHLD", "SIGWINCH", "SIGPROF", "SIGVTALRM")}
 
 
 class CleanUp(ExitStack):
@@ -14,23 +18,32 @@ class CleanUp(ExitStack):
 
     def __exit__(self, *details: Any) -> Any:
         try:
-            with _interrupts_held():
+            with signals_held([signal.SIGINT]):
                 return super().__exit__(*details)
         finally:
             super().__exit__(None, None, None)  # For an interrupt that came before it could be held.
 
 
+def handled_signals() -> list[int]:
+    """The signals that have a handler in Python, which might save a checkpoint or set a flag."""
+    return [number for number in signal.valid_signals() - _ROUTINE if callable(signal.getsignal(number))]
+
+
 @contextmanager
-def _interrupts_held() -> Iterator[None]:
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
+def signals_held(numbers: Iterable[int]) -> Iterator[dict[int, FrameType | None]]:
+    """Call the handlers of these signals only when the block has ended. Gives the signals that have come so far."""
+    held: dict[int, FrameType | None] = {}
+    if threading.current_thread() is not threading.main_thread():
+        yield held
         return
-    held: list[Any] = []
+    handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
     try:
-        signal.signal(signal.SIGINT, lambda *received: held.append(received))
-        yield
+        for number in handlers:
+            signal.signal(number, held.setdefault)
+        yield held
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        with ExitStack() as calls:  # One that raises does not keep the others from running.
+            for number, frame in reversed(held.items()):
+                calls.callback(handlers[number], number, frame)

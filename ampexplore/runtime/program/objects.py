@@ -25,10 +25,10 @@ from .generators import generator_types
 Restorer = Callable[[], object]
 
 STATEFUL = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
-_ATOMS = frozenset([types.NoneType, bool, int, float, str, bytes, torch.dtype, torch.device])
-_CONTAINERS = (OrderedDict, dict, list, set, deque)
+ATOMS = frozenset([types.NoneType, bool, int, float, str, bytes, torch.dtype, torch.device])
+CONTAINERS = (OrderedDict, dict, list, set, deque)
 _CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
-_STANDARD_RECORDS = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
+STANDARD_RECORDS = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
 _RESOURCES = (io.IOBase, threading.Thread, types.GeneratorType)
 _RESOURCE_PACKAGES = frozenset("_thread threading queue _queue multiprocessing socket sqlite3 asyncio".split())
 # A step may refer to a whole data set. What lies nearest is visited first.
@@ -49,18 +49,18 @@ def owned_by(roots: Iterable[Any], seen: dict[int, Any]) -> Iterator[Any]:
             yield thing
             continue
         kind = type(thing)
-        is_container = issubclass(kind, (*_CONTAINERS, tuple))
-        if is_container or issubclass(kind, ends) or _is_small_array(thing) or (depth and _is_plain_object(thing)):
+        is_container = issubclass(kind, (*CONTAINERS, tuple))
+        if is_container or issubclass(kind, ends) or is_small_array(thing) or (depth and _is_plain_object(thing)):
             seen[id(thing)] = thing
             yield thing
-            if not issubclass(kind, ends) and (parts := list(itertools.islice(_parts(thing), room))):
+            if not issubclass(kind, ends) and (parts := list(itertools.islice(parts_of(thing), room))):
                 room -= len(parts)
-                queue += ((part, depth - (not is_container)) for part in parts if type(part) not in _ATOMS)
+                queue += ((part, depth - (not is_container)) for part in parts if type(part) not in ATOMS)
 
 
 def _is_empty_container(thing: Any) -> bool:
     """Most of what a model owns is this: each module has a dozen tables for hooks."""
-    return type(thing) in _CONTAINERS and not thing
+    return type(thing) in CONTAINERS and not thing
 
 
 def referred_to(roots: Iterable[Any]) -> Iterator[Any]:
@@ -78,11 +78,11 @@ def referred_to(roots: Iterable[Any]) -> Iterator[Any]:
             parts = [method for one in {type(part) for part in thing.modules()} for method in _methods(one)]
         elif issubclass(kind, _CALLABLES):
             parts = _variables(thing)
-        elif issubclass(kind, (*_CONTAINERS, tuple)):
-            parts = itertools.islice(_parts(thing), _MOST_SEARCHED_ITEMS)
+        elif issubclass(kind, (*CONTAINERS, tuple)):
+            parts = itertools.islice(parts_of(thing), _MOST_SEARCHED_ITEMS)
         elif _is_users(kind):
-            parts = [*_parts(thing), *_methods(kind)]
-        queue += (part for part in parts if type(part) not in _ATOMS)
+            parts = [*parts_of(thing), *_methods(kind)]
+        queue += (part for part in parts if type(part) not in ATOMS)
 
 
 def bound_to(fn: Any) -> list[Any]:
@@ -98,13 +98,13 @@ def restorers_of(thing: Any) -> Iterator[Restorer]:
         yield thing.clear
         return
     kind = type(thing)
-    for base in _CONTAINERS:
+    for base in CONTAINERS:
         if issubclass(kind, base):
             yield _container_restorer(thing, base)
             break
-    if kind in _CONTAINERS:
+    if kind in CONTAINERS:
         return
-    if _is_small_array(thing):
+    if is_small_array(thing):
         yield functools.partial(thing.__setitem__, ..., thing.copy())
     if (attributes := _instance_dict(thing)) is not None:
         yield _container_restorer(attributes, dict)
@@ -134,11 +134,11 @@ def _items(container: Any, base: Any) -> list[Any]:
     return [*base.keys(container), *base.values(container)] if issubclass(base, dict) else [*base.__iter__(container)]
 
 
-def _parts(thing: Any) -> Iterable[Any]:
+def parts_of(thing: Any) -> Iterable[Any]:
     kind = type(thing)
-    if kind in _CONTAINERS or kind is tuple:
+    if kind in CONTAINERS or kind is tuple:
         return thing.values() if isinstance(thing, dict) else thing
-    base: Any = next((base for base in (*_CONTAINERS, tuple) if issubclass(kind, base)), None)
+    base: Any = next((base for base in (*CONTAINERS, tuple) if issubclass(kind, base)), None)
     items = () if base is None else base.values(thing) if issubclass(base, dict) else base.__iter__(thing)
     in_slots = [item for slot in _slots(kind) for item in _in_slot(slot, thing)]
     return itertools.chain((_instance_dict(thing) or {}).values(), in_slots, items)
@@ -146,7 +146,7 @@ def _parts(thing: Any) -> Iterable[Any]:
 
 def _is_plain_object(thing: Any) -> bool:
     """One that holds a file, a thread or an iterator cannot go back without it, and so is left alone."""
-    return _is_users(type(thing)) and not any(_is_resource(type(part)) for part in _parts(thing))
+    return _is_users(type(thing)) and not any(_is_resource(type(part)) for part in parts_of(thing))
 
 
 def _is_users(kind: type) -> bool:
@@ -154,7 +154,7 @@ def _is_users(kind: type) -> bool:
     if issubclass(kind, (type, types.ModuleType, *_RESOURCES)):
         return False
     is_foreign = _package(kind) in sys.stdlib_module_names or _package(kind) in ("torch", "numpy", "ampexplore")
-    return issubclass(kind, _STANDARD_RECORDS) or not is_foreign
+    return issubclass(kind, STANDARD_RECORDS) or not is_foreign
 
 
 def _is_resource(kind: type) -> bool:
@@ -166,7 +166,7 @@ def _package(owner: Any) -> str:
     return str(owner.__module__).partition(".")[0]
 
 
-def _is_small_array(thing: Any) -> bool:
+def is_small_array(thing: Any) -> bool:
     is_array = type(thing) is getattr(sys.modules.get("numpy"), "ndarray", None)
     return is_array and thing.flags.writeable and thing.nbytes <= _MOST_ARRAY_BYTES
 
@@ -197,7 +197,7 @@ def _refill_slot(slot: Any, thing: Any, before: list[Any]) -> None:
 
 
 def _methods(kind: type) -> list[Any]:
-    members = (member for one in kind.__mro__ if _is_written_by_user(one) for member in vars(one).values())
+    members = (member for one in kind.__mro__ if is_written_by_user(one) for member in vars(one).values())
     return [member.__func__ if type(member) is staticmethod else member for member in members]
 
 
@@ -220,6 +220,6 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
             yield from _global_names(constant)
 
 
-def _is_written_by_user(kind: type) -> bool:
+def is_written_by_user(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return _is_users(kind) and (file is None or frames.owner(file) == "user")

@@ -1,0 +1,104 @@
+"""What the monitor needs of a step, wherever it comes from, and what it makes of a bad one."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+
+from ..model.graph import GRADIENT_STORE
+from ..model.recording import Recording
+from ..runtime.program.program import Program
+from .finite_checks import all_finite
+from .rewind import Rewind
+
+
+class Replayed(Protocol):
+    recording: Recording
+    output: Any
+    exception: Exception | None
+
+
+R = TypeVar("R", bound=Replayed)
+
+
+class Symptom(Enum):
+    LOSS = "the loss is inf or NaN"
+    GRADIENT = "a gradient is inf or NaN"
+    OUTPUT = "an output is inf or NaN"
+    UPDATE = "the update makes a weight inf or NaN"
+    HIDDEN = "a value overflows, and a later op hides that"
+    EXCEPTION = "the script raises"
+    SPIKE = "there is a spike"
+    RECEIVED = "inf or NaN has come from another rank, or from the reduction over the ranks"
+
+
+class Step(ABC):
+    """A step, or one of its micro-batches, with what it started from."""
+
+    number: int
+    rewind: Rewind
+
+    @abstractmethod
+    def program(self, without_scale: float = 1.0, with_update: bool = False) -> Program:
+        """A program that does the same again, with this loss scale taken out."""
+
+    @abstractmethod
+    def losses_in(self, run: Replayed) -> list[torch.Tensor]: ...
+
+    def obstacle(self) -> str:
+        """Why it cannot run again, if so."""
+        return self.rewind.obstacle()
+
+    def has_repeated(self, run: Replayed) -> bool:
+        return True
+
+    def went_bad(self, run: Replayed) -> bool:
+        """Where there is no loss, any result of forward counts, since tokens hide the logits that they came from."""
+        losses = self.losses_in(run)
+        if not losses:
+            return any(kind != "-inf" for kind in run.recording.evidence.specials.values())
+        stores = (node for node in run.recording.stages["eager"].nodes if node.call.name == GRADIENT_STORE)
+        return any(value.nonfinite for node in stores for value in node.outputs) or not all_finite(losses)
+
+
+@dataclass(slots=True)
+class Suspect:
+    """A step that seems to have gone wrong. `scale` is what its loss was multiplied by, and `words` tell of a spike.
+
+    `may_wait`: its autograd graph is still in memory, so there will be more room after backward.
+    """
+
+    step: Step
+    symptom: Symptom
+    scale: float = 1.0
+    words: str = ""
+    may_wait: bool = False
+
+    @property
+    def may_be_probe(self) -> bool:
+        return self.symptom is Symptom.GRADIENT and self.scale > 1
+
+
+@dataclass(slots=True)
+class Fault(Generic[R]):
+    """The first step that went wrong, and what shows its cause.
+
+    - `run`: a replay of it. `observed`: failing that, a recording of a real step that has the fault.
+    - `doubt`: why no replay shows the cause. `notes`: how `run` or `observed` differs from the step.
+    """
+
+    step: int
+    symptom: Symptom
+    words: str
+    run: R | None = None
+    observed: Recording | None = None
+    doubt: str = ""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_explained(self) -> bool:
+        return self.observed is not None or not self.doubt

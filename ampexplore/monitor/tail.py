@@ -1,0 +1,58 @@
+"""The tail of a step, where a loop may update an average of its weights. It also logs and loads the next batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..recorder.eager.recorder import Recorder
+from ..runtime.internals import function_mode
+from ..runtime.internals.compat import C
+from ..runtime.internals.ops import Args, Kwargs, tensors_among
+from .taper import Taper
+
+
+class Tail(TorchFunctionMode):
+    """Lets the recorder, and any `taper`, see only the calls that concern the weights, until it is closed.
+
+    Those read a weight, what such a call has given, or a stored tensor of a weight's shape.
+    """
+
+    def __init__(self, weights: Iterable[torch.Tensor], taper: Taper | None) -> None:
+        super().__init__()
+        with C.DisableTorchFunction():
+            self._shapes = {weight.shape for weight in weights if weight.numel() > 1}
+        self._taper = taper
+        self._made = WeakIdKeyDictionary()  # Whether each tensor of the tail concerns the weights.
+        if taper:
+            taper.leave_functions()
+        self.__enter__()
+
+    def close(self) -> None:
+        function_mode.remove(self)
+
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        kwargs = kwargs or {}
+        with C.DisableTorchFunction():
+            matters = any(map(self._concerns_weights, tensors_among(args, kwargs.values())))
+        with ExitStack() as stack:
+            if not matters and isinstance(_get_current_dispatch_mode(), Recorder):
+                stack.enter_context(_pop_mode_temporarily())
+            result = self._taper.function(func, args, kwargs) if matters and self._taper else func(*args, **kwargs)
+        for tensor in tensors_among([result]):
+            self._made[tensor] = matters
+        return result
+
+    def _concerns_weights(self, tensor: torch.Tensor) -> bool:
+        if isinstance(tensor, torch.nn.Parameter):
+            return True
+        if tensor in self._made:
+            return bool(self._made[tensor])
+        is_stored = tensor.is_floating_point() and tensor.grad_fn is None and not tensor.is_nested
+        return is_stored and tensor.shape in self._shapes
