@@ -19,8 +19,8 @@ ON_DEVICE ?= tests/on_device
 on-device: setup
 	PYTHONPATH=tests/virtual_gpu/startup:.:tests $(BIN)/pytest $(ON_DEVICE) $(PYTEST_FLAGS)
 
-# Pretrained models and all of torch's OpInfo.
-sweep: setup
+# Pretrained models, training libraries, and all of torch's OpInfo.
+sweep: .venv/.installed-for-sweep
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 # Runs in $(PYTHON) as it is: nothing is installed or downloaded. See docs/gpu.md.
@@ -61,4 +61,8 @@ setup: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv/.installed-for-sweep: .venv/.installed
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) -c constraints.txt -e ".[sweep]"
 	touch $@

@@ -126,7 +126,8 @@ class Guard:
         if not self._wants_headroom:
             raise RuntimeError("No headroom was sampled. Ask for it with ax.watch(..., headroom_every=100).")
         table = pd.DataFrame(self._monitor.sampler.samples, columns=list(Sample._fields))
-        noted = NotedTable(table.assign(headroom_ratio=2.0**table.headroom, headroom_bits=table.headroom))
+        bits = table.pop("headroom")
+        noted = NotedTable(table.assign(headroom_ratio=2.0**bits, headroom_bits=bits))
         noted.attrs["notes"] = [self._why_empty()] if table.empty else []
         return noted
 

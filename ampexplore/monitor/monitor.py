@@ -293,7 +293,9 @@ class Monitor(Generic[R]):
         self._excused = suspect
         if not (self._counts_updates and self.overflows.is_stuck()):
             return None
-        fault.words = f"the gradients have overflowed for several steps, and the loss scale stays at {suspect.scale:,g}"
+        fault.words = (
+            f"the gradients have overflowed for several steps, and the loss scale stays at {suspect.scale:,.0f}"
+        )
         fault.doubt = fault.doubt or "Without the scale they are finite, so lower it, or let a scaler find it."
         return fault
 

@@ -171,7 +171,8 @@ def _all_classes() -> list[type]:
     found: list[type] = [object]
     seen = {id(object)}
     for kind in found:
-        for child in type.__subclasses__(kind):
+        children: list[type] = type.__subclasses__(kind)
+        for child in children:
             if id(child) not in seen:
                 seen.add(id(child))
                 found.append(child)

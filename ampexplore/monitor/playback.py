@@ -31,10 +31,10 @@ _ABSENT = object()
 
 
 def program_of(tape: Tape, names: Names, settings: Settings, site: Site | None, with_update: bool) -> Program:
-    """Without the update, it ends with the last backward pass."""
+    """Without the update, it ends with the last backward pass, or with a loss that the loop has given up."""
     entries = list(tape.entries)
     if not with_update and (passes := [index for index, entry in enumerate(entries) if entry.kind == "backward"]):
-        entries = entries[: passes[-1] + 1]
+        entries = entries[: max(passes[-1] + 1, tape.judged_up_to)]
     names.reachable += [("model", root) for root in tape.rewind.roots if not any(root is m for m in names.modules())]
     playback = Playback(tape, entries)
 

@@ -59,7 +59,7 @@ class Carried:
     def reach(self, root: Any) -> Reach:
         key = id(root)
         self._now[key] = self._now.get(key) or self._before.get(key) or Reach([root])
-        return self._now[key]  # type: ignore[no-any-return]
+        return self._now[key]
 
     def copy_of(self, buffer: torch.Tensor) -> torch.Tensor:
         """Forward may write its buffers. Large ones, such as masks, are copied again only once they have changed."""
@@ -84,6 +84,7 @@ class Rewind:
         self._parts: dict[int, nn.Module] = {}
         self._variables: list[Variables] = []
         self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._own_attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []  # Of optimizers.
         self._met: dict[int, torch.Tensor] = {}
         self._by_address: dict[int, torch.Tensor] = {}
         self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
@@ -195,7 +196,7 @@ class Rewind:
     def before_step(self, optimizer: Any) -> None:
         if not self._lasts or id(optimizer) in self._optimizers or self.gather() or self.obstacle():
             return
-        self._attributes.append((vars(optimizer), dict(vars(optimizer))))
+        self._own_attributes.append((vars(optimizer), dict(vars(optimizer))))
         own = [thing for name, thing in vars(optimizer).items() if name not in _TORCHS_OWN]
         self._variables.append(Variables(Reach([type(optimizer), *own])))
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -237,9 +238,7 @@ class Rewind:
             for variables in reversed(self._variables):
                 stack.enter_context(variables.restored())
             for table, then in reversed(self._attributes):
-                for name, thing in then.items():
-                    if isinstance(thing, _PLAIN) and not name.startswith("_compiled"):
-                        set_for_now(stack, table, name, thing)
+                _restore_plain(stack, table, then)
             with unobserved():
                 self._restore_tensors(stack, in_place)
                 self._restore_objects(stack)
@@ -282,6 +281,9 @@ class Rewind:
         for thing, then in self._objects.values():
             stack.callback(refill, vars(thing), dict(vars(thing)))
             refill(vars(thing), _cloned(then))
+        for table, then in self._own_attributes:
+            stack.callback(refill, table, dict(table))
+            refill(table, then)
         for optimizer, states, devices in self._optimizers.values():
             stack.callback(setattr, optimizer, "state", optimizer.state)
             optimizer.state = defaultdict(dict)
@@ -291,6 +293,14 @@ class Rewind:
                 )
             for group in optimizer.param_groups:
                 stack.callback(refill, group, dict(group))
+
+
+def _restore_plain(stack: ExitStack, table: dict[str, Any], then: dict[str, Any]) -> None:
+    for name, thing in then.items():
+        if isinstance(thing, _PLAIN) and not name.startswith("_compiled"):
+            set_for_now(stack, table, name, thing)
+    for name in [name for name, thing in table.items() if name not in then and type(thing) in (int, float)]:
+        stack.callback(table.__setitem__, name, table.pop(name))  # A counter that began as an attribute of the class.
 
 
 def set_for_now(stack: ExitStack, table: dict[str, Any], name: str, thing: Any) -> None:

@@ -300,8 +300,8 @@ class StepFinder:
             return function(*args, **kwargs)
         if self._inference and not torch.is_grad_enabled():
             return self._serve(Served(function, args, kwargs))
-        if not self._inference and self._is_outermost():
-            self._on_forward(begins_step=True)
+        if not self._inference and self._is_outermost() and self._on_forward(True, function):
+            self._on_forward(True, function)  # A trigger comes a second time too, once the step has begun.
         with self._inside():
             return function(*args, **kwargs)
 

@@ -24,7 +24,7 @@ from ..runtime.program.program import Program
 from ..runtime.program.run import nodes_behind
 from ..runtime.program.undo import NoUndo
 from .block import modules_here
-from .finite_checks import Gradients, number_in
+from .finite_checks import Gradients, has_nan_or_overflow, number_in
 from .monitor import Monitor, Purpose
 from .observation import is_in_cuda_graph
 from .playback import has_losses_of, losses_in, program_of
@@ -229,8 +229,9 @@ class ScriptSteps(Listener):
     def _check_pass(self, step: TapedStep, roots: Any, gradients: Gradients) -> None:
         step.number, series = self.finder.ended + 1, min(self._passes, _MOST_SERIES)
         self._passes, self._has_news = self._passes + 1, True
-        self._check_scalars(step, step.tape.tested)
+        self._check_scalars(step, [*step.tape.tested, *step.tape.loose])
         step.tape.tested = []
+        step.tape.forget_forward()
         if losses := [step.tape.unscaled(root) for root in roots if root.numel() == 1]:
             self._monitor.check_loss(step, losses, series)
         self._monitor.check_gradients(step, gradients, lambda: self._scale(step), series)
@@ -246,8 +247,9 @@ class ScriptSteps(Listener):
         tape = step.tape
         if tape.open_models and not is_in_cuda_graph():
             self._check_scalars(step, [*tape.tested, *tape.loose])
-            if tape.has_waited and not tape.loose:
-                self._monitor.check_output(step, [reference() for reference in tape.open_output])
+            if tape.tested_output and has_nan_or_overflow(tape.tested_output[1]):
+                tape.give_up(tape.tested_output)
+                self._monitor.check_output(step, tape.tested_output[1])
         tape.tested = []
         tape.forget_forward()
 

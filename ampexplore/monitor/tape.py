@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..runtime.internals.ops import tensors_among
 from ..runtime.internals.structures import all_tensors, map_tensors, named_tensors
 from ..runtime.program.global_state import GlobalState
 from .rewind import Rewind
@@ -21,9 +21,12 @@ _MOST_LOOSE = 32
 
 
 class Slot:
-    """Stands for a tensor that an earlier call of the tape gave."""
+    """Stands for a tensor that an earlier call of the tape gave. `is_from_model`: it depends on a model's output."""
 
-    __slots__ = ()
+    __slots__ = ("is_from_model",)
+
+    def __init__(self, is_from_model: bool = True) -> None:
+        self.is_from_model = is_from_model
 
 
 class Frame(NamedTuple):
@@ -78,7 +81,7 @@ class Tape:
     - `loose`: the scalars with gradients that the loop has made since it called a model, and not yet run backward from.
       Any of them may be a loss that it has given up. `tested` are those that it has tested for inf or NaN.
     - `open_models`: the ids of the modules with weights that have run with gradients since the last backward pass.
-      `open_output` is what the last of them gave.
+    - `tested_output`: the last tensor from a model that the loop has tested since then.
     - `has_waited`: the loop has read a number since then, as a guard must.
     """
 
@@ -94,9 +97,10 @@ class Tape:
         self.loose: deque[tuple[Slot, torch.Tensor]] = deque(maxlen=_MOST_LOOSE)
         self.tested: list[tuple[Slot, torch.Tensor]] = []
         self.open_models: set[int] = set()
-        self.open_output: list[weakref.ref[torch.Tensor]] = []
+        self.tested_output: tuple[Slot, torch.Tensor] | None = None
         self.has_waited = False
         self.model_calls = 0
+        self.judged_up_to = 0  # The entries that a loss which was given up may need.
         self._has_open_output = False
         self._slots = WeakIdKeyDictionary()
         self._unscaled: dict[Slot, tuple[Slot, torch.Tensor, float]] = {}
@@ -117,9 +121,11 @@ class Tape:
 
     def note_result(self, entry: Entry, result: Any, arguments: Any) -> None:
         own = len(given_by(entry.kind, result, ()))
+        operands = map(self.slot_of, tensors_among(arguments[0], arguments[1].values()))
+        is_from_model = entry.kind == "module" or any(slot and slot.is_from_model for slot in operands)
         for index, tensor in enumerate(given_by(entry.kind, result, arguments)):
             is_new = index < own or (self.is_outside(tensor) and not self.rewind.knows(tensor))
-            entry.made.append(Slot() if is_new else None)
+            entry.made.append(Slot(is_from_model) if is_new else None)
             if is_new:
                 self._slots[tensor] = slot = entry.made[-1]
                 if slot and self.open_models and tensor.requires_grad and tensor.numel() == 1:
@@ -131,26 +137,28 @@ class Tape:
             self.open_models.add(id(model))
 
     def note_test(self, tensor: torch.Tensor) -> None:
-        if (slot := self.slot_of(tensor)) and any(slot is other for other, _ in self.loose):
+        slot = self.slot_of(tensor)
+        if slot and any(slot is other for other, _ in self.loose):
             self.tested = [*self.tested[-_MOST_LOOSE:], (slot, tensor.detach())]
+        elif slot and slot.is_from_model:
+            self.tested_output = slot, tensor.detach()
 
     def give_up(self, loss: tuple[Slot, torch.Tensor]) -> None:
         """A replay gives this loss too, although no backward pass starts from it."""
         if all(slot is not loss[0] for slot, _ in self.losses):
             self.losses.append(loss)
+            self.judged_up_to = len(self.entries)
 
     def forget_forward(self) -> None:
         self.loose.clear()
         self.open_models.clear()
-        self.has_waited = False
+        self.tested_output, self.has_waited = None, False
 
     def note_output(self, output: Any) -> None:
         tensors = dict(named_tensors(output, "output"))
         kept = {name: tensor.detach() for name, tensor in tensors.items()} if self.lasts else {}
         self.outputs[len(self.outputs) - self._has_open_output :] = [(self.template(tensors), kept)]
         self._has_open_output = True
-        if self.open_models and not self.lasts and torch.is_grad_enabled():
-            self.open_output = [weakref.ref(tensor) for tensor in tensors.values()]
 
     def note_scaling(self, loss: Any, slot: Slot | None, scaled: Any, by_hand: float = 1.0) -> None:
         if slot and (scaled_slot := self.slot_of(scaled)):
@@ -167,8 +175,8 @@ class Tape:
             if slot := self.slot_of(root):
                 slot, loss, self.scale = self._unscaled.get(slot) or (slot, root.detach(), 1.0)
                 self.losses.append((slot, loss))
-        if any(root.grad_fn is not None for root in roots):  # A guard may put a constant in the loss's place.
-            self.forget_forward()
+                if slot.is_from_model:  # A guard may put a zero in the loss's place.
+                    self.forget_forward()
 
     def unscaled(self, root: torch.Tensor) -> torch.Tensor:
         found = self._unscaled.get(slot) if (slot := self.slot_of(root)) else None

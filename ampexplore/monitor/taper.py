@@ -145,10 +145,8 @@ class Taper:
                     tape.note_result(entry, result, (args, kwargs))
                     if entry.random and (not isinstance(again, nn.Module) or _has_weights(again)):
                         tape.note_output(result)
-                    elif kind == "function" and tape.loose:
+                    elif kind == "function" and tape.open_models:
                         _note_use_of_loss(tape, call_name(again), args, result)
-                    elif kind == "function":
-                        tape.has_waited |= call_name(again) in _READS
             self.after_call()
         return result
 
@@ -271,12 +269,12 @@ class Taper:
 
 
 def _note_use_of_loss(tape: Tape, name: str, args: Args, result: Any) -> None:
-    """The loop has scalars with gradients, and has called this function."""
+    """The loop has called this function between a model and its backward pass."""
     if name in _READS:
         tape.has_waited = True
     elif name in _TESTS and args:
         tape.note_test(args[0])
-    elif name in ("mul", "rmul") and len(args) == 2 and result.requires_grad and result.numel() == 1:
+    elif name in ("mul", "rmul") and len(args) == 2 and tape.loose and tape.loose[-1][0] is tape.slot_of(result):
         loss, factor = args if getattr(args[0], "requires_grad", False) else args[::-1]
         if isinstance(factor, torch.Tensor) and tape.is_outside(factor) and not factor.requires_grad:
             factor = number_in(factor)

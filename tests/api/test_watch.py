@@ -257,7 +257,7 @@ def test_headroom_sees_the_overflow_coming(tmp_path):
     top = guard.headroom().query("module == ''")
     assert list(top.step) == list(range(0, guard.step + 1, 10))
     assert set(top.line) == {line_of(Classifier, ".exp()")}
-    assert top.headroom.iloc[-3:].min() < top.headroom.iloc[0] / 2
+    assert top.headroom_bits.iloc[-3:].min() < top.headroom_bits.iloc[0] / 2
     words = "".join(ET.parse(guard.plot().save(tmp_path / "headroom.svg")).getroot().itertext())
     assert f"fault at step {guard.step}" in words and "exp at test_watch.py" in words
 
@@ -278,7 +278,7 @@ def test_headroom_is_in_doublings_and_overlooks_masks(mask):
     guard = ax.watch(model, headroom_every=1)
     guard(torch.tensor([65504 / 2**8, 1], dtype=torch.float16, requires_grad=True))
     (row,) = guard.headroom().itertuples()
-    assert (row.module, row.dtype, row.headroom) == ("<b>&", "float16", 8)
+    assert (row.module, row.dtype) == ("<b>&", "float16")
     assert (row.headroom_bits, row.headroom_ratio) == (8, 256)
     assert "<b>&" in "".join(ET.fromstring(guard.plot().svg).itertext())
 

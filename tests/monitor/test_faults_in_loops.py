@@ -28,7 +28,8 @@ GUARDS = [
     ("not math.isfinite(loss.item())", "continue"),
     ("not float(loss.detach()) < 1e9", "model.load_state_dict(start); break"),
     ("not loss.isfinite()", "raise ValueError('NaN')"),
-    ("not loss.isfinite()", "loss = model.bias.sum() * 0"),
+    ("not loss.isfinite()", "loss = loss.nan_to_num(0, 0, 0)"),
+    ("not math.isfinite(loss.item())", "loss = model.bias.sum() * 0"),
     ("not math.isfinite(loss.item())", "loss = torch.zeros((), requires_grad=True)"),
 ]
 

@@ -27,10 +27,10 @@ _CASTS = frozenset("to half bfloat16 type type_as".split())
 # Each gives the same result every time, and writes nothing, so it can be called once more.
 _PURE = _CASTS | frozenset(
     """
-    float cuda cpu arange linspace logspace tensor as_tensor add radd sub rsub mul rmul div truediv rtruediv rdiv neg pow
-    rpow reciprocal sqrt rsqrt square exp log sin cos tanh sigmoid abs clamp outer einsum matmul mm bmm cumsum cumprod
-    cat concat stack getitem view reshape flatten squeeze unsqueeze expand repeat repeat_interleave transpose permute t
-    contiguous clone detach
+    float cuda cpu arange linspace logspace tensor as_tensor add radd sub rsub mul rmul div truediv rtruediv rdiv neg
+    pow rpow reciprocal sqrt rsqrt square exp log sin cos tanh sigmoid abs clamp outer einsum matmul mm bmm cumsum
+    cumprod cat concat stack getitem view reshape flatten squeeze unsqueeze expand repeat repeat_interleave transpose
+    permute t contiguous clone detach
     """.split()
 )
 _LARGEST_TABLE, _MOST_TWINS = 2**22, 64
@@ -89,9 +89,8 @@ class Roundings(TorchFunctionMode):
         elif any(isinstance(tensor, nn.Parameter) for tensor in operands):
             if name in _CASTS and result.dtype in HALF_DTYPES and args[0].dtype != result.dtype:
                 _noted[args[0]] = _here(name, result.dtype), None  # A module gives the result to this parameter.
-        elif result.dtype in HALF_DTYPES or any(tensor in self._twins for tensor in operands):
-            if _is_table(result) and all(result is not tensor for tensor in operands):  # A write gives its operand.
-                self._make_twin(name, func, args, kwargs, operands, result)
+        elif _is_table(result) and all(result is not tensor for tensor in operands):  # A write gives its operand.
+            self._make_twin(name, func, args, kwargs, operands, result)
 
     def _follow_copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """As in `load_state_dict`. Either side may be the narrow one."""

@@ -59,7 +59,7 @@ class Reach:
             table = vars(owner) if isinstance(owner, type) else owner
             if name in table and not issubclass(type(table[name]), _CODE):
                 assign = type.__setattr__ if isinstance(owner, type) else dict.__setitem__
-                found.append(functools.partial(assign, owner, name, table[name]))  # type: ignore[arg-type]
+                found.append(functools.partial(assign, owner, name, table[name]))
         for cell in self._cells:
             if cell != types.CellType() and not issubclass(type(cell.cell_contents), _CODE):
                 found.append(functools.partial(setattr, cell, "cell_contents", cell.cell_contents))

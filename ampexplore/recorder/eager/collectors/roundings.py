@@ -15,8 +15,8 @@ class RoundingCollector(Collector):
         found = {}
         for reference, value in self.recorder.values.outside:
             tensor = reference()
-            is_stored = tensor is not None and value.role in ("buffer", "parameter")
-            if is_stored and (rounding := rounding_of(tensor)):
+            is_stored = value.role in ("buffer", "parameter")
+            if is_stored and tensor is not None and (rounding := rounding_of(tensor)):
                 found[value.name] = replace(rounding, name=value.name)
         self.recording.evidence.roundings = list(found.values())
         frames.add_sources({rounding.site for rounding in found.values()}, self.recording.sources)
