@@ -334,13 +334,17 @@ class WatchedRun(Job):
         elif monitor.overflows.in_doubt:
             said = [f"Incomplete. {watching.in_doubt(monitor.overflows.in_doubt)}"]
         elif steps := self.finder.served if request.inference else self.finder.ended + self.finder.has_gradients():
-            said = [watching.all_finite(steps, request.inference, request.spike, self.steps.has_seen_update)]
+            said = [
+                watching.all_finite(
+                    steps, request.inference, request.spike, self.steps.has_seen_update, self.steps.rank
+                )
+            ]
             if monitor.overflows.count:
                 said.append(watching.skipped(monitor.overflows.count, monitor.overflows.steps))
             said.append(watching.unchecked(monitor.sampler.met_compiled_code))
         else:
             return ""
-        if self.steps.has_seen_peers and not self.has_launcher:
+        if self.steps.rank is not None and not self.has_launcher:
             said.append("The script started its other ranks itself, so they were not watched. Under torchrun they are.")
         return " ".join(said)
 

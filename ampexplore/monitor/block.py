@@ -49,7 +49,8 @@ class Replay:
 
 
 @contextmanager
-def observed(recording: Recording, replay: Replay | None = None) -> Iterator[None]:
+def observed(recording: Recording, replay: Replay | None = None, is_sample: bool = False) -> Iterator[None]:
+    """A sample gives the same bits as the steps around it, also under imitated rules."""
     settings = recording.settings
     home = _users_frame()
     names = Names(_nothing, (), {})
@@ -59,6 +60,8 @@ def observed(recording: Recording, replay: Replay | None = None) -> Iterator[Non
     with only_capture(), may_end_in_inference_mode():
         run = Run(program, NoUndo(), AutocastKernels(settings))
         observer = EagerObserver(run, recording)
+        if is_sample:
+            observer.keep_kernels()
         try:
             with ExitStack() as stack:
                 _install_kernels(stack, run)

@@ -50,14 +50,15 @@ class CalledStep(Step):
         rewind.meet_generators((*inputs[0], *inputs[1].values()))
 
     def program(self, without_scale: float = 1.0, with_update: bool = False) -> Program:
+        trains = self.has_loss and not self.obstacle()
         with self.rewind.restored():
             plain = request.prepare(
                 self._fn,
                 *self._inputs,
                 dtype=self._dtype,
-                mode="train" if self.has_loss else "no_grad",
+                mode="train" if trains else "no_grad",
                 rules=self._rules,
-                loss=loss_in if self.has_loss else None,
+                loss=loss_in if trains else None,
                 loss_scale=self.seed / without_scale,
                 autocast=self._dtype is not None,
             )
@@ -190,7 +191,7 @@ class GuardSteps:
 
     def _keep_if_suspect(self, step: CalledStep) -> None:
         """The capture must outlive the step, and nothing may tell us of the update before it comes."""
-        if self._monitor.holds(step) and not step.obstacle():
+        if self._monitor.holds(step) and step.can_run_forward():
             step.rewind.make_last(self._weights(step))
 
     def _before_update(self, optimizer: Any) -> None:

@@ -206,7 +206,7 @@ class Monitor(Generic[R]):
         fault = self.fault or Fault(step.number - self.overflows.in_doubt, Symptom.GRADIENT, Symptom.GRADIENT.value)
         fault.doubt = fault.doubt or f"The step cannot run again: {step.obstacle() or step.rewind.trace()}."
         fault.observed, fault.run = recording, None
-        fault.notes = [f"{fault.doubt} So this is a recording of step {step.number:,}, where the fault comes again."]
+        fault.notes = [f"{fault.doubt} So this is a recording from step {step.number:,}, where the fault comes again."]
         self.fault, self._passes_left, self._put_off = fault, 0, None
         self._report(fault)
 
@@ -241,7 +241,10 @@ class Monitor(Generic[R]):
         if suspect.symptom is Symptom.RECEIVED or _has_inherited(suspect):
             return Fault(step.number, Symptom.RECEIVED, Symptom.RECEIVED.value, doubt="That rank has the cause.")
         try:
-            if obstacle := step.obstacle():
+            obstacle = step.obstacle()
+            if obstacle and suspect.symptom.is_of_forward and step.can_run_forward():
+                fault.notes.append(f"Only forward has run again, as {obstacle}.")
+            elif obstacle:
                 raise _CannotReplay(obstacle)
             if trace := not has_ended and step.rewind.trace():
                 raise PutOff(trace)
@@ -310,12 +313,12 @@ class Monitor(Generic[R]):
 
 
 def _may_come_again(fault: Fault[Any]) -> bool:
-    return not fault.is_explained and fault.symptom in (Symptom.LOSS, Symptom.GRADIENT, Symptom.OUTPUT, Symptom.HIDDEN)
+    return not fault.is_explained and (fault.symptom.is_of_forward or fault.symptom is Symptom.GRADIENT)
 
 
 def _has_inherited(suspect: Suspect) -> bool:
     """Whether this rank's weights were spoilt before the step, by an update that was not seen."""
-    is_forward = suspect.symptom is Symptom.LOSS and ranks.has_peers() and not suspect.step.obstacle()
+    is_forward = suspect.symptom is Symptom.LOSS and ranks.has_peers() and suspect.step.can_run_forward()
     return is_forward and not all_finite(suspect.step.rewind.weights())
 
 

@@ -27,7 +27,7 @@ class Observation:
         self.met_compiled_code = False
         self._thread = threading.get_ident()
         with ExitStack() as stack:
-            stack.enter_context(block.observed(self.recording))
+            stack.enter_context(block.observed(self.recording, is_sample=True))
             before_compiled_code(stack, self._make_way)
             self._stack = stack.pop_all()
 

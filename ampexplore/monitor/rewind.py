@@ -99,6 +99,9 @@ class Rewind:
     def weights(self) -> list[torch.Tensor]:
         return [tensor for tensor in self._met.values() if isinstance(tensor, nn.Parameter)]
 
+    def modules(self) -> list[nn.Module]:
+        return list(self._parts.values())
+
     def is_sharded(self) -> bool:
         return ranks.has_peers() and ranks.is_sharded(self.roots, ())
 
@@ -112,6 +115,10 @@ class Rewind:
         if driver := next(filter(holds_optimizer, self.roots), None):
             return f"{type(driver).__name__} keeps the gradients and the loss scale in an optimizer of its own"
         return "hooks take the gradients away during backward" if self.loses_gradients else self.refusal
+
+    def can_run_forward(self) -> bool:
+        """Whether it has whole weights, so that only backward is in the way. ZeRO-3 leaves empty ones in the model."""
+        return not (self.is_sharded() or self.refusal) and all(weight.numel() for weight in self.weights())
 
     def trace(self) -> str:
         """What a replay would change for the rest of the loop, if anything."""
@@ -239,6 +246,9 @@ class Rewind:
                 stack.enter_context(variables.restored())
             for table, then in reversed(self._attributes):
                 _restore_plain(stack, table, then)
+            for engine in filter(holds_optimizer, self.roots):  # Its own forward would prepare for a backward.
+                if len(models := list(engine.children())) == 1:
+                    set_for_now(stack, vars(engine), "forward", models[0])
             with unobserved():
                 self._restore_tensors(stack, in_place)
                 self._restore_objects(stack)

@@ -51,7 +51,12 @@ class TapedStep(Step):
     def obstacle(self) -> str:
         return self.tape.problem or super().obstacle()
 
+    def can_run_forward(self) -> bool:
+        return not self.tape.problem and super().can_run_forward()
+
     def program(self, without_scale: float = 1.0, with_update: bool = False) -> Program:
+        if self.obstacle():
+            self.tape.keep_only_forward()
         settings = replace(self._settings, mode="train" if self.tape.has_backward else "no_grad")
         program = program_of(self.tape, modules_here(), settings, frames.caller_site(), with_update)
         if without_scale == 1:
@@ -88,7 +93,8 @@ class ScriptSteps(Listener):
         self._gradients: Gradients | None = None
         self._tail: Tail | None = None
         self.failed_step: int | None = None
-        self.has_seen_update = self.has_seen_peers = False
+        self.rank: int | None = None  # Only in a job of several.
+        self.has_seen_update = False
         self._passes = 0  # Of backward, in this step.
         self._has_news = False  # A backward pass has ended since the last `_settle`.
 
@@ -124,7 +130,8 @@ class ScriptSteps(Listener):
     # What the finder tells.
 
     def start(self) -> None:
-        self._passes, self.has_seen_peers = 0, self.has_seen_peers or ranks.has_peers()
+        self._passes = 0
+        self.rank = ranks.position()[0] if ranks.has_peers() else self.rank
         self._carried.next_step()
         self._monitor.forget_excused()
         self.taper.begin(self._new_step(self.finder.ended + 1).tape)
@@ -142,6 +149,7 @@ class ScriptSteps(Listener):
         if not self.taper.tape:
             return True
         is_spent = tape.model_calls >= _MOST_MODEL_CALLS or self._monitor.holds(step)
+        is_spent |= bool(tape.losses and step.obstacle())  # Forward may run again, but not what came before it.
         if is_spent and not tape.open_models:
             step = self._new_step(step.number)
             self.taper.replace_tape(step.tape)

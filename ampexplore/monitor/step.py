@@ -35,6 +35,10 @@ class Symptom(Enum):
     SPIKE = "there is a spike"
     RECEIVED = "inf or NaN has come from another rank, or from the reduction over the ranks"
 
+    @property
+    def is_of_forward(self) -> bool:
+        return self in (Symptom.LOSS, Symptom.OUTPUT, Symptom.HIDDEN)
+
 
 class Step(ABC):
     """A step, or one of its micro-batches, with what it started from."""
@@ -44,7 +48,7 @@ class Step(ABC):
 
     @abstractmethod
     def program(self, without_scale: float = 1.0, with_update: bool = False) -> Program:
-        """A program that does the same again, with this loss scale taken out."""
+        """A program that does the same again, with this loss scale taken out. With an `obstacle`, only forward."""
 
     @abstractmethod
     def losses_in(self, run: Replayed) -> list[torch.Tensor]: ...
@@ -52,6 +56,9 @@ class Step(ABC):
     def obstacle(self) -> str:
         """Why it cannot run again, if so."""
         return self.rewind.obstacle()
+
+    def can_run_forward(self) -> bool:
+        return self.rewind.can_run_forward()
 
     def has_repeated(self, run: Replayed) -> bool:
         return True

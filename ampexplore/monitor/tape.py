@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -51,7 +52,7 @@ class Statement:
 class Entry:
     """One call. `made` has a slot for each tensor that it gave, and `frames` the lines it came from, innermost first.
 
-    A module's call has the `random` state, and the `attributes` of each of its parts, such as `training`.
+    A module's call has the `random` state. It and a backward pass have the `attributes` of modules, such as `training`.
     """
 
     kind: Kind
@@ -115,6 +116,9 @@ class Tape:
         for entry in self.entries:
             entry.statement = None
         self.entries.clear()
+
+    def keep_only_forward(self) -> None:
+        self.entries = list(takewhile(lambda entry: entry.kind != "backward", self.entries))
 
     def is_outside(self, tensor: torch.Tensor) -> bool:
         return tensor not in self._slots

@@ -184,6 +184,7 @@ class Taper:
             if call_name(fn) == "register_hook":
                 tape.rewind.meet_code(args[-1])
         elif kind == "backward":
+            entry.attributes = [(part, vars(part).copy()) for part in tape.rewind.modules()]  # For a recomputation.
             tape.note_backward(tensors_among(args[:1]))
         entry.frames, frame = frames_here()
         if frame and (statement := self._statements.running_in(frame, tape)):

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from ..analysis.words import count
 
 
-def all_finite(steps: int, inference: bool, spike: float | None, has_optimizer: bool) -> str:
+def all_finite(steps: int, inference: bool, spike: float | None, has_optimizer: bool, rank: int | None) -> str:
     what = "losses, gradients and updated weights" if has_optimizer else "losses and gradients"
     what = "outputs had no NaN or +inf" if inference else f"{what} were finite"
     spikes = f", and none was {spike:g} times its recent median" if spike else ""
-    return f"No fault in {count(steps, 'step')}: their {what}{spikes}."
+    where = "" if rank is None else f" on rank {rank}"
+    return f"No fault in {count(steps, 'step')}{where}: their {what}{spikes}."
 
 
 def skipped(total: int, latest: Sequence[int]) -> str:

@@ -237,7 +237,7 @@ def test_a_nan_that_no_scale_cures_is_a_fault_even_once(script):
 
 def test_a_step_that_cannot_run_again_gets_its_line_from_a_later_one(script):
     said = scaled_by_hand(script, "True", takes_gradients=True)
-    assert (said.status, said.step) == (1, 1) and "# culprit" in said.blames and "a recording of step 3" in said.text
+    assert (said.status, said.step) == (1, 1) and "# culprit" in said.blames and "a recording from step 3" in said.text
 
 
 def test_a_watch_that_ends_amid_overflows_is_incomplete(script):

@@ -18,11 +18,12 @@ OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "GLOO_SOCKET_
 STACKS = {
     "TRL's SFT": ("cuda with_trl.py sft", 1, True),
     "TRL's DPO": ("cuda with_trl.py dpo", 1, True),
-    "diffusers": ("cuda with_diffusers.py", 1, True),
+    "diffusers": ("cpu with_diffusers.py", 1, True),
     "sentence-transformers": ("cuda with_sentence_transformers.py", 1, True),
     "Lightning with DDP": ("cpu with_lightning.py 1", 2, True),
     "DeepSpeed 0": ("cpu with_deepspeed.py 0", 1, False),
     "DeepSpeed 2": ("cpu with_deepspeed.py 2", 1, False),
+    "DeepSpeed 2 in bfloat16": ("cpu with_deepspeed.py 2 bf16", 1, False),
     "DeepSpeed 3": ("cpu with_deepspeed.py 3", 1, False),
     "FSDP1": ("cpu with_fsdp.py 1", 2, False),
     "FSDP2": ("cpu with_fsdp.py 2", 2, True),
@@ -55,7 +56,9 @@ def test_a_healthy_run_is_left_alone_and_a_faulty_one_gets_its_line(stack, tmp_p
         outcomes = json.loads((tmp_path / f"outcomes{rank}.json").read_text())
         for name, is_complete in (("watched", True), ("diagnosed", can_run_again)):
             said = outcomes[name]
-            assert (alarms(said), said["script_failure"], said["has_same_bits"]) == ([], None, True), name
+            assert (alarms(said), said["script_failure"]) == ([], None), name
+            # A step that is recorded under imitated rules adds up its products as a GPU does, unlike the others.
+            assert said["has_same_bits"] or (name, rules) == ("diagnosed", "cuda"), name
             assert said["complete"] == is_complete, said["notes"]
         assert outcomes["watched"]["status"] == 0 and "No fault in" in outcomes["watched"]["notes"][0]
     faulty = outcomes["faulty"]  # Of the last rank.

@@ -87,6 +87,10 @@ class EagerObserver:
         ]
         self._modules: dict[Scope, torch.nn.Module] = {}
 
+    def keep_kernels(self) -> None:
+        """Under imitated rules, compute as the steps that are not recorded do."""
+        self._recorder.imitates_kernels = False
+
     def is_active_here(self) -> bool:
         return self._recorder.is_active_here()
 

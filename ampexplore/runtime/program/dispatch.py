@@ -43,7 +43,7 @@ class TransparentDispatchMode(TorchDispatchMode):
         self.kernels, self.undo = kernels, undo
         self._ops: dict[int, Op] = {}
         self.callers = Callers(settings.device)
-        self._imitated = settings.imitated
+        self.imitates_kernels = settings.imitated
         self._in_job = ranks.in_job()
         self._autocast_key = autocast_key(settings.device)
 
@@ -101,7 +101,7 @@ class TransparentDispatchMode(TorchDispatchMode):
             return op.run(*args, **kwargs)
         keys = self._kernel_keys(op)
         with caller.keys_back_on(keys) if op.foreign else caller.in_kernel(keys):
-            if self._imitated:
+            if self.imitates_kernels:
                 return run_like_tensor_cores(op, args, kwargs)
             return op.run(*args, **kwargs)
 

@@ -1,4 +1,7 @@
-"""DeepSpeed on one CPU rank, in float16, from a loss scale that is too high. The second argument is the ZeRO stage."""
+"""DeepSpeed on one CPU rank, at the ZeRO stage that the second argument gives.
+
+It trains in float16, from a loss scale that is too high, or with a third argument in bfloat16, which skips no step.
+"""
 
 import os
 import sys
@@ -26,12 +29,13 @@ config = {
     "gradient_accumulation_steps": 2,
     "zero_optimization": {"stage": int(sys.argv[2]), "reduce_bucket_size": 10000, "allgather_bucket_size": 10000},
     "zero_allow_untested_optimizer": True,
-    "fp16": {"enabled": True, "initial_scale_power": 20},
 }
+dtype = torch.bfloat16 if sys.argv[3:] else torch.float16
+config |= {"bf16": {"enabled": True}} if sys.argv[3:] else {"fp16": {"enabled": True, "initial_scale_power": 20}}
 optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
 engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config, dist_init_required=False)
 for batch in range(2 * (6 if sys.argv[1] == "faulty" else 55)):
-    model[1].is_on = common.is_bad(batch // 2 + 1)
-    engine.backward(nn.functional.cross_entropy(engine(torch.randn(8, 16).half()).float(), torch.randint(4, (8,))))
+    model[1].is_on = common.is_bad(batch // 2 + 1) and batch % 2 == 1
+    engine.backward(nn.functional.cross_entropy(engine(torch.randn(8, 16).to(dtype)).float(), torch.randint(4, (8,))))
     engine.step()
 common.save(model.parameters())

@@ -15,7 +15,7 @@ average = EMAModel(model.parameters(), decay=0.999, min_decay=0.999)
 average.to(dtype=torch.bfloat16 if sys.argv[1] == "faulty" else torch.float32)
 for _ in range(5):
     images, noise, times = torch.randn(2, 3, 8, 8), torch.randn(2, 3, 8, 8), torch.randint(100, (2,))
-    with torch.autocast("cuda", torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16):
         guess = model(schedule.add_noise(images, noise, times), times).sample
     torch.nn.functional.mse_loss(guess.float(), noise).backward()
     optimizer.step()
