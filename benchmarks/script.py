@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,34 +12,48 @@ import psutil
 import torch
 
 import ampexplore as ax
-from ampexplore.api.script import Request, WatchedRun
+from ampexplore.monitor.finite_checks import Gradients
+from ampexplore.monitor.monitor import Monitor
+from ampexplore.monitor.sampling import INTERVAL, Sampler
+from ampexplore.monitor.script_steps import ScriptSteps
+from ampexplore.monitor.taper import Taper
 
 from .overhead import gpt2
+from .watch import OwnTime
 
-_BETWEEN_SAMPLES = 50  # So the watched steps include one sample of headroom.
+_STEPS, _SAMPLED = 20, (4, 8, 16)
+_OWN_WORK = {
+    ScriptSteps: "start before_call _check_pass before_update after_update start_tail stop _after_call",
+    Gradients: "listen read close",
+    Taper: "_entry",
+}
 
 
 @contextmanager
-def _watching() -> Iterator[WatchedRun]:
+def _watching() -> Iterator[ScriptSteps]:
     """As the command watches a script, but around a block."""
-    job = WatchedRun(Request("bench", False, 1, None, False, True, False, None), print)
+    monitor = Monitor(print, print, Sampler(), None, counts_updates=True)
+    steps = ScriptSteps(monitor, None, False, False, print)
     with ExitStack() as stack:
-        job._hook(stack)
-        stack.enter_context(job.finder.searching())
-        yield job
-        job.finder.give_up()
-    assert not job.fault
+        steps.hook(stack)
+        stack.enter_context(steps.finder.searching())
+        yield steps
+        steps.finder.give_up()
+        steps.conclude(None)
+    assert monitor.fault is None
 
 
-def _training(tokens: int, **config: int) -> tuple[Callable[[], None], int]:
-    """A float32 step, and the bytes of the weights."""
+def _training(tokens: int, **config: int) -> tuple[Callable[..., None], int]:
+    """A float32 step, or only a micro-batch of it, and the bytes of the weights."""
     model, ids = gpt2(tokens, **config)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 
-    def step() -> None:
-        model(ids, labels=ids).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    def step(updates: bool = True) -> None:
+        batch = ids.clone()
+        model(batch, labels=batch).loss.backward()
+        if updates:
+            optimizer.step()
+            optimizer.zero_grad()
 
     step()
     return step, sum(weight.nbytes for weight in model.parameters())
@@ -56,27 +71,40 @@ def _resident() -> int:
 
 
 def watched_script() -> str:
-    with _watching() as job:
-        (step, _), plain, watched = _training(256), [], []
-        for _ in range(_BETWEEN_SAMPLES - 1):
-            watched.append(_seconds(step))
-            with job.finder.paused(), job._taper.away():
-                plain.append(_seconds(step))
-    assert job.sentry.trend().losses[-1][0] == _BETWEEN_SAMPLES
+    plain, watched, own = {}, {}, {}
+    with ExitStack() as stack:
+        timer = OwnTime(stack, _OWN_WORK)
+        steps, (step, _) = stack.enter_context(_watching()), _training(256)
+        for number in range(2, _STEPS + 1):
+            timer.take()
+            watched[number] = _seconds(step)
+            steps.stop()  # As the next call of the model would.
+            own[number] = timer.take()
+            with steps.finder.paused():
+                plain[number] = _seconds(step)
+    usual = [number for number in plain if number not in _SAMPLED]
+    seconds = statistics.median(plain.values())
+    ratio = statistics.median(watched[number] / plain[number] for number in usual)
+    share = statistics.median(own[number] for number in usual) / seconds
+    sample = statistics.median(watched[number] for number in _SAMPLED) / seconds - 1 - share
     return (
-        f"GPT-2 124M, 256 tokens, fused AdamW, {len(plain)} steps: {sum(watched) / sum(plain):.3f} times (aim 1.05), "
-        f"and {sum(watched[:-1]) / sum(plain[:-1]):.3f} without the step that samples headroom"
+        f"GPT-2 124M, 256 tokens, fused AdamW ({seconds:.2f} s a step): watched {ratio:.3f} times. The monitor's own "
+        f"work is {share:.1%} of a step, and a sample {sample:.0%} of one in {INTERVAL}: "
+        f"{share + sample / INTERVAL:.1%} in all (aim 3%)"
     )
 
 
 def watched_memory() -> str:
-    with _watching():
-        (step, _), marks = _training(16, n_layer=2, n_embd=64, n_head=2, vocab_size=1000), {}
-        for number in range(1, 1001):
-            step()
-            if number in (200, 600, 1000):
-                marks[number] = _resident()
-    return ", ".join(f"{size / 1e6:.0f} MB at step {number:,}" for number, size in marks.items())
+    said = []
+    for unit, updates in (("step", True), ("micro-batch", False)):
+        with _watching():
+            (step, _), marks = _training(16, n_layer=2, n_embd=64, n_head=2, vocab_size=1000), {}
+            for number in range(1, 1001):
+                step(updates)
+                if number in (200, 600, 1000):
+                    marks[number] = _resident()
+        said.append(", ".join(f"{size / 1e6:.1f} MB at {unit} {number:,}" for number, size in marks.items()))
+    return "; ".join(said)
 
 
 def _live_bytes() -> int:

@@ -4,34 +4,53 @@ from __future__ import annotations
 
 import statistics
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 
 import ampexplore as ax
-from ampexplore.monitor import finite_checks
+from ampexplore.monitor.finite_checks import Gradients
+from ampexplore.monitor.guard_steps import GuardSteps
 from ampexplore.runtime.internals.hook_points import patched
 
 from .overhead import gpt2
 from .timing import in_turns
 
 
+class OwnTime:
+    """Adds up the time spent in some methods. The difference of two steps is near the machine's noise."""
+
+    def __init__(self, stack: ExitStack, methods: dict[type, str]) -> None:
+        self.seconds, self._depth = 0.0, 0
+        for owner, names in methods.items():
+            for name in names.split():
+                stack.enter_context(patched(owner, name, self._timed(getattr(owner, name))))
+
+    def take(self) -> float:
+        seconds, self.seconds = self.seconds, 0.0
+        return seconds
+
+    def _timed(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            start, self._depth = time.perf_counter(), self._depth + 1
+            try:
+                return method(*args, **kwargs)
+            finally:
+                self._depth -= 1
+                self.seconds += 0 if self._depth else time.perf_counter() - start
+
+        return run
+
+
 def watched_step(device: str = "cpu") -> str:
     """Float32 on a CPU, whose slow half-precision matmuls would flatter the ratio."""
     model, ids = gpt2(256, device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-    guard = ax.watch(model, optimizer=optimizer)
     own: list[float] = []
 
-    def timed(work):
-        def run(*args):
-            start = time.perf_counter()
-            result = work(*args)
-            own[-1] += time.perf_counter() - start
-            return result
-
-        return run
-
-    def step(fn) -> None:
+    def step(fn: Any) -> None:
         with torch.autocast(device, torch.bfloat16, enabled=device != "cpu"):
             loss = fn(ids, labels=ids).loss
         loss.backward()
@@ -39,14 +58,13 @@ def watched_step(device: str = "cpu") -> str:
         optimizer.zero_grad()
 
     def watched() -> None:
-        own.append(0.0)
+        timer.take()
         step(guard)
+        own.append(timer.take())
 
-    # The difference of two steps is near the machine's noise, so the guard's own work is timed too.
-    watcher = guard._watcher
-    watcher.before, watcher.after = timed(watcher.before), timed(watcher.after)
-    after_backward = finite_checks.after_backward
-    with patched(finite_checks, "after_backward", lambda loss, then: after_backward(loss, timed(then))):
+    with ExitStack() as stack:
+        timer = OwnTime(stack, {GuardSteps: "before after _after_backward _after_update", Gradients: "listen read"})
+        guard = ax.watch(model, optimizer=optimizer)
         seconds = in_turns(9, plain=lambda: step(model), watched=watched)
     plain = seconds["plain"]
     return (

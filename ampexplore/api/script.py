@@ -98,7 +98,7 @@ class Job:
             stack.enter_context(self.finder.searching())
             self._is_running = True
             try:
-                run_as_main(self._request.script, arguments, self._request.is_module)
+                run_as_main(self._request.script, arguments, self._request.is_module, until=stack)
             except _Stop:
                 pass
             except SystemExit as leaving:

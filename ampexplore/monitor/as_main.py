@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import types
+from contextlib import ExitStack
 
 from ..runtime.internals import command
 
@@ -23,9 +24,12 @@ def find_module(name: str) -> importlib.machinery.ModuleSpec:
     return spec
 
 
-def run_as_main(script: str, arguments: list[str], is_module: bool) -> None:
-    """It returns when the script's threads have ended too. Its exit handlers will see it as `__main__` again."""
-    before = sys.argv, sys.path[:], sys.modules["__main__"], sys.stdout, sys.stderr
+def run_as_main(script: str, arguments: list[str], is_module: bool, until: ExitStack | None = None) -> None:
+    """It returns when the script's threads have ended too. Its exit handlers will see it as `__main__` again.
+
+    With `until`, its arguments and its path stay in place until that closes, for code of its own that runs again.
+    """
+    before, streams = (sys.modules["__main__"], sys.argv, sys.path[:]), (sys.stdout, sys.stderr)
     main, others = types.ModuleType("__main__"), set(threading.enumerate())
     try:
         if is_module:
@@ -49,7 +53,11 @@ def run_as_main(script: str, arguments: list[str], is_module: bool) -> None:
                 thread.join()
     finally:
         atexit.register(_become, main, sys.argv, sys.path[:])  # The last to be registered runs first.
-        sys.argv, sys.path[:], sys.modules["__main__"], sys.stdout, sys.stderr = before
+        sys.stdout, sys.stderr = streams
+        if until is None:
+            _become(*before)
+        else:
+            until.callback(_become, *before)
 
 
 def _is_pooled(thread: threading.Thread) -> bool:

@@ -17,7 +17,9 @@ def follow_building(stack: ExitStack) -> ExitStack:
     """Note the roundings until a module or compiled code is called, or the stack that this gives is closed."""
     building = stack.enter_context(ExitStack())
     leave_forked_workers_alone()
-    building.callback(Roundings().close)
+    roundings = Roundings()
+    building.callback(roundings.close)
+    stack.callback(roundings.close)  # Only this thread can take it off, and another may call the first module.
     before_compiled_code(building, building.close)
 
     @hook(building, "torch.nn.Module.__call__")

@@ -9,7 +9,7 @@ from ..model.finding import Finding
 from ..model.recording import Recording
 from ..model.trend import Sample, Trend
 
-_EARLY_STEPS, _INTERVAL = (1, 4, 8, 16, 32, 50), 100
+_EARLY_STEPS, INTERVAL = (1, 4, 8, 16, 32, 50), 100
 _MOST_LOSSES, _MOST_SAMPLED_STEPS, _MOST_MODULES = 500, 40, 12
 # These rest on a measurement, and need no comparison with float32 to be sure.
 _MEASURED = ("update-rounds-away", "spoilt-before-training")
@@ -27,14 +27,14 @@ class Sampler:
         self._every, self._keeps_least = every, keeps_least
         self._losses: deque[tuple[int, float]] = deque(maxlen=_MOST_LOSSES)
         self._asked = self._picked = 0
-        self._kept_interval = _INTERVAL
+        self._kept_interval = INTERVAL
 
     def picks(self, count: int) -> bool:
         """Whether to observe the step that is so manyth, from 1 on. It says so once."""
         if count == self._asked or (self.met_compiled_code and not self._every):
             return False
         self._asked = count
-        is_due = (count - 1) % self._every == 0 if self._every else count in _EARLY_STEPS or count % _INTERVAL == 0
+        is_due = (count - 1) % self._every == 0 if self._every else count in _EARLY_STEPS or count % INTERVAL == 0
         if is_due:
             self._picked = count
         return is_due

@@ -5,7 +5,6 @@ Each small tensor that is computed from rounded values gets a twin, which the sa
 
 from __future__ import annotations
 
-import threading
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -60,12 +59,11 @@ class Roundings(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._twins = WeakIdKeyDictionary()
-        self._thread, self._is_closed = threading.get_ident(), False
+        self._is_closed = False
         self.__enter__()
 
     def close(self) -> None:
-        if threading.get_ident() == self._thread:
-            function_mode.remove(self)
+        function_mode.remove(self)
         self._is_closed = True
         with unobserved():
             for tensor, twin in list(self._twins.items()):
@@ -76,8 +74,10 @@ class Roundings(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or self._is_closed:
+            return result
         name = getattr(func, "__name__", "").strip("_")
-        if not self._is_closed and (name in _PURE or name == "copy") and isinstance(result, torch.Tensor):
+        if (name in _PURE or name == "copy") and isinstance(result, torch.Tensor):
             with suppress(Exception):  # Then nothing is known of this tensor.
                 self._follow(name, func, args, kwargs, result)
         return result

@@ -105,7 +105,7 @@ def test_each_target_is_replaced_by_some_run_and_put_back(monkeypatch, tmp_path)
         SavedOnHost(Undo(), None, has_kernels=False).hook(on_a_full_card)
         OnDevice(run._captured.recording, None).hook(on_a_full_card)
     monkeypatch.chdir(tmp_path)
-    Path("train.py").write_text("import torch\ntorch.optim.SGD([torch.ones(1)])")
+    Path("train.py").write_text("import torch\ntorch.optim.SGD([torch.ones(1)])\ntorch.nn.Linear(1, 1)(torch.ones(1))")
     cli.main(["run", "train.py"])
     # The one is put back to the value that it had, so it only differs where dynamo has changed it.
     assert ALL - replaced - {"torch.distributions.Distribution._validate_args"} == OTHER_VERSIONS & ALL
