@@ -19,7 +19,7 @@ _OF_FORMULAS = frozenset("overflow underflow rounded-to-singularity ruinous-roun
 _OF_ROUNDING = _OF_FORMULAS | frozenset(
     """
     eps-lost cancellation positions-in-half upcast-undone accumulation-stalls no-half-kernel constant-out-of-range
-    precision-exception
+    precision-exception rounding-decides-choice
     """.split()
 )
 _OF_STATE = frozenset(
