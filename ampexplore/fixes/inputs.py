@@ -43,19 +43,19 @@ def jittered(seed: int) -> Variation:
 
 
 class Inputs:
-    """Varies the floating-point arguments of a step, or in a recorded loop those of its models.
+    """Varies the floating-point arguments of a step, or in a recorded loop those of its models, and all embeddings.
 
-    Where there are none, it varies what the embeddings give. After a run, `varied` says which it was, if any.
+    After a run, `varied` has those of the two kinds that it met.
     """
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._applies_to: Callable[[torch.Tensor], bool] = _holds_data
-        self.varied: Varied | None = None
+        self._applies_to: Callable[[torch.Tensor, Varied], bool] = _holds_data
+        self.varied: set[Varied] = set()
 
     def converted(self, dtype: torch.dtype) -> Program:
         """Masks and labels are converted too."""
-        self._applies_to = torch.Tensor.is_floating_point
+        self._applies_to = lambda tensor, kind: kind == "inputs" and tensor.is_floating_point()
         return self.under(lambda tensor: tensor.to(dtype))
 
     def under(self, variation: Variation) -> Program:
@@ -73,7 +73,7 @@ class Inputs:
             return self._varied(variation, "inputs", (args, kwargs))
 
         def vary_result(module: nn.Module, args: Any, result: Any) -> Any:
-            return result if self.varied == "inputs" else self._varied(variation, "embeddings", result)
+            return self._varied(variation, "embeddings", result)
 
         roots = self._program.names.modules()
         inner = {part for root in roots for child in root.children() for part in child.modules()}
@@ -87,20 +87,22 @@ class Inputs:
 
     def _varied(self, variation: Variation, kind: Varied, given: Any) -> Any:
         def vary(tensor: torch.Tensor) -> torch.Tensor:
-            if kind == "inputs" and not self._applies_to(tensor):
+            if not self._applies_to(tensor, kind):
                 return tensor
-            self.varied = kind
+            self.varied.add(kind)
             return variation(tensor)
 
         return map_tensors(vary, given)
 
 
-def _holds_data(tensor: torch.Tensor) -> bool:
-    """Weights do not, nor what another model has computed, nor masks and labels: zeros and one other number."""
+def _holds_data(tensor: torch.Tensor, kind: Varied) -> bool:
+    """Weights and scalars do not, nor what another model has computed, nor masks: zeros and one other number."""
+    if kind == "embeddings":
+        return True
     with unobserved():
         if type(tensor) is not torch.Tensor or tensor.grad_fn or tensor.layout != torch.strided or tensor.is_nested:
             return False
-        if not tensor.is_floating_point() or tensor.itemsize == 1 or not tensor.numel():
+        if not tensor.is_floating_point() or tensor.itemsize == 1 or not tensor.numel() or not tensor.dim():
             return False
         low, high = torch.aminmax(tensor)
         is_mask = ((tensor == low) | (tensor == high)).all() & ((low == 0) | (high == 0))

@@ -45,13 +45,13 @@ def margin_of_inputs(program: Program, check: Check) -> FixMargin:
     inputs, margin = Inputs(program), FixMargin()
     for seed in _SEEDS:
         outcome = check(inputs.under(jittered(seed)))
-        if inputs.varied is None:
+        if not inputs.varied:
             return margin
         if outcome != "fails in float32 too":
             margin.bears_jitter = outcome == "holds"
         if outcome == "fails":
             break
-    margin.varied = inputs.varied
+    margin.varied = sorted(inputs.varied, reverse=True)
     for factor in _FACTORS:
         outcome = check(inputs.under(scaled(factor)))
         if outcome == "holds":

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
 class FixMargin:
     """How the code ran with a fix, on other values.
 
-    - `varied`: what was given other values. None if the step has nothing to vary.
+    - `varied`: what was given other values: "inputs", "embeddings", or nothing if the step has neither.
     - `bears_jitter`: None if jitter breaks the float32 run too.
     - `factor`: the greatest by which they were multiplied, with the fix holding.
     - `fails_at`: the least at which it did not hold. `float32_fails`: there the float32 run broke too.
     - `steps_held` of `steps_tried`: after how many further updates the loss and the gradients were finite.
     """
 
-    varied: Literal["inputs", "embeddings"] | None = None
+    varied: list[str] = field(default_factory=list)
     bears_jitter: bool | None = None
     factor: float = 1.0
     fails_at: float | None = None

@@ -56,9 +56,10 @@ def test_a_model_of_tokens_is_tried_on_other_embeddings(tmp_path):
     source = """
         embed, x = torch.nn.Embedding(9, 8).half(), torch.arange(9)
         embed.weight.data *= 400
+        x = x, torch.tensor(9.0)
         def fn(x):
-            h = embed(x)
-            return (h * h).mean(-1).sqrt()
+            h = embed(x[0])
+            return (h * h).mean(-1).sqrt() / x[1]
     """
     assert "on embeddings 4 times as large" in diagnosed(source, tmp_path)[0].confirmed
 

@@ -38,12 +38,12 @@ WITHOUT_PATCH = """
     ranges.mean_over_many_pixels ranges.nan_in_the_batch ranges.whole_row_masked state.decorator_for_cuda
     state.island_differentiated_in_half state.branch_on_a_flag_that_changes state.unscale_amid_accumulation
     state.unscale_of_half_parameters state.other_path_while_compiling state.half_only_while_compiling
-    compiled_remainder_vanishes injected_gradient_unscaled router_probability_ties
+    compiled_remainder_vanishes injected_gradient_unscaled
     weight_decay_lost silent.shadow_weights_in_half
     silent.second_moment_never_decays silent.average_loss_over_an_epoch
     silent.update_in_float32_written_back silent.nearest_where_stochastic_is_needed silent.kahan_summation_switched_off
     silent.expert_bias_follows_the_model silent.probabilities_cast_before_the_choice silent.hook_clips_scaled_gradients
-    silent.distillation_gradient_is_specified silent.selection_bias_in_the_default_dtype
+    silent.distillation_gradient_is_specified
     """.split()
 # Their fixed versions have other data, another constant or more in float32, so they give other numbers.
 FIXED_DIFFERS = """

@@ -22,8 +22,8 @@ def _of_steps(margin: FixMargin) -> list[str]:
 
 
 def _of_inputs(margin: FixMargin) -> list[str]:
-    what = margin.varied
-    if what is None:
+    what = " and ".join(margin.varied)
+    if not what:
         return ["Its margin is not known: the step has no floating-point input or embedding to vary."]
     held = [f"on jittered {what}"] if margin.bears_jitter else []
     if margin.factor > 1:
