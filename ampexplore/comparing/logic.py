@@ -109,8 +109,7 @@ class Logic:
         sure = [result for result in first_kind(doubtful) if self._is_sure(result)]
         if sure and all(name in HALVES for name in self._formats):
             return [result for result in doubtful if result.kind != "change" or result in sure]
-        splits = faded.splits(matching.pairings[0])
-        if not doubtful and not any(split.gap > noise or split.has_other_arguments for split in splits):
+        if not doubtful and not self._has_doubtful_split(noise):
             return []
         wide = self._runs[0].float64()
         wider = self._runs[1].float64() if wide and not wide.failure else None
@@ -122,6 +121,15 @@ class Logic:
         clear = thresholds.TIMES_NOISE * noise
         outputs = [result for result in doubtful if result.kind == "output" and matching.wide_gap(result) > clear]
         return outputs or [result for result in doubtful if self._is_sure(result)]
+
+    def _has_doubtful_split(self, noise: float) -> bool:
+        """Float32's own gaps grow step by step along a model. That of a call which differs stands out."""
+        largest = 0.0
+        for split in faded.splits(self.matching.pairings[0]):
+            if split.has_other_arguments or split.gap > max(noise, thresholds.TIMES_SPREAD * largest):
+                return True
+            largest = max(largest, split.gap)
+        return False
 
     def _is_sure(self, result: Result) -> bool:
         """Whether a gap in float32 is too large for its rounding, in code that does not magnify roundings wildly."""

@@ -69,7 +69,7 @@ LEAST_MASK = 1e3
 # share the float32 weights and constants, and their sketches are float32, so they agree to the second.
 SAME_IN_FLOAT32, SAME_IN_FLOAT64 = 2e-5, 5e-7
 # Below this gap in so many calls, float32 outputs need no check in float64. Gradients and changes get so many times it.
-FLOAT32_NOISE, CALLS_OF_NOISE, TIMES_NOISE = 1e-6, 200, 20
+FLOAT32_NOISE, CALLS_OF_NOISE, TIMES_NOISE = 1e-6, 100, 20
 # Float64's own rounding stays far below this.
 FLOAT64_NOISE = 1e-12
 # Two sides whose errors are independent and of one size are 1.4 times that size apart.
