@@ -82,10 +82,10 @@ def further():
     return PROGRAMS
 
 
-def samples():
+def samples(folder="."):
     """The programs that have a file each."""
-    for path in sorted(CASES.glob("*.py")):
-        module = load_case(path.stem)
+    for path in sorted((CASES / folder).glob("*.py")):
+        module = load_case(f"{folder}/{path.stem}".removeprefix("./"))
 
         def build(fixed, module=module):
             return module.build_fixed() if fixed and module.TRUTH else module.build()

@@ -18,7 +18,8 @@ import ampexplore as ax
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-BROKEN = [program for program in (*programs.samples(), *programs.further()) if program.culprits]
+ALL = [*programs.samples(), *programs.samples("reported"), *programs.further()]
+BROKEN = [program for program in ALL if program.culprits]
 # One for each kind of edit.
 QUICK = """
     attention_scores_overflow autocast_other_device backward_inside_region bce_banned_cuda clamp_below_one
