@@ -14,14 +14,16 @@ from .words import percent
 def tolerance(kind: ResultKind, dtype: str) -> float:
     """The error beyond which a result is gravely off, if its allowance does not cover it."""
     if kind == "row":
-        return max(thresholds.RUINED_ROW, THRESHOLDS[dtype].grad_tolerance)
+        return max(thresholds.RUINED_OUTPUT, THRESHOLDS[dtype].grad_tolerance)
     return THRESHOLDS[dtype].tolerance if kind == "output" else THRESHOLDS[dtype].grad_tolerance
 
 
 def allowance(kind: ResultKind, dtype: str, elements: int, spread: float = 0.0) -> float:
     """The error that rounding in `dtype` explains. `spread` is how far a jitter of one rounding moves the result."""
     limit = tolerance(kind, dtype)
-    plain = limit if kind == "row" else min(thresholds.ROUNDOFFS[kind] * THRESHOLDS[dtype].roundoff, limit)
+    if kind == "row":
+        return limit
+    plain = min(thresholds.ROUNDOFFS[kind] * THRESHOLDS[dtype].roundoff, limit)
     if elements < thresholds.FEW_ELEMENTS:
         return max(plain, thresholds.TIMES_SPREAD_OF_FEW * spread)
     measured = thresholds.TIMES_SPREAD * spread

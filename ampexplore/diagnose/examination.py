@@ -180,6 +180,9 @@ class Examination:
         candidates = checks.candidates(replace(self._recording, diagnosis=diagnosis))
         if any(candidate.explains for candidate in candidates):
             return
+        is_faint = any(candidate.check == "gradient-underflow" for candidate in candidates)
+        if is_faint and self._recording.made_up_loss and mixed.worst and mixed.worst.kind != "output":
+            return  # The user's own loss gives other ranges.
         has_alarm = any(candidate.severity != "note" for candidate in candidates)
         if has_alarm and verdict.severity(mixed) != "error":
             return

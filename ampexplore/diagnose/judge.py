@@ -124,7 +124,7 @@ class Judge:
         has_grown = kind in ("gradient", "gradients") and spread > thresholds.GROWTH_OF_NOISE
         whole = ("output", name) if kind == "row" else key
         is_noise = found.is_zero or has_grown or whole in (self._noise or ())
-        return Deviation(kind, name, found.error, allowed, tolerance, found.mismatch, is_noise)
+        return Deviation(kind, name, found.error, allowed, tolerance, found.mismatch, is_noise, spread)
 
 
 def has_same_fault(mixed: Rerun, reference: Rerun) -> bool:

@@ -242,7 +242,7 @@ class Search:
         return errors.meets(self._bounds)
 
     def _weigh_mild_errors(self, errors: Errors, chosen: list[CallSite]) -> None:
-        """An error that is not grave is worth a repair only if a few lines remove it. Otherwise the bounds give way."""
+        """A tolerable error is worth a repair only if a few lines remove it. Otherwise the bounds give way."""
         runs = self._batches.comparisons[errors.batch]
         culprit = runs.culprit(Trial(deviations=list(filter(self._bounds.apply_to, errors.off))), chosen)
         sites = dict.fromkeys(CallSite.of(runs.recording.by_id[node].call) for node in culprit.nodes)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
-# In the order in which one spoils the next. "gradients" are all of them together, and "row" is an output's worst.
+from .thresholds import RUINED_OUTPUT, TIMES_SPREAD
+
+# "gradients" are all of them together, and "row" is an output's worst.
 ResultKind = Literal["output", "row", "gradient", "gradients", "change"]
-RESULT_KINDS = get_args(ResultKind)
 Mismatch = Literal["", "shape", "missing", "nonfinite"]
 
 
@@ -20,6 +21,7 @@ class Deviation:
     - `tolerance`: beyond it, an error that is not allowed is grave.
     - `mismatch`: why the error is infinite. "nonfinite" is an inf or a NaN that only one side has.
     - `is_noise`: the reference is zero but for rounding, so no finite error says anything.
+    - `spread`: how far a jitter of one rounding moves the reference, if that was measured.
     """
 
     kind: ResultKind
@@ -29,6 +31,7 @@ class Deviation:
     tolerance: float
     mismatch: Mismatch = ""
     is_noise: bool = False
+    spread: float = 0.0
 
     @property
     def key(self) -> tuple[ResultKind, str]:
@@ -42,6 +45,12 @@ class Deviation:
     @property
     def is_grave(self) -> bool:
         return self.is_off and self.error > self.tolerance
+
+    @property
+    def is_tolerable(self) -> bool:
+        """Whether the error can be lived with if it is spread out: it is mild, or the code is just that sensitive."""
+        is_ruined = self.kind in ("output", "row") and self.error > RUINED_OUTPUT
+        return not self.is_grave or (self.error <= TIMES_SPREAD * self.spread and not is_ruined)
 
     @property
     def excess(self) -> float:

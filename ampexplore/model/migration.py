@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .thresholds import RUINED_ROW, THRESHOLDS, Thresholds
+from .thresholds import RUINED_OUTPUT, THRESHOLDS, Thresholds
 
 Json = dict[str, Any]
 
@@ -35,7 +35,7 @@ def _deviations(trial: Json, limits: Thresholds) -> list[Json]:
     output = trial.get("output", "")
     errors = [
         ("output", output, trial.get("output_error"), limits.tolerance),
-        ("row", output, trial.get("row_error"), RUINED_ROW),
+        ("row", output, trial.get("row_error"), RUINED_OUTPUT),
         ("gradients", "", trial.get("grad_error"), limits.grad_tolerance),
     ]
     for kind, field in (("gradient", "gradient_errors"), ("change", "lost_changes")):

@@ -18,7 +18,7 @@ PASTED_FRAMES = frozenset(["widen_operand", "in_float32", "run_with_float32_call
 class Bounds(NamedTuple):
     """What a repair must reach. Where the user gives no tolerance, each result must be within its allowance.
 
-    `slack`: an error that is spread over many lines, and is not grave, may be this many times its allowance.
+    `slack`: an error that is spread over many lines, and is tolerable, may be this many times its allowance.
     """
 
     tolerance: float | None = None
@@ -52,7 +52,7 @@ class Errors(NamedTuple):
         found = [self.rel_error / (bounds.tolerance or math.inf)]
         found.append((self.grad_error or 0.0) / (bounds.grad_tolerance or math.inf))
         for result in filter(bounds.apply_to, self.off):
-            found.append(result.excess if result.is_grave else result.excess / bounds.slack)
+            found.append(result.excess / bounds.slack if result.is_tolerable else result.excess)
         return max(found)
 
     def meets(self, bounds: Bounds) -> bool:

@@ -31,9 +31,9 @@ THRESHOLDS = {
 # The plain allowances, in roundoffs. Most healthy results are within them, and cost no further run.
 ROUNDOFFS = {
     "output": 3,
-    "gradients": 8,  # Backward rounds as often again, and its sums cancel more.
-    "gradient": 32,  # Among hundreds, some cancel far more than the rest.
-    "change": 32,  # A change follows its gradient.
+    "gradients": 10,  # Backward rounds as often again, and its sums cancel more.
+    "gradient": 28,  # Among hundreds, some cancel far more than the rest.
+    "change": 28,  # A change follows its gradient.
 }
 # A result that is beyond its allowance gets a note. At this many times its allowance, it gets a warning.
 ALARMING = 1.5
@@ -54,8 +54,9 @@ TIMES_FLIPS = 1.5
 UNSURE_GRADIENT = 0.25
 # A stored half-precision tensor must round its new value, by up to a roundoff. That excuses no change that is lost.
 STORED_ROUNDOFFS, LOST_CHANGE = 1.2, 0.75
-# One row of an output is ruined at this error. Fewer rows than this show in the error of the whole.
-RUINED_ROW, LEAST_ROWS = 0.3, 8
+# An output, or one row of it, is ruined at this error, however sensitive the code is.
+RUINED_OUTPUT = 0.3
+LEAST_ROWS = 8  # One of fewer rows shows in the error of the whole.
 
 # Lines in float32 mend a result if they leave at most the first share of its error, or the second within its allowance.
 MENDED, MENDED_WITHIN_ALLOWANCE = 0.25, 0.5

@@ -56,7 +56,7 @@ def notes(result: Result, recording: Recording) -> Iterator[str]:
     left = Trial(deviations=list(filter(result.bounds.apply_to, result.after.off))).worst
     if left and result.ending in ("healthy", "repaired"):
         yield (
-            f"Still, {verdict.described(left)}. That is not grave, and no few call sites remove it. Pass "
+            f"Still, {verdict.described(left)}. No few call sites remove that, and it is tolerable. Pass "
             "tolerance= or grad_tolerance= to search further."
         )
     if result.leak:

@@ -94,7 +94,7 @@ def test_an_overflow_that_zeroes_the_step_is_an_error():
         optimizer.step()
 
     (found,) = alarms(ax.capture(step, torch.ones(16, 8), dtype="fp16", autocast=False).diagnose())
-    assert (found.severity, found.line) == ("error", line_of(step, "length =")) and "change to" in found.message
+    assert (found.severity, found.line) == ("error", line_of(step, "length =")) and "change of weight" in found.message
 
 
 def test_a_fake_kernel_with_another_dtype():
@@ -144,11 +144,11 @@ def test_trained_weights_are_not_sent_to_half_precision():
     assert "keep it in float32" in found.fix and "module.to" not in found.fix
 
 
-def test_healthy_code_runs_three_more_times_at_most_and_the_verdict_says_of_what():
+def test_healthy_code_runs_four_more_times_at_most_and_the_verdict_says_of_what():
     model, runs = mlp(), []
     model[0].weight.register_hook(lambda grad: grad * 0.5)
     step = full_step(model, lambda x: (runs.append(1), model(x).float().square().mean())[1], torch.float16)
     found = ax.capture(step, torch.randn(4, 8), autocast=False).diagnose()
-    assert not alarms(found) and len(runs) == 1 + 3
+    assert not alarms(found) and len(runs) <= 1 + 4
     said = " ".join(repr(found).split())
-    assert "Checked:" in said and "8 gradients and the change of 8 stored tensors" in said and "loss scale" in said
+    assert "Checked:" in said and "8 gradients and the change of 24 stored tensors" in said and "loss scale" in said

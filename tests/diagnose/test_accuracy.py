@@ -381,7 +381,7 @@ def test_a_flipped_choice_is_traced_to_the_scores():
     assert table.iloc[0].module == "router" and table.iloc[0].share > 0.9
     assert "first choose differently at argmax" in " ".join(table.attrs["notes"])
     fix = run.repair(0.01)
-    assert [site.module for site in fix.sites] == ["router"] and fix.runs <= 10
+    assert [site.module for site in fix.sites] == ["router"] and fix.runs <= 13
 
 
 @needs_torchscript

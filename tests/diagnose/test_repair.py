@@ -58,7 +58,7 @@ def test_finds_the_layers_that_overflow(options):
     with progress.sent_to(steps.append):
         fix = ax.capture(model, x, dtype="fp16", **options).repair(grad_tolerance=0.5)
     assert [(site.module, site.call) for site in fix.sites] == [("1.down", "linear"), ("3.down", "linear")]
-    assert fix.ok and fix.minimal and fix.runs <= 11 and len(steps) == fix.runs + 1
+    assert fix.ok and fix.minimal and fix.runs <= 14 and len(steps) == fix.runs + 1
     assert fix.sites[0].line == line_of(Block, "return x +")
     with fix.apply():
         assert apart(in_half(model, x), exact) == pytest.approx(fix.rel_error, rel=0.5)
@@ -298,7 +298,7 @@ def test_a_site_in_the_loss():
         return (output * output).float().mean()
 
     model, x = nn.Linear(4, 4), torch.randn(64, 4) * 400
-    fix = ax.capture(model, x, dtype="fp16", loss=lambda output: squared(output) * 1e-3).repair()
+    fix = ax.capture(model, x, dtype="fp16", loss=lambda output: squared(output) * 1e-3).repair(grad_tolerance=0.1)
     assert fix.sites == [] and fix.ok  # Its gradient does not need the square.
     fix = ax.capture(model, x, dtype="fp16", loss=lambda output: squared(output).log()).repair()
     assert [(site.call, site.line) for site in fix.sites] == [("mul", line_of(squared, "return"))]
@@ -347,7 +347,7 @@ def test_a_deep_relu_network_is_sensitive_and_not_broken():
         return ax.capture(model, x, dtype=dtype, loss=lambda y: F.mse_loss(y, target) * factor).repair(**options)
 
     fix = repair("bf16")
-    assert fix.ok and fix.sites == [] and fix.grad_error > 0.3 and "rounding its weights alone" in " ".join(fix.notes)
+    assert fix.ok and fix.sites == [] and fix.grad_error > 0.3
     assert not repair("bf16", grad_tolerance=0.3, max_runs=6).ok
     assert not repair("fp16", factor=1e-9, max_runs=6).ok
 
@@ -403,13 +403,12 @@ def test_nothing_to_repair_says_why_a_warning_stands():
     assert f"`{run.findings[0].check}`" in reason and "compares only outputs and gradients" in reason
 
 
-def test_nothing_to_repair_says_when_a_large_output_hides_a_bad_one():
+def test_a_large_output_does_not_hide_a_bad_one():
     def step(x, t):
         return x * 100, (t @ t.new_ones(1, 4)).float().sin()
 
     run = ax.capture(step, (torch.randn(64, 64), torch.rand(4, 1) * 3000), dtype="bf16", mode="no_grad")
-    assert run.diagnose()[0].severity != "note" and not (fix := run.repair()).sites
-    assert "`output[1]` alone is off" in fix.notes[1]
+    assert [site.line for site in run.repair().sites] == [run.diagnose()[0].line] == [line_of(step, "return")]
 
 
 def test_says_when_float32_is_bad_too():

@@ -209,7 +209,7 @@ BAD_FILES = {
     "holds something else": lambda: gzip.compress(b'{"traceEvents": []}'),
     "holds another gzip file": lambda: gzip.compress(FORMAT_1.read_bytes()),
     "is damaged": lambda: flipped(FORMAT_1.read_bytes(), len(FORMAT_1.read_bytes()) - 6),
-    "format 2, from the newer ampexplore 9.0": lambda: edited(lambda h, b: h.update(format=2, written_by="9.0")),
+    "format 99, from the newer ampexplore 9.0": lambda: edited(lambda h, b: h.update(format=99, written_by="9.0")),
     r"nodes\[3\].op should be of type str, not 7": lambda: edited(lambda h, b: nodes(b)[3].update(op=7)),
     r"nodes\[0\] lacks 'call'": lambda: edited(lambda h, b: nodes(b)[0].pop("call")),
     r"nodes\[0\].kind should be one of": lambda: edited(lambda h, b: nodes(b)[0].update(kind="new")),

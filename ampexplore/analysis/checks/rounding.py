@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ...model.dtypes import HALVES
 from ...model.finding import Culprit, Severity
 from ...model.graph import Node, principal
-from ...model.thresholds import MENDED
+from ...model.thresholds import RUINED_OUTPUT
 from .. import verdict
 from ..words import listing, percent
 from . import confirmation, errors, mechanisms
@@ -119,8 +119,8 @@ def _of_limits(facts: Facts, culprit: Culprit, severity: Severity, harm: str) ->
 
 
 def _spread(facts: Facts, culprit: Culprit, nodes: list[Node], harm: str) -> Candidate:
-    """Deep networks that are healthy can be some percent off, but not by a quarter."""
-    is_ruined = any(found.kind == "output" and found.error > MENDED for found in culprit.before.off)
+    """Deep networks that are healthy can be some percent off, but not by a third."""
+    is_ruined = any(found.kind == "output" and found.error > RUINED_OUTPUT for found in culprit.before.off)
     if culprit.is_spread:
         cause = "The error is spread out: no few lines in float32 remove most of it."
     else:
