@@ -5,6 +5,8 @@ import torch
 import transformers as tf
 from torch.utils._pytree import tree_leaves
 
+import ampexplore as ax
+
 TOKENS = {"vocab_size": 200, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 SIZES = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 128}
 TEXT = SIZES | TOKENS
@@ -67,6 +69,9 @@ FAMILIES = [*TRANSFORMERS, *DIFFUSERS]
 def build(name, dtype=torch.float32):
     """A model with weights in `dtype`, and a batch for it as keyword arguments."""
     model, batch = _diffusion_model(name) if name in DIFFUSERS else _transformer(name)
+    for weight in model.parameters():
+        if not weight.any():  # No trained model has tokens or biases of zero, whose norms have no finite gradient.
+            torch.nn.init.normal_(weight, std=0.02)
     return model.to(dtype), {key: part.to(dtype) if part.is_floating_point() else part for key, part in batch.items()}
 
 
@@ -78,11 +83,23 @@ def loss_of(output):
     return (first - torch.arange(first.numel()).view(first.shape).cos()).square().mean()
 
 
+def capture(model, batch, dtype, rules):
+    """With float32 weights under autocast. In float16, at the loss scale on which a GradScaler would settle."""
+    autocast, scale = next(model.parameters()).dtype is torch.float32, 2.0**16 if dtype is torch.float16 else 1.0
+    while True:
+        run = ax.capture(model, (), batch, dtype=dtype, autocast=autocast, rules=rules, loss=loss_of, loss_scale=scale)
+        if scale == 1 or not run.table().query("phase == 'backward'").nonfinite.any():
+            return run
+        scale /= 4
+
+
 def _transformer(name):
     kind = getattr(tf, name)
     model, ids = kind(kind.config_class(**TRANSFORMERS[name])), torch.randint(3, 200, (2, 32))
     shapes = {"pixel_values": (4, 3, 32, 32), "input_values": (2, 800), "input_features": (2, 16, 48)}
-    batch = {model.main_input_name: torch.randn(shapes[model.main_input_name]) if model.main_input_name in shapes else ids}
+    batch = {
+        model.main_input_name: torch.randn(shapes[model.main_input_name]) if model.main_input_name in shapes else ids
+    }
     if "Classification" in name:
         batch["labels"] = torch.randint(2, (len(batch[model.main_input_name]),))
     elif model.main_input_name != "pixel_values":

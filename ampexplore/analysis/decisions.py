@@ -18,9 +18,9 @@ STEPS = frozenset("round floor ceil trunc sign sgn".split())
 KINKS = frozenset("threshold_backward leaky_relu_backward hardtanh_backward hardswish_backward".split())
 
 
-def has_decisions(recording: Recording) -> bool:
-    """Whether rounding could tip any decision of the run."""
-    return any(map(_decides, recording.stages["eager"].nodes))
+def decisions_in(recording: Recording) -> list[Node]:
+    """The ops of a run whose outcome rounding could tip."""
+    return list(filter(_decides, recording.stages["eager"].nodes))
 
 
 def _decides(node: Node) -> bool:

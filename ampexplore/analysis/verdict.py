@@ -37,8 +37,13 @@ def severity(run: Trial) -> Severity:
     """Of the harm that a run shows. One gradient or one row that is gravely off makes only a warning."""
     if not run.sound or any(found.is_grave and found.kind not in ("gradient", "row") for found in run.off):
         return "error"
-    is_alarming = any(found.is_grave or found.excess >= thresholds.ALARMING for found in run.off)
-    return "warning" if is_alarming else "note"
+    return "warning" if any(map(_is_alarming, run.off)) else "note"
+
+
+def _is_alarming(result: Deviation) -> bool:
+    return result.excess >= (
+        thresholds.ALARMING_FOR_ALL_GRADIENTS if result.kind == "gradients" else thresholds.ALARMING
+    )
 
 
 def has_only_noise(run: Trial) -> bool:
@@ -94,7 +99,7 @@ def named(result: Deviation) -> str:
         return "the gradients"
     if result.kind in ("gradient", "change"):
         return f"the {result.kind} of {result.name}"
-    output = "the output" if result.name == "output" else result.name
+    output = "the output" if result.name == "output" else f"the returned {result.name}"
     return f"the worst row of {output}" if result.kind == "row" else output
 
 

@@ -12,14 +12,15 @@ from typing import Any
 import torch
 
 from ..analysis import verdict
-from ..analysis.checks import updates
-from ..analysis.checks.facts import Facts
+from ..analysis.checks import sums, updates
+from ..analysis.checks.facts import Facts, makes_choice
 from ..analysis.coarseness import judged_as
-from ..analysis.decisions import has_decisions
+from ..analysis.decisions import decisions_in
 from ..analysis.masks import Masks
 from ..errors import DoesNotRepeat, NoRoom
 from ..model.accuracy import CallSite
 from ..model.finding import Culprit, Trial
+from ..model.graph import Node
 from ..model.recording import Recording
 from ..model.thresholds import THRESHOLDS
 from ..recorder.eager.repetition import gives_captured_outputs, other_output, record_again
@@ -42,6 +43,7 @@ from .refusals import look_for_refusals
 from .results import fault_of
 
 _MOST_KEPT_BYTES = 2**30
+_MOST_DECISION_BYTES = 2**25
 _MODEST_SCALE = 64.0
 
 
@@ -80,14 +82,18 @@ class Comparison:
         if (kept := self.program.history.float32_run) and kept[0] == _digest(self.mixed):
             run, devices = kept[1:]
             return replace(run) if self.program.room.stores_on_host else _brought_back(run, devices)
-        return self.run("running in float32", self.plan(default=AllInFloat32()))
+        # Where they are small, to keep the decisions now may spare a run.
+        nbytes = sum(node.inputs[-1].nbytes or 0 for node in self._deciding)
+        decisions = Decisions() if 0 < nbytes < _MOST_DECISION_BYTES else None
+        return self.run("running in float32", self.plan(default=AllInFloat32()), decisions=decisions)
 
     @cached_property
     def judge(self) -> Judge:
         changes = self.reference.changes if self._compares_changes else {}
-        unjudged = updates.unjudged_changes(Facts(self.recording), changes)
+        facts = Facts(self.recording)
+        unjudged, excused = updates.unjudged_changes(facts, changes), sums.summed_by_cpu_norms(facts)
         changes = {name: change for name, change in changes.items() if name not in unjudged}
-        return Judge(replace(self.reference, changes=changes), self.dtype, self.masks, self._jittered)
+        return Judge(replace(self.reference, changes=changes), self.dtype, self.masks, self._jittered, excused)
 
     def beside(self, reference: Rerun, program: Program | None = None, dtype: str | None = None) -> Comparison:
         """Another comparison: with a float32 run of edited code or of another `program`, or in another format."""
@@ -103,8 +109,9 @@ class Comparison:
         run: Rerun | None = None,
     ) -> Trial:
         """Run the code under a new `plan`, and judge it. Give the `run` if it has been made already."""
-        again = partial(self.deciding_alike, doing, plan, program) if has_decisions(self.recording) else None
-        return self.judge.trial(run or self.run(doing, plan(), program), again)
+        again = partial(self.deciding_alike, doing, plan, program) if self._deciding else None
+        has_choices = any(map(makes_choice, self._deciding))
+        return self.judge.trial(run or self.run(doing, plan(), program), again, has_choices)
 
     def deciding_alike(self, doing: str, plan: Callable[[], Plan | None], program: Program | None = None) -> Rerun:
         """Run the code with the close decisions of the float32 run."""
@@ -125,9 +132,15 @@ class Comparison:
         return Bisection(facts, self.locator, before, judged).culprit()
 
     @cached_property
+    def _deciding(self) -> list[Node]:
+        return decisions_in(self.recording)
+
+    @cached_property
     def _decisions(self) -> Decisions:
-        decisions = Decisions()
-        self.run("noting float32's decisions", self.plan(default=AllInFloat32()), decisions=decisions)
+        decisions = self.reference.decisions
+        if decisions is None:
+            decisions = Decisions()
+            self.run("noting float32's decisions", self.plan(default=AllInFloat32()), decisions=decisions)
         return decisions
 
     def _jittered(self, roundoff: float, seed: int) -> Rerun:

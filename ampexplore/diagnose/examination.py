@@ -183,9 +183,9 @@ class Examination:
         is_faint = any(candidate.check == "gradient-underflow" for candidate in candidates)
         if is_faint and self._recording.made_up_loss and mixed.worst and mixed.worst.kind != "output":
             return  # The user's own loss gives other ranges.
-        has_alarm = any(candidate.severity != "note" for candidate in candidates)
-        if has_alarm and verdict.severity(mixed) != "error":
-            return
+        untried = (found for found in candidates if not (found.nodes and found.nodes[0].id in diagnosis.trials))
+        if verdict.severity(mixed) != "error" and any(found.severity != "note" for found in untried):
+            return  # That warning may well be the cause of so mild an error.
         diagnosis.culprit = Culprit((), mixed, None)
         with _where_it_fits("Trying lines in float32", self.program, diagnosis):
             diagnosis.culprit = self.runs.culprit(mixed)

@@ -8,7 +8,7 @@ and then what the close decisions do that rounding has tipped. Each measurement 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from ..analysis import verdict
 from ..analysis.checks.errors import is_same_failure, names_a_dtype
@@ -28,33 +28,46 @@ Jitter = Callable[[float, int], Rerun]
 class Judge:
     """Judges runs in the format `dtype` against `reference`. Without `jitter`, the plain allowances hold.
 
-    `jitter_failure` is the failure of a jittered run. Then only grave errors are beyond doubt, and only they count.
+    - `excused`: the weights whose gradients and changes may have any finite error.
+    - `jitter_failure`: what a jittered run has raised. Then only grave errors are beyond doubt, and only they count.
     """
 
-    def __init__(self, reference: Rerun, dtype: str, masks: Masks, jitter: Jitter | None = None) -> None:
-        self.reference, self.dtype, self.masks, self._jitter = reference, dtype, masks, jitter
+    def __init__(
+        self, reference: Rerun, dtype: str, masks: Masks, jitter: Jitter | None = None, excused: Collection[str] = ()
+    ) -> None:
+        self.reference, self.dtype, self.masks = reference, dtype, masks
         self.jitter_failure: str | None = None
-        self._jitters = 0
+        self._jitter, self._jitters = jitter, 0
+        self._excused = {("gradient", name) for name in excused}
+        self._excused |= {("change", name) for name, change in reference.changes.items() if change.weight in excused}
         self._spreads: dict[Key, float] = {}
         self._noise: set[Key] | None = None
         self._flips: dict[Key, float] | None = None
 
     def glance(self, run: Rerun) -> Trial:
         """Judge a run by what has been measured so far. Nothing runs."""
-        return self._trial(run, measure_results(run, self.reference, self.masks))
+        return self._trial(run, self._measured(run))
 
-    def trial(self, run: Rerun, deciding_alike: Callable[[], Rerun] | None = None) -> Trial:
-        """Judge a run. `deciding_alike` makes it again with the reference's close decisions, if it has any."""
-        measured = measure_results(run, self.reference, self.masks)
+    def trial(self, run: Rerun, deciding_alike: Callable[[], Rerun] | None = None, has_choices: bool = False) -> Trial:
+        """Judge a run. `deciding_alike` makes it again with the reference's close decisions, if it has any.
+
+        `has_choices`: some of those are choices, whose flips are likelier than the spread to explain an error.
+        """
+        measured = self._measured(run)
         trial = self._trial(run, measured)
         if not trial.off or not trial.finite_outputs or trial.failure or self.reference.exception:
             return trial
-        self._measure_spreads(measured)
-        is_in_doubt = any(found.mismatch != "nonfinite" for found in self._deviations(measured) if found.is_off)
+        if not has_choices:
+            self._measure_spreads(measured)
+        alike = None
+        is_in_doubt = any(found.is_off and found.mismatch != "nonfinite" for found in self._deviations(measured))
         if is_in_doubt and deciding_alike and self._flips is None:
-            trial.deviations = self._with_flips(run, measured, deciding_alike())
-        else:
-            trial.deviations = self._deviations(measured)
+            alike = self._measure_flips(run, deciding_alike())
+        if has_choices:
+            self._measure_spreads(measured if alike is None else alike, with_flips=alike is None)
+        # What is off even when the run decides alike stays off, however much the flips add to it.
+        still_off = {found.key for found in self._deviations(alike or {}, with_flips=False) if found.is_off}
+        trial.deviations = [self._deviation(key, found, key not in still_off) for key, found in measured.items()]
         return trial
 
     @property
@@ -62,44 +75,47 @@ class Judge:
         """Whether close decisions have been seen to change a result."""
         return any((self._flips or {}).values())
 
-    def _measure_spreads(self, measured: dict[Key, Measured]) -> None:
-        """One jitter shows the spread of many elements. Few elements get more, for as long as they seem off."""
+    def _measured(self, run: Rerun) -> dict[Key, Measured]:
+        return measure_results(run, self.reference, self.masks)
+
+    def _measure_spreads(self, measured: dict[Key, Measured], with_flips: bool = True) -> None:
+        """A spread is a matter of luck, too. So there are further jitters for as long as they may settle the matter."""
         if self._jitter is None:
             return
-        while self._jitters < thresholds.MOST_JITTERS and (off := self._finitely_off(measured)):
-            if self._jitters and any(measured[key].elements >= thresholds.FEW_ELEMENTS for key in off):
+        while self._jitters < thresholds.MOST_JITTERS and (off := self._finitely_off(measured, with_flips)):
+            if self._jitters and any(found.excess > thresholds.BEYOND_LUCK for found in off):
                 break
             self._jitters += 1
             for key, spread in self._moved_by(self._jitter, THRESHOLDS[self.dtype].roundoff).items():
                 self._spreads[key] = max(spread, self._spreads.get(key, 0.0))
-        doubtful = (self._spreads.get(key, 0.0) > thresholds.DOUBTFUL_SPREAD for key in self._finitely_off(measured))
-        if self._noise is None and any(doubtful):
+        off = self._finitely_off(measured, with_flips)
+        if self._noise is None and any(found.spread > thresholds.DOUBTFUL_SPREAD for found in off):
             moved = self._moved_by(self._jitter, THRESHOLDS["float32"].roundoff)
             self._noise = {key for key, spread in moved.items() if spread > thresholds.SPREAD_OF_NOISE}
 
-    def _finitely_off(self, measured: dict[Key, Measured]) -> list[Key]:
+    def _finitely_off(self, measured: dict[Key, Measured], with_flips: bool) -> list[Deviation]:
         if self.jitter_failure:
             return []
-        return [found.key for found in self._deviations(measured) if found.is_off and not found.mismatch]
+        return [found for found in self._deviations(measured, with_flips) if found.is_off and not found.mismatch]
 
     def _moved_by(self, jitter: Jitter, roundoff: float) -> dict[Key, float]:
         jittered = jitter(roundoff, self._jitters)
         if jittered.exception:
             self.jitter_failure = type(jittered.exception).__name__
             return {}
-        moved = measure_results(jittered, self.reference, self.masks)
+        moved = self._measured(jittered)
         return {key: found.error for key, found in moved.items() if math.isfinite(found.error)}
 
-    def _with_flips(self, run: Rerun, measured: dict[Key, Measured], alike: Rerun) -> list[Deviation]:
-        """What is off even when the run decides alike stays off, however much the flips add to it."""
+    def _measure_flips(self, run: Rerun, alike: Rerun) -> dict[Key, Measured] | None:
+        """Note how far the flips have moved each result, and give what is left without them."""
+        self._flips = {}
         if alike.exception:
-            self._flips = {}
-            return self._deviations(measured)
-        strict = {found.key: found for found in self._deviations(measured)}
-        still_off = {found.key for found in self.glance(alike).off}
-        flips = {key: found.error for key, found in measure_results(run, alike, self.masks).items()}
-        self._flips = {key: flip for key, flip in flips.items() if math.isfinite(flip) or key not in still_off}
-        return [strict[found.key] if found.key in still_off else found for found in self._deviations(measured)]
+            return None
+        left = self._measured(alike)
+        for key, flip in measure_results(run, alike, self.masks).items():
+            if key in left and not left[key].mismatch:
+                self._flips[key] = flip.error
+        return left
 
     def _trial(self, run: Rerun, measured: dict[Key, Measured]) -> Trial:
         trial = ending_of(run)
@@ -109,17 +125,19 @@ class Judge:
         trial.finite_outputs &= all_finite_later(run.outputs[name] for name in spoilt)()
         return trial
 
-    def _deviations(self, measured: dict[Key, Measured]) -> list[Deviation]:
-        return [self._deviation(key, found) for key, found in measured.items()]
+    def _deviations(self, measured: dict[Key, Measured], with_flips: bool = True) -> list[Deviation]:
+        return [self._deviation(key, found, with_flips) for key, found in measured.items()]
 
-    def _deviation(self, key: Key, found: Measured) -> Deviation:
+    def _deviation(self, key: Key, found: Measured, with_flips: bool) -> Deviation:
         kind, name = key
         spread, tolerance = self._spreads.get(key, 0.0), verdict.tolerance(kind, self.dtype)
         allowed = verdict.allowance(kind, self.dtype, found.elements, spread)
         allowed = max(allowed, min(thresholds.STORED_ROUNDOFFS * found.stored_rounding, thresholds.LOST_CHANGE))
         if self.jitter_failure:
             allowed = max(allowed, tolerance)
-        if found.mismatch != "nonfinite":
+        if key in self._excused and not found.mismatch:
+            allowed = math.inf
+        if with_flips and found.mismatch != "nonfinite":
             allowed += thresholds.TIMES_FLIPS * (self._flips or {}).get(key, 0.0)
         has_grown = kind in ("gradient", "gradients") and spread > thresholds.GROWTH_OF_NOISE
         whole = ("output", name) if kind == "row" else key

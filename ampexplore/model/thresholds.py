@@ -31,17 +31,20 @@ THRESHOLDS = {
 # The plain allowances, in roundoffs. Most healthy results are within them, and cost no further run.
 ROUNDOFFS = {
     "output": 3,
-    "gradients": 10,  # Backward rounds as often again, and its sums cancel more.
+    "gradients": 8,  # Backward rounds as often again, and its sums cancel more.
     "gradient": 28,  # Among hundreds, some cancel far more than the rest.
     "change": 28,  # A change follows its gradient.
 }
 # A result that is beyond its allowance gets a note. At this many times its allowance, it gets a warning.
 ALARMING = 1.5
+ALARMING_FOR_ALL_GRADIENTS = 2  # Faint gradients lose digits in float16, under any loss scale.
 
 # A run rounds its activations too, where the jitter disturbs only what the step is given.
 TIMES_SPREAD = 3
-# The error and the spread of so few elements are a matter of luck, so both get more room, and more jittered runs.
-FEW_ELEMENTS, TIMES_SPREAD_OF_FEW, MOST_JITTERS = 16, 9, 3
+# The error and the spread of so few elements are a matter of luck, so they get more room.
+FEW_ELEMENTS, TIMES_SPREAD_OF_FEW = 16, 9
+# The largest spread of so many jitters counts. The first is enough for an error of so many times its allowance.
+MOST_JITTERS, BEYOND_LUCK = 3, 10
 # A result that the jitter moves this much may be nothing but float32's own rounding. It is, if a jitter of a few of
 # float32's roundings still moves it by the second share, or if it is a gradient that grows by the third factor.
 DOUBTFUL_SPREAD, SPREAD_OF_NOISE, GROWTH_OF_NOISE = 0.5, 0.05, 10

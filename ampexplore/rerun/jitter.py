@@ -6,6 +6,7 @@ to disturb them would excuse the very faults that are looked for.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,48 +16,44 @@ from torch import nn
 
 from ..runtime.internals.compat import C
 from ..runtime.internals.dispatcher import unobserved
-from ..runtime.memory import host
 from ..runtime.program.names import Names
 from ..runtime.stats.ranges import has_plain_values
 from .widening import AllInFloat32, Fetch
 
-_MEAN_HALF_STEP = 0.72  # Between the numbers of a format, in roundoffs.
-_PERIOD = 8191  # The noise repeats after a prime number of elements, and so lines up with no row or column.
-_GOLDEN_STEP = 5063
+_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 class Jittered(AllInFloat32):
-    """All in float32, with a jitter of one `roundoff`. Real rounding would do nothing to weights that are half already.
+    """All in float32, with a jitter of one `roundoff`.
 
-    Buffers are left alone, since they hold tables such as RoPE's frequencies, which need not be rounded.
+    The jitter is a real rounding, so equal numbers move alike, as they do in half precision. It is made on a grid that
+    the `seed` stretches, since the format's own would do nothing to weights that are half precision already.
+    Buffers are left alone: they hold tables such as RoPE's frequencies, which need not be rounded.
     """
 
     def __init__(self, names: Names, roundoff: float, seed: int) -> None:
         super().__init__()
-        given = [tensor for tensor, (_, role) in names.named() if role != "buffer" and has_plain_values(tensor)]
-        # A weight that is upcast for each call must get the same noise each time.
-        self._numbers = {id(tensor): number for number, tensor in enumerate(given)}
-        self._count = len(given)
-        noise = torch.rand(_PERIOD, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu")
-        self._noise = {noise.device: (2 * noise - 1) * _MEAN_HALF_STEP * roundoff}
+        self._given = {
+            id(tensor) for tensor, (_, role) in names.named() if role != "buffer" and has_plain_values(tensor)
+        }
+        self._roundoff, self._stretch = roundoff, 1 + (seed * _GOLDEN) % 1
 
     def replaces(self, tensor: torch.Tensor) -> bool:
-        return super().replaces(tensor) or (tensor.dtype is torch.float32 and id(tensor) in self._numbers)
+        return super().replaces(tensor) or (tensor.dtype is torch.float32 and id(tensor) in self._given)
 
     def values(self, leaf: torch.Tensor, fetch: Fetch) -> torch.Tensor:
         exact = super().values(leaf, fetch)
-        if id(leaf) not in self._numbers:
+        if id(leaf) not in self._given:
             return exact
-        size = exact
+        step = self._rounding_of(exact)
         if not isinstance(leaf, nn.Parameter) and exact.numel() > 1:
             # An input that is all but constant, as timestamps are, must not be rounded. So that excuses nothing.
-            size = torch.minimum(exact.abs(), (exact - exact.nanmean()).abs())
-        # Whole numbers may be labels, positions or masks.
-        step = self._noise_like(exact, self._numbers[id(leaf)]).mul_(size).masked_fill_(exact == exact.round(), 0)
-        return torch.add(exact, step.nan_to_num_(0, 0, 0), out=torch.empty_like(exact))
+            step *= ((exact - exact.nanmean()) / exact).abs_().nan_to_num_(1).clamp_(max=1)
+        step.masked_fill_(exact == exact.round(), 0)  # Whole numbers may be labels, positions or masks.
+        return step.add_(exact)
 
     def first_values(self, tensor: torch.Tensor) -> torch.Tensor:
-        is_jittered = id(tensor) in self._numbers and self.replaces(tensor)
+        is_jittered = id(tensor) in self._given and self.replaces(tensor)
         return self.values(tensor, torch.Tensor.detach) if is_jittered else tensor
 
     @contextmanager
@@ -69,20 +66,20 @@ class Jittered(AllInFloat32):
 
     def _disturb(self, gradients: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor | None, ...]:
         disturbed = []
-        with unobserved():
-            for gradient in gradients:
-                if gradient is not None and gradient.is_floating_point() and has_plain_values(gradient):
-                    self._count += 1
-                    gradient = gradient.addcmul(gradient, self._noise_like(gradient, self._count).to(gradient.dtype))
-                disturbed.append(gradient)
+        for gradient in gradients:
+            with unobserved():
+                is_plain = gradient is not None and gradient.is_floating_point() and has_plain_values(gradient)
+                step = self._rounding_of(gradient) if gradient is not None and is_plain else None
+            # Autograd must see the sum, for the sake of second derivatives.
+            disturbed.append(gradient if step is None else gradient + step)
         return tuple(disturbed)
 
-    def _noise_like(self, tensor: torch.Tensor, number: int) -> torch.Tensor:
-        if tensor.device not in self._noise:
-            self._noise[tensor.device] = host.moved(self._noise[torch.device("cpu")], tensor.device)
-        start, count = number * _GOLDEN_STEP % _PERIOD, tensor.numel()
-        repeated = self._noise[tensor.device].repeat((start + count) // _PERIOD + 1)
-        return repeated[start : start + count].view(tensor.shape)
+    def _rounding_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What rounding adds to each element. Dekker's split keeps the leading bits, whatever the exponent."""
+        stretched = tensor * self._stretch
+        shifted = stretched * (2 * self._roundoff / torch.finfo(tensor.dtype).eps + 1)
+        rounded = shifted.sub_(shifted - stretched)
+        return rounded.sub_(stretched).div_(self._stretch).nan_to_num_(0, 0, 0)
 
 
 def _readers_of_leaves(steps: list[Any]) -> list[Any]:

@@ -57,6 +57,7 @@ class Rerun:
     - `leak`: the first other operator that computed in half precision. A float32 run has one where no mode reaches.
     - `left_narrow`: the names of the kernels and modules that refuse float32, and so ran as captured.
     - `raised_in`, `questions`: what may have refused float32, if it raised. See `Concessions`.
+    - `decisions`: the operands of its deciding ops, if they were kept.
     - `is_rerun`: False where the capture's own results stand in for a run.
     """
 
@@ -72,6 +73,7 @@ class Rerun:
     is_rerun: bool = False
     returned: Any = None
     changes: dict[str, Change] = field(default_factory=dict)
+    decisions: Decisions | None = None
     draws: RngReplay = field(default_factory=lambda: RngReplay([]))
 
 
@@ -94,6 +96,7 @@ def rerun(
     Raises `NoRoom` if memory runs out, since such a run says nothing about the code.
     """
     result = Rerun(is_rerun=True, draws=RngReplay(recording.stages["eager"].nodes))
+    result.decisions = decisions if isinstance(decisions, Decisions) else None
     if plan and plan.concedes:
         parts = Concessions(program, DeviceBound(recording), plan.default)
     with program.isolated() as isolation, torch.compiler.set_stance("force_eager"), CleanUp() as stack:

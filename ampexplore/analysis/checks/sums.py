@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
-from ...model.dtypes import spacing
+from ...model.dtypes import HALVES, spacing
+from ...model.finding import Trial
 from ...model.graph import GRADIENT_STORE, Node, Value
 from .. import verdict
-from ..words import figure
+from ..words import figure, percent
 from .facts import Candidate, CandidateFix, Facts, base, in_float32, in_place, is_half
 
 CHECKS = ("accumulation-stalls",)
@@ -16,6 +18,35 @@ _ADDERS = frozenset("add sub lerp addcmul addcdiv".split())
 _LEAST_TERMS = 8
 _LONG = 32
 _CACHE_OFF = "The uses of one cached weight share a half-precision gradient, so give the region `cache_enabled=False`."
+
+
+def summed_by_cpu_norms(facts: Facts) -> dict[str, Node]:
+    """The weights whose gradients the CPU's layer norm has summed in half precision, each with that op.
+
+    That is no fault of the code, and CUDA's kernel does not have it.
+    """
+    found = {}
+    for node in facts.nodes if facts.settings.rules == "cpu" else ():
+        if node.short_op == "native_layer_norm_backward" and node.inputs[0].dtype in HALVES:
+            found.update({value.name: node for value in node.inputs[2:] if value.role == "parameter"})
+    return found
+
+
+def _of_cpu_norms(facts: Facts) -> Iterator[Candidate]:
+    norms, mixed = summed_by_cpu_norms(facts), facts.diagnosis.mixed or Trial()
+    spoilt = [found for found in mixed.of_kind("gradient") if found.name in norms and not found.is_noise]
+    worst = max(spoilt, key=lambda found: found.error, default=None)
+    if worst and worst.error > verdict.allowance("gradient", facts.format, 0, worst.spread):
+        node = norms[worst.name]
+        yield Candidate(
+            CHECKS[0],
+            "note",
+            f"The CPU's layer_norm sums the gradients of its weight and bias in {node.inputs[0].dtype}, row by row, so "
+            f"that of {worst.name} is {percent(worst.error)} away from float32's. CUDA's kernel sums in float32.",
+            "To train on the CPU, give the norm a float32 input. To see what a GPU does, capture with rules='cuda'.",
+            [node],
+            weight=math.inf,
+        )
 
 
 def terms(facts: Facts, node: Node) -> Iterator[tuple[Value, float]]:
@@ -45,6 +76,7 @@ def adders(facts: Facts) -> Iterator[Node]:
 
 
 def check(facts: Facts) -> Iterator[Candidate]:
+    yield from _of_cpu_norms(facts)
     """Terms may rightly be too small to count, as a series' last are. Together they must amount to something."""
     chain_of: dict[str, list[tuple[Node, float]]] = {}
     chains = []

@@ -27,8 +27,10 @@ def check(facts: Facts) -> Iterator[Candidate]:
     starved, noise = _starved(facts, backward)
     stores = [node for node in backward if node.call.name == GRADIENT_STORE]
     victims: dict[Node, list[Node]] = defaultdict(list)
+    mixed = facts.diagnosis.mixed
+    zeros = {found.name for found in mixed.of_kind("gradient") if found.is_noise} if mixed else set()
     for store in stores:
-        if store.id in starved:
+        if store.id in starved and store.outputs[0].name.removesuffix(".grad") not in zeros:
             victims[starved[store.id]].append(store)
     for origin, lost in victims.items():
         if any(len(store.outputs[0].shape) > 1 for store in lost) or len(lost) == len(stores):
@@ -43,7 +45,6 @@ def check(facts: Facts) -> Iterator[Candidate]:
             candidate.nodes += lost
             yield candidate
     faint = (n for n in halves if n.kind != "view" and n.id not in noise and 0 < (n.outputs[0].typical or 0) < _FAINT)
-    mixed = facts.diagnosis.mixed
     is_cleared = mixed is not None and mixed.grad_error is not None and mixed.is_healthy
     if not (victims or is_cleared or facts.recording.made_up_loss) and (first := next(faint, None)):
         candidate = _candidate(facts, first, halves, "Smaller elements lose their digits or become zero.")

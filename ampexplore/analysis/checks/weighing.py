@@ -119,7 +119,7 @@ def _judge(facts: Facts, candidate: Candidate) -> None:
         return
     if (trial := _trial(facts, candidate)) and verdict.helps(mixed, trial):
         if candidate.if_harmed:
-            harmed = max(candidate.if_harmed, verdict.severity(mixed), key=SEVERITIES.index)
+            harmed = max(candidate.if_harmed, verdict.severity(_harm_of(candidate, mixed)), key=SEVERITIES.index)
             candidate.severity = min(candidate.severity, harmed, key=SEVERITIES.index)
         if mixed.failure:
             candidate.covers.add(facts.failure_id)
@@ -139,6 +139,14 @@ def _judge(facts: Facts, candidate: Candidate) -> None:
             candidate.message += " The float32 run has inf or NaN too, so more precision alone will not mend it."
         elif not is_alike and candidate.check == "nonfinite":
             candidate.message += " The float32 run is finite: rounding earlier on has brought the operand there."
+
+
+def _harm_of(candidate: Candidate, run: Trial) -> Trial:
+    """Some gradients are faint under any loss scale. That harms only if it is grave, or shows in all of them."""
+    if candidate.check not in underflow.CHECKS:
+        return run
+    counted = [found for found in run.off if found.is_grave or found.kind not in ("gradient", "change")]
+    return replace(run, deviations=counted)
 
 
 def _trial(facts: Facts, candidate: Candidate) -> Trial | None:

@@ -52,6 +52,8 @@ def run_like_tensor_cores(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return _in_float32(op, args, kwargs, half)
     if op.name in _SOFTMAX_KERNELS:
         return _softmax(op, *args)
+    if base == "native_layer_norm_backward" and args[1].dtype in HALF_DTYPES and not isinstance(args[1], FakeTensor):
+        return _layer_norm_backward(op, args)
     if base not in _TOUCHED or (base in _SCALAR_KERNELS and not any(map(_is_scalar, (*args, *kwargs.values())))):
         return op.run(*args, **kwargs)
     tensors = tensors_among(args, kwargs.values())
@@ -85,6 +87,14 @@ def _softmax(op: Op, first: torch.Tensor, *rest: Any) -> torch.Tensor:
     if last is torch.float16 and first.dtype is torch.float32:  # The dtype of forward's input.
         return op.run(first, *middle, torch.float32).half()
     return op.run(first, *rest)
+
+
+def _layer_norm_backward(op: Op, args: Args) -> tuple[torch.Tensor | None, ...]:
+    """CUDA's kernel sums the gradients of the weight and the bias in float32. The CPU's rounds after each row."""
+    gradients = op.run(*(arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args))
+    operands = args[1], args[5], args[6]
+    pairs = zip(gradients, operands, strict=True)
+    return tuple(None if gradient is None else gradient.to(operand.dtype) for gradient, operand in pairs)
 
 
 def _is_scalar(arg: Any) -> bool:

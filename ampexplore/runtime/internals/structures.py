@@ -18,13 +18,17 @@ _NOT_DATA = (nn.Module, torch.optim.Optimizer, type, types.ModuleType, types.Fun
 
 
 def named_tensors(
-    thing: Any, name: str = "", objects: int = 0, around: tuple[int, ...] = ()
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """Tensors in pytrees, mappings and dataclasses, and in plain objects `objects` levels deep.
+    thing: Any,
+    name: str = "",
+    objects: int = 0,
+    around: tuple[int, ...] = (),
+    kind: type | tuple[type, ...] = torch.Tensor,
+) -> Iterator[tuple[str, Any]]:
+    """Tensors, or things of another `kind`, in pytrees, mappings and dataclasses, and `objects` levels into objects.
 
     `around` has the ids of the containers that this one is in, since it may lead back to them.
     """
-    if isinstance(thing, torch.Tensor):
+    if isinstance(thing, kind):
         yield name, thing
         return
     if id(thing) in around:
@@ -32,15 +36,15 @@ def named_tensors(
     around += (id(thing),)
     if isinstance(thing, Mapping):
         for key, item in thing.items():
-            yield from named_tensors(item, f"{name}[{key!r}]", objects, around)
+            yield from named_tensors(item, f"{name}[{key!r}]", objects, around, kind)
     elif not pytree.tree_is_leaf(thing):
         fields = getattr(thing, "_fields", None)
         for index, item in enumerate(_children(thing)[0]):
             place = f"{name}.{fields[index]}" if fields else f"{name}[{index}]"
-            yield from named_tensors(item, place, objects, around)
+            yield from named_tensors(item, place, objects, around, kind)
     elif _is_record(thing, objects):
         for key, item in _attributes(thing).items():
-            yield from named_tensors(item, f"{name}.{key}", max(objects - 1, 0), around)
+            yield from named_tensors(item, f"{name}.{key}", max(objects - 1, 0), around, kind)
 
 
 def all_tensors(thing: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
