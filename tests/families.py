@@ -93,6 +93,15 @@ def capture(model, batch, dtype, rules):
         scale /= 4
 
 
+def assert_no_alarm(run):
+    """It prints the result that is nearest to an alarm, which gives the margin in docs/judge.md."""
+    found = run.diagnose()
+    worst = max(run._captured.recording.diagnosis.mixed.deviations, key=lambda result: result.excess)
+    print(f"margin: {worst.kind} {worst.name} has {worst.excess:.2f} of its allowance, {worst.allowed:.3g}")
+    assert run.exception is None and found.complete, found
+    assert [finding for finding in found if finding.severity != "note"] == [], found
+
+
 def _transformer(name):
     kind = getattr(tf, name)
     model, ids = kind(kind.config_class(**TRANSFORMERS[name])), torch.randint(3, 200, (2, 32))

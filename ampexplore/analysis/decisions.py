@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..model.dtypes import is_float
+from ..model.dtypes import HALVES, is_float
 from ..model.graph import Node
 from ..model.recording import Recording
 
@@ -19,8 +19,14 @@ KINKS = frozenset("threshold_backward leaky_relu_backward hardtanh_backward hard
 
 
 def decisions_in(recording: Recording) -> list[Node]:
-    """The ops of a run whose outcome rounding could tip."""
-    return list(filter(_decides, recording.stages["eager"].nodes))
+    """The ops of a run whose outcome rounding could tip, and those whose error is the CPU's alone."""
+    return [node for node in recording.stages["eager"].nodes if _decides(node) or is_half_sum_of_cpu(recording, node)]
+
+
+def is_half_sum_of_cpu(recording: Recording, node: Node) -> bool:
+    """The CPU's layer norm sums the gradients of its weight and bias in half precision, and CUDA's in float32."""
+    is_norm = node.op == "aten.native_layer_norm_backward.default"
+    return is_norm and recording.settings.rules == "cpu" and node.inputs[0].dtype in HALVES
 
 
 def _decides(node: Node) -> bool:

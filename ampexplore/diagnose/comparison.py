@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..analysis import verdict
-from ..analysis.checks import sums, updates
+from ..analysis.checks import updates
 from ..analysis.checks.facts import Facts, makes_choice
 from ..analysis.coarseness import judged_as
 from ..analysis.decisions import decisions_in
@@ -83,17 +83,16 @@ class Comparison:
             run, devices = kept[1:]
             return replace(run) if self.program.room.stores_on_host else _brought_back(run, devices)
         # Where they are small, to keep the decisions now may spare a run.
-        nbytes = sum(node.inputs[-1].nbytes or 0 for node in self._deciding)
+        nbytes = sum(node.inputs[0].nbytes or 0 for node in self._deciding)
         decisions = Decisions() if 0 < nbytes < _MOST_DECISION_BYTES else None
         return self.run("running in float32", self.plan(default=AllInFloat32()), decisions=decisions)
 
     @cached_property
     def judge(self) -> Judge:
         changes = self.reference.changes if self._compares_changes else {}
-        facts = Facts(self.recording)
-        unjudged, excused = updates.unjudged_changes(facts, changes), sums.summed_by_cpu_norms(facts)
+        unjudged = updates.unjudged_changes(Facts(self.recording), changes)
         changes = {name: change for name, change in changes.items() if name not in unjudged}
-        return Judge(replace(self.reference, changes=changes), self.dtype, self.masks, self._jittered, excused)
+        return Judge(replace(self.reference, changes=changes), self.dtype, self.masks, self._jittered)
 
     def beside(self, reference: Rerun, program: Program | None = None, dtype: str | None = None) -> Comparison:
         """Another comparison: with a float32 run of edited code or of another `program`, or in another format."""
@@ -110,8 +109,7 @@ class Comparison:
     ) -> Trial:
         """Run the code under a new `plan`, and judge it. Give the `run` if it has been made already."""
         again = partial(self.deciding_alike, doing, plan, program) if self._deciding else None
-        has_choices = any(map(makes_choice, self._deciding))
-        return self.judge.trial(run or self.run(doing, plan(), program), again, has_choices)
+        return self.judge.trial(run or self.run(doing, plan(), program), again, self._has_choices)
 
     def deciding_alike(self, doing: str, plan: Callable[[], Plan | None], program: Program | None = None) -> Rerun:
         """Run the code with the close decisions of the float32 run."""
@@ -136,6 +134,10 @@ class Comparison:
         return decisions_in(self.recording)
 
     @cached_property
+    def _has_choices(self) -> bool:
+        return any(map(makes_choice, self._deciding))
+
+    @cached_property
     def _decisions(self) -> Decisions:
         decisions = self.reference.decisions
         if decisions is None:
@@ -145,7 +147,9 @@ class Comparison:
 
     def _jittered(self, roundoff: float, seed: int) -> Rerun:
         jittered = Jittered(self.program.names, roundoff, seed)
-        return self.run("measuring what one rounding does", self.plan(default=jittered))
+        # A choice that the jitter flips would widen the spread of all results, and flips are measured apart.
+        alike = DecidingAlike(self._decisions, roundoff) if self._has_choices else None
+        return self.run("measuring what one rounding does", self.plan(default=jittered), decisions=alike)
 
     def check_repeats(self, reference: Rerun, mixed: Rerun) -> None:
         """Raise `DoesNotRepeat` unless both are runs of the captured step. Call it before concluding from them.

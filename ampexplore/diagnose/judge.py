@@ -8,7 +8,7 @@ and then what the close decisions do that rounding has tipped. Each measurement 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from ..analysis import verdict
 from ..analysis.checks.errors import is_same_failure, names_a_dtype
@@ -28,18 +28,13 @@ Jitter = Callable[[float, int], Rerun]
 class Judge:
     """Judges runs in the format `dtype` against `reference`. Without `jitter`, the plain allowances hold.
 
-    - `excused`: the weights whose gradients and changes may have any finite error.
-    - `jitter_failure`: what a jittered run has raised. Then only grave errors are beyond doubt, and only they count.
+    `jitter_failure` is what a jittered run has raised. Then only grave errors are beyond doubt, and only they count.
     """
 
-    def __init__(
-        self, reference: Rerun, dtype: str, masks: Masks, jitter: Jitter | None = None, excused: Collection[str] = ()
-    ) -> None:
+    def __init__(self, reference: Rerun, dtype: str, masks: Masks, jitter: Jitter | None = None) -> None:
         self.reference, self.dtype, self.masks = reference, dtype, masks
         self.jitter_failure: str | None = None
         self._jitter, self._jitters = jitter, 0
-        self._excused = {("gradient", name) for name in excused}
-        self._excused |= {("change", name) for name, change in reference.changes.items() if change.weight in excused}
         self._spreads: dict[Key, float] = {}
         self._noise: set[Key] | None = None
         self._flips: dict[Key, float] | None = None
@@ -135,8 +130,6 @@ class Judge:
         allowed = max(allowed, min(thresholds.STORED_ROUNDOFFS * found.stored_rounding, thresholds.LOST_CHANGE))
         if self.jitter_failure:
             allowed = max(allowed, tolerance)
-        if key in self._excused and not found.mismatch:
-            allowed = math.inf
         if with_flips and found.mismatch != "nonfinite":
             allowed += thresholds.TIMES_FLIPS * (self._flips or {}).get(key, 0.0)
         has_grown = kind in ("gradient", "gradients") and spread > thresholds.GROWTH_OF_NOISE

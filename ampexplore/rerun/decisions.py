@@ -2,6 +2,7 @@
 
 At a choice, a threshold or the kink of a ReLU, any rounding may tip the outcome, which changes a few results wholly.
 That is healthy. A run that decides alike wherever its numbers are within rounding of float32's keeps only the rest.
+Such a run also has CUDA's layer norm in place of the CPU's, whose error is no fault of the code either.
 """
 
 from __future__ import annotations
@@ -13,6 +14,8 @@ import torch
 
 from ..analysis.decisions import CHOICES, COMPARISONS, KINKS, STEPS
 from ..model.thresholds import CLOSE_ROUNDOFFS, LEAST_MASK
+from ..runtime.emulation.tensor_cores import layer_norm_backward
+from ..runtime.internals.compat import HALF_DTYPES
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.ops import Args, Kwargs, Op
 from ..runtime.memory import host
@@ -45,6 +48,9 @@ class DecidingAlike:
         self._counts: Counter[_Kind] = Counter()
 
     def run(self, op: Op, args: Args, kwargs: Kwargs, run: Runner) -> Any:
+        if op.base == "native_layer_norm_backward" and args[1].is_cpu and args[1].dtype in HALF_DTYPES:
+            with unobserved():
+                return layer_norm_backward(op, args)
         changed = {}
         for position in _deciding_positions(op, args, kwargs):
             kind = op.base, position, args[position].shape

@@ -2,6 +2,7 @@
 
 import random
 
+import families
 import pytest
 import torch
 import torch.nn.functional as F
@@ -98,3 +99,12 @@ def test_gradients_that_are_zero_but_for_rounding_draw_no_alarm(seed, dtype):
     net = nn.Sequential(linear(), nn.Tanh(), nn.Linear(WIDTH, WIDTH, bias=False), nn.LayerNorm(WIDTH))
     run = ax.capture(net, (torch.randn(4, 8, WIDTH),), dtype=dtype, rules="cuda", loss=total)
     assert alarms(run.diagnose()) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_half_weights", [False, True])
+@pytest.mark.parametrize("dtype, rules", [(torch.bfloat16, "cpu"), (torch.bfloat16, "cuda"), (torch.float16, "cuda")])
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_a_healthy_architecture_draws_no_alarm(name, dtype, rules, has_half_weights):
+    model, batch = families.build(name, dtype if has_half_weights else torch.float32)
+    families.assert_no_alarm(families.capture(model, batch, dtype, rules))

@@ -1,5 +1,9 @@
 """Real models: the healthy ones draw no alarm, and flan-t5's overflow is found where it is."""
 
+import sysconfig
+from pathlib import Path
+
+import families
 import pytest
 import torch
 import transformers
@@ -44,6 +48,30 @@ def test_a_healthy_model_draws_no_alarm(pretrained, name, rules):
     print(run._captured.recording.diagnosis.mixed)
     assert run._captured.recording.diagnosis.mixed.grad_error > 0
     assert alarms(found) == []
+
+
+LONG_TEXTS = {
+    "distilbert/distilgpt2": "AutoModelForCausalLM",
+    "distilbert/distilbert-base-uncased": "AutoModelForMaskedLM",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "AutoModelForCausalLM",
+    **{name: kind for name, kind in HEALTHY.items() if "Image" not in kind},
+}
+
+
+def long_batch(name):
+    """512 tokens of Python's own licence."""
+    text = " ".join(Path(sysconfig.get_path("stdlib"), "LICENSE.txt").read_text(encoding="utf-8").split())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids = tokenizer(text, truncation=True, max_length=512, return_tensors="pt").input_ids
+    assert ids.shape == (1, 512)
+    return {"input_ids": ids, "labels": ids}
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", LONG_TEXTS)
+def test_a_healthy_model_draws_no_alarm_at_512_tokens(pretrained, name, weights):
+    model = getattr(transformers, LONG_TEXTS[name]).from_pretrained(pretrained(name), dtype=weights)
+    families.assert_no_alarm(families.capture(model, long_batch(name), torch.bfloat16, "cuda"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
-from ...model.dtypes import HALVES, spacing
+from ...model.dtypes import spacing
 from ...model.finding import Trial
 from ...model.graph import GRADIENT_STORE, Node, Value
 from .. import verdict
+from ..decisions import is_half_sum_of_cpu
 from ..words import figure, percent
 from .facts import Candidate, CandidateFix, Facts, base, in_float32, in_place, is_half
 
@@ -20,21 +22,13 @@ _LONG = 32
 _CACHE_OFF = "The uses of one cached weight share a half-precision gradient, so give the region `cache_enabled=False`."
 
 
-def summed_by_cpu_norms(facts: Facts) -> dict[str, Node]:
-    """The weights whose gradients the CPU's layer norm has summed in half precision, each with that op.
-
-    That is no fault of the code, and CUDA's kernel does not have it.
-    """
-    found = {}
-    for node in facts.nodes if facts.settings.rules == "cpu" else ():
-        if node.short_op == "native_layer_norm_backward" and node.inputs[0].dtype in HALVES:
-            found.update({value.name: node for value in node.inputs[2:] if value.role == "parameter"})
-    return found
-
-
 def _of_cpu_norms(facts: Facts) -> Iterator[Candidate]:
-    norms, mixed = summed_by_cpu_norms(facts), facts.diagnosis.mixed or Trial()
-    spoilt = [found for found in mixed.of_kind("gradient") if found.name in norms and not found.is_noise]
+    """The judge allows these errors if they go when the norm sums in float32. They are real all the same."""
+    mixed, norms = facts.diagnosis.mixed or Trial(), {}
+    for node in filter(partial(is_half_sum_of_cpu, facts.recording), facts.nodes) if mixed.deviations else ():
+        norms.update({value.name: node for value in node.inputs[2:] if value.role == "parameter"})
+    allowed = (found for found in mixed.of_kind("gradient") if not (found.is_off or found.is_noise))
+    spoilt = [found for found in allowed if found.name in norms]
     worst = max(spoilt, key=lambda found: found.error, default=None)
     if worst and worst.error > verdict.allowance("gradient", facts.format, 0, worst.spread):
         node = norms[worst.name]

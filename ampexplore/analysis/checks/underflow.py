@@ -28,9 +28,10 @@ def check(facts: Facts) -> Iterator[Candidate]:
     stores = [node for node in backward if node.call.name == GRADIENT_STORE]
     victims: dict[Node, list[Node]] = defaultdict(list)
     mixed = facts.diagnosis.mixed
-    zeros = {found.name for found in mixed.of_kind("gradient") if found.is_noise} if mixed else set()
+    # A gradient that is zero but for rounding has nothing to lose.
+    cleared = {found.name for found in mixed.of_kind("gradient") if not found.is_off} if mixed else set()
     for store in stores:
-        if store.id in starved and store.outputs[0].name.removesuffix(".grad") not in zeros:
+        if store.id in starved and store.outputs[0].name.removesuffix(".grad") not in cleared:
             victims[starved[store.id]].append(store)
     for origin, lost in victims.items():
         if any(len(store.outputs[0].shape) > 1 for store in lost) or len(lost) == len(stores):

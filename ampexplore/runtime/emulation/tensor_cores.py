@@ -53,7 +53,7 @@ def run_like_tensor_cores(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if op.name in _SOFTMAX_KERNELS:
         return _softmax(op, *args)
     if base == "native_layer_norm_backward" and args[1].dtype in HALF_DTYPES and not isinstance(args[1], FakeTensor):
-        return _layer_norm_backward(op, args)
+        return layer_norm_backward(op, args)
     if base not in _TOUCHED or (base in _SCALAR_KERNELS and not any(map(_is_scalar, (*args, *kwargs.values())))):
         return op.run(*args, **kwargs)
     tensors = tensors_among(args, kwargs.values())
@@ -89,7 +89,7 @@ def _softmax(op: Op, first: torch.Tensor, *rest: Any) -> torch.Tensor:
     return op.run(first, *rest)
 
 
-def _layer_norm_backward(op: Op, args: Args) -> tuple[torch.Tensor | None, ...]:
+def layer_norm_backward(op: Op, args: Args) -> tuple[torch.Tensor | None, ...]:
     """CUDA's kernel sums the gradients of the weight and the bias in float32. The CPU's rounds after each row."""
     gradients = op.run(*(arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args))
     operands = args[1], args[5], args[6]
