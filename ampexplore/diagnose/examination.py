@@ -173,8 +173,6 @@ class Examination:
         mixed = self._facts.without_excused_overflow(diagnosis.mixed)
         if mixed.is_healthy or (mixed.failure and errors.is_of_dtypes(mixed.failure)):
             return
-        if errors.is_of_anomaly_mode(mixed.failure) and self._facts.has_scaler_overflow:
-            return  # Any line in float32 may put off an overflow that the scaler counts on.
         if any(verdict.helps(diagnosis.mixed, trial) for trial in diagnosis.trials.values()):
             return
         candidates = checks.candidates(replace(self._recording, diagnosis=diagnosis))

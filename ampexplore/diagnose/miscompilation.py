@@ -10,7 +10,7 @@ from typing import Any
 from ..analysis import verdict
 from ..analysis.checks.compiler import draws_numbers
 from ..analysis.compare import limits
-from ..analysis.decisions import has_decisions
+from ..analysis.decisions import decisions_in
 from ..model import thresholds
 from ..model.deviation import Deviation, ResultKind
 from ..model.dtypes import HALVES
@@ -39,7 +39,7 @@ class CompiledRuns:
         self, runs: Comparison, program: Program | None = None, watcher: Watcher | None = None, **inductor_settings: Any
     ) -> None:
         self._runs, self._program, self._settings = runs, program or runs.program, inductor_settings
-        self._decides = has_decisions(runs.recording)
+        self._decides = bool(decisions_in(runs.recording))
         self.compilations = 0
         self.compiled, self._whole = self._run("running the compiled code", None, watcher)
 

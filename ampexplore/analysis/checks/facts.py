@@ -199,13 +199,6 @@ class Facts:
         """What the thresholds of its errors go by."""
         return judged_as(self.recording)
 
-    @property
-    def has_scaler_overflow(self) -> bool:
-        """Whether the first inf or NaN is in a float16 gradient that a GradScaler has scaled."""
-        first = next((self.by_id[node] for node, kind in self.evidence.specials.items() if kind != "-inf"), None)
-        is_scaled = any(event.kind == "scale" for event in self.evidence.events)
-        return is_scaled and first is not None and first.id in self.gradients and first.outputs[0].dtype == "float16"
-
     def without_excused_overflow(self, run: Trial) -> Trial:
         """Gradients may overflow under a loss scale, and their range means nothing under a made-up loss.
 

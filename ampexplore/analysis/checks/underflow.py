@@ -28,13 +28,14 @@ def check(facts: Facts) -> Iterator[Candidate]:
     stores = [node for node in backward if node.call.name == GRADIENT_STORE]
     victims: dict[Node, list[Node]] = defaultdict(list)
     mixed = facts.diagnosis.mixed
-    # A gradient that is zero but for rounding has nothing to lose.
+    # Flushed terms need not harm their sum, and a gradient that is zero but for rounding has nothing to lose.
     cleared = {found.name for found in mixed.of_kind("gradient") if not found.is_off} if mixed else set()
     for store in stores:
-        if store.id in starved and store.outputs[0].name.removesuffix(".grad") not in cleared:
+        if store.id in starved:
             victims[starved[store.id]].append(store)
-    for origin, lost in victims.items():
-        if any(len(store.outputs[0].shape) > 1 for store in lost) or len(lost) == len(stores):
+    for origin, flushed in victims.items():
+        lost = [store for store in flushed if store.outputs[0].name.removesuffix(".grad") not in cleared]
+        if lost and (any(len(store.outputs[0].shape) > 1 for store in flushed) or len(flushed) == len(stores)):
             names = listing([store.outputs[0].name.removesuffix(".grad") or "a parameter" for store in lost])
             nothing = not any(store.outputs[0].max_abs for store in lost)
             candidate = _candidate(
