@@ -7,6 +7,7 @@ import torch
 import virtual
 
 import ampexplore as ax
+from ampexplore.analysis.checks.facts import Facts
 from ampexplore.api.captured import Captured
 from ampexplore.runtime.internals.tf32 import MathModes
 
@@ -174,3 +175,15 @@ def compare(request, tmp_path):
         return ax.compare(*(ax.load(tmp_path / f"{name}.ampx") for name in "ab"))
 
     return ax.compare if request.param == "live" else from_files
+
+
+@pytest.fixture(autouse=True)
+def checks_must_not_raise(monkeypatch):
+    """For users, a check that raises leaves the verdict incomplete. Here it fails the test. Gives the real method."""
+    real = Facts.note_failed_checks
+
+    def fail(facts, names, error):
+        raise error
+
+    monkeypatch.setattr(Facts, "note_failed_checks", fail)
+    return real

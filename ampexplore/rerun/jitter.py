@@ -71,7 +71,7 @@ class Jittered(AllInFloat32):
                 is_plain = gradient is not None and gradient.is_floating_point() and has_plain_values(gradient)
                 step = self._rounding_of(gradient) if gradient is not None and is_plain else None
             # Autograd must see the sum, for the sake of second derivatives.
-            disturbed.append(gradient if step is None else gradient + step)
+            disturbed.append(gradient if gradient is None or step is None else gradient + step)
         return tuple(disturbed)
 
     def _rounding_of(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -20,8 +20,8 @@ def test_a_line_with_all_of_a_large_error_is_an_error():
     def loses_digits(module, args, h):
         return (h + 16) - 16
 
-    sizes = dict(hidden_size=128, intermediate_size=352, num_hidden_layers=12, num_attention_heads=4, vocab_size=256)
-    model = LlamaForCausalLM(LlamaConfig(**sizes, use_cache=False)).bfloat16()
+    sizes = {"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 12, "num_attention_heads": 4}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, vocab_size=256, use_cache=False)).bfloat16()
     model.model.layers[1].mlp.register_forward_hook(loses_digits)
     first = ax.capture(model, torch.randint(256, (2, 32)), dtype="bfloat16", autocast=False, mode="no_grad").diagnose()[
         0
@@ -85,3 +85,12 @@ def test_diagnose_sees_fused_adam_lose_its_state_in_float16():
     step(full, opts[1])
     assert rel(half.weight - start, full.weight - start) > 5
     assert alarms(run.diagnose())
+
+
+def test_a_check_that_raises_leaves_the_verdict_incomplete(monkeypatch, checks_must_not_raise):
+    monkeypatch.setattr("ampexplore.analysis.checks.facts.Facts.note_failed_checks", checks_must_not_raise)
+    monkeypatch.setattr("ampexplore.analysis.checks.sums.check", lambda facts: 1 / 0)
+    run = ax.capture(nn.Linear(8, 8), torch.randn(4, 8))
+    found = run.diagnose()
+    assert not found.complete and str(found).startswith("Incomplete") and "ZeroDivisionError" in str(found)
+    assert ax.capture(lambda x: x.half() * 1e5, torch.ones(4), dtype="fp16").diagnose()[0].check == "overflow"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from ...model.evidence import Evidence
@@ -27,20 +28,34 @@ __all__ = [
 ]
 
 CHECKS = tuple(name for family in FAMILIES for name in family.CHECKS)
+
+
+class _Checked(NamedTuple):
+    """What the checks gave while the recording had this `basis`, and sentences on those that raised."""
+
+    basis: object
+    findings: list[Finding]
+    failures: list[str]
+
+
 # Front ends ask again and again. An entry goes when its recording's evidence does.
-_known: WeakKeyDictionary[Evidence, tuple[object, list[Finding]]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Evidence, _Checked] = WeakKeyDictionary()
 
 
 def findings(recording: Recording) -> list[Finding]:
     """What is wrong, gravest first."""
+    return [replace(finding) for finding in _checked(recording).findings]
+
+
+def _checked(recording: Recording) -> _Checked:
+    basis = tuple(recording.stages), recording.diagnosis
     if "eager" not in recording.stages:
-        return []
-    basis, found = _known.get(recording.evidence, (None, []))
-    if basis != (now := (tuple(recording.stages), recording.diagnosis)):
+        return _Checked(basis, [], [])
+    if recording.evidence not in _known or _known[recording.evidence].basis != basis:
         facts = Facts(recording)
         found = [as_finding(facts, candidate) for candidate in weighed(facts)]
-        _known[recording.evidence] = now, found
-    return [replace(finding) for finding in found]
+        _known[recording.evidence] = _Checked(basis, found, facts.failed_checks)
+    return _known[recording.evidence]
 
 
 def candidates(recording: Recording) -> list[Candidate]:
@@ -67,7 +82,7 @@ def checked(recording: Recording) -> list[str]:
 
 def incomplete(recording: Recording) -> list[str]:
     """Sentences on the measurements that a diagnosis set out to make, and could not."""
-    return list(recording.diagnosis.incomplete) if recording.diagnosis else []
+    return [*(recording.diagnosis.incomplete if recording.diagnosis else ()), *_checked(recording).failures]
 
 
 def unchecked(recording: Recording) -> list[str]:
@@ -95,8 +110,9 @@ def unchecked(recording: Recording) -> list[str]:
         said.append("Accuracy with dropout in attention and RNNs: it was off in both runs of each comparison.")
     if settings.imitated:
         said.append(f"{settings.rules.upper()}'s own kernels: its cast lists were imitated on the CPU.")
+    said += incomplete(recording)
     if recording.diagnosis:
-        said += [*recording.diagnosis.incomplete, *recording.diagnosis.unchecked, *limits_of_reference(recording)]
+        said += [*recording.diagnosis.unchecked, *limits_of_reference(recording)]
     elif recording.accuracy or recording.plan:
         said.append("Whether the measured error is a fault, and the compiler: diagnose() judges these.")
     elif settings.recorded and not recording.has_replay:

@@ -141,6 +141,11 @@ class Facts:
         self.failed = self.by_id.get(self.failure.node_id or "") if self.failure else None
         self.failure_id = self.failed.id if self.failed else "exception"  # What a candidate covers, if it explains it.
         self.diagnosis = recording.diagnosis or Diagnosis()
+        self.failed_checks: list[str] = []
+
+    def note_failed_checks(self, names: Sequence[str], error: Exception) -> None:
+        checks = listing([f"`{name}`" for name in names])
+        self.failed_checks.append(f"{checks}: ampexplore's own check raised {error!r}. Please report that.")
 
     def maker(self, value: Value) -> Node | None:
         return self.by_id[value.producer] if value.producer else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from types import ModuleType
 
 from ...model.finding import SEVERITIES, Finding, Trial
 from ...model.graph import position
@@ -58,7 +59,7 @@ FAMILIES = (
 def weighed(facts: Facts) -> list[Candidate]:
     kept: list[Candidate] = []
     cause_of: dict[str, Candidate] = {}
-    found = _merged(facts, (candidate for family in FAMILIES for candidate in family.check(facts)))
+    found = _merged(facts, (candidate for family in FAMILIES for candidate in _found_by(family, facts)))
     functions.prefer_cast_inputs(facts, found)
     built.blame_conversions(facts, found)
     # These say that something broke and not why, so any other candidate may be their cause.
@@ -78,6 +79,16 @@ def weighed(facts: Facts) -> list[Candidate]:
         if cause.severity != "note" or cause.if_harmed:
             cause_of |= {node_id: cause for node_id in candidate.covers if node_id not in cause_of}
     return sorted(kept, key=lambda candidate: _rank(facts, candidate))
+
+
+def _found_by(family: ModuleType, facts: Facts) -> list[Candidate]:
+    """A check that raises must not cost the findings of the others. It leaves the verdict incomplete."""
+    found: list[Candidate] = []
+    try:
+        found.extend(family.check(facts))
+    except Exception as error:
+        facts.note_failed_checks(family.CHECKS, error)
+    return found
 
 
 def _explanation_of(culprit: Candidate, others: list[Candidate]) -> Candidate | None:
