@@ -20,7 +20,7 @@ KINKS = frozenset("threshold_backward leaky_relu_backward hardtanh_backward hard
 
 def decisions_in(recording: Recording) -> list[Node]:
     """The ops of a run whose outcome rounding could tip, and those whose error is the CPU's alone."""
-    return [node for node in recording.stages["eager"].nodes if _decides(node) or is_half_sum_of_cpu(recording, node)]
+    return [node for node in recording.stages["eager"].nodes if can_flip(node) or is_half_sum_of_cpu(recording, node)]
 
 
 def is_half_sum_of_cpu(recording: Recording, node: Node) -> bool:
@@ -29,7 +29,7 @@ def is_half_sum_of_cpu(recording: Recording, node: Node) -> bool:
     return is_norm and recording.settings.rules == "cpu" and node.inputs[0].dtype in HALVES
 
 
-def _decides(node: Node) -> bool:
+def can_flip(node: Node) -> bool:
     computed = [value for value in node.inputs if is_float(value.dtype) and value.producer]
     if node.kind == "cast":
         return bool(computed and node.outputs) and node.outputs[0].dtype.startswith(("int", "uint"))

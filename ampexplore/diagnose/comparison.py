@@ -15,7 +15,7 @@ from ..analysis import verdict
 from ..analysis.checks import updates
 from ..analysis.checks.facts import Facts, makes_choice
 from ..analysis.coarseness import judged_as
-from ..analysis.decisions import decisions_in
+from ..analysis.decisions import can_flip, decisions_in
 from ..analysis.masks import Masks
 from ..errors import DoesNotRepeat, NoRoom
 from ..model.accuracy import CallSite
@@ -109,7 +109,7 @@ class Comparison:
     ) -> Trial:
         """Run the code under a new `plan`, and judge it. Give the `run` if it has been made already."""
         again = partial(self.deciding_alike, doing, plan, program) if self._deciding else None
-        return self.judge.trial(run or self.run(doing, plan(), program), again, self._has_choices)
+        return self.judge.trial(run or self.run(doing, plan(), program), again, any(map(can_flip, self._deciding)))
 
     def deciding_alike(self, doing: str, plan: Callable[[], Plan | None], program: Program | None = None) -> Rerun:
         """Run the code with the close decisions of the float32 run."""
@@ -134,10 +134,6 @@ class Comparison:
         return decisions_in(self.recording)
 
     @cached_property
-    def _has_choices(self) -> bool:
-        return any(map(makes_choice, self._deciding))
-
-    @cached_property
     def _decisions(self) -> Decisions:
         decisions = self.reference.decisions
         if decisions is None:
@@ -148,7 +144,7 @@ class Comparison:
     def _jittered(self, roundoff: float, seed: int) -> Rerun:
         jittered = Jittered(self.program.names, roundoff, seed)
         # A choice that the jitter flips would widen the spread of all results, and flips are measured apart.
-        alike = DecidingAlike(self._decisions, roundoff) if self._has_choices else None
+        alike = DecidingAlike(self._decisions, roundoff) if any(map(makes_choice, self._deciding)) else None
         return self.run("measuring what one rounding does", self.plan(default=jittered), decisions=alike)
 
     def check_repeats(self, reference: Rerun, mixed: Rerun) -> None:

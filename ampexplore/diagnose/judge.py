@@ -43,22 +43,24 @@ class Judge:
         """Judge a run by what has been measured so far. Nothing runs."""
         return self._trial(run, self._measured(run))
 
-    def trial(self, run: Rerun, deciding_alike: Callable[[], Rerun] | None = None, has_choices: bool = False) -> Trial:
+    def trial(self, run: Rerun, deciding_alike: Callable[[], Rerun] | None = None, can_flip: bool = False) -> Trial:
         """Judge a run. `deciding_alike` makes it again with the reference's close decisions, if it has any.
 
-        `has_choices`: some of those are choices, whose flips are likelier than the spread to explain an error.
+        `can_flip`: flips are likelier than the spread to explain an error, so they are measured first.
         """
         measured = self._measured(run)
         trial = self._trial(run, measured)
         if not trial.off or not trial.finite_outputs or trial.failure or self.reference.exception:
             return trial
-        if not has_choices:
+        # No flip makes an error of over 100%, as a gradient has that is zero but for rounding.
+        tries_flips_first = can_flip and all(found.error < 1 for found in trial.off)
+        if not tries_flips_first:
             self._measure_spreads(measured)
         alike = None
         is_in_doubt = any(found.is_off and found.mismatch != "nonfinite" for found in self._deviations(measured))
         if is_in_doubt and deciding_alike and self._flips is None:
             alike = self._measure_flips(run, deciding_alike())
-        if has_choices:
+        if tries_flips_first:
             self._measure_spreads(measured if alike is None else alike, with_flips=alike is None)
         # What is off even when the run decides alike stays off, however much the flips add to it.
         still_off = {found.key for found in self._deviations(alike or {}, with_flips=False) if found.is_off}

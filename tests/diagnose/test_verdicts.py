@@ -93,4 +93,6 @@ def test_a_check_that_raises_leaves_the_verdict_incomplete(monkeypatch, checks_m
     run = ax.capture(nn.Linear(8, 8), torch.randn(4, 8))
     found = run.diagnose()
     assert not found.complete and str(found).startswith("Incomplete") and "ZeroDivisionError" in str(found)
-    assert ax.capture(lambda x: x.half() * 1e5, torch.ones(4), dtype="fp16").diagnose()[0].check == "overflow"
+    assert (
+        ax.capture(lambda x: x.half().square(), torch.full((4,), 300.0), dtype="fp16").diagnose()[0].check == "overflow"
+    )
