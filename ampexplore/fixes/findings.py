@@ -22,7 +22,7 @@ from .trials import Passed, PatchTrials, alarms_among
 from .workspace import Change, Workspace
 
 _MOST_FINDINGS = 2
-_MOST_EDITS = (5, 3, 3)  # To try for a finding, and for each further fault that its patch must mend too.
+_MOST_EDITS = (6, 3, 3)  # To try for a finding, and for each further fault that its patch must mend too.
 
 
 def add_patches(examination: Examination) -> None:
@@ -76,11 +76,11 @@ class _Mended(NamedTuple):
     margin: FixMargin | None = None
 
     @property
-    def merit(self) -> tuple[bool, bool, int, float]:
-        """Greater for the better patch. Lasting counts most, then leaving no result beyond its allowance, then room."""
+    def merit(self) -> tuple[bool, float, int, float]:
+        """Greater for the better patch. Lasting counts most, then accuracy, then room."""
         margin = self.margin or FixMargin()
         lasts = margin.bears_jitter is not False and margin.steps_held == margin.steps_tried
-        return lasts, not self.passed.trial.off, margin.steps_held, margin.factor
+        return lasts, -self.passed.excess, margin.steps_held, margin.factor
 
 
 class _Search:
@@ -103,7 +103,7 @@ class _Search:
             measured = mended._replace(margin=margin)
             if best is None or measured.merit > best.merit:
                 best = measured
-            if margin.is_enough and not mended.passed.trial.off:
+            if margin.is_enough and mended.passed.excess <= 1:
                 break
         return best or self._with_a_further_fault(fault, proposals)
 

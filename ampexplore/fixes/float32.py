@@ -45,9 +45,10 @@ def proposals(editors: dict[str, Editor], facts: Facts, nodes: list[Node], cause
     needs_island = any((node.call.site, node.call.name) in lowered for node in causes)
     if facts.uses_autocast:
         trials = [(needs_island, 0, False), (True, 0, False), (needs_island, 0, True)]
-        trials += [(needs_island, 2, False), (True, 2, False)]
+        trials += [(needs_island, 2, False), (True, 2, False), (needs_island, 3, False)]
     else:  # With half-precision weights, the code that follows expects the dtype that it had.
         trials = [(False, 0, True), (False, 0, False), (False, 1, True), (False, 2, True), (False, 2, False)]
+        trials += [(False, 3, False)]
     for islands, reach, narrows in trials:
         with suppress(CannotEdit):
             plans = [_Plan(editors[file], found, lowered, islands, reach) for file, found in by_file.items()]
@@ -63,7 +64,8 @@ def lowers(node: Node) -> bool:
 class _Plan:
     """The statements of one file to compute in float32.
 
-    A `reach` of 1 adds the layers and statements that read their results, and 2 also those that make their operands.
+    A `reach` of 1 adds the layers and statements that read their results, 2 also those that make their operands,
+    and 3 also those that make the readers' other operands.
     """
 
     def __init__(self, editor: Editor, nodes: list[Node], lowered: Lowered, islands: bool, reach: int) -> None:
@@ -79,7 +81,10 @@ class _Plan:
             self._add(node, islands)
         for statement in list(self._targets) if reach else ():
             self._targets[statement] += self._layers_around(statement)
-            for other in [*self._readers(statement), *(self._makers(statement) if reach > 1 else ())]:
+            readers = list(self._readers(statement))
+            traced = {1: [], 2: [statement], 3: [statement, *readers]}[reach]
+            makers = [maker for one in traced for maker in self._makers(one) if maker is not statement]
+            for other in [*readers, *makers]:
                 self._targets[other].append(other)
                 if islands and not self._products.isdisjoint(parts(other)):
                     self.islands.add(other)

@@ -31,6 +31,17 @@ class Passed(NamedTuple):
     facts: Facts
     alarms: list[Candidate]
 
+    @property
+    def excess(self) -> float:
+        """The worst error, as a multiple of what a patch should leave, and at least 1.
+
+        An ill-conditioned result has a wide allowance, but another edit may still bring it within the tolerance.
+        """
+        told = [found for found in self.trial.deviations if not found.is_noise]
+        excesses = [found.excess for found in told]
+        excesses += [found.error / found.tolerance for found in told if found.kind == "output"]
+        return max([1.0, *excesses])
+
 
 @dataclass(slots=True)
 class PatchTrials:

@@ -49,6 +49,7 @@ WITHOUT_PATCH = """
 # Their fixed versions have other data, another constant or more in float32, so they give other numbers.
 FIXED_DIFFERS = """
     ranges.raw_feature_too_large ranges.additive_mask_with_an_empty_row silent.nearest_code_by_expanded_distance
+    ranges.float32_mask_cast_by_autocast
     """.split()
 
 
