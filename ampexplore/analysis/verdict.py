@@ -26,7 +26,7 @@ def allowance(kind: ResultKind, dtype: str, elements: int, spread: float = 0.0) 
     plain = min(thresholds.ROUNDOFFS[kind] * THRESHOLDS[dtype].roundoff, limit)
     if elements < thresholds.FEW_ELEMENTS:
         return max(plain, thresholds.TIMES_SPREAD_OF_FEW * spread)
-    measured = thresholds.TIMES_SPREAD * spread
+    measured = thresholds.TIMES_JITTER * spread
     if kind in ("output", "gradients"):
         # Code that magnifies rounding this much is ruined by it, and a few lines in float32 may still save it.
         measured = min(measured, limit)

@@ -143,8 +143,10 @@ class Comparison:
 
     def _jittered(self, roundoff: float, seed: int) -> Rerun:
         jittered = Jittered(self.program.names, roundoff, seed)
-        # A choice that the jitter flips would widen the spread of all results, and flips are measured apart.
-        alike = DecidingAlike(self._decisions, roundoff) if any(map(makes_choice, self._deciding)) else None
+        # A decision that the jitter flips would widen the spread of all results, and flips are measured apart.
+        # Those of a ReLU do little, and are not worth a run of their own.
+        decides_alike = self.reference.decisions is not None or any(map(makes_choice, self._deciding))
+        alike = DecidingAlike(self._decisions, roundoff) if decides_alike else None
         return self.run("measuring what one rounding does", self.plan(default=jittered), decisions=alike)
 
     def check_repeats(self, reference: Rerun, mixed: Rerun) -> None:

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from .thresholds import RUINED_OUTPUT, TIMES_SPREAD
+from .thresholds import RUINED_OUTPUT, TIMES_JITTER
 
 # "gradients" are all of them together, and "row" is an output's worst.
 ResultKind = Literal["output", "row", "gradient", "gradients", "change"]
@@ -50,7 +50,7 @@ class Deviation:
     def is_tolerable(self) -> bool:
         """Whether the error can be lived with if it is spread out: it is mild, or the code is just that sensitive."""
         is_ruined = self.kind in ("output", "row") and self.error > RUINED_OUTPUT
-        return not self.is_grave or (self.error <= TIMES_SPREAD * self.spread and not is_ruined)
+        return not self.is_grave or (self.error <= TIMES_JITTER * self.spread and not is_ruined)
 
     @property
     def excess(self) -> float:

@@ -40,6 +40,8 @@ ALARMING = 1.5
 ALARMING_FOR_ALL_GRADIENTS = 2  # Faint gradients lose digits in float16, under any loss scale.
 
 # A run rounds its activations too, where the jitter disturbs only what the step is given.
+TIMES_JITTER = 4
+# Where another run in the same format shows the spread, it has those roundings already.
 TIMES_SPREAD = 3
 # The error and the spread of so few elements are a matter of luck, so they get more room.
 FEW_ELEMENTS, TIMES_SPREAD_OF_FEW = 16, 9

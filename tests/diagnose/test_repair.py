@@ -58,7 +58,7 @@ def test_finds_the_layers_that_overflow(options):
     with progress.sent_to(steps.append):
         fix = ax.capture(model, x, dtype="fp16", **options).repair(grad_tolerance=0.5)
     assert [(site.module, site.call) for site in fix.sites] == [("1.down", "linear"), ("3.down", "linear")]
-    assert fix.ok and fix.minimal and fix.runs <= 14 and len(steps) == fix.runs + 1
+    assert fix.ok and fix.minimal and fix.runs <= 16 and len(steps) == fix.runs + 1
     assert fix.sites[0].line == line_of(Block, "return x +")
     with fix.apply():
         assert apart(in_half(model, x), exact) == pytest.approx(fix.rel_error, rel=0.5)
