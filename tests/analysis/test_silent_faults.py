@@ -144,11 +144,11 @@ def test_trained_weights_are_not_sent_to_half_precision():
     assert "keep it in float32" in found.fix and "module.to" not in found.fix
 
 
-def test_healthy_code_runs_four_more_times_at_most_and_the_verdict_says_of_what():
+def test_healthy_code_runs_three_more_times_at_most_and_the_verdict_says_of_what():
     model, runs = mlp(), []
     model[0].weight.register_hook(lambda grad: grad * 0.5)
     step = full_step(model, lambda x: (runs.append(1), model(x).float().square().mean())[1], torch.float16)
-    found = ax.capture(step, torch.randn(4, 8), autocast=False).diagnose()
-    assert not alarms(found) and len(runs) <= 1 + 4
+    found = ax.capture(step, torch.randn(32, 8), autocast=False).diagnose()
+    assert not alarms(found) and len(runs) == 1 + 3
     said = " ".join(repr(found).split())
     assert "Checked:" in said and "8 gradients and the change of 24 stored tensors" in said and "loss scale" in said
