@@ -29,6 +29,7 @@ from .model.recording import RULES
 from .view import comparison as comparison_view
 from .view import ranks as ranks_view
 from .view.findings import text_lines
+from .view.flags import for_the_command
 from .view.text import fallback_lines
 from .view.wording import wrapped
 
@@ -187,7 +188,7 @@ def _show(options: argparse.Namespace) -> int:
     if options.json:
         print(_json(shown, merged.findings, is_complete, origin=_origin(merged), missing_ranks=merged.missing))
     else:
-        print(text)
+        print(for_the_command(text))
     return _status([finding for finding, _ in merged.findings], is_complete)
 
 
@@ -299,7 +300,7 @@ def _print_step(job: Job, run: Capture, outlet: _Outlet, options: argparse.Names
         if recording.diagnosis and not verdict:
             said += [wrapped(f"Not checked: {sentence}") for sentence in recording.diagnosis.incomplete]
         said += [f"{plan}\n\n{plan.code}" for plan in outlet.plans]
-        print("", *said, f"Open {outlet.written[-1]} in a browser.", sep="\n\n")
+        print("", *map(for_the_command, map(str, said)), f"Open {outlet.written[-1]} in a browser.", sep="\n\n")
     elif recording.rank == 0 and not options.watch:
         pattern = outlet.for_ranks.with_stem(outlet.for_ranks.stem + ".rank*")
         _say(f"merge the ranks' files with: ampexplore show {pattern}")
@@ -400,9 +401,14 @@ def _status(findings: list[Finding], is_complete: bool = True) -> int:
 
 def _json(run: Capture, findings: list[tuple[Finding, list[int]]], is_complete: bool, **more: Any) -> str:
     """One line, so that the output of several ranks is JSON Lines."""
-    listed = [dataclasses.asdict(one) | {"ranks": where} for one, where in findings]
-    note = fallback.of(run._captured.recording)
-    return json.dumps({"fallback": note, "findings": listed, "complete": is_complete, "notes": run.notes(), **more})
+    listed = [
+        dataclasses.asdict(one)
+        | {"message": for_the_command(one.message), "fix": for_the_command(one.fix), "ranks": where}
+        for one, where in findings
+    ]
+    recording = run._captured.recording
+    note, notes = fallback.of(recording), list(map(for_the_command, [*run.notes(), *checks.incomplete(recording)]))
+    return json.dumps({"fallback": note, "findings": listed, "complete": is_complete, "notes": notes, **more})
 
 
 def _origin(merged: ranks.Merged) -> dict[str, Any] | None:
@@ -433,7 +439,9 @@ def _print_line(text: str) -> None:
 
 
 def _say(words: str) -> None:
-    print(f"ampexplore: {words}\n", end="", file=sys.stderr, flush=True)  # In one write: ranks share the stream.
+    print(
+        f"ampexplore: {for_the_command(words)}\n", end="", file=sys.stderr, flush=True
+    )  # In one write: ranks share the stream.
 
 
 @contextmanager

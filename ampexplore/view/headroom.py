@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import math
 import os
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -92,7 +93,7 @@ def plot(samples: list[Sample], fault_step: int | None) -> Plot:
 
 def _legend(y: float, colour: str, name: str, latest: Sample) -> list[str]:
     short = name if len(name) <= _LONGEST_NAME else "…" + name[1 - _LONGEST_NAME :]
-    place = f" at {os.path.basename(latest.file)[-18:]}:{latest.line}" if latest.file else ""
+    place = f" at {_short(latest.file)}:{latest.line}" if latest.file else ""
     return [
         _text(_RIGHT + 20, y, short, f'fill="{colour}" font-weight="600"'),
         _text(_RIGHT + 20, y + 15, f"{latest.headroom:.1f} left: {latest.call}{place}"),
@@ -120,3 +121,9 @@ def _text(x: float, y: float, words: str, more: str = "") -> str:
 
 def _escaped(words: str) -> str:
     return html.escape("".join(letter if letter.isprintable() else "?" for letter in words))
+
+
+def _short(file: str) -> str:
+    """A library's file comes with its package."""
+    package = re.search(r"(?:site|dist)-packages[\\/](\w+)[\\/]", file)
+    return (f"{package[1]}/" if package else "") + os.path.basename(file)[-18:]

@@ -1,10 +1,13 @@
 """`ampexplore run` sees the fault in loops as people write them, and accuses no healthy one."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
 
 import ampexplore as ax
+from ampexplore import cli
 
 CUDA = ("--rules", "cuda")
 GUARDED = """
@@ -315,3 +318,11 @@ HEALTHY = {
 def test_a_healthy_loop_gets_a_whole_and_clean_verdict(script, loop, how):
     said = script.write(HEALTHY[loop]).run(how, *CUDA)
     assert (said.status, said.alarms, said.complete) == (0, [], True)
+
+
+def test_the_command_names_its_own_flags(script, capfd):
+    script.write(GUARDED.format(forward=1e6, backward=1, test="False", guard="pass"))
+    for words in ([], ["--diagnose"], ["--step", "3", "--diagnose"]):
+        cli.main(["run", "train.py", *words])
+        text = "".join(capfd.readouterr())
+        assert "--rules cuda imitates" in text and not re.search(r"(diagnose|repair|table)\(\)|rules=|replay=", text)
