@@ -21,7 +21,7 @@ from ampexplore.monitor.taper import Taper
 from .overhead import gpt2
 from .watch import OwnTime
 
-_STEPS, _SAMPLED = 20, (4, 8, 16)
+_STEPS, _SAMPLED = 10, (4, 8)
 _OWN_WORK = {
     ScriptSteps: "start before_call _check_pass before_update after_update start_tail stop _after_call",
     Gradients: "listen read close",
