@@ -60,9 +60,10 @@ def _training(tokens: int, **config: int) -> tuple[Callable[..., None], int]:
 
 
 def _seconds(work: Callable[[], None]) -> float:
-    start = time.perf_counter()
+    """Of the processor, which other work on the machine disturbs less than the clock."""
+    start = time.process_time()
     work()
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def _resident() -> int:
@@ -73,7 +74,7 @@ def _resident() -> int:
 def watched_script() -> str:
     plain, watched, own = {}, {}, {}
     with ExitStack() as stack:
-        timer = OwnTime(stack, _OWN_WORK)
+        timer = OwnTime(stack, _OWN_WORK, time.process_time)
         steps, (step, _) = stack.enter_context(_watching()), _training(256)
         for number in range(2, _STEPS + 1):
             timer.take()

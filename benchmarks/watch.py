@@ -22,8 +22,10 @@ from .timing import in_turns
 class OwnTime:
     """Adds up the time spent in some methods. The difference of two steps is near the machine's noise."""
 
-    def __init__(self, stack: ExitStack, methods: dict[type, str]) -> None:
-        self.seconds, self._depth = 0.0, 0
+    def __init__(
+        self, stack: ExitStack, methods: dict[type, str], clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self.seconds, self._depth, self._clock = 0.0, 0, clock
         for owner, names in methods.items():
             for name in names.split():
                 stack.enter_context(patched(owner, name, self._timed(getattr(owner, name))))
@@ -34,12 +36,12 @@ class OwnTime:
 
     def _timed(self, method: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
-            start, self._depth = time.perf_counter(), self._depth + 1
+            start, self._depth = self._clock(), self._depth + 1
             try:
                 return method(*args, **kwargs)
             finally:
                 self._depth -= 1
-                self.seconds += 0 if self._depth else time.perf_counter() - start
+                self.seconds += 0 if self._depth else self._clock() - start
 
         return run
 
