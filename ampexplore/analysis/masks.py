@@ -60,23 +60,43 @@ class Masks:
         return self._sites.get(site, self._unseen)
 
 
+def padded_outputs(recording: Recording) -> set[str]:
+    """The outputs whose only inf or NaN was filled into a part of them, on purpose."""
+    padded = set()
+    for output in recording.evidence.outputs:
+        node = recording.by_id[output.node_id]
+        while node.kind != "op" and node.inputs and node.inputs[0].producer:
+            node = recording.by_id[node.inputs[0].producer]
+        is_fill = node.short_op.rstrip("_") in _FILLS - {"copy"}
+        has_finite_data = not any(value.nonfinite for value in node.inputs if value.numel != 1)
+        if 0 < output.nonfinite < output.numel and is_fill and has_finite_data:
+            padded.add(output.name)
+    return padded
+
+
 def constants_in(stage: Stage, scalars: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
     """The constant of the mask that each node's result holds, by the node's id. `scalars` are the evidence's."""
     found: dict[str, float] = {}
+    parts: set[str | None] = set()  # The views of only some of a tensor's elements.
     for node in stage.nodes:
+        if node.short_op in ("slice", "select", "index") or (node.kind == "view" and parts.intersection(node.reads)):
+            parts.add(node.id)
         result = next((value for value in node.outputs if is_float(value.dtype)), None)
         if result is None or ((result.max_abs or 0) < LEAST_MASK and not result.nonfinite):
             continue
-        if constant := _made(node, result, scalars.get(node.id, {})) or _passed_on(node, result, found):
+        if constant := _made(node, result, scalars.get(node.id, {}), parts) or _passed_on(node, result, found):
             found[node.id] = constant
     return found
 
 
-def _made(node: Node, result: Value, scalars: Mapping[str, float]) -> float | None:
+def _made(node: Node, result: Value, scalars: Mapping[str, float], parts: set[str | None]) -> float | None:
     """The constant of a mask that this op makes."""
     name = node.short_op.rstrip("_")
     if node.kind == "opaque" or name == "lift_fresh":
         return _given(result)
+    if node.short_op in ("add_", "sub_") and node.inputs[0].producer in parts and "other" in scalars:
+        added = scalars["other"] if name == "add" else -scalars["other"]
+        return added if added <= -LEAST_MASK else None
     single = [value.low for value in node.inputs if value.numel == 1 and value.low]
     constants = [number for number in (*scalars.values(), *single) if _is_huge(number)]
     data = [value for value in node.inputs if value.numel != 1]

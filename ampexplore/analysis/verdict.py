@@ -97,6 +97,8 @@ def named(result: Deviation) -> str:
     """A result as the subject of a sentence."""
     if result.kind == "gradients":
         return "the gradients"
+    if result.kind == "change" and result.name.endswith(".grad"):
+        return f"what the step leaves in {result.name}"
     if result.kind in ("gradient", "change"):
         return f"the {result.kind} of {result.name}"
     output = "the output" if result.name == "output" else f"the returned {result.name}"

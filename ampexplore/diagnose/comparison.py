@@ -119,9 +119,11 @@ class Comparison:
     def culprit(self, before: Trial, float32_sites: Sequence[CallSite] = ()) -> Culprit:
         """Search for the lines that have spoilt the run `before`, in which `float32_sites` were in float32."""
         facts = Facts(self.recording)
+        recorded_sites = {CallSite.of(node.call) for node in facts.nodes}
 
         def judged(plan: TrialPlan) -> Trial:
             plan.widen(float32_sites)
+            plan.recorded_sites = recorded_sites
             doing = f"trying {len(plan.sites)} call sites in float32"
             # Decisions that flip by chance would hide which lines help.
             run = self.deciding_alike(doing, lambda: plan) if self.judge.has_flips else self.run(doing, plan)

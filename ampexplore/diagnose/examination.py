@@ -23,6 +23,7 @@ from ..model.thresholds import DECISIVE_SHARE
 from ..recorder.eager.peaks import measure_peaks
 from ..runtime.internals import decorators
 from ..runtime.memory.room import shortage_in
+from ..runtime.program.outputs import objects_left_out
 from ..runtime.program.program import Program
 from .comparison import Comparison, with_fair_scale
 from .compiled_code import compare_compiled
@@ -121,6 +122,8 @@ class Examination:
         if reference.left_narrow:
             names = listing(reference.left_narrow)
             diagnosis.unchecked.append(f"The rounding inside what refuses float32, and so ran as captured: {names}.")
+        if left_out := [f"{name} ({kind})" for name, kind in objects_left_out(self.mixed.returned)]:
+            diagnosis.unchecked.append(f"The tensors inside {listing(left_out)}: return them by themselves.")
         if reference.leak and float32.sound:
             diagnosis.unchecked.append(f"The rounding of {reference.leak}: it stayed half in the float32 run.")
         if failure := self.runs.judge.jitter_failure:

@@ -36,6 +36,7 @@ class Judge:
         self.jitter_failure: str | None = None
         self._jitter, self._jitters = jitter, 0
         self._spreads: dict[Key, float] = {}
+        self._ceilings: dict[Key, float] = {}  # The flips of a faulty run must not excuse that run when it comes again.
         self._noise: set[Key] | None = None
         self._flips: dict[Key, float] | None = None
 
@@ -64,6 +65,8 @@ class Judge:
             self._measure_spreads(measured if alike is None else alike, with_flips=alike is None)
         # What is off even when the run decides alike stays off, however much the flips add to it.
         still_off = {found.key for found in self._deviations(alike or {}, with_flips=False) if found.is_off}
+        for key in still_off & (self._flips or {}).keys():
+            self._ceilings[key] = measured[key].error / thresholds.TIMES_FLIPS
         trial.deviations = [self._deviation(key, found, key not in still_off) for key, found in measured.items()]
         return trial
 
@@ -133,7 +136,8 @@ class Judge:
         if self.jitter_failure:
             allowed = max(allowed, tolerance)
         if with_flips and found.mismatch != "nonfinite":
-            allowed += thresholds.TIMES_FLIPS * (self._flips or {}).get(key, 0.0)
+            with_them = allowed + thresholds.TIMES_FLIPS * (self._flips or {}).get(key, 0.0)
+            allowed = max(allowed, min(with_them, self._ceilings.get(key, math.inf)))
         has_grown = kind in ("gradient", "gradients") and spread > thresholds.GROWTH_OF_NOISE
         whole = ("output", name) if kind == "row" else key
         is_noise = found.is_zero or has_grown or whole in (self._noise or ())

@@ -25,6 +25,7 @@ from ..runtime.stats.distance import (
     is_finite,
     mismatches,
     plain,
+    squares,
     without_masks,
 )
 from ..runtime.stats.ranges import has_plain_values
@@ -70,7 +71,7 @@ def ending_of(run: Rerun) -> Trial:
     """What can be said of a run with nothing to compare it with."""
     return Trial(
         failure_of(run),
-        finite_outputs=all(map(is_finite_but_for_masks, run.outputs.values())),
+        finite_outputs=not _spoilt_outputs(run),
         finite_gradients=all_finite_later(run.gradients.values())(),
         dtypes={name: name_of(tensor.dtype) for name, tensor in run.outputs.items()},
     )
@@ -81,9 +82,14 @@ def fault_of(run: Rerun) -> str | None:
     if run.exception:
         return f"raises {type(run.exception).__name__}: {run.exception}"
     readings = {name: all_finite_later([tensor]) for name, tensor in run.gradients.items()}
-    bad = [name for name, tensor in run.outputs.items() if not is_finite_but_for_masks(tensor)]
+    bad = _spoilt_outputs(run)
     bad += [f"the gradient of {name}" for name, is_sound in readings.items() if not is_sound()]
     return f"has inf or NaN in {bad[0]}" if bad else None
+
+
+def _spoilt_outputs(run: Rerun) -> list[str]:
+    unpadded = ((name, tensor) for name, tensor in run.outputs.items() if name not in run.padded)
+    return [name for name, tensor in unpadded if not is_finite_but_for_masks(tensor)]
 
 
 def is_finite_but_for_masks(tensor: torch.Tensor) -> bool:
@@ -96,12 +102,15 @@ def _of_output(output: torch.Tensor | None, wanted: torch.Tensor, edge: float) -
         return Measured(math.inf, wanted.numel(), "missing")
     if plain(output).shape != plain(wanted).shape:
         return Measured(math.inf, wanted.numel(), "shape")
-    found = _from(distance(output, wanted, edge), wanted.numel())
     if wanted.is_floating_point() or wanted.is_complex():
-        return found
+        return _from(distance(output, wanted, edge), wanted.numel())
     # Integers may be choices, of which the share that changes counts, or rounded numbers, which may be off by one.
     changed = mismatches(output, wanted) / max(wanted.numel(), 1)
-    return Measured(min(changed, found.error), wanted.numel())
+    if not changed:
+        return Measured(0.0, wanted.numel())
+    exact = plain(wanted).float()
+    apart = Distance(distance(output, wanted).difference, squares(exact - exact.mean()))  # Ids may share an offset.
+    return Measured(min(changed, apart.relative), wanted.numel())
 
 
 def _of_worst_row(output: torch.Tensor, wanted: torch.Tensor, edge: float) -> Measured | None:

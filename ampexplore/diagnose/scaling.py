@@ -30,7 +30,7 @@ def unscaled_gradient(runs: Comparison, facts: Facts) -> Unscaled | None:
     trial = Judge(Rerun(gradients=plain.gradients), "float32", runs.masks).glance(scaled)
     grave = [found for found in trial.of_kind("gradient") if found.is_grave and found.name not in noise]
     if not grave:
-        return None
+        return _unscaled_update(runs, facts, plain, scale, noise)
     worst = max(grave, key=lambda found: found.error)
     runs.announce("looking for the gradient that ignores the loss scale")
     recording = facts.recording
@@ -39,3 +39,12 @@ def unscaled_gradient(runs: Comparison, facts: Facts) -> Unscaled | None:
     stage, _ = trace_eager(with_scale(program, scale / 4), again)
     node = scaling.first_that_ignores(facts, stage.nodes, 1 / 4)
     return Unscaled(worst.name, worst.error, scale, node.id if node else None)
+
+
+def _unscaled_update(runs: Comparison, facts: Facts, plain: Rerun, scale: float, noise: set[str]) -> Unscaled | None:
+    """Backward follows the scale. What the code does to the gradients afterwards may not."""
+    node = scaling.likeliest_edit(facts)
+    updates = {name: change for name, change in plain.changes.items() if name in plain.gradients and name not in noise}
+    trial = Judge(Rerun(changes=updates), "float32", runs.masks).glance(Rerun(changes=runs.reference.changes))
+    worst = max((found for found in trial.off if found.is_grave), key=lambda found: found.error, default=None)
+    return Unscaled(worst.name, worst.error, scale, node.id) if worst and node else None

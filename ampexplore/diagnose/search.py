@@ -86,6 +86,7 @@ class Search:
         self._program = self._comparison.program
         self._recording = self._comparison.recording
         self._bounds = Bounds(goal.tolerance, goal.grad_tolerance)
+        self._most_slack = math.inf  # More would let an error pass that a few sites are known to remove.
         self._suspects: list[CallSite] = []  # Those that the search for a line has found.
         self._owners = PatchTargets(self._program.variant())  # A Repair holds it, and must not hold the float32 run.
         self._verdicts: dict[frozenset[CallSite], _Verdict] = {}
@@ -121,7 +122,10 @@ class Search:
         found: list[Errors] = []
         for index, (batch, runs) in enumerate(zip(self._given, self._batches.comparisons, strict=True)):
             reference = runs.reference
-            fault, mixed = fault_of(reference), Rerun(outputs_in(batch.output), exception=batch.exception)
+            fault, mixed = (
+                fault_of(reference),
+                Rerun(outputs_in(batch.output), exception=batch.exception, padded=reference.padded),
+            )
             if (reference.gradients or runs.recording.fused_dropout) and not fault:
                 runs.keep(reference, mixed := runs.mixed)
             if index == 0 and not (fault or mixed.is_rerun) and fault_of(mixed):
@@ -250,11 +254,15 @@ class Search:
             self._suspects += further
             left = self._trial(chosen + further).errors.excess(self._bounds)
             if left <= max(1, MENDED_WITHIN_ALLOWANCE * errors.excess(self._bounds)):
+                self._most_slack = min(
+                    self._most_slack, errors.excess(self._bounds._replace(slack=1)) / _ROOM_FOR_CHANCE
+                )
                 return
             if chosen:
                 del self._suspects[-len(further) :]
         # A little more than this run needs, since the next will round otherwise.
-        self._bounds = self._bounds._replace(slack=_ROOM_FOR_CHANCE * errors.excess(self._bounds._replace(slack=1)))
+        needed = errors.excess(self._bounds._replace(slack=1))
+        self._bounds = self._bounds._replace(slack=max(needed, min(_ROOM_FOR_CHANCE * needed, self._most_slack)))
 
     def _goal_for(self, errors: Errors) -> float:
         """The error that the outputs may keep."""

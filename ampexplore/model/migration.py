@@ -8,6 +8,7 @@ from .thresholds import RUINED_OUTPUT, THRESHOLDS, Thresholds
 
 Json = dict[str, Any]
 
+_TIMES_TYPICAL = 6
 _HARMS = {"outputs": "output", "gradients": "gradients", "rows": "row", "one gradient": "gradient", "changes": "change"}
 
 
@@ -38,11 +39,16 @@ def _deviations(trial: Json, limits: Thresholds) -> list[Json]:
         ("row", output, trial.get("row_error"), RUINED_OUTPUT),
         ("gradients", "", trial.get("grad_error"), limits.grad_tolerance),
     ]
-    for kind, field in (("gradient", "gradient_errors"), ("change", "lost_changes")):
-        errors += [(kind, name, error, limits.grad_tolerance) for name, error in _object_in(trial, field).items()]
+    errors += [
+        ("change", name, error, limits.grad_tolerance) for name, error in _object_in(trial, "lost_changes").items()
+    ]
+    # One gradient was off if it stood out from the others.
+    typical = trial.get("typical_grad_error")
+    least = max(limits.harmless, _TIMES_TYPICAL * typical if isinstance(typical, float) else 0.0)
+    errors += [("gradient", name, error, least) for name, error in _object_in(trial, "gradient_errors").items()]
     return [
-        {"kind": kind, "name": name, "error": error, "allowed": tolerance, "tolerance": tolerance}
-        for kind, name, error, tolerance in errors
+        {"kind": kind, "name": name, "error": error, "allowed": allowed, "tolerance": max(allowed, limits.tolerance)}
+        for kind, name, error, allowed in errors
         if error is not None
     ]
 

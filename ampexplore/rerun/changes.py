@@ -15,6 +15,8 @@ from ..runtime.program.names import Names, named_own_tensors
 from ..runtime.stats.ranges import has_plain_values
 from ..runtime.stats.sample import spread_sample
 
+_MOST_OF_A_BUFFER = 2**18  # Elements. Of a larger one, only a sample is followed.
+
 Lookup = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -54,9 +56,16 @@ class Changes:
         self._before = _samples(in_modules(self._names), first_values)
         stack.callback(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
 
-    def since(self, current: Lookup) -> dict[str, Change]:
-        """Those that have changed. `current` gives the tensor that the run wrote in one's place."""
+    def since(self, current: Lookup, holder: Lookup | None) -> dict[str, Change]:
+        """Those that have changed. `current` gives the tensor that the run wrote in one's place.
+
+        With a `holder`, which gives the tensor that has a weight's `grad`, all that is left there is a change too.
+        """
         state = [stored for optimizer in self._optimizers.values() for stored in in_optimizer(optimizer, self._names)]
+        with unobserved():
+            for name, tensor, _ in in_modules(self._names) if holder else ():
+                if holder and tensor.is_leaf and (gradient := holder(tensor).grad) is not None:
+                    state.append(Stored(f"{name}.grad", gradient, name))
         samples, found = _samples([*in_modules(self._names), *state], current), {}
         new_state = {stored.name for stored in state} - self._before.keys()
         host.wait_for_copies()
@@ -99,10 +108,16 @@ def in_optimizer(optimizer: Any, names: Names) -> Iterator[Stored]:
 
 
 def _samples(tensors: Iterable[Stored], values_of: Lookup) -> dict[str, _Sample]:
+    found = {}
     with unobserved():
-        return {
-            name: _Sample(host.sent(spread_sample(values_of(tensor).detach())), tensor.shape, weight)
-            for name, tensor, weight in tensors
-            if not torch.nn.parameter.is_lazy(tensor) and tensor.is_floating_point() and tensor.itemsize > 1
-            if has_plain_values(tensor)
-        }
+        for name, tensor, weight in tensors:
+            if torch.nn.parameter.is_lazy(tensor) or not tensor.is_floating_point() or tensor.itemsize == 1:
+                continue
+            if has_plain_values(tensor):
+                # A step may write only a few rows of a buffer, as of a queue or a cache, which a sample would miss.
+                is_buffer = name == weight and not (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
+                values = values_of(tensor).detach()
+                is_whole = is_buffer and tensor.numel() <= _MOST_OF_A_BUFFER
+                elements = values.flatten().clone() if is_whole else spread_sample(values)
+                found[name] = _Sample(host.sent(elements), tensor.shape, weight)
+    return found

@@ -59,6 +59,8 @@ class GradientCollector:
             name = self._program.names.of(self._stand_ins.original(tensor) if self._stand_ins else tensor)[0]
             if not name:
                 return None
+            if self._stand_ins and not self._is_ours:
+                self._stand_ins.bring_earlier_gradient(tensor)
             self._undo.keep(tensor)
             self._leaves[id(tensor)] = _Leaf(tensor, name, tensor.grad)
             tensor.grad = None

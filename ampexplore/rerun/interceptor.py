@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from ..runtime.internals import function_mode, hook_points
+from ..runtime.internals import frames, function_mode, hook_points
 from ..runtime.internals.compat import HALF_DTYPES, C
 from ..runtime.internals.ops import Args, Kwargs
 from ..runtime.internals.structures import named_tensors
@@ -52,6 +52,7 @@ class Interceptor(TorchFunctionMode):
             hook_forward(stack, self._call_function)
         if self._plan.concedes:
             hook_points.hook(stack, "torch.finfo")(self._limits)
+            hook_points.hook(stack, "torch.autograd.graph.saved_tensors_hooks.__enter__")(self._enter_saving)
         if self._parts:
             self._parts.hook(stack, self.is_active_here)
         if self.watcher:
@@ -70,6 +71,21 @@ class Interceptor(TorchFunctionMode):
     def absent(self) -> AbstractContextManager[Any]:
         is_on_top = _get_current_function_mode_stack()[-1:] == [self]
         return torch.overrides._pop_mode_temporarily() if is_on_top else nullcontext()
+
+    def _enter_saving(self, stock: Any, hooks: Any) -> Any:
+        """Autograd packs a tensor within the call that saves it, where torch has taken this mode off."""
+        pack = hooks.pack_hook
+        code = getattr(pack, "__code__", None)
+        if not self.is_active_here() or code is None or frames.owner(code.co_filename) not in ("user", "library"):
+            return stock(hooks)
+
+        def pack_by_plan(tensor: torch.Tensor) -> Any:
+            is_apart = isinstance(self._parts, Concessions) and self._parts.is_apart
+            with C._EnableTorchFunction(), nullcontext() if is_apart or self.is_active_here() else self:
+                return pack(tensor)
+
+        with hook_points.patched(hooks, "pack_hook", pack_by_plan):
+            return stock(hooks)
 
     def _limits(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         is_apart = isinstance(self._parts, Concessions) and self._parts.is_apart

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..analysis.coarseness import can_undo_float8
+from ..analysis.masks import padded_outputs
 from ..errors import NoRoom
 from ..model.graph import Phase
 from ..model.recording import Recording
@@ -58,6 +59,7 @@ class Rerun:
     - `left_narrow`: the names of the kernels and modules that refuse float32, and so ran as captured.
     - `raised_in`, `questions`: what may have refused float32, if it raised. See `Concessions`.
     - `decisions`: the operands of its deciding ops, if they were kept.
+    - `padded`: the outputs into which the code fills inf or NaN on purpose.
     - `is_rerun`: False where the capture's own results stand in for a run.
     """
 
@@ -74,6 +76,7 @@ class Rerun:
     returned: Any = None
     changes: dict[str, Change] = field(default_factory=dict)
     decisions: Decisions | None = None
+    padded: set[str] = field(default_factory=set)
     draws: RngReplay = field(default_factory=lambda: RngReplay([]))
 
 
@@ -95,7 +98,7 @@ def rerun(
     `backward=False` leaves out the backward pass that would be added after the user's code.
     Raises `NoRoom` if memory runs out, since such a run says nothing about the code.
     """
-    result = Rerun(is_rerun=True, draws=RngReplay(recording.stages["eager"].nodes))
+    result = Rerun(is_rerun=True, padded=padded_outputs(recording), draws=RngReplay(recording.stages["eager"].nodes))
     result.decisions = decisions if isinstance(decisions, Decisions) else None
     if plan and plan.concedes:
         parts = Concessions(program, DeviceBound(recording), plan.default)
@@ -115,7 +118,9 @@ def rerun(
             gc.collect()  # The caller may go on to another run, which needs the memory that this one's cycles hold.
             raise NoRoom(shortage)
         if not error:
-            result.changes = changes.since(plan.current if plan else lambda tensor: tensor)
+            current = plan.current if plan else lambda tensor: tensor
+            holder = observer.stand_ins.current if observer.stand_ins else lambda tensor: tensor
+            result.changes = changes.since(current, holder if observer.collector.ran_own_backward else None)
         if watcher:
             watcher.note_outputs(outputs_in(outcome.output))
         if program.room.stores_on_host:

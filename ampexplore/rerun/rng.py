@@ -18,9 +18,6 @@ from .sites import in_backward
 Runner = Callable[[Args, Kwargs], Any]
 Source: TypeAlias = "torch.Generator | torch.device"
 
-_UNIFORM_DRAWS = frozenset(["rand", "rand_like", "uniform_"])
-_LEAST_DRAW = 2.0**-24
-
 
 @cache
 def is_random(overload: Any) -> bool:
@@ -96,11 +93,14 @@ class _RedrawMode(TorchDispatchMode):
         return _drawn_in(self._dtypes.get(_moment(op, args, kwargs)), op, args, kwargs, lambda a, k: func(*a, **k))
 
 
-def _widened(op: Op, drawn: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """One in some hundred uniform draws is exactly 0 in half precision, and next to none is in float32."""
+def _widened(op: Op, args: Args, drawn: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """One in some hundred uniform draws is exactly 0 in half precision. It stands for any number below the next."""
     wide = drawn.to(dtype)
-    if op.base in _UNIFORM_DRAWS and dtype.itemsize > drawn.itemsize:
-        wide.masked_fill_(wide == 0, _LEAST_DRAW)
+    is_from_zero_to_one = op.base in ("rand", "rand_like") or (
+        op.base == "uniform_" and tuple(args[1:]) in ((), (0, 1))
+    )
+    if is_from_zero_to_one and dtype.itemsize > drawn.itemsize:
+        wide.masked_fill_(wide == 0, torch.finfo(drawn.dtype).eps / 4)
     return wide
 
 
@@ -114,9 +114,9 @@ def _drawn_in(dtype: torch.dtype | None, op: Op, args: Args, kwargs: Kwargs, run
     if dtype is None or dtype is wanted or not (dtype.is_floating_point and wanted.is_floating_point):
         return run(args, kwargs)
     if like is not None and op.overwrites and op.writes == ((0, "self"),):
-        return like.copy_(_widened(op, run((torch.empty_like(like, dtype=dtype), *args[1:]), kwargs), wanted))
+        return like.copy_(_widened(op, args, run((torch.empty_like(like, dtype=dtype), *args[1:]), kwargs), wanted))
     if any(slot.name == "dtype" for slot in op.overload._schema.arguments):
-        return _widened(op, run(args, {**kwargs, "dtype": dtype}), wanted)
+        return _widened(op, args, run(args, {**kwargs, "dtype": dtype}), wanted)
     if like is not None and op.base == "native_dropout" and args[2] is not False and args[1] < 1:
         mask = run((like.to(dtype), *args[1:]), kwargs)[1]
         return like * mask * (1 / (1 - args[1])), mask

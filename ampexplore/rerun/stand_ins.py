@@ -149,6 +149,17 @@ class StandIns:
                     stand_in.grad = tensor.grad.to(stand_in.device, stand_in.dtype, copy=True)
         return stand_in
 
+    def bring_earlier_gradient(self, leaf: torch.Tensor) -> None:
+        """Before backward adds to a stand-in's gradient, give it what earlier micro-batches left in the user's."""
+        original = self.original(leaf)
+        if original is leaf or original in self._with_gradient or original.grad is None:
+            return
+        if self.holds_gradient_of(leaf):
+            self._with_gradient[original] = True
+            self.hold_gradient(leaf, original.grad.to(_CPU, leaf.dtype))
+        else:
+            self.with_gradient(original)
+
     def before_use_of_gradients(self) -> None:
         """Gradients that the device had no room for are clipped and applied where they are."""
         if self._gradients and not self.on_host:

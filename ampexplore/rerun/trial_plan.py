@@ -35,6 +35,7 @@ class TrialPlan(Plan):
     def __init__(self, locator: Locator, sites: Iterable[CallSite], wide_limits: Collection[Site] | None = ()) -> None:
         super().__init__(locator)
         self.concedes, self._wide_limits = True, wide_limits
+        self.recorded_sites: Collection[CallSite] = ()
         self.limit_lines: dict[Site, None] = {}
         self._unrounded = WeakIdKeyDictionary()  # A flat float32 twin of each storage that has been written.
         self.widen(sites)
@@ -42,6 +43,13 @@ class TrialPlan(Plan):
     def widen(self, sites: Iterable[CallSite]) -> None:
         for site in sites:
             self.add(site, self._in_float32)
+
+    def site_of(self, func: Any) -> CallSite | None:
+        """A layer of torch's that two lines call is widened only for the line that is asked for."""
+        site = super().site_of(func)
+        if site and (here := self.locator.locate(call_name(func)).site) != site and here in self.recorded_sites:
+            return None
+        return site
 
     def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if site := self.site_of(func):

@@ -13,7 +13,7 @@ from ampexplore.analysis.checks import CHECKS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-ALL = [*samples(), *further()]
+ALL = [*samples(), *samples("reported"), *further()]
 BROKEN = [program for program in ALL if program.culprits]
 
 

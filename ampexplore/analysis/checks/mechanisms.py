@@ -37,7 +37,18 @@ def measured(facts: Facts, culprit: Culprit, first: Node, nodes: list[Node]) -> 
     rounded = max((value.max_abs or 0 for value in narrow), default=0.0)
     reasons = (reason for node in path for reason in _magnified(facts, node, least, rounded))
     coarse = (reason for node in path if node in nodes for reason in _too_coarse(facts, node))
-    return next(reasons, None) or next(coarse, None)
+    lost = (reason for node in path if node in nodes for reason in _out_of_range(facts, node))
+    return next(lost, None) or next(reasons, None) or next(coarse, None)
+
+
+def _out_of_range(facts: Facts, node: Node) -> Iterator[str]:
+    result, operands = node.outputs[0], floats(node.inputs)
+    if result.dtype != "float16" or any(value.nonfinite for value in operands):
+        return
+    if facts.evidence.specials.get(node.id) == "+inf":
+        yield f"{facts.at(node)} gives inf in {result.nonfinite:,} of its float16 results."
+    elif 2 * (result.flushed or 0) > (result.numel or 0):
+        yield f"{facts.at(node)} makes zeros of {result.flushed:,} values that are too small for float16."
 
 
 def seen(facts: Facts, node: Node) -> str:

@@ -12,6 +12,7 @@ from . import errors, singular
 from .facts import MATRIX_OPS, Candidate, CandidateFix, Facts, base, floats, in_float32, is_half
 from .peaks import peak_of
 from .rounding import was_upcast
+from .scaling import edits_of_gradients
 
 _FILLERS = frozenset("full full_like new_full fill scalar_tensor masked_fill where mul add sub rsub".split())
 _MOVERS = frozenset("where masked_fill triu tril cat stack clone repeat index add mul div".split())
@@ -139,10 +140,21 @@ def add_hidden(facts: Facts, candidate: Candidate, later: list[Node]) -> None:
         candidate.to_try.nodes += tuple(node.id for node in later)
 
 
+def _edit_that_hides(facts: Facts, overflow: Node) -> Node | None:
+    """The first edit after an overflow that leaves no inf or NaN in a gradient which had some."""
+    later = (node for node in edits_of_gradients(facts) if position(node) > position(overflow))
+    return next((node for node in later if node.inputs[0].nonfinite and not node.outputs[0].nonfinite), None)
+
+
 def _gradient_overflow(facts: Facts, node: Node, peak: float | None, subject: str, outcome: str) -> Candidate:
     scale = facts.scale_at(node)
     enough = 2.0 ** math.floor(math.log2(scale * FLOAT16_MAX / max(peak or 0, FLOAT16_MAX * 1.5)))
     message = f"{subject}, and {outcome}"
+    step = facts.scaler_step(node)
+    if step and step.skipped is False and (hiding := _edit_that_hides(facts, node)):
+        message += f" Then {facts.at(hiding)} makes them finite, so the GradScaler takes the step and keeps its scale."
+        fix = "Remove that edit, or make it after the scaler's `unscale_`."
+        return Candidate("overflow", "error", message, fix, [hiding, node])
     if scale > 1 and enough >= 1:
         return Candidate(
             "loss-scale-overflow",

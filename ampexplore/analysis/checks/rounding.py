@@ -120,7 +120,8 @@ def _of_limits(facts: Facts, culprit: Culprit, severity: Severity, harm: str) ->
 
 def _spread(facts: Facts, culprit: Culprit, nodes: list[Node], harm: str) -> Candidate:
     """Deep networks that are healthy can be some percent off, but not by a third."""
-    is_ruined = any(found.kind == "output" and found.error > RUINED_OUTPUT for found in culprit.before.off)
+    whole = (found for found in culprit.before.off if found.kind in ("output", "gradients"))
+    is_ruined = any(found.error > RUINED_OUTPUT and not found.is_tolerable for found in whole)
     if culprit.is_spread:
         cause = "The error is spread out: no few lines in float32 remove most of it."
     else:

@@ -46,6 +46,7 @@ TARGETS = {
     "torch.autograd.function.FunctionMeta": "__getattribute__",
     "torch.autograd.function._SingleLevelFunction": "apply",
     "torch.autograd.graph": "disable_saved_tensors_hooks",
+    "torch.autograd.graph.saved_tensors_hooks": "__enter__",
     "torch.cuda.CUDAGraph": "replay",
     "torch.cuda.nvtx": "mark range_pop range_push",
     "torch.distributed": "barrier init_process_group new_group",

@@ -17,18 +17,19 @@ _MAX_OBJECT_DEPTH = 3
 _NOT_DATA = (nn.Module, torch.optim.Optimizer, type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
-def named_tensors(
-    thing: Any,
-    name: str = "",
-    objects: int = 0,
-    around: tuple[int, ...] = (),
-    kind: type | tuple[type, ...] = torch.Tensor,
+def named_tensors(thing: Any, name: str = "", objects: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    """Tensors in pytrees, mappings and dataclasses, and in plain objects `objects` levels deep."""
+    return ((place, leaf) for place, leaf in named_leaves(thing, name, objects) if isinstance(leaf, torch.Tensor))
+
+
+def named_leaves(
+    thing: Any, name: str = "", objects: int = 0, around: tuple[int, ...] = (), whole: type = torch.Tensor
 ) -> Iterator[tuple[str, Any]]:
-    """Tensors, or things of another `kind`, in pytrees, mappings and dataclasses, and `objects` levels into objects.
+    """All that those containers hold. A tensor, and a container of the type `whole`, is not looked into.
 
     `around` has the ids of the containers that this one is in, since it may lead back to them.
     """
-    if isinstance(thing, kind):
+    if isinstance(thing, (torch.Tensor, whole)):
         yield name, thing
         return
     if id(thing) in around:
@@ -36,15 +37,17 @@ def named_tensors(
     around += (id(thing),)
     if isinstance(thing, Mapping):
         for key, item in thing.items():
-            yield from named_tensors(item, f"{name}[{key!r}]", objects, around, kind)
+            yield from named_leaves(item, f"{name}[{key!r}]", objects, around, whole)
     elif not pytree.tree_is_leaf(thing):
         fields = getattr(thing, "_fields", None)
         for index, item in enumerate(_children(thing)[0]):
             place = f"{name}.{fields[index]}" if fields else f"{name}[{index}]"
-            yield from named_tensors(item, place, objects, around, kind)
+            yield from named_leaves(item, place, objects, around, whole)
     elif _is_record(thing, objects):
         for key, item in _attributes(thing).items():
-            yield from named_tensors(item, f"{name}.{key}", max(objects - 1, 0), around, kind)
+            yield from named_leaves(item, f"{name}.{key}", max(objects - 1, 0), around, whole)
+    else:
+        yield name, thing
 
 
 def all_tensors(thing: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
@@ -101,6 +104,8 @@ def _children(tree: Any) -> tuple[list[Any], Any]:
 def _is_record(thing: Any, objects: int) -> bool:
     if isinstance(thing, _NOT_DATA):
         return False
+    if isinstance(thing, (types.SimpleNamespace, torch.distributions.Distribution)):
+        return True
     return dataclasses.is_dataclass(thing) or (objects > 0 and hasattr(thing, "__dict__"))
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -22,15 +24,20 @@ _ELEMENTWISE = frozenset("add_ sub_ mul_ div_ lerp_ addcmul_ addcdiv_ copy_".spl
 _FUSED = frozenset("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_".split())
 _MOST_TENSORS = 20_000
 _LEAST_ARRIVED = 0.5
+_MANY_ROWS, _BUSY_ROWS = 1024, 32
 
 
 @dataclass(slots=True)
 class _Write:
-    """`args` and `kwargs` hold samples in the place of tensors. `after` has those of the targets once it has run."""
+    """`args` and `kwargs` hold samples in the place of tensors. `after` has those of the targets once it has run.
+
+    `rows`: for each target, the rows that are sampled, if not all.
+    """
 
     op: Op
     args: Args
     kwargs: Kwargs
+    rows: list[torch.Tensor | None]
     after: list[torch.Tensor] | None = None
 
 
@@ -51,20 +58,22 @@ class UpdateCollector(Collector):
 
         def sampled(arg: Any) -> Any:
             if isinstance(arg, torch.Tensor) and isinstance(args[0], torch.Tensor):
-                return _sample_beside(arg, args[0])
+                return _sample_beside(arg, args[0], rows[0])
             if isinstance(arg, (list, tuple)) and arg and isinstance(arg[0], torch.Tensor):
-                return list(map(_sample_beside, arg, targets))
+                return list(map(_sample_beside, arg, targets, rows))
             return arg.clone() if isinstance(arg, torch.Tensor) else arg
 
         with unobserved(), suppress(RuntimeError):  # Then the op refuses these shapes too.
-            self._writes[at] = _Write(op, tuple(map(sampled, args)), {k: sampled(v) for k, v in kwargs.items()})
+            steps = _listed(args[1]) if len(args) > 1 and op.base != "copy_" else []
+            rows = [_busiest_rows(target, step) for target, step in zip_longest(targets, steps[: len(targets)])]
+            self._writes[at] = _Write(op, tuple(map(sampled, args)), {k: sampled(v) for k, v in kwargs.items()}, rows)
             self._sampled += len(targets)
 
     def listener(self, op: Op) -> Listener | None:
         def sample_again(at: int, args: Args, kwargs: Kwargs, result: Any) -> None:
             if write := self._writes.get(at):
                 with unobserved():
-                    write.after = [_sample_beside(target, target) for target in _listed(args[0])]
+                    write.after = list(map(_sample_beside, _listed(args[0]), _listed(args[0]), write.rows))
 
         return sample_again if _is_update(op) else None
 
@@ -84,8 +93,19 @@ def _listed(arg: Any) -> list[Any]:
     return list(arg) if isinstance(arg, (list, tuple)) else [arg]
 
 
-def _sample_beside(operand: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    return operand.detach().clone() if operand.dim() == 0 else spread_sample(operand.detach().expand(target.shape))
+def _busiest_rows(target: torch.Tensor, step: Any) -> torch.Tensor | None:
+    """A step moves only a few rows of an embedding, which a sample of the whole table would miss."""
+    is_table = target.dim() == 2 and len(target) >= _MANY_ROWS and len(target) > 8 * target.shape[1] > 0
+    if not is_table or not isinstance(step, torch.Tensor) or step.shape != target.shape:
+        return None
+    return torch.linalg.vector_norm(step.detach(), math.inf, dim=1).topk(_BUSY_ROWS).indices
+
+
+def _sample_beside(operand: torch.Tensor, target: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor:
+    if operand.dim() == 0:
+        return operand.detach().clone()
+    whole = operand.detach().expand(target.shape)
+    return spread_sample(whole if rows is None else whole[rows])
 
 
 def _in_float32(arg: Any) -> Any:
