@@ -42,9 +42,10 @@ def _deviations(trial: Json, limits: Thresholds) -> list[Json]:
     errors += [
         ("change", name, error, limits.grad_tolerance) for name, error in _object_in(trial, "lost_changes").items()
     ]
-    # One gradient was off if it stood out from the others.
+    # One gradient was off if it stood out from the others, or was gravely so.
     typical = trial.get("typical_grad_error")
     least = max(limits.harmless, _TIMES_TYPICAL * typical if isinstance(typical, float) else 0.0)
+    least = min(least, limits.grad_tolerance)
     errors += [("gradient", name, error, least) for name, error in _object_in(trial, "gradient_errors").items()]
     return [
         {"kind": kind, "name": name, "error": error, "allowed": allowed, "tolerance": max(allowed, limits.tolerance)}

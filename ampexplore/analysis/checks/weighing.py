@@ -56,6 +56,9 @@ FAMILIES = (
 )
 
 
+_FOUND_BY_RUNS = ("ruinous-rounding", "gradient-ignores-scale")  # Another check may know more about their line.
+
+
 def weighed(facts: Facts) -> list[Candidate]:
     kept: list[Candidate] = []
     cause_of: dict[str, Candidate] = {}
@@ -70,7 +73,7 @@ def weighed(facts: Facts) -> list[Candidate]:
         is_exception = candidate.check in errors.CHECKS
         symptom = facts.failure_id if is_exception else candidate.nodes[0].id if candidate.nodes else ""
         cause = cause_of.get(symptom) if candidate.severity != "note" else None
-        if candidate.check == "ruinous-rounding" and not cause and (cause := _explanation_of(candidate, kept)):
+        if candidate.check in _FOUND_BY_RUNS and not cause and (cause := _explanation_of(candidate, kept)):
             cause.severity = min(cause.severity, candidate.severity, key=SEVERITIES.index)
         elif cause and cause.check != candidate.check:
             _absorb(facts, cause, candidate, is_exception)
@@ -92,7 +95,7 @@ def _found_by(family: ModuleType, facts: Facts) -> list[Candidate]:
 
 
 def _explanation_of(culprit: Candidate, others: list[Candidate]) -> Candidate | None:
-    """An alarm of a check on the very line that the search has found."""
+    """An alarm of a check on the very line that further runs have found."""
     alarms = (other for other in others if other.severity != "note" and other.blamed)
     return next((other for other in alarms if other.blamed == culprit.blamed), None)
 
