@@ -29,6 +29,7 @@ from ..rerun.watcher import Watcher
 from ..rerun.widening import AllInFloat32, AllInFloat64, Unrounded
 from ..runtime.internals import frames
 from ..runtime.internals.dispatcher import unobserved
+from ..runtime.program.outputs import objects_left_out
 from ..runtime.program.program import Program
 from .ending import add_results, mark_overflows
 from .runs import Witness
@@ -135,6 +136,7 @@ class LiveRuns(Witness):
         plan = runs.plan(default=default)
         sketcher = Sketcher(runs, plan, self._known, self._unrounded if default else {})
         result = runs.run(doing, plan, watcher=sketcher)
+        sketcher.run.left_out = [f"{name} ({kind})" for name, kind in objects_left_out(result.returned)]
         scale = self._unscale(result) if result.ran_own_backward else runs.program.settings.loss_scale
         if default:
             result.outputs = on_host(Rerun(result.outputs)).outputs

@@ -49,7 +49,7 @@ class Logic:
             return f"`{leak}` stays in half precision in the float32 run"
         results = matching.outputs + matching.all_gradients
         is_off = any(matching.wide_gap(result) > _scaled(thresholds.FLOAT32_NOISE, result) for result in results)
-        return self._rounded_merge() if is_off else ""
+        return self._rounded_merge() if is_off else _rounded_start(matching, self._dtype)
 
     def _is_rounding(self, gap: float | None) -> bool:
         return SAME_IN_FLOAT32 < (gap or 0) < THRESHOLDS[self._dtype].roundoff
@@ -179,6 +179,14 @@ def first_kind(results: list[Result]) -> list[Result]:
         if found := [result for result in results if result.kind in kinds]:
             return found
     return []
+
+
+def _rounded_start(matching: Matching, dtype: str) -> str:
+    """What earlier micro-batches have left in `.grad` keeps its rounding in the float32 runs."""
+    one, two = (side.runs.given.earlier_gradients for side in matching.sides)
+    is_rounded = one != two and math.isclose(one, two, rel_tol=THRESHOLDS[dtype].harmless)
+    matters = is_rounded and any(matching.wide_gap(result) > SAME_IN_FLOAT32 for result in matching.changes)
+    return "the sides add to earlier gradients that are not quite equal" if matters else ""
 
 
 def _scaled(noise: float, result: Result) -> float:

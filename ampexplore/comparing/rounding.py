@@ -142,7 +142,8 @@ class Rounding:
         if apart <= allowed:
             return False
         if judged:
-            return judged.is_grave or (_is_alarming(judged) and limits.are_comparable(self._formats))
+            is_ruined = judged.is_grave or apart > thresholds.LOST_CHANGE
+            return is_ruined or (_is_alarming(judged) and limits.are_comparable(self._formats))
         if result.kind == "output" and limits.are_comparable(self._formats):
             return apart > min(tolerance, thresholds.TIMES_SPREAD * allowed)
         if result.kind == "change":  # Only the judge tells which of Adam's steps are luck.

@@ -37,6 +37,7 @@ from ..runtime.program.undo import Undo
 from ..runtime.stats.distance import Later, chunks, squares_later
 from ..runtime.stats.projection import Projection, project_later
 from .ending import add_results, as_matrix, shape_of
+from .left_gradients import LeftGradients
 from .state import State, Write
 
 _VIEW_PROPERTIES = frozenset("T mT H mH data real imag".split())
@@ -77,6 +78,7 @@ class Sketcher(Watcher):
     def prepare(self, recording: Recording, room: Room, undo: Undo) -> None:
         with unobserved():
             self.state = State(self._names, self._sources)
+        self._left = LeftGradients(self._names, self._default.stand_ins if self._default else None)
 
     def hook(self, stack: ExitStack) -> None:
         stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
@@ -105,8 +107,14 @@ class Sketcher(Watcher):
     def call(self, run: Format, func: Any, args: Args, kwargs: Kwargs) -> Any:
         self._computes, self._generator = False, None
         self._call, self._write = (func, args, kwargs), None
-        if getattr(func, "__name__", "") == "__set__" and call_name(func) == "data":
-            self._note_write([args[1]])
+        access = getattr(func, "__name__", "")
+        if access == "__set__" and call_name(func) == "data":
+            self._note_write(args[:2])
+        if access in ("__get__", "__set__") and call_name(func) in ("grad", "_grad") and not self._is_optimizing:
+            return self._access_gradient(run, func, args, kwargs)
+        if access == "backward":
+            with unobserved():
+                self._left.before_backward()
         if not self.follows(func):
             result = run(func, args, kwargs)
             if in_backward() and (state := self._draw()) and state not in self._drawn_from:
@@ -140,6 +148,15 @@ class Sketcher(Watcher):
                     self._writers[StorageWeakRef(storage)] = position
         return result
 
+    def _access_gradient(self, run: Format, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        result = run(func, args, kwargs)
+        if func.__name__ == "__set__":
+            self._left.note_set(args[0], Write(self.locator.locate("grad").site, has_line=_has_line()))
+        else:
+            with unobserved():
+                self._left.note_read(args[0], result)
+        return result
+
     def _project(self, sketch: Sketch, tensor: torch.Tensor, order: list[int]) -> None:
         """`order` puts the axes that `vmap` maps over first, as those of a batch are."""
         with unobserved():
@@ -162,6 +179,7 @@ class Sketcher(Watcher):
         stand_ins = self._default.stand_ins if self._default else None
         with unobserved():
             self._makers = {name: self._last_seen(tensor)[-1:] for name, tensor in outputs.items()}
+            self._left.end()
             if stand_ins:
                 self.state.end(stand_ins.current, self._maker, is_all_written=stand_ins.on_host)
             else:
@@ -179,14 +197,18 @@ class Sketcher(Watcher):
         add_results(self.run, result, self._masks, self._makers)
         with unobserved():
             self.run.values += self.state.sketches(keeps_whole=self._default is None)
+            if result.ran_own_backward:
+                self._left.add_to(self.run, keeps_whole=self._default is None)
         self.state.forget_results()
         return self.run
 
     def _before_step(self, optimizer: Any, *_: Any) -> None:
         """The calls within an optimizer are not followed, so its step counts as one, with its settings."""
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
+        given = [(weight, weight.grad) for weight in weights]
+        gradients = [gradient for _, gradient in given if gradient is not None]
         with unobserved():
+            self._left.note_step(given, optimizer)
             self.state.note_optimizer(optimizer)
             operands = tuple(position for gradient in gradients for position in self._last_seen(gradient)[-1:])
         settings = _plain_arguments((), {**optimizer.param_groups[0], "optimizer": type(optimizer).__name__})
@@ -202,6 +224,8 @@ class Sketcher(Watcher):
         with unobserved():
             for tensor in tensors:
                 self.state.before_write(tensor, self._write)
+                if not (self._is_optimizing or in_backward()):
+                    self._left.before_write(tensor, self._write)
 
     def _maker(self, tensor: torch.Tensor) -> Write | None:
         """The call that gave a tensor, if the run has made or written it."""

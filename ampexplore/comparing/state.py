@@ -40,13 +40,27 @@ class _First(NamedTuple):
     values: torch.Tensor
 
 
-class _Ended(NamedTuple):
+class Ended(NamedTuple):
     """`before` and `after` are on their way to the host. Both are None if nothing wrote the tensor."""
 
     stored: Stored
     write: Write | None
     before: torch.Tensor | None = None
     after: torch.Tensor | None = None
+
+    def sketch(self, keeps_whole: bool) -> Sketch:
+        stored, write = self.stored, self.write or Write(CallSite("", "", None, None))
+        shape = tuple(stored.tensor.shape)
+        sketch = Sketch(write.site, name_of(stored.tensor.dtype), shape, write.operands, "change", stored.name)
+        sketch.arguments, sketch.has_line = write.arguments, write.has_line
+        sketch.trains = stored.tensor.requires_grad or stored.name != stored.weight
+        if self.after is None:
+            change, sketch.rows = torch.zeros((), device="cpu").expand(shape), rows_of_zeros(_as_matrix(shape))
+        else:
+            change = _change(self.before, self.after)
+            sketch.rows = project(change.reshape(_as_matrix(shape)), exactly=True, edge=None).rows
+        sketch.whole = Whole(change) if keeps_whole else None
+        return sketch
 
 
 class State:
@@ -61,7 +75,7 @@ class State:
         self._first: dict[str, _First] = {}
         self._uncopied: dict[int, list[str]] = {}  # The names of the tensors at an address.
         self._writes: dict[int, Write] = {}  # By address.
-        self._ended: list[_Ended] = []
+        self._ended: list[Ended] = []
         self._meet(in_modules(names))
 
     def note_optimizer(self, optimizer: Any) -> None:
@@ -74,7 +88,7 @@ class State:
         self._writes[address] = write
         for name in self._uncopied.pop(address, ()):
             first = self._first[name]
-            self._first[name] = first._replace(values=_copy_on_host(first.values))
+            self._first[name] = first._replace(values=copy_on_host(first.values))
 
     def end(self, current: Lookup, maker: Callable[[torch.Tensor], Write | None], is_all_written: bool) -> None:
         """Send off what the run has written.
@@ -82,43 +96,31 @@ class State:
         `current` gives the tensor that it wrote in one's place, and `maker` the call that made a new one.
         """
         state = [stored for optimizer in self._optimizers.values() for stored in in_optimizer(optimizer, self._names)]
-        for stored in filter(_is_followed, [*in_modules(self._names), *state]):
+        for stored in filter(is_followed, [*in_modules(self._names), *state]):
             now, first = current(stored.tensor), self._first.get(stored.name)
             if first is None and stored.name == stored.weight:
                 continue  # A result that the code has left in an attribute.
             write = self._writes.get(address_of(now))
             is_replaced = first is None or first.tensor is not stored.tensor
             if not (write or is_replaced or (is_all_written and now is not stored.tensor)):
-                self._ended.append(_Ended(stored, None))
+                self._ended.append(Ended(stored, None))
                 continue
             before = None
             if first and first.values.shape == now.shape:
                 before = host.stored(self._sources.get(id(first.tensor), first.values).detach())
-            self._ended.append(_Ended(stored, maker(now) or write, before, _copy_on_host(now)))
+            self._ended.append(Ended(stored, maker(now) or write, before, copy_on_host(now)))
 
     def end_like(self, other: State) -> None:
         """For a run whose writes cannot be seen. It takes those of `other`, which began from the same state."""
         written = {ended.stored.name: ended for ended in other._ended if ended.after is not None}
-        for stored in filter(_is_followed, in_modules(self._names)):
+        for stored in filter(is_followed, in_modules(self._names)):
             if (ended := written.get(stored.name)) and ended.stored.tensor.shape == stored.tensor.shape:
-                self._ended.append(ended._replace(stored=stored, after=_copy_on_host(stored.tensor)))
+                self._ended.append(ended._replace(stored=stored, after=copy_on_host(stored.tensor)))
 
     def sketches(self, keeps_whole: bool) -> Iterator[Sketch]:
         """Of each stored tensor's change. Call it once the run is over."""
         host.wait_for_copies()
-        for stored, write, before, after in self._ended:
-            write = write or Write(CallSite("", "", None, None))
-            shape = tuple(stored.tensor.shape)
-            sketch = Sketch(write.site, name_of(stored.tensor.dtype), shape, write.operands, "change", stored.name)
-            sketch.arguments, sketch.has_line = write.arguments, write.has_line
-            sketch.trains = stored.tensor.requires_grad or stored.name != stored.weight
-            if after is None:
-                change, sketch.rows = torch.zeros((), device="cpu").expand(shape), rows_of_zeros(_as_matrix(shape))
-            else:
-                change = _change(before, after)
-                sketch.rows = project(change.reshape(_as_matrix(shape)), exactly=True, edge=None).rows
-            sketch.whole = Whole(change) if keeps_whole else None
-            yield sketch
+        return (ended.sketch(keeps_whole) for ended in self._ended)
 
     def forget_results(self) -> None:
         """Keep only what `end_like` needs."""
@@ -126,19 +128,19 @@ class State:
         self._ended = [ended._replace(after=nothing) for ended in self._ended if ended.after is not None]
 
     def _meet(self, tensors: Iterator[Stored]) -> None:
-        for stored in filter(_is_followed, tensors):
+        for stored in filter(is_followed, tensors):
             self._first[stored.name] = _First(stored.tensor, stored.tensor.detach())
             self._uncopied.setdefault(address_of(stored.tensor), []).append(stored.name)
 
 
-def _is_followed(stored: Stored) -> bool:
+def is_followed(stored: Stored) -> bool:
     tensor = stored.tensor
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_complex():
         return False
     return has_plain_values(tensor) and not (tensor.is_floating_point() and tensor.itemsize == 1)
 
 
-def _copy_on_host(tensor: torch.Tensor) -> torch.Tensor:
+def copy_on_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone() if tensor.is_cpu else host.stored(tensor.detach())
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from ..analysis.compare import faded, origins, sentences, table
 from ..analysis.compare.results import Result
 from ..analysis.diff import sides as diff_sides
@@ -68,7 +70,7 @@ class _Decision:
     def decide(self) -> None:
         found, matching, logic = self.found, self.matching, self.logic
         found.rel_error = matching.gap(matching.worst_output)
-        found.grad_error = next(map(matching.gap, matching.all_gradients), None)
+        found.grad_error = matching.grad_error
         found.reference = logic.reference
         said = self._verdict()
         found.pairs = self._pairs()
@@ -82,7 +84,7 @@ class _Decision:
             return [self._blame_split(logic.split)]
         is_identical = all(map(matching.is_identical, matching.results))
         if not (logic.differing or is_identical):
-            return [self.rounding.decide()]
+            return [self._blame_cast() or self.rounding.decide()]
         remarks = []
         if logic.differing:
             said = self._blame_logic(logic.differing)
@@ -93,6 +95,16 @@ class _Decision:
             found.cause, found.places, found.reference_explains = None, [], None
         found.verdict = "identical"
         return [sentences.identical(matching), *remarks]
+
+    def _blame_cast(self) -> str | None:
+        """Integers that half precision cannot hold are other integers, however small the step is beside their size."""
+        matching = self.matching
+        for result in matching.outputs:
+            for side, own in matching.of(result) if not result.is_float and matching.gap(result) else ():
+                if site := origins.rounded_integers(side, own):
+                    self.found.cause, self.found.places = "precision", [side.place(site)]
+                    return sentences.in_precision(self.found, matching, result, math.inf, None, self.logic.reference)
+        return None
 
     def _blame_split(self, split: faded.Split) -> str:
         found, matching = self.found, self.matching
@@ -105,14 +117,15 @@ class _Decision:
 
     def _blame_logic(self, differing: list[Result]) -> str:
         found, matching, logic = self.found, self.matching, self.logic
-        worst = max(differing, key=lambda result: (result.is_float, matching.wide_gap(result)))
+        # An update follows from what is left in `.grad`, so that is nearer to the cause.
+        worst = max(differing, key=lambda result: (result.is_left, result.is_float, matching.wide_gap(result)))
         if not logic.blur:
             finest = (
                 SAME_IN_FLOAT64 if logic.reference == "float64" else thresholds.TIMES_SPREAD * thresholds.FLOAT32_NOISE
             )
             matching.pair_within(min(SAME_IN_FLOAT32, max(finest, matching.wide_gap(worst) / thresholds.MOST_GROWTH)))
         starts = [[index for result in differing for index in result.values[side]] for side in (0, 1)]
-        if worst.has_other_shape:
+        if worst.has_other_shape or worst.is_left:
             cause, name = self._part_at(worst)
         elif worst.kind == "change":
             cause, name = self._part_in_state(worst)

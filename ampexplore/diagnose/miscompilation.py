@@ -21,6 +21,7 @@ from ..rerun.rerun import Rerun
 from ..rerun.watcher import Watcher
 from ..rerun.widening import AllInFloat32, AllInFloat64
 from ..runtime.program.program import Program
+from ..runtime.stats.distance import mismatches
 from .comparison import Comparison
 from .results import Key, Measured, measure_results
 
@@ -40,6 +41,7 @@ class CompiledRuns:
     ) -> None:
         self._runs, self._program, self._settings = runs, program or runs.program, inductor_settings
         self._decides = bool(decisions_in(runs.recording))
+        self._rounded: set[str] = set()  # The integer outputs that the eager code's own rounding changes a lot.
         self.compilations = 0
         self.compiled, self._whole = self._run("running the compiled code", None, watcher)
 
@@ -74,6 +76,8 @@ class CompiledRuns:
 
     def _worst_gap(self, eager: Rerun, reference: Rerun, dtype: str) -> Deviation | None:
         """The largest that rounding in `dtype` does not explain, in the first kind of result that has one."""
+        shares = _changed_shares(eager, reference) if not reference.exception else dict.fromkeys(eager.outputs, 1.0)
+        self._rounded = {name for name, share in shares.items() if share > thresholds.FLIPPED_SHARE}
         if reference.exception:  # Then nothing tells which single gradients are noise.
             off = [found for found in self._deviations(eager, eager, dtype) if found.kind in ("output", "gradients")]
         else:
@@ -83,7 +87,7 @@ class CompiledRuns:
 
     def _deviations(self, eager: Rerun, reference: Rerun, dtype: str) -> list[Deviation]:
         """Of the compiled run from the eager one."""
-        gaps = measure_results(self.compiled, eager, self._runs.masks)
+        gaps = self._errors(self.compiled, eager)
         own = [{}, gaps] if reference is eager else [self._errors(run, reference) for run in (eager, self.compiled)]
         found = []
         for key, gap in gaps.items():
@@ -93,7 +97,12 @@ class CompiledRuns:
         return found
 
     def _errors(self, run: Rerun, reference: Rerun) -> dict[Key, Measured]:
-        return measure_results(run, reference, self._runs.masks)
+        """Integers that rounding leaves alone count by the share that changes, however little each one does."""
+        found = measure_results(run, reference, self._runs.masks)
+        for name, share in _changed_shares(run, reference).items():
+            if name not in self._rounded and not found["output", name].mismatch:
+                found["output", name] = found["output", name]._replace(error=share)
+        return found
 
     def _allowed_for_luck(self, key: Key, gap: Measured, eager: Rerun, dtype: str) -> float:
         """What close decisions may do. They are not measured, since compiled code cannot be made to decide alike."""
@@ -153,6 +162,15 @@ class CompiledRuns:
             run = self._runs.run(doing, program=program, watcher=watcher)
         self.compilations += backend.compilations
         return run, backend
+
+
+def _changed_shares(run: Rerun, reference: Rerun) -> dict[str, float]:
+    """Of the elements of each integer output."""
+    return {
+        name: mismatches(run.outputs[name], wanted) / max(wanted.numel(), 1)
+        for name, wanted in reference.outputs.items()
+        if name in run.outputs and not (wanted.is_floating_point() or wanted.is_complex())
+    }
 
 
 def _explained(kind: ResultKind, gap: Measured, errors: list[float], dtype: str) -> float:

@@ -18,16 +18,16 @@ from ..runtime.stats.distance import mismatches
 Metric = Callable[[Any, Any], Any] | str | None
 
 
-def logits_in(outputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    """The output of that name, or else the first floating one that is no scalar."""
+def logits_in(outputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The outputs that have that word in their names, or else all floating ones that are no scalars."""
     floats = {name: tensor for name, tensor in outputs.items() if tensor.is_floating_point() and tensor.dim()}
     if not floats:
         raise ValueError("metric='kl' needs logits, and the code returns no floating tensor with a dimension.")
-    return next((tensor for name, tensor in floats.items() if "logits" in name), next(iter(floats.values())))
+    return {name: tensor for name, tensor in floats.items() if "logits" in name} or floats
 
 
 class Score(NamedTuple):
-    """`output` is the one that has this error, if there are several and no metric."""
+    """`output` is the one that has this error, if there are several and the metric is not the user's."""
 
     error: float
     output: str = ""
@@ -39,13 +39,20 @@ def error_by(metric: Metric, run: Rerun, runs: Comparison) -> Score:
         return Score(math.inf)
     if callable(metric):
         error = float(metric(*_back_on(device, (reference.returned, run.returned))))
-    elif metric == "kl":
-        exact, mine = (logits_in(one.outputs).float().log_softmax(-1) for one in (reference, run))
-        mine = mine.to(exact.device)
-        error = float((exact.exp() * (exact - mine)).where(exact > -math.inf, 0).sum(-1).mean())
-    else:
-        return _worst_output(run, reference, runs.masks)
-    return Score(math.inf if math.isnan(error) else error)
+        return Score(math.inf if math.isnan(error) else error)
+    if metric == "kl":
+        heads = logits_in(reference.outputs)
+        is_named = sum(tensor.dim() > 0 for tensor in reference.outputs.values()) > 1
+        return max(Score(_divergence(head, run.outputs.get(name)), name * is_named) for name, head in heads.items())
+    return _worst_output(run, reference, runs.masks)
+
+
+def _divergence(wanted: torch.Tensor, logits: torch.Tensor | None) -> float:
+    if logits is None or logits.shape != wanted.shape:
+        return math.inf
+    exact, mine = (tensor.float().log_softmax(-1).to(wanted.device) for tensor in (wanted, logits))
+    error = float((exact.exp() * (exact - mine)).where(exact > -math.inf, 0).sum(-1).mean()) if wanted.numel() else 0.0
+    return math.inf if math.isnan(error) else error
 
 
 def _worst_output(run: Rerun, reference: Rerun, masks: Masks) -> Score:

@@ -34,6 +34,9 @@ from .layers import Product, called_one_by_one, product_in, products_in_pieces
 from .metrics import logits_in
 from .rounding import rounded_in_pieces
 
+# No gradient reaches a layer that only integers are made from. An argmax changes this often, per error of its input.
+_CHOICES_PER_ERROR = 2
+
 
 def survey(runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> tuple[list[Layer], bool]:
     """Also says whether the gradients could be used; without them, the estimates are the layers' own errors."""
@@ -44,7 +47,12 @@ def survey(runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> tuple[l
     for layer in plan.layers.values():
         for name in formats:
             key, count = (layer.module, name), plan.elements[layer.module] or 1
-            squared = plan.weighed[key] / plan.size if has_gradients else plan.own[key]
+            if not has_gradients:
+                squared = plan.own[key]
+            elif plan.has_choices and key not in plan.weighed:
+                squared = _CHOICES_PER_ERROR**2 * plan.own[key]
+            else:
+                squared = plan.weighed[key] / plan.size
             layer.sensitivity[name] = math.sqrt(squared) if math.isfinite(squared) else math.inf
             layer.saturated[name], layer.flushed[name] = plan.saturated[key] / count, plan.flushed[key] / count
     return [*plan.layers.values(), *_others(runs.recording, set(plan.layers))], has_gradients and plan.has_probed
@@ -87,7 +95,7 @@ class _Survey(Plan):
         self.weighed, self.own, self.saturated, self.flushed = (
             defaultdict[tuple[str, str], float](float) for _ in "1234"
         )
-        self.size, self.has_probed = 1.0, False
+        self.size, self.has_probed, self.has_choices = 1.0, False, False
         self._room, self._masks = runs.program.room, runs.masks
         self._unread: list[tuple[dict[tuple[str, str], float], tuple[str, str], Later[float]]] = []
 
@@ -110,7 +118,8 @@ class _Survey(Plan):
         """In the place of the loss. It takes its own gradient, so that no weight needs one."""
         generator, outputs = torch.Generator().manual_seed(0), dict(named_tensors(output, "output"))
         if self._is_for_kl:
-            outputs = {"logits": logits_in(outputs)}
+            outputs = logits_in(outputs)
+        self.has_choices = not all(tensor.is_floating_point() for tensor in outputs.values())
         outputs = {name: tensor for name, tensor in outputs.items() if tensor.requires_grad}
         tensors = list(outputs.values())
         seeds, sizes = [], []

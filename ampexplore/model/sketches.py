@@ -11,6 +11,7 @@ from .accuracy import CallSite
 from .graph import Failure
 
 LEAF_ROLES = ("input", "parameter", "buffer", "constant")
+GRAD = ".grad"  # After a weight's name, it names what the step leaves there.
 
 
 @dataclass(slots=True, eq=False)
@@ -18,7 +19,7 @@ class Sketch:
     """One tensor that a call gave, that came from outside, that the code returned, or by which it changed its state.
 
     Each stored tensor has a sketch of the role "change", which is zero if the run left it alone. Its site is the last
-    call that wrote it.
+    call that wrote it. If the code calls backward itself, so has the `.grad` of each weight, as a change from zeros.
 
     - `site`: the call that gave it, or for a tensor from outside the first that read it.
     - `operands`: the positions of the values that it was made from.
@@ -71,12 +72,18 @@ class SketchedRun:
 
     - `leak`: the first operator that computed in half precision.
     - `redrawn`: a call that backward ran again, and that drew other random numbers than in forward.
+    - `clears_gradients`: the code called backward itself, and no weight has a `.grad` at the end.
+    - `earlier_gradients`: the norm of all that `.grad` held when the code first called backward.
+    - `left_out`: the returned objects whose tensors are not among the outputs.
     """
 
     values: list[Sketch] = field(default_factory=list)
     failure: Failure | None = None
     leak: str | None = None
     redrawn: CallSite | None = None
+    clears_gradients: bool = False
+    earlier_gradients: float = 0.0
+    left_out: list[str] = field(default_factory=list)
 
     def _keys(self) -> list[Hashable]:
         """Equal for the same value in two runs of one program."""

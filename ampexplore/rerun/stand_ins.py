@@ -139,6 +139,10 @@ class StandIns:
         key = id(self.original(anchor))
         self._gradients[key] = self._gradients[key] + gradient if key in self._gradients else gradient.clone()
 
+    def gradient_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """What the run has left in the `grad` of a tensor of the user's."""
+        return self._gradients.get(id(tensor), self._anchors.get(tensor, self.current(tensor)).grad)
+
     def with_gradient(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor whose `grad` to get or set. Until the run has made one, it has what earlier steps left."""
         stand_in = self.identity_of(tensor)

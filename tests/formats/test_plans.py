@@ -132,6 +132,27 @@ def test_the_metric_can_be_kl():
     assert divergence.item() == pytest.approx(plan.rel_error, rel=0.01)
 
 
+def test_kl_holds_for_each_head():
+    calm, sharp, x = nn.Linear(64, 64), nn.Linear(64, 64), torch.randn(32, 64)
+    sharp.weight.data *= 10
+
+    def heads(x):
+        return calm(x), sharp(x)
+
+    plan, exact = serving(heads, x).plan(["fp8"], tolerance=1e-3, metric="kl"), heads(x)
+    with plan.apply():
+        pairs = [(y.log_softmax(-1), wanted.softmax(-1)) for y, wanted in zip(heads(x), exact, strict=True)]
+    assert plan.formats == {"calm": "fp8"}
+    assert max(F.kl_div(*pair, reduction="batchmean").item() for pair in pairs) == pytest.approx(plan.rel_error, 0.01)
+
+
+def test_layers_that_only_choices_are_made_from_do_not_come_free():
+    head, chooser, x = nn.Linear(64, 64), mlp(), torch.randn(64, 64)
+    plan = serving(lambda x: (head(x), chooser(x).argmax(-1)), x).plan(["nvfp4", "fp8"], tolerance=0.045)
+    assert plan.formats.get("head") == "fp8"
+    assert plan.table()["sensitivity_fp8"].min() > 0.01
+
+
 class Assorted(nn.Module):
     def __init__(self):
         super().__init__()

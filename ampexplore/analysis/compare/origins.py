@@ -19,6 +19,8 @@ from ...model.thresholds import SAME_IN_FLOAT32
 from .pairing import Match, Pairing
 from .side import Side, reached
 
+_JOINS = frozenset("cat concat concatenate stack getitem gather index_select where".split())
+
 
 class Parting(NamedTuple):
     """The `first` value that differs, its `twin` if it has one, and all that differ on the way to the results."""
@@ -138,6 +140,19 @@ def is_factor_moved(pairing: Pairing, near: float, far: float) -> bool:
             if {side.values[operand].role for operand in differing} >= {"parameter", ""}:
                 return True
     return False
+
+
+def rounded_integers(side: Side, outputs: list[int]) -> CallSite | None:
+    """The cast to half precision that changes integers which are then only moved about, until they are returned."""
+    values = side.values
+    for index in sorted(
+        side.behind(outputs, lambda index: not (values[index].moves or values[index].site.call in _JOINS))
+    ):
+        operands = values[index].operands
+        is_cast = bool(operands) and not is_float(values[operands[0]].dtype) and side.dtype(index) in HALVES
+        if is_cast and side.error(index, side.given) and not side.error(operands[0], side.given):
+            return values[index].site
+    return None
 
 
 class Consumers:

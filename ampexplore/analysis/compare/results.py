@@ -15,7 +15,7 @@ import numpy as np
 from ...model.deviation import ResultKind
 from ...model.dtypes import is_float
 from ...model.graph import Phase
-from ...model.sketches import SketchedRun
+from ...model.sketches import GRAD, SketchedRun
 from ...model.thresholds import LEAST_OF_TYPICAL
 from .outputs import is_whole, pair_outputs
 from .pairing import Match, Pairing, work_of
@@ -46,6 +46,11 @@ class Result:
     trains: bool = False
     floor: float = 0.0
     parts: list[Result] = field(default_factory=list)
+
+    @property
+    def is_left(self) -> bool:
+        """Whether it is what a step leaves in the `.grad` of a weight."""
+        return self.kind == "change" and self.name.endswith(GRAD)
 
     @property
     def phase(self) -> Phase:
@@ -90,6 +95,25 @@ class Matching:
 
     @cached_property
     def gradients(self) -> list[Result]:
+        """As backward makes them, unless the code undoes their difference, as by dividing them and not the loss."""
+        made, left, tolerance = self.made_gradients, self.left_gradients, self.pairings[0].tolerance
+        is_eager = not any(side.runs.compiled for side in self.sides)  # Of compiled code, `.grad` is the eager run's.
+        if made and left and is_eager and self.wide_gap(pooled(left)) <= tolerance < self.wide_gap(pooled(made)):
+            names = {self.sides[0].values[result.values[0][0]].name.removesuffix(GRAD) for result in left}
+            return [result for result in made if self.sides[0].values[result.values[0][0]].name not in names]
+        return made
+
+    @property
+    def left_gradients(self) -> list[Result]:
+        return [result for result in self.changes if result.is_left]
+
+    @property
+    def grad_error(self) -> float | None:
+        """Of all gradients together: as backward makes them or as the step leaves them, whichever is further apart."""
+        return max((self.gap(pooled(parts)) for parts in (self.gradients, self.left_gradients) if parts), default=None)
+
+    @cached_property
+    def made_gradients(self) -> list[Result]:
         """Of weights and inputs that train on both sides. A made-up loss is the same only for outputs of one shape."""
         if not all(side.runs.recording.settings.mode == "train" for side in self.sides):
             return []
@@ -112,16 +136,11 @@ class Matching:
     @cached_property
     def all_gradients(self) -> list[Result]:
         """As one vector, if there are any."""
-        if not (parts := self.gradients):
-            return []
-        a, b = ([index for part in parts for index in part.values[side]] for side in (0, 1))
-        rows_a, rows_b = (np.concatenate([part.rows[side] for part in parts]) for side in (0, 1))
-        elements = sum(part.elements for part in parts)
-        return [Result("gradients", "the gradients", (a, b), (rows_a, rows_b), elements, parts=parts)]
+        return [pooled(self.gradients)] if self.gradients else []
 
     @cached_property
     def changes(self) -> list[Result]:
-        """Of the weights, buffers and optimizer state that both sides have, and that either changes."""
+        """Of the weights, buffers, optimizer state and `.grad` that both sides have, and that either changes."""
         a, b = self.sides
         found, by_key = [], defaultdict(list)
         for index, other in self._paired_state():
@@ -131,9 +150,11 @@ class Matching:
             result = self.result("change", self.pairings[0], index, match or Match(other, b.rows(other)))
             result.has_other_shape = match is None
             result.trains = a.values[index].trains or b.values[other].trains
+            if result.is_left and not self._tells_more(result):
+                continue
             found.append(result)
             if result.trains:
-                by_key[a.values[index].name.rpartition(" of ")[0]].append(result)
+                by_key[a.values[index].name.rpartition(" of ")[0], result.is_left].append(result)
         for alike in by_key.values():
             self._set_floors(alike)
         return found
@@ -181,6 +202,8 @@ class Matching:
         if y.letter == "a":
             values, rows = (values[1], values[0]), (rows[1], rows[0])
         name = f"the {kind} of {value.name}"
+        if value.name.endswith(GRAD):
+            name = value.name
         if kind == "output":
             name = value.name or f"the result of `{value.site.call}`"
         result = Result(kind, name, values, rows, math.prod(value.shape), is_float(value.dtype), is_whole(y, match))
@@ -211,8 +234,17 @@ class Matching:
                 renamed[mine.name] = theirs.name
         for name, index in a.changes.items():
             key, of, stored = name.rpartition(" of ")
-            if (other := b.changes.get(key + of + renamed.get(stored, stored))) is not None:
+            weight, ending = stored.removesuffix(GRAD), GRAD * stored.endswith(GRAD)
+            if (other := b.changes.get(key + of + renamed.get(weight, weight) + ending)) is not None:
                 yield index, other
+
+    def _tells_more(self, left: Result) -> bool:
+        """Whether a side has edited this `.grad`, and none has used it up in an update of the weight."""
+        for side, (own,) in self.of(left):
+            weight = side.changes.get(side.values[own].name.removesuffix(GRAD))
+            if weight is not None and side.is_changed(weight) and not side.is_changed(own):
+                return False
+        return any(side.values[own].site.call for side, (own,) in self.of(left))
 
     def _is_scratch(self, index: int, other: int, match: Match | None) -> bool:
         """Whether this is a cache: the outputs are made from what was written, and the other side works without it."""
@@ -247,6 +279,14 @@ class Matching:
         if (result, one, two) not in self._measured:
             self._measured[result, one, two] = _measure(result, one, two)
         return self._measured[result, one, two]
+
+
+def pooled(parts: list[Result]) -> Result:
+    """Gradients as one vector."""
+    a, b = ([index for part in parts for index in part.values[side]] for side in (0, 1))
+    rows_a, rows_b = (np.concatenate([part.rows[side] for part in parts]) for side in (0, 1))
+    elements = sum(part.elements for part in parts)
+    return Result("gradients", "the gradients", (a, b), (rows_a, rows_b), elements, parts=parts)
 
 
 def _measure(result: Result, one: _End, two: _End) -> _Sums:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from ...model.comparison import Blame, Compared, Place
 from ...model.graph import Failure
 from ...model.miscompilation import Miscompilation
-from ...model.sketches import Sketch
+from ...model.sketches import GRAD, Sketch
+from ...model.thresholds import RUINED_OUTPUT
 from ..words import count, listing, percent
 from .results import Matching, Result
 from .side import Runs
@@ -28,6 +29,8 @@ def number(gap: float | None) -> str:
 def described(found: Compared, place: Place) -> str:
     """As "`gelu` in blocks.2 (model.py:15)"."""
     call = f"`{place.call}`" if place.call else "a call"
+    if place.call == "grad":
+        call = "the setting of `.grad`"
     if place.phase == "backward" and not place.call.endswith(".backward"):
         call = f"the backward of {call}"
     where = found.where(place)
@@ -51,6 +54,8 @@ def _apart(matching: Matching, result: Result) -> str:
         return f"{_named(result)} has the shape {one} in a and {two} in b"
     if (gap := matching.gap(result)) == math.inf:
         return f"only one side has inf, NaN or a mask in {_named(result)}"
+    if result.kind == "output" and not (result.is_float or matching.is_estimated(result)):
+        return f"{percent(gap)} of the elements of {_named(result)} differ"
     return f"the gap in {_named(result)} is {number(gap)}"
 
 
@@ -63,14 +68,21 @@ def _scope(matching: Matching) -> str:
     said = ""
     if any(matching.unpaired(side, matching.outputs, side.outputs) for side in matching.sides):
         said = ", among the outputs that could be paired"
+    if objects := _objects_left_out(matching):
+        said += f", but the tensors inside {objects} were not compared"
     if part := next((result for result in matching.outputs if result.is_part), None):
         one, two = _shapes(matching, part)
         said += f". That holds for the rows that both have: {_named(part)} has the shape {one} in a and {two} in b"
     return said
 
 
+def _objects_left_out(matching: Matching) -> str:
+    return listing(list(dict.fromkeys(name for side in matching.sides for name in side.runs.given.left_out)))
+
+
 def _kinds(matching: Matching) -> str:
-    kinds = {"outputs": matching.outputs, "gradients": matching.gradients, "changes of state": matching.changes}
+    gradients, changes = matching.gradients or matching.left_gradients, [r for r in matching.changes if not r.is_left]
+    kinds = {"outputs": matching.outputs, "gradients": gradients, "changes of state": changes}
     return listing([name for name, results in kinds.items() if results])
 
 
@@ -90,7 +102,14 @@ def rounding(matching: Matching, allowed: Callable[[Result], float], reference: 
     shown = {"the outputs" if len(matching.outputs) == 1 else f"the worst output, {worst.name},": worst}
     shown |= {result.name: result for result in matching.all_gradients}
     gaps = [f"{number(matching.gap(result))} in {name}" for name, result in shown.items()]
-    said = f"The runs differ only by rounding: the gap is {' and '.join(gaps).rstrip(',')}{_scope(matching)}."
+    said = f"the gap is {' and '.join(gaps).rstrip(',')}{_scope(matching)}."
+    largest = max(matching.outputs + matching.all_gradients + matching.changes, key=matching.gap)
+    if matching.gap(largest) > RUINED_OUTPUT:
+        said = (
+            f"The runs compute the same, but rounding has a large effect: {_apart(matching, largest)}. Overall, {said}"
+        )
+    else:
+        said = f"The runs differ only by rounding: {said}"
     if all(matching.gap(result) <= allowed(result) for result in shown.values()):
         said += f" Rounding explains up to {' and '.join(number(allowed(result)) for result in shown.values())}."
     choices = [result for result in matching.outputs if not result.is_float and result is not worst]
@@ -116,21 +135,24 @@ def faded(found: Compared, matching: Matching, gap: float) -> str:
 
 
 def in_logic(found: Compared, matching: Matching, result: Result, name: str, reference: str | None) -> str:
-    place = _places(found)
-    said = {
-        "inputs": f"The runs differ in their inputs{f', first in {name}' if name else ''}, as read by {place}",
-        "weights": f"The runs differ in their weights{f', first in {name}' if name else ''}, as read by {place}",
-        "random": f"The runs differ in their random numbers, first at {place}",
-        "logic": f"The runs differ in logic, first at {place}",
-        "unknown": f"The runs differ for an unknown cause, first at {place}",
+    first = f", first in {name}" if name else ""
+    said, before_place = {
+        "inputs": (f"The runs differ in their inputs{first}", "as read by"),
+        "weights": (f"The runs differ in their weights{first}", "as read by"),
+        "random": ("The runs differ in their random numbers", "first at"),
+        "logic": ("The runs differ in logic", "first at"),
+        "unknown": ("The runs differ for an unknown cause", "first at"),
     }[found.cause or "unknown"]
+    if found.places:
+        said += f", {before_place} {_places(found)}"
     said += f": {_apart(matching, result)}"
     if reference and matching.wide_gap(result) < math.inf:
         said += f", and {number(matching.wide_gap(result))} with both sides in {reference}"
     if result.kind != "output":
-        said += f", while the outputs{' and gradients' if result.kind == 'change' and matching.gradients else ''} agree"
+        gradients = " and the gradients that backward makes" if result.is_left else " and gradients"
+        said += f", while the outputs{gradients if result.kind == 'change' and matching.gradients else ''} agree"
     redrawn = " Checkpointing ran that call again with other random numbers than in forward."
-    return f"{said}.{redrawn if found.places[0].phase == 'recompute' else ''}"
+    return f"{said}.{redrawn if any(place.phase == 'recompute' for place in found.places) else ''}"
 
 
 def other_arguments(a: Sketch, b: Sketch) -> str:
@@ -234,18 +256,23 @@ def caveats(matching: Matching, blur: str, found: Compared) -> Iterator[str]:
     for side in matching.sides:
         if names := matching.unpaired(side, matching.outputs, side.outputs):
             yield f"Not compared, for lack of a counterpart: {listing(names)} of side {side.letter}."
+    if found.verdict == "differs" and (objects := _objects_left_out(matching)):
+        yield f"Not compared: the tensors inside {objects}."
     trained = [[i for i in side.leaves if side.values[i].trains and side.values[i].name] for side in matching.sides]
     modes = [side.runs.recording.settings.mode == "train" for side in matching.sides]
-    if any(modes) and any(trained) and not matching.gradients:
+    if any(modes) and any(trained) and not matching.made_gradients:
         yield f"The gradients were not compared: {_why_no_gradients(matching, modes)}."
-    elif matching.gradients:
+    elif matching.made_gradients:
         for side, own in zip(matching.sides, trained, strict=True):
-            if names := matching.unpaired(side, matching.gradients, own):
+            if names := matching.unpaired(side, matching.made_gradients, own):
                 yield f"Not compared, for lack of a counterpart: the gradient of {listing(names)} in {side.letter}."
     for side in matching.sides:
-        changed = [index for index in side.changes.values() if side.is_changed(index)]
+        changed = [index for name, index in side.changes.items() if side.is_changed(index) and not name.endswith(GRAD)]
         if names := matching.unpaired(side, matching.changes, changed):
             yield f"Not compared, for lack of a counterpart: the change of {listing(names)} in {side.letter}."
+    clearing = [side.letter for side in matching.sides if side.runs.given.clears_gradients]
+    if len(clearing) == 1 and not any(side.runs.recording.made_up_loss for side in matching.sides):
+        yield f"Only side {clearing[0]} ends with no `.grad`. A next step of the other side must clear it first."
     if found.verdict != "identical" and any(map(matching.is_estimated, matching.results)):
         yield "Some of these gaps are estimated from random projections, to about a third of their size."
     if any(side.runs.compiled for side in matching.sides):
