@@ -38,7 +38,10 @@ def test_a_step_that_clips_differs_at_that_line(compare):
         return step
 
     found = compare(*steps(make, False, True))
-    assert (found.cause, [(place.side, place.line) for place in found.places]) == ("logic", [("b", line_of("clips"))])
+    assert (found.cause, [(place.side, place.line) for place in found.places]) == (
+        "logic",
+        [("b", line_of(make, "# clips"))],
+    )
     assert found.grad_error == pytest.approx(1 - 5 / norms[0].item(), rel=0.01)
 
 
@@ -54,7 +57,7 @@ def test_clearing_within_an_accumulation_differs():
         return step
 
     found = ax.compare(*steps(make, False, True))
-    assert (found.cause, found.places[0].line) == ("logic", line_of("too often")), found
+    assert (found.cause, found.places[0].line) == ("logic", line_of(make, "# too often")), found
 
 
 @pytest.mark.parametrize("updates", [False, True])
@@ -103,7 +106,10 @@ def training(model, option):
 @pytest.mark.parametrize("in_half", [False, True])
 def test_a_forgotten_zero_grad_differs_at_the_line_that_the_other_side_has(in_half):
     found = ax.compare(*steps(training, ("first", in_half, False), ("never", in_half, False)))
-    assert (found.cause, [(place.side, place.line) for place in found.places]) == ("logic", [("a", line_of("clears"))])
+    assert (found.cause, [(place.side, place.line) for place in found.places]) == (
+        "logic",
+        [("a", line_of(training, "# clears"))],
+    )
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
@@ -166,7 +172,7 @@ def test_ids_that_pass_through_half_precision_differ_at_the_cast():
         return both[:, :-1], both[:, -1].long()
 
     found = ax.compare(*in_both_formats(packed, torch.randn(64, 16), ids))
-    assert (found.cause, found.places[0].line) == ("precision", line_of("rounds")), found
+    assert (found.cause, found.places[0].line) == ("precision", line_of(packed, "# rounds")), found
 
 
 def test_choices_differ_whatever_is_added_to_them():

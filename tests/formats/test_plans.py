@@ -150,7 +150,7 @@ def test_layers_that_only_choices_are_made_from_do_not_come_free():
     head, chooser, x = nn.Linear(64, 64), mlp(), torch.randn(64, 64)
     plan = serving(lambda x: (head(x), chooser(x).argmax(-1)), x).plan(["nvfp4", "fp8"], tolerance=0.045)
     assert plan.formats.get("head") == "fp8"
-    assert plan.table()["sensitivity_fp8"].min() > 0.01
+    assert plan.table()["sensitivity"].min() > 0.01
 
 
 class Assorted(nn.Module):

@@ -104,7 +104,8 @@ def rounding(matching: Matching, allowed: Callable[[Result], float], reference: 
     gaps = [f"{number(matching.gap(result))} in {name}" for name, result in shown.items()]
     said = f"the gap is {' and '.join(gaps).rstrip(',')}{_scope(matching)}."
     largest = max(matching.outputs + matching.all_gradients + matching.changes, key=matching.gap)
-    if matching.gap(largest) > RUINED_OUTPUT:
+    is_large = matching.gap(largest) > RUINED_OUTPUT
+    if is_large:
         said = (
             f"The runs compute the same, but rounding has a large effect: {_apart(matching, largest)}. Overall, {said}"
         )
@@ -116,7 +117,7 @@ def rounding(matching: Matching, allowed: Callable[[Result], float], reference: 
     if flipped := max(filter(matching.gap, choices), key=matching.gap, default=None):
         extent = "Some" if matching.is_estimated(flipped) else percent(matching.gap(flipped))
         said += f" {extent} of the elements of {_named(flipped)} differ."
-    if matching.changes:
+    if matching.changes and not (is_large and largest.kind == "change"):
         change = max(matching.changes, key=matching.gap)
         said += f" Among the changes of state, the largest gap is {number(matching.gap(change))}, in {change.name}."
     if reference is None:
