@@ -34,10 +34,10 @@ class Judge:
     def __init__(self, reference: Rerun, dtype: str, masks: Masks, jitter: Jitter | None = None) -> None:
         self.reference, self.dtype, self.masks = reference, dtype, masks
         self.jitter_failure: str | None = None
-        self._jitter, self._jitters = jitter, 0
+        self._jitter, self._jitters, self._fine_jitters = jitter, 0, 0
         self._spreads: dict[Key, float] = {}
         self._ceilings: dict[Key, float] = {}  # The flips of a faulty run must not excuse that run when it comes again.
-        self._noise: set[Key] | None = None
+        self._noise: set[Key] = set()
         self._flips: dict[Key, float] | None = None
 
     def glance(self, run: Rerun) -> Trial:
@@ -83,23 +83,25 @@ class Judge:
         if self._jitter is None:
             return
         while self._jitters < thresholds.MOST_JITTERS and (off := self._finitely_off(measured, with_flips)):
-            if self._jitters and any(found.excess > thresholds.BEYOND_LUCK for found in off):
+            of_many = (found for found in off if measured[found.key].elements >= thresholds.FEW_ELEMENTS)
+            if self._jitters and any(found.excess > thresholds.BEYOND_LUCK for found in of_many):
                 break
             self._jitters += 1
-            for key, spread in self._moved_by(self._jitter, THRESHOLDS[self.dtype].roundoff).items():
+            for key, spread in self._moved_by(self._jitter, THRESHOLDS[self.dtype].roundoff, self._jitters).items():
                 self._spreads[key] = max(spread, self._spreads.get(key, 0.0))
-        off = self._finitely_off(measured, with_flips)
-        if self._noise is None and any(found.spread > thresholds.DOUBTFUL_SPREAD for found in off):
-            moved = self._moved_by(self._jitter, THRESHOLDS["float32"].roundoff)
-            self._noise = {key for key, spread in moved.items() if spread > thresholds.SPREAD_OF_NOISE}
+        # The test for noise gets as many tries as the spread has had.
+        while self._fine_jitters < self._jitters and any(map(_may_be_noise, self._finitely_off(measured, with_flips))):
+            self._fine_jitters += 1
+            moved = self._moved_by(self._jitter, THRESHOLDS["float32"].roundoff, self._fine_jitters)
+            self._noise.update(key for key, spread in moved.items() if spread > thresholds.SPREAD_OF_NOISE)
 
     def _finitely_off(self, measured: dict[Key, Measured], with_flips: bool) -> list[Deviation]:
         if self.jitter_failure:
             return []
         return [found for found in self._deviations(measured, with_flips) if found.is_off and not found.mismatch]
 
-    def _moved_by(self, jitter: Jitter, roundoff: float) -> dict[Key, float]:
-        jittered = jitter(roundoff, self._jitters)
+    def _moved_by(self, jitter: Jitter, roundoff: float, seed: int) -> dict[Key, float]:
+        jittered = jitter(roundoff, seed)
         if jittered.exception:
             self.jitter_failure = type(jittered.exception).__name__
             return {}
@@ -140,8 +142,13 @@ class Judge:
             allowed = max(allowed, min(with_them, self._ceilings.get(key, math.inf)))
         has_grown = kind in ("gradient", "gradients") and spread > thresholds.GROWTH_OF_NOISE
         whole = ("output", name) if kind == "row" else key
-        is_noise = found.is_zero or has_grown or whole in (self._noise or ())
+        is_noise = found.is_zero or has_grown or whole in self._noise
         return Deviation(kind, name, found.error, allowed, tolerance, found.mismatch, is_noise, spread)
+
+
+def _may_be_noise(result: Deviation) -> bool:
+    """Half precision's noise is far larger than float32's, or it is exactly zero."""
+    return result.spread > thresholds.SPREAD_OF_NOISE and result.error > thresholds.DOUBTFUL_SPREAD
 
 
 def has_same_fault(mixed: Rerun, reference: Rerun) -> bool:

@@ -47,8 +47,8 @@ TIMES_SPREAD = 3
 FEW_ELEMENTS, TIMES_SPREAD_OF_FEW = 16, 9
 # The largest spread of so many jitters counts. The first is enough for an error of so many times its allowance.
 MOST_JITTERS, BEYOND_LUCK = 3, 10
-# A result that the jitter moves this much may be nothing but float32's own rounding. It is, if a jitter of a few of
-# float32's roundings still moves it by the second share, or if it is a gradient that grows by the third factor.
+# A result that is this far off may be nothing but rounding. It is, if a jitter of a few of float32's roundings still
+# moves it by the second share, or if it is a gradient that a jitter of one rounding makes grow by the third factor.
 DOUBTFUL_SPREAD, SPREAD_OF_NOISE, GROWTH_OF_NOISE = 0.5, 0.05, 10
 
 # A decision is close if its operand is within so many roundoffs of float32's, measured by the operand's deviation.
