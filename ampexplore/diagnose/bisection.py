@@ -38,7 +38,7 @@ class Bisection:
 
     def culprit(self) -> Culprit:
         """It has no `after` if even all lines in float32 are no help."""
-        lines = _grouped(self._facts.nodes, lambda node: node.call.site)
+        lines = _grouped(self._up_to_the_result(), lambda node: node.call.site)
         plan = TrialPlan(self._locator, _sites_of(lines), wide_limits=None)
         everything = self._run(plan) if lines else None
         if everything is None or not verdict.helps(self._before, everything):
@@ -53,6 +53,14 @@ class Bisection:
         found = self._among(_grouped(nodes, lambda node: CallSite.of(node.call)._replace(call="")))
         nodes = [self._facts.by_id[node_id] for node_id in found.nodes]
         return Culprit((), self._before, everything, is_spread=True) if self._is_most_of_the_model(nodes) else found
+
+    def _up_to_the_result(self) -> list[Node]:
+        """The last update cannot spoil an output or a gradient, and to widen it would take much memory."""
+        nodes, worst = self._facts.nodes, self._before.worst
+        if not self._before.sound or worst is None or worst.kind == "change":
+            return nodes
+        last = max((index for index, node in enumerate(nodes) if node.call.phase != "optimizer"), default=0)
+        return [node for index, node in enumerate(nodes) if index <= last or not node.call.routine]
 
     def _with_its_call_first(self, culprit: Culprit, nodes: list[Node]) -> Culprit:
         """The first line may make several calls. The same search tells which of them loses the result."""

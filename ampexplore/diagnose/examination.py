@@ -190,7 +190,7 @@ class Examination:
         diagnosis.culprit = Culprit((), mixed, None)
         with _where_it_fits("Trying lines in float32", self.program, diagnosis):
             diagnosis.culprit = self.runs.culprit(mixed)
-            self._add_largest_share(diagnosis.culprit)
+        self._add_largest_share(diagnosis.culprit)
 
     def _add_largest_share(self, culprit: Culprit) -> None:
         """A ruined output gets a line even where the search has found none, as in code that no plan reaches."""

@@ -17,6 +17,7 @@ from torch import nn
 from ..runtime.internals.compat import C
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.program.names import Names
+from ..runtime.stats.distance import chunks
 from ..runtime.stats.ranges import has_plain_values
 from .widening import AllInFloat32, Fetch
 
@@ -42,15 +43,17 @@ class Jittered(AllInFloat32):
         return super().replaces(tensor) or (tensor.dtype is torch.float32 and id(tensor) in self._given)
 
     def values(self, leaf: torch.Tensor, fetch: Fetch) -> torch.Tensor:
-        exact = super().values(leaf, fetch)
         if id(leaf) not in self._given:
-            return exact
-        step = self._rounding_of(exact)
-        if not isinstance(leaf, nn.Parameter) and exact.numel() > 1:
-            # An input that is all but constant, as timestamps are, must not be rounded. So that excuses nothing.
-            step *= ((exact - exact.nanmean()) / exact).abs_().nan_to_num_(1).clamp_(max=1)
-        step.masked_fill_(exact == exact.round(), 0)  # Whole numbers may be labels, positions or masks.
-        return step.add_(exact)
+            return super().values(leaf, fetch)
+        values = fetch(leaf).to(self.dtype, copy=True)
+        mean = values.mean() if values.numel() > 1 and not isinstance(leaf, nn.Parameter) else None
+        for piece in _pieces(values):
+            step = self._rounding_of(piece)
+            if mean is not None:
+                # An input that is all but constant, as timestamps are, must not be rounded. So that excuses nothing.
+                step *= ((piece - mean) / piece).abs_().nan_to_num_(1).clamp_(max=1)
+            piece += step.masked_fill_(piece == piece.round(), 0)  # Whole numbers may be labels, positions or masks.
+        return values
 
     def first_values(self, tensor: torch.Tensor) -> torch.Tensor:
         is_jittered = id(tensor) in self._given and self.replaces(tensor)
@@ -65,14 +68,16 @@ class Jittered(AllInFloat32):
             yield
 
     def _disturb(self, gradients: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor | None, ...]:
-        disturbed = []
-        for gradient in gradients:
-            with unobserved():
-                is_plain = gradient is not None and gradient.is_floating_point() and has_plain_values(gradient)
-                step = self._rounding_of(gradient) if gradient is not None and is_plain else None
-            # Autograd must see the sum, for the sake of second derivatives.
-            disturbed.append(gradient if gradient is None or step is None else gradient + step)
-        return tuple(disturbed)
+        return tuple(None if gradient is None else self._disturbed(gradient) for gradient in gradients)
+
+    def _disturbed(self, gradient: torch.Tensor) -> torch.Tensor:
+        with unobserved():
+            if not (gradient.is_floating_point() and has_plain_values(gradient)):
+                return gradient
+            step = gradient.clone()
+            for piece in _pieces(step):
+                piece.copy_(self._rounding_of(piece))
+        return step.add_(gradient)  # Autograd must see this, for the sake of second derivatives.
 
     def _rounding_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """What rounding adds to each element. Dekker's split keeps the leading bits, whatever the exponent."""
@@ -80,6 +85,11 @@ class Jittered(AllInFloat32):
         shifted = stretched * (2 * self._roundoff / torch.finfo(tensor.dtype).eps + 1)
         rounded = shifted.sub_(shifted - stretched)
         return rounded.sub_(stretched).div_(self._stretch).nan_to_num_(0, 0, 0)
+
+
+def _pieces(copy: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Views of all the memory of a new tensor, so that arithmetic on it needs little more."""
+    return chunks(copy.as_strided([copy.numel()], [1]))
 
 
 def _readers_of_leaves(steps: list[Any]) -> list[Any]:
