@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 import virtual
+from helpers import require
 
 import ampexplore as ax
 from ampexplore.analysis.checks.facts import Facts
@@ -39,13 +40,6 @@ def pytest_generate_tests(metafunc):
     if "browser" in metafunc.fixturenames and metafunc.definition.path.parent.name == "view":
         browsers = ["chromium", pytest.param("firefox", marks=pytest.mark.slow)]
         metafunc.parametrize("browser", browsers, indirect=True, scope="module")
-
-
-def require(found, what):
-    """Skip where something is missing, except in CI."""
-    if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
-    return found
 
 
 def broken_invariants(recording):

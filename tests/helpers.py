@@ -1,5 +1,6 @@
 import importlib.util
 import inspect
+import os
 import sys
 from pathlib import Path
 
@@ -87,3 +88,10 @@ class PlainLog(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         self.ops.append((str(func), dtypes_in(result)))
         return result
+
+
+def require(found, what):
+    """Skip where something is missing, except in CI."""
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+    return found

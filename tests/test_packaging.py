@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import require
+from helpers import require
 
 ROOT = Path(__file__).parent.parent
 MAGIC = """

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import ampexplore as ax
-from ampexplore.monitor.script import following_rules
+from ampexplore.monitor.settings import following_rules
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="about machines with no GPU")
 
