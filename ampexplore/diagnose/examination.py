@@ -122,6 +122,9 @@ class Examination:
         if reference.left_narrow:
             names = listing(reference.left_narrow)
             diagnosis.unchecked.append(f"The rounding inside what refuses float32, and so ran as captured: {names}.")
+        if not mixed.finite_gradients and self._facts.without_excused_overflow(mixed).sound:
+            what = "outputs and gradients" if self._facts.goes_on_after_a_skip else "gradients"
+            diagnosis.unchecked.append(f"The accuracy of the {what}: the gradients overflow in this step.")
         if left_out := [f"{name} ({kind})" for name, kind in objects_left_out(self.mixed.returned)]:
             diagnosis.unchecked.append(f"The tensors inside {listing(left_out)}: return them by themselves.")
         if reference.leak and float32.sound:

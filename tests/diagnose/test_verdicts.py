@@ -229,3 +229,19 @@ def test_a_uniform_draw_of_zero_is_not_shared_with_the_reference():
     x = torch.ones(4096, 4).bfloat16()
     run = ax.capture(lambda: x * (torch.rand_like(x[:, :1]) >= 1e-4), autocast=False, mode="no_grad")
     assert (run.output == 0).any() and "rand_like" in blamed(run)[1]
+
+
+def test_what_follows_a_skipped_update_is_not_held_to_float32():
+    net, x = small_net()
+    optimizer, scaler = torch.optim.SGD(net.parameters(), 1.0), torch.amp.GradScaler("cpu", init_scale=2.0**26)
+
+    def step():
+        with torch.autocast("cpu", torch.float16):
+            loss = net(x).float().square().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        with torch.autocast("cpu", torch.float16):
+            return net(x)
+
+    found = ax.capture(step, autocast=False).diagnose()
+    assert alarms(found) == [] and "outputs and gradients: the gradients overflow" in " ".join(found.unchecked)

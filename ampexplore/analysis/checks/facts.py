@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from itertools import dropwhile
 from typing import Literal
 
 from ...model.dtypes import HALVES, is_float
@@ -204,18 +205,23 @@ class Facts:
         """What the thresholds of its errors go by."""
         return judged_as(self.recording)
 
+    @cached_property
+    def goes_on_after_a_skip(self) -> bool:
+        """Whether a model runs again after a GradScaler has skipped an update."""
+        first = next((step.first_node for step in self.recording.scaler_steps if step.skipped), len(self.nodes))
+        after_the_step = dropwhile(lambda node: node.call.phase != "optimizer", self.nodes[first:])
+        return any(node.call.phase == "forward" and base(node) in MATRIX_OPS for node in after_the_step)
+
     def without_excused_overflow(self, run: Trial) -> Trial:
         """Gradients may overflow under a loss scale, and their range means nothing under a made-up loss.
 
-        A run in which they do is then judged by its outputs. Those of later steps lack the update that was skipped.
+        A run in which they do is then judged by its outputs. Not even those count if they lack an update that float32 makes.
         """
         is_scaled = self.settings.loss_scale > 1 or self.recording.scaler_steps
         is_made_up = self.recording.made_up_loss and self.settings.dtype == "float16"
         if run.finite_gradients or not (is_scaled or is_made_up):
             return run
-        outputs = [*run.of_kind("output"), *run.of_kind("row")]
-        if any(step.skipped for step in self.recording.scaler_steps[:-1]):
-            outputs = [replace(found, allowed=max(found.allowed, found.tolerance)) for found in outputs]
+        outputs = [] if self.goes_on_after_a_skip else [*run.of_kind("output"), *run.of_kind("row")]
         return replace(run, finite_gradients=True, deviations=outputs)
 
     @cached_property
