@@ -24,6 +24,9 @@ _FILLS = frozenset(
     constant_pad_nd
     """.split()
 )
+# An infinity or an exact zero can pass through these as it is.
+_CARRYING = _FILLS | frozenset("add sub mul div cat stack clone index gather repeat _log_softmax triu tril".split())
+_ZEROING = _FILLS | frozenset("relu threshold clamp clamp_min hardtanh triu tril zeros zeros_like eye".split())
 _GAP = 100  # A mask that comes from outside is at least this many times the other elements of its tensor.
 
 
@@ -72,6 +75,47 @@ def padded_outputs(recording: Recording) -> set[str]:
         if 0 < output.nonfinite < output.numel and is_fill and has_finite_data:
             padded.add(output.name)
     return padded
+
+
+def unmasked_outputs(recording: Recording) -> set[str]:
+    """The outputs that no mask reaches. Minus infinity is a fault there, as it is in the logarithm of an underflow."""
+    return {output.name for output in recording.evidence.outputs if not _can_hold_mask(recording, output.node_id)}
+
+
+def _can_hold_mask(recording: Recording, node_id: str) -> bool:
+    """Walks back from a result. Behind a logarithm, a mask is a zero that was given, filled in, or made of a mask."""
+    queue = [(node_id, False)]
+    seen = set(queue)
+    for current, is_zero in queue:
+        node = recording.by_id[current]
+        name, given = node.short_op.rstrip("_"), [value for value in node.inputs if not value.producer]
+        is_spoilt = any(value.nonfinite for value in node.outputs)
+        if is_zero:
+            if name in _ZEROING or any(value.dtype == "bool" for value in node.inputs):
+                return True
+            if name in ("_softmax", "exp", "sigmoid"):
+                is_zero = False
+            elif node.kind == "op" and name not in _CARRYING - {"add", "sub"}:
+                continue
+            elif any(value.low == 0 for value in given):
+                return True
+        elif _brings_mask(node, given, recording.evidence.scalars.get(current, {})):
+            return True
+        elif name in ("log", "log2", "log10"):
+            is_zero = True
+        elif node.kind == "op" and name not in _CARRYING and not is_spoilt:
+            continue
+        earlier = {(read, is_zero) for read in (*node.reads, *node.after)} - seen
+        seen |= earlier
+        queue += earlier
+    return False
+
+
+def _brings_mask(node: Node, given: list[Value], scalars: Mapping[str, float]) -> bool:
+    if node.kind == "opaque" and any(value.nonfinite for value in node.outputs):
+        return True
+    is_written = any(number <= -LEAST_MASK or math.isinf(number) for number in scalars.values())
+    return is_written or any(value.nonfinite or _given(value) for value in given)
 
 
 def constants_in(stage: Stage, scalars: Mapping[str, Mapping[str, float]]) -> dict[str, float]:

@@ -89,10 +89,14 @@ def fault_of(run: Rerun) -> str | None:
 
 def _spoilt_outputs(run: Rerun) -> list[str]:
     unpadded = ((name, tensor) for name, tensor in run.outputs.items() if name not in run.padded)
-    return [name for name, tensor in unpadded if not is_finite_but_for_masks(tensor)]
+    return [
+        name
+        for name, tensor in unpadded
+        if not (is_finite if name in run.unmasked else _is_finite_but_for_masks)(tensor)
+    ]
 
 
-def is_finite_but_for_masks(tensor: torch.Tensor) -> bool:
+def _is_finite_but_for_masks(tensor: torch.Tensor) -> bool:
     """Minus infinity is how code says "masked"."""
     return is_finite(tensor) or (tensor.numel() > 1 and is_finite(tensor.clamp(min=0)))
 

@@ -124,7 +124,12 @@ class Search:
             reference = runs.reference
             fault, mixed = (
                 fault_of(reference),
-                Rerun(outputs_in(batch.output), exception=batch.exception, padded=reference.padded),
+                Rerun(
+                    outputs_in(batch.output),
+                    exception=batch.exception,
+                    padded=reference.padded,
+                    unmasked=reference.unmasked,
+                ),
             )
             if (reference.gradients or runs.recording.fused_dropout) and not fault:
                 runs.keep(reference, mixed := runs.mixed)

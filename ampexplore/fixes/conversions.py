@@ -11,10 +11,12 @@ from ..analysis.checks.facts import Facts, floats
 from ..model.dtypes import HALVES, largest, name_of
 from ..model.evidence import FunctionCall
 from ..model.graph import Node
+from . import other_paths, sentinels
 from .editor import Editor, arguments, called, is_reference, keyword, parts
 from .source import Edit, Proposal
 
 _FILLS_A_COPY = ("index_", "scatter", "masked_scatter", "put")
+_SUMS = ("index_add", "scatter_add", "index_reduce", "scatter_reduce")
 
 
 def operands(editor: Editor, line: int, node: Node) -> Iterator[Proposal]:
@@ -41,6 +43,9 @@ def operands(editor: Editor, line: int, node: Node) -> Iterator[Proposal]:
             suffix = ".float()" if dtype == "float32" else f".to({spelled})"
             yield _converted(editor, given, dtype, suffix, "the input to the dtype of the weights")
             return
+        if given and _accumulates(call) and editor.is_half(given[0]) and not any(map(editor.is_half, given[1:])):
+            yield from _wide_sum(editor, given)
+            return
         if given and (called(call).endswith("_") or called(call).startswith(_FILLS_A_COPY)):
             yield _like(editor, given[1:], given[0], "the source to the destination's dtype")
             return
@@ -51,6 +56,22 @@ def operands(editor: Editor, line: int, node: Node) -> Iterator[Proposal]:
         yield _converted(editor, given, "float32", ".float()", "the half-precision operand to float32")
     for model in sorted(given, key=lambda operand: not editor.is_half(operand))[:1]:
         yield _like(editor, given, model, "one operand to the other's dtype")
+
+
+def _accumulates(call: ast.Call) -> bool:
+    flags = [given.value for given in call.keywords if given.arg == "accumulate"] + call.args[2:][-1:]
+    is_put = called(call).rstrip("_") in ("index_put", "put")
+    may_add = any(getattr(flag, "value", None) is not False for flag in flags)
+    return called(call).startswith(_SUMS) or (is_put and may_add)
+
+
+def _wide_sum(editor: Editor, given: list[ast.expr]) -> Iterator[Proposal]:
+    """Converting the terms down would run, and lose the sum once a batch has many of them."""
+    total, *terms = given
+    definition = editor.definition(total) if isinstance(total, ast.Name) else None
+    start = definition.value if definition and len(other_paths.bindings(editor, total)) == 1 else total
+    if start and "zeros" in called(start):
+        yield _converted(editor, [start, *terms], "float32", ".float()", "the sum to float32, and not its terms down")
 
 
 def inputs_of(editor: Editor, line: int, function: FunctionCall) -> Iterator[Proposal]:
@@ -116,6 +137,8 @@ def constant(editor: Editor, facts: Facts, nodes: list[Node]) -> Iterator[Propos
         large = [n for n in parts(statement) if largest(dtype) * 0.99 <= abs(editor.number(n) or 0) < float("inf")]
         large = [n for n in large if not isinstance(n, ast.IfExp)]
         outermost = [n for n in large if isinstance(n, ast.expr) and editor.source.parent(n) not in large]
+        if not all(other_paths.is_fixed_number(editor, n) and sentinels.only_masks(editor, n) for n in outermost):
+            continue
         named = [tensor for tensor in editor.tensors(statement) if editor.dtypes(tensor) == {dtype}]
         named += [
             part.value

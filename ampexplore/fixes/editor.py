@@ -98,12 +98,14 @@ class Editor:
     def tensors(self, within: ast.AST) -> list[ast.expr]:
         """The names such as `x` and `self.w` in some code that held tensors, and can be read again beside it."""
         bound = {n.id for part in parts(within) if isinstance(part, ast.comprehension) for n in _names(part.target)}
+        choices = (part for part in parts(within) if isinstance(part, (ast.IfExp, ast.BoolOp)))
+        guarded = {part for choice in choices for part in parts(choice)}  # On another path, these may be None.
         found = [
             node
             for node in parts(within)
             if isinstance(node, ast.expr) and is_reference(node) and self.is_tensor(node)
             if not (isinstance(node, ast.Attribute) and self.is_tensor(node.value))
-            if bound.isdisjoint(name.id for name in _names(node))
+            if bound.isdisjoint(name.id for name in _names(node)) and node not in guarded
         ]
         return sorted(found, key=lambda node: (not isinstance(node, ast.Name), self.source.start(node)))
 

@@ -19,7 +19,7 @@ from ..model.graph import Node, Site
 from ..runtime.autocast.cast_lists import LOWER
 from ..runtime.internals import frames
 from ..runtime.internals.compat import HALF_DTYPES
-from . import flow
+from . import flow, other_paths
 from .editor import SIMPLE_STATEMENTS, CannotEdit, Editor, arguments, called, is_reference, keyword, parts
 from .source import Edit, Proposal
 
@@ -174,7 +174,7 @@ class _Plan:
                 else:
                     self._convert(node)
             elif not self._is_wide(node):
-                self._convert(node)
+                self._convert(node, is_island)
         elif isinstance(node, ast.expr) and node in self._products and not is_island:
             self._convert(node)
         elif isinstance(node, ast.Call):
@@ -250,7 +250,9 @@ class _Plan:
         start, end = editor.source.start(call), editor.source.end(call)
         forms = {(type(m), getattr(m, "bias", None) is None, getattr(m, "padding_mode", "zeros")) for m in modules}
         has_hooks = any(module._forward_hooks or module._forward_pre_hooks for module in modules)
-        if len(forms) == 1 and type(first) in _FUNCTIONAL and forms.pop()[2] == "zeros" and not has_hooks:
+        made = other_paths.constructions(editor, call.func, type(first)) if type(first) in _FUNCTIONAL else []
+        is_fixed = len(forms) == 1 and {_has_bias(other) for other in made} == {not forms.pop()[1]}
+        if is_fixed and not has_hooks:
             rest = [f"{layer}.weight.float()", "None" if first.bias is None else f"{layer}.bias.float()"]
             if type(first) is not nn.Linear:
                 rest += [f"{layer}.{name}" for name in ("stride", "padding", "dilation", "groups")]
@@ -261,9 +263,22 @@ class _Plan:
             head = f"{editor.spelled('torch.func.functional_call')}({layer}, {weights}, "
         self._edits.append(editor.span(start, editor.source.text.index("(", editor.source.end(call.func)) + 1, head))
 
-    def _convert(self, node: ast.expr) -> None:
-        if self._editor.is_half(node):
-            self._edits += self._editor.suffixed(node, ".float()")
+    def _convert(self, node: ast.expr, is_island: bool = False) -> None:
+        """With autocast off, a float32 operand is converted too if another path may make it in half precision."""
+        editor = self._editor
+        sources = other_paths.untaken_sources(editor, node) if editor.is_float(node) else []
+        may_be_half = is_island and editor.dtypes(node) == {"float32"} and any(map(_computes, sources))
+        if not (editor.is_half(node) or may_be_half):
+            return
+        if other_paths.may_be_no_tensor(editor, node):
+            raise CannotEdit
+        suffix = ".float()"
+        if other_paths.may_exceed_float32(sources):
+            if not all(map(_is_plain, parts(node))):
+                raise CannotEdit
+            dtypes = f"{editor.operand(node)}.dtype, {editor.spelled('torch.float32')}"
+            suffix = f".to({editor.spelled('torch.promote_types')}({dtypes}))"
+        self._edits += editor.suffixed(node, suffix)
 
     def _narrow(self, statement: ast.stmt) -> None:
         editor, value = self._editor, getattr(statement, "value", None)
@@ -291,6 +306,20 @@ def _written_name(node: ast.AST) -> ast.Name | None:
         target = node.target if isinstance(node, ast.AugAssign) else node.targets[0]
     target = target.value if isinstance(target, ast.Subscript) else target
     return target if isinstance(target, ast.Name) else None
+
+
+def _has_bias(layer: ast.Call) -> bool | None:
+    """Of a call that makes a layer. None if it may depend on the configuration, or pads with other than zeros."""
+    is_open = any(isinstance(given, ast.Starred) for given in layer.args) or any(not k.arg for k in layer.keywords)
+    if is_open or keyword(layer, "padding_mode") or len(layer.args) > (2 if called(layer) == "Linear" else 7):
+        return None
+    if (bias := keyword(layer, "bias")) is None:
+        return True
+    return bool(bias.value.value) if isinstance(bias.value, ast.Constant) else None
+
+
+def _computes(source: ast.expr) -> bool:
+    return not isinstance(source, ast.Constant)
 
 
 def _is_store(node: ast.AST) -> TypeGuard[ast.Name]:

@@ -18,11 +18,24 @@ def unscale_first(editor: Editor, facts: Facts, line: int, clip: Node) -> Iterat
     step, clipping = editor.statement(event.site.line), editor.statement(line)
     scaler, call = _method(editor, step, event.kind)
     beside = [s for s in (clipping, *editor.source.around(clipping, ast.stmt)) if s in editor.block(step)]
+    if any(other is not call for other in _unscalings(editor, editor.scope(step))):
+        return  # A second `unscale_` raises, and the steps on which that one runs are not known.
     if beside and call.args and is_reference(call.args[0]):
         edits = [editor.line_before(beside[0], f"{scaler}.unscale_({editor.code(call.args[0])})")]
         if event.kind == "unscale_":
             edits.append(editor.removed(step))
         yield Proposal("Unscale the gradients before clipping them.", edits, reorders=True)
+
+
+def _unscalings(editor: Editor, scope: ast.AST) -> Iterator[ast.Call]:
+    """The calls of `unscale_` in some code, and in the functions of its file that it names."""
+    functions = [node for node in ast.walk(editor.source.tree) if isinstance(node, ast.FunctionDef)]
+    reached = [scope]
+    for code in reached:
+        calls = [node for node in ast.walk(code) if isinstance(node, ast.Call) and editor.scope(node) is code]
+        yield from (call for call in calls if called(call) == "unscale_")
+        names = set(map(called, calls)) - {"step"}
+        reached += [function for function in functions if function.name in names and function not in reached]
 
 
 def step_by_scaler(editor: Editor, facts: Facts, line: int) -> Iterator[Proposal]:

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from torch import nn
 
-from . import flow
-from .editor import Assignment, CannotEdit, Editor, arguments, called, is_reference, keyword, parts
+from . import flow, other_paths
+from .editor import Assignment, CannotEdit, Editor, arguments, called, keyword, parts
 from .source import Edit, Proposal
 
 _FUNCTIONAL = "torch.nn.functional"
@@ -207,14 +207,13 @@ def _with_logits(rewrite: _Rewrite, node: ast.expr) -> str | None:
     if not (isinstance(node, ast.Call) and node.args and "binary_cross_entropy" in editor.calls(node)):
         return None
     modules = [value for value in editor.values(node.func) if type(value) is nn.BCELoss]
-    is_known = is_reference(node.func) if modules else called(node) == "binary_cross_entropy"
+    made = other_paths.constructions(editor, node.func, nn.BCELoss)
+    is_known = bool(made) if modules else called(node) == "binary_cross_entropy"
     if not is_known or not (sigmoid := rewrite.behind(node.args[0], "sigmoid")):
         return None
-    rest = editor.written_arguments(node)[1:]
-    if any(module.weight is not None for module in modules):
-        rest.append(f"weight={editor.code(node.func)}.weight")
-    if any(module.reduction != "mean" for module in modules):
-        rest.append(f"reduction={editor.code(node.func)}.reduction")
+    rest, has_options = editor.written_arguments(node)[1:], any(map(arguments, made))
+    if has_options or any(module.weight is not None or module.reduction != "mean" for module in modules):
+        rest += [f"{option}={editor.code(node.func)}.{option}" for option in ("weight", "reduction")]
     rewrite.put(node, f"{_FUNCTIONAL}.binary_cross_entropy_with_logits", rewrite.code(sigmoid[0]), *rest)
     return "Drop the sigmoid, and give the logits to the loss."
 
@@ -224,7 +223,7 @@ def _scaled_first(rewrite: _Rewrite, node: ast.expr) -> str | None:
     if not (isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Mult, ast.Div))):
         return None
     product, factor, divides = node.left, editor.number(node.right), isinstance(node.op, ast.Div)
-    if not factor or (abs(factor) > 1) != divides:
+    if not factor or (abs(factor) > 1) != divides or not other_paths.is_number(editor, node.right):
         return None
     is_power = isinstance(node.right, ast.BinOp) and isinstance(node.right.op, ast.Pow)
     scale = f"{'/' if divides else '*'} {editor.code(node.right) if is_power else editor.operand(node.right)}"

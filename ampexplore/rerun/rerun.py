@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..analysis.coarseness import can_undo_float8
-from ..analysis.masks import padded_outputs
+from ..analysis.masks import padded_outputs, unmasked_outputs
 from ..errors import NoRoom
 from ..model.graph import Phase
 from ..model.recording import Recording
@@ -59,7 +59,7 @@ class Rerun:
     - `left_narrow`: the names of the kernels and modules that refuse float32, and so ran as captured.
     - `raised_in`, `questions`: what may have refused float32, if it raised. See `Concessions`.
     - `decisions`: the operands of its deciding ops, if they were kept.
-    - `padded`: the outputs into which the code fills inf or NaN on purpose.
+    - `padded`: the outputs into which the code fills inf or NaN on purpose. `unmasked`: those that no mask reaches.
     - `is_rerun`: False where the capture's own results stand in for a run.
     """
 
@@ -77,6 +77,7 @@ class Rerun:
     changes: dict[str, Change] = field(default_factory=dict)
     decisions: Decisions | None = None
     padded: set[str] = field(default_factory=set)
+    unmasked: set[str] = field(default_factory=set)
     draws: RngReplay = field(default_factory=lambda: RngReplay([]))
 
 
@@ -99,6 +100,7 @@ def rerun(
     Raises `NoRoom` if memory runs out, since such a run says nothing about the code.
     """
     result = Rerun(is_rerun=True, padded=padded_outputs(recording), draws=RngReplay(recording.stages["eager"].nodes))
+    result.unmasked = unmasked_outputs(recording)
     result.decisions = decisions if isinstance(decisions, Decisions) else None
     if plan and plan.concedes:
         parts = Concessions(program, DeviceBound(recording), plan.default)

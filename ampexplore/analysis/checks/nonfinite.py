@@ -17,7 +17,7 @@ from ...model.dtypes import is_float
 from ...model.graph import GRADIENT_STORE, Node, Value, position
 from ..compute import read_values
 from ..words import listing
-from . import errors, origins, singular
+from . import errors, origins, singular, undefined
 from .facts import Candidate, Facts, base, in_place
 from .peaks import is_too_large
 
@@ -222,7 +222,9 @@ class _Spread:
         elif origin.kind == "mask":
             candidate = origins.spoiled_mask(facts, node, origin.spoiled or node)
         else:
-            candidate = singular.explain(facts, node) or singular.unexplained(facts, node)
+            candidate = (
+                singular.explain(facts, node) or undefined.explained(facts, node) or singular.unexplained(facts, node)
+            )
         reached = [what for what in origin.reached if what != "the loss" or "the output" not in origin.reached]
         if candidate.severity != "note" and (named := sorted(set(reached) - {"the exception"}, reverse=True)):
             candidate.message += f" It reaches {listing(named)}."
@@ -244,12 +246,17 @@ class _Spread:
         divider = next((node for node in numeric if base(node) in _DIVIDERS), None)
         is_constant = origin.kind == "constant"
         candidate = (origins.constant if is_constant else origins.overflow)(self.facts, origin.node)
-        if candidate.severity == "note" or (is_constant and not divider):
+        if (
+            candidate.severity == "note"
+            or (is_constant and not divider)
+            or undefined.explained(self.facts, origin.node)
+        ):
             return None
         absorber = divider or next((node for node in numeric if is_float(node.outputs[0].dtype)), numeric[0])
         # 1 / (1 + exp(x)) saturates as it should.
+        what = "that" if candidate.check == "nonfinite" else "the inf"
         is_harmful = divider is not None and base(origin.node) != "exp"
-        candidate.message += f" Then {self.facts.at(absorber)} turns the inf into a finite number, which hides it."
+        candidate.message += f" Then {self.facts.at(absorber)} turns {what} into a finite number, which hides it."
         candidate.severity = "warning" if is_harmful else "note"
         candidate.if_harmed, candidate.if_unharmed = "error", "note"
         candidate.nodes.append(absorber)

@@ -8,7 +8,7 @@ from ...model.dtypes import FLOAT16_MAX, largest
 from ...model.graph import GRADIENT_STORE, Node, Value, is_collective, position
 from ..casts import label
 from ..words import figure, listing
-from . import errors, singular
+from . import errors, singular, undefined
 from .facts import MATRIX_OPS, Candidate, CandidateFix, Facts, base, floats, in_float32, is_half
 from .peaks import peak_of
 from .rounding import was_upcast
@@ -88,21 +88,8 @@ def overflow(facts: Facts, node: Node) -> Candidate:
         size = f" of up to {figure(peak)}" if peak else ""
         message = f"{name} puts values{size} in {result.dtype}, which cannot hold them."
         return Candidate("overflow", "error", message, "Scale them into the format's range first.", [node])
-    if not is_half(node) or result.dtype == "bfloat16":
-        message = f"{name} makes inf or NaN of finite operands, in {result.dtype}."
-        if node.kind == "opaque":
-            message += " Its kernel cannot be seen."
-        elif is_half(node):
-            message += " That format has float32's range."
-        else:
-            message += " Half precision has no part in this op."
-        return Candidate(
-            "nonfinite",
-            "error",
-            message,
-            "" if node.kind == "opaque" else "Bound its operands, or work with logarithms.",
-            [node],
-        )
+    if not is_half(node) or result.dtype == "bfloat16" or not undefined.is_overflow(facts, node):
+        return undefined.explained(facts, node) or undefined.unexplained(facts, node)
     size = f"reaches {figure(peak)}" if peak and peak > limit else "overflows"
     lost = f"{result.nonfinite:,} of {result.numel:,} values become" if (result.numel or 1) > 1 else "it becomes"
     outcome = f"float16 ends at {figure(FLOAT16_MAX)}: {lost} inf."

@@ -9,6 +9,7 @@ from ...model.graph import Node, Value
 from ..words import figure
 from .errors import widening_advice
 from .facts import MATRIX_OPS, Candidate, CandidateFix, Facts, base, floats, in_float32, is_half
+from .undefined import gives
 
 _AT_ZERO = frozenset("div reciprocal rsqrt sqrt log log2 log10 pow addcdiv xlogy remainder fmod".split())
 _AT_ONE = frozenset("log1p acos asin atanh acosh logit logit_backward erfinv".split())
@@ -52,7 +53,7 @@ def explain(facts: Facts, node: Node) -> Candidate | None:
     halves = [other for other in path if is_half(other) and other.kind != "view"]
     if not halves:
         return None
-    event = f"{facts.at(node)} then gives {_gives(facts, node)}"
+    event = f"{facts.at(node)} then gives {gives(facts, node)}"
     for candidate in (*_lost_constants(facts, path, event), *_coarse_operands(facts, path, halves, event)):
         candidate.nodes = list(dict.fromkeys([*candidate.nodes, node]))
         candidate.covers, candidate.to_try = {other.id for other in path}, float32_path(facts, node)
@@ -68,7 +69,7 @@ def unexplained(facts: Facts, node: Node) -> Candidate:
     return Candidate(
         "nonfinite",
         "error",
-        f"{facts.name(node)} gives {_gives(facts, node)} at the edge of its domain, for a finite operand{span}.",
+        f"{facts.name(node)} gives {gives(facts, node)} at the edge of its domain, for a finite operand{span}.",
         "Keep the operand away from that edge, with an eps or a clamp.",
         [node],
     )
@@ -103,10 +104,6 @@ def _passes_on(node: Node) -> bool:
         or node.short_op.startswith("_foreach")
         or base(node) in _REDUCTIONS | _GUARDS
     )
-
-
-def _gives(facts: Facts, node: Node) -> str:
-    return {"nan": "NaN", "+inf": "inf", "-inf": "-inf"}.get(facts.evidence.specials.get(node.id, ""), "inf or NaN")
 
 
 def _constants(facts: Facts, node: Node) -> Iterator[float]:

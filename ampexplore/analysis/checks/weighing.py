@@ -152,7 +152,8 @@ def _judge(facts: Facts, candidate: Candidate) -> None:
         if is_alike and not diagnosis.has_partial_reference:
             candidate.message += " The float32 run has inf or NaN too, so more precision alone will not mend it."
         elif not is_alike and candidate.check == "nonfinite":
-            candidate.message += " The float32 run is finite: rounding earlier on has brought the operand there."
+            why = "" if candidate.to_try else ": rounding earlier on has brought the operand there"
+            candidate.message += f" The float32 run is finite{why}."
 
 
 def _harm_of(candidate: Candidate, run: Trial) -> Trial:
