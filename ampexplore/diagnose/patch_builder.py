@@ -26,13 +26,26 @@ class PatchBuilder:
         result, owners, recording = self._result, self.owners, batches.comparisons[0].recording
         counted = [owner for owner, sites in self._reached.items() if not is_whole(owner, sites, recording)]
         survey = Survey(self._locator, result.sites, owners)
+
+        def write() -> None:
+            result.patches = [owners.patch(o, at, survey if o in counted else None) for o, at in self._reached.items()]
+            result.code = write_code(result.patches)
+            result.uncounted = sorted({name for _, name in survey.uncounted})
+
         try:
             if counted:
                 with owners.changed(counted, partial(survey.wrap, counted)) as wrapped:
                     batches.errors("numbering the calls", lambda: survey, lambda p: owners.tracking(wrapped(p)))
         finally:
-            result.patches = [owners.patch(o, at, survey if o in counted else None) for o, at in self._reached.items()]
-            result.code = write_code(result.patches)
+            write()
+        errors = self._tried(batches)
+        if result.uncounted and not errors.meets(result.bounds):
+            survey.counts_in_loops = True
+            write()
+            return self._tried(batches)
+        return errors
+
+    def _tried(self, batches: Batches) -> Errors:
         with self._pasted() as pasted:
             return batches.errors("the code to paste", change=pasted)
 
@@ -42,7 +55,7 @@ class PatchBuilder:
         is_confirmed = result.code_errors is not None and result.code_errors.meets(result.bounds)
         is_counted = any(numbers is not None for patch in result.patches for _, numbers in patch.calls)
         has_holders = all(owner.holder is not None for owner in self._reached)
-        if not result.sites or (is_confirmed and has_holders and not is_counted):
+        if not result.sites or (is_confirmed and has_holders and not (is_counted or result.uncounted)):
             return self._pasted()
         return applied_by_line(Plan(self._locator, result.sites))
 

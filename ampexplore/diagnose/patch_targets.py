@@ -20,6 +20,7 @@ from torch.autograd.function import BackwardCFunction
 from ..model.accuracy import CallSite
 from ..model.recording import Recording
 from ..model.repair import MODULE_WRAPPERS, PASTED_FRAMES, Patch
+from ..recorder.eager.calls import call_name
 from ..rerun.plan import Plan
 from ..rerun.sites import Locator, in_backward, is_outside_torch, users_frames
 from ..rerun.upcast import in_float32, writes_half
@@ -167,12 +168,18 @@ def is_whole(owner: PatchTarget, sites: Iterable[CallSite], recording: Recording
 
 
 class Survey(Plan):
-    """Numbers the float32 calls within each run of their owners."""
+    """Numbers the float32 calls within each run of their owners.
+
+    A number that counts the rounds of a loop is wrong for another length, so there all calls of that name are taken,
+    unless it `counts_in_loops`.
+    """
 
     def __init__(self, locator: Locator, sites: Iterable[CallSite], owners: PatchTargets) -> None:
         super().__init__(locator, sites)
         self._owners = owners
-        self._running: list[tuple[PatchTarget, Counter[str]]] = []
+        self.counts_in_loops = False
+        self._running: list[tuple[PatchTarget, dict[str, Counter[CallSite | None]]]] = []
+        self._after_loop: set[tuple[PatchTarget, str]] = set()
         self._numbers: dict[tuple[PatchTarget, str], set[int]] = defaultdict(set)
         self._has_others: set[tuple[PatchTarget, str]] = set()
 
@@ -190,20 +197,29 @@ class Survey(Plan):
     def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         is_float32 = self.site_of(func) is not None and not writes_half(func, args, kwargs)
         name, owner = getattr(func, "__name__", ""), self._owners.here() if is_float32 else None
+        site = self.locator.locate(call_name(func)).site if self._running else None
         for running, counts in self._running:
-            counts[name] += 1
+            counts[name][site] += 1
             if running == owner:
-                self._numbers[running, name].add(counts[name])
+                self._numbers[running, name].add(counts[name].total())
+                if max(counts[name].values()) > 1:
+                    self._after_loop.add((running, name))
             elif not is_float32:
                 self._has_others.add((running, name))
         return in_float32(func, args, kwargs) if is_float32 else func(*args, **kwargs)
 
     def numbers(self, owner: PatchTarget, name: str) -> tuple[int, ...] | None:
         """None: all calls of that name."""
-        return tuple(sorted(self._numbers[owner, name])) if (owner, name) in self._has_others else None
+        takes_all = (owner, name) not in self._has_others or (owner, name) in self.uncounted
+        return None if takes_all else tuple(sorted(self._numbers[owner, name]))
+
+    @property
+    def uncounted(self) -> set[tuple[PatchTarget, str]]:
+        """The names of which further calls are taken than the sites have."""
+        return set() if self.counts_in_loops else self._after_loop & self._has_others
 
     def _run(self, owner: PatchTarget, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._running.append((owner, Counter()))
+        self._running.append((owner, defaultdict(Counter)))
         try:
             return fn(*args, **kwargs)
         finally:

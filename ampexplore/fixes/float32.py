@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -14,12 +15,12 @@ from torch import nn
 
 from ..analysis.checks.errors import is_ban
 from ..analysis.checks.facts import Facts, in_place, is_half
-from ..model.dtypes import HALVES
+from ..model.dtypes import HALVES, largest
 from ..model.graph import Node, Site
 from ..runtime.autocast.cast_lists import LOWER
 from ..runtime.internals import frames
 from ..runtime.internals.compat import HALF_DTYPES
-from . import flow, other_paths
+from . import flow, other_paths, sentinels
 from .editor import SIMPLE_STATEMENTS, CannotEdit, Editor, arguments, called, is_reference, keyword, parts
 from .source import Edit, Proposal
 
@@ -292,6 +293,10 @@ class _Plan:
             raise CannotEdit
         if not (value and editor.is_half(value)):
             raise CannotEdit
+        read = (part for other in self._targets for part in parts(other))
+        numbers = (abs(editor.number(part) or 0) for part in read if not _is_divisor(editor, part))
+        if any(largest(editor.dtype(value)) < n < math.inf for n in numbers) and not sentinels.absorbs(statement):
+            raise CannotEdit  # The mask would become infinite, and a row that is all masked would become NaN.
         dtype = f"{editor.code(halves[0])}.dtype" if halves else editor.spelled(f"torch.{editor.dtype(value)}")
         opening, *closing = editor.suffixed(value, f".to({dtype})")
         self._edits = [opening, *self._edits, *closing] if closing else [*self._edits, opening]
@@ -316,6 +321,10 @@ def _has_bias(layer: ast.Call) -> bool | None:
     if (bias := keyword(layer, "bias")) is None:
         return True
     return bool(bias.value.value) if isinstance(bias.value, ast.Constant) else None
+
+
+def _is_divisor(editor: Editor, node: ast.AST) -> bool:
+    return any(isinstance(outer.op, ast.Div) for outer in editor.source.around(node, ast.BinOp))
 
 
 def _computes(source: ast.expr) -> bool:

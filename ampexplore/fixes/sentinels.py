@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ast
 
-from .editor import Assignment, Editor, called
+from .editor import Assignment, Editor, called, parts
 
 # What these give is the same for any constant that is far enough from the data.
 _ABSORBING = frozenset("softmax log_softmax sigmoid exp argmax argmin scaled_dot_product_attention".split())
@@ -25,6 +25,10 @@ def only_masks(editor: Editor, constant: ast.expr) -> bool:
     parent = editor.source.parent(constant)
     makes_mask = isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Mult)
     return _is_absorbed(editor, parent if makes_mask and parent else constant, set())
+
+
+def absorbs(statement: ast.stmt) -> bool:
+    return any(called(node) in _ABSORBING for node in parts(statement))
 
 
 def _is_absorbed(editor: Editor, node: ast.AST, seen: set[ast.AST]) -> bool:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+import torch
 
 from ..analysis import checks, verdict
 from ..analysis.checks import compiler, rounding
@@ -20,6 +22,7 @@ from ..recorder import stages
 from ..rerun.rerun import Rerun
 from ..rerun.widening import AllInFloat32
 from ..runtime.program.program import Program
+from ..runtime.stats.ranges import has_plain_values
 from .margin import Outcome
 from .source import Proposal
 
@@ -66,6 +69,8 @@ class PatchTrials:
             return None
         if reorders or (runs.reference.exception and converts_only):
             runs = runs.beside(self._in_float32(runs.program))
+        elif not (converts_only or runs.reference.exception or ending_of(runs.reference).sound):
+            runs = runs.beside(_completed(runs.reference, self._in_float32(runs.program)))
         reference = runs.reference
         if reference.exception or not (reference.outputs or reference.gradients):
             return None
@@ -146,6 +151,23 @@ class PatchTrials:
         old[check] -= 1
         was, now = (sum(other.check == check for other in each) for each in (before, after))
         return now < was and not new - old
+
+
+def _completed(reference: Rerun, stable: Rerun) -> Rerun:
+    """Where a formula has inf or NaN in float32 too, the float32 run of its stable form stands in for it."""
+
+    def filled(old: dict[str, torch.Tensor], new: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        pairs = ((name, tensor, new.get(name)) for name, tensor in old.items())
+        return {name: a.where(a.isfinite(), b) if _are_alike(a, b) and b is not None else a for name, a, b in pairs}
+
+    outputs, gradients = filled(reference.outputs, stable.outputs), filled(reference.gradients, stable.gradients)
+    return replace(reference, outputs=outputs, gradients=gradients)
+
+
+def _are_alike(old: torch.Tensor, new: torch.Tensor | None) -> bool:
+    if new is None or not (has_plain_values(old) and has_plain_values(new)):
+        return False
+    return (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
 
 
 def alarms_among(candidates: list[Candidate]) -> list[Candidate]:

@@ -124,6 +124,14 @@ def products_in_pieces(
             yield slice(None), columns, whole @ piece.values.T
 
 
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether a conversion, which gives it another forward or puts another module in its place, loses nothing."""
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    if type(module) is not nn.Linear or any(hooks) or "forward" in vars(module):
+        return False
+    return {name for name, _ in (*module.named_parameters(), *module.named_buffers())} <= {"weight", "bias"}
+
+
 @contextmanager
 def called_one_by_one(layers: Iterable[nn.Module]) -> Iterator[None]:
     """Keep these layers out of fused kernels, as their conversion to another format would.

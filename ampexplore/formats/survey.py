@@ -30,7 +30,7 @@ from ..runtime.internals.structures import named_tensors
 from ..runtime.memory import host
 from ..runtime.memory.shelf import Shelf, can_be_shelved
 from ..runtime.stats.distance import Later, distance, squares_later
-from .layers import Product, called_one_by_one, product_in, products_in_pieces
+from .layers import Product, called_one_by_one, is_plain_linear, product_in, products_in_pieces
 from .metrics import logits_in
 from .rounding import rounded_in_pieces
 
@@ -41,10 +41,14 @@ _CHOICES_PER_ERROR = 2
 def survey(runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> tuple[list[Layer], bool]:
     """Also says whether the gradients could be used; without them, the estimates are the layers' own errors."""
     linears = [module for module, _ in runs.program.names.named_modules() if isinstance(module, nn.Linear)]
+    plain = {path for module, path in runs.program.names.named_modules() if is_plain_linear(module)}
     with called_one_by_one(linears):
         plan = _surveyed(runs, formats, is_for_kl)
+    lenders, modules = _lenders(runs), {path: module for module, path in runs.program.names.named_modules()}
     has_gradients = any(plan.weighed.values())
     for layer in plan.layers.values():
+        layer.is_linear, layer.lends_weight = layer.module in plain, layer.module in lenders
+        layer.is_in_encoder = isinstance(modules.get(layer.module.rpartition(".")[0]), nn.TransformerEncoderLayer)
         for name in formats:
             key, count = (layer.module, name), plan.elements[layer.module] or 1
             if not has_gradients:
@@ -56,6 +60,21 @@ def survey(runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> tuple[l
             layer.sensitivity[name] = math.sqrt(squared) if math.isfinite(squared) else math.inf
             layer.saturated[name], layer.flushed[name] = plan.saturated[key] / count, plan.flushed[key] / count
     return [*plan.layers.values(), *_others(runs.recording, set(plan.layers))], has_gradients and plan.has_probed
+
+
+def _lenders(runs: Comparison) -> set[str]:
+    """The layers whose weight is read by a call that is not within any module that holds it."""
+    names, holders = runs.program.names, defaultdict[str, set[str]](set)
+    for module, path in names.named_modules():
+        for parameter in module.parameters(recurse=False):
+            holders[names.of(parameter)[0]].add(path)
+    found: set[str] = set()
+    for node in runs.recording.stages["eager"].nodes:
+        is_fused = base(node) == "_transformer_encoder_layer_fwd"  # A converted layer is called by itself.
+        for value in node.inputs if node.call.phase == "forward" and not is_fused else ():
+            if value.role == "parameter" and node.call.module not in holders[value.name]:
+                found |= holders[value.name]
+    return found
 
 
 def _surveyed(runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> _Survey:
@@ -88,7 +107,6 @@ class _Survey(Plan):
     def __init__(self, runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> None:
         super().__init__(runs.locator)
         self._formats, self._is_for_kl = formats, is_for_kl
-        self._modules = {path: module for module, path in runs.program.names.named_modules()}
         self._anchor = torch.zeros((), requires_grad=True)  # Through it, layers get a gradient even if all are frozen.
         self.layers: dict[str, Layer] = {}
         self.elements: dict[str, int] = defaultdict(int)
@@ -145,8 +163,7 @@ class _Survey(Plan):
     def _measure(self, module: str, product: Product) -> dict[str, list[_Block]]:
         dtype, weight = product.dtype, product.weight.detach()
         x = product.rows.detach().to(dtype)
-        is_linear = isinstance(self._modules.get(module), nn.Linear)
-        layer = self.layers.setdefault(module, Layer(module, 0.0, tuple(weight.shape), is_linear))
+        layer = self.layers.setdefault(module, Layer(module, 0.0, tuple(weight.shape)))
         layer.flops += 2.0 * len(x) * weight.numel()
         self.elements[module] += x.numel() + weight.numel()
         errors: dict[str, list[_Block]] = {}

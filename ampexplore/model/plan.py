@@ -19,7 +19,9 @@ def parse_format(name: object) -> str:
 class Layer:
     """The matrix products of one module. If it is not eligible, `reason` says why.
 
-    - `flops`: of forward. `shape`: that of its weight, outputs first. `is_linear`: it is an `nn.Linear`.
+    - `flops`: of forward. `shape`: that of its weight, outputs first. `is_linear`: it is a plain `nn.Linear`,
+      with no forward, hook or state of its own. `lends_weight`: other code reads the weight from it.
+    - `is_in_encoder`: it is a part of torch's `TransformerEncoderLayer`, whose fused kernel would pass it by.
     - `sensitivity`: by format, an estimate of the outputs' error if this layer alone has it.
     - `saturated`, `flushed`: by format, the shares of its operands' elements that are cut off, and that become zero.
     """
@@ -32,6 +34,8 @@ class Layer:
     sensitivity: dict[str, float] = field(default_factory=dict)
     saturated: dict[str, float] = field(default_factory=dict)
     flushed: dict[str, float] = field(default_factory=dict)
+    lends_weight: bool = False
+    is_in_encoder: bool = False
 
 
 @dataclass(slots=True)

@@ -106,6 +106,7 @@ class Result:
     - `presumed`: how many were not left out, since they overflow on the same line as one that was needed.
     - `followers`: how many of them are there only since they would raise on the results of the others.
     - `code_errors`: of a run with the pasted code, unless the runs were used up.
+    - `uncounted`: the functions of which that code takes all calls, since a loop decides their count.
     - `diff`: an edit of the user's source that met the bounds. `folder`: where to apply it, if not in the working one.
     - `fault`: what is wrong with the float32 run. `leak`: an operator that stayed in half precision there.
     - `left_narrow`: the kernels and modules that refuse float32, and ran there as captured.
@@ -138,6 +139,7 @@ class Result:
     shortage: str | None = None
     compared_nothing: bool = False
     has_only_noise: bool = False
+    uncounted: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True)

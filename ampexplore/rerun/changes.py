@@ -77,6 +77,8 @@ class Changes:
                     before = self._before[name].elements
                 else:
                     continue
+                if before.shape != elements.shape:
+                    continue  # It is made anew in each call, with or without gradients, as a pruned weight is.
                 after, before = elements.double(), before.double()
                 if torch.equal(after, before):
                     continue

@@ -11,7 +11,7 @@ from ..analysis import checks, verdict
 from ..analysis.accuracy import ONLY_NOISE, about_leak, about_left_narrow, describe, line_of
 from ..analysis.batches import batch_name
 from ..analysis.checks import compiler
-from ..analysis.words import count
+from ..analysis.words import count, listing
 from ..model.finding import Finding, Trial
 from ..model.recording import Recording
 from ..model.repair import Alternative, Errors, Result, SavedRepair
@@ -76,6 +76,11 @@ def notes(result: Result, recording: Recording) -> Iterator[str]:
             yield (
                 f"`code` does not reach these calls as `apply()` does: with it, {_state(result.code_errors)}. "
                 "Edit those lines: call .float() on their operands, in a region with autocast off."
+            )
+        if result.uncounted:
+            yield (
+                f"A loop decides how often {listing(result.uncounted)} is called, so `code` keeps all such calls of "
+                "that function in float32, those of its submodules too."
             )
         if result.used_host:
             yield "The device is nearly full, and the trials kept tensors on the host. Float32 sites need more memory."

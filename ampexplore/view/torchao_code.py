@@ -99,6 +99,18 @@ from torchao.prototype.mx_formats import NVFP4DynamicActivationNVFP4WeightConfig
 # It needs a Blackwell GPU. Its Triton kernel is faster, and needs the package MSLK too.
 config = NVFP4DynamicActivationNVFP4WeightConfig(use_triton_kernel=False)"""
 
+_ONLY_PLAIN = (
+    "This converts only a plain nn.Linear, in sizes that CUDA's kernels take. A subclass, a layer with hooks, and for "
+    "inference one whose weight other code reads, stay as they are."
+)
+_KEEP_CALLED = """
+# Torch's encoder layers would give the weights to one fused kernel, and not call the converted layers.
+for block in model.modules():
+    if isinstance(block, torch.nn.TransformerEncoderLayer):
+        block.activation_relu_or_gelu = 0
+    if isinstance(block, torch.nn.TransformerEncoder):
+        block.use_nested_tensor = False
+"""
 _RECIPES = {"fp8": "tensorwise", "fp8-rowwise": "rowwise"}
 _MX_ELEMENTS = {"mxfp8": "float8_e4m3fn", "mxfp4": "float4_e2m1fn_x2"}
 
@@ -113,10 +125,12 @@ def source(plan: SavedPlan, is_training: bool) -> str:
         if paths:
             converted.add(format)
             parts.append(f"\n# In {format}.\n{_layers(paths)}{_conversion(format, is_training)}")
+    if any(layer.is_in_encoder for layer in plan.layers if plan.formats.get(layer.module) in converted):
+        parts.append(_KEEP_CALLED)
     if converted - _RECIPES.keys():
         parts.insert(0, _BLOCK_LINEAR + (_BLOCK_PRODUCTS if is_training else ""))
     if left_out:
-        why = f"This converts only nn.Linear, in sizes that CUDA's kernels take. Left out: {listing(left_out)!r}."
+        why = f"{_ONLY_PLAIN} Left out: {listing(left_out, len(left_out))!r}."
         parts.insert(0, "\n" + textwrap.fill(why, 110, initial_indent="# ", subsequent_indent="# ") + "\n")
     return _HEAD + "".join(parts) if parts else "# Nothing to convert.\n"
 
@@ -144,4 +158,4 @@ def _can_convert(layer: Layer, format: str, is_training: bool) -> bool:
     if format in _RECIPES:
         return inputs % 16 == 0 and outputs % 16 == 0
     is_padded = is_training
-    return is_padded or (inputs % 32 == 0 and outputs % 16 == 0)
+    return is_padded or (inputs % 32 == 0 and outputs % 16 == 0 and not layer.lends_weight)

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import ampexplore as ax
 
@@ -75,3 +76,31 @@ def test_the_kernel_gets_only_sizes_that_cuda_takes(format, mode, monkeypatch):
     if mode == "train":
         y.sum().backward()
     assert y.shape == (30, 10) and sizes and all(size % 16 == 0 for size in sizes)
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Unusual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.own, self.hooked, self.pruned, self.lender = Doubled(32, 32), *(nn.Linear(32, 32) for _ in range(3))
+        self.encoder = nn.TransformerEncoderLayer(32, 2, 32, 0.0, batch_first=True).eval()
+        self.hooked.register_forward_hook(lambda layer, args, y: 3 * y)
+        prune.l1_unstructured(self.pruned, "weight", 0.5)
+
+    def forward(self, x):
+        return self.lender(self.pruned(self.hooked(self.own(self.encoder(x))))) @ self.lender.weight
+
+
+@pytest.mark.parametrize("format", ["fp8", "mxfp8"])
+def test_what_a_layer_adds_to_linear_is_kept(format):
+    model, x = Unusual(), torch.randn(2, 16, 32)
+    plan = ax.capture(model, x, autocast=False, mode="no_grad").what_if(format)
+    with torch.no_grad():
+        wanted, encoded = model(x), model.encoder(x)
+        exec(plan.code, {"model": model})
+        assert distance(model(x), wanted) < 1.2 * plan.rel_error
+        assert distance(model.encoder(x), encoded) > 1e-3
