@@ -89,16 +89,12 @@ def fault_of(run: Rerun) -> str | None:
 
 def _spoilt_outputs(run: Rerun) -> list[str]:
     unpadded = ((name, tensor) for name, tensor in run.outputs.items() if name not in run.padded)
-    return [
-        name
-        for name, tensor in unpadded
-        if not (is_finite if name in run.unmasked else _is_finite_but_for_masks)(tensor)
-    ]
+    return [name for name, tensor in unpadded if not _is_sound(tensor, name not in run.unmasked)]
 
 
-def _is_finite_but_for_masks(tensor: torch.Tensor) -> bool:
+def _is_sound(tensor: torch.Tensor, can_hold_mask: bool) -> bool:
     """Minus infinity is how code says "masked"."""
-    return is_finite(tensor) or (tensor.numel() > 1 and is_finite(tensor.clamp(min=0)))
+    return is_finite(tensor) or (can_hold_mask and tensor.numel() > 1 and is_finite(tensor.clamp(min=0)))
 
 
 def _of_output(output: torch.Tensor | None, wanted: torch.Tensor, edge: float) -> Measured:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ast
 
-from .editor import Assignment, Editor, called, parts
+from .editor import Assignment, Editor, called, keyword, parts
 
 # What these give is the same for any constant that is far enough from the data.
 _ABSORBING = frozenset("softmax log_softmax sigmoid exp argmax argmin scaled_dot_product_attention".split())
@@ -46,7 +46,8 @@ def _is_absorbed(editor: Editor, node: ast.AST, seen: set[ast.AST]) -> bool:
             is_dropped = isinstance(editor.source.parent(parent), ast.Expr)
             is_written = node is parent.func.value or _reads_absorb(editor, parent.func.value, seen)
             return is_written and (is_dropped or _is_absorbed(editor, parent, seen))
-        return name in _ABSORBING or (name in _CARRYING and _is_absorbed(editor, parent, seen))
+        is_bias = name in ("addmm", "baddbmm") and parent.args[:1] == [node] and not keyword(parent, "beta")
+        return name in _ABSORBING or ((name in _CARRYING or is_bias) and _is_absorbed(editor, parent, seen))
     is_sum = isinstance(getattr(parent, "op", None), ast.Add)
     if isinstance(parent, (ast.IfExp, ast.Subscript)) or (isinstance(parent, ast.BinOp) and is_sum):
         return _is_absorbed(editor, parent, seen)

@@ -27,6 +27,7 @@ QUICK = """
     reference_weight_swap rotary_float_undone selective_checkpoint_cache timestep_cast
     """.split()
 # The cure is a setting, other data, another dtype for stored tensors, or a change that no edit of ours makes.
+# In `clipping_by_value`, the branch of the fixed version would unscale a second time.
 WITHOUT_PATCH = """
     encoder_fast_path_dtype large_loss_backward_overflow no_loss_scaling scaler_with_half_params
     assorted.weight_gradient_sums_over_a_long_batch assorted.gradients_accumulate_in_bfloat16
@@ -44,7 +45,7 @@ WITHOUT_PATCH = """
     silent.second_moment_never_decays silent.average_loss_over_an_epoch
     silent.update_in_float32_written_back silent.nearest_where_stochastic_is_needed silent.kahan_summation_switched_off
     silent.expert_bias_follows_the_model silent.probabilities_cast_before_the_choice silent.hook_clips_scaled_gradients
-    silent.distillation_gradient_is_specified
+    silent.distillation_gradient_is_specified state.clipping_by_value
     """.split()
 # Their fixed versions have other data, another constant or more in float32, so they give other numbers.
 FIXED_DIFFERS = """
