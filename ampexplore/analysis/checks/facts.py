@@ -215,7 +215,7 @@ class Facts:
     def without_excused_overflow(self, run: Trial) -> Trial:
         """Gradients may overflow under a loss scale, and their range means nothing under a made-up loss.
 
-        A run in which they do is then judged by its outputs. Not even those count if they lack an update that float32 makes.
+        A run in which they do is then judged by its outputs. Those do not count either after a skipped update.
         """
         is_scaled = self.settings.loss_scale > 1 or self.recording.scaler_steps
         is_made_up = self.recording.made_up_loss and self.settings.dtype == "float16"
