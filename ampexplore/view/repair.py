@@ -78,9 +78,10 @@ def notes(result: Result, recording: Recording) -> Iterator[str]:
                 "Edit those lines: call .float() on their operands, in a region with autocast off."
             )
         if result.uncounted:
+            names = listing([f"`{name}`" for name in result.uncounted])
             yield (
-                f"A loop decides how often {listing(result.uncounted)} is called, so `code` keeps all such calls of "
-                "that function in float32, those of its submodules too."
+                f"A loop decides the count of calls of {names}. So `code` keeps all of them in float32, within the "
+                "function that it wraps and all that this calls."
             )
         if result.used_host:
             yield "The device is nearly full, and the trials kept tensors on the host. Float32 sites need more memory."
