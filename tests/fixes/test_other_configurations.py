@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 import torch
+from torch import nn
 
 import ampexplore as ax
 
@@ -137,6 +138,7 @@ def test_a_mask_in_an_output_is_no_fault(masked):
 
 def test_no_second_unscale_is_added(file):
     source = """
+        fc = nn.Linear(8, 1)
         optimizer, scaler = torch.optim.SGD(fc.parameters(), 0.1), torch.amp.GradScaler("cpu", init_scale=256.0)
         def fn(x, logs):
             with torch.autocast("cpu", torch.float16):
@@ -144,13 +146,16 @@ def test_no_second_unscale_is_added(file):
             scaler.scale(loss).backward()
             if logs:
                 scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(fc.parameters(), 1.0)
+            nn.utils.clip_grad_norm_(fc.parameters(), 1.0, foreach=True)
             scaler.step(optimizer)
             scaler.update()
     """
     names = loaded(file, source)
     finding = ax.capture(names["fn"], (names["x"], False), dtype="fp16", autocast=False).diagnose()[0]
     assert (finding.check, finding.patch) == ("clip-before-unscale", None)
+    gradients = torch.autograd.grad(256 * names["fc"](names["x"]).square().mean(), list(names["fc"].parameters()))
+    factor = float(finding.message.split("shrink to ")[1].split()[0])
+    assert factor == pytest.approx(1 / nn.utils.get_total_norm(gradients).item(), rel=0.02)
 
 
 def test_pasted_code_holds_for_another_count_of_a_loop(file):

@@ -121,7 +121,8 @@ def _clipped(facts: Facts, start: int, end: int) -> Iterator[Candidate]:
         scale, bound = facts.scale_at(node), _bound(facts, node, gradients)
         # A bound that was multiplied by the scale is a documented way to clip scaled gradients.
         if bound is not None and scale > 1 and bound < scale / 16:
-            factor = next((value.high for value in node.inputs[1:] if value.numel == 1), None)
+            last = node.inputs[-1]  # Those before it are gradients, which may have one element too.
+            factor = last.high if len(node.inputs) > len(node.outputs) and last.numel == 1 else None
             harm = f" They shrink to {figure(factor)} of their size." if factor and factor < 1 else ""
             yield Candidate(
                 "clip-before-unscale",
