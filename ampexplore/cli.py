@@ -271,7 +271,7 @@ def _run(options: argparse.Namespace) -> int:
             return _end_of_watching(job, options)
         raise _Refusal(_never_reached(step, job.finder.ended or job.finder.served))
     recording, findings = run._captured.recording, run.findings
-    is_complete = not checks.incomplete(recording)
+    is_complete = job.is_complete and not checks.incomplete(recording)
     _print_step(job, run, outlet, options)
     status = FINDINGS if isinstance(job, WatchedRun) and job.went_nonfinite else _status(findings, is_complete)
     if isinstance(job.failure, KeyboardInterrupt):
@@ -293,7 +293,8 @@ def _print_step(job: Job, run: Capture, outlet: _Outlet, options: argparse.Names
         ranked = [(finding, [recording.rank]) for finding in findings]
         more: dict[str, Any] = {"step": job.step, "repair": next(map(_repair_as_json, outlet.repairs), None)}
         more |= {"plan": next(map(_plan_as_json, outlet.plans), None), "files": list(map(str, outlet.written))}
-        _print_line(_json(run, ranked, not checks.incomplete(recording), script_failure=failure, **more))
+        is_complete = job.is_complete and not checks.incomplete(recording)
+        _print_line(_json(run, ranked, is_complete, script_failure=failure, **more))
     elif not job.has_launcher:
         verdict = [] if _status(findings) else [findings]
         said = [] if options.watch and not verdict else [run, *verdict, *map(_repair_as_text, outlet.repairs)]

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 import torch
 
+from ..analysis.checks.nonfinite import OF_NONFINITE
 from ..model.finding import Diagnosis
 from ..model.recording import Recording
 from ..monitor import block
@@ -21,7 +22,7 @@ from ..monitor.as_main import run_as_main
 from ..monitor.monitor import Monitor
 from ..monitor.pause import PutOff, pause
 from ..monitor.rewind import Rewind
-from ..monitor.sampling import Sampler
+from ..monitor.sampling import Sampler, starts_spoilt
 from ..monitor.script import MOST_MODULE_CALLS, Listener, StepFinder
 from ..monitor.script_steps import ScriptSteps
 from ..monitor.settings import following_rules
@@ -91,6 +92,11 @@ class Job:
         self.step: int | None = None
         self.failure: BaseException | None = None
         self.own_failure: Exception | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it has found what it looked for. A diagnosis has its own gaps."""
+        return True
 
     def run(self, arguments: list[str]) -> None:
         with following_rules(self._request.rules) as self._remarks, ExitStack() as stack:
@@ -307,6 +313,7 @@ class WatchedRun(Job):
         )
         self.steps = ScriptSteps(self.monitor, request.rules, request.inference, self.has_launcher, self._when_done)
         self.finder = self.steps.finder
+        self._lacks_origin = False
 
     @property
     def went_nonfinite(self) -> bool:
@@ -316,21 +323,24 @@ class WatchedRun(Job):
 
     @property
     def has_stopped_at_fault(self) -> bool:
-        """Whether the script has exited after the bad step, or failed within it, as a guard of its own would."""
+        """Whether the script has exited after the bad step, or failed within it, or of an inf or NaN, as guards do."""
         is_within = self.steps.failed_step == self.step
-        return self.went_nonfinite and (is_within or isinstance(self.failure, SystemExit))
+        is_of_values = bool(OF_NONFINITE.search(str(self.failure)))
+        return self.went_nonfinite and (is_within or is_of_values or isinstance(self.failure, SystemExit))
 
     @property
     def is_complete(self) -> bool:
+        if self._lacks_origin:
+            return False
         if fault := self.monitor.fault:
             return fault.is_explained or (fault.symptom is Symptom.RECEIVED and self.has_launcher)
-        return not self.monitor.overflows.in_doubt
+        return self.capture is not None or not self.monitor.overflows.in_doubt
 
     def verdict(self) -> str:
         """Where there is no capture to show. Nothing if there was no step."""
         request, monitor = self._request, self.monitor
         if fault := monitor.fault:
-            said = [f"At step {fault.step:,}, {fault.words}.", fault.doubt]
+            said = [fault.sentence, *([fault.doubt] if fault.doubt else fault.notes)]
         elif monitor.overflows.in_doubt:
             said = [f"Incomplete. {watching.in_doubt(monitor.overflows.in_doubt)}"]
         elif steps := self.finder.served if request.inference else self.finder.ended + self.finder.has_gradients():
@@ -339,9 +349,12 @@ class WatchedRun(Job):
                     steps, request.inference, request.spike, self.steps.has_seen_update, self.steps.rank
                 )
             ]
-            if monitor.overflows.count:
-                said.append(watching.skipped(monitor.overflows.count, monitor.overflows.steps))
-            said.append(watching.unchecked(monitor.sampler.met_compiled_code))
+            if (overflows := monitor.overflows).count:
+                said.append(watching.skipped(overflows.count, overflows.steps, overflows.has_untried))
+            if self.steps.passed_over:
+                number, place = self.steps.passed_over
+                said.append(watching.passed_over(number, place.file, place.line))
+            said.append(watching.unchecked(monitor.sampler.met_compiled_code, request.inference))
         else:
             return ""
         if self.steps.rank is not None and not self.has_launcher:
@@ -370,12 +383,11 @@ class WatchedRun(Job):
         return getattr(program, "snapshot", None)
 
     def _report(self, fault: Fault[Captured]) -> None:
-        self.step, what = fault.step, f"At step {fault.step:,}, {fault.words}."
+        self.step, what = fault.step, fault.sentence
         if fault.observed:
             self._show(_recording_alone(fault.observed), " ".join([what, *fault.notes]))
         elif fault.run and fault.is_explained:
-            is_whole = fault.symptom in (Symptom.UPDATE, Symptom.EXCEPTION)
-            replay = "" if is_whole else " This is a replay of that step, without its update."
+            replay = "" if fault.has_update else " This is a replay of that step, without its update."
             self._show(fault.run, " ".join([what + replay, *fault.notes]))
         elif self._is_running:
             self._outlet.say(f"{what} {fault.doubt}")
@@ -383,8 +395,9 @@ class WatchedRun(Job):
     def _show(self, run: Captured, note: str) -> None:
         assert self.step is not None
         run.recording.title, run.recording.trend = self._title(), self.monitor.sampler.trend(self.step)
+        self._lacks_origin = starts_spoilt(run.recording)
         self.capture = Capture(run)
-        self._deliver(note)
+        self._deliver(f"{note} {watching.starts_spoilt(self.step)}" if self._lacks_origin else note)
 
 
 def _recording_alone(recording: Recording) -> Captured:

@@ -1,6 +1,7 @@
 """The one monitor behind `ax.watch` and `run --watch`. It judges each fact of a step as that appears.
 
-A finite step never runs twice. The cause of a bad one is looked for in the first of these ways that does no harm:
+A finite step never runs twice, nor does a scaler's overflow where that might leave a trace. The cause of a bad step is
+looked for in the first of these ways that does no harm:
 
 1. The step runs again at once, from what it started with.
 2. The next steps are recorded as they run, since a fault usually comes again.
@@ -29,6 +30,7 @@ from .optimizers import weights_of
 from .overflows import Overflows
 from .pause import PutOff, pause
 from .step import Fault, R, Step, Suspect, Symptom
+from .stored import Spoilt
 
 _MOST_OBSERVED = 8  # Forward passes after a fault, in which it may come again.
 _STEPS_IN_DOUBT = 2  # After so many overflows in a row that no replay could judge, the next ones are observed.
@@ -73,6 +75,8 @@ class Monitor(Generic[R]):
         self.suspects: list[Suspect] = []
         self._spikes = Spikes(spike) if spike else None
         self._excused: Suspect | None = None
+        self._excused_versions: list[int] = []
+        self._tail: Recording | None = None
         self._put_off: Suspect | None = None
         self._passes_left = 0
         self._observation: tuple[Observation, Purpose, Step] | None = None
@@ -100,12 +104,17 @@ class Monitor(Generic[R]):
         if has_nan_or_overflow(output):
             self._suspect(Suspect(step, Symptom.OUTPUT))
 
-    def check_loss(self, step: Step, losses: Iterable[torch.Tensor], series: int = 0, may_wait: bool = False) -> None:
-        """A loss is compared with those of the same `series`, which tells the losses of one step apart."""
+    def check_loss(
+        self, step: Step, losses: Iterable[torch.Tensor], series: int = 0, may_wait: bool = False, scale: float = 1.0
+    ) -> None:
+        """A loss is compared with those of the same `series`, which tells the losses of one step apart.
+
+        `scale` is that of any gradients which went into the loss, as they do into a penalty.
+        """
         loss = sum(map(number_in, losses))
         self.sampler.note_loss(step.number, loss)
         if not math.isfinite(loss):
-            self._suspect(Suspect(step, Symptom.LOSS, may_wait=may_wait))
+            self._suspect(Suspect(step, Symptom.LOSS, scale, may_wait=may_wait))
         elif self._spikes and (words := self._spikes.of("the loss", loss, series)):
             self._suspect(Suspect(step, Symptom.SPIKE, words=words))
 
@@ -123,6 +132,51 @@ class Monitor(Generic[R]):
         """An optimizer is about to step with no scaler to stop it, so an overflow that was excused may do harm."""
         if self._excused and self._excused.step.number == step.number:
             self._excused.step.rewind.make_last()
+
+    def check_edited_gradients(self, step: Step, optimizer: Any, numbers: Iterable[torch.Tensor]) -> None:
+        """The loop has changed the gradients since backward, with these numbers, and the optimizer is about to step."""
+        if self.fault or self.holds(step) or ranks.has_peers():
+            return
+        with unobserved():
+            tensors = [weight.grad for weight in weights_of(optimizer)]
+        gradients = Gradients(with_norm=True)
+        gradients.read(tensors)
+        size = gradients.size()
+        if size == 0 and not all_finite(numbers):
+            suspect = Suspect(step, Symptom.HIDDEN, words="a value overflows, and makes every gradient zero")
+        elif not (math.isfinite(size) or all_finite(tensors)):
+            suspect = Suspect(step, Symptom.GRADIENT, words="a gradient becomes inf or NaN after backward")
+        else:
+            return
+        step.rewind.keep_update(optimizer)
+        step.keeps_update = True
+        self._suspect(suspect)
+
+    def note_stale_gradients(self, step: Step) -> None:
+        advice = "Call zero_grad() also in a step whose update is skipped."
+        self._establish(Fault(step.number, Symptom.STALE, Symptom.STALE.value, notes=[advice]))
+
+    def note_stored(self, number: int, spoilt: Spoilt | None, last_finite: int) -> None:
+        """At the end of this step, `spoilt` is the stored tensor that has gone bad, if any has."""
+        tail, self._tail = self._tail, None
+        if not spoilt:
+            return
+        fault: Fault[R] = Fault(number, Symptom.STORED, f"{spoilt.name} holds inf or NaN")
+        if tail and sampling.shows_origin(tail):
+            fault.observed, fault.notes = tail, ["This is a recording of what follows its update."]
+        elif spoilt.site:
+            fault.notes = [f"It was finite until {spoilt.site.file}:{spoilt.site.line} wrote it, after the update."]
+        else:
+            fault.is_dated = last_finite + 1 == number
+            since = f"after step {last_finite:,}" if last_finite else "at the start"
+            fault.doubt = f"It was finite {since}. The line that has spoilt it since was not recorded."
+        self._establish(fault)
+
+    def _establish(self, fault: Fault[R]) -> None:
+        """A fault that no replay would show."""
+        if self.fault is None and not self.suspects:
+            self.fault = fault
+            self._report(fault)
 
     def check_update(self, step: Step, optimizer: Any, settings: Settings) -> None:
         with unobserved():
@@ -186,6 +240,8 @@ class Monitor(Generic[R]):
         if purpose in (Purpose.DOUBT, Purpose.SEARCH):
             self._search(step, recording)
             return
+        if purpose is Purpose.TAIL:
+            self._tail = recording
         if purpose is Purpose.SAMPLE:
             self.sampler.add(recording, step.number)
             if sampling.hides_an_overflow(recording):
@@ -232,6 +288,9 @@ class Monitor(Generic[R]):
         self._passes_left = 0
         if self._put_off and not self.suspects:
             self.suspects, self._put_off = [self._put_off], None
+        if (last := self._excused) and self.overflows.in_doubt and not (self.fault or self.suspects):
+            # No later step will tell whether these overflows end.
+            self.suspects += [last] * (last.step.rewind.versions() == self._excused_versions)
         self.settle(has_ended=True)
 
     def _examine(self, suspect: Suspect, has_ended: bool) -> Fault[R] | None:
@@ -242,11 +301,14 @@ class Monitor(Generic[R]):
             return Fault(step.number, Symptom.RECEIVED, Symptom.RECEIVED.value, doubt="That rank has the cause.")
         try:
             obstacle = step.obstacle()
+            if suspect.may_be_probe and suspect.symptom is Symptom.LOSS:
+                raise _CannotReplay("the loop takes the scale out of its gradients by itself")
             if obstacle and suspect.symptom.is_of_forward and step.can_run_forward():
                 fault.notes.append(f"Only forward has run again, as {obstacle}.")
             elif obstacle:
                 raise _CannotReplay(obstacle)
-            if trace := not has_ended and step.rewind.trace():
+            find_trace = step.rewind.possible_trace if suspect.may_be_probe else step.rewind.trace
+            if trace := not has_ended and find_trace():
                 raise PutOff(trace)
             return self._replay(suspect, fault)
         except PutOff as delay:
@@ -266,20 +328,20 @@ class Monitor(Generic[R]):
     def _replay(self, suspect: Suspect, fault: Fault[R]) -> Fault[R] | None:
         step, symptom = suspect.step, suspect.symptom
         scale = suspect.scale if suspect.may_be_probe else 1.0
-        run = self._capture(step.program(scale, with_update=symptom is Symptom.EXCEPTION))
+        run = self._capture(step.program(scale, with_update=symptom is Symptom.EXCEPTION or step.keeps_update))
         if shortage := shortage_in(run.exception):
             if suspect.may_wait:
                 self.suspects.append(replace(suspect, may_wait=False))
                 return None
             raise _CannotReplay(f"there is not enough memory, since {shortage}")
         if symptom is Symptom.EXCEPTION:
-            return replace(fault, run=run) if run.exception else None
+            return replace(fault, run=run, has_update=True) if run.exception else None
         if run.exception:
             raise _CannotReplay(f"{run.exception}" if _needs_ranks(run) else f"it then raises {run.exception!r}")
-        fault.run = run
+        fault.run, fault.has_update = run, step.keeps_update or symptom is Symptom.UPDATE
         if symptom is Symptom.SPIKE:
             fault.doubt = "" if step.has_repeated(run) else "Run again, the step gives another loss."
-        elif symptom is Symptom.HIDDEN:
+        elif symptom is Symptom.HIDDEN or step.keeps_update:
             fault.doubt = "" if sampling.shows_origin(run.recording) else _STAYS_FINITE
         elif step.went_bad(run):
             fault.notes += ["The loss scale is left out, as the step fails without it too."] * suspect.may_be_probe
@@ -293,7 +355,7 @@ class Monitor(Generic[R]):
     def _excuse(self, suspect: Suspect, fault: Fault[R], is_cleared: bool) -> Fault[R] | None:
         """An overflow under a loss scale is a scaler's search, as long as the scale falls."""
         self.overflows.excuse(suspect.step.number, suspect.scale, is_cleared)
-        self._excused = suspect
+        self._excused, self._excused_versions = suspect, suspect.step.rewind.versions()
         if not (self._counts_updates and self.overflows.is_stuck()):
             return None
         fault.words = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial, wraps
 from types import FunctionType
@@ -45,6 +45,7 @@ class Optimizers:
         self._depth = 0
         self._stepped: list[Any] = []
         self._has_looked = False
+        self._awaits_scaler = False  # It has had its turn with an optimizer, and its `update` will count the step.
 
     def __bool__(self) -> bool:
         return bool(self._known)
@@ -54,6 +55,19 @@ class Optimizers:
 
     def have_all_stepped(self) -> bool:
         return all(optimizer in self._done for optimizer in self._known)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(list(self._known))
+
+    def would_all_be_spoilt(self, leaves: list[torch.Tensor]) -> bool:
+        """Whether each optimizer of these leaves has inf or NaN in its gradients already.
+
+        It is no harm for one to, as a discriminator does in the backward pass of its generator.
+        """
+        fed = set(map(id, leaves))
+        with unobserved():
+            groups = [[weight.grad for weight in weights_of(one) if id(weight) in fed] for one in self]
+        return any(groups) and not any(all_finite(gradients) for gradients in groups if gradients)
 
     def weights(self) -> list[torch.Tensor]:
         return [weight for optimizer in self._known for weight in weights_of(optimizer)]
@@ -123,7 +137,9 @@ class Optimizers:
             return
         # A scaler that skips the step has dealt with its optimizer too.
         self._done.update(thing for thing in (stepper, *given) if isinstance(thing, Optimizer))
-        if not isinstance(stepper, torch.amp.GradScaler):
+        if isinstance(stepper, torch.amp.GradScaler):
+            self._awaits_scaler = not ends_step
+        else:
             self._stepped = [*(other for other in self._stepped if other is not stepper), stepper]
         if not self._depth:
             stepped, self._stepped = self._stepped, []
@@ -137,7 +153,8 @@ class Optimizers:
     @torch._disable_dynamo
     def _note_dropping(self, owner: Any) -> None:
         """A loop that drops gradients with inf or NaN has skipped an update. Others it may drop within a step."""
-        if self._depth or not (self and self._listener.is_ours() and self._listener.has_gradients()):
+        is_pending = self._listener.is_ours() and self._listener.has_gradients()
+        if self._depth or self._awaits_scaler or not (self and is_pending):
             return
         with unobserved():
             weights = owner.parameters() if isinstance(owner, torch.nn.Module) else weights_of(owner)

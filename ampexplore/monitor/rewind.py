@@ -24,6 +24,7 @@ from ..runtime.program.interrupts import CleanUp
 from ..runtime.program.program import Leftovers
 from ..runtime.program.snapshot import give_contents
 from ..runtime.program.variables import Reach, Variables
+from .effects import hooks_of, possible_effect
 from .optimizers import holds_optimizer, wraps_optimizer
 from .unsharded import Unsharded
 
@@ -83,6 +84,7 @@ class Rewind:
         self.unsharded: Unsharded | None = None
         self._parts: dict[int, nn.Module] = {}
         self._variables: list[Variables] = []
+        self._code: dict[int, Any] = {}
         self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._own_attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []  # Of optimizers.
         self._met: dict[int, torch.Tensor] = {}
@@ -125,6 +127,25 @@ class Rewind:
         streams = filter(None, (variables.stream() for variables in self._variables))
         return next((f"it may draw from `{name}`, which cannot be put back" for name in streams), "")
 
+    def possible_trace(self) -> str:
+        """What a replay might change. That is worth the risk for a fault, and not for a step that may be healthy."""
+        with unobserved():
+            return self.trace() or possible_effect(list(self._code.values()), self.modules(), self.weights())
+
+    def versions(self) -> list[int]:
+        with unobserved():
+            return [weight._version for weight in self.weights() if not weight.is_inference()]
+
+    def keep_update(self, optimizer: Any) -> None:
+        """The optimizer is about to take a step that must run again too."""
+        self.make_last()
+        self._lasts = True
+        try:
+            with unobserved():
+                self.before_step(optimizer)
+        except WillNotFit as refusal:
+            self.refusal = str(refusal)
+
     def make_last(self, weights: Iterable[torch.Tensor] = ()) -> None:
         """Copy the weights and the batch to the host, since the loop is about to change them."""
         if self.unsharded:
@@ -160,6 +181,8 @@ class Rewind:
             if had is not None:  # What a watched step finds there, it has zeroed or is about to drop.
                 had = had.detach().to("cpu", copy=True) if self._lasts else torch.zeros((), dtype=had.dtype)
             self._gradients.append((tensor, had))
+            for hook in hooks_of(tensor):
+                self.meet_code(hook)
         elif self._lasts and not isinstance(tensor, nn.Parameter) and tensor.nbytes <= _LARGEST_BATCH:
             self._keep([tensor])
 
@@ -177,7 +200,9 @@ class Rewind:
 
     def meet_code(self, code: Any) -> None:
         """A module or a function, for the variables that it can reach."""
-        self._variables.append(Variables(self._carried.reach(code)))
+        if id(code) not in self._code:
+            self._code[id(code)] = code
+            self._variables.append(Variables(self._carried.reach(code)))
 
     def meet_generators(self, things: Iterable[Any]) -> None:
         for thing in things:
@@ -260,7 +285,8 @@ class Rewind:
         with unobserved():
             for tensor, gradient in self._gradients if not self.unsharded else ():
                 if gradient is not None:
-                    tensor.grad = host.moved(gradient, tensor.device).expand_as(tensor).clone()
+                    layout = torch.preserve_format if gradient.dim() else torch.contiguous_format
+                    tensor.grad = host.moved(gradient, tensor.device).expand_as(tensor).clone(memory_format=layout)
 
     def _meet_attributes(self, module: nn.Module) -> None:
         for table in (vars(module), module._buffers):

@@ -34,10 +34,12 @@ class Sampler:
         if count == self._asked or (self.met_compiled_code and not self._every):
             return False
         self._asked = count
-        is_due = (count - 1) % self._every == 0 if self._every else count in _EARLY_STEPS or count % INTERVAL == 0
-        if is_due:
+        if is_due := self.is_due(count):
             self._picked = count
         return is_due
+
+    def is_due(self, count: int) -> bool:
+        return (count - 1) % self._every == 0 if self._every else count in _EARLY_STEPS or count % INTERVAL == 0
 
     def was_picked(self, count: int) -> bool:
         return count == self._picked and not self.met_compiled_code
@@ -77,6 +79,11 @@ def shows_origin(recording: Recording, but_for_overflows: bool = False) -> bool:
     elsewhere = ["nonfinite-input", "nonfinite-from-other-rank"] + ["overflow"] * but_for_overflows
     born = (found for found in checks.findings(recording) if found.check in checks.nonfinite.CHECKS)
     return any(found.severity != "note" and found.check not in elsewhere for found in born)
+
+
+def starts_spoilt(recording: Recording) -> bool:
+    """Whether its gravest finding is an inf or NaN that was made before it began."""
+    return any(found.check == "nonfinite-input" for found in checks.findings(recording)[:1])
 
 
 def lasting_flaw(recording: Recording) -> Finding | None:

@@ -24,7 +24,7 @@ from ..runtime.program.program import Program
 from ..runtime.program.run import nodes_behind
 from ..runtime.program.undo import NoUndo
 from .block import modules_here
-from .finite_checks import Gradients, has_nan_or_overflow, number_in
+from .finite_checks import Gradients, all_finite, has_nan_or_overflow, number_in
 from .monitor import Monitor, Purpose
 from .observation import is_in_cuda_graph
 from .playback import has_losses_of, losses_in, program_of
@@ -32,8 +32,9 @@ from .rewind import Carried, Rewind
 from .script import Listener, StepFinder
 from .settings import settings_for
 from .step import Replayed, Step
+from .stored import Stored
 from .tail import Tail
-from .tape import Slot, Tape
+from .tape import Frame, Slot, Tape
 from .taper import Taper
 from .whole_calls import Served
 
@@ -47,6 +48,7 @@ class TapedStep(Step):
         self.rewind = Rewind(lasts=False, carried=carried)
         self.tape = Tape(settings.device, False, self.rewind)
         self.has_scaler = False
+        self.inner_scale = 1.0  # Of gradients that the loop has taken, to go on computing with them.
 
     def obstacle(self) -> str:
         return self.tape.problem or super().obstacle()
@@ -74,6 +76,8 @@ class ScriptSteps(Listener):
     """Tells a monitor the facts of each step that its `finder` finds. `when_done` is called once that needs no more.
 
     `rules` are those that were asked for. `with_all_ranks`: every rank of the job runs under this command.
+
+    `passed_over`: the first step and line with an inf or NaN number that was taken for no loss.
     """
 
     def __init__(
@@ -92,6 +96,10 @@ class ScriptSteps(Listener):
         self._scalers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._gradients: Gradients | None = None
         self._tail: Tail | None = None
+        self._stored, self._stored_at = Stored(), 0
+        self._loss_lines: set[tuple[Frame, ...]] = set()  # Those that have made a loss, or a term of one.
+        self._unjudged: Any = None  # The roots of the backward pass that is running.
+        self.passed_over: tuple[int, Frame] | None = None
         self.failed_step: int | None = None
         self.rank: int | None = None  # Only in a job of several.
         self.has_seen_update = False
@@ -121,6 +129,8 @@ class ScriptSteps(Listener):
         self.taper.end()
         with self.finder.paused():
             self._monitor.finish()
+            if self.step and self.finder.ended + self.finder.has_gradients():
+                self._check_stored(self.finder.ended + self.finder.has_gradients())
 
     @cached_property
     def _settings(self) -> Settings:
@@ -150,12 +160,14 @@ class ScriptSteps(Listener):
             return True
         is_spent = tape.model_calls >= _MOST_MODEL_CALLS or self._monitor.holds(step)
         is_spent |= bool(tape.losses and step.obstacle())  # Forward may run again, but not what came before it.
+        is_spent |= tape.has_written_weights
         if is_spent and not tape.open_models:
             step = self._new_step(step.number)
             self.taper.replace_tape(step.tape)
         if model is None or not torch.is_grad_enabled():
             return has_given_up
         with self.taper.away():
+            self._stored.meet_modules([model] if isinstance(model, torch.nn.Module) else ())
             return self._monitor.observe_forward(step, step.number, lambda: self._settings) or has_given_up
 
     def backward(self, run: Callable[[], Any], roots: Any, accumulates: bool) -> Any:
@@ -167,26 +179,39 @@ class ScriptSteps(Listener):
         if step is None or not all(map(_is_real, roots)) or is_in_cuda_graph() or _is_captured():
             return run()
         gradients = self._gradients = self._monitor.gradients()
+        is_stale = False
         try:
             if accumulates:
                 gradients.listen(_nodes(roots))
+                self._begin_pass(step, roots)
+                is_stale = self._is_stale(step, gradients)
             result = run()
         finally:
             self._gradients = None
             gradients.close()
         with unobserved():
             if accumulates:
-                self._check_pass(step, roots, gradients)
+                self._check_pass(step, gradients)
             elif not any(gradient is not None and gradient.requires_grad for gradient in result):
                 self._check_taken_gradients(step, roots)
+            elif all_finite(map(step.tape.unscaled, roots)) and any(map(step.tape.is_scaled, roots)):
+                step.inner_scale = self._scale(step)
+        if is_stale:
+            with self._apart():
+                self._monitor.note_stale_gradients(step)
         return result
 
     def before_update(self, stepper: Any) -> None:
         self._agree()
+        if self.step and self._gradients:  # A hook steps within backward.
+            self._check_losses(self.step)
         if self.step and self._monitor.suspects and not self.taper.is_outermost():
             self._monitor.keep_suspects()  # The update is within a call that has yet to return.
         if self.step and isinstance(stepper, torch.optim.Optimizer):
             self._monitor.before_unguarded_update(self.step)
+            if self.step.tape.has_edits and self.taper.is_outermost() and not (is_in_cuda_graph() or _is_captured()):
+                with self._apart():
+                    self._monitor.check_edited_gradients(self.step, stepper, self.step.tape.late_numbers)
 
     def after_update(self, stepped: list[Any]) -> None:
         if self.step is None or is_in_cuda_graph() or _is_captured():
@@ -202,12 +227,20 @@ class ScriptSteps(Listener):
         if self.step is None or not self.taper.is_outermost():
             return
         self._end_tape()
+        if self.step is None:
+            return
+        if self._monitor.sampler.is_due(self.step.number):
+            self._stored.meet_modules(modules_here().modules())
         if self._monitor.observe_tail(self.step, lambda: self._settings):
-            self._tail = Tail(self.finder.optimizers.weights(), None)
+            self._tail = Tail(self.finder.optimizers.weights(), None, self._stored)
 
     def stop(self) -> None:
         self._close_tail()
         self._end_tape()
+        if self.step and self._monitor.sampler.is_due(self.step.number):
+            with self._apart():
+                self._check_stored(self.step.number)
+            self._leave_if_done()
 
     def serve(self, call: Served) -> Any:
         self._carried.next_step()
@@ -234,15 +267,59 @@ class ScriptSteps(Listener):
 
     # The facts.
 
-    def _check_pass(self, step: TapedStep, roots: Any, gradients: Gradients) -> None:
-        step.number, series = self.finder.ended + 1, min(self._passes, _MOST_SERIES)
+    def _begin_pass(self, step: TapedStep, roots: Any) -> None:
+        tape = step.tape
+        if self._passes and tape.has_edits and not (tape.model_calls or self.finder.optimizers):
+            self.finder.ended += 1  # With no module and no optimizer, only an update by hand tells that a step is over.
+        tape.has_edits = False
+        tape.late_numbers.clear()
+        step.number, self._unjudged = self.finder.ended + 1, roots
+
+    def _is_stale(self, step: TapedStep, gradients: Gradients) -> bool:
+        """Backward adds to what `.grad` holds, so its own gradients do not tell."""
+        is_due = self._monitor.overflows.came_before(step.number) or self._monitor.sampler.is_due(step.number)
+        return is_due and not self._passes and self.finder.optimizers.would_all_be_spoilt(gradients.leaves)
+
+    def _check_pass(self, step: TapedStep, gradients: Gradients) -> None:
+        self._check_losses(step)
+        self._monitor.check_gradients(step, gradients, lambda: self._scale(step), min(self._passes, _MOST_SERIES))
         self._passes, self._has_news = self._passes + 1, True
-        self._check_scalars(step, [*step.tape.tested, *step.tape.loose])
-        step.tape.tested = []
-        step.tape.forget_forward()
-        if losses := [step.tape.unscaled(root) for root in roots if root.numel() == 1]:
-            self._monitor.check_loss(step, losses, series)
-        self._monitor.check_gradients(step, gradients, lambda: self._scale(step), series)
+
+    def _check_losses(self, step: TapedStep) -> None:
+        roots, self._unjudged, tape = self._unjudged, None, step.tape
+        if roots is None:
+            return
+        with unobserved():
+            losses = [tape.unscaled(root) for root in roots if root.numel() == 1]
+            slots = [slot for root in roots if (slot := tape.slot_of(root)) and slot.is_from_model]
+        terms = set().union(*(slot.with_terms() for slot in slots))
+        self._loss_lines |= {term.lines for term in terms}
+        # A guard may put a zero in the place of the loss. If the loop trains on, it has only left out a term.
+        if tape.tested and slots and any(map(number_in, losses)):
+            self._pass_over(step, [pair for pair in tape.tested if pair[0] not in terms])
+            tape.tested = [pair for pair in tape.tested if pair[0] in terms]
+        self._check_open_scalars(step)
+        tape.tested = []
+        tape.forget_forward()
+        if losses:
+            self._monitor.check_loss(step, losses, min(self._passes, _MOST_SERIES), scale=step.inner_scale)
+
+    def _check_open_scalars(self, step: TapedStep) -> None:
+        """One that the loop has not tested is a metric, if the losses so far have come from other lines."""
+        tape, lines = step.tape, self._loss_lines
+        losses = [pair for pair in tape.loose if not lines or pair[0].lines in lines]
+        self._check_scalars(step, [*tape.tested, *losses])
+        self._pass_over(step, [pair for pair in tape.loose if lines and pair[0].lines not in lines])
+
+    def _pass_over(self, step: TapedStep, scalars: list[tuple[Slot, torch.Tensor]]) -> None:
+        for slot, scalar in scalars:
+            if self.passed_over is None and slot.lines and not number_in(scalar) < math.inf:
+                self.passed_over = step.number, slot.lines[-1]
+
+    def _check_stored(self, number: int) -> None:
+        if self._monitor.fault is None and not (is_in_cuda_graph() or _is_captured()):
+            self._monitor.note_stored(number, self._stored.spoilt(self.finder.optimizers), self._stored_at)
+            self._stored_at = number
 
     def _check_taken_gradients(self, step: TapedStep, roots: Any) -> None:
         """After `torch.autograd.grad`, whose results the loop may or may not train on."""
@@ -254,7 +331,7 @@ class ScriptSteps(Listener):
         """The loop has run a model, and no backward pass from it. It may have found its loss wanting."""
         tape = step.tape
         if tape.open_models and not is_in_cuda_graph():
-            self._check_scalars(step, [*tape.tested, *tape.loose])
+            self._check_open_scalars(step)
             if tape.tested_output and has_nan_or_overflow(tape.tested_output[1]):
                 tape.give_up(tape.tested_output)
                 self._monitor.check_output(step, tape.tested_output[1])
@@ -266,7 +343,7 @@ class ScriptSteps(Listener):
             for slot, scalar in scalars:
                 if scalar.numel() == 1 and not number_in(scalar) < math.inf:
                     step.tape.give_up((slot, scalar.detach()))
-                    self._monitor.check_loss(step, [scalar])
+                    self._monitor.check_loss(step, [scalar], scale=step.inner_scale)
                     return
 
     def _scale(self, step: TapedStep) -> float:

@@ -30,6 +30,8 @@ class Symptom(Enum):
     GRADIENT = "a gradient is inf or NaN"
     OUTPUT = "an output is inf or NaN"
     UPDATE = "the update makes a weight inf or NaN"
+    STALE = "the gradients still hold inf or NaN from an earlier step, so no update can be taken"
+    STORED = "a stored tensor holds inf or NaN"
     HIDDEN = "a value overflows, and a later op hides that"
     EXCEPTION = "the script raises"
     SPIKE = "there is a spike"
@@ -41,10 +43,11 @@ class Symptom(Enum):
 
 
 class Step(ABC):
-    """A step, or one of its micro-batches, with what it started from."""
+    """A step, or one of its micro-batches, with what it started from. `keeps_update`: that can run again too."""
 
     number: int
     rewind: Rewind
+    keeps_update = False
 
     @abstractmethod
     def program(self, without_scale: float = 1.0, with_update: bool = False) -> Program:
@@ -87,7 +90,7 @@ class Suspect:
 
     @property
     def may_be_probe(self) -> bool:
-        return self.symptom is Symptom.GRADIENT and self.scale > 1
+        return self.symptom in (Symptom.GRADIENT, Symptom.LOSS) and self.scale > 1
 
 
 @dataclass(slots=True)
@@ -96,6 +99,7 @@ class Fault(Generic[R]):
 
     - `run`: a replay of it. `observed`: failing that, a recording of a real step that has the fault.
     - `doubt`: why no replay shows the cause. `notes`: how `run` or `observed` differs from the step.
+    - `is_dated`: it came in this very step, and not at some time up to it. `has_update`: `run` holds the update.
     """
 
     step: int
@@ -105,6 +109,12 @@ class Fault(Generic[R]):
     observed: Recording | None = None
     doubt: str = ""
     notes: list[str] = field(default_factory=list)
+    is_dated: bool = True
+    has_update: bool = False
+
+    @property
+    def sentence(self) -> str:
+        return f"{'At' if self.is_dated else 'By'} step {self.step:,}, {self.words}."
 
     @property
     def is_explained(self) -> bool:

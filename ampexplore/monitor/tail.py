@@ -15,20 +15,22 @@ from ..recorder.eager.recorder import Recorder
 from ..runtime.internals import function_mode
 from ..runtime.internals.compat import C
 from ..runtime.internals.ops import Args, Kwargs, tensors_among
-from .taper import Taper
+from .stored import Stored
+from .taper import Taper, written_by
 
 
 class Tail(TorchFunctionMode):
     """Lets the recorder, and any `taper`, see only the calls that concern the weights, until it is closed.
 
-    Those read a weight, what such a call has given, or a stored tensor of a weight's shape.
+    Those read a weight, what such a call has given, or a stored tensor of a weight's shape. `stored` is told of
+    the tensors from before the tail that they write.
     """
 
-    def __init__(self, weights: Iterable[torch.Tensor], taper: Taper | None) -> None:
+    def __init__(self, weights: Iterable[torch.Tensor], taper: Taper | None, stored: Stored | None = None) -> None:
         super().__init__()
         with C.DisableTorchFunction():
             self._shapes = {weight.shape for weight in weights if weight.numel() > 1}
-        self._taper = taper
+        self._taper, self._stored = taper, stored
         self._made = WeakIdKeyDictionary()  # Whether each tensor of the tail concerns the weights.
         if taper:
             taper.leave_functions()
@@ -41,6 +43,8 @@ class Tail(TorchFunctionMode):
         kwargs = kwargs or {}
         with C.DisableTorchFunction():
             matters = any(map(self._concerns_weights, tensors_among(args, kwargs.values())))
+        if matters and self._stored:
+            self._stored.before_write(tensor for tensor in written_by(func, args, kwargs) if tensor not in self._made)
         with ExitStack() as stack:
             if not matters and isinstance(_get_current_dispatch_mode(), Recorder):
                 stack.enter_context(_pop_mode_temporarily())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
@@ -22,12 +22,25 @@ _MOST_LOOSE = 32
 
 
 class Slot:
-    """Stands for a tensor that an earlier call of the tape gave. `is_from_model`: it depends on a model's output."""
+    """Stands for a tensor that an earlier call of the tape gave. `is_from_model`: it depends on a model's output.
 
-    __slots__ = ("is_from_model",)
+    A scalar with a gradient has the `lines` that made it, and the `terms` that it was made of, which are such scalars.
+    """
+
+    __slots__ = ("is_from_model", "lines", "terms")
 
     def __init__(self, is_from_model: bool = True) -> None:
         self.is_from_model = is_from_model
+        self.lines: tuple[Frame, ...] = ()
+        self.terms: list[Slot] = []
+
+    def with_terms(self) -> set[Slot]:
+        found, waiting = set(), [self]
+        while waiting:
+            if (slot := waiting.pop()) not in found:
+                found.add(slot)
+                waiting += slot.terms
+        return found
 
 
 class Frame(NamedTuple):
@@ -84,6 +97,8 @@ class Tape:
     - `open_models`: the ids of the modules with weights that have run with gradients since the last backward pass.
     - `tested_output`: the last tensor from a model that the loop has tested since then.
     - `has_waited`: the loop has read a number since then, as a guard must.
+    - `has_edits`: the loop has written into a tensor since the last backward pass, as clipping does. `late_numbers` are
+      the last scalars that it has made since. `has_written_weights`: some write was to a weight.
     """
 
     def __init__(self, device: str, lasts: bool, rewind: Rewind) -> None:
@@ -100,6 +115,8 @@ class Tape:
         self.open_models: set[int] = set()
         self.tested_output: tuple[Slot, torch.Tensor] | None = None
         self.has_waited = False
+        self.has_edits = self.has_written_weights = False
+        self.late_numbers: deque[torch.Tensor] = deque(maxlen=_MOST_LOOSE)
         self.model_calls = 0
         self.judged_up_to = 0  # The entries that a loss which was given up may need.
         self._has_open_output = False
@@ -125,15 +142,29 @@ class Tape:
 
     def note_result(self, entry: Entry, result: Any, arguments: Any) -> None:
         own = len(given_by(entry.kind, result, ()))
-        operands = map(self.slot_of, tensors_among(arguments[0], arguments[1].values()))
+        operands = list(map(self.slot_of, tensors_among(arguments[0], arguments[1].values())))
         is_from_model = entry.kind == "module" or any(slot and slot.is_from_model for slot in operands)
         for index, tensor in enumerate(given_by(entry.kind, result, arguments)):
             is_new = index < own or (self.is_outside(tensor) and not self.rewind.knows(tensor))
             entry.made.append(Slot(is_from_model) if is_new else None)
             if is_new:
                 self._slots[tensor] = slot = entry.made[-1]
-                if slot and self.open_models and tensor.requires_grad and tensor.numel() == 1:
-                    self.loose.append((slot, tensor.detach()))
+                if slot and tensor.numel() == 1:
+                    self._note_scalar(entry, slot, tensor, operands)
+
+    def _note_scalar(self, entry: Entry, slot: Slot, scalar: torch.Tensor, operands: list[Slot | None]) -> None:
+        if scalar.requires_grad:
+            slot.lines, slot.terms = entry.frames, [operand for operand in operands if operand and operand.lines]
+            if self.open_models:
+                self.loose.append((slot, scalar.detach()))
+        elif self.losses and not self.open_models and scalar.is_floating_point():
+            self.late_numbers.append(scalar)
+
+    def note_write(self, targets: Sequence[torch.Tensor]) -> None:
+        self.rewind.before_write(targets, is_in_doubt=bool(self.loose))
+        if targets and not self.open_models:
+            self.has_edits = True
+            self.has_written_weights |= bool(self.losses) and any(isinstance(x, nn.Parameter) for x in targets)
 
     def note_model(self, model: Any) -> None:
         self.model_calls += 1
@@ -181,6 +212,9 @@ class Tape:
                 self.losses.append((slot, loss))
                 if slot.is_from_model:  # A guard may put a zero in the loss's place.
                     self.forget_forward()
+
+    def is_scaled(self, root: torch.Tensor) -> bool:
+        return self.slot_of(root) in self._unscaled
 
     def unscaled(self, root: torch.Tensor) -> torch.Tensor:
         found = self._unscaled.get(slot) if (slot := self.slot_of(root)) else None

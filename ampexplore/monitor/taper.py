@@ -179,8 +179,10 @@ class Taper:
         entry.arguments = tape.template((args, kwargs), 3 if kind == "module" else 0)
         tape.rewind.meet_generators((*args, *kwargs.values()))
         if kind == "function":
-            written = targets(fn, args, kwargs) or (args[:1] if call_name(fn) == "data" and args[1:] else ())
-            tape.rewind.before_write(written, is_in_doubt=bool(tape.loose))
+            tape.note_write(written_by(fn, args, kwargs))
+            tape.has_edits |= call_name(fn) == "grad" and len(args) == 2 and isinstance(args[1], torch.Tensor)
+            if isinstance(fn, partial) and fn.func is _call_method:  # An autograd function.
+                tape.rewind.meet_code(fn.args[0])
             if call_name(fn) == "register_hook":
                 tape.rewind.meet_code(args[-1])
         elif kind == "backward":
@@ -267,6 +269,10 @@ class Taper:
         if self._is_on() and optimizer is self._stepping:
             self._stepping = None
             self._in_step.close()
+
+
+def written_by(fn: Any, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+    return list(targets(fn, args, kwargs) or (args[:1] if call_name(fn) == "data" and args[1:] else ()))
 
 
 def _note_use_of_loss(tape: Tape, name: str, args: Args, result: Any) -> None:

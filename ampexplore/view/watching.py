@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 from ..analysis.words import count
@@ -15,10 +16,25 @@ def all_finite(steps: int, inference: bool, spike: float | None, has_optimizer: 
     return f"No fault in {count(steps, 'step')}{where}: their {what}{spikes}."
 
 
-def skipped(total: int, latest: Sequence[int]) -> str:
+def skipped(total: int, latest: Sequence[int], has_untried: bool) -> str:
     listed = ", ".join(map(str, latest))
     which = f"the last of them {listed}" if total > len(latest) else listed
-    return f"That leaves out {count(total, 'step')} ({which}) whose gradients overflowed in a search for a loss scale."
+    said = f"That leaves out {count(total, 'step')} ({which}) whose gradients overflowed in a search for a loss scale."
+    return said + " Not all ran again without the scale, so a NaN that came only once may be among them." * has_untried
+
+
+def passed_over(step: int, file: str, line: int) -> str:
+    return (
+        f"In step {step:,}, a number from {os.path.basename(file)}:{line} was inf or NaN. The loop did not train on "
+        "it, so it was taken for no loss."
+    )
+
+
+def starts_spoilt(step: int) -> str:
+    return (
+        "The inf or NaN was made before the part that ran again, so the line shown only reads it. Look at the batch, "
+        f"and at what the loop computes without gradients or writes by hand, in step {step:,} and the one before."
+    )
 
 
 def in_doubt(steps: int) -> str:
@@ -28,8 +44,14 @@ def in_doubt(steps: int) -> str:
     )
 
 
-def unchecked(met_compiled_code: bool) -> str:
+def unchecked(met_compiled_code: bool, inference: bool) -> str:
     hidden = "any overflow that a later op hides within compiled code"
     if not met_compiled_code:
         hidden = "overflows that a later op hides, but in a sample of the steps"
-    return f"Not checked: accuracy against float32, and {hidden}. --diagnose checks one step in full."
+    stored = (
+        "Buffers, optimizer state and weights written by hand were checked in a sample of the steps and at the end. "
+    )
+    return (
+        f"{stored * (not inference)}Not checked: accuracy against float32, and {hidden}. "
+        "--diagnose checks one step in full."
+    )

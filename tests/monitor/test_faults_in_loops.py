@@ -9,6 +9,8 @@ from torch import nn
 import ampexplore as ax
 from ampexplore import cli
 
+slow = pytest.mark.slow
+
 CUDA = ("--rules", "cuda")
 GUARDED = """
 import math
@@ -29,11 +31,12 @@ for step in range(1, 6):
 GUARDS = [
     ("not loss.isfinite()", "sys.exit(1)"),
     ("not math.isfinite(loss.item())", "continue"),
-    ("not float(loss.detach()) < 1e9", "model.load_state_dict(start); break"),
-    ("not loss.isfinite()", "raise ValueError('NaN')"),
-    ("not loss.isfinite()", "loss = loss.nan_to_num(0, 0, 0)"),
+    pytest.param("not float(loss.detach()) < 1e9", "model.load_state_dict(start); break", marks=slow),
+    pytest.param("not loss.isfinite()", "raise ValueError('NaN')", marks=slow),
+    pytest.param("not loss.isfinite()", "loss = loss.nan_to_num(0, 0, 0)", marks=slow),
+    pytest.param("not loss.isfinite()", "loss = y.nan_to_num(0, 0, 0).mul(0).sum()", marks=slow),
     ("not math.isfinite(loss.item())", "loss = model.bias.sum() * 0"),
-    ("not math.isfinite(loss.item())", "loss = torch.zeros((), requires_grad=True)"),
+    pytest.param("not math.isfinite(loss.item())", "loss = torch.zeros((), requires_grad=True)", marks=slow),
 ]
 
 
@@ -99,7 +102,7 @@ for _ in range(2):
 """
 
 
-@pytest.mark.parametrize("trains", [True, False])
+@pytest.mark.parametrize("trains", [pytest.param(True, marks=slow), False])
 def test_an_overflow_that_rsqrt_hides(script, trains):
     said = script.write(f"TRAINS = {trains}", NORMED).run("--watch", *["--inference"] * (not trains))
     assert (said.status, said.step) == (1, 1) and "# culprit" in said.blames
@@ -320,6 +323,7 @@ def test_a_healthy_loop_gets_a_whole_and_clean_verdict(script, loop, how):
     assert (said.status, said.alarms, said.complete) == (0, [], True)
 
 
+@slow
 def test_the_command_names_its_own_flags(script, capfd):
     script.write(GUARDED.format(forward=1e6, backward=1, test="False", guard="pass"))
     for words in ([], ["--diagnose"], ["--step", "3", "--diagnose"]):

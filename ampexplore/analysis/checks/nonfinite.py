@@ -33,7 +33,7 @@ _CARRIERS = frozenset("add sub mul div neg where masked_fill cat stack clone _lo
 # These make zero of an infinity, where the true result was merely small.
 _DIVIDERS = frozenset("div reciprocal rsqrt pow addcdiv nan_to_num".split())
 _LAST_OPS = 24
-_OF_NONFINITE = re.compile(r"\bnan|\binf\b|infinit|finite|invalid values|between 0 and 1", re.I)
+OF_NONFINITE = re.compile(r"\bnan|\binf\b|infinit|finite|invalid values|between 0 and 1", re.I)
 
 
 @dataclass(slots=True, eq=False)
@@ -176,7 +176,7 @@ class _Spread:
                 is_constant = (origin := self.blame.get(output.node_id)) is not None and origin.kind == "constant"
                 # A constant that leaves no element finite has not served as a mask.
                 yield output.node_id, "the output", output.numel == (output.nonfinite if is_constant else 1)
-        is_about_values = failure is not None and bool(_OF_NONFINITE.search(failure.message))
+        is_about_values = failure is not None and bool(OF_NONFINITE.search(failure.message))
         masks_returned = any(output.nonfinite and output.numel > 1 for output in facts.evidence.outputs)
         # Code that raises by itself has just tested something.
         tested = facts.nodes[-_LAST_OPS:] if failure and (is_about_values or not facts.failed) else []

@@ -189,13 +189,14 @@ def _is_a_result(facts: Facts, gradient: Node) -> bool:
 def bad_input(facts: Facts, node: Node) -> Candidate:
     value = next(value for value in node.inputs if value.nonfinite)
     what = f"{value.role} {value.name}".strip() or "A tensor from before this run"
+    is_watched = facts.recording.trend is not None
     hint = f" A conversion to float16 makes inf of anything above {figure(FLOAT16_MAX)}."
     return Candidate(
         "nonfinite-input",
         "error",
         f"{what[0].upper()}{what[1:]} already holds {value.nonfinite:,} inf or NaN when {facts.name(node)} reads "
         f"it.{hint if value.dtype == 'float16' else ''}",
-        "Look where it was made. For weights, ax.watch finds the step that spoiled them.",
+        "Look where it was made." + " For weights, ax.watch finds the step that spoiled them." * (not is_watched),
         [node],
     )
 

@@ -28,7 +28,7 @@ from .objects import Restorer
 
 _MOST_OBJECTS, _MOST_PARTS = 5_000, 64
 _MOST_ITEMS_EACH_STEP = 1_000  # A longer container is a log or a data set, and too long to copy at every step.
-_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial, type, types.ModuleType)
 
 
@@ -51,6 +51,7 @@ class Reach:
             if id(thing) not in seen and type(thing) not in objects.ATOMS:
                 seen[id(thing)] = thing
                 waiting += self._visit(name, thing)
+        self.found = list(seen.values())
 
     def restorers(self, most_items: int | None = None) -> list[Restorer]:
         """Functions that put back the present state. Names of code are left out, since a fix may wrap it."""
@@ -80,6 +81,8 @@ class Reach:
             return self._visit_function(thing)
         elif kind is types.MethodType:
             return [(name, thing.__func__), (name, thing.__self__)]
+        elif kind is types.BuiltinMethodType and type(thing.__self__) in objects.CONTAINERS:
+            return [(name, thing.__self__)]
         elif issubclass(kind, functools.partial):
             return [(name, part) for part in (thing.func, *objects.bound_to(thing))]
         elif issubclass(kind, type):
@@ -156,7 +159,7 @@ def _within_module(module: nn.Module) -> Iterator[tuple[str, Any]]:
         yield "", type(part)
         attributes = vars(part)
         yield from ((name, attributes[name]) for name in attributes.keys() - MODULE_PLUMBING)
-        yield from (("", hook) for table in _HOOK_TABLES for hook in attributes.get(table, {}).values())
+        yield from (("", hook) for table in HOOK_TABLES for hook in attributes.get(table, {}).values())
 
 
 def _is_stream(kind: type) -> bool:
