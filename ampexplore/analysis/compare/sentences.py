@@ -9,7 +9,7 @@ from ...model.comparison import Blame, Compared, Place
 from ...model.graph import Failure
 from ...model.miscompilation import Miscompilation
 from ...model.sketches import GRAD, Sketch
-from ...model.thresholds import RUINED_OUTPUT
+from ...model.thresholds import LOST_CHANGE, RUINED_OUTPUT
 from ..words import count, listing, percent
 from .results import Matching, Result
 from .side import Runs
@@ -254,6 +254,8 @@ def caveats(matching: Matching, blur: str, found: Compared) -> Iterator[str]:
     """What was not compared, or not exactly."""
     if blur:
         yield f"A difference in logic as small as rounding could not be seen, because {blur}."
+        if any(result.trains for result in matching.changes):
+            yield f"Nor could one of up to {percent(LOST_CHANGE)} in the updates of the weights."
     for side in matching.sides:
         if names := matching.unpaired(side, matching.outputs, side.outputs):
             yield f"Not compared, for lack of a counterpart: {listing(names)} of side {side.letter}."
