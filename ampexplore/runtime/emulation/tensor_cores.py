@@ -40,6 +40,7 @@ _SOFTMAX_KERNELS = frozenset(
     f"aten.{name}{suffix}.default" for name in ("_softmax", "_log_softmax") for suffix in ("", "_backward_data")
 )
 _ACCUMULATING = frozenset(f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm"))
+_EMBEDDING_BACKWARD = "aten.embedding_dense_backward.default"
 _LARGE = 2**23  # Elements. From here on, a float32 copy costs fresh pages from the system each time.
 _BLOCK = 2**21
 _DEPTH = 16  # How many products one instruction of a tensor core adds up.
@@ -54,6 +55,8 @@ def run_like_tensor_cores(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return _softmax(op, *args)
     if base == "native_layer_norm_backward" and args[1].dtype in HALF_DTYPES and not isinstance(args[1], FakeTensor):
         return layer_norm_backward(op, args)
+    if op.name == _EMBEDDING_BACKWARD and args[0].dtype in HALF_DTYPES and not isinstance(args[0], FakeTensor):
+        return _in_float32(op, args, kwargs, args[0].dtype)  # The CPU's kernel rounds a row's sum after each term.
     if base not in _TOUCHED or (base in _SCALAR_KERNELS and not any(map(_is_scalar, (*args, *kwargs.values())))):
         return op.run(*args, **kwargs)
     tensors = tensors_among(args, kwargs.values())

@@ -360,3 +360,13 @@ def test_softmax_takes_float16_and_gives_float32(kernel):
     x = torch.randn(8).half().requires_grad_()
     run = ax.capture(step, (x, True), rules="cuda", autocast=False, loss=lambda results: results[0].sum())
     torch.testing.assert_close(run.output, step(x, False), rtol=0, atol=0)
+
+
+def test_the_gradient_of_an_embedding_is_summed_in_float32():
+    table, ids = torch.nn.Embedding(1, 4).bfloat16(), torch.zeros(4096, dtype=torch.long)
+
+    def gradient():
+        return torch.autograd.grad(table(ids).sum(), table.weight)[0]
+
+    assert gradient().max() < 4096
+    assert (ax.capture(gradient, autocast=False, rules="cuda").output == 4096).all()
