@@ -53,8 +53,8 @@ class Judge:
         trial = self._trial(run, measured)
         if not trial.off or not trial.finite_outputs or trial.failure or self.reference.exception:
             return trial
-        # No flip makes an error of over 100%, as a gradient has that is zero but for rounding.
-        tries_flips_first = can_flip and all(found.error < 1 for found in trial.off)
+        # A flip can replace a row. A whole result that is over 100% off is more likely zero but for rounding.
+        tries_flips_first = can_flip and all(found.error < 1 or found.kind == "row" for found in trial.off)
         if not tries_flips_first:
             self._measure_spreads(measured)
         alike = None
