@@ -24,7 +24,14 @@ def is_error(output):
     )
 
 
-@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.name)
+def each_notebook():
+    """The two that search on a pretrained model take a minute each, and are left to the sweep."""
+    for path in sorted(NOTEBOOKS.glob("*.ipynb")):
+        is_slow = path.stem.endswith(("repair", "formats"))
+        yield pytest.param(path, id=path.name, marks=[pytest.mark.slow] if is_slow else [])
+
+
+@pytest.mark.parametrize("path", list(each_notebook()))
 def test_a_notebook_runs(path, tmp_path, dot, pretrained):
     notebook = nbformat.read(path, as_version=4)
     for name in notebook.metadata.get("ampexplore", {}).get("downloads", []):

@@ -44,7 +44,7 @@ def slow_but(quick, pairs):
     return [pytest.param(*pair, marks=() if pair in quick else pytest.mark.slow) for pair in pairs]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_but({("bfloat16",), ("serving",)}, [(kind,) for kind in KINDS]))
 def test_the_line_is_found_and_repaired(kind):
     job = Job.of(kind, layers={"autocast": 2, "serving": 6}.get(kind, 4), is_broken=True)
     fill_card(job.step)
@@ -177,7 +177,7 @@ def state_of(model, optimizer):
     return [(id(t), t.device, t._version, t.detach().cpu().clone()) for t in tensors]
 
 
-@pytest.mark.parametrize("is_recorded", [False, True])
+@pytest.mark.parametrize("is_recorded", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("dtype", "options"), [(torch.float32, {"fused": True}), (torch.bfloat16, {})])
 def test_a_step_with_its_update_fits_and_leaves_all_as_it_was(dtype, options, is_recorded):
     model, optimizer, step = training(dtype, **options)
