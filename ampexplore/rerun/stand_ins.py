@@ -160,7 +160,8 @@ class StandIns:
             return
         if self.holds_gradient_of(leaf):
             self._with_gradient[original] = True
-            self.hold_gradient(leaf, original.grad.to(_CPU, leaf.dtype))
+            # It has arrived by the end of backward, which is when the new gradient is added to it.
+            self._gradients[id(original)] = host.stored(original.grad.to(leaf.dtype, copy=True))
         else:
             self.with_gradient(original)
 
