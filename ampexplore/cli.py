@@ -44,7 +44,7 @@ _STATUSES = (
 )
 
 
-class _Refusal(Exception):
+class _UsageError(Exception):
     """A mistake that one sentence explains."""
 
 
@@ -61,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(options.work(options))
-    except _Refusal as refusal:
+    except _UsageError as refusal:
         _say(str(refusal))
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -202,7 +202,7 @@ def _compare(options: argparse.Namespace) -> int:
     return FINDINGS if comparison.verdict == "differs" else CLEAN
 
 
-class _Outlet:
+class _CommandOutlet:
     """Examines and writes the step of `run`, as the options ask."""
 
     def __init__(self, options: argparse.Namespace, script: str) -> None:
@@ -253,13 +253,15 @@ class _Outlet:
 
 def _run(options: argparse.Namespace) -> int:
     script = _checked_script(options)
-    outlet = _Outlet(options, script)
+    outlet = _CommandOutlet(options, script)
 
-    from .api.script import Request, ScriptRun, WatchedRun
+    from .api.script import ScriptOptions, ScriptRun, WatchedRun
     from .runtime.internals import command
 
     step, is_module, replays = options.step, bool(options.module), outlet.diagnoses or bool(options.plan)
-    request = Request(script, is_module, step, options.rules, options.stop, replays, options.inference, options.spike)
+    request = ScriptOptions(
+        script, is_module, step, options.rules, options.stop, replays, options.inference, options.spike
+    )
     job = (WatchedRun if options.watch else ScriptRun)(request, outlet)
     with command.running(), _stdout_to_stderr() if options.json else nullcontext():
         job.run(options.script_arguments)
@@ -269,7 +271,7 @@ def _run(options: argparse.Namespace) -> int:
     if (run := job.capture) is None:
         if isinstance(job, WatchedRun):
             return _end_of_watching(job, options)
-        raise _Refusal(_never_reached(step, job.finder.ended or job.finder.served))
+        raise _UsageError(_never_reached(step, job.finder.ended or job.finder.served))
     recording, findings = run._captured.recording, run.findings
     is_complete = job.is_complete and not checks.incomplete(recording)
     _print_step(job, run, outlet, options)
@@ -286,7 +288,7 @@ def _run(options: argparse.Namespace) -> int:
     return CLEAN if job.has_launcher else status
 
 
-def _print_step(job: Job, run: Capture, outlet: _Outlet, options: argparse.Namespace) -> None:
+def _print_step(job: Job, run: Capture, outlet: _CommandOutlet, options: argparse.Namespace) -> None:
     recording, findings = run._captured.recording, run.findings
     if options.json:
         failure = job.failure and f"{type(job.failure).__name__}: {job.failure}"
@@ -309,21 +311,21 @@ def _print_step(job: Job, run: Capture, outlet: _Outlet, options: argparse.Names
 
 def _checked_script(options: argparse.Namespace) -> str:
     if (options.script is None) == (options.module is None):
-        raise _Refusal("give a script or -m MODULE, as in: ampexplore run train.py -- its arguments")
+        raise _UsageError("give a script or -m MODULE, as in: ampexplore run train.py -- its arguments")
     if options.watch and options.step != 1:
-        raise _Refusal("--watch finds the step by itself, so leave out --step.")
+        raise _UsageError("--watch finds the step by itself, so leave out --step.")
     if options.spike and (options.inference or not options.watch):
-        raise _Refusal("--spike needs --watch, and a loss, which --inference has not.")
+        raise _UsageError("--spike needs --watch, and a loss, which --inference has not.")
     if (options.plan is None) != (options.tolerance is None):
-        raise _Refusal("--plan and --tolerance go together, as in --plan nvfp4,fp8 --tolerance 0.05")
+        raise _UsageError("--plan and --tolerance go together, as in --plan nvfp4,fp8 --tolerance 0.05")
     if options.plan and options.watch:
-        raise _Refusal("--plan needs a healthy step, and --watch looks for a bad one. Give --step in its place.")
+        raise _UsageError("--plan needs a healthy step, and --watch looks for a bad one. Give --step in its place.")
     if options.module:
         return str(options.module)
     script = os.path.expanduser(options.script)
     if not os.path.isfile(script) or script.endswith(".ipynb"):
         problem = "is not a Python script" if os.path.exists(script) else "does not exist"
-        raise _Refusal(f"{script} {problem}. Write: ampexplore run train.py -- its arguments")
+        raise _UsageError(f"{script} {problem}. Write: ampexplore run train.py -- its arguments")
     return script
 
 
@@ -368,7 +370,7 @@ def _end_of_watching(job: WatchedRun, options: argparse.Namespace) -> int:
     """Where it has no capture to show."""
     said, fault = job.verdict(), job.monitor.fault
     if not said and not job.failure:
-        raise _Refusal(
+        raise _UsageError(
             "nothing was watched: the script took no training step. To watch a model serve, add --inference."
         )
     said = said or "The script failed before its first step."
@@ -450,7 +452,7 @@ def _refusing(kinds: Any = (OSError, ValueError)) -> Iterator[None]:
     try:
         yield
     except kinds as mistake:
-        raise _Refusal(str(mistake)) from None
+        raise _UsageError(str(mistake)) from None
 
 
 @contextmanager

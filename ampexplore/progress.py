@@ -54,12 +54,12 @@ def _bar(work: str) -> Iterator[Report]:
 @contextmanager
 def _log(work: str) -> Iterator[Report]:
     """Whole lines, and few of them."""
-    log = _Log(work)
+    log = _LoggedProgress(work)
     with _ticking(log.write_if_due):
         yield log.begin_step
 
 
-class _Log:
+class _LoggedProgress:
     def __init__(self, work: str) -> None:
         self._step, self._written = work, ""
         self._start = self._written_at = time.monotonic()

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 import ampexplore as ax
-from ampexplore.monitor.finite_checks import Gradients
+from ampexplore.monitor.finite_checks import GradientChecks
 from ampexplore.monitor.monitor import Monitor
 from ampexplore.monitor.sampling import INTERVAL, Sampler
 from ampexplore.monitor.script_steps import ScriptSteps
@@ -24,7 +24,7 @@ from .watch import OwnTime
 _STEPS, _SAMPLED = 10, (4, 8)
 _OWN_WORK = {
     ScriptSteps: "start before_call _check_pass before_update after_update start_tail stop _after_call",
-    Gradients: "listen read close",
+    GradientChecks: "listen read close",
     Taper: "_entry",
 }
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import ampexplore as ax
-from ampexplore.monitor.finite_checks import Gradients
+from ampexplore.monitor.finite_checks import GradientChecks
 from ampexplore.monitor.guard_steps import GuardSteps
 from ampexplore.runtime.internals.hook_points import patched
 
@@ -65,7 +65,9 @@ def watched_step(device: str = "cpu") -> str:
         own.append(timer.take())
 
     with ExitStack() as stack:
-        timer = OwnTime(stack, {GuardSteps: "before after _after_backward _after_update", Gradients: "listen read"})
+        timer = OwnTime(
+            stack, {GuardSteps: "before after _after_backward _after_update", GradientChecks: "listen read"}
+        )
         guard = ax.watch(model, optimizer=optimizer)
         seconds = in_turns(9, plain=lambda: step(model), watched=watched)
     plain = seconds["plain"]

@@ -41,7 +41,7 @@ def test_short_work_writes_nothing_to_a_log(capfd, monkeypatch):
 def test_a_log_gets_each_step_once_and_a_long_one_again(capfd, monkeypatch):
     now = 0.0
     monkeypatch.setattr(progress.time, "monotonic", lambda: now)
-    log = progress._Log("Working")
+    log = progress._LoggedProgress("Working")
     for now, step in ((1, "a"), (4, "a"), (9, "a"), (10, "b"), (11, "c"), (14, "c"), (40, "c")):  # noqa: B007
         log.begin_step(step)
         log.write_if_due()

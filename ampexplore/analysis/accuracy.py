@@ -25,7 +25,7 @@ Onward = tuple[CallSite | None, CallSite | None]
 
 
 @dataclass(slots=True)
-class Facts:
+class AccuracyFacts:
     """What was seen on the way.
 
     - `onward`: where the mixed and the float32 run go next after they part. None is the end.
@@ -137,7 +137,7 @@ def about_left_narrow(names: list[str]) -> str:
     return f"The float32 run leaves as captured what refuses float32, so its rounding is unmeasured: {listing(names)}."
 
 
-def notes(accuracy: Accuracy, recording: Recording, facts: Facts) -> list[str]:
+def notes(accuracy: Accuracy, recording: Recording, facts: AccuracyFacts) -> list[str]:
     return [
         *_about_outputs(accuracy, recording, facts),
         *_about_paths(accuracy, recording, facts),
@@ -145,7 +145,7 @@ def notes(accuracy: Accuracy, recording: Recording, facts: Facts) -> list[str]:
     ]
 
 
-def _about_outputs(accuracy: Accuracy, recording: Recording, facts: Facts) -> Iterator[str]:
+def _about_outputs(accuracy: Accuracy, recording: Recording, facts: AccuracyFacts) -> Iterator[str]:
     if facts.reference_fault:
         verdict = "fails, so what follows it is not measured" if facts.is_mixed_sound else "is bad too"
         yield f"The float32 run {verdict}: it {facts.reference_fault}"[:400].rstrip(".") + "."
@@ -194,7 +194,7 @@ def _trust(accuracy: Accuracy, recording: Recording) -> str:
     return f"{doubt} Measured by running the site in float32: {listing}."
 
 
-def _about_paths(accuracy: Accuracy, recording: Recording, facts: Facts) -> Iterator[str]:
+def _about_paths(accuracy: Accuracy, recording: Recording, facts: AccuracyFacts) -> Iterator[str]:
     if facts.onward:
         mixed, reference = (f"goes on to {describe(site, recording)}" if site else "ends" for site in facts.onward)
         after = f"after {describe(accuracy.parted_at, recording)}" if accuracy.parted_at else "from the start"
@@ -204,7 +204,7 @@ def _about_paths(accuracy: Accuracy, recording: Recording, facts: Facts) -> Iter
         yield f"The runs first choose differently at {describe(site, recording)}, in {count:,} of its elements."
 
 
-def _about_gradients(accuracy: Accuracy, recording: Recording, facts: Facts) -> Iterator[str]:
+def _about_gradients(accuracy: Accuracy, recording: Recording, facts: AccuracyFacts) -> Iterator[str]:
     if facts.has_only_noise:
         yield f"The {ONLY_NOISE}"
     if accuracy.grad_error is not None:

@@ -12,7 +12,7 @@ from .words import figure
 
 
 @dataclass(slots=True, frozen=True)
-class Parting:
+class FirstDifference:
     """Where a second run first differs from the capture.
 
     - `is_noise`: an op made other numbers from the same operands, as kernels that add in any order do.
@@ -26,7 +26,7 @@ class Parting:
     reaches_backward: bool
 
 
-def first_parting(capture: Recording, again: Recording) -> Parting | None:
+def first_parting(capture: Recording, again: Recording) -> FirstDifference | None:
     ours, theirs = _compared(capture), _compared(again)
     lost, gained = _unmatched(ours, theirs), _unmatched(theirs, ours)
     if not (lost or gained):
@@ -42,7 +42,7 @@ def first_parting(capture: Recording, again: Recording) -> Parting | None:
     sentence = f"It first differs at `{node.short_op}`{f' ({where})' if where else ''}, {what}."
     is_noise = twin is not None and cause is None and bool(node.inputs) and _is_close(node, twin)
     in_backward = all(any(one.call.phase == "backward" for one in nodes) for nodes in (lost, gained))
-    return Parting(sentence, is_noise, bool(lost and gained), in_backward)
+    return FirstDifference(sentence, is_noise, bool(lost and gained), in_backward)
 
 
 def _compared(recording: Recording) -> list[Node]:

@@ -11,7 +11,7 @@ from ..model.accuracy import Accuracy
 from .captured import Captured
 
 if TYPE_CHECKING:
-    from ..diagnose.fitting import Step
+    from ..diagnose.fitting import CapturedBatch
     from ..runtime.internals.ops import Args, Kwargs
     from ..runtime.program.program import Program
 
@@ -24,13 +24,13 @@ def worst_accuracy(run: Captured, inputs: Iterable[Any] | None) -> Accuracy:
     return worst_of([run.measured("accuracy()"), *(other.measured("accuracy()") for other in others)])
 
 
-def batches_of(run: Captured, inputs: Iterable[Any] | None, work: str) -> list[Step]:
+def batches_of(run: Captured, inputs: Iterable[Any] | None, work: str) -> list[CapturedBatch]:
     """The capture's own batch, and then each of `inputs`."""
     first = run.step(work)
     return [first, *(other.step(work) for other in captures_on(() if inputs is None else inputs, first))]
 
 
-def captures_on(inputs: Iterable[Any], first: Step) -> Iterator[Captured]:
+def captures_on(inputs: Iterable[Any], first: CapturedBatch) -> Iterator[Captured]:
     """A capture of the same code, weights and settings for each batch. Their outputs are on the host."""
     import torch
 

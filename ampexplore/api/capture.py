@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..analysis.diff import Side
+from ..analysis.diff import StageSide
 from ..errors import resting_on_torch
 from ..model import file
 from ..model.destination import check_destination, write_whole
@@ -147,7 +147,7 @@ def compare(a: Capture, b: Capture) -> Comparison:
     return comparison.compared(a._captured, b._captured)
 
 
-def _side(given: object, argument: str) -> Side:
+def _side(given: object, argument: str) -> StageSide:
     run, name = given if isinstance(given, (tuple, list)) and len(given) == 2 else (given, "eager")
     if not isinstance(run, Capture) or not isinstance(name, str):
         found = f"({type(run).__name__}, {type(name).__name__})" if run is not given else type(run).__name__

@@ -18,7 +18,7 @@ from ..model.recording import STAGE_TITLES, Recording
 from ..view import wording
 
 if TYPE_CHECKING:
-    from ..diagnose.fitting import Step
+    from ..diagnose.fitting import CapturedBatch
     from ..recorder.stages import Graphs
     from ..runtime.program.program import Program
 
@@ -84,13 +84,13 @@ class Captured:
             self.program.check_fresh()
         return self.program
 
-    def step(self, work: str, values: bool = True) -> Step:
+    def step(self, work: str, values: bool = True) -> CapturedBatch:
         """The same, with all else that an analysis needs of this capture."""
         program = self.runnable(work, values)
 
-        from ..diagnose.fitting import Step
+        from ..diagnose.fitting import CapturedBatch
 
-        return Step(program, self.recording, self.output, self.exception, idle=[self.output, *_all_outputs()])
+        return CapturedBatch(program, self.recording, self.output, self.exception, idle=[self.output, *_all_outputs()])
 
     def again(self, **settings: Any) -> Captured:
         """A new capture of the same call, with other `Settings`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..analysis.diff import BOTH_AOT_STAGES, Side, compare, stages_needed
+from ..analysis.diff import BOTH_AOT_STAGES, StageSide, compare, stages_needed
 from ..view import diff as view
 from .captured import Captured
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class Diff:
     """Where two runs disagree. It is false if they agree, and a notebook shows it side by side."""
 
-    def __init__(self, a: Side, b: Side) -> None:
+    def __init__(self, a: StageSide, b: StageSide) -> None:
         self._comparison, self._recordings = compare(a, b), (a.recording, b.recording)
 
     def table(self) -> pd.DataFrame:
@@ -35,9 +35,9 @@ class Diff:
         return view.as_html(self._comparison, self._recordings)
 
 
-def side(run: Captured, name: str = "eager") -> Side:
+def side(run: Captured, name: str = "eager") -> StageSide:
     if name != BOTH_AOT_STAGES:
         run.checked(name)
     for needed in stages_needed(name, run.recording.settings.mode):
         run.stage(needed)
-    return Side(run.recording, name)
+    return StageSide(run.recording, name)

@@ -44,7 +44,7 @@ class _Stop(SystemExit):
 
 
 @dataclass(slots=True, frozen=True)
-class Request:
+class ScriptOptions:
     """The options of the command. `replay`: the step must be able to run again."""
 
     script: str
@@ -81,7 +81,7 @@ class Job:
 
     finder: StepFinder
 
-    def __init__(self, request: Request, outlet: Outlet) -> None:
+    def __init__(self, request: ScriptOptions, outlet: Outlet) -> None:
         self._request, self._outlet = request, outlet
         self._remarks: Callable[[], list[str]] = list
         self._notes: list[str] = []
@@ -196,7 +196,7 @@ class Job:
 class ScriptRun(Job, Listener):
     """Records the chosen step. Without `inference`, a call with no gradients counts only if no training follows."""
 
-    def __init__(self, request: Request, outlet: Outlet) -> None:
+    def __init__(self, request: ScriptOptions, outlet: Outlet) -> None:
         super().__init__(request, outlet)
         self.finder = StepFinder(request.step, self, request.inference)
         self._recording = ExitStack()
@@ -306,7 +306,7 @@ class ScriptRun(Job, Listener):
 class WatchedRun(Job):
     """Reports the first step that goes wrong, or else a fault that spoils every step a little."""
 
-    def __init__(self, request: Request, outlet: Outlet) -> None:
+    def __init__(self, request: ScriptOptions, outlet: Outlet) -> None:
         super().__init__(request, outlet)
         self.monitor: Monitor[Captured] = Monitor(
             lambda program: Captured.of(program, ""), self._report, Sampler(), request.spike, counts_updates=True

@@ -12,8 +12,8 @@ import torch
 
 from ..analysis.accuracy import line_of
 from ..analysis.compare.saved import packed
-from ..diagnose.comparison import Comparison, on_host, with_fair_scale
-from ..diagnose.fitting import Step
+from ..diagnose.comparison import Reruns, on_host, with_fair_scale
+from ..diagnose.fitting import CapturedBatch
 from ..diagnose.miscompilation import CompiledRuns
 from ..errors import NoRoom
 from ..model.accuracy import CallSite
@@ -51,7 +51,7 @@ class LiveRuns(Witness):
     ) -> None:
         self.sources, self.notes = copy.deepcopy(recording.sources), []
         # Dropout stays on, since it may be the very difference.
-        self._runs = Comparison(replace(with_fair_scale(program, recording), region=program.region), recording, report)
+        self._runs = Reruns(replace(with_fair_scale(program, recording), region=program.region), recording, report)
         self._known, self._unrounded = known, sources
         given, self._eager, state = self._sketched("running as captured", None)
         if not gives_captured_outputs(program, self._eager.outputs):
@@ -163,7 +163,7 @@ class LiveRuns(Witness):
 class _StateAtEnd(Watcher):
     """For compiled code, whose calls cannot be followed. It is taken to write the tensors that the eager code does."""
 
-    def __init__(self, runs: Comparison, eager: State) -> None:
+    def __init__(self, runs: Reruns, eager: State) -> None:
         super().__init__(runs.locator)
         self.state, self._eager = State(runs.program.names, {}), eager
 
@@ -178,10 +178,10 @@ def _keep_gradients(run: SketchedRun, result: Rerun) -> None:
             value.whole = Whole(result.gradients[value.name])
 
 
-def both_sides(sides: list[Step], report: Callable[[str], None]) -> list[LiveRuns]:
+def both_sides(sides: list[CapturedBatch], report: Callable[[str], None]) -> list[LiveRuns]:
     known = Known()
 
-    def side(letter: str, mine: Step, other: Step) -> LiveRuns:
+    def side(letter: str, mine: CapturedBatch, other: CapturedBatch) -> LiveRuns:
         sources = unrounded(mine.program, other.program)
         return LiveRuns(mine.program, mine.recording, lambda doing: report(f"{letter}, {doing}"), known, sources)
 

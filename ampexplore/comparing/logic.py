@@ -6,8 +6,8 @@ import math
 
 from ..analysis import verdict
 from ..analysis.compare import faded, limits, origins, sentences
-from ..analysis.compare.results import Matching, Result
-from ..analysis.compare.side import Layer
+from ..analysis.compare.results import Matching, PairedResult
+from ..analysis.compare.side import SideRun
 from ..model import thresholds
 from ..model.dtypes import HALVES
 from ..model.thresholds import SAME_IN_FLOAT32, SAME_IN_FLOAT64, THRESHOLDS
@@ -75,7 +75,7 @@ class Logic:
         is_rounded = max(gaps, default=math.inf) < limits_of_dtype.roundoff
         return is_rounded or origins.is_factor_moved(pairing, limits_of_dtype.harmless, limits_of_dtype.tolerance)
 
-    def _beyond_blur(self) -> list[Result]:
+    def _beyond_blur(self) -> list[PairedResult]:
         """The float32 runs have some of the roundings of the runs as captured, and so no more than their error."""
         matching, allowed = self.matching, {}
         for result in matching.outputs + matching.all_gradients + matching.changes:
@@ -93,13 +93,13 @@ class Logic:
         matching.pair_within(min(closest, THRESHOLDS[self._dtype].harmless))
         return differing
 
-    def _allowed_beside_flips(self, result: Result) -> float:
+    def _allowed_beside_flips(self, result: PairedResult) -> float:
         """Rounding tips choices, and the sign of Adam's steps. The runs as captured show how often."""
         errors = self.matching.errors(result)
         least = thresholds.LOST_CHANGE if result.is_float else thresholds.FLIPPED_SHARE
         return max(least, limits.explained(result.kind, self._formats, errors, result.elements))
 
-    def _beyond_float32(self) -> list[Result]:
+    def _beyond_float32(self) -> list[PairedResult]:
         """Where float32's own rounding may be the cause, float64 decides."""
         matching = self.matching
         # Rounding errors add up like a random walk.
@@ -131,7 +131,7 @@ class Logic:
             largest = max(largest, split.gap)
         return False
 
-    def _is_sure(self, result: Result) -> bool:
+    def _is_sure(self, result: PairedResult) -> bool:
         """Whether a gap in float32 is too large for its rounding, in code that does not magnify roundings wildly."""
         matching = self.matching
         gap = matching.wide_gap(result)
@@ -140,7 +140,7 @@ class Logic:
             thresholds.LOST_CHANGE if result.trains else verdict.tolerance(result.kind, "float32")
         )
 
-    def _beyond_float64(self) -> list[Result]:
+    def _beyond_float64(self) -> list[PairedResult]:
         """Weights and constants were still rounded to float32, so a gap must exceed what that format does."""
         matching = self.matching
         in_float32 = [side.layer(side.runs.float32) for side in matching.sides]
@@ -154,7 +154,7 @@ class Logic:
             self.split = self._lasting_split(in_float32)
         return [] if self.split else differing
 
-    def _lasting_split(self, in_float32: list[Layer]) -> faded.Split | None:
+    def _lasting_split(self, in_float32: list[SideRun]) -> faded.Split | None:
         """The first call that differs, and whose difference fades and is not undone, as a scale that was moved is."""
         matching, pairing = self.matching, self.matching.pairings[0]
         worst = max(matching.outputs, key=matching.wide_gap)
@@ -173,7 +173,7 @@ class Logic:
         return None
 
 
-def first_kind(results: list[Result]) -> list[Result]:
+def first_kind(results: list[PairedResult]) -> list[PairedResult]:
     """Gradients must differ where outputs do, and changes where gradients do."""
     for kinds in (("output",), ("gradient", "gradients"), ("change",)):
         if found := [result for result in results if result.kind in kinds]:
@@ -189,5 +189,5 @@ def _rounded_start(matching: Matching, dtype: str) -> str:
     return "the sides add to earlier gradients that are not quite equal" if matters else ""
 
 
-def _scaled(noise: float, result: Result) -> float:
+def _scaled(noise: float, result: PairedResult) -> float:
     return noise if result.kind == "output" else thresholds.TIMES_NOISE * noise

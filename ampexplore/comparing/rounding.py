@@ -9,7 +9,7 @@ import numpy as np
 
 from ..analysis import verdict
 from ..analysis.compare import limits, origins, sentences
-from ..analysis.compare.results import Result
+from ..analysis.compare.results import PairedResult
 from ..analysis.compare.rows import gap
 from ..analysis.compare.side import Side
 from ..model import thresholds
@@ -23,18 +23,18 @@ from .logic import Logic, first_kind
 from .runs import Witness
 
 
-class Rounding:
+class RoundingJudge:
     """`decide` fills in the verdict, the cause and the places. `fault` is the compiler's, if it has one."""
 
     def __init__(self, found: Compared, runs: tuple[Witness, Witness], logic: Logic) -> None:
         self._found, self._runs, self._logic, self._matching = found, runs, logic, logic.matching
         self._formats = [side.format for side in runs]
         self._dtype = limits.coarsest(self._formats)
-        self._measured: dict[Result, float] = {}  # What the judge has allowed, after further runs.
+        self._measured: dict[PairedResult, float] = {}  # What the judge has allowed, after further runs.
         self.fault: Miscompilation | None = None
         self.remarks: list[str] = []
 
-    def allowed(self, result: Result) -> float:
+    def allowed(self, result: PairedResult) -> float:
         """The gap that rounding explains."""
         matching = self._matching
         if self._logic.is_blind:
@@ -63,7 +63,7 @@ class Rounding:
             self.remarks.append(sentences.flipped(found, flip[0].place(flip[0].values[flip[1]].site)))
         return sentences.rounding(matching, self.allowed, None if self._logic.is_blind else self._logic.reference)
 
-    def _is_suspect(self, result: Result) -> bool:
+    def _is_suspect(self, result: PairedResult) -> bool:
         matching = self._matching
         apart = matching.gap(result)
         if apart == math.inf:
@@ -76,7 +76,7 @@ class Rounding:
         is_grave = result.kind == "output" and apart > verdict.tolerance("output", self._dtype)
         return apart > self.allowed(result) or (is_lopsided and is_grave)
 
-    def _blame_compiler(self, suspects: list[Result]) -> str | None:
+    def _blame_compiler(self, suspects: list[PairedResult]) -> str | None:
         found = self._found
         faults = [runs.miscompilation(bool(suspects)) if runs.compiled else None for runs in self._runs]
         if faults[0] and faults[1] and faults[0].site == faults[1].site and not suspects:
@@ -88,7 +88,7 @@ class Rounding:
                 return sentences.miscompiled(found, side.letter, fault)
         return None
 
-    def _blame_rounding(self, result: Result) -> str | None:
+    def _blame_rounding(self, result: PairedResult) -> str | None:
         """None if the gap is ordinary after all."""
         found, matching = self._found, self._matching
         apart = matching.eager_gap(result)
@@ -125,7 +125,7 @@ class Rounding:
             found.places.append(pairing.y.place(pairing.y.values[twin.other].site, phase))
         return sentences.in_precision(found, matching, result, self.allowed(result), blame, self._logic.reference)
 
-    def _blame_compiler_unseen(self, result: Result) -> str | None:
+    def _blame_compiler_unseen(self, result: PairedResult) -> str | None:
         """The eager runs are much closer. A live side has been bisected and cleared, unless the gap is infinite."""
         apart = self._matching.gap(result)
         is_cleared = all(runs.is_live for runs in self._runs if runs.compiled)
@@ -134,7 +134,7 @@ class Rounding:
         self._found.cause = "compiler"
         return sentences.compiled_in_file(self._matching, result)
 
-    def _is_beyond_doubt(self, result: Result, apart: float, judged: Deviation | None) -> bool:
+    def _is_beyond_doubt(self, result: PairedResult, apart: float, judged: Deviation | None) -> bool:
         """Whether a gap is a difference although no line is known to cause it."""
         allowed, tolerance = self.allowed(result), verdict.tolerance(result.kind, self._dtype)
         if apart == math.inf:
@@ -151,7 +151,7 @@ class Rounding:
             return apart > thresholds.LOST_CHANGE and (not result.trains or not dtypes.isdisjoint(HALVES))
         return apart > tolerance
 
-    def _first_inexact(self, side: Side, result: Result, error: float) -> CallSite:
+    def _first_inexact(self, side: Side, result: PairedResult, error: float) -> CallSite:
         """Where the worse side has first gained much of its error."""
         if result.parts:
             result = max(result.parts, key=self._matching.squared_difference)
@@ -163,7 +163,7 @@ class Rounding:
         least = max(thresholds.MENDED * min(error, 1.0), min(self.allowed(result), thresholds.DECISIVE_SHARE * error))
         return origins.first_inexact(side, own, least, result.phase)
 
-    def _find_closer(self, results: list[Result]) -> None:
+    def _find_closer(self, results: list[PairedResult]) -> None:
         matching = self._matching
         apart = [result for result in results if result.kind != "gradient" and not matching.is_identical(result)]
         if apart and not self._logic.blur:
@@ -185,7 +185,7 @@ class Rounding:
             if (apart or 0) > thresholds.FLOAT32_NOISE:
                 yield x, index
 
-    def _before_first_flip(self) -> Iterator[Result]:
+    def _before_first_flip(self) -> Iterator[PairedResult]:
         """Where all outputs are choices, such as tokens, the numbers that the first differing one was made from."""
         matching = self._matching
         side, end = next(self._flips(), (matching.sides[0], matching.sides[0].outputs[0]))

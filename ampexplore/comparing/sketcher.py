@@ -13,14 +13,14 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..diagnose.comparison import Comparison
+from ..diagnose.comparison import Reruns
 from ..model.accuracy import CallSite
 from ..model.dtypes import name_of
 from ..model.recording import Recording
 from ..model.sketches import Sketch, SketchedRun
 from ..recorder.eager.calls import call_name
-from ..rerun.custom_functions import FunctionCall
-from ..rerun.plan import Format, Plan
+from ..rerun.custom_functions import FunctionApply
+from ..rerun.plan import Format, SitePlan
 from ..rerun.rerun import Rerun
 from ..rerun.rng import Source, generator_of, is_random, state_of
 from ..rerun.sites import in_backward, is_outside_torch, users_frames
@@ -57,7 +57,7 @@ class Sketcher(Watcher):
 
     sees_into_transforms = True
 
-    def __init__(self, runs: Comparison, plan: Plan, known: Known, sources: Mapping[int, torch.Tensor]) -> None:
+    def __init__(self, runs: Reruns, plan: SitePlan, known: Known, sources: Mapping[int, torch.Tensor]) -> None:
         super().__init__(runs.locator)
         self.run = SketchedRun()
         self._names, self._masks, self._default = runs.program.names, runs.masks, plan.default
@@ -85,7 +85,7 @@ class Sketcher(Watcher):
         super().hook(stack)
         stack.enter_context(self._hooks)
 
-    def function(self, run: Format, func: FunctionCall, args: Args, kwargs: Kwargs) -> Any:
+    def function(self, run: Format, func: FunctionApply, args: Args, kwargs: Kwargs) -> Any:
         """Within a custom Function, the calls are given the stand-ins of its operands, and must know them."""
         if is_in_transform() or not self.follows(func):
             return run(func, args, kwargs)
@@ -98,7 +98,7 @@ class Sketcher(Watcher):
                 self._positions[tensor] = position
             return func(*args, **kwargs)
 
-        return run(FunctionCall(entered, func.cls), args, kwargs)
+        return run(FunctionApply(entered, func.cls), args, kwargs)
 
     def follows(self, func: Any) -> bool:
         name = call_name(func)

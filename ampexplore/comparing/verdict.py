@@ -5,19 +5,19 @@ from __future__ import annotations
 import math
 
 from ..analysis.compare import faded, origins, sentences, table
-from ..analysis.compare.results import Result
+from ..analysis.compare.results import PairedResult
 from ..analysis.diff import sides as diff_sides
 from ..model import thresholds
 from ..model.comparison import Cause, Compared, Letter, Place, ValuePair
 from ..model.graph import Failure
 from ..model.thresholds import SAME_IN_FLOAT32, SAME_IN_FLOAT64
 from .logic import Logic
-from .rounding import Rounding
+from .rounding import RoundingJudge
 from .runs import Witness
 
 
 def compare(a: Witness, b: Witness) -> Compared:
-    labels = diff_sides.labels(diff_sides.Side(a.recording), diff_sides.Side(b.recording))
+    labels = diff_sides.labels(diff_sides.StageSide(a.recording), diff_sides.StageSide(b.recording))
     compiles = [runs.recording.uses_compile for runs in (a, b)]
     if compiles[0] != compiles[1] and labels == ("a", "b"):
         labels = ("compiled", "eager") if compiles[0] else ("eager", "compiled")
@@ -63,7 +63,7 @@ class _Decision:
                 raise ValueError(f"The outputs cannot be matched: {letter} returns no tensor or float.")
         self.found, self.runs, self.logic = found, (a, b), Logic(a, b)
         self.matching = self.logic.matching
-        self.rounding = Rounding(found, self.runs, self.logic)
+        self.rounding = RoundingJudge(found, self.runs, self.logic)
         self.spoilt: set[tuple[str, int]] = set()
         self.other_arguments = ""
 
@@ -115,7 +115,7 @@ class _Decision:
         arguments = sentences.other_arguments(*(side.values[index] for side, index in ends))
         return f"{sentences.faded(found, matching, split.gap)} {arguments}".rstrip()
 
-    def _blame_logic(self, differing: list[Result]) -> str:
+    def _blame_logic(self, differing: list[PairedResult]) -> str:
         found, matching, logic = self.found, self.matching, self.logic
         # An update follows from what is left in `.grad`, so that is nearer to the cause.
         worst = max(differing, key=lambda result: (result.is_left, result.is_float, matching.wide_gap(result)))
@@ -138,13 +138,13 @@ class _Decision:
         said = sentences.in_logic(found, matching, worst, name, None if logic.is_blind else logic.reference)
         return f"{said} {self.other_arguments}".rstrip()
 
-    def _part_at(self, result: Result) -> tuple[Cause, str]:
+    def _part_at(self, result: PairedResult) -> tuple[Cause, str]:
         """At the calls that have made it."""
         makers = [(side, side.values[own[0]]) for side, own in self.matching.of(result)]
         self.found.places = [side.place(value.site) for side, value in makers if value.site.call]
         return "logic", ""
 
-    def _part_in_state(self, result: Result) -> tuple[Cause, str]:
+    def _part_in_state(self, result: PairedResult) -> tuple[Cause, str]:
         """At the calls that write it, unless what they are given differs already."""
         if not all(side.is_changed(own[0]) for side, own in self.matching.of(result)):
             return self._part_at(result)

@@ -9,10 +9,10 @@ from ..analysis import verdict
 from ..errors import NoRoom
 from ..model.finding import Trial
 from ..model.repair import Bounds, Errors
-from ..rerun.plan import Plan
+from ..rerun.plan import SitePlan
 from ..runtime.program.program import Program
-from .comparison import Comparison, with_fair_scale
-from .fitting import Step
+from .comparison import Reruns, with_fair_scale
+from .fitting import CapturedBatch
 
 
 class Batches:
@@ -21,10 +21,9 @@ class Batches:
     `has_only_noise`: on some batch, float32's gradients are zero but for rounding.
     """
 
-    def __init__(self, batches: Sequence[Step], announce: Callable[[str], None]) -> None:
+    def __init__(self, batches: Sequence[CapturedBatch], announce: Callable[[str], None]) -> None:
         self.comparisons = [
-            Comparison(with_fair_scale(*batch[:2]), batch.recording, announce, compares_changes=False)
-            for batch in batches
+            Reruns(with_fair_scale(*batch[:2]), batch.recording, announce, compares_changes=False) for batch in batches
         ]
         self.has_only_noise = False
         self.locator = self.comparisons[0].locator
@@ -33,7 +32,7 @@ class Batches:
     def errors(
         self,
         doing: str,
-        plan: Callable[[], Plan | None] = lambda: None,
+        plan: Callable[[], SitePlan | None] = lambda: None,
         change: Callable[[Program], Program] = lambda program: program,
         stops_early: bool = True,
         dtype: str | None = None,

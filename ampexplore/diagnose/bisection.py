@@ -22,7 +22,7 @@ from ..rerun.sites import Locator
 from ..rerun.trial_plan import TrialPlan
 
 
-class Suspect(NamedTuple):
+class SuspectLine(NamedTuple):
     """The nodes of a line, or of its calls in one module. A line that asks for a dtype's `limits` has none."""
 
     nodes: tuple[Node, ...] = ()
@@ -34,7 +34,7 @@ class Bisection:
 
     def __init__(self, facts: Facts, locator: Locator, before: Trial, run: Callable[[TrialPlan], Trial]) -> None:
         self._facts, self._locator, self._before, self._run = facts, locator, before, run
-        self._trials: dict[tuple[Suspect, ...], Trial] = {}
+        self._trials: dict[tuple[SuspectLine, ...], Trial] = {}
 
     def culprit(self) -> Culprit:
         """It has no `after` if even all lines in float32 are no help."""
@@ -43,7 +43,7 @@ class Bisection:
         everything = self._run(plan) if lines else None
         if everything is None or not verdict.helps(self._before, everything):
             return Culprit((), self._before, None)
-        lines = [*(Suspect(limits=line) for line in plan.limit_lines), *lines]
+        lines = [*(SuspectLine(limits=line) for line in plan.limit_lines), *lines]
         self._trials[tuple(lines)] = everything
         found = self._among(lines)
         nodes = [self._facts.by_id[node_id] for node_id in found.nodes]
@@ -68,16 +68,16 @@ class Bisection:
             return culprit
         first_line = [node for node in nodes if node.call.site == nodes[0].call.site]
         calls, later = _grouped(first_line, lambda node: node.call.name), nodes[len(first_line) :]
-        start = self._latest_start(calls, [Suspect(tuple(later))])
+        start = self._latest_start(calls, [SuspectLine(tuple(later))])
         culprit.nodes = tuple(dict.fromkeys([*_ids_of(calls[start:]), *culprit.nodes]))
         return culprit
 
-    def _latest_start(self, suspects: list[Suspect], kept: Sequence[Suspect] = ()) -> int:
+    def _latest_start(self, suspects: list[SuspectLine], kept: Sequence[SuspectLine] = ()) -> int:
         """The last of these from which on float32 mends the run, together with those that are `kept` in it."""
         starts = range(1, len(suspects))
         return bisect_left(starts, True, key=lambda index: not self._mends([*suspects[index:], *kept]))
 
-    def _among(self, suspects: list[Suspect]) -> Culprit:
+    def _among(self, suspects: list[SuspectLine]) -> Culprit:
         """All of `suspects` together mend the run."""
         start, count = self._latest_start(suspects), len(suspects)
         for end in range(start + 1, min(start + MOST_LINES, count) + 1):
@@ -94,10 +94,10 @@ class Bisection:
             return Culprit(_ids_of(suspects[start : start + 1]), self._before, None, share, site=found.site)
         return found
 
-    def _blame(self, suspects: Sequence[Suspect]) -> Culprit:
+    def _blame(self, suspects: Sequence[SuspectLine]) -> Culprit:
         return Culprit(_ids_of(suspects), self._before, self._trial(suspects), site=suspects[0].limits)
 
-    def _own_share(self, suspects: Sequence[Suspect]) -> float | None:
+    def _own_share(self, suspects: Sequence[SuspectLine]) -> float | None:
         """The share of the squared error that the first of these makes by itself. None if the run is broken."""
         worst = self._before.worst
         if worst is None or not self._before.sound:
@@ -106,10 +106,10 @@ class Bisection:
         with_it, without_it = (_error_like(worst, self._trial(part)) for part in (suspects[1:], suspects))
         return min(1.0, (with_it**2 - without_it**2) / whole)
 
-    def _mends(self, suspects: Sequence[Suspect]) -> bool:
+    def _mends(self, suspects: Sequence[SuspectLine]) -> bool:
         return verdict.helps(self._before, self._trial(suspects))
 
-    def _trial(self, suspects: Sequence[Suspect]) -> Trial:
+    def _trial(self, suspects: Sequence[SuspectLine]) -> Trial:
         key = tuple(suspects)
         if key not in self._trials:
             limits = [suspect.limits for suspect in suspects if suspect.limits]
@@ -120,11 +120,11 @@ class Bisection:
         return len(_layers_of(nodes)) > max(MOST_LINES, len(_layers_of(self._facts.nodes)) / 2)
 
 
-def _grouped(nodes: list[Node], key: Callable[[Node], object]) -> list[Suspect]:
+def _grouped(nodes: list[Node], key: Callable[[Node], object]) -> list[SuspectLine]:
     groups: dict[object, list[Node]] = {}
     for node in filter(_can_be_widened, nodes):
         groups.setdefault(key(node), []).append(node)
-    return [Suspect(tuple(group)) for group in groups.values()]
+    return [SuspectLine(tuple(group)) for group in groups.values()]
 
 
 def _can_be_widened(node: Node) -> bool:
@@ -140,15 +140,15 @@ def _is_narrow(value: Value) -> bool:
     return value.dtype in HALVES or value.dtype.startswith("float8")
 
 
-def _nodes_of(suspects: Sequence[Suspect]) -> list[Node]:
+def _nodes_of(suspects: Sequence[SuspectLine]) -> list[Node]:
     return [node for suspect in suspects for node in suspect.nodes]
 
 
-def _ids_of(suspects: Sequence[Suspect]) -> tuple[str, ...]:
+def _ids_of(suspects: Sequence[SuspectLine]) -> tuple[str, ...]:
     return tuple(node.id for node in _nodes_of(suspects))
 
 
-def _sites_of(suspects: Sequence[Suspect]) -> list[CallSite]:
+def _sites_of(suspects: Sequence[SuspectLine]) -> list[CallSite]:
     return list(dict.fromkeys(CallSite.of(node.call) for node in _nodes_of(suspects)))
 
 

@@ -27,7 +27,7 @@ from ..recorder.eager.repetition import gives_captured_outputs, other_output, re
 from ..rerun.decisions import DecidingAlike, Decisions
 from ..rerun.jitter import Jittered
 from ..rerun.loss_scale import with_scale
-from ..rerun.plan import Plan
+from ..rerun.plan import SitePlan
 from ..rerun.rerun import Rerun, rerun
 from ..rerun.sites import Locator
 from ..rerun.trial_plan import TrialPlan
@@ -47,7 +47,7 @@ _MOST_DECISION_BYTES = 2**25
 _MODEST_SCALE = 64.0
 
 
-class Comparison:
+class Reruns:
     """`announce` is told of each run before it starts, and may raise to end a search.
 
     `compares_changes`: the changes of state are among the results. `dtype` is the format by which runs are judged.
@@ -60,7 +60,7 @@ class Comparison:
         self.locator, self.masks, self.dtype = Locator(program), Masks(recording), judged_as(recording)
         self._compares_changes = compares_changes
 
-    def run(self, doing: str, plan: Plan | None = None, program: Program | None = None, **options: Any) -> Rerun:
+    def run(self, doing: str, plan: SitePlan | None = None, program: Program | None = None, **options: Any) -> Rerun:
         """Raises `StartOver` if the code refused float32, and a way past that has been found."""
         self.announce(doing)
         program = program or self.program
@@ -69,8 +69,8 @@ class Comparison:
             look_for_refusals(program, self.recording, run)
         return run
 
-    def plan(self, float32_sites: Iterable[CallSite] = (), default: AllInFloat32 | None = None) -> Plan:
-        return Plan(self.locator, float32_sites, default)
+    def plan(self, float32_sites: Iterable[CallSite] = (), default: AllInFloat32 | None = None) -> SitePlan:
+        return SitePlan(self.locator, float32_sites, default)
 
     @cached_property
     def mixed(self) -> Rerun:
@@ -94,16 +94,16 @@ class Comparison:
         changes = {name: change for name, change in changes.items() if name not in unjudged}
         return Judge(replace(self.reference, changes=changes), self.dtype, self.masks, self._jittered)
 
-    def beside(self, reference: Rerun, program: Program | None = None, dtype: str | None = None) -> Comparison:
+    def beside(self, reference: Rerun, program: Program | None = None, dtype: str | None = None) -> Reruns:
         """Another comparison: with a float32 run of edited code or of another `program`, or in another format."""
-        other = Comparison(program or self.program, self.recording, self.announce, self._compares_changes)
+        other = Reruns(program or self.program, self.recording, self.announce, self._compares_changes)
         other.reference, other.dtype = reference, dtype or self.dtype
         return other
 
     def trial(
         self,
         doing: str,
-        plan: Callable[[], Plan | None] = lambda: None,
+        plan: Callable[[], SitePlan | None] = lambda: None,
         program: Program | None = None,
         run: Rerun | None = None,
     ) -> Trial:
@@ -111,7 +111,7 @@ class Comparison:
         again = partial(self.deciding_alike, doing, plan, program) if self._deciding else None
         return self.judge.trial(run or self.run(doing, plan(), program), again, any(map(can_flip, self._deciding)))
 
-    def deciding_alike(self, doing: str, plan: Callable[[], Plan | None], program: Program | None = None) -> Rerun:
+    def deciding_alike(self, doing: str, plan: Callable[[], SitePlan | None], program: Program | None = None) -> Rerun:
         """Run the code with the close decisions of the float32 run."""
         alike = DecidingAlike(self._decisions, THRESHOLDS[self.dtype].roundoff)
         return self.run(f"{doing}, with float32's close decisions", plan(), program, decisions=alike)

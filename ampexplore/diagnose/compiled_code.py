@@ -25,7 +25,7 @@ from ..runtime.internals import frames
 from ..runtime.memory import host
 from ..runtime.program.program import Program
 from ..runtime.program.run import Outcome
-from .comparison import Comparison, with_fair_scale
+from .comparison import Reruns, with_fair_scale
 from .judge import Judge
 from .miscompilation import CompiledRuns
 
@@ -35,7 +35,7 @@ def compare_compiled(
 ) -> None:
     """Compile what the user compiles, since AOT's backward depends on where that begins; else the whole."""
     fn, program = program.fn, with_fair_scale(program, recording)
-    runs, diagnosis.wrong_fakes = Comparison(program, recording, report), wrong_fakes(recording)
+    runs, diagnosis.wrong_fakes = Reruns(program, recording, report), wrong_fakes(recording)
     if recording.uses_compile and not program.was_compiled:
         # torch.compile unwraps what it is given, so the barrier must lie one call deeper.
         uncompiled = torch.compiler.disable(lambda *args, **kwargs: fn(*args, **kwargs))
@@ -61,7 +61,7 @@ def _against(eager: Rerun, recording: Recording) -> Judge:
     return Judge(replace(eager, changes={}), judged_as(recording), Masks(recording))
 
 
-def _run_backend(runs: Comparison, eager: Rerun, diagnosis: Diagnosis) -> None:
+def _run_backend(runs: Reruns, eager: Rerun, diagnosis: Diagnosis) -> None:
     """What the user's own backend gives takes the place of what AOTAutograd's graphs gave."""
     compiled = CompiledRuns(runs)
     trial, is_imitated = _against(eager, runs.recording).glance(compiled.compiled), runs.program.settings.imitated

@@ -25,9 +25,9 @@ from ..runtime.internals import decorators
 from ..runtime.memory.room import shortage_in
 from ..runtime.program.outputs import objects_left_out
 from ..runtime.program.program import Program
-from .comparison import Comparison, with_fair_scale
+from .comparison import Reruns, with_fair_scale
 from .compiled_code import compare_compiled
-from .fitting import Step, fitted
+from .fitting import CapturedBatch, fitted
 from .measure import measure
 from .results import ending_of
 from .scaling import unscaled_gradient
@@ -36,7 +36,7 @@ _MOST_TRIALS = 3
 _ALL_RERUNS = "Accuracy against float32, fixes, and the compiler"
 
 
-def diagnose(step: Step, compiled: bool | None, add_patches: Callable[[Examination], None]) -> Diagnosis:
+def diagnose(step: CapturedBatch, compiled: bool | None, add_patches: Callable[[Examination], None]) -> Diagnosis:
     """With `compiled=None`, the compiled code is compared only if the user compiles."""
     attempts: list[Diagnosis] = []
 
@@ -104,7 +104,7 @@ class Examination:
         self, diagnosis: Diagnosis, program: Program, recording: Recording, report: Callable[[str], None]
     ) -> None:
         recording.evidence.peaks = recording.evidence.peaks or measure_peaks(program, recording)
-        self.runs, self._recording = Comparison(with_fair_scale(program, recording), recording, report), recording
+        self.runs, self._recording = Reruns(with_fair_scale(program, recording), recording, report), recording
         self.diagnosis, self.program, self._facts = diagnosis, program, Facts(recording)
         self.mixed, self.reference = self.runs.mixed, self.runs.reference
         self.runs.check_repeats(self.reference, self.mixed)

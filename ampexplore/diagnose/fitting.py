@@ -29,7 +29,7 @@ from .refusals import StartOver
 T = TypeVar("T")
 
 
-class Step(NamedTuple):
+class CapturedBatch(NamedTuple):
     """A capture of the code on one batch, and what it returned or raised. `idle` has tensors that no run reads."""
 
     program: Program
@@ -58,7 +58,7 @@ class _Sizes(NamedTuple):
         return self.stored_in_float32 + 2 * self.gradients_in_float32 + 2 * max(self.saved, self.largest)
 
 
-def fitted(work: Callable[[], T], steps: Sequence[Step]) -> T:
+def fitted(work: Callable[[], T], steps: Sequence[CapturedBatch]) -> T:
     """Do `work`, which runs these steps again. Whenever the device runs out of memory, begin anew with less of it.
 
     Raises `NoRoom` if nothing fits.
@@ -89,7 +89,7 @@ def _without_traceback(work: Callable[[], T]) -> T:
     raise NoRoom(reason)
 
 
-def _first_level(steps: Sequence[Step]) -> Level:
+def _first_level(steps: Sequence[CapturedBatch]) -> Level:
     """An attempt that cannot fit is spared."""
     for step in steps:
         if step.program.room.was_tight_for_capture:
@@ -101,12 +101,12 @@ def _first_level(steps: Sequence[Step]) -> Level:
     return Level.AMPLE
 
 
-def _last_level(steps: Sequence[Step]) -> Level:
+def _last_level(steps: Sequence[CapturedBatch]) -> Level:
     return Level.FULL if any(step.program.settings.device != "cpu" for step in steps) else Level.AMPLE
 
 
 @contextmanager
-def _at_level(level: Level, steps: Sequence[Step]) -> Iterator[None]:
+def _at_level(level: Level, steps: Sequence[CapturedBatch]) -> Iterator[None]:
     on_device = [step for step in steps if step.program.settings.device != "cpu"]
     with CleanUp() as stack:
         if on_device:

@@ -12,7 +12,7 @@ import torch
 from ..model.accuracy import CallSite
 from ..model.dtypes import FLOAT16_MAX
 from ..recorder.eager.calls import call_name
-from ..rerun.plan import Plan
+from ..rerun.plan import SitePlan
 from ..rerun.sites import Locator, in_backward
 from ..rerun.upcast import in_float32, writes_half
 from ..runtime.internals.compat import HALF_DTYPES, C
@@ -23,7 +23,7 @@ from .margin import Margin
 from .patch_targets import PatchTargets, Reached
 
 
-class GrowingPlan(Plan):
+class GrowingPlan(SitePlan):
     """A call that raises, and does not in float32, becomes a float32 site on the spot.
 
     If `rescues`, so does one that leaves its format's range. One run thus finds all overflows,

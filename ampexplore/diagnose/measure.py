@@ -17,12 +17,12 @@ from ..model.accuracy import Accuracy, CallSite, GradientError, SiteError
 from ..model.dtypes import is_float, name_of
 from ..model.finding import Trial
 from ..model.recording import Recording
-from ..rerun.tape import Tape
+from ..rerun.tape import CallTape
 from ..rerun.upcast import narrowest
 from ..rerun.widening import AllInFloat32
 from ..runtime.program.program import Program
 from ..runtime.stats.distance import squares
-from .comparison import Comparison, with_fair_scale
+from .comparison import Reruns, with_fair_scale
 from .gradients import GradientRange, gradient_errors, scale_range
 from .reference_run import ReferenceRun
 from .results import fault_of
@@ -38,7 +38,7 @@ def measure(program: Program, recording: Recording, is_checked: bool = False) ->
     """
     if recording.accuracy is None:
         with progress.shown("Measuring accuracy") as report:
-            runs = Comparison(with_fair_scale(program, recording), recording, report, compares_changes=False)
+            runs = Reruns(with_fair_scale(program, recording), recording, report, compares_changes=False)
             measurement = Measurement(runs, is_checked=is_checked)
             measurement.confirm_doubtful_shares()
         recording.accuracy = measurement.accuracy
@@ -53,13 +53,13 @@ class Measurement:
 
     def __init__(
         self,
-        runs: Comparison,
+        runs: Reruns,
         float32_sites: Sequence[CallSite] = (),
         is_checked: bool = True,
         weighs_noise: bool = True,
     ) -> None:
         self._runs, self._recording, self.accuracy = runs, runs.recording, Accuracy()
-        tape = Tape(runs.locator)
+        tape = CallTape(runs.locator)
         self.mixed = runs.run("running in mixed precision", runs.plan(float32_sites), watcher=tape)
         self.dtype_from = tape.dtype_from
         self._list_sites(tape)
@@ -88,7 +88,7 @@ class Measurement:
             self.accuracy.parted_at, onward = analysis.parting(tape.path, watcher.path)
         self.deciders = analysis.deciders(self.accuracy, tape.path, watcher.choices)
         exception = self.mixed.exception
-        self._facts = analysis.Facts(
+        self._facts = analysis.AccuracyFacts(
             mixed_fault=f"raises {type(exception).__name__}" if exception else None,
             reference_fault=fault_of(self.reference),
             is_mixed_sound=is_mixed_sound,
@@ -129,7 +129,7 @@ class Measurement:
                 "Dropout in attention and RNNs was off in both runs, because fused kernels draw other masks in float32."
             )
 
-    def _list_sites(self, tape: Tape) -> None:
+    def _list_sites(self, tape: CallTape) -> None:
         results: dict[CallSite, list[list[torch.Tensor]]] = defaultdict(list)
         for entry in tape.entries.values():
             results[entry.site].append([held.tensor for held in entry.results.values()])

@@ -22,7 +22,7 @@ from ..rerun.watcher import Watcher
 from ..rerun.widening import AllInFloat32, AllInFloat64
 from ..runtime.program.program import Program
 from ..runtime.stats.distance import mismatches
-from .comparison import Comparison
+from .comparison import Reruns
 from .results import Key, Measured, measure_results
 
 _MOST_REFUSED = 3  # Cuts that the backend fails on.
@@ -37,7 +37,7 @@ class CompiledRuns:
     """`compiled` is the run with all of the code compiled, as the user has it. A `watcher` sees its end."""
 
     def __init__(
-        self, runs: Comparison, program: Program | None = None, watcher: Watcher | None = None, **inductor_settings: Any
+        self, runs: Reruns, program: Program | None = None, watcher: Watcher | None = None, **inductor_settings: Any
     ) -> None:
         self._runs, self._program, self._settings = runs, program or runs.program, inductor_settings
         self._decides = bool(decisions_in(runs.recording))

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ..model.repair import Errors, Patch, Result
-from ..rerun.plan import Plan, applied_by_line
+from ..rerun.plan import SitePlan, applied_by_line
 from ..rerun.sites import Locator
 from ..runtime.program.program import Program
 from .batches import Batches
@@ -57,7 +57,7 @@ class PatchBuilder:
         has_holders = all(owner.holder is not None for owner in self._reached)
         if not result.sites or (is_confirmed and has_holders and not (is_counted or result.uncounted)):
             return self._pasted()
-        return applied_by_line(Plan(self._locator, result.sites))
+        return applied_by_line(SitePlan(self._locator, result.sites))
 
     def _pasted(self) -> AbstractContextManager[Callable[[Program], Program]]:
         return self.owners.changed(self._reached, partial(exec, compile(self._result.code, "<repair>", "exec")))

@@ -21,7 +21,7 @@ from ..model.accuracy import CallSite
 from ..model.recording import Recording
 from ..model.repair import MODULE_WRAPPERS, PASTED_FRAMES, Patch
 from ..recorder.eager.calls import call_name
-from ..rerun.plan import Plan
+from ..rerun.plan import SitePlan
 from ..rerun.sites import Locator, in_backward, is_outside_torch, users_frames
 from ..rerun.upcast import in_float32, writes_half
 from ..runtime.internals import frames
@@ -167,7 +167,7 @@ def is_whole(owner: PatchTarget, sites: Iterable[CallSite], recording: Recording
     return not has_called or next(module.children(), None) is None
 
 
-class Survey(Plan):
+class Survey(SitePlan):
     """Numbers the float32 calls within each run of their owners.
 
     A number that counts the rounds of a loop is wrong for another length, so there all calls of that name are taken,

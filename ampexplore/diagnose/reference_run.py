@@ -14,7 +14,7 @@ from ..model.accuracy import CallSite
 from ..recorder.eager.calls import call_name
 from ..rerun.plan import Format
 from ..rerun.sites import in_backward
-from ..rerun.tape import Tape, TapedCall
+from ..rerun.tape import CallTape, TapedCall
 from ..rerun.watcher import KernelWatcher, results_of
 from ..runtime.internals.compat import HALF_DTYPES, C
 from ..runtime.internals.dispatcher import unobserved
@@ -30,7 +30,7 @@ class ReferenceRun(KernelWatcher):
     The figures are there after `read`.
     """
 
-    def __init__(self, tape: Tape, masks: Masks) -> None:
+    def __init__(self, tape: CallTape, masks: Masks) -> None:
         super().__init__(tape.locator)
         self.accumulated: dict[CallSite, Distance] = defaultdict(Distance)
         self.largest: dict[CallSite, float] = defaultdict(float)

@@ -10,7 +10,7 @@ from ..analysis.checks.errors import is_at_same_place
 from ..model.graph import Failure
 from ..model.recording import Recording
 from ..rerun.concessions import Rehearsal, qualified
-from ..rerun.plan import Plan
+from ..rerun.plan import SitePlan
 from ..rerun.rerun import Rerun, rerun
 from ..rerun.sites import Locator
 from ..rerun.widening import AllInFloat32
@@ -41,7 +41,7 @@ def _concede(program: Program, recording: Recording, report: Callable[[str], Non
     """Concede one part after another, and keep those that take the run past an exception."""
     refusals, locator, rehearsal = program.refusals, Locator(program), Rehearsal()
     report("noting the dtypes as captured")
-    own_failure = failure_of(rerun(program, recording, Plan(locator), parts=rehearsal))
+    own_failure = failure_of(rerun(program, recording, SitePlan(locator), parts=rehearsal))
     refusals.as_captured = dict(rehearsal.as_captured)
     runs = 0
 
@@ -49,7 +49,7 @@ def _concede(program: Program, recording: Recording, report: Callable[[str], Non
         nonlocal runs
         runs += 1
         report(f"run {runs}")
-        found = rerun(program, recording, Plan(locator, default=AllInFloat32()))
+        found = rerun(program, recording, SitePlan(locator, default=AllInFloat32()))
         return replace(found, outputs={}, gradients={}, returned=None)
 
     def past(run: Rerun, part: Part) -> Rerun | None:

@@ -10,11 +10,11 @@ from ..recorder.eager.observer import trace_eager
 from ..rerun.loss_scale import with_scale
 from ..rerun.rerun import Rerun
 from ..rerun.widening import AllInFloat32
-from .comparison import Comparison
+from .comparison import Reruns
 from .judge import Judge
 
 
-def unscaled_gradient(runs: Comparison, facts: Facts) -> Unscaled | None:
+def unscaled_gradient(runs: Reruns, facts: Facts) -> Unscaled | None:
     """It costs a run, and another to find the line."""
     scale, reference = scaling.scale_in_doubt(facts), runs.reference
     if scale is None or reference.exception or not reference.gradients:
@@ -41,7 +41,7 @@ def unscaled_gradient(runs: Comparison, facts: Facts) -> Unscaled | None:
     return Unscaled(worst.name, worst.error, scale, node.id if node else None)
 
 
-def _unscaled_update(runs: Comparison, facts: Facts, plain: Rerun, scale: float, noise: set[str]) -> Unscaled | None:
+def _unscaled_update(runs: Reruns, facts: Facts, plain: Rerun, scale: float, noise: set[str]) -> Unscaled | None:
     """Backward follows the scale. What the code does to the gradients afterwards may not."""
     node = scaling.likeliest_edit(facts)
     updates = {name: change for name, change in plain.changes.items() if name in plain.gradients and name not in noise}

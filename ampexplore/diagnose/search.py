@@ -21,8 +21,8 @@ from ..model.thresholds import MENDED_WITHIN_ALLOWANCE
 from ..rerun.rerun import Rerun, outputs_in
 from ..rerun.widening import AllInBfloat16
 from .batches import Batches, worst
-from .comparison import Comparison
-from .fitting import Step
+from .comparison import Reruns
+from .fitting import CapturedBatch
 from .growing_plan import GrowingPlan
 from .judge import has_same_fault
 from .measure import Measurement
@@ -35,7 +35,7 @@ _DEFAULT_RUNS = 60  # For each batch.
 _KEPT_FOR_CONFIRMING = 4  # Runs of each batch: two for the pasted code, two for simpler cures.
 
 # Gives the diff and the folder of an edit that keeps the sites in float32, if the callable passes the edited code.
-FindPatch = Callable[[Comparison, Collection[CallSite], Callable[[], bool]], tuple[str, str | None] | None]
+FindPatch = Callable[[Reruns, Collection[CallSite], Callable[[], bool]], tuple[str, str | None] | None]
 
 
 class Goal(NamedTuple):
@@ -79,7 +79,7 @@ class _Verdict:
 class Search:
     """The first of `batches` is the capture's own."""
 
-    def __init__(self, batches: Sequence[Step], goal: Goal, report: Callable[[str], None]) -> None:
+    def __init__(self, batches: Sequence[CapturedBatch], goal: Goal, report: Callable[[str], None]) -> None:
         self._given, self._goal, self._budget = batches, goal, _Budget(goal.max_runs, len(batches), report)
         self._batches = Batches(batches, self._budget.spend)
         self._comparison = self._batches.comparisons[0]
@@ -159,7 +159,7 @@ class Search:
         return result
 
     @staticmethod
-    def _has_same_fault(runs: Comparison, as_captured: Rerun) -> bool:
+    def _has_same_fault(runs: Reruns, as_captured: Rerun) -> bool:
         """A capture has kept no gradients, so a fault that is only in those costs a run."""
         reference = runs.reference
         if breaks_in_a_kernel(runs.recording):
@@ -278,7 +278,7 @@ class Search:
         if not self._measured or self._measured[0] != (sites, batch):
             self._budget.spend("measuring each call", runs=2)
             runs = self._batches.comparisons[batch]
-            found = Measurement(Comparison(runs.program, runs.recording, lambda _: None), sites, weighs_noise=False)
+            found = Measurement(Reruns(runs.program, runs.recording, lambda _: None), sites, weighs_noise=False)
             self._measured = (sites, batch), order.Measurements(found.accuracy, found.dtype_from, found.deciders)
         return self._measured[1]
 

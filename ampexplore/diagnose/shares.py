@@ -17,11 +17,11 @@ import torch
 
 from ..analysis.masks import Masks
 from ..model.accuracy import CallSite
-from ..rerun.converted_call import Place
+from ..rerun.converted_call import CallPlace
 from ..rerun.host_dropout import dropout_on_host, is_dropout
 from ..rerun.rerun import Rerun
 from ..rerun.rng import RngReplay
-from ..rerun.tape import Held, Tape, TapedCall
+from ..rerun.tape import CallTape, Held, TapedCall
 from ..rerun.upcast import full_float32, map_arguments, widened
 from ..rerun.watcher import results_of
 from ..runtime.internals.compat import NARROW_DTYPES, C
@@ -42,7 +42,7 @@ from ..runtime.stats.distance import (
 _CPU = torch.device("cpu")
 
 
-class _Gradients:
+class _GradientBuffers:
     """One buffer for each piece of memory, so that views and writes need no rules of their own."""
 
     def __init__(self, on_host: bool) -> None:
@@ -81,7 +81,7 @@ class _Gradients:
         return taken
 
 
-class _Measured(NamedTuple):
+class _MeasuredShare(NamedTuple):
     """Of one result: its own error, whether its operands were finite, and its effect on the outputs."""
 
     site: CallSite
@@ -96,13 +96,13 @@ class Sweep:
     `on_host`: the device has no room, so it is left only the calls that no other can make.
     """
 
-    def __init__(self, tape: Tape, draws: RngReplay, masks: Masks, on_host: bool) -> None:
+    def __init__(self, tape: CallTape, draws: RngReplay, masks: Masks, on_host: bool) -> None:
         self.local: dict[CallSite, Distance] = defaultdict(Distance)
         self.shares: dict[CallSite, float] = defaultdict(float)
         self.unrepeated: dict[CallSite, None] = {}
         self._tape, self._draws, self._masks, self._on_host = tape, draws, masks, on_host
-        self._gradients = _Gradients(on_host)
-        self._measured: list[_Measured] = []
+        self._gradients = _GradientBuffers(on_host)
+        self._measured: list[_MeasuredShare] = []
 
     def run(self, errors: dict[str, torch.Tensor]) -> None:
         """Uses the tape up. Without the `errors` of the outputs, there are only local errors."""
@@ -178,7 +178,7 @@ class Sweep:
         with self._draws.again(*entry.generator) if entry.generator else nullcontext(), C._EnableTorchFunction():
             if self._on_host and entry.generator and is_dropout(func, args, kwargs):
                 (held,) = entry.args
-                result = dropout_on_host(func, args, kwargs, Place(held.device, held.tensor.dtype))
+                result = dropout_on_host(func, args, kwargs, CallPlace(held.device, held.tensor.dtype))
             else:
                 result = func(*args, **kwargs)
         return results_of(func, args, kwargs, result)
@@ -195,7 +195,7 @@ class Sweep:
             if position in gradients and not (is_known and not error.difference):
                 effect = _effect(gradients[position], held.tensor, exact[position])
             had_finite_operands = all_finite_later(operand.tensor for operand in unchecked)
-            self._measured.append(_Measured(entry.site, error, had_finite_operands, effect))
+            self._measured.append(_MeasuredShare(entry.site, error, had_finite_operands, effect))
 
 
 def output_errors(run: Rerun, reference: Rerun, masks: Masks, names: Iterable[str]) -> dict[str, torch.Tensor]:

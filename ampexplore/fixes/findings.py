@@ -19,7 +19,7 @@ from .margin import margin_of
 from .source import Proposal
 from .swap import CannotRun
 from .trials import Passed, PatchTrials, alarms_among
-from .workspace import Change, Workspace
+from .workspace import SourceChange, Workspace
 
 _MOST_FINDINGS = 2
 _MOST_EDITS = (6, 3, 3)  # To try for a finding, and for each further fault that its patch must mend too.
@@ -48,8 +48,8 @@ def _add_edits(examination: Examination, facts: Facts, candidates: list[Candidat
     workspace = Workspace(runs.program, runs.recording, files)
     for found, site in wanted:
         goes_on = found is alarms[0] and found.severity == "error"
-        search = _Search(PatchTrials(examination, facts, candidates, found), goes_on)
-        if mended := search.mended(_Fault(workspace, facts, found, site)):
+        search = _PatchSearch(PatchTrials(examination, facts, candidates, found), goes_on)
+        if mended := search.mended(_EditedFinding(workspace, facts, found, site)):
             patch = diagnosis.patches[found.key] = search.patch_of(mended)
             left = {other.check for other in mended.passed.alarms}
             patch.also_mends = [other.key for other in alarms if other is not found and other.check not in left]
@@ -57,7 +57,7 @@ def _add_edits(examination: Examination, facts: Facts, candidates: list[Candidat
                 return
 
 
-class _Fault(NamedTuple):
+class _EditedFinding(NamedTuple):
     """A finding in the code as it stands with the `earlier` edits in place."""
 
     workspace: Workspace
@@ -70,7 +70,7 @@ class _Fault(NamedTuple):
 class _Mended(NamedTuple):
     """A change that has passed, with all the edits that it is made of."""
 
-    change: Change
+    change: SourceChange
     edits: tuple[Proposal, ...]
     passed: Passed
     margin: FixMargin | None = None
@@ -83,13 +83,13 @@ class _Mended(NamedTuple):
         return lasts, -self.passed.excess, margin.steps_held, margin.factor
 
 
-class _Search:
+class _PatchSearch:
     """For the patch of one finding. If it `goes_on`, the patch may mend other faults, such as a crash has hidden."""
 
     def __init__(self, trials: PatchTrials, goes_on: bool) -> None:
         self._trials, self._goes_on, self._runs = trials, goes_on, trials.examination.runs
 
-    def mended(self, fault: _Fault) -> _Mended | None:
+    def mended(self, fault: _EditedFinding) -> _Mended | None:
         """The first edit that leaves no result off and has enough of a margin, or else the best that passes."""
         if fault.site.file not in fault.workspace.editors:
             return None
@@ -111,7 +111,7 @@ class _Search:
         advice = self._advice(mended.edits, mended.passed.facts)
         return SourcePatch(mended.change.diff, advice, mended.passed.trial, mended.change.folder, mended.margin)
 
-    def _passing(self, fault: _Fault, proposals: list[Proposal]) -> Iterator[_Mended]:
+    def _passing(self, fault: _EditedFinding, proposals: list[Proposal]) -> Iterator[_Mended]:
         """Each comes without its needless hunks first, and then whole, since those may give it more room."""
         for change in fault.workspace.changes(proposals, _MOST_EDITS[len(fault.earlier)]):
             edits = (*fault.earlier, change.proposal)
@@ -133,13 +133,13 @@ class _Search:
         return least
 
     def _tried(
-        self, workspace: Workspace, change: Change, edits: tuple[Proposal, ...], rival: Trial | None = None
+        self, workspace: Workspace, change: SourceChange, edits: tuple[Proposal, ...], rival: Trial | None = None
     ) -> Passed | None:
         with suppress(CannotRun), workspace.edited(change):
             return self._trials.passed(edits, rival)
         return None
 
-    def _with_a_further_fault(self, fault: _Fault, proposals: list[Proposal]) -> _Mended | None:
+    def _with_a_further_fault(self, fault: _EditedFinding, proposals: list[Proposal]) -> _Mended | None:
         """Go on from the first edit that removes its own fault and leaves another."""
         workspace = fault.workspace
         if not self._goes_on or len(fault.earlier) + 1 == len(_MOST_EDITS):
@@ -156,7 +156,7 @@ class _Search:
                 if not (found.blamed and choice.has_edits(found)):
                     return None
                 inner = Workspace(self._runs.program, again, choice.files_for(facts, found, found.blamed), workspace)
-                return self.mended(_Fault(inner, facts, found, found.blamed, (*fault.earlier, change.proposal)))
+                return self.mended(_EditedFinding(inner, facts, found, found.blamed, (*fault.earlier, change.proposal)))
         return None
 
     def _advice(self, edits: tuple[Proposal, ...], after: Facts) -> str:

@@ -52,7 +52,9 @@ def proposals(editors: dict[str, Editor], facts: Facts, nodes: list[Node], cause
         trials += [(False, 3, False)]
     for islands, reach, narrows in trials:
         with suppress(CannotEdit):
-            plans = [_Plan(editors[file], found, lowered, islands, reach) for file, found in by_file.items()]
+            plans = [
+                _Float32Statements(editors[file], found, lowered, islands, reach) for file, found in by_file.items()
+            ]
             edits = [edit for plan in plans for edit in plan.edits(narrows, facts.settings.rules)]
             yield Proposal(_ISLAND if any(plan.islands for plan in plans) else _CONVERT, edits, converts_only=True)
 
@@ -62,7 +64,7 @@ def lowers(node: Node) -> bool:
     return node.policy == LOWER or is_ban(node.error) or (node.reason == "autocast" and is_half(node))
 
 
-class _Plan:
+class _Float32Statements:
     """The statements of one file to compute in float32.
 
     A `reach` of 1 adds the layers and statements that read their results, 2 also those that make their operands,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
-from ..diagnose.comparison import Comparison
+from ..diagnose.comparison import Reruns
 from ..errors import NoRoom
 from ..model.margin import FixMargin
 from ..runtime.program.program import Program
@@ -20,7 +20,7 @@ _SEEDS = (1, 2)
 _FACTORS = (4.0, 2.0)
 
 
-def margin_of(runs: Comparison, check: Check) -> FixMargin:
+def margin_of(runs: Reruns, check: Check) -> FixMargin:
     """Of a patch that is in place."""
     margin = margin_of_inputs(runs.program, check)
     has_updated = any(node.call.phase == "optimizer" for node in runs.recording.stages["eager"].nodes)
@@ -31,7 +31,7 @@ def margin_of(runs: Comparison, check: Check) -> FixMargin:
     return margin
 
 
-def _train_on(runs: Comparison, margin: FixMargin) -> None:
+def _train_on(runs: Reruns, margin: FixMargin) -> None:
     if optimizers := optimizers_of(runs.program):
         steps = FurtherSteps(runs.program, optimizers)
         with suppress(NoRoom):

@@ -21,7 +21,7 @@ from ..model.dtypes import name_of
 from ..model.graph import Site
 from ..model.recording import Recording
 from ..recorder.eager.calls import call_name
-from ..rerun.plan import Format, Plan
+from ..rerun.plan import Format, SitePlan
 from ..rerun.rerun import rerun
 from ..rerun.sites import Locator
 from ..rerun.watcher import Watcher
@@ -53,7 +53,7 @@ class Seen:
 
 def probe(program: Program, recording: Recording, files: Iterable[LiveCode]) -> dict[ast.AST, Seen]:
     """By the nodes of the files' syntax trees. Only functions that the recording has met are watched."""
-    evidence, watcher = recording.evidence, _Watcher(Locator(program))
+    evidence, watcher = recording.evidence, _ExpressionWatcher(Locator(program))
     sites = {node.call.site for node in recording.stages["eager"].nodes}
     sites |= {event.site for event in evidence.events} | {region.site for region in evidence.regions}
     with ExitStack() as stack:
@@ -66,11 +66,11 @@ def probe(program: Program, recording: Recording, files: Iterable[LiveCode]) -> 
             stack.enter_context(
                 live.running(_bound(module, watcher), InPlace(tree, partial(_bound, watcher=watcher), False))
             )
-        rerun(program, recording, Plan(watcher.locator), watcher)
+        rerun(program, recording, SitePlan(watcher.locator), watcher)
     return {watcher.expressions[number]: seen for number, seen in watcher.seen.items()}
 
 
-class _Watcher(Watcher):
+class _ExpressionWatcher(Watcher):
     def __init__(self, locator: Locator) -> None:
         super().__init__(locator)
         self.expressions: list[ast.AST] = []
@@ -128,7 +128,7 @@ def _call(method: str, *args: Any) -> ast.Call:
     return ast.Call(ast.Attribute(ast.Constant(_PLACEHOLDER), method, ast.Load()), list(args), [])
 
 
-def _bound(code: CodeType, watcher: _Watcher) -> CodeType:
+def _bound(code: CodeType, watcher: _ExpressionWatcher) -> CodeType:
     """The watcher is a constant of the code, so that the user's globals gain no name."""
 
     def bound(constant: Any) -> Any:

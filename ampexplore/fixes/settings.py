@@ -14,14 +14,14 @@ from torch import nn
 
 from ..analysis import verdict
 from ..analysis.checks.facts import Candidate, Facts, floats, in_place
-from ..diagnose.comparison import Comparison
+from ..diagnose.comparison import Reruns
 from ..diagnose.examination import Examination
 from ..diagnose.results import ending_of
 from ..errors import NoRoom
 from ..model.dtypes import HALVES
 from ..model.finding import Cure, Trial
 from ..model.setting import Setting
-from ..rerun.plan import Plan
+from ..rerun.plan import SitePlan
 from ..rerun.widening import AllInBfloat16, AllInFloat32
 from ..runtime.internals import frames
 from ..runtime.internals.compat import HALF_DTYPES
@@ -108,10 +108,10 @@ def _float32_storage(program: Program, facts: Facts, halves: set[str], dtype: st
     yield _Option(Setting("weights in float32", dtype, inputs, loaders), default=all_wide)
 
 
-def _trial(runs: Comparison, facts: Facts, option: _Option, found: Candidate) -> Trial:
+def _trial(runs: Reruns, facts: Facts, option: _Option, found: Candidate) -> Trial:
     """A setting is judged in the format that it leads to."""
 
-    def plan() -> Plan | None:
+    def plan() -> SitePlan | None:
         default = option.default()
         return runs.plan(default=default) if default else None
 
@@ -130,7 +130,7 @@ def _cures(before: Trial, after: Trial, setting: Setting, found: Candidate) -> b
     return verdict.helps(before, after)
 
 
-def _on_other_inputs(runs: Comparison, facts: Facts, option: _Option, found: Candidate, program: Program) -> Outcome:
+def _on_other_inputs(runs: Reruns, facts: Facts, option: _Option, found: Candidate, program: Program) -> Outcome:
     other = runs.beside(runs.run("running in float32", runs.plan(default=AllInFloat32()), program), program)
     trial = _trial(other, facts, option, found)
     if not ending_of(other.reference).sound:

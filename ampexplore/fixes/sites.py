@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from ..analysis.checks.facts import Facts
-from ..diagnose.comparison import Comparison
+from ..diagnose.comparison import Reruns
 from ..model.accuracy import CallSite
 from ..runtime.internals import frames
 from . import float32
@@ -16,9 +16,7 @@ from .workspace import Workspace
 _MOST_EDITS = 3
 
 
-def patch_for(
-    runs: Comparison, sites: Collection[CallSite], passes: Callable[[], bool]
-) -> tuple[str, str | None] | None:
+def patch_for(runs: Reruns, sites: Collection[CallSite], passes: Callable[[], bool]) -> tuple[str, str | None] | None:
     """A diff that keeps these sites in float32, and its folder. `passes` runs the code while an edit is in place.
 
     It costs one run to read the lines and at most three trials; none if a site is in an installed package.

@@ -12,7 +12,7 @@ import torch
 from ..analysis import checks, verdict
 from ..analysis.checks import compiler, rounding
 from ..analysis.checks.facts import Candidate, Facts, in_place
-from ..diagnose.comparison import Comparison
+from ..diagnose.comparison import Reruns
 from ..diagnose.examination import Examination, compare_compiled
 from ..diagnose.results import ending_of
 from ..model.finding import Diagnosis, Trial
@@ -110,7 +110,7 @@ class PatchTrials:
         runs = self.examination.runs
         return runs.run("running the patch in float32", runs.plan(default=AllInFloat32()), program)
 
-    def _trial(self, runs: Comparison, run: Rerun) -> Trial:
+    def _trial(self, runs: Reruns, run: Rerun) -> Trial:
         trial = runs.trial("trying the patch", run=run)
         others = (other for other in alarms_among(self.candidates) if other is not self.found)
         if any(other.check == "update-rounds-away" for other in others):

@@ -18,7 +18,7 @@ from .swap import CannotRun, LiveCode
 _MOST_HUNKS = 6
 
 
-class Change(NamedTuple):
+class SourceChange(NamedTuple):
     """A proposal as the `texts` of the files, and as a diff. `folder` is where to apply it, if not the working one."""
 
     proposal: Proposal
@@ -49,7 +49,7 @@ class Workspace:
                 seen = probe(program, recording, self._live.values())
                 self.editors = {file: Editor(live.source, seen) for file, live in self._live.items()}
 
-    def changes(self, proposals: Iterable[Proposal], most: int) -> Iterator[Change]:
+    def changes(self, proposals: Iterable[Proposal], most: int) -> Iterator[SourceChange]:
         """Those of the first proposals that can be made, and that differ from each other."""
         diffs: set[str] = set()
         for proposal in proposals:
@@ -63,7 +63,7 @@ class Workspace:
             if len(diffs) == most:
                 return
 
-    def optional_hunks(self, change: Change) -> list[tuple[str, int]]:
+    def optional_hunks(self, change: SourceChange) -> list[tuple[str, int]]:
         """The hunks that `without` can leave out, by file and number."""
         return [
             (file, number)
@@ -72,7 +72,7 @@ class Workspace:
             if hunk.is_optional
         ][:_MOST_HUNKS]
 
-    def without(self, change: Change, left_out: list[tuple[str, int]]) -> Change | None:
+    def without(self, change: SourceChange, left_out: list[tuple[str, int]]) -> SourceChange | None:
         """None if nothing would be left of the change."""
         texts = {}
         for file, text in change.texts.items():
@@ -102,20 +102,22 @@ class Workspace:
             raise CannotEdit
         return texts
 
-    def _change(self, proposal: Proposal, texts: dict[str, str]) -> Change:
+    def _change(self, proposal: Proposal, texts: dict[str, str]) -> SourceChange:
         final = {file: live.source.text for file, live in self._live.items()} | texts
         changed = [source for file, source in self._saved.items() if final[file] != source.text]
         diffs, folders = [source.diff(final[source.file]) for source in changed], {source.folder for source in changed}
         if not all(diffs) or len(folders) != 1:
             raise CannotEdit
-        return Change(proposal, final, "".join(filter(None, diffs)), str(folder) if (folder := folders.pop()) else None)
+        return SourceChange(
+            proposal, final, "".join(filter(None, diffs)), str(folder) if (folder := folders.pop()) else None
+        )
 
     def _as_edited(self) -> dict[str, LiveCode]:
         edited = {file: self._live[file].reading(text) for file, text in self._in_place.items()}
         return self._live | edited
 
     @contextmanager
-    def edited(self, change: Change) -> Iterator[None]:
+    def edited(self, change: SourceChange) -> Iterator[None]:
         """Within the block, the live functions have the edited code. Raises `CannotRun` if they cannot."""
         texts = {file: text for file, text in change.texts.items() if text != self._live[file].source.text}
         with ExitStack() as stack:

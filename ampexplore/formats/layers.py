@@ -14,7 +14,7 @@ from torch import nn
 
 from ..model.accuracy import CallSite
 from ..recorder.eager.calls import call_name
-from ..rerun.plan import Plan, applied_by_line
+from ..rerun.plan import SitePlan, applied_by_line
 from ..rerun.sites import Locator
 from ..rerun.upcast import full_float32
 from ..runtime.internals.ops import Args, Kwargs
@@ -145,7 +145,7 @@ def called_one_by_one(layers: Iterable[nn.Module]) -> Iterator[None]:
         yield
 
 
-class FormatPlan(Plan):
+class FormatPlan(SitePlan):
     """`formats` is by the path of the module that makes the call. `reached` has those whose product was rounded."""
 
     def __init__(self, program: Program, formats: Mapping[str, str]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..analysis.masks import Masks
-from ..diagnose.comparison import Comparison
+from ..diagnose.comparison import Reruns
 from ..diagnose.results import measure_results
 from ..rerun.rerun import Rerun
 from ..runtime.internals.structures import map_tensors
@@ -33,7 +33,7 @@ class Score(NamedTuple):
     output: str = ""
 
 
-def error_by(metric: Metric, run: Rerun, runs: Comparison) -> Score:
+def error_by(metric: Metric, run: Rerun, runs: Reruns) -> Score:
     reference, device = runs.reference, runs.program.settings.device
     if run.exception:
         return Score(math.inf)

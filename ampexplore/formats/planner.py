@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ..analysis import plans
 from ..analysis.accuracy import about_left_narrow
 from ..diagnose.batches import Batches
-from ..diagnose.comparison import Comparison
-from ..diagnose.fitting import Step
+from ..diagnose.comparison import Reruns
+from ..diagnose.fitting import CapturedBatch
 from ..diagnose.results import fault_of
 from ..model.plan import SavedPlan, flop_shares
 from ..rerun.rerun import Rerun, outputs_in
@@ -38,7 +38,7 @@ class Planner:
     """Making it runs each batch in float32, and the first once more to survey its layers."""
 
     def __init__(
-        self, batches: Sequence[Step], offered: list[str], metric: Metric, report: Callable[[str], None]
+        self, batches: Sequence[CapturedBatch], offered: list[str], metric: Metric, report: Callable[[str], None]
     ) -> None:
         self._metric, self._report, self._spent = metric, report, 0
         self._comparisons = Batches(batches, self._count).comparisons
@@ -119,7 +119,7 @@ class Planner:
         self._report(f"run {self._spent}, {doing}")
 
 
-def _grad_error(run: Rerun, runs: Comparison) -> float | None:
+def _grad_error(run: Rerun, runs: Reruns) -> float | None:
     """Of all gradients together. None if there are none, or if they are nothing but noise."""
     trial = runs.judge.glance(run)
     return math.inf if runs.reference.gradients and (trial.failure or not trial.finite_gradients) else trial.grad_error

@@ -16,12 +16,12 @@ import torch
 from torch import nn
 
 from ..analysis.checks.facts import MATRIX_OPS, base
-from ..diagnose.comparison import Comparison
+from ..diagnose.comparison import Reruns
 from ..errors import NoRoom
 from ..model.plan import Layer
 from ..model.recording import Recording
 from ..recorder.eager.calls import call_name
-from ..rerun.plan import Plan
+from ..rerun.plan import SitePlan
 from ..rerun.sites import in_backward
 from ..rerun.upcast import full_float32
 from ..runtime.internals.compat import C
@@ -38,7 +38,7 @@ from .rounding import rounded_in_pieces
 _CHOICES_PER_ERROR = 2
 
 
-def survey(runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> tuple[list[Layer], bool]:
+def survey(runs: Reruns, formats: Sequence[str], is_for_kl: bool) -> tuple[list[Layer], bool]:
     """Also says whether the gradients could be used; without them, the estimates are the layers' own errors."""
     linears = [module for module, _ in runs.program.names.named_modules() if isinstance(module, nn.Linear)]
     plain = {path for module, path in runs.program.names.named_modules() if is_plain_linear(module)}
@@ -62,7 +62,7 @@ def survey(runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> tuple[l
     return [*plan.layers.values(), *_others(runs.recording, set(plan.layers))], has_gradients and plan.has_probed
 
 
-def _lenders(runs: Comparison) -> set[str]:
+def _lenders(runs: Reruns) -> set[str]:
     """The layers whose weight is read by a call that is not within any module that holds it."""
     names, holders = runs.program.names, defaultdict[str, set[str]](set)
     for module, path in names.named_modules():
@@ -77,8 +77,8 @@ def _lenders(runs: Comparison) -> set[str]:
     return found
 
 
-def _surveyed(runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> _Survey:
-    plan = _Survey(runs, formats, is_for_kl)
+def _surveyed(runs: Reruns, formats: Sequence[str], is_for_kl: bool) -> _LayerSurvey:
+    plan = _LayerSurvey(runs, formats, is_for_kl)
     program = replace(runs.program.variant(mode="train", loss_scale=1.0), loss=plan.probe)
     try:
         has_failed = runs.run("weighing each layer's rounding", plan, program).exception is not None
@@ -87,13 +87,13 @@ def _surveyed(runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> _Sur
             raise
         has_failed = True
     if has_failed:
-        plan = _Survey(runs, formats, is_for_kl)
+        plan = _LayerSurvey(runs, formats, is_for_kl)
         runs.run("measuring each layer's rounding", plan)
     plan.read()
     return plan
 
 
-class _Block(NamedTuple):
+class _PendingError(NamedTuple):
     """A part of the error of a layer's result, which waits for its gradient."""
 
     rows: slice
@@ -101,10 +101,10 @@ class _Block(NamedTuple):
     fetch: Callable[[], torch.Tensor]
 
 
-class _Survey(Plan):
+class _LayerSurvey(SitePlan):
     """Its totals are there after `read`."""
 
-    def __init__(self, runs: Comparison, formats: Sequence[str], is_for_kl: bool) -> None:
+    def __init__(self, runs: Reruns, formats: Sequence[str], is_for_kl: bool) -> None:
         super().__init__(runs.locator)
         self._formats, self._is_for_kl = formats, is_for_kl
         self._anchor = torch.zeros((), requires_grad=True)  # Through it, layers get a gradient even if all are frozen.
@@ -160,20 +160,20 @@ class _Survey(Plan):
             torch.autograd.grad(tensors, self._anchor, seeds, allow_unused=True)
         return torch.zeros(())
 
-    def _measure(self, module: str, product: Product) -> dict[str, list[_Block]]:
+    def _measure(self, module: str, product: Product) -> dict[str, list[_PendingError]]:
         dtype, weight = product.dtype, product.weight.detach()
         x = product.rows.detach().to(dtype)
         layer = self.layers.setdefault(module, Layer(module, 0.0, tuple(weight.shape)))
         layer.flops += 2.0 * len(x) * weight.numel()
         self.elements[module] += x.numel() + weight.numel()
-        errors: dict[str, list[_Block]] = {}
+        errors: dict[str, list[_PendingError]] = {}
         with C.DisableTorchFunction(), full_float32():
             for name in self._formats:
                 errors[name] = self._error_in(name, module, x, weight)
                 self._count_ends(name, module, x, weight)
         return errors
 
-    def _error_in(self, format: str, module: str, x: torch.Tensor, weight: torch.Tensor) -> list[_Block]:
+    def _error_in(self, format: str, module: str, x: torch.Tensor, weight: torch.Tensor) -> list[_PendingError]:
         blocks, apart, size = [], [], []
         for rows, columns, product in products_in_pieces(x, weight, format):
             exact = x[rows].float() @ weight[columns].float().T
@@ -181,7 +181,7 @@ class _Survey(Plan):
             apart.append(squares_later(error))
             size.append(squares_later(exact))
             is_shelved = self._room.stores_on_host and can_be_shelved(error)
-            blocks.append(_Block(rows, columns, Shelf().put(error).on_device if is_shelved else error.detach))
+            blocks.append(_PendingError(rows, columns, Shelf().put(error).on_device if is_shelved else error.detach))
         self._add(self.own, (module, format), lambda: _total(apart) / max(_total(size), 1e-30))
         return blocks
 
@@ -196,7 +196,7 @@ class _Survey(Plan):
         self._add(self.saturated, (module, format), lambda: read()[0])
         self._add(self.flushed, (module, format), lambda: read()[1])
 
-    def _weigh(self, module: str, errors: dict[str, list[_Block]], gradient: torch.Tensor) -> None:
+    def _weigh(self, module: str, errors: dict[str, list[_PendingError]], gradient: torch.Tensor) -> None:
         matrix = gradient.reshape(-1, gradient.shape[-1])
         for name, blocks in errors.items():
             for rows, columns, fetch in blocks:

@@ -59,7 +59,7 @@ class Difference:
 
 
 @dataclass(slots=True)
-class Comparison:
+class StageComparison:
     """The causes in execution order, then their consequences. `compared` counts the calls on both sides."""
 
     labels: tuple[str, str]

@@ -33,7 +33,7 @@ _LOOKALIKES = {
 }
 
 
-class _Refusal(Exception):
+class _Unreadable(Exception):
     """Why a file cannot be read, as the words after its name."""
 
 
@@ -53,7 +53,7 @@ def read(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> Recording:
     try:
         with source.open("rb") as file:
             return _recording(*_unpack(file, max_bytes))
-    except _Refusal as refusal:
+    except _Unreadable as refusal:
         raise ValueError(f"{source} {refusal}.") from None
 
 
@@ -66,25 +66,25 @@ def _unpack(file: io.BufferedReader, max_bytes: int) -> tuple[dict[str, Any], by
             while chunk := stream.read(_CHUNK):
                 chunks.append(chunk)
                 if (size := size + len(chunk)) > max_bytes:
-                    raise _Refusal(
+                    raise _Unreadable(
                         f"unpacks to more than the limit of {max_bytes:,} bytes. "
                         "If you trust it, raise the limit with ax.load(path, max_bytes=...)"
                     )
     except EOFError:
-        raise _Refusal("is cut off: it ends before its data does. Copy or save it again") from None
+        raise _Unreadable("is cut off: it ends before its data does. Copy or save it again") from None
     except (gzip.BadGzipFile, zlib.error) as error:
-        raise _Refusal(f"is damaged: {error}. Copy or save it again") from None
+        raise _Unreadable(f"is damaged: {error}. Copy or save it again") from None
     return header, b"".join(chunks)
 
 
 def _check_start(start: bytes) -> None:
     if not start:
-        raise _Refusal("is empty")
+        raise _Unreadable("is empty")
     if start == _GZIP[:1]:
-        raise _Refusal("is cut off after its first byte")
+        raise _Unreadable("is cut off after its first byte")
     if not start.startswith(_GZIP):
         guess = next((f": it looks like {what}" for mark, what in _LOOKALIKES.items() if start.startswith(mark)), "")
-        raise _Refusal(f"is not a saved capture{guess}")
+        raise _Unreadable(f"is not a saved capture{guess}")
 
 
 def _header(line: bytes) -> dict[str, Any]:
@@ -94,12 +94,12 @@ def _header(line: bytes) -> dict[str, Any]:
         header = None
     if not isinstance(header, dict) or header.get("kind") != _KIND:
         inside = "another gzip file; unpack it once" if line.startswith(_GZIP) else "something else"
-        raise _Refusal(f"is not a saved capture: it is a gzip file that holds {inside}")
+        raise _Unreadable(f"is not a saved capture: it is a gzip file that holds {inside}")
     version = header.get("format")
     if type(version) is not int or version < 1:
-        raise _Refusal(f"is damaged: its format is given as {version!r}")
+        raise _Unreadable(f"is damaged: its format is given as {version!r}")
     if version > FORMAT:
-        raise _Refusal(
+        raise _Unreadable(
             f"has format {version}, from the newer ampexplore {header.get('written_by')}. "
             f"This is {__version__}, which reads up to format {FORMAT}: upgrade it"
         )
@@ -121,7 +121,7 @@ def _recording(header: dict[str, Any], body: bytes) -> Recording:
         return recording
     writer = header.get("written_by")
     origin = "" if writer == __version__ else f". It is from ampexplore {writer}, and this is {__version__}"
-    raise _Refusal(f"is not a valid capture: {problem}{origin}")
+    raise _Unreadable(f"is not a valid capture: {problem}{origin}")
 
 
 def _unusable(recording: Recording) -> Iterator[str]:

@@ -37,7 +37,7 @@ class Spikes:
         return ""
 
 
-class Gradients:
+class GradientChecks:
     """Reads the gradients of one backward pass as it makes them, since ZeRO and Megatron leave none in `.grad`.
 
     It sees this rank's own, before any reduction. `leaves` are the tensors that get them.

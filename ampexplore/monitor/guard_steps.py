@@ -26,16 +26,16 @@ from ..runtime.program.names import Names
 from ..runtime.program.program import ONE_AT_A_TIME, Program
 from ..runtime.program.run import leaves_of, nodes_behind
 from ..runtime.program.snapshot import SnapshotProgram
-from .finite_checks import Gradients, is_loss_scale, number_in
+from .finite_checks import GradientChecks, is_loss_scale, number_in
 from .monitor import Monitor
 from .observation import is_in_cuda_graph
 from .optimizers import weights_of
 from .rewind import Carried, Rewind
 from .settings import settings_for
-from .step import Replayed, Step
+from .step import Replayed, TrainingStep
 
 
-class CalledStep(Step):
+class CalledStep(TrainingStep):
     """One call of the watched code. `seed` is the gradient that backward has given its loss, with any scale in it."""
 
     def __init__(self, number: int, fn: Any, inputs: tuple[Args, Kwargs], device: str, rewind: Rewind) -> None:
@@ -176,7 +176,7 @@ class GuardSteps:
 
         handle = loss.register_hook(on_gradient)
 
-    def _after_backward(self, step: CalledStep, gradients: Gradients, seed: torch.Tensor) -> None:
+    def _after_backward(self, step: CalledStep, gradients: GradientChecks, seed: torch.Tensor) -> None:
         gradients.close(() if ranks.has_peers() else self._weights(step))
 
         def scale() -> float:

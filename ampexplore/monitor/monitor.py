@@ -24,12 +24,12 @@ from ..runtime.internals.dispatcher import unobserved
 from ..runtime.memory.room import shortage_in
 from ..runtime.program.program import ONE_AT_A_TIME, Program
 from . import sampling, update_step
-from .finite_checks import Gradients, Spikes, all_finite, has_nan_or_overflow, number_in
+from .finite_checks import GradientChecks, Spikes, all_finite, has_nan_or_overflow, number_in
 from .observation import Observation, can_observe
 from .optimizers import weights_of
 from .overflows import Overflows
 from .pause import PutOff, pause
-from .step import Fault, R, Step, Suspect, Symptom
+from .step import Fault, R, Suspect, Symptom, TrainingStep
 from .stored import Spoilt
 
 _MOST_OBSERVED = 8  # Forward passes after a fault, in which it may come again.
@@ -79,8 +79,8 @@ class Monitor(Generic[R]):
         self._tail: Recording | None = None
         self._put_off: Suspect | None = None
         self._passes_left = 0
-        self._observation: tuple[Observation, Purpose, Step] | None = None
-        self._hiding: Step | None = None
+        self._observation: tuple[Observation, Purpose, TrainingStep] | None = None
+        self._hiding: TrainingStep | None = None
 
     @property
     def is_done(self) -> bool:
@@ -90,22 +90,27 @@ class Monitor(Generic[R]):
     def has_put_off(self) -> bool:
         return self._put_off is not None
 
-    def holds(self, step: Step) -> bool:
+    def holds(self, step: TrainingStep) -> bool:
         """Whether the step may yet run again."""
         suspects = [*self.suspects, self._excused, self._put_off]
         return step is self._hiding or any(suspect and suspect.step is step for suspect in suspects)
 
     # The facts of a step.
 
-    def gradients(self) -> Gradients:
-        return Gradients(with_norm=self._spikes is not None)
+    def gradients(self) -> GradientChecks:
+        return GradientChecks(with_norm=self._spikes is not None)
 
-    def check_output(self, step: Step, output: Any) -> None:
+    def check_output(self, step: TrainingStep, output: Any) -> None:
         if has_nan_or_overflow(output):
             self._suspect(Suspect(step, Symptom.OUTPUT))
 
     def check_loss(
-        self, step: Step, losses: Iterable[torch.Tensor], series: int = 0, may_wait: bool = False, scale: float = 1.0
+        self,
+        step: TrainingStep,
+        losses: Iterable[torch.Tensor],
+        series: int = 0,
+        may_wait: bool = False,
+        scale: float = 1.0,
     ) -> None:
         """A loss is compared with those of the same `series`, which tells the losses of one step apart.
 
@@ -118,7 +123,9 @@ class Monitor(Generic[R]):
         elif self._spikes and (words := self._spikes.of("the loss", loss, series)):
             self._suspect(Suspect(step, Symptom.SPIKE, words=words))
 
-    def check_gradients(self, step: Step, gradients: Gradients, scale: Callable[[], float], series: int = 0) -> None:
+    def check_gradients(
+        self, step: TrainingStep, gradients: GradientChecks, scale: Callable[[], float], series: int = 0
+    ) -> None:
         step.rewind.loses_gradients |= gradients.were_taken()
         size = gradients.size()
         if not math.isfinite(size):
@@ -128,18 +135,18 @@ class Monitor(Generic[R]):
         if self._spikes and size and (words := self._spikes.of("the gradient norm", size / scale(), series)):
             self._suspect(Suspect(step, Symptom.SPIKE, words=words))
 
-    def before_unguarded_update(self, step: Step) -> None:
+    def before_unguarded_update(self, step: TrainingStep) -> None:
         """An optimizer is about to step with no scaler to stop it, so an overflow that was excused may do harm."""
         if self._excused and self._excused.step.number == step.number:
             self._excused.step.rewind.make_last()
 
-    def check_edited_gradients(self, step: Step, optimizer: Any, numbers: Iterable[torch.Tensor]) -> None:
+    def check_edited_gradients(self, step: TrainingStep, optimizer: Any, numbers: Iterable[torch.Tensor]) -> None:
         """The loop has changed the gradients since backward, with these numbers, and the optimizer is about to step."""
         if self.fault or self.holds(step) or ranks.has_peers():
             return
         with unobserved():
             tensors = [weight.grad for weight in weights_of(optimizer)]
-        gradients = Gradients(with_norm=True)
+        gradients = GradientChecks(with_norm=True)
         gradients.read(tensors)
         size = gradients.size()
         if size == 0 and not all_finite(numbers):
@@ -152,7 +159,7 @@ class Monitor(Generic[R]):
         step.keeps_update = True
         self._suspect(suspect)
 
-    def note_stale_gradients(self, step: Step) -> None:
+    def note_stale_gradients(self, step: TrainingStep) -> None:
         advice = "Call zero_grad() also in a step whose update is skipped."
         self._establish(Fault(step.number, Symptom.STALE, Symptom.STALE.value, notes=[advice]))
 
@@ -178,7 +185,7 @@ class Monitor(Generic[R]):
             self.fault = fault
             self._report(fault)
 
-    def check_update(self, step: Step, optimizer: Any, settings: Settings) -> None:
+    def check_update(self, step: TrainingStep, optimizer: Any, settings: Settings) -> None:
         with unobserved():
             weights = weights_of(optimizer) if isinstance(optimizer, torch.optim.Optimizer) else step.rewind.weights()
             if self.fault or all_finite(weight for weight in weights if weight.requires_grad):
@@ -191,10 +198,10 @@ class Monitor(Generic[R]):
             else:
                 self._suspect(Suspect(update_step.UpdateStep(step, optimizer, settings), Symptom.UPDATE))
 
-    def note_exception(self, step: Step) -> None:
+    def note_exception(self, step: TrainingStep) -> None:
         self._suspect(Suspect(step, Symptom.EXCEPTION))
 
-    def note_fault_elsewhere(self, step: Step) -> None:
+    def note_fault_elsewhere(self, step: TrainingStep) -> None:
         self._suspect(Suspect(step, Symptom.RECEIVED))
 
     def _suspect(self, suspect: Suspect) -> None:
@@ -208,7 +215,7 @@ class Monitor(Generic[R]):
     def observes(self) -> Purpose | None:
         return self._observation[1] if self._observation else None
 
-    def observe_forward(self, step: Step, count: int, settings: Callable[[], Settings]) -> bool:
+    def observe_forward(self, step: TrainingStep, count: int, settings: Callable[[], Settings]) -> bool:
         """The step, which is so manyth, is about to call a model. True if a recording has begun."""
         if self._observation or self.is_done:
             return False
@@ -219,11 +226,11 @@ class Monitor(Generic[R]):
             return self._observe(step, Purpose.DOUBT, settings)
         return self.sampler.picks(count) and self._observe(step, Purpose.SAMPLE, settings)
 
-    def observe_tail(self, step: Step, settings: Callable[[], Settings]) -> bool:
+    def observe_tail(self, step: TrainingStep, settings: Callable[[], Settings]) -> bool:
         is_wanted = self.sampler.was_picked(step.number) and not (self.fault or self.flawed or self._observation)
         return is_wanted and self._observe(step, Purpose.TAIL, settings)
 
-    def _observe(self, step: Step, purpose: Purpose, settings: Callable[[], Settings]) -> bool:
+    def _observe(self, step: TrainingStep, purpose: Purpose, settings: Callable[[], Settings]) -> bool:
         if can_observe():
             self._observation = Observation(settings()), purpose, step
         return self._observation is not None
@@ -255,7 +262,7 @@ class Monitor(Generic[R]):
         if step:
             self._suspect(Suspect(step, Symptom.HIDDEN))
 
-    def _search(self, step: Step, recording: Recording) -> None:
+    def _search(self, step: TrainingStep, recording: Recording) -> None:
         if not sampling.shows_origin(recording, but_for_overflows=self.fault is None):
             return
         self.suspects.clear()

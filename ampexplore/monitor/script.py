@@ -57,7 +57,7 @@ class Listener:
         """Within such a call of `generate`, the model has returned."""
 
 
-class _Part(Enum):
+class _ScriptPosition(Enum):
     """Where the script is, as far as the listener has been told."""
 
     OUTSIDE = auto()
@@ -86,7 +86,7 @@ class StepFinder:
         self._chosen, self._listener, self._inference = chosen, listener, inference
         self._pid = os.getpid()
         self._thread: int | None = None  # While a step or a call is open, other threads do not count.
-        self._part = _Part.OUTSIDE
+        self._part = _ScriptPosition.OUTSIDE
         self._has_gradients = False
         self._is_paused = self._is_serving = self._is_looking_up = self._has_triggers = False
         self._depth = self._module_calls = 0
@@ -117,24 +117,24 @@ class StepFinder:
             self._is_paused = before
 
     def give_up(self) -> None:
-        self._part = _Part.DONE
+        self._part = _ScriptPosition.DONE
         self._triggers.close()
 
     @property
     def is_updated(self) -> bool:
         """Whether the open step has been counted."""
-        return self._part in (_Part.AMONG_UPDATES, _Part.TAIL) and not self._has_gradients
+        return self._part in (_ScriptPosition.AMONG_UPDATES, _ScriptPosition.TAIL) and not self._has_gradients
 
     @property
     def _is_open(self) -> bool:
-        return self._part not in (_Part.OUTSIDE, _Part.DONE)
+        return self._part not in (_ScriptPosition.OUTSIDE, _ScriptPosition.DONE)
 
     # What `Optimizers` asks and tells.
 
     def is_ours(self) -> bool:
         """Data loaders' workers inherit the patches."""
         is_here = self._pid == os.getpid() and self._thread in (None, threading.get_ident())
-        return is_here and self._part is not _Part.DONE and not self._is_paused
+        return is_here and self._part is not _ScriptPosition.DONE and not self._is_paused
 
     def has_gradients(self) -> bool:
         return self._has_gradients
@@ -154,14 +154,14 @@ class StepFinder:
     def after_update(self, stepped: list[Any], ends_step: bool) -> None:
         if self._is_open:
             self._listener.after_update(stepped)
-        if not ends_step or self._part is _Part.DONE:
+        if not ends_step or self._part is _ScriptPosition.DONE:
             return
         if self._has_gradients:
             self._count_step()
-            if self._part is _Part.BEFORE_UPDATE:
-                self._part = _Part.AMONG_UPDATES
-        if self._part is _Part.AMONG_UPDATES and self.optimizers.have_all_stepped():
-            self._part = _Part.TAIL
+            if self._part is _ScriptPosition.BEFORE_UPDATE:
+                self._part = _ScriptPosition.AMONG_UPDATES
+        if self._part is _ScriptPosition.AMONG_UPDATES and self.optimizers.have_all_stepped():
+            self._part = _ScriptPosition.TAIL
             if threading.current_thread() is threading.main_thread():
                 self._listener.start_tail()
             else:  # A recording must end on its own thread, and this one may never call a model again.
@@ -183,15 +183,17 @@ class StepFinder:
             self._count_step()
             has_changed = True
             if self._is_open:
-                self._part = _Part.TAIL
-        self.cut_short = self._module_calls > MOST_MODULE_CALLS and self._part is _Part.BEFORE_UPDATE
-        if self.cut_short or (self._part in (_Part.AMONG_UPDATES, _Part.TAIL) and (begins_step or model is not None)):
+                self._part = _ScriptPosition.TAIL
+        self.cut_short = self._module_calls > MOST_MODULE_CALLS and self._part is _ScriptPosition.BEFORE_UPDATE
+        if self.cut_short or (
+            self._part in (_ScriptPosition.AMONG_UPDATES, _ScriptPosition.TAIL) and (begins_step or model is not None)
+        ):
             self._end()
             has_changed = True
-        if self._part is _Part.OUTSIDE and begins_step and self._chosen in (None, self.ended + 1):
+        if self._part is _ScriptPosition.OUTSIDE and begins_step and self._chosen in (None, self.ended + 1):
             self._begin()
             has_changed = True
-        if self._part is _Part.BEFORE_UPDATE and not has_changed:
+        if self._part is _ScriptPosition.BEFORE_UPDATE and not has_changed:
             has_changed = self._listener.before_call(model)
         return has_changed
 
@@ -200,19 +202,19 @@ class StepFinder:
         self.optimizers.begin_step()
         if self._chosen:
             self._triggers.close()  # Ours must be outside the recording's.
-        self._part, self._thread = _Part.BEFORE_UPDATE, threading.get_ident()
+        self._part, self._thread = _ScriptPosition.BEFORE_UPDATE, threading.get_ident()
         self._listener.start()
         self._set_triggers()
 
     def _end(self) -> None:
-        self._part, self._thread = _Part.OUTSIDE, None
+        self._part, self._thread = _ScriptPosition.OUTSIDE, None
         if self._chosen:
             self.give_up()
         self._listener.stop()
 
     def _set_triggers(self) -> None:
         """Steps long before the chosen one run with the model untouched, and compiled if it is."""
-        if self._part is _Part.DONE or (self._chosen is None and self._has_triggers):
+        if self._part is _ScriptPosition.DONE or (self._chosen is None and self._has_triggers):
             return  # New ones would have dynamo compile again.
         self._triggers.close()
         self._has_triggers = True
@@ -257,7 +259,7 @@ class StepFinder:
         return self._depth == 0 and C._current_graph_task_id() == -1
 
     def _end_tail(self) -> None:
-        if self.is_ours() and self._is_outermost() and self._part is _Part.TAIL:
+        if self.is_ours() and self._is_outermost() and self._part is _ScriptPosition.TAIL:
             self._end()
 
     def _before_backward(self, stock: Any, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -313,7 +315,7 @@ class StepFinder:
             return run()
         if not is_nested and (accumulates or self.optimizers):
             self.optimizers.find_wrappers()
-            if accumulates and self._chosen is None and self._part is _Part.OUTSIDE:
+            if accumulates and self._chosen is None and self._part is _ScriptPosition.OUTSIDE:
                 self._begin()
             self._has_gradients = True
         return self._listener.backward(run, roots, accumulates) if self._is_open else run()

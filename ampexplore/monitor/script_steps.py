@@ -24,15 +24,15 @@ from ..runtime.program.program import Program
 from ..runtime.program.run import nodes_behind
 from ..runtime.program.undo import NoUndo
 from .block import modules_here
-from .finite_checks import Gradients, all_finite, has_nan_or_overflow, number_in
+from .finite_checks import GradientChecks, all_finite, has_nan_or_overflow, number_in
 from .monitor import Monitor, Purpose
 from .observation import is_in_cuda_graph
 from .playback import has_losses_of, losses_in, program_of
 from .rewind import Carried, Rewind
 from .script import Listener, StepFinder
 from .settings import settings_for
-from .step import Replayed, Step
-from .stored import Stored
+from .step import Replayed, TrainingStep
+from .stored import StoredChecks
 from .tail import Tail
 from .tape import Frame, Slot, Tape
 from .taper import Taper
@@ -42,7 +42,7 @@ _MOST_MODEL_CALLS = 8  # A tape holds the batch of each, so a long step gets a n
 _MOST_SERIES = 8
 
 
-class TapedStep(Step):
+class TapedStep(TrainingStep):
     def __init__(self, number: int, settings: Settings, carried: Carried) -> None:
         self.number, self._settings = number, settings
         self.rewind = Rewind(lasts=False, carried=carried)
@@ -94,9 +94,9 @@ class ScriptSteps(Listener):
         self._may_gather = with_all_ranks
         self._carried = Carried()
         self._scalers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._gradients: Gradients | None = None
+        self._gradients: GradientChecks | None = None
         self._tail: Tail | None = None
-        self._stored, self._stored_at = Stored(), 0
+        self._stored, self._stored_at = StoredChecks(), 0
         self._loss_lines: set[tuple[Frame, ...]] = set()  # Those that have made a loss, or a term of one.
         self._unjudged: Any = None  # The roots of the backward pass that is running.
         self.passed_over: tuple[int, Frame] | None = None
@@ -275,12 +275,12 @@ class ScriptSteps(Listener):
         tape.late_numbers.clear()
         step.number, self._unjudged = self.finder.ended + 1, roots
 
-    def _is_stale(self, step: TapedStep, gradients: Gradients) -> bool:
+    def _is_stale(self, step: TapedStep, gradients: GradientChecks) -> bool:
         """Backward adds to what `.grad` holds, so its own gradients do not tell."""
         is_due = self._monitor.overflows.came_before(step.number) or self._monitor.sampler.is_due(step.number)
         return is_due and not self._passes and self.finder.optimizers.would_all_be_spoilt(gradients.leaves)
 
-    def _check_pass(self, step: TapedStep, gradients: Gradients) -> None:
+    def _check_pass(self, step: TapedStep, gradients: GradientChecks) -> None:
         self._check_losses(step)
         self._monitor.check_gradients(step, gradients, lambda: self._scale(step), min(self._passes, _MOST_SERIES))
         self._passes, self._has_news = self._passes + 1, True
@@ -431,7 +431,7 @@ class ScriptSteps(Listener):
             yield
 
 
-def _gather(step: TapedStep, suspects: list[Step]) -> None:
+def _gather(step: TapedStep, suspects: list[TrainingStep]) -> None:
     try:
         step.rewind.gather()
     except RuntimeError as refusal:

@@ -42,7 +42,7 @@ class Symptom(Enum):
         return self in (Symptom.LOSS, Symptom.OUTPUT, Symptom.HIDDEN)
 
 
-class Step(ABC):
+class TrainingStep(ABC):
     """A step, or one of its micro-batches, with what it started from. `keeps_update`: that can run again too."""
 
     number: int
@@ -82,7 +82,7 @@ class Suspect:
     `may_wait`: its autograd graph is still in memory, so there will be more room after backward.
     """
 
-    step: Step
+    step: TrainingStep
     symptom: Symptom
     scale: float = 1.0
     words: str = ""

@@ -25,7 +25,7 @@ class Spoilt(NamedTuple):
     site: Site | None = None
 
 
-class Stored:
+class StoredChecks:
     """Tells which stored tensor has gone bad. One that held inf or NaN when it was first met is meant to."""
 
     def __init__(self) -> None:

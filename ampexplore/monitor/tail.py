@@ -15,7 +15,7 @@ from ..recorder.eager.recorder import Recorder
 from ..runtime.internals import function_mode
 from ..runtime.internals.compat import C
 from ..runtime.internals.ops import Args, Kwargs, tensors_among
-from .stored import Stored
+from .stored import StoredChecks
 from .taper import Taper, written_by
 
 
@@ -26,7 +26,9 @@ class Tail(TorchFunctionMode):
     the tensors from before the tail that they write.
     """
 
-    def __init__(self, weights: Iterable[torch.Tensor], taper: Taper | None, stored: Stored | None = None) -> None:
+    def __init__(
+        self, weights: Iterable[torch.Tensor], taper: Taper | None, stored: StoredChecks | None = None
+    ) -> None:
         super().__init__()
         with C.DisableTorchFunction():
             self._shapes = {weight.shape for weight in weights if weight.numel() > 1}

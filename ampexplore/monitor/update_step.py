@@ -15,7 +15,7 @@ from .block import modules_here
 from .optimizers import weights_of
 from .playback import program_of
 from .rewind import Rewind
-from .step import Replayed, Step
+from .step import Replayed, TrainingStep
 from .tape import Entry, Tape
 from .taper import frames_here
 
@@ -25,10 +25,10 @@ NOTE = (
 )
 
 
-class UpdateStep(Step):
+class UpdateStep(TrainingStep):
     """Make it right after the optimizer has stepped, while the gradients are still there."""
 
-    def __init__(self, step: Step, optimizer: Any, settings: Settings) -> None:
+    def __init__(self, step: TrainingStep, optimizer: Any, settings: Settings) -> None:
         self.number, self._optimizer, self._settings = step.number, optimizer, settings
         self._frames, self._site = frames_here()[0], frames.caller_site()
         self.rewind = Rewind(lasts=True)

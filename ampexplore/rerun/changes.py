@@ -39,7 +39,7 @@ class Stored(NamedTuple):
     weight: str
 
 
-class _Sample(NamedTuple):
+class _StoredSample(NamedTuple):
     elements: torch.Tensor
     shape: torch.Size
     weight: str
@@ -109,7 +109,7 @@ def in_optimizer(optimizer: Any, names: Names) -> Iterator[Stored]:
                 yield Stored(f"{key} of {weight}", tensor, weight)
 
 
-def _samples(tensors: Iterable[Stored], values_of: Lookup) -> dict[str, _Sample]:
+def _samples(tensors: Iterable[Stored], values_of: Lookup) -> dict[str, _StoredSample]:
     found = {}
     with unobserved():
         for name, tensor, weight in tensors:
@@ -121,5 +121,5 @@ def _samples(tensors: Iterable[Stored], values_of: Lookup) -> dict[str, _Sample]
                 values = values_of(tensor).detach()
                 is_whole = is_buffer and tensor.numel() <= _MOST_OF_A_BUFFER
                 elements = values.flatten().clone() if is_whole else spread_sample(values)
-                found[name] = _Sample(host.sent(elements), tensor.shape, weight)
+                found[name] = _StoredSample(host.sent(elements), tensor.shape, weight)
     return found

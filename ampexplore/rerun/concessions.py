@@ -19,8 +19,8 @@ from ..runtime.internals.ops import Args, Kwargs
 from ..runtime.internals.structures import named_tensors
 from ..runtime.program.program import Program
 from ..runtime.program.refusals import Part
-from .converted_call import Place, called_at
-from .custom_functions import FunctionCall, hook_backward, is_torchs_own
+from .converted_call import CallPlace, called_at
+from .custom_functions import FunctionApply, hook_backward, is_torchs_own
 from .device_bound import DeviceBound
 from .half_writes import KernelWrites
 from .sites import line_here
@@ -45,7 +45,7 @@ class Parts:
     def call(self, run: Runner, func: Any, args: Args, kwargs: Kwargs) -> Any:
         raise NotImplementedError
 
-    def function(self, run: Runner, func: FunctionCall, args: Args, kwargs: Kwargs) -> Any:
+    def function(self, run: Runner, func: FunctionApply, args: Args, kwargs: Kwargs) -> Any:
         if is_torchs_own(func.cls):
             return run(func, args, kwargs)
         return self.around(Part("function", qualified(func.cls)), run, func, args, kwargs)
@@ -145,7 +145,7 @@ class Concessions(Parts):
             self._note(Part("call", name, line_here()), error)
             raise
 
-    def function(self, run: Runner, func: FunctionCall, args: Args, kwargs: Kwargs) -> Any:
+    def function(self, run: Runner, func: FunctionApply, args: Args, kwargs: Kwargs) -> Any:
         if self.is_apart:
             self._functions_apart.add(func.cls)
         elif func.__name__ in self._kernels:
@@ -165,9 +165,9 @@ class Concessions(Parts):
                 places = [place._replace(dtype=self._half) if place.dtype is torch.float32 else place for place in now]
             return self.apart(func, args, kwargs, places)
 
-    def apart(self, func: Any, args: Args, kwargs: Kwargs, places: list[Place]) -> Any:
+    def apart(self, func: Any, args: Args, kwargs: Kwargs, places: list[CallPlace]) -> Any:
         """Make a call on operands in these places, and change nothing within it or within its backward."""
-        if isinstance(func, FunctionCall):
+        if isinstance(func, FunctionApply):
             self._functions_apart.add(func.cls)
         with self.leaving_alone():
             return called_at(places, func, args, kwargs, self._default)
@@ -229,6 +229,6 @@ def _call(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return func(*args, **kwargs)
 
 
-def _places(args: Args, kwargs: Kwargs) -> list[Place]:
+def _places(args: Args, kwargs: Kwargs) -> list[CallPlace]:
     with C.DisableTorchFunction():
-        return [Place(tensor.device, tensor.dtype) for _, tensor in named_tensors((args, kwargs))]
+        return [CallPlace(tensor.device, tensor.dtype) for _, tensor in named_tensors((args, kwargs))]

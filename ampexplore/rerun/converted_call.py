@@ -14,12 +14,12 @@ from .upcast import targets
 from .widening import AllInFloat32
 
 
-class Place(NamedTuple):
+class CallPlace(NamedTuple):
     device: torch.device
     dtype: torch.dtype
 
 
-def called_at(places: list[Place], func: Any, args: Args, kwargs: Kwargs, default: AllInFloat32 | None) -> Any:
+def called_at(places: list[CallPlace], func: Any, args: Args, kwargs: Kwargs, default: AllInFloat32 | None) -> Any:
     """`places` has one entry for each tensor among the arguments. `default` is the format of the rest of the run."""
     remaining = iter(places)
     copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # By the id of a copy: its source, and itself.

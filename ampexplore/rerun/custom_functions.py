@@ -16,7 +16,7 @@ from ..runtime.internals.ops import Args, Kwargs
 OWNER_OF_APPLY = "Function" if APPLY_IS_NATIVE else "function._SingleLevelFunction"
 
 
-class FunctionCall:
+class FunctionApply:
     """`cls.apply`, in the form of a torch function that has the class's name."""
 
     def __init__(self, stock: Any, cls: type) -> None:
@@ -26,10 +26,10 @@ class FunctionCall:
         return self._stock(self.cls, *args, **kwargs)
 
 
-def hook_forward(stack: ExitStack, through: Callable[[FunctionCall, Args, Kwargs], Any]) -> None:
+def hook_forward(stack: ExitStack, through: Callable[[FunctionApply, Args, Kwargs], Any]) -> None:
     @hook(stack, f"torch.autograd.{OWNER_OF_APPLY}.apply")
     def apply(stock: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        return through(FunctionCall(stock, cls), args, kwargs)
+        return through(FunctionApply(stock, cls), args, kwargs)
 
 
 def hook_backward(stack: ExitStack, through: Callable[[type, Callable[[], Any]], Any]) -> None:

@@ -15,7 +15,7 @@ from ..recorder.eager.calls import call_name
 from ..runtime.internals.compat import C
 from ..runtime.internals.dispatcher import find_op, unobserved
 from ..runtime.internals.hook_points import hook
-from .converted_call import Place
+from .converted_call import CallPlace
 from .rng import is_random
 from .sites import ATTENTION, Locator
 
@@ -49,7 +49,7 @@ class OnDevice:
         self._locator = locator
         kernels = [node for node in recording.stages["eager"].nodes if node.kind == "opaque"]
         self._kernels = {node.call.name: _place_of(node) for node in kernels if node.device not in (None, "cpu")}
-        self._draws: dict[str, dict[CallSite, Place]] = {}
+        self._draws: dict[str, dict[CallSite, CallPlace]] = {}
         for node in DeviceBound(recording).draws():
             site = CallSite.of(node.call)
             self._draws.setdefault(site.call, {})[site] = _place_of(node)
@@ -69,7 +69,7 @@ class OnDevice:
         for name in ("_infer_device_type", "get_device_states"):
             hook(stack, f"torch.utils.checkpoint.{name}")(with_samples)
 
-    def place_for(self, func: Any) -> Place | None:
+    def place_for(self, func: Any) -> CallPlace | None:
         """The device, and the dtype of the result."""
         name = call_name(func)
         if name in self._kernels:
@@ -90,9 +90,9 @@ def _is_forward_kernel(node: Node) -> bool:
     return all(value.nonfinite is not None for value in (*node.inputs, *node.outputs) if value.numel)
 
 
-def _place_of(node: Node) -> Place:
+def _place_of(node: Node) -> CallPlace:
     dtype = node.outputs[0].dtype if node.outputs else "float32"
-    return Place(torch.device(node.device or "cpu"), getattr(torch, dtype, torch.float32))
+    return CallPlace(torch.device(node.device or "cpu"), getattr(torch, dtype, torch.float32))
 
 
 def _overload(name: str) -> Any:

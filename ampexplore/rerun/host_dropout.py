@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from ..runtime.internals.compat import C
 from ..runtime.internals.ops import Args, Kwargs
-from .converted_call import Place
+from .converted_call import CallPlace
 
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 
@@ -19,7 +19,7 @@ def is_dropout(func: Any, args: Args, kwargs: Kwargs) -> bool:
     return any(func is dropout for dropout in _DROPOUTS) and len(args) == 1 and 0 < kwargs.get("p", 0) < 1
 
 
-def dropout_on_host(func: Any, args: Args, kwargs: Kwargs, drawn_at: Place) -> torch.Tensor:
+def dropout_on_host(func: Any, args: Args, kwargs: Kwargs, drawn_at: CallPlace) -> torch.Tensor:
     """The device draws its mask for a tensor of ones in the captured dtype."""
     (tensor,) = args
     with C.DisableTorchFunction():

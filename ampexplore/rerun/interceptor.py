@@ -15,11 +15,11 @@ from ..runtime.internals.compat import HALF_DTYPES, C
 from ..runtime.internals.ops import Args, Kwargs
 from ..runtime.internals.structures import named_tensors
 from .concessions import Concessions, Parts
-from .converted_call import Place
-from .custom_functions import FunctionCall, hook_forward
+from .converted_call import CallPlace
+from .custom_functions import FunctionApply, hook_forward
 from .device_bound import OnDevice
 from .host_dropout import dropout_on_host, is_dropout
-from .plan import Format, Plan
+from .plan import Format, SitePlan
 from .watcher import Watcher
 
 
@@ -29,7 +29,9 @@ class Interceptor(TorchFunctionMode):
     `on_device` has the calls that must go back to the device while the plan's default computes on the host.
     """
 
-    def __init__(self, plan: Plan, watcher: Watcher | None, parts: Parts | None, on_device: OnDevice | None) -> None:
+    def __init__(
+        self, plan: SitePlan, watcher: Watcher | None, parts: Parts | None, on_device: OnDevice | None
+    ) -> None:
         super().__init__()
         self.default, self.watcher = plan.default, watcher
         self._plan, self._parts, self._on_device = plan, parts, on_device
@@ -93,10 +95,10 @@ class Interceptor(TorchFunctionMode):
             return self._plan.limits(args[0], stock)
         return stock(*args, **kwargs)
 
-    def _call_function(self, func: FunctionCall, args: Args, kwargs: Kwargs) -> Any:
+    def _call_function(self, func: FunctionApply, args: Args, kwargs: Kwargs) -> Any:
         return self._function(func, args, kwargs) if self.is_active_here() else func(*args, **kwargs)
 
-    def _widened(self, func: FunctionCall, args: Args, kwargs: Kwargs) -> Any:
+    def _widened(self, func: FunctionApply, args: Args, kwargs: Kwargs) -> Any:
         """Autograd would round a Function's gradients to the dtypes of its inputs."""
         if self.default:
             _, args, kwargs = self.default.converted(None, args, kwargs, is_function=True)
@@ -107,14 +109,14 @@ class Interceptor(TorchFunctionMode):
         assert default and self._on_device and isinstance(parts, Concessions)
         if not default.stand_ins.on_host or (place := self._on_device.place_for(func)) is None:
             return run(func, args, kwargs)
-        func, args, kwargs = default.converted(func, args, kwargs, is_function=isinstance(func, FunctionCall))
+        func, args, kwargs = default.converted(func, args, kwargs, is_function=isinstance(func, FunctionApply))
         if is_dropout(func, args, kwargs):
             with default.region(), parts.leaving_alone():
                 return dropout_on_host(func, args, kwargs, place)
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": place.device}
         with C.DisableTorchFunction():
-            places = [Place(place.device, tensor.dtype) for _, tensor in named_tensors((args, kwargs))]
+            places = [CallPlace(place.device, tensor.dtype) for _, tensor in named_tensors((args, kwargs))]
         with default.region():
             return parts.apart(func, args, kwargs, places)
 

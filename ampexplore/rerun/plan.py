@@ -19,7 +19,7 @@ from .widening import AllInFloat32
 Format = Callable[[Any, Args, Kwargs], Any]  # Makes one call of a torch function, in some precision.
 
 
-class Plan:
+class SitePlan:
     """`sites` have formats of their own. All other calls run in the `default`, or without one as captured.
 
     `concedes`: code that refuses float32 is left as captured. That suits a search for a cause, and not a fix, which the
@@ -38,7 +38,7 @@ class Plan:
 
     @property
     def changes_nothing(self) -> bool:
-        return type(self) is Plan and not self.sites and not self.default
+        return type(self) is SitePlan and not self.sites and not self.default
 
     def add(self, site: CallSite, format: Format) -> None:
         self.sites[site] = format
@@ -75,7 +75,7 @@ class Plan:
 
 
 @contextmanager
-def applied_by_line(plan: Plan) -> Iterator[None]:
+def applied_by_line(plan: SitePlan) -> Iterator[None]:
     """Compiled code has no lines, so it runs uncompiled meanwhile."""
     with torch.compiler.set_stance("force_eager"), PlanMode(plan).installed():
         yield
@@ -84,7 +84,7 @@ def applied_by_line(plan: Plan) -> Iterator[None]:
 class PlanMode(TransparentFunctionMode):
     """Applies the sites of a plan to the user's own runs."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SitePlan) -> None:
         super().__init__()
         self._plan = plan
 

@@ -37,7 +37,7 @@ from .decisions import DecidingAlike, Decisions
 from .device_bound import DeviceBound, OnDevice
 from .gradients import GradientCollector
 from .interceptor import Interceptor
-from .plan import Plan
+from .plan import SitePlan
 from .rng import RngReplay, is_random
 from .saved import SavedOnHost
 from .stand_ins import StandIns
@@ -88,7 +88,7 @@ class _NoBackward(Exception):
 def rerun(
     program: Program,
     recording: Recording,
-    plan: Plan | None = None,
+    plan: SitePlan | None = None,
     watcher: Watcher | None = None,
     backward: bool = True,
     parts: Parts | None = None,
@@ -106,7 +106,7 @@ def rerun(
         parts = Concessions(program, DeviceBound(recording), plan.default)
     with program.isolated() as isolation, torch.compiler.set_stance("force_eager"), CleanUp() as stack:
         run, default = Run(program, *isolation), plan.default if plan else None
-        observer = _Observer(run, result, backward, decisions)
+        observer = _RerunObserver(run, result, backward, decisions)
         if plan:
             observer.follow(stack, recording, plan, watcher, parts)
         changes = Changes(stack, program.names, default.first_values if default else lambda tensor: tensor)
@@ -138,7 +138,7 @@ def rerun(
     return result
 
 
-class _Observer(TransparentDispatchMode):
+class _RerunObserver(TransparentDispatchMode):
     """Sees only what undoing the run, repeating its draws and making room need, and collects the gradients.
 
     `shortage`: an op ran out of memory, which the code may have caught.
@@ -157,7 +157,7 @@ class _Observer(TransparentDispatchMode):
         self._is_our_backward = False
 
     def follow(
-        self, stack: ExitStack, recording: Recording, plan: Plan, watcher: Watcher | None, parts: Parts | None
+        self, stack: ExitStack, recording: Recording, plan: SitePlan, watcher: Watcher | None, parts: Parts | None
     ) -> None:
         """Have the run follow a plan, for as long as `stack` lasts."""
         room, on_device = self._program.room, None
@@ -172,7 +172,7 @@ class _Observer(TransparentDispatchMode):
         self.interceptor = Interceptor(plan, watcher, parts, on_device)
         self.interceptor.hook(stack)
 
-    def _widen(self, stack: ExitStack, recording: Recording, plan: Plan, default: AllInFloat32) -> OnDevice | None:
+    def _widen(self, stack: ExitStack, recording: Recording, plan: SitePlan, default: AllInFloat32) -> OnDevice | None:
         """Gives the calls that are bound to the device, if the run may compute on the host."""
         program, room = self._program, self._program.room
         if can_undo_float8(recording):

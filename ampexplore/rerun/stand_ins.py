@@ -34,7 +34,7 @@ class Widener(Protocol):
         """A new tensor for a leaf that it replaces. `fetch` gives a tensor's values where they are wanted."""
 
 
-class _Passing(NamedTuple):
+class _CallValues(NamedTuple):
     """The values that were made of a leaf for one call."""
 
     leaf: weakref.ref[torch.Tensor]
@@ -60,7 +60,7 @@ class StandIns:
         self._left_on_device = WeakIdKeyDictionary()  # What was lasting before the move to the host.
         self._own, self._with_gradient = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._originals: dict[int, torch.Tensor] = {}
-        self._passing: dict[int, _Passing] = {}
+        self._passing: dict[int, _CallValues] = {}
         self._gradients: dict[int, torch.Tensor] = {}  # Those of anchors, on the host, by the id of the original.
         self._fetched: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -192,7 +192,7 @@ class StandIns:
         with torch.inference_mode(False), unobserved():
             values = self._widener.values(leaf, torch.Tensor.detach)
             memory = StorageWeakRef(values.untyped_storage())
-        self._passing[address_of(values)] = _Passing(weakref.ref(leaf), memory, values.stride())
+        self._passing[address_of(values)] = _CallValues(weakref.ref(leaf), memory, values.stride())
         self._note_new(values)
         self._own[values] = True
         if needs_gradient:

@@ -22,7 +22,7 @@ from ..runtime.internals.storage import storage_of
 from ..runtime.memory.room import Room
 from ..runtime.memory.shelf import Shelf, can_be_shelved
 from ..runtime.program.undo import Undo
-from .custom_functions import FunctionCall
+from .custom_functions import FunctionApply
 from .plan import Format
 from .rng import Source, generator_of, is_random, state_of
 from .sites import Locator
@@ -86,7 +86,7 @@ class TapedCall:
         return [_assigned_part(args)] if self.func is _assign else results
 
 
-class Tape(KernelWatcher):
+class CallTape(KernelWatcher):
     """`outputs` are the run's, by name. For a number that `item()` gave, it has the tensor.
 
     `dtype_from` leads from each site that ran in half precision to the one that must run in float32 to change that:
@@ -139,7 +139,7 @@ class Tape(KernelWatcher):
                     self.entries[entry.site, count] = entry
         return result
 
-    def function(self, run: Format, func: FunctionCall, args: Args, kwargs: Kwargs) -> Any:
+    def function(self, run: Format, func: FunctionApply, args: Args, kwargs: Kwargs) -> Any:
         if func.__name__ not in self.bound.kernels:
             return super().function(run, func, args, kwargs)
         self._expose(args, kwargs.values())

@@ -16,14 +16,14 @@ from ..runtime.internals.compat import BACKWARD_CALLS, HALF_DTYPES, C
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.ops import Args, Kwargs, tensors_among
 from ..runtime.stats.ranges import has_plain_values
-from .plan import Plan
+from .plan import SitePlan
 from .sites import Locator, line_here
 from .upcast import full_float32, in_float32, map_arguments, targets, widened, writes_half
 
 _SMALL_LIMITS = ("eps", "resolution", "tiny", "smallest_normal")
 
 
-class TrialPlan(Plan):
+class TrialPlan(SitePlan):
     """Its sites run in float32 whatever the dtypes of the weights, so it shows a cause, and is no fix.
 
     - A later call that refuses a float32 result gets it rounded, as it was in the capture.

@@ -16,7 +16,7 @@ from ..runtime.internals.compat import C
 from ..runtime.internals.ops import Args, Kwargs, Op, tensors_among
 from ..runtime.memory.room import Room
 from ..runtime.program.undo import Undo
-from .custom_functions import FunctionCall
+from .custom_functions import FunctionApply
 from .device_bound import DeviceBound
 from .plan import Format
 from .sites import Locator, in_backward
@@ -50,7 +50,7 @@ class Watcher:
     def call(self, run: Format, func: Any, args: Args, kwargs: Kwargs) -> Any:
         raise NotImplementedError
 
-    def function(self, run: Format, func: FunctionCall, args: Args, kwargs: Kwargs) -> Any:
+    def function(self, run: Format, func: FunctionApply, args: Args, kwargs: Kwargs) -> Any:
         """Make the call of a custom Function. The calls within it come to `call`."""
         return run(func, args, kwargs)
 
@@ -92,7 +92,7 @@ class KernelWatcher(Watcher):
     def prepare(self, recording: Recording, room: Room, undo: Undo) -> None:
         self.bound = DeviceBound(recording)
 
-    def function(self, run: Format, func: FunctionCall, args: Args, kwargs: Kwargs) -> Any:
+    def function(self, run: Format, func: FunctionApply, args: Args, kwargs: Kwargs) -> Any:
         if func.__name__ not in self.bound.forward_kernels or not self.follows(func):
             return run(func, args, kwargs)
 

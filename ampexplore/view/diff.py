@@ -10,7 +10,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 from ..analysis.words import count
-from ..model.diff import Behaviour, Comparison, Difference
+from ..model.diff import Behaviour, Difference, StageComparison
 from ..model.dtypes import family, short
 from ..model.recording import Recording
 from .assets import RED, palette
@@ -51,7 +51,7 @@ def _folded(differences: list[Difference], following: dict[int, list[Difference]
     return list(entries.values())
 
 
-def _causes(comparison: Comparison) -> list[_Repeats]:
+def _causes(comparison: StageComparison) -> list[_Repeats]:
     following = defaultdict(list)
     for item in sorted(comparison.differences, key=lambda item: (item.kind != "error", item.kind != "nonfinite")):
         if item.cause is not None:
@@ -59,7 +59,7 @@ def _causes(comparison: Comparison) -> list[_Repeats]:
     return _folded(comparison.causes, following)
 
 
-def _headline(comparison: Comparison) -> str:
+def _headline(comparison: StageComparison) -> str:
     a, b = comparison.labels
     causes, compared = len(comparison.causes), count(comparison.compared, "call")
     if not comparison.differences:
@@ -99,7 +99,7 @@ def _outcome(side: Behaviour) -> str:
     return f"{side.nonfinite:,} inf or NaN" if side.nonfinite else ""
 
 
-def as_text(comparison: Comparison, recordings: Recordings) -> str:
+def as_text(comparison: StageComparison, recordings: Recordings) -> str:
     lines, causes = [_headline(comparison)], _causes(comparison)
     width = max(map(len, comparison.labels)) + 2
     for number, entry in enumerate(causes[:_MOST_CAUSES_IN_TEXT], 1):
@@ -121,7 +121,7 @@ def as_text(comparison: Comparison, recordings: Recordings) -> str:
     return "\n".join([*lines, "", *map(wrapped, [*comparison.notes, _NO_VALUES])])
 
 
-def as_html(comparison: Comparison, recordings: Recordings) -> str:
+def as_html(comparison: StageComparison, recordings: Recordings) -> str:
     causes = _causes(comparison)
     parts = [f'<div style="font-weight:bold;padding:5px 10px">{escape(_headline(comparison))}</div>']
     if causes:
@@ -203,7 +203,7 @@ _SIDE_COLUMNS: dict[str, Callable[[Behaviour], Any]] = {
 }
 
 
-def as_table(comparison: Comparison) -> pd.DataFrame:
+def as_table(comparison: StageComparison) -> pd.DataFrame:
     from .table import frame
 
     items = comparison.differences

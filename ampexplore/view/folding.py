@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..analysis.words import count
 from ..model.graph import GRADIENT_SUM, Scope
 from .parameters import owners
-from .rows import Change, Row
+from .rows import PrecisionChange, Row
 
 _LONGEST_PERIOD = 8
 _OPEN_ROWS = 44
@@ -117,9 +117,9 @@ def _summed(group: Row, children: list[Row]) -> Row:
     group.dtype = next(iter(group.dtypes_by_work()), loud[-1].dtype)
     reasons = [(reason, number) for reason, number in group.tally.most_common() if reason]
     if group.opaque:
-        group.change = Change(None, None, "opaque", "its kernel cannot be seen")
+        group.change = PrecisionChange(None, None, "opaque", "its kernel cannot be seen")
     elif reasons:
-        group.change = Change(None, None, "inside", ", ".join(f"{n:,} {reason}" for reason, n in reasons))
+        group.change = PrecisionChange(None, None, "inside", ", ".join(f"{n:,} {reason}" for reason, n in reasons))
     return group
 
 

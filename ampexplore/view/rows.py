@@ -18,7 +18,7 @@ from .parameters import parameters_of
 
 
 @dataclass(slots=True)
-class Change:
+class PrecisionChange:
     """A change of precision in a few words: "fp32 → bf16 **autocast** runs linear in bf16"."""
 
     before: str | None
@@ -55,7 +55,7 @@ class Row:
     flops: Counter[str] = field(default_factory=Counter)
     elements: Counter[str] = field(default_factory=Counter)
     parameters: list[str] = field(default_factory=list)
-    change: Change | None = None
+    change: PrecisionChange | None = None
     sides: list[tuple[str, str, str]] = field(default_factory=list)
     tally: Counter[str] = field(default_factory=Counter)
     signature: int = 0
@@ -109,7 +109,7 @@ def call_row(recording: Recording, nodes: list[Node], edges: dict[Value, list[Ed
     if changes:
         row.change = _change(recording, changes)
     elif row.opaque:
-        row.change = Change(None, None, "opaque", "only its boundary is seen")
+        row.change = PrecisionChange(None, None, "opaque", "only its boundary is seen")
     for cast in (node for node in changes if node.kind == "cast"):
         if position(cast) > position(main):
             row.cast_after = cast.outputs[0].dtype
@@ -206,7 +206,7 @@ def _side_operands(recording: Recording, nodes: list[Node]) -> dict[Value, tuple
     return sides
 
 
-def _change(recording: Recording, changes: list[Node]) -> Change:
+def _change(recording: Recording, changes: list[Node]) -> PrecisionChange:
     node = next((node for node in changes if node.reason != "internal"), changes[0])
     sources = [value for value in operands(node) if is_float(value.dtype)]
     results = [value.dtype for value in node.outputs if is_float(value.dtype)]
@@ -235,6 +235,6 @@ def _change(recording: Recording, changes: list[Node]) -> Change:
         if results[0] == ran_in(node):
             other = next(d for d in (*results, *(value.dtype for value in sources)) if d != results[0])
             rest = "statistics in" if "norm" in node.short_op else "some tensors in"
-            return Change(None, None, reason, f"runs in {short(results[0])}, with {rest} {short(other)}")
+            return PrecisionChange(None, None, reason, f"runs in {short(results[0])}, with {rest} {short(other)}")
         text = f"{node.short_op} itself"
-    return Change(before, after, reason, text)
+    return PrecisionChange(before, after, reason, text)

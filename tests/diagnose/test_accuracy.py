@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ampexplore as ax
-from ampexplore.diagnose.comparison import Comparison
+from ampexplore.diagnose.comparison import Reruns
 from ampexplore.model.accuracy import CallSite
 
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
@@ -491,7 +491,7 @@ def test_gpt2_in_bfloat16(pretrained_gpt2):
     with torch.no_grad():
         exact = {"output": model(ids).logits}
     top = CallSite(*table.iloc[0][["module", "call", "file", "line"]])
-    runs = Comparison(run._captured.program, run._captured.recording, print)
+    runs = Reruns(run._captured.program, run._captured.recording, print)
     assert apart(runs.run("", runs.plan([top])).outputs["output"], exact["output"]) < 0.95 * apart(
         run.output, exact["output"]
     )

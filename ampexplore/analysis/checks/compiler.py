@@ -16,7 +16,7 @@ from ...model.recording import Recording
 from ...model.thresholds import FLIPPED_SHARE
 from ..accuracy import line_of
 from ..compare.sentences import bisected
-from ..diff import BOTH_AOT_STAGES, Side, compare, stages_needed
+from ..diff import BOTH_AOT_STAGES, StageSide, compare, stages_needed
 from ..words import listing, percent
 from . import errors
 from .facts import Candidate, Facts
@@ -58,7 +58,7 @@ def _differences(facts: Facts) -> Iterator[Candidate]:
     compiled, mixed, causes = diagnosis.compiled, diagnosis.mixed or Trial(), diagnosis.differences
     stages = stages_needed(BOTH_AOT_STAGES, facts.settings.mode)
     if compiled is None and recording.uses_compile and all(name in recording.stages for name in stages):
-        compiled, causes = Trial(Side(recording, BOTH_AOT_STAGES).failure), dtype_differences(recording)
+        compiled, causes = Trial(StageSide(recording, BOTH_AOT_STAGES).failure), dtype_differences(recording)
     if compiled is None or facts.failure:
         return
     if failure := compiled.failure:
@@ -140,7 +140,9 @@ def _miscompiled(facts: Facts, fault: Miscompilation, severity: Severity, others
 def dtype_differences(recording: Recording) -> list[Difference]:
     """The calls that have other dtypes in the AOT stages, without those that merely follow from them."""
     return [
-        cause for cause in compare(Side(recording), Side(recording, BOTH_AOT_STAGES)).causes if cause.kind == "dtype"
+        cause
+        for cause in compare(StageSide(recording), StageSide(recording, BOTH_AOT_STAGES)).causes
+        if cause.kind == "dtype"
     ]
 
 

@@ -20,11 +20,11 @@ from ...model.thresholds import LEAST_OF_TYPICAL
 from .outputs import is_whole, pair_outputs
 from .pairing import Match, Pairing, work_of
 from .rows import apart, ratio, squares
-from .side import Layer, Runs, Side
+from .side import Runs, Side, SideRun
 
 
 @dataclass(slots=True, eq=False)
-class Result:
+class PairedResult:
     """Its `values` and their paired `rows`, on side a and on side b.
 
     - `is_whole`: it is all of one tensor on each side. `is_part`: it is only some rows of one side's tensor.
@@ -45,7 +45,7 @@ class Result:
     has_other_shape: bool = False
     trains: bool = False
     floor: float = 0.0
-    parts: list[Result] = field(default_factory=list)
+    parts: list[PairedResult] = field(default_factory=list)
 
     @property
     def is_left(self) -> bool:
@@ -65,7 +65,7 @@ class _Sums(NamedTuple):
     is_exact: bool
 
 
-_End = tuple[int, Layer]  # A run, with the number of its side.
+_End = tuple[int, SideRun]  # A run, with the number of its side.
 
 
 class Matching:
@@ -73,7 +73,7 @@ class Matching:
 
     def __init__(self, runs: tuple[Runs, Runs], references: tuple[SketchedRun, SketchedRun], tolerance: float) -> None:
         self.sides = Side("a", runs[0], references[0]), Side("b", runs[1], references[1])
-        self._measured: dict[tuple[Result, _End, _End], _Sums] = {}
+        self._measured: dict[tuple[PairedResult, _End, _End], _Sums] = {}
         self.pair_within(tolerance)
         outputs = [self.result("output", *paired) for paired in pair_outputs(self.pairings)]
         self.outputs = sorted(outputs, key=lambda result: result.values[0])
@@ -85,16 +85,16 @@ class Matching:
         self.pairings = Pairing(a, b, tolerance), Pairing(b, a, tolerance)
 
     @property
-    def results(self) -> list[Result]:
+    def results(self) -> list[PairedResult]:
         return self.outputs + self.gradients + self.changes
 
     @property
-    def worst_output(self) -> Result:
+    def worst_output(self) -> PairedResult:
         """Integers count only where there is nothing else, since rounding flips close choices."""
         return max([result for result in self.outputs if result.is_float] or self.outputs, key=self.gap)
 
     @cached_property
-    def gradients(self) -> list[Result]:
+    def gradients(self) -> list[PairedResult]:
         """As backward makes them, unless the code undoes their difference, as by dividing them and not the loss."""
         made, left, tolerance = self.made_gradients, self.left_gradients, self.pairings[0].tolerance
         is_eager = not any(side.runs.compiled for side in self.sides)  # Of compiled code, `.grad` is the eager run's.
@@ -104,7 +104,7 @@ class Matching:
         return made
 
     @property
-    def left_gradients(self) -> list[Result]:
+    def left_gradients(self) -> list[PairedResult]:
         return [result for result in self.changes if result.is_left]
 
     @property
@@ -113,7 +113,7 @@ class Matching:
         return max((self.gap(pooled(parts)) for parts in (self.gradients, self.left_gradients) if parts), default=None)
 
     @cached_property
-    def made_gradients(self) -> list[Result]:
+    def made_gradients(self) -> list[PairedResult]:
         """Of weights and inputs that train on both sides. A made-up loss is the same only for outputs of one shape."""
         if not all(side.runs.recording.settings.mode == "train" for side in self.sides):
             return []
@@ -121,7 +121,7 @@ class Matching:
         made_up = [side.runs.recording.made_up_loss for side in self.sides]
         if any(made_up) and (shapes[0] != shapes[1] or not all(made_up)):
             return []
-        found: list[Result] = []
+        found: list[PairedResult] = []
         for number, pairing in enumerate(self.pairings):
             done = {index for result in found for index in result.values[number]}
             for index, match in pairing.leaves.items():
@@ -134,12 +134,12 @@ class Matching:
         return found
 
     @cached_property
-    def all_gradients(self) -> list[Result]:
+    def all_gradients(self) -> list[PairedResult]:
         """As one vector, if there are any."""
         return [pooled(self.gradients)] if self.gradients else []
 
     @cached_property
-    def changes(self) -> list[Result]:
+    def changes(self) -> list[PairedResult]:
         """Of the weights, buffers, optimizer state and `.grad` that both sides have, and that either changes."""
         a, b = self.sides
         found, by_key = [], defaultdict(list)
@@ -159,25 +159,25 @@ class Matching:
             self._set_floors(alike)
         return found
 
-    def gap(self, result: Result) -> float:
+    def gap(self, result: PairedResult) -> float:
         """As the code ran."""
         return self._between(result, *((number, side.final) for number, side in enumerate(self.sides)))
 
-    def eager_gap(self, result: Result) -> float:
+    def eager_gap(self, result: PairedResult) -> float:
         return self._between(result, *((number, side.given) for number, side in enumerate(self.sides)))
 
-    def wide_gap(self, result: Result) -> float:
+    def wide_gap(self, result: PairedResult) -> float:
         return self._between(result, *((number, side.wide) for number, side in enumerate(self.sides)))
 
-    def errors(self, result: Result, layers: list[Layer] | None = None) -> list[float]:
+    def errors(self, result: PairedResult, layers: list[SideRun] | None = None) -> list[float]:
         """Of each side from its own reference: as the code ran, or in these other runs."""
         layers = layers or [side.final for side in self.sides]
         return [self._between(result, (n, side.wide), (n, layers[n])) for n, side in enumerate(self.sides)]
 
-    def squared_difference(self, result: Result) -> float:
+    def squared_difference(self, result: PairedResult) -> float:
         return self._final_sums(result).difference
 
-    def is_identical(self, result: Result) -> bool:
+    def is_identical(self, result: PairedResult) -> bool:
         sums = self._final_sums(result)
         if result.has_other_shape or sums.is_exact:
             return not (result.has_other_shape or sums.difference)
@@ -185,17 +185,17 @@ class Matching:
         digests = [sketch.digest if sketch else "" for sketch in sketches]
         return digests[0] == digests[1] if result.is_whole and all(digests) else not sums.difference
 
-    def is_estimated(self, result: Result) -> bool:
+    def is_estimated(self, result: PairedResult) -> bool:
         return not self._final_sums(result).is_exact
 
-    def of(self, result: Result) -> Iterator[tuple[Side, list[int]]]:
+    def of(self, result: PairedResult) -> Iterator[tuple[Side, list[int]]]:
         return zip(self.sides, result.values, strict=True)
 
-    def unpaired(self, side: Side, results: list[Result], among: list[int]) -> list[str]:
+    def unpaired(self, side: Side, results: list[PairedResult], among: list[int]) -> list[str]:
         paired = {index for result in results for index in result.values[side.letter == "b"]}
         return [side.values[index].name for index in among if index not in paired]
 
-    def result(self, kind: ResultKind, pairing: Pairing, index: int, match: Match) -> Result:
+    def result(self, kind: ResultKind, pairing: Pairing, index: int, match: Match) -> PairedResult:
         value, y = pairing.x.values[index], pairing.y
         others = y.owners(match.rows) or [match.other]
         values, rows = ([index], others), (pairing.x.rows(index), match.rows)
@@ -206,7 +206,9 @@ class Matching:
             name = value.name
         if kind == "output":
             name = value.name or f"the result of `{value.site.call}`"
-        result = Result(kind, name, values, rows, math.prod(value.shape), is_float(value.dtype), is_whole(y, match))
+        result = PairedResult(
+            kind, name, values, rows, math.prod(value.shape), is_float(value.dtype), is_whole(y, match)
+        )
         result.is_part = len(others) == 1 and len(match.rows) < len(y.values[others[0]].rows)
         return result
 
@@ -238,7 +240,7 @@ class Matching:
             if (other := b.changes.get(key + of + renamed.get(weight, weight) + ending)) is not None:
                 yield index, other
 
-    def _tells_more(self, left: Result) -> bool:
+    def _tells_more(self, left: PairedResult) -> bool:
         """Whether a side has edited this `.grad`, and none has used it up in an update of the weight."""
         for side, (own,) in self.of(left):
             weight = side.changes.get(side.values[own].name.removesuffix(GRAD))
@@ -255,7 +257,7 @@ class Matching:
             return True
         return any(not side.is_changed(own) and side.values[own].name not in side.read for side, own in ends)
 
-    def _set_floors(self, results: list[Result]) -> None:
+    def _set_floors(self, results: list[PairedResult]) -> None:
         """One that is far below the others of its kind may be nothing but noise, as the gradient of a key's bias is."""
         wide = self.sides[0].wide
         sizes = [squares(wide.rows(result.phase)[result.rows[0]]) / max(result.elements, 1) for result in results]
@@ -263,16 +265,16 @@ class Matching:
         for result in results:
             result.floor = LEAST_OF_TYPICAL**2 * typical * result.elements
 
-    def _between(self, result: Result, one: _End, two: _End) -> float:
+    def _between(self, result: PairedResult, one: _End, two: _End) -> float:
         if result.has_other_shape and one[0] != two[0]:
             return math.inf
         difference, size, _ = self._sums(result, one, two)
         return ratio(difference, max(size, result.floor) or difference)
 
-    def _final_sums(self, result: Result) -> _Sums:
+    def _final_sums(self, result: PairedResult) -> _Sums:
         return self._sums(result, (0, self.sides[0].final), (1, self.sides[1].final))
 
-    def _sums(self, result: Result, one: _End, two: _End) -> _Sums:
+    def _sums(self, result: PairedResult, one: _End, two: _End) -> _Sums:
         if result.parts:
             differences, sizes, are_exact = zip(*(self._sums(part, one, two) for part in result.parts), strict=True)
             return _Sums(sum(differences), sum(sizes), all(are_exact))
@@ -281,15 +283,15 @@ class Matching:
         return self._measured[result, one, two]
 
 
-def pooled(parts: list[Result]) -> Result:
+def pooled(parts: list[PairedResult]) -> PairedResult:
     """Gradients as one vector."""
     a, b = ([index for part in parts for index in part.values[side]] for side in (0, 1))
     rows_a, rows_b = (np.concatenate([part.rows[side] for part in parts]) for side in (0, 1))
     elements = sum(part.elements for part in parts)
-    return Result("gradients", "the gradients", (a, b), (rows_a, rows_b), elements, parts=parts)
+    return PairedResult("gradients", "the gradients", (a, b), (rows_a, rows_b), elements, parts=parts)
 
 
-def _measure(result: Result, one: _End, two: _End) -> _Sums:
+def _measure(result: PairedResult, one: _End, two: _End) -> _Sums:
     x, y = (layer.sketches[result.values[number][0]] for number, layer in (one, two))
     if result.is_whole and x and y:
         if x.whole and y.whole and math.prod(x.shape) == math.prod(y.shape):

@@ -11,7 +11,7 @@ from ...model.miscompilation import Miscompilation
 from ...model.sketches import GRAD, Sketch
 from ...model.thresholds import LOST_CHANGE, RUINED_OUTPUT
 from ..words import count, listing, percent
-from .results import Matching, Result
+from .results import Matching, PairedResult
 from .side import Runs
 
 KEEPS_CASTS = (
@@ -44,11 +44,11 @@ def _places(found: Compared) -> str:
     return " and ".join(f"{text} on side {place.side}" for text, place in zip(said, found.places, strict=True))
 
 
-def _named(result: Result) -> str:
+def _named(result: PairedResult) -> str:
     return f"the {result.name}" if result.name.startswith("output") else result.name
 
 
-def _apart(matching: Matching, result: Result) -> str:
+def _apart(matching: Matching, result: PairedResult) -> str:
     if result.has_other_shape:
         one, two = _shapes(matching, result)
         return f"{_named(result)} has the shape {one} in a and {two} in b"
@@ -59,7 +59,7 @@ def _apart(matching: Matching, result: Result) -> str:
     return f"the gap in {_named(result)} is {number(gap)}"
 
 
-def _shapes(matching: Matching, result: Result) -> list[list[int]]:
+def _shapes(matching: Matching, result: PairedResult) -> list[list[int]]:
     return [list(side.values[own[0]].shape) for side, own in matching.of(result)]
 
 
@@ -90,14 +90,14 @@ def identical(matching: Matching) -> str:
     return f"The runs are identical: the {_kinds(matching)} are equal, bit for bit{_scope(matching)}."
 
 
-def hidden_by_rounding(matching: Matching, result: Result) -> str:
+def hidden_by_rounding(matching: Matching, result: PairedResult) -> str:
     return (
         f"In float32, however, the gap in {_named(result)} is {number(matching.wide_gap(result))}, which rounding "
         "hides. Capture both with autocast=False to find the place."
     )
 
 
-def rounding(matching: Matching, allowed: Callable[[Result], float], reference: str | None) -> str:
+def rounding(matching: Matching, allowed: Callable[[PairedResult], float], reference: str | None) -> str:
     worst = matching.worst_output
     shown = {"the outputs" if len(matching.outputs) == 1 else f"the worst output, {worst.name},": worst}
     shown |= {result.name: result for result in matching.all_gradients}
@@ -135,7 +135,7 @@ def faded(found: Compared, matching: Matching, gap: float) -> str:
     )
 
 
-def in_logic(found: Compared, matching: Matching, result: Result, name: str, reference: str | None) -> str:
+def in_logic(found: Compared, matching: Matching, result: PairedResult, name: str, reference: str | None) -> str:
     first = f", first in {name}" if name else ""
     said, before_place = {
         "inputs": (f"The runs differ in their inputs{first}", "as read by"),
@@ -171,7 +171,7 @@ def other_arguments(a: Sketch, b: Sketch) -> str:
 
 
 def in_precision(
-    found: Compared, matching: Matching, result: Result, limit: float, culprit: Blame | None, reference: str
+    found: Compared, matching: Matching, result: PairedResult, limit: float, culprit: Blame | None, reference: str
 ) -> str:
     place = found.places[0]
     said = (
@@ -211,7 +211,7 @@ def bisected(fault: Miscompilation) -> str:
     )
 
 
-def compiled_in_file(matching: Matching, result: Result) -> str:
+def compiled_in_file(matching: Matching, result: PairedResult) -> str:
     return (
         f"The runs differ because of the compiler: {_apart(matching, result)}, and "
         f"{number(matching.eager_gap(result))} when both run eagerly. To find the line, compare the compiled code with "
@@ -233,7 +233,7 @@ def both_raise(one: Failure, two: Failure) -> str:
     return f"Both sides raise, so there are no outputs to compare: a raises {one.kind}, and b raises {two.kind}."
 
 
-def closer(result: Result, one: float, two: float, reference: str) -> str:
+def closer(result: PairedResult, one: float, two: float, reference: str) -> str:
     return f"From its own {reference} run, a is {number(one)} away in {_named(result)}, and b is {number(two)} away."
 
 

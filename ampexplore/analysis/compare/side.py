@@ -29,7 +29,7 @@ class Runs:
         self.format = format_of(recording)
 
 
-class Layer:
+class SideRun:
     """One run of a side: for each value of the side, the same value in that run, if it has it."""
 
     def __init__(self, side: Side, sketches: Sequence[Sketch | None]) -> None:
@@ -68,18 +68,18 @@ class Side:
         self.letter: Letter = letter
         self.runs, self.reference, self.values = runs, reference, reference.values
         self.starts = np.cumsum([0, *(len(value.rows) for value in self.values)])
-        self.wide, self.given = Layer(self, self.values), self.layer(runs.given)
+        self.wide, self.given = SideRun(self, self.values), self.layer(runs.given)
         self.final = self.layer(runs.compiled) if runs.compiled else self.given
         self.outputs = [index for index, value in enumerate(self.values) if value.role == "output"]
         self.leaves = [index for index, value in enumerate(self.values) if value.is_leaf]
         self.changes = {value.name: index for index, value in enumerate(self.values) if value.role == "change"}
         self.from_input, self.from_weights = self._following("input"), self._following("parameter")
 
-    def layer(self, run: SketchedRun) -> Layer:
+    def layer(self, run: SketchedRun) -> SideRun:
         pairs = zip(self.reference.counterparts(run), self.values, strict=True)
-        return Layer(self, [found if found and len(found.rows) == len(own.rows) else None for found, own in pairs])
+        return SideRun(self, [found if found and len(found.rows) == len(own.rows) else None for found, own in pairs])
 
-    def error(self, index: int, layer: Layer, phase: Phase = "forward") -> float | None:
+    def error(self, index: int, layer: SideRun, phase: Phase = "forward") -> float | None:
         """How far a value, or its gradient, is from the reference in another run."""
         return gap(self.wide.rows(phase)[self.span(index)], layer.rows(phase)[self.span(index)])
 

@@ -11,7 +11,7 @@ from ...model.graph import Phase
 from ...model.miscompilation import Miscompilation
 from .limits import explained
 from .pairing import Match, Pairing
-from .results import Matching, Result
+from .results import Matching, PairedResult
 from .rows import gap
 
 
@@ -47,7 +47,7 @@ def value_pair(pairing: Pairing, index: int, match: Match, phase: Phase) -> Valu
     return ValuePair(a, b, x.values[index].name, dtypes, gap(mine[1], theirs[1]), limit, gap(mine[0], theirs[0]))
 
 
-def result_pair(matching: Matching, result: Result, limit: float) -> ValuePair:
+def result_pair(matching: Matching, result: PairedResult, limit: float) -> ValuePair:
     ends = [(side, own[0]) for side, own in matching.of(result)]
     a, b = (side.place(side.values[index].site, result.phase) for side, index in ends)
     one, two = ((side.final.sketches[index] or side.values[index]).dtype for side, index in ends)

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 
-from ...model.diff import Behaviour, Comparison, Difference, DifferenceKind
+from ...model.diff import Behaviour, Difference, DifferenceKind, StageComparison
 from .alignment import Pair, align
-from .sentences import REGION, SWAP, WEIGHTS, Reason, Sentences
-from .sides import BOTH_AOT_STAGES, Side
+from .sentences import REGION, SWAP, WEIGHTS, DifferenceReason, Sentences
+from .sides import BOTH_AOT_STAGES, StageSide
 from .work import Work
 
 _COPIES = ("clone", "lift_fresh_copy")
 
 
-def compare(a: Side, b: Side) -> Comparison:
+def compare(a: StageSide, b: StageSide) -> StageComparison:
     """The stages that `stages_needed` names must be in each recording."""
     if not a.phases & b.phases:
         raise ValueError(
@@ -25,26 +25,26 @@ def compare(a: Side, b: Side) -> Comparison:
 
 
 @dataclass(slots=True, eq=False)
-class _Found:
+class _FoundDifference:
     """A difference, with its `root` if it is a consequence."""
 
     difference: Difference
-    root: _Found | None = None
+    root: _FoundDifference | None = None
     motive: Hashable = None
 
 
 class _Comparer:
-    def __init__(self, a: Side, b: Side) -> None:
+    def __init__(self, a: StageSide, b: StageSide) -> None:
         self._sides, self._say = (a, b), Sentences(a, b)
         self._phases = a.phases & b.phases
-        self._found: dict[Work, _Found] = {}
-        self._first: dict[Hashable, _Found] = {}
+        self._found: dict[Work, _FoundDifference] = {}
+        self._first: dict[Hashable, _FoundDifference] = {}
         ours, theirs = a.recording.settings, b.recording.settings
         self._swap = (ours.dtype, theirs.dtype) if ours.dtype != theirs.dtype else None
         # These motives are one setting, however many calls it touches.
         self._settings = {SWAP, WEIGHTS} if ours.autocast == theirs.autocast else {SWAP, WEIGHTS, REGION}
 
-    def result(self) -> Comparison:
+    def result(self) -> StageComparison:
         pairs = list(self._while_both_run(align(*(side.works() for side in self._sides))))
         found = [item for a, b in pairs if (item := self._judge(a, b))]
         found += list(self._failures_outside_ops(found))
@@ -54,7 +54,7 @@ class _Comparer:
         places = {item: index for index, item in enumerate(ordered)}
         differences = [replace(item.difference, cause=places[item.root] if item.root else None) for item in ordered]
         pairs = [(a, b) for a, b in pairs if _either(a, b).call.phase in self._phases]
-        return Comparison(self._say.labels, differences, sum(bool(a and b) for a, b in pairs), self._notes(pairs))
+        return StageComparison(self._say.labels, differences, sum(bool(a and b) for a, b in pairs), self._notes(pairs))
 
     def _while_both_run(self, pairs: list[Pair]) -> Iterator[Pair]:
         """What one side does after the other has crashed is no difference of its own."""
@@ -63,7 +63,7 @@ class _Comparer:
             if index <= last_shared or not self._sides[bool(a)].failure or _either(a, b).behaviour.error:
                 yield a, b
 
-    def _judge(self, a: Work | None, b: Work | None) -> _Found | None:
+    def _judge(self, a: Work | None, b: Work | None) -> _FoundDifference | None:
         work = _either(a, b)
         kind = self._kind(a, b) if a and b else self._lone_kind(work, a is None)
         if kind is None:
@@ -72,7 +72,9 @@ class _Comparer:
         written = min((w.forward or w for w in (a, b) if w), key=lambda w: len({node.call for node in w.nodes}))
         sides = a.behaviour if a else None, b.behaviour if b else None
         derived = work.forward is not None
-        item = _Found(Difference(kind, work.call.phase, written.call.name, written.call.module, *sides, "", derived))
+        item = _FoundDifference(
+            Difference(kind, work.call.phase, written.call.name, written.call.module, *sides, "", derived)
+        )
         self._explain(item, a, b)
         self._found.update((work, item) for work in (a, b) if work)
         return item
@@ -108,17 +110,17 @@ class _Comparer:
         converts = work.main.kind == "cast" or work.main.reason == "promotion"
         return "cast" if converts and only.gives and set(only.takes) - set(only.gives) else None
 
-    def _explain(self, item: _Found, a: Work | None, b: Work | None) -> None:
+    def _explain(self, item: _FoundDifference, a: Work | None, b: Work | None) -> None:
         difference, work = item.difference, _either(a, b)
         forward = self._found.get(work.forward) if work.forward else None
         read = [self._found[s] for w in (a, b) if w for s in w.sources() if s in self._found]
         carriers = [other for other in read if other.difference.kind == difference.kind == "nonfinite"]
         earlier = [forward] if forward else [other for other in read if _hands_on(other.difference)]
-        reason = self._say.own_reason(a, b) if a and b else Reason()
+        reason = self._say.own_reason(a, b) if a and b else DifferenceReason()
         if carriers:
-            reason, earlier = Reason(), carriers
+            reason, earlier = DifferenceReason(), carriers
         elif a and b and difference.kind in ("dtype", "cast") and self._is_swapped(a.behaviour, b.behaviour):
-            reason, earlier = Reason(SWAP, "" if SWAP in self._first else "That is autocast's dtype."), []
+            reason, earlier = DifferenceReason(SWAP, "" if SWAP in self._first else "That is autocast's dtype."), []
         elif self._swap:  # Beside a changed dtype, what does not simply follow it is a cause of its own.
             earlier = [other for other in earlier if other.motive != SWAP]
         elif reason.motive and not forward:
@@ -139,7 +141,7 @@ class _Comparer:
         pairs = list(zip((ours.dtype, *ours.gives), (theirs.dtype, *theirs.gives), strict=False))
         return bool(self._swap) and all(pair[0] == pair[1] or pair == self._swap for pair in pairs)
 
-    def _failures_outside_ops(self, found: list[_Found]) -> Iterator[_Found]:
+    def _failures_outside_ops(self, found: list[_FoundDifference]) -> Iterator[_FoundDifference]:
         """The code's own `raise`, or the compiler's refusal, has no node."""
         for in_b, side in enumerate(self._sides):
             behaviours = (item.difference.b if in_b else item.difference.a for item in found)
@@ -147,7 +149,7 @@ class _Comparer:
                 raised = Behaviour(failure.node_id, failure.site, error=f"{failure.kind}: {failure.message}")
                 why = f"Only {self._say.labels[in_b]} raises {failure.kind} here."
                 a, b = (None, raised) if in_b else (raised, None)
-                yield _Found(Difference("error", failure.phase, "", "", a, b, why))
+                yield _FoundDifference(Difference("error", failure.phase, "", "", a, b, why))
 
     def _fails_alike(self) -> bool:
         ours, theirs = (side.failure for side in self._sides)

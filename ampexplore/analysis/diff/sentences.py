@@ -8,14 +8,14 @@ from typing import NamedTuple
 from ...model.diff import Behaviour, Difference
 from ...model.graph import WEIGHT_ROLES
 from ..casts import LIST_TITLES, label, listed_name
-from .sides import Side, labels
+from .sides import StageSide, labels
 from .work import Work
 
 # Why calls differ: autocast's dtype, whether autocast is on, or the dtype that weights are stored in.
 SWAP, REGION, WEIGHTS = "swap", "region", "weights"
 
 
-class Reason(NamedTuple):
+class DifferenceReason(NamedTuple):
     """Differences with one `motive` may have one cause."""
 
     motive: Hashable = None
@@ -23,7 +23,7 @@ class Reason(NamedTuple):
 
 
 class Sentences:
-    def __init__(self, a: Side, b: Side) -> None:
+    def __init__(self, a: StageSide, b: StageSide) -> None:
         self._sides, self.labels = (a, b), labels(a, b)
 
     def both(self, ours: str, theirs: str) -> str:
@@ -32,28 +32,28 @@ class Sentences:
             return f"{ours} against {theirs}"
         return f"{ours} ({self.labels[0]}) against {theirs} ({self.labels[1]})"
 
-    def own_reason(self, a: Work, b: Work) -> Reason:
+    def own_reason(self, a: Work, b: Work) -> DifferenceReason:
         """What would make this call differ even if its operands were alike."""
         listed = a.listed or b.listed
         if listed is None:
-            return Reason()
+            return DifferenceReason()
         ours, theirs = a.behaviour.autocast, b.behaviour.autocast
         settings = [side.recording.settings for side in self._sides]
         if bool(ours) != bool(theirs):
             sentence = f"Autocast is on only in {self.labels[ours is None]}"
             if a.call.phase == "backward" and self._sides[ours is None].traces_backward_with_forward:
                 sentence += ": torch.compile traces backward under the autocast state around the compiled call"
-            return Reason(REGION, f"{sentence}.")
+            return DifferenceReason(REGION, f"{sentence}.")
         if ours and theirs and ours != theirs and (ours, theirs) != (settings[0].dtype, settings[1].dtype):
-            return Reason(REGION, f"Autocast's dtype is {self.both(ours, theirs)}.")
+            return DifferenceReason(REGION, f"Autocast's dtype is {self.both(ours, theirs)}.")
         titles = [LIST_TITLES.get(work.listed.policy or "") if work.listed else None for work in (a, b)]
         if settings[0].rules != settings[1].rules and titles[0] != titles[1]:
             lists = [f"on autocast's {title}" if title else "on no list" for title in titles]
             places = [f"{where} for {side.rules.upper()}" for where, side in zip(lists, settings, strict=True)]
-            return Reason(listed.listed, f"{listed_name(listed)} is {', and '.join(places)}.")
-        return Reason()
+            return DifferenceReason(listed.listed, f"{listed_name(listed)} is {', and '.join(places)}.")
+        return DifferenceReason()
 
-    def other_reason(self, a: Work, b: Work) -> Reason:
+    def other_reason(self, a: Work, b: Work) -> DifferenceReason:
         """For a call that no earlier difference explains."""
         if a.behaviour.takes != b.behaviour.takes:
             for ours, theirs in zip(a.operands, b.operands, strict=False):
@@ -61,12 +61,14 @@ class Sentences:
                     origin = a.run.recording.origin(ours)
                     is_weight = origin.role in WEIGHT_ROLES and origin.dtype == ours.dtype
                     said = f"Its operand, {label(ours, a.run.recording)}, is {self.both(ours.dtype, theirs.dtype)}."
-                    return Reason(WEIGHTS if is_weight else None, said)
+                    return DifferenceReason(WEIGHTS if is_weight else None, said)
         if a.text != b.text:
-            return Reason(None, "The code on this line differs.")
+            return DifferenceReason(None, "The code on this line differs.")
         if a.main.short_op != b.main.short_op and all(side.name != "dynamo" for side in self._sides):
-            return Reason(None, f"It takes another path, ending in {self.both(a.main.short_op, b.main.short_op)}.")
-        return Reason()
+            return DifferenceReason(
+                None, f"It takes another path, ending in {self.both(a.main.short_op, b.main.short_op)}."
+            )
+        return DifferenceReason()
 
     def reads(self, upstream: Difference) -> str:
         recording = self._sides[not (upstream.a and upstream.a.site == upstream.site)].recording

@@ -22,7 +22,7 @@ def stages_needed(name: str, mode: str) -> tuple[str, ...]:
 
 
 @dataclass(slots=True, frozen=True)
-class Side:
+class StageSide:
     """`name` is a stage, or "aot" for AOTAutograd's forward and backward together."""
 
     recording: Recording
@@ -66,7 +66,7 @@ def _setting(recording: Recording, name: str) -> object:
     return getattr(recording.settings, name)
 
 
-def labels(a: Side, b: Side) -> tuple[str, str]:
+def labels(a: StageSide, b: StageSide) -> tuple[str, str]:
     """What tells the two sides apart."""
     words = [(a.name, b.name)] if a.name != b.name else []
     for name in (field.name for field in fields(Settings) if field.name != "recorded"):

@@ -114,7 +114,7 @@ class _Engine:
 def _behind_a_new_function(roots: Any) -> tuple[Any, ...]:
     """The cache is keyed by the autograd graph alone. With this node in it, no other backward has our key."""
 
-    class Start(torch.autograd.Function):
+    class BackwardStart(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, root: torch.Tensor) -> torch.Tensor:
             return root.detach()
@@ -124,7 +124,7 @@ def _behind_a_new_function(roots: Any) -> tuple[Any, ...]:
             return gradient
 
     with torch.enable_grad():
-        return tuple(Start.apply(root) if isinstance(root, torch.Tensor) else root for root in roots)
+        return tuple(BackwardStart.apply(root) if isinstance(root, torch.Tensor) else root for root in roots)
 
 
 def _capture_order(roots: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from ...model.recording import ID_PREFIXES, Settings
 from ...runtime.internals.compat import C
 from ...runtime.internals.ops import Op
 from .registry import COMPOSITE, Registry, defined_at, op_of, qualified_name, tracing_kernel
-from .routes import Replay
+from .routes import ReplayedCall
 
 _CAST_ORIGINS = {
     "custom_fwd": "The cast of custom_fwd(cast_inputs=...).",
@@ -20,7 +20,7 @@ _CAST_ORIGINS = {
 }
 
 
-def of_call(call: CallNodes, steps: list[Step], replay: Replay, registry: Registry) -> Why:
+def of_call(call: CallNodes, steps: list[Step], replay: ReplayedCall, registry: Registry) -> Why:
     head = call.head
     name = head.call.name
     if call.boundary:
@@ -70,7 +70,7 @@ def of_autocast(call: CallNodes, settings: Settings) -> str:
     return f"Autocast leaves {name} alone." if any(node.autocast for node in nodes) else "Autocast is off here."
 
 
-def of_differences(ops: list[Op], replay: Replay, registry: Registry) -> Iterator[Why]:
+def of_differences(ops: list[Op], replay: ReplayedCall, registry: Registry) -> Iterator[Why]:
     traced = [route for route in replay.routes if route.tracer == "aot" and not route.error]
     kept = {step.op for route in traced for step in route.steps}
     first = next(iter(replay.composites.values()), None)
@@ -104,7 +104,7 @@ def of_differences(ops: list[Op], replay: Replay, registry: Registry) -> Iterato
             yield Why(f"AOTAutograd replaces {name} with its functional form.")
 
 
-def remarks(call: CallNodes, replay: Replay) -> Iterator[str]:
+def remarks(call: CallNodes, replay: ReplayedCall) -> Iterator[str]:
     if not _is_eager(call):
         yield "No eager call is linked to this node, so the tree is that of the node alone."
     ran = _work(call.forward)

@@ -29,7 +29,7 @@ from .registry import Registry
 
 
 @dataclass(slots=True)
-class Replay:
+class ReplayedCall:
     """`composites` are the ops that split on the way, outermost first. `takes` and `returns` are dtypes.
 
     `rules` are those of `preserve` and `override` that were in force.
@@ -73,8 +73,8 @@ class Replayer:
         with GlobalState(self._settings.device).applied(), _disable_current_modes(), self._kernels.installed():
             yield self
 
-    def replay(self, request: Request, with_aot: bool) -> Replay:
-        replay = Replay(takes=tuple(name_of(spec.dtype) for spec in request.called.tensors()))
+    def replay(self, request: Request, with_aot: bool) -> ReplayedCall:
+        replay = ReplayedCall(takes=tuple(name_of(spec.dtype) for spec in request.called.tensors()))
         replay.rules = tuple(rule for rule in overrides.in_force() if rule.device in (None, self._settings.device))
         for mode in MODES:
             try:
@@ -94,8 +94,8 @@ class Replayer:
                 replay.routes.append(Route("aot", mode, error=trouble(error)))
         return replay
 
-    def _eager(self, request: Request, mode: str, replay: Replay) -> tuple[Step, ...]:
-        log = _Log(self._settings, self._kernels, self._registry, replay.composites)
+    def _eager(self, request: Request, mode: str, replay: ReplayedCall) -> tuple[Step, ...]:
+        log = _OpLister(self._settings, self._kernels, self._registry, replay.composites)
         with self._fake, self._under(request, mode) as (args, kwargs), log:
             result = request.called.func(*args, **kwargs)
         replay.returns = dtypes_in(result)
@@ -147,7 +147,7 @@ class _Traced(Exception):
     """Ends AOTAutograd's work once it has the forward graph."""
 
 
-class _Log(TransparentDispatchMode):
+class _OpLister(TransparentDispatchMode):
     """Lists the ops that reach a backend. Where autograd is off it also sees the composite ops around them."""
 
     def __init__(self, settings: Settings, kernels: AutocastKernels, registry: Registry, seen: dict[str, Op]) -> None:

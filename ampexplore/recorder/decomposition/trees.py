@@ -25,7 +25,7 @@ from . import reasons
 from .likeness import examples
 from .reference import References
 from .registry import Registry, op_of
-from .routes import Replay, Replayer, Request
+from .routes import ReplayedCall, Replayer, Request
 
 Graphs = Mapping[str, list[fx.GraphModule]]
 Dtypes = tuple[str, ...]
@@ -45,7 +45,7 @@ def grow(
             replays = grower.replays(calls, report, with_aot)
         for call in calls:
             try:
-                trees.append(grower.tree(call, replays.get(call) or Replay()))
+                trees.append(grower.tree(call, replays.get(call) or ReplayedCall()))
             except Exception as error:
                 trees.append(Tree(call.head.call.name, (), (), Why(f"It could not be decomposed: {trouble(error)}.")))
     return trees
@@ -74,9 +74,9 @@ class _Grower:
         self._registry = Registry(recording.settings.device)
         self._references = References(self._registry)
 
-    def replays(self, calls: list[CallNodes], report: progress.Report, with_aot: bool) -> dict[CallNodes, Replay]:
+    def replays(self, calls: list[CallNodes], report: progress.Report, with_aot: bool) -> dict[CallNodes, ReplayedCall]:
         requests = {call: request for call in calls if (request := self._request(call))}
-        done: dict[Any, Replay] = {}
+        done: dict[Any, ReplayedCall] = {}
         if requests:
             with Replayer(self._recording.settings).ready() as replayer:
                 for call, request in requests.items():
@@ -85,7 +85,7 @@ class _Grower:
                         done[request.key] = replayer.replay(request, with_aot)
         return {call: done[request.key] for call, request in requests.items()}
 
-    def tree(self, call: CallNodes, replay: Replay) -> Tree:
+    def tree(self, call: CallNodes, replay: ReplayedCall) -> Tree:
         takes, returns = self._dtypes(call, replay)
         if call.head.kind == "placeholder":
             return Tree("graph input", (), returns, Why("Nothing is computed here: the graph is given this value."))
@@ -120,7 +120,7 @@ class _Grower:
             called = self._arguments.calls.get(first.call) or called  # As it was before its own autocast rule.
         return Request(called, first.autocast if first.listed == head.op else head.autocast, tuple(ops))
 
-    def _dtypes(self, call: CallNodes, replay: Replay) -> tuple[Dtypes, Dtypes]:
+    def _dtypes(self, call: CallNodes, replay: ReplayedCall) -> tuple[Dtypes, Dtypes]:
         if replay.takes is not None:
             takes = replay.takes
         elif call.boundary:
@@ -136,7 +136,7 @@ class _Grower:
             return takes, replay.returns
         return takes, tuple(value.dtype for value in call.forward[-1].outputs)
 
-    def _branches(self, call: CallNodes, replay: Replay, takes: Dtypes, returns: Dtypes) -> list[Branch]:
+    def _branches(self, call: CallNodes, replay: ReplayedCall, takes: Dtypes, returns: Dtypes) -> list[Branch]:
         reused = (self._recording.by_id[cast] for node in call.forward for cast in node.reused)
         cached = [cast for cast in dict.fromkeys(reused) if cast not in call.forward]
         forward, backward = ([node for node in part if self._is_step(node)] for part in (call.forward, call.backward))
@@ -187,7 +187,7 @@ class _Grower:
         return None
 
 
-def _composite_paths(nodes: list[Node], replay: Replay) -> dict[Node, tuple[str, ...]]:
+def _composite_paths(nodes: list[Node], replay: ReplayedCall) -> dict[Node, tuple[str, ...]]:
     """The composite ops around each node, by matching what ran with the replay under inference_mode."""
     steps = next((route.steps for route in replay.routes if (route.tracer, route.mode) == ("eager", "inference")), ())
     works = [node for node in nodes if node.reason != "autocast" or node.kind != "cast"]

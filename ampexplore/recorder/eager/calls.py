@@ -43,7 +43,7 @@ class Pending:
 
 
 @dataclass(slots=True)
-class Step:
+class BackwardStep:
     """A node of the autograd graph. Once it is `done`, the engine is adding up its gradients."""
 
     forward: Node | None
@@ -53,7 +53,7 @@ class Step:
     done: bool = False
 
 
-Steps = dict[Any, Step]  # By autograd's own node.
+Steps = dict[Any, BackwardStep]  # By autograd's own node.
 _Lines = tuple[tuple[str, int], ...]
 
 
@@ -78,13 +78,13 @@ class Calls:
         self._sites: dict[_Lines, tuple[Site | None, Site | None]] = {}
         self._keeps_graph, self._starter = False, threading.get_ident()
 
-    def step(self) -> Step | None:
+    def step(self) -> BackwardStep | None:
         """The autograd node that this thread is executing."""
         if (running := _current_autograd_node()) is None:
             return None
         return self._steps.get(running) or self._steps.setdefault(running, self._new_step(running))
 
-    def current(self, op_name: str, step: Step | None) -> Call:
+    def current(self, op_name: str, step: BackwardStep | None) -> Call:
         """The call that the next op belongs to."""
         pending = self.thread.pending
         if pending is not None:
@@ -93,7 +93,7 @@ class Calls:
             return pending.call
         return step.call if step and self.thread.scope is None else self.written(op_name, step)
 
-    def written(self, name: str, step: Step | None, pending: Pending | None = None) -> Call:
+    def written(self, name: str, step: BackwardStep | None, pending: Pending | None = None) -> Call:
         """A call made from Python, placed by the frames that are on the stack now."""
         lines, roles = self._look_outward(sys._getframe(2), to_the_end=step is not None)
         site, user_site = self._sites.get(lines) or self._sites.setdefault(lines, frames.pick_sites(lines))
@@ -107,7 +107,7 @@ class Calls:
             call.names_dtype = torch.dtype in map(type, (*pending.args, *pending.kwargs.values()))
         return call
 
-    def scope(self, step: Step | None) -> Scope | None:
+    def scope(self, step: BackwardStep | None) -> Scope | None:
         scope = self.thread.scope
         return step.forward.call.scope if scope is None and step and step.forward else scope
 
@@ -152,11 +152,11 @@ class Calls:
             finally:
                 self._steps, self._keeps_graph, self._starter = outer
 
-    def _new_step(self, node: Any) -> Step:
+    def _new_step(self, node: Any) -> BackwardStep:
         if type(node) is C._functions.AccumulateGrad:
-            return Step(None, Call(GRADIENT_STORE, "backward"), self._keeps_graph, node.variable)
+            return BackwardStep(None, Call(GRADIENT_STORE, "backward"), self._keeps_graph, node.variable)
         forward = self._sequence.forward_of(node, self._starter)
-        return Step(forward, engine_call(node.name().rpartition("::")[2], forward), self._keeps_graph)
+        return BackwardStep(forward, engine_call(node.name().rpartition("::")[2], forward), self._keeps_graph)
 
     def _look_outward(self, frame: FrameType | None, to_the_end: bool = False) -> tuple[_Lines, tuple[str, ...]]:
         """The lines that can be sites, and the roles of torch's frames on the way to them."""
@@ -182,7 +182,7 @@ class Calls:
             frame = frame.f_back
         return lines, roles
 
-    def _phase(self, step: Step | None, pending: Pending | None, roles: tuple[str, ...]) -> Phase:
+    def _phase(self, step: BackwardStep | None, pending: Pending | None, roles: tuple[str, ...]) -> Phase:
         if "optimizer" in roles or self.thread.optimizing:
             return "optimizer"
         if pending and pending.func in BACKWARD_CALLS:

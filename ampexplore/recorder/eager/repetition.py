@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from ...analysis.repetition import Parting, first_parting
+from ...analysis.repetition import FirstDifference, first_parting
 from ...errors import DoesNotRepeat, NoRoom
 from ...model.recording import Recording
 from ...model.thresholds import THRESHOLDS
@@ -71,5 +71,5 @@ def record_again(
         raise DoesNotRepeat(parting.sentence if parting else f"Its ops have the same ranges, but `{name}` differs.")
 
 
-def _is_other_work(parting: Parting, has_same_outputs: bool) -> bool:
+def _is_other_work(parting: FirstDifference, has_same_outputs: bool) -> bool:
     return not parting.is_noise and (parting.reaches_backward if has_same_outputs else parting.is_mutual)

@@ -30,7 +30,7 @@ class _Memory(weakref.ref[torch.UntypedStorage]):
     writes = 0
 
 
-class _Seen(weakref.ref[torch.Tensor]):
+class _SeenTensor(weakref.ref[torch.Tensor]):
     """A tensor, which had `value` after so many `writes` to its memory. `view` is the id of the view op behind it."""
 
     value: Value
@@ -71,7 +71,7 @@ class Values:
         self.ranges = Ranges(device)
         self.outside: list[tuple[weakref.ref[torch.Tensor], Value]] = []
         self.has_blanks_or_rewritten_views = False
-        self._tensors: dict[int, _Seen] = {}
+        self._tensors: dict[int, _SeenTensor] = {}
         self._memories: dict[int, _Memory] = {}
 
     def read_all(self, tensors: list[torch.Tensor]) -> list[Value]:
@@ -128,7 +128,7 @@ class Values:
         seen, memory = self._tensors.get(id(tensor)), self._memories.get(id(storage))
         is_unknown = seen is None or seen() is not tensor
         if seen is None or is_unknown:
-            seen = self._tensors[id(tensor)] = _Seen(tensor)
+            seen = self._tensors[id(tensor)] = _SeenTensor(tensor)
         if memory is None or memory() is not storage:
             seen.fresh = seen.fresh or (is_unknown and op.kind != "view" and not is_written)
             memory = None if storage is None else _Memory(storage)
@@ -170,17 +170,17 @@ class Values:
         else:
             self.ranges.measure_plain(tensor, value)
 
-    def undisturbed(self, tensor: torch.Tensor) -> _Seen | None:
+    def undisturbed(self, tensor: torch.Tensor) -> _SeenTensor | None:
         """What is known of a measured tensor, if only the op that made it has touched its memory."""
         seen = self._tensors.get(id(tensor))
         if seen and (memory := seen.memory) and not (memory.writes or memory.exposed) and seen() is tensor:
             return seen if self.ranges.has(seen.value) else None
         return None
 
-    def viewed(self, source: _Seen, node_id: str, tensor: torch.Tensor) -> Value:
+    def viewed(self, source: _SeenTensor, node_id: str, tensor: torch.Tensor) -> Value:
         """A quicker `made` for a view of all the elements of an `undisturbed` tensor."""
         whole = source.value
-        seen = self._tensors[id(tensor)] = _Seen(tensor)
+        seen = self._tensors[id(tensor)] = _SeenTensor(tensor)
         seen.value = value = Value(whole.dtype, tuple(tensor.shape), whole.device, node_id)
         seen.memory, seen.view = source.memory, node_id
         self.ranges.share(whole, value)
@@ -273,7 +273,7 @@ class Values:
     def forget(self, tensor: torch.Tensor) -> None:
         self._tensors.pop(id(tensor), None)
 
-    def _seen(self, tensor: torch.Tensor) -> _Seen | None:
+    def _seen(self, tensor: torch.Tensor) -> _SeenTensor | None:
         seen = self._tensors.get(id(tensor))
         return seen if seen and seen() is tensor else None
 
@@ -287,7 +287,7 @@ class Values:
             memory = self._memories[id(storage)] = _Memory(storage)
             memory.latest = value
         if (seen := self._seen(tensor)) is None:
-            seen = self._tensors[id(tensor)] = _Seen(tensor)
+            seen = self._tensors[id(tensor)] = _SeenTensor(tensor)
         seen.value, seen.memory, seen.writes = value, memory, memory.writes if memory else 0
 
 

@@ -43,7 +43,7 @@ class AutocastOp:
         return False
 
 
-class _Running(threading.local):
+class _RunningKernels(threading.local):
     def __init__(self) -> None:
         self.listed: AutocastOp | None = None
 
@@ -62,7 +62,7 @@ class AutocastKernels:
         self.watch: Callable[[AutocastOp], AbstractContextManager[Any]] = nullcontext
         self._rules = settings.rules
         self._imitation = Imitation(settings.rules) if settings.imitated else None
-        self.running = _Running()
+        self.running = _RunningKernels()
         self.unhonoured: set[str] = set()
         self._registered = ExitStack()
 

@@ -40,17 +40,17 @@ class _Stream(nullcontext[None]):
 
     wait = wait_stream = wait_event = synchronize
 
-    def record_event(self, event: _Event | None = None) -> _Event:
-        event = event or _Event()
+    def record_event(self, event: _CudaEvent | None = None) -> _CudaEvent:
+        event = event or _CudaEvent()
         event.record()
         return event
 
 
-class _Event(_Stream):
+class _CudaEvent(_Stream):
     def record(self, stream: Any = None) -> None:
         self._time = time.perf_counter()
 
-    def elapsed_time(self, end: _Event) -> float:
+    def elapsed_time(self, end: _CudaEvent) -> float:
         return (end._time - self._time) * 1000
 
 
@@ -121,7 +121,7 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
         for name, answer in (presence | _HARMLESS | _MADE_UP).items():
             if hasattr(home, name):
                 wrap(stack, f"{home.__name__}.{name}", functools.partial(answering, home.__name__, name, answer))
-    for name, kind in (("Stream", _Stream), ("Event", _Event), ("device", _Stream)):
+    for name, kind in (("Stream", _Stream), ("Event", _CudaEvent), ("device", _Stream)):
         if hasattr(module, name):
             replace(stack, f"torch.{device}.{name}", kind)
     replace(stack, "torch.Tensor.record_stream", _always(None))

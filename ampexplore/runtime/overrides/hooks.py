@@ -30,14 +30,14 @@ _installed = ExitStack()
 _lock = threading.RLock()
 
 
-class _Running(threading.local):
+class _RunningOverrides(threading.local):
     def __init__(self) -> None:
         self.inside: list[tuple[Rule, Any]] = []
         # Torch's settings belong to a thread.
         self.blocks, self.settings = 0, ExitStack()
 
 
-_running = _Running()
+_running = _RunningOverrides()
 
 
 def in_force() -> tuple[Rule, ...]:

@@ -103,7 +103,7 @@ def _refuse_hidden_writes(op: Any, named: Kwargs) -> None:
         )
 
 
-class _Trial(NamedTuple):
+class _TrialCall(NamedTuple):
     dtypes: list[torch.dtype]
     returns_operand: bool
     draws: bool
@@ -119,7 +119,7 @@ class _Draws(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _try_out(op: Any, args: Args, kwargs: Kwargs) -> _Trial:
+def _try_out(op: Any, args: Args, kwargs: Kwargs) -> _TrialCall:
     """Run the stock composite on fake copies, where the tracer does not see it."""
     fake_mode = C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE) or FakeTensorMode()
     with ExitStack() as stack:
@@ -136,7 +136,7 @@ def _try_out(op: Any, args: Args, kwargs: Kwargs) -> _Trial:
         with draws, C._DisableAutocast():
             _parts(op, *_converted(args, kwargs, torch.float32))
         aliased = any(C._is_alias_of(result, operand) for result in results for operand in operands)
-        return _Trial([result.dtype for result in results], aliased, draws.found)
+        return _TrialCall([result.dtype for result in results], aliased, draws.found)
 
 
 def _converted(args: Args, kwargs: Kwargs, dtype: torch.dtype) -> tuple[Args, Kwargs]:

@@ -13,7 +13,7 @@ from ..internals.compat import C
 from ..internals.dispatcher import unobserved
 from ..internals.storage import is_dense
 from .host import REDUCIBLE, HostRows, Numbers, tensor_of
-from .rows import DeviceRows, Row, row_now
+from .rows import DeviceRows, StatisticsRow, row_now
 
 _WIDENINGS = frozenset([("float16", "float32"), ("bfloat16", "float32"), ("float32", "float64")])
 # Between these magnitudes, a cast from float32 neither overflows nor flushes the tensor as a whole.
@@ -124,7 +124,7 @@ class Ranges:
             if special:
                 self.specials[value] = special
 
-    def _keep(self, row: Row, value: Value) -> None:
+    def _keep(self, row: StatisticsRow, value: Value) -> None:
         self._numbers.setdefault(value, [])[:] = row.low, row.high, row.nonfinite, row.typical, row.special
         if row.flushed is not None:
             self._flushed[value] = row.flushed

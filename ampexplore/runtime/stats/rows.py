@@ -16,7 +16,7 @@ Special = Literal["-inf", "+inf", "nan"]
 _SPECIALS: tuple[Special, ...] = get_args(Special)
 
 
-class Row(NamedTuple):
+class StatisticsRow(NamedTuple):
     """What is known of a tensor's elements. Complex numbers count as their magnitudes.
 
     low, high: the least and the greatest finite element, or None if there is none.
@@ -94,7 +94,7 @@ class DeviceRows:
                 with contextlib.suppress(torch.AcceleratorError):
                     buffer.send()
 
-    def fetch(self) -> list[Row | None]:
+    def fetch(self) -> list[StatisticsRow | None]:
         """Wait for the devices, and give the row of each ticket. A row that never reached the host is None."""
         with self._lock:
             for buffer in self._buffers.values():
@@ -121,19 +121,21 @@ class DeviceRows:
         return buffer
 
 
-def row_now(tensor: torch.Tensor, source: torch.Tensor | None = None, count_zeros: bool = False) -> Row | None:
+def row_now(
+    tensor: torch.Tensor, source: torch.Tensor | None = None, count_zeros: bool = False
+) -> StatisticsRow | None:
     """Measure one tensor and wait for its row. It is None if the tensor cannot be measured."""
     rows = DeviceRows(chunk_size=2)
     ticket = rows.measure(tensor, source, count_zeros)
     return None if ticket is None else rows.fetch()[ticket]
 
 
-def _row(ticket: _Ticket) -> Row | None:
+def _row(ticket: _Ticket) -> StatisticsRow | None:
     if not all(chunk.has_arrived(index) for chunk, index, _ in ticket.parts):
         return None
     tally = Tally.of(ticket.parts)
     has_finite = tally.low <= tally.high
-    return Row(
+    return StatisticsRow(
         low=tally.low + 0.0 if has_finite else None,  # Kernels differ in which zero is less, so -0.0 becomes 0.0.
         high=tally.high + 0.0 if has_finite else None,
         nonfinite=tally.nonfinite,

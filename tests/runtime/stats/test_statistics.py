@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ampexplore.runtime.stats import aten, buffer
-from ampexplore.runtime.stats.rows import DeviceRows, Row, row_now
+from ampexplore.runtime.stats.rows import DeviceRows, StatisticsRow, row_now
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -50,7 +50,9 @@ def expected_row(tensor, source=None, count_zeros=False):
             moved = max(abs(after - before) if math.isfinite(after) else math.inf for before, after in pairs)
     low, high = min(finite, default=None), max(finite, default=None)
     zeros = elements.count(0) if count_zeros else None
-    return Row(low, high, len(elements) - len(finite), special, expected_typical(tensor), zeros, flushed, moved)
+    return StatisticsRow(
+        low, high, len(elements) - len(finite), special, expected_typical(tensor), zeros, flushed, moved
+    )
 
 
 def random_tensor(rng, dtype):
@@ -103,7 +105,7 @@ def test_rows_of_random_tensors(piece, monkeypatch):
 
 def test_one_row_at_once():
     tensor = torch.tensor([-math.inf, 2.0, 0.0, -3.0, 2.0])
-    assert row_now(tensor, count_zeros=True) == Row(-3.0, 2.0, 1, "-inf", 2.0, 1, None, None)
+    assert row_now(tensor, count_zeros=True) == StatisticsRow(-3.0, 2.0, 1, "-inf", 2.0, 1, None, None)
 
 
 def test_packed_formats_are_not_measured():

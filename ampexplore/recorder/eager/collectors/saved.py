@@ -29,7 +29,7 @@ _KEEPING_NOTHING = ("add_", "sub_", "copy_", "fill_", "zero_", "neg_")
 
 
 @dataclass(slots=True)
-class _Found:
+class _SavedTensor:
     """`value` describes the tensor that is kept. `recorded` is the graph's own value for its memory."""
 
     saver: Node
@@ -40,7 +40,7 @@ class _Found:
 
 
 @dataclass(slots=True)
-class _Survey:
+class _BackwardHoldings:
     """What one backward pass starts with.
 
     - `found`: by the address of the memory. `offloaded`: the sizes of what hooks have moved to the host.
@@ -48,7 +48,7 @@ class _Survey:
     - `hidden`: the nodes that wrote to a view. Autograd wraps their derivatives, and does not show what is inside.
     """
 
-    found: dict[int, _Found] = field(default_factory=dict)
+    found: dict[int, _SavedTensor] = field(default_factory=dict)
     offloaded: dict[int, int] = field(default_factory=dict)
     hooked: list[Node] = field(default_factory=list)
     hidden: list[Node] = field(default_factory=list)
@@ -76,16 +76,16 @@ class SavedCollector(Collector):
     """Of several backward passes, the one that starts with the most memory counts."""
 
     def hook(self, stack: ExitStack) -> None:
-        self._largest = _Survey()
+        self._largest = _BackwardHoldings()
 
     def on_backward(self, steps: Steps) -> None:
         if C._current_graph_task_id() != -1:  # A reentrant checkpoint: what it saves was recomputed just now.
             return
         with self.recorder.optional("Listing the tensors saved for backward"):
-            self._largest = max(self._largest, self._survey(steps), key=_Survey.rank)
+            self._largest = max(self._largest, self._survey(steps), key=_BackwardHoldings.rank)
 
-    def _survey(self, steps: Steps) -> _Survey:
-        survey = _Survey()
+    def _survey(self, steps: Steps) -> _BackwardHoldings:
+        survey = _BackwardHoldings()
         savers = [(step, node) for step, known in steps.items() if (node := known.forward) and node.id]
         checkpoints: set[int] = set()
         for step, node in sorted(savers, key=lambda pair: position(pair[1])):
@@ -103,13 +103,13 @@ class SavedCollector(Collector):
                     survey.found[key] = one
         return survey
 
-    def _found(self, saver: Node, tensor: torch.Tensor) -> _Found | None:
+    def _found(self, saver: Node, tensor: torch.Tensor) -> _SavedTensor | None:
         storage, recorded = storage_of(tensor), self.recorder.values.latest(tensor)
         value = describe_tensor(tensor, recorded.producer if recorded else None)
         nbytes = value.nbytes or 0 if storage is None else storage.nbytes()
         if not nbytes or _is_python_number(value):
             return None
-        return _Found(saver, value, recorded or value, nbytes, weakref.ref(tensor))
+        return _SavedTensor(saver, value, recorded or value, nbytes, weakref.ref(tensor))
 
     def finish(self, stage: Stage) -> None:
         stage.kept, stage.kept_notes = [], list(self._largest.notes())
@@ -119,7 +119,7 @@ class SavedCollector(Collector):
             value = one.value
             stage.kept.append(SavedTensor(one.saver.id, value.dtype, value.shape, one.nbytes, name, role, in_float32))
 
-    def _sizes_in_float32(self, found: list[_Found], nodes: list[Node]) -> list[int]:
+    def _sizes_in_float32(self, found: list[_SavedTensor], nodes: list[Node]) -> list[int]:
         """Without its cast, a tensor would be the one that it was cast from, which is kept once, or is a weight."""
         sources = [_behind(one.recorded, nodes) for one in found]
         keys = [
@@ -138,7 +138,7 @@ class SavedCollector(Collector):
                 sizes.append(_widened(source.nbytes or 0, source.dtype))
         return sizes
 
-    def _name(self, found: _Found, nodes: list[Node]) -> tuple[str, Role]:
+    def _name(self, found: _SavedTensor, nodes: list[Node]) -> tuple[str, Role]:
         """A cast of a named tensor has its name but not its role, since it is memory of its own."""
         value, is_copy = found.value, False
         if value.producer is None:

@@ -28,7 +28,7 @@ _MANY_ROWS, _BUSY_ROWS = 1024, 32
 
 
 @dataclass(slots=True)
-class _Write:
+class _SampledWrite:
     """`args` and `kwargs` hold samples in the place of tensors. `after` has those of the targets once it has run.
 
     `rows`: for each target, the rows that are sampled, if not all.
@@ -43,7 +43,7 @@ class _Write:
 
 class UpdateCollector(Collector):
     def hook(self, stack: ExitStack) -> None:
-        self._writes: dict[int, _Write] = {}
+        self._writes: dict[int, _SampledWrite] = {}
         self._sampled = 0
 
     def before_write(self, at: int, op: Op, args: Args, kwargs: Kwargs) -> None:
@@ -66,7 +66,9 @@ class UpdateCollector(Collector):
         with unobserved(), suppress(RuntimeError):  # Then the op refuses these shapes too.
             steps = _listed(args[1]) if len(args) > 1 and op.base != "copy_" else []
             rows = [_busiest_rows(target, step) for target, step in zip_longest(targets, steps[: len(targets)])]
-            self._writes[at] = _Write(op, tuple(map(sampled, args)), {k: sampled(v) for k, v in kwargs.items()}, rows)
+            self._writes[at] = _SampledWrite(
+                op, tuple(map(sampled, args)), {k: sampled(v) for k, v in kwargs.items()}, rows
+            )
             self._sampled += len(targets)
 
     def listener(self, op: Op) -> Listener | None:
@@ -114,7 +116,7 @@ def _in_float32(arg: Any) -> Any:
     return list(map(_in_float32, arg)) if isinstance(arg, list) else arg
 
 
-def _lost(node_id: str, write: _Write) -> list[LostUpdate]:
+def _lost(node_id: str, write: _SampledWrite) -> list[LostUpdate]:
     if write.after is None:
         return []
     args, found = tuple(map(_in_float32, write.args)), []
