@@ -12,9 +12,9 @@ import torch
 
 from ..analysis.accuracy import line_of
 from ..analysis.compare.saved import packed
-from ..diagnose.comparison import Reruns, on_host, with_fair_scale
 from ..diagnose.fitting import CapturedBatch
 from ..diagnose.miscompilation import CompiledRuns
+from ..diagnose.reruns import Reruns, on_host, with_fair_scale
 from ..errors import NoRoom
 from ..model.accuracy import CallSite
 from ..model.comparison import Blame

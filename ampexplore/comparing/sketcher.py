@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..diagnose.comparison import Reruns
+from ..diagnose.reruns import Reruns
 from ..model.accuracy import CallSite
 from ..model.dtypes import name_of
 from ..model.recording import Recording

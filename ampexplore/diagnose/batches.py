@@ -11,22 +11,22 @@ from ..model.finding import Trial
 from ..model.repair import Bounds, Errors
 from ..rerun.plan import SitePlan
 from ..runtime.program.program import Program
-from .comparison import Reruns, with_fair_scale
 from .fitting import CapturedBatch
+from .reruns import Reruns, with_fair_scale
 
 
 class Batches:
-    """The first of `comparisons` is of the capture's own batch. `shortage`: why some plan could not run at all.
+    """The first of `reruns` is of the capture's own batch. `shortage`: why some plan could not run at all.
 
     `has_only_noise`: on some batch, float32's gradients are zero but for rounding.
     """
 
     def __init__(self, batches: Sequence[CapturedBatch], announce: Callable[[str], None]) -> None:
-        self.comparisons = [
+        self.reruns = [
             Reruns(with_fair_scale(*batch[:2]), batch.recording, announce, compares_changes=False) for batch in batches
         ]
         self.has_only_noise = False
-        self.locator = self.comparisons[0].locator
+        self.locator = self.reruns[0].locator
         self.shortage: str | None = None
 
     def errors(
@@ -42,12 +42,12 @@ class Batches:
         `dtype`: the format by which to judge, if the plan runs in another than the capture's.
         """
         found = []
-        for runs in self.comparisons:
+        for reruns in self.reruns:
             try:
-                judging = runs.beside(runs.reference, dtype=dtype) if dtype else runs
-                found.append(self.errors_of(judging.trial(doing, plan, change(runs.program))))
+                judging = reruns.beside(reruns.reference, dtype=dtype) if dtype else reruns
+                found.append(self.errors_of(judging.trial(doing, plan, change(reruns.program))))
             except NoRoom as shortage:
-                if not runs.program.room.computes_on_host:  # More room can still be made.
+                if not reruns.program.room.computes_on_host:  # More room can still be made.
                     raise
                 self.shortage = shortage.reason
                 found.append(Errors(math.inf, raised="OutOfMemoryError"))
@@ -60,7 +60,7 @@ class Batches:
         output_error = trial.worst_output.error if trial.worst_output else 0.0
         if not trial.finite_outputs or (trial.failure and not trial.dtypes):
             output_error = math.inf
-        has_gradients = bool(self.comparisons[0].reference.gradients)
+        has_gradients = bool(self.reruns[0].reference.gradients)
         is_broken = not trial.finite_gradients or (trial.failure is not None and has_gradients)
         grad_error = math.inf if is_broken else trial.grad_error
         return Errors(output_error, grad_error, trial.failure.kind if trial.failure else None, tuple(trial.off))

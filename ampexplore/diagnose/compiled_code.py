@@ -25,9 +25,9 @@ from ..runtime.internals import frames
 from ..runtime.memory import host
 from ..runtime.program.program import Program
 from ..runtime.program.run import Outcome
-from .comparison import Reruns, with_fair_scale
 from .judge import Judge
 from .miscompilation import CompiledRuns
+from .reruns import Reruns, with_fair_scale
 
 
 def compare_compiled(
@@ -35,7 +35,7 @@ def compare_compiled(
 ) -> None:
     """Compile what the user compiles, since AOT's backward depends on where that begins; else the whole."""
     fn, program = program.fn, with_fair_scale(program, recording)
-    runs, diagnosis.wrong_fakes = Reruns(program, recording, report), wrong_fakes(recording)
+    reruns, diagnosis.wrong_fakes = Reruns(program, recording, report), wrong_fakes(recording)
     if recording.uses_compile and not program.was_compiled:
         # torch.compile unwraps what it is given, so the barrier must lie one call deeper.
         uncompiled = torch.compiler.disable(lambda *args, **kwargs: fn(*args, **kwargs))
@@ -54,17 +54,17 @@ def compare_compiled(
     elif eager is None or eager.exception:
         diagnosis.unchecked.append("Your compiler backend: there are no eager results to compare it with.")
     else:
-        _run_backend(runs, eager, diagnosis)
+        _run_backend(reruns, eager, diagnosis)
 
 
 def _against(eager: Rerun, recording: Recording) -> Judge:
     return Judge(replace(eager, changes={}), judged_as(recording), Masks(recording))
 
 
-def _run_backend(runs: Reruns, eager: Rerun, diagnosis: Diagnosis) -> None:
+def _run_backend(reruns: Reruns, eager: Rerun, diagnosis: Diagnosis) -> None:
     """What the user's own backend gives takes the place of what AOTAutograd's graphs gave."""
-    compiled = CompiledRuns(runs)
-    trial, is_imitated = _against(eager, runs.recording).glance(compiled.compiled), runs.program.settings.imitated
+    compiled = CompiledRuns(reruns)
+    trial, is_imitated = _against(eager, reruns.recording).glance(compiled.compiled), reruns.program.settings.imitated
     if trial.failure and is_imitated:
         diagnosis.unchecked.append(f"Your compiler backend: on this CPU it raises {trial.failure.kind}.")
         return
@@ -78,7 +78,7 @@ def _run_backend(runs: Reruns, eager: Rerun, diagnosis: Diagnosis) -> None:
     diagnosis.unchecked += filter(None, [unseen])
     if fault and not fault.random:
         diagnosis.miscompilation = fault
-        frames.add_sources({fault.site and line_of(fault.site)}, runs.recording.sources)
+        frames.add_sources({fault.site and line_of(fault.site)}, reruns.recording.sources)
     else:
         trial.deviations = []  # Rounding explains them, or other random numbers.
     diagnosis.compiled = trial

@@ -25,10 +25,10 @@ from ..runtime.internals import decorators
 from ..runtime.memory.room import shortage_in
 from ..runtime.program.outputs import objects_left_out
 from ..runtime.program.program import Program
-from .comparison import Reruns, with_fair_scale
 from .compiled_code import compare_compiled
 from .fitting import CapturedBatch, fitted
 from .measure import measure
+from .reruns import Reruns, with_fair_scale
 from .results import ending_of
 from .scaling import unscaled_gradient
 
@@ -73,7 +73,7 @@ def _fill_in(
         with _where_it_fits("Trying the fixes", program, diagnosis):
             examination.try_fixes()
         examination.find_culprit()
-        diagnosis.unscaled = unscaled_gradient(examination.runs, Facts(recording))
+        diagnosis.unscaled = unscaled_gradient(examination.reruns, Facts(recording))
     if program.is_taped:
         diagnosis.unchecked.append("Compiled code: a recorded step runs uncompiled. ax.capture can compare the two.")
     elif recording.uses_compile if compiled is None else compiled:
@@ -104,12 +104,12 @@ class Examination:
         self, diagnosis: Diagnosis, program: Program, recording: Recording, report: Callable[[str], None]
     ) -> None:
         recording.evidence.peaks = recording.evidence.peaks or measure_peaks(program, recording)
-        self.runs, self._recording = Reruns(with_fair_scale(program, recording), recording, report), recording
+        self.reruns, self._recording = Reruns(with_fair_scale(program, recording), recording, report), recording
         self.diagnosis, self.program, self._facts = diagnosis, program, Facts(recording)
-        self.mixed, self.reference = self.runs.mixed, self.runs.reference
-        self.runs.check_repeats(self.reference, self.mixed)
-        self.runs.keep(self.reference, self.mixed)
-        mixed = self.runs.trial("running in mixed precision", run=self.mixed)
+        self.mixed, self.reference = self.reruns.mixed, self.reruns.reference
+        self.reruns.check_repeats(self.reference, self.mixed)
+        self.reruns.keep(self.reference, self.mixed)
+        mixed = self.reruns.trial("running in mixed precision", run=self.mixed)
         float32 = ending_of(self.reference)
         diagnosis.mixed, diagnosis.float32 = mixed, float32
         diagnosis.checked = self._compared() if mixed.sound and float32.sound else []
@@ -129,7 +129,7 @@ class Examination:
             diagnosis.unchecked.append(f"The tensors inside {listing(left_out)}: return them by themselves.")
         if reference.leak and float32.sound:
             diagnosis.unchecked.append(f"The rounding of {reference.leak}: it stayed half in the float32 run.")
-        if failure := self.runs.judge.jitter_failure:
+        if failure := self.reruns.judge.jitter_failure:
             diagnosis.incomplete.append(f"Errors that are not grave: with jittered weights the code raises {failure}.")
         if float32.failure and not (mixed.failure and errors.is_at_same_place(mixed.failure, float32.failure)):
             diagnosis.incomplete.append(f"Accuracy: in float32 the code raises {errors.quoted(float32.failure)}.")
@@ -139,7 +139,7 @@ class Examination:
             diagnosis.unchecked.append("Accuracy: the code returns no tensor or number to compare.")
 
     def _compared(self) -> list[str]:
-        reference = self.runs.judge.reference
+        reference = self.reruns.judge.reference
         counts = {"output": len(reference.outputs), "gradient": len(reference.gradients)}
         said = [count(number, noun) for noun, number in counts.items() if number]
         if reference.changes:
@@ -192,7 +192,7 @@ class Examination:
             return  # That warning may well be the cause of so mild an error.
         diagnosis.culprit = Culprit((), mixed, None)
         with _where_it_fits("Trying lines in float32", self.program, diagnosis):
-            diagnosis.culprit = self.runs.culprit(mixed)
+            diagnosis.culprit = self.reruns.culprit(mixed)
         self._add_largest_share(diagnosis.culprit)
 
     def _add_largest_share(self, culprit: Culprit) -> None:
@@ -207,17 +207,17 @@ class Examination:
             culprit.is_spread = culprit.share < DECISIVE_SHARE
 
     def _with(self, fix: CandidateFix) -> Trial:
-        runs, doing = self.runs, f"trying {fix.described(self._facts)}"
+        reruns, doing = self.reruns, f"trying {fix.described(self._facts)}"
         if fix.kind == "float32":
             sites = [CallSite.of(self._recording.by_id[node].call) for node in fix.nodes]
-            return runs.trial(doing, lambda: runs.plan(sites))
+            return reruns.trial(doing, lambda: reruns.plan(sites))
         if fix.kind == "loss_scale":
-            return runs.trial(doing, program=runs.program.variant(loss_scale=fix.scale))
+            return reruns.trial(doing, program=reruns.program.variant(loss_scale=fix.scale))
         if fix.kind == "backward_outside":
-            return runs.trial(doing, program=runs.program.variant(backward_in_autocast=False))
+            return reruns.trial(doing, program=reruns.program.variant(backward_in_autocast=False))
         calls = {call.forward: call for call in self._recording.evidence.functions if call.name == fix.function}
-        device = runs.program.settings.device
+        device = reruns.program.settings.device
         with ExitStack() as stack:
             for call in calls.values():
                 stack.enter_context(decorators.redecorated(call, device, fix.kind == "cast_inputs"))
-            return runs.trial(doing)
+            return reruns.trial(doing)

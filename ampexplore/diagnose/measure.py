@@ -22,9 +22,9 @@ from ..rerun.upcast import narrowest
 from ..rerun.widening import AllInFloat32
 from ..runtime.program.program import Program
 from ..runtime.stats.distance import squares
-from .comparison import Reruns, with_fair_scale
 from .gradients import GradientRange, gradient_errors, scale_range
 from .reference_run import ReferenceRun
+from .reruns import Reruns, with_fair_scale
 from .results import fault_of
 from .shares import Sweep, output_errors
 
@@ -38,8 +38,8 @@ def measure(program: Program, recording: Recording, is_checked: bool = False) ->
     """
     if recording.accuracy is None:
         with progress.shown("Measuring accuracy") as report:
-            runs = Reruns(with_fair_scale(program, recording), recording, report, compares_changes=False)
-            measurement = Measurement(runs, is_checked=is_checked)
+            reruns = Reruns(with_fair_scale(program, recording), recording, report, compares_changes=False)
+            measurement = Measurement(reruns, is_checked=is_checked)
             measurement.confirm_doubtful_shares()
         recording.accuracy = measurement.accuracy
     return recording.accuracy
@@ -53,34 +53,34 @@ class Measurement:
 
     def __init__(
         self,
-        runs: Reruns,
+        reruns: Reruns,
         float32_sites: Sequence[CallSite] = (),
         is_checked: bool = True,
         weighs_noise: bool = True,
     ) -> None:
-        self._runs, self._recording, self.accuracy = runs, runs.recording, Accuracy()
-        tape = CallTape(runs.locator)
-        self.mixed = runs.run("running in mixed precision", runs.plan(float32_sites), watcher=tape)
+        self._reruns, self._recording, self.accuracy = reruns, reruns.recording, Accuracy()
+        tape = CallTape(reruns.locator)
+        self.mixed = reruns.run("running in mixed precision", reruns.plan(float32_sites), watcher=tape)
         self.dtype_from = tape.dtype_from
         self._list_sites(tape)
-        watcher = ReferenceRun(tape, runs.masks)
-        self.reference = runs.run("running in float32", runs.plan(default=AllInFloat32()), watcher=watcher)
+        watcher = ReferenceRun(tape, reruns.masks)
+        self.reference = reruns.run("running in float32", reruns.plan(default=AllInFloat32()), watcher=watcher)
         watcher.read()
         if not is_checked:
-            runs.check_repeats(self.reference, self.mixed)
-        runs.reference = self.reference
+            reruns.check_repeats(self.reference, self.mixed)
+        reruns.reference = self.reference
         if not float32_sites:
-            runs.keep(self.reference, self.mixed)
+            reruns.keep(self.reference, self.mixed)
         is_mixed_sound = not fault_of(self.mixed)
         self._compare_sites(watcher)
-        trial = runs.judge.trial(self.mixed) if weighs_noise else runs.judge.glance(self.mixed)
+        trial = reruns.judge.trial(self.mixed) if weighs_noise else reruns.judge.glance(self.mixed)
         self._compare_results(watcher, trial)
-        runs.announce("repeating each call in float32")
-        sweep = Sweep(tape, self.mixed.draws, runs.masks, runs.program.room.computes_on_host)
+        reruns.announce("repeating each call in float32")
+        sweep = Sweep(tape, self.mixed.draws, reruns.masks, reruns.program.room.computes_on_host)
         self._errors = {}
         if 0 < (self.accuracy.rel_error or 0) < math.inf:
-            self._errors = output_errors(self.mixed, self.reference, runs.masks, _outputs_to_explain(trial))
-        with runs.program.isolated():  # Under imitated rules, the calls may name a device that is not there.
+            self._errors = output_errors(self.mixed, self.reference, reruns.masks, _outputs_to_explain(trial))
+        with reruns.program.isolated():  # Under imitated rules, the calls may name a device that is not there.
             sweep.run(self._errors)
         self._take_shares(sweep)
         onward = None
@@ -107,15 +107,15 @@ class Measurement:
         is_in_doubt = self._errors and not analysis.is_trusted(self.accuracy)
         for suspect in analysis.suspects(self.accuracy, self.deciders)[:_MOST_CONFIRMED] if is_in_doubt else ():
             doing = f"trying {analysis.describe(suspect.site, self._recording)} in float32"
-            plan = self._runs.plan([suspect.site])
+            plan = self._reruns.plan([suspect.site])
             plan.concedes = True
             try:
-                trial = self._runs.run(doing, plan, backward=False)
+                trial = self._reruns.run(doing, plan, backward=False)
             except NoRoom:  # The estimate stands, and the notes say that it is one.
                 continue
-            if trial.exception or any(found.mismatch for found in self._runs.judge.glance(trial).of_kind("output")):
+            if trial.exception or any(found.mismatch for found in self._reruns.judge.glance(trial).of_kind("output")):
                 continue
-            left = output_errors(trial, self.reference, self._runs.masks, self._errors)
+            left = output_errors(trial, self.reference, self._reruns.masks, self._errors)
             if left.keys() == self._errors.keys():
                 remains = sum((left[name] * error).sum().item() for name, error in self._errors.items())
                 suspect.share = 1 - remains / sum(map(squares, self._errors.values()))
@@ -160,7 +160,7 @@ class Measurement:
             accuracy.rel_error = trial.worst_output.error if trial.worst_output else 0.0
         if reference.exception or not reference.gradients:
             return
-        scale = 1.0 if reference.ran_own_backward else self._runs.program.settings.loss_scale
+        scale = 1.0 if reference.ran_own_backward else self._reruns.program.settings.loss_scale
         in_half, has_only_noise = analysis.names_in_half(self._recording), verdict.has_only_noise(trial)
         if not mixed.exception:
             noise = {found.name for found in trial.of_kind("gradient") if found.is_noise}

@@ -22,7 +22,7 @@ from ..rerun.watcher import Watcher
 from ..rerun.widening import AllInFloat32, AllInFloat64
 from ..runtime.program.program import Program
 from ..runtime.stats.distance import mismatches
-from .comparison import Reruns
+from .reruns import Reruns
 from .results import Key, Measured, measure_results
 
 _MOST_REFUSED = 3  # Cuts that the backend fails on.
@@ -37,36 +37,36 @@ class CompiledRuns:
     """`compiled` is the run with all of the code compiled, as the user has it. A `watcher` sees its end."""
 
     def __init__(
-        self, runs: Reruns, program: Program | None = None, watcher: Watcher | None = None, **inductor_settings: Any
+        self, reruns: Reruns, program: Program | None = None, watcher: Watcher | None = None, **inductor_settings: Any
     ) -> None:
-        self._runs, self._program, self._settings = runs, program or runs.program, inductor_settings
-        self._decides = bool(decisions_in(runs.recording))
+        self._reruns, self._program, self._settings = reruns, program or reruns.program, inductor_settings
+        self._decides = bool(decisions_in(reruns.recording))
         self._rounded: set[str] = set()  # The integer outputs that the eager code's own rounding changes a lot.
         self.compilations = 0
         self.compiled, self._whole = self._run("running the compiled code", None, watcher)
 
     def fault(self, eager: Rerun, is_suspected: bool = True) -> tuple[Miscompilation | None, str]:
         """And a sentence on what could not be seen. Half precision may hide a fault, so float32 is tried too."""
-        runs, dtype = self._runs, limits.format_of(self._runs.recording)
+        reruns, dtype = self._reruns, limits.format_of(self._reruns.recording)
         if is_suspected and self._is_far(eager, dtype):
             wider = AllInFloat32() if dtype in HALVES else AllInFloat64({})
-            reference = runs.run("running in a wider format", runs.plan(default=wider))
+            reference = reruns.run("running in a wider format", reruns.plan(default=wider))
             if fault := self._miscompilation(eager, reference, dtype):
                 return fault, ""
         if dtype not in HALVES:
             return None, ""
         program = self._program.variant(autocast=False)
         if self._program.settings.autocast:
-            eager = runs.run("running with autocast off", program=program)
+            eager = reruns.run("running with autocast off", program=program)
         if not self._program.settings.autocast or eager.leak or eager.exception:
             return None, _UNSEEN
-        settings: dict[str, Any] = {"fallback_random": True} if draws_numbers(runs.recording) else {}
-        wide = CompiledRuns(runs, program, **settings)
+        settings: dict[str, Any] = {"fallback_random": True} if draws_numbers(reruns.recording) else {}
+        wide = CompiledRuns(reruns, program, **settings)
         if wide.compiled.exception:
             return None, _UNSEEN
         if not wide._is_far(eager, "float32"):
             return None, ""
-        reference = runs.run("running in float64", runs.plan(default=AllInFloat64({})), program)
+        reference = reruns.run("running in float64", reruns.plan(default=AllInFloat64({})), program)
         fault = wide._miscompilation(eager, reference, "float32")
         return fault and replace(fault, without_autocast=True), ""
 
@@ -98,7 +98,7 @@ class CompiledRuns:
 
     def _errors(self, run: Rerun, reference: Rerun) -> dict[Key, Measured]:
         """Integers that rounding leaves alone count by the share that changes, however little each one does."""
-        found = measure_results(run, reference, self._runs.masks)
+        found = measure_results(run, reference, self._reruns.masks)
         for name, share in _changed_shares(run, reference).items():
             if name not in self._rounded and not found["output", name].mismatch:
                 found["output", name] = found["output", name]._replace(error=share)
@@ -124,12 +124,12 @@ class CompiledRuns:
     def _miscompilation(self, eager: Rerun, reference: Rerun, dtype: str) -> Miscompilation | None:
         if self.compiled.exception or (gap := self._worst_gap(eager, reference, dtype)) is None:
             return None
-        if not self._settings and draws_numbers(self._runs.recording):
-            again = CompiledRuns(self._runs, self._program, fallback_random=True)
+        if not self._settings and draws_numbers(self._reruns.recording):
+            again = CompiledRuns(self._reruns, self._program, fallback_random=True)
             return again._miscompilation(eager, reference, dtype) or replace(_found(gap), random=True)
         fault = self._bisect(gap, eager)
         if dtype in HALVES and self._whole.uses_inductor:
-            exact = CompiledRuns(self._runs, self._program, **self._settings, emulate_precision_casts=True)
+            exact = CompiledRuns(self._reruns, self._program, **self._settings, emulate_precision_casts=True)
             fault.skips_casts = not (exact.compiled.exception or exact._worst_gap(eager, reference, dtype))
         return fault
 
@@ -157,9 +157,9 @@ class CompiledRuns:
         return replace(_found(gap), site=site, steps=steps, compilations=self.compilations, suspects=suspects)
 
     def _run(self, doing: str, part: range | None, watcher: Watcher | None = None) -> tuple[Rerun, RealBackend]:
-        backend = RealBackend(self._program, part, lambda: self._runs.locator.locate("").site)
+        backend = RealBackend(self._program, part, lambda: self._reruns.locator.locate("").site)
         with backend.installed(**self._settings) as program:
-            run = self._runs.run(doing, program=program, watcher=watcher)
+            run = self._reruns.run(doing, program=program, watcher=watcher)
         self.compilations += backend.compilations
         return run, backend
 

@@ -23,7 +23,7 @@ class PatchBuilder:
 
     def write_and_run(self, batches: Batches, write_code: Callable[[list[Patch]], str]) -> Errors:
         """There is some code even if the runs are used up."""
-        result, owners, recording = self._result, self.owners, batches.comparisons[0].recording
+        result, owners, recording = self._result, self.owners, batches.reruns[0].recording
         counted = [owner for owner, sites in self._reached.items() if not is_whole(owner, sites, recording)]
         survey = Survey(self._locator, result.sites, owners)
 

@@ -21,13 +21,13 @@ from ..model.thresholds import MENDED_WITHIN_ALLOWANCE
 from ..rerun.rerun import Rerun, outputs_in
 from ..rerun.widening import AllInBfloat16
 from .batches import Batches, worst
-from .comparison import Reruns
 from .fitting import CapturedBatch
 from .growing_plan import GrowingPlan
 from .judge import has_same_fault
 from .measure import Measurement
 from .patch_builder import PatchBuilder
 from .patch_targets import PatchTargets, Reached
+from .reruns import Reruns
 from .results import fault_of
 
 _ROOM_FOR_CHANCE = 1.5
@@ -82,9 +82,9 @@ class Search:
     def __init__(self, batches: Sequence[CapturedBatch], goal: Goal, report: Callable[[str], None]) -> None:
         self._given, self._goal, self._budget = batches, goal, _Budget(goal.max_runs, len(batches), report)
         self._batches = Batches(batches, self._budget.spend)
-        self._comparison = self._batches.comparisons[0]
-        self._program = self._comparison.program
-        self._recording = self._comparison.recording
+        self._reruns = self._batches.reruns[0]
+        self._program = self._reruns.program
+        self._recording = self._reruns.recording
         self._bounds = Bounds(goal.tolerance, goal.grad_tolerance)
         self._most_slack = math.inf  # More would let an error pass that a few sites are known to remove.
         self._suspects: list[CallSite] = []  # Those that the search for a line has found.
@@ -102,14 +102,14 @@ class Search:
         if not result.fault and (self._goal.margin > 1 or not result.before.meets(self._bounds)):
             self._search(result)
         reached = self._found.reached if self._found else {}
-        patch_builder = PatchBuilder(result, reached, self._owners, self._comparison.locator)
+        patch_builder = PatchBuilder(result, reached, self._owners, self._reruns.locator)
         if result.ending not in ("healthy", "float32 is bad", "no reference"):
             budget.limit = budget.most
             with suppress(_OutOfRuns):
                 if self._found:
                     result.code_errors = patch_builder.write_and_run(self._batches, write_code)
                 self._try_alternatives(result)
-                if patch := find_patch(self._comparison, result.sites, self._passes_as_it_stands):
+                if patch := find_patch(self._reruns, result.sites, self._passes_as_it_stands):
                     result.diff, result.folder = patch
         result.bounds = self._bounds
         result.runs, result.used_host = budget.spent, self._program.room.stores_on_host
@@ -120,8 +120,8 @@ class Search:
     def _as_it_is(self) -> Result:
         """A capture's own output spares a run where there are no gradients."""
         found: list[Errors] = []
-        for index, (batch, runs) in enumerate(zip(self._given, self._batches.comparisons, strict=True)):
-            reference = runs.reference
+        for index, (batch, reruns) in enumerate(zip(self._given, self._batches.reruns, strict=True)):
+            reference = reruns.reference
             fault, mixed = (
                 fault_of(reference),
                 Rerun(
@@ -131,19 +131,19 @@ class Search:
                     unmasked=reference.unmasked,
                 ),
             )
-            if (reference.gradients or runs.recording.fused_dropout) and not fault:
-                runs.keep(reference, mixed := runs.mixed)
+            if (reference.gradients or reruns.recording.fused_dropout) and not fault:
+                reruns.keep(reference, mixed := reruns.mixed)
             if index == 0 and not (fault or mixed.is_rerun) and fault_of(mixed):
-                self._check_later = partial(runs.check_repeats, reference, replace(mixed))
+                self._check_later = partial(reruns.check_repeats, reference, replace(mixed))
             elif index == 0:
                 with suppress(_OutOfRuns):  # Then none is left for a search either.
-                    runs.check_repeats(reference, mixed)
+                    reruns.check_repeats(reference, mixed)
             try:
-                trial = runs.judge.glance(mixed) if fault else runs.trial("running in mixed precision", run=mixed)
+                trial = reruns.judge.glance(mixed) if fault else reruns.trial("running in mixed precision", run=mixed)
             except _OutOfRuns:
-                trial = runs.judge.glance(mixed)
+                trial = reruns.judge.glance(mixed)
             found.append(self._batches.errors_of(trial))
-            clears_precision = bool(fault) and self._has_same_fault(runs, mixed)
+            clears_precision = bool(fault) and self._has_same_fault(reruns, mixed)
             # They would take the device's memory for the whole search.
             mixed.gradients, mixed.outputs, mixed.returned = {}, {}, None
             if fault:
@@ -159,15 +159,15 @@ class Search:
         return result
 
     @staticmethod
-    def _has_same_fault(runs: Reruns, as_captured: Rerun) -> bool:
+    def _has_same_fault(reruns: Reruns, as_captured: Rerun) -> bool:
         """A capture has kept no gradients, so a fault that is only in those costs a run."""
-        reference = runs.reference
-        if breaks_in_a_kernel(runs.recording):
+        reference = reruns.reference
+        if breaks_in_a_kernel(reruns.recording):
             return False
-        if as_captured.exception and (failure := runs.recording.stages["eager"].failure):
+        if as_captured.exception and (failure := reruns.recording.stages["eager"].failure):
             return has_same_fault(replace(as_captured, phase=failure.phase), reference)
         try:
-            return has_same_fault(as_captured, reference) or has_same_fault(runs.mixed, reference)
+            return has_same_fault(as_captured, reference) or has_same_fault(reruns.mixed, reference)
         except _OutOfRuns:
             return False
 
@@ -252,9 +252,9 @@ class Search:
 
     def _weigh_mild_errors(self, errors: Errors, chosen: list[CallSite]) -> None:
         """A tolerable error is worth a repair only if a few lines remove it. Otherwise the bounds give way."""
-        runs = self._batches.comparisons[errors.batch]
-        culprit = runs.culprit(Trial(deviations=list(filter(self._bounds.apply_to, errors.off))), chosen)
-        sites = dict.fromkeys(CallSite.of(runs.recording.by_id[node].call) for node in culprit.nodes)
+        reruns = self._batches.reruns[errors.batch]
+        culprit = reruns.culprit(Trial(deviations=list(filter(self._bounds.apply_to, errors.off))), chosen)
+        sites = dict.fromkeys(CallSite.of(reruns.recording.by_id[node].call) for node in culprit.nodes)
         if further := [site for site in sites if site not in chosen]:
             self._suspects += further
             left = self._trial(chosen + further).errors.excess(self._bounds)
@@ -277,8 +277,8 @@ class Search:
     def _measure(self, sites: list[CallSite], batch: int) -> order.Measurements:
         if not self._measured or self._measured[0] != (sites, batch):
             self._budget.spend("measuring each call", runs=2)
-            runs = self._batches.comparisons[batch]
-            found = Measurement(Reruns(runs.program, runs.recording, lambda _: None), sites, weighs_noise=False)
+            reruns = self._batches.reruns[batch]
+            found = Measurement(Reruns(reruns.program, reruns.recording, lambda _: None), sites, weighs_noise=False)
             self._measured = (sites, batch), order.Measurements(found.accuracy, found.dtype_from, found.deciders)
         return self._measured[1]
 
@@ -300,7 +300,7 @@ class Search:
         return verdict
 
     def _run_with(self, sites: list[CallSite], doing: str, rescues: bool = False) -> tuple[GrowingPlan, Errors]:
-        plan = GrowingPlan(self._comparison.locator, sites, self._owners, rescues, self._goal.margin)
+        plan = GrowingPlan(self._reruns.locator, sites, self._owners, rescues, self._goal.margin)
         errors = self._batches.errors(doing, lambda: plan, self._owners.tracking, stops_early=not rescues)
         return plan, errors._replace(tight=plan.tight)
 
@@ -312,7 +312,7 @@ class Search:
         devices = self._program.settings.device, self._program.settings.rules
         return self._batches.errors(
             doing,
-            lambda: self._comparison.plan(default=AllInBfloat16(devices)) if "dtype" in settings else None,
+            lambda: self._reruns.plan(default=AllInBfloat16(devices)) if "dtype" in settings else None,
             lambda program: program.variant(**settings),
             dtype=settings.get("dtype"),
         )
@@ -327,7 +327,7 @@ class Search:
     def _simpler_cures(self, before: Errors) -> Iterator[tuple[str, dict[str, Any]]]:
         settings, is_float16 = self._program.settings, "float16" in half_dtypes(self._recording)
         is_forward_fine = before.rel_error <= self._goal_for(before) and not before.tight
-        if is_forward_fine and not self._comparison.reference.ran_own_backward:
+        if is_forward_fine and not self._reruns.reference.ran_own_backward:
             if settings.backward_in_autocast:
                 yield "backward_in_autocast=False", {"backward_in_autocast": False}
             if is_float16 and self._loss_scales and not before.raised:

@@ -30,7 +30,7 @@ def add_patches(examination: Examination) -> None:
     diagnosis = examination.diagnosis
     if diagnosis.mixed is None:
         return
-    diagnosed = replace(examination.runs.recording, diagnosis=diagnosis)
+    diagnosed = replace(examination.reruns.recording, diagnosis=diagnosis)
     facts, candidates = Facts(diagnosed), checks.candidates(diagnosed)
     _add_edits(examination, facts, candidates)
     for found in alarms_among(candidates)[:1]:
@@ -39,13 +39,13 @@ def add_patches(examination: Examination) -> None:
 
 
 def _add_edits(examination: Examination, facts: Facts, candidates: list[Candidate]) -> None:
-    diagnosis, runs, alarms = examination.diagnosis, examination.runs, alarms_among(candidates)
+    diagnosis, reruns, alarms = examination.diagnosis, examination.reruns, alarms_among(candidates)
     wanted = [(found, found.blamed) for found in alarms[:_MOST_FINDINGS] if found.blamed and choice.has_edits(found)]
     if not wanted:
         return
-    runs.announce("reading the blamed lines")
+    reruns.announce("reading the blamed lines")
     files = [file for found, site in wanted for file in choice.files_for(facts, found, site)]
-    workspace = Workspace(runs.program, runs.recording, files)
+    workspace = Workspace(reruns.program, reruns.recording, files)
     for found, site in wanted:
         goes_on = found is alarms[0] and found.severity == "error"
         search = _PatchSearch(PatchTrials(examination, facts, candidates, found), goes_on)
@@ -87,7 +87,7 @@ class _PatchSearch:
     """For the patch of one finding. If it `goes_on`, the patch may mend other faults, such as a crash has hidden."""
 
     def __init__(self, trials: PatchTrials, goes_on: bool) -> None:
-        self._trials, self._goes_on, self._runs = trials, goes_on, trials.examination.runs
+        self._trials, self._goes_on, self._reruns = trials, goes_on, trials.examination.reruns
 
     def mended(self, fault: _EditedFinding) -> _Mended | None:
         """The first edit that leaves no result off and has enough of a margin, or else the best that passes."""
@@ -99,7 +99,7 @@ class _PatchSearch:
             if not any(map(choice.depends_on_values, (fault.found, self._trials.found))):
                 return mended
             with fault.workspace.edited(mended.change):
-                margin = margin_of(self._runs, self._trials.on_other_inputs)
+                margin = margin_of(self._reruns, self._trials.on_other_inputs)
             measured = mended._replace(margin=margin)
             if best is None or measured.merit > best.merit:
                 best = measured
@@ -146,7 +146,7 @@ class _PatchSearch:
             return None
         for change in workspace.changes((proposal for proposal in proposals if not proposal.reorders), 2):
             with suppress(CannotRun), workspace.edited(change):
-                self._runs.announce("looking for a further fault")
+                self._reruns.announce("looking for a further fault")
                 again = self._trials.recorded()[1]
                 alarms = alarms_among(checks.candidates(again))
                 alike = (found.blamed for found in alarms if found.blamed and found.check == fault.found.check)
@@ -155,7 +155,7 @@ class _PatchSearch:
                 found, facts = alarms[0], Facts(again)
                 if not (found.blamed and choice.has_edits(found)):
                     return None
-                inner = Workspace(self._runs.program, again, choice.files_for(facts, found, found.blamed), workspace)
+                inner = Workspace(self._reruns.program, again, choice.files_for(facts, found, found.blamed), workspace)
                 return self.mended(_EditedFinding(inner, facts, found, found.blamed, (*fault.earlier, change.proposal)))
         return None
 

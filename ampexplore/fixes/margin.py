@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
-from ..diagnose.comparison import Reruns
+from ..diagnose.reruns import Reruns
 from ..errors import NoRoom
 from ..model.margin import FixMargin
 from ..runtime.program.program import Program
@@ -20,22 +20,22 @@ _SEEDS = (1, 2)
 _FACTORS = (4.0, 2.0)
 
 
-def margin_of(runs: Reruns, check: Check) -> FixMargin:
+def margin_of(reruns: Reruns, check: Check) -> FixMargin:
     """Of a patch that is in place."""
-    margin = margin_of_inputs(runs.program, check)
-    has_updated = any(node.call.phase == "optimizer" for node in runs.recording.stages["eager"].nodes)
-    is_training = runs.program.is_taped and runs.program.settings.mode == "train"
+    margin = margin_of_inputs(reruns.program, check)
+    has_updated = any(node.call.phase == "optimizer" for node in reruns.recording.stages["eager"].nodes)
+    is_training = reruns.program.is_taped and reruns.program.settings.mode == "train"
     # The optimizer's state is copied, which needs room.
-    if is_training and not has_updated and not runs.program.room.stores_on_host:
-        _train_on(runs, margin)
+    if is_training and not has_updated and not reruns.program.room.stores_on_host:
+        _train_on(reruns, margin)
     return margin
 
 
-def _train_on(runs: Reruns, margin: FixMargin) -> None:
-    if optimizers := optimizers_of(runs.program):
-        steps = FurtherSteps(runs.program, optimizers)
+def _train_on(reruns: Reruns, margin: FixMargin) -> None:
+    if optimizers := optimizers_of(reruns.program):
+        steps = FurtherSteps(reruns.program, optimizers)
         with suppress(NoRoom):
-            run = runs.run("training on with the patch", program=steps.program)
+            run = reruns.run("training on with the patch", program=steps.program)
             if steps.held or not run.exception:  # Else it is the copy of the optimizer that cannot step.
                 margin.steps_held, margin.steps_tried = steps.held, STEPS
 

@@ -14,8 +14,8 @@ from torch import nn
 
 from ..analysis import verdict
 from ..analysis.checks.facts import Candidate, Facts, floats, in_place
-from ..diagnose.comparison import Reruns
 from ..diagnose.examination import Examination
+from ..diagnose.reruns import Reruns
 from ..diagnose.results import ending_of
 from ..errors import NoRoom
 from ..model.dtypes import HALVES
@@ -51,20 +51,20 @@ class _Option(NamedTuple):
 
 def add_cure(examination: Examination, facts: Facts, found: Candidate) -> None:
     """Note the first setting that cures a finding, unless a loss scale or the like has been seen to."""
-    diagnosis, runs = examination.diagnosis, examination.runs
+    diagnosis, reruns = examination.diagnosis, examination.reruns
     if diagnosis.mixed is None or diagnosis.float32 is None or not diagnosis.float32.sound:
         return
     tried = diagnosis.trials.get(found.nodes[0].id) if found.nodes else None
     if tried and found.to_try and found.to_try.kind != "float32" and verdict.helps(diagnosis.mixed, tried):
         return
-    for option in _options(runs.program, facts, found):
+    for option in _options(reruns.program, facts, found):
         with suppress(NoRoom):  # Then it is no cure on this device.
-            trial = _trial(runs, facts, option, found)
+            trial = _trial(reruns, facts, option, found)
             if _cures(diagnosis.mixed, trial, option.setting, found):
                 cure = diagnosis.cures[found.key] = Cure(option.setting, trial)
                 if choice.depends_on_values(found):
-                    check = partial(_on_other_inputs, runs, facts, option, found)
-                    cure.margin = margin_of_inputs(runs.program, check)
+                    check = partial(_on_other_inputs, reruns, facts, option, found)
+                    cure.margin = margin_of_inputs(reruns.program, check)
                 return
 
 
@@ -108,15 +108,15 @@ def _float32_storage(program: Program, facts: Facts, halves: set[str], dtype: st
     yield _Option(Setting("weights in float32", dtype, inputs, loaders), default=all_wide)
 
 
-def _trial(runs: Reruns, facts: Facts, option: _Option, found: Candidate) -> Trial:
+def _trial(reruns: Reruns, facts: Facts, option: _Option, found: Candidate) -> Trial:
     """A setting is judged in the format that it leads to."""
 
     def plan() -> SitePlan | None:
         default = option.default()
-        return runs.plan(default=default) if default else None
+        return reruns.plan(default=default) if default else None
 
-    judging = runs.beside(runs.reference, dtype="bfloat16") if option.setting.kind == "bfloat16" else runs
-    trial = judging.trial(f"trying {option.setting.kind}", plan, option.change(runs.program))
+    judging = reruns.beside(reruns.reference, dtype="bfloat16") if option.setting.kind == "bfloat16" else reruns
+    trial = judging.trial(f"trying {option.setting.kind}", plan, option.change(reruns.program))
     # Nothing excuses an overflow that the setting is meant to remove.
     return trial if found.phase == "backward" and not facts.failure else facts.without_excused_overflow(trial)
 
@@ -130,8 +130,8 @@ def _cures(before: Trial, after: Trial, setting: Setting, found: Candidate) -> b
     return verdict.helps(before, after)
 
 
-def _on_other_inputs(runs: Reruns, facts: Facts, option: _Option, found: Candidate, program: Program) -> Outcome:
-    other = runs.beside(runs.run("running in float32", runs.plan(default=AllInFloat32()), program), program)
+def _on_other_inputs(reruns: Reruns, facts: Facts, option: _Option, found: Candidate, program: Program) -> Outcome:
+    other = reruns.beside(reruns.run("running in float32", reruns.plan(default=AllInFloat32()), program), program)
     trial = _trial(other, facts, option, found)
     if not ending_of(other.reference).sound:
         return "holds" if trial.sound else "fails in float32 too"

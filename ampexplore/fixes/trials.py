@@ -12,8 +12,8 @@ import torch
 from ..analysis import checks, verdict
 from ..analysis.checks import compiler, rounding
 from ..analysis.checks.facts import Candidate, Facts, in_place
-from ..diagnose.comparison import Reruns
 from ..diagnose.examination import Examination, compare_compiled
+from ..diagnose.reruns import Reruns
 from ..diagnose.results import ending_of
 from ..model.finding import Diagnosis, Trial
 from ..model.recording import Recording
@@ -60,34 +60,34 @@ class PatchTrials:
 
         They must do about as well as a `rival`.
         """
-        runs = self.examination.runs.beside(self.examination.reference)  # Another edit tips other close decisions.
+        reruns = self.examination.reruns.beside(self.examination.reference)  # Another edit tips other close decisions.
         converts_only, reorders = all(edit.converts_only for edit in edits), edits[-1].reorders
         if reorders and len(edits) > 1:
             return None
-        run = runs.run(f"trying a patch for {self.found.check}")
+        run = reruns.run(f"trying a patch for {self.found.check}")
         if run.exception:
             return None
-        if reorders or (runs.reference.exception and converts_only):
-            runs = runs.beside(self._in_float32(runs.program))
-        elif not (converts_only or runs.reference.exception or ending_of(runs.reference).sound):
-            runs = runs.beside(_completed(runs.reference, self._in_float32(runs.program)))
-        reference = runs.reference
+        if reorders or (reruns.reference.exception and converts_only):
+            reruns = reruns.beside(self._in_float32(reruns.program))
+        elif not (converts_only or reruns.reference.exception or ending_of(reruns.reference).sound):
+            reruns = reruns.beside(_completed(reruns.reference, self._in_float32(reruns.program)))
+        reference = reruns.reference
         if reference.exception or not (reference.outputs or reference.gradients):
             return None
         if run.outputs.keys() != reference.outputs.keys() or run.gradients.keys() != reference.gradients.keys():
             return None
-        trial = self._trial(runs, run)
+        trial = self._trial(reruns, run)
         if not self._mends(trial) or (rival and not self._matches(trial, rival)):
             return None
         if not (converts_only or reorders):  # Another formula or constant must hold in float32 too.
-            wide = self._in_float32(runs.program)
-            if not self._holds(Trial(), runs.judge.glance(wide)):
+            wide = self._in_float32(reruns.program)
+            if not self._holds(Trial(), reruns.judge.glance(wide)):
                 return None
-        runs.announce("checking the patched code")
+        reruns.announce("checking the patched code")
         program, again = self.recorded()
         again.diagnosis = Diagnosis(trial, ending_of(reference))
         if self.found.check in compiler.CHECKS:
-            compare_compiled(program, again, run, again.diagnosis, runs.announce)
+            compare_compiled(program, again, run, again.diagnosis, reruns.announce)
         after, candidates = Facts(again), checks.candidates(again)
         if self._keeps_writes(after, reorders) and self._is_gone(candidates):
             return Passed(trial, after, alarms_among(candidates))
@@ -95,11 +95,11 @@ class PatchTrials:
 
     def on_other_inputs(self, program: Program) -> Outcome:
         """The edited code has agreed with the unedited one in float32, so its own float32 run is the reference."""
-        run = self.examination.runs.run("trying the patch on other inputs", program=program)
+        run = self.examination.reruns.run("trying the patch on other inputs", program=program)
         reference = self._in_float32(program)
         if not ending_of(reference).sound:
             return "holds" if ending_of(run).sound else "fails in float32 too"
-        trial = self._trial(self.examination.runs.beside(reference, program), run)
+        trial = self._trial(self.examination.reruns.beside(reference, program), run)
         return "holds" if self._holds(Trial(), trial) else "fails"
 
     def recorded(self) -> tuple[Program, Recording]:
@@ -107,11 +107,11 @@ class PatchTrials:
         return stages.add_eager(self.examination.program.variant(), again)[0], again
 
     def _in_float32(self, program: Program) -> Rerun:
-        runs = self.examination.runs
-        return runs.run("running the patch in float32", runs.plan(default=AllInFloat32()), program)
+        reruns = self.examination.reruns
+        return reruns.run("running the patch in float32", reruns.plan(default=AllInFloat32()), program)
 
-    def _trial(self, runs: Reruns, run: Rerun) -> Trial:
-        trial = runs.trial("trying the patch", run=run)
+    def _trial(self, reruns: Reruns, run: Rerun) -> Trial:
+        trial = reruns.trial("trying the patch", run=run)
         others = (other for other in alarms_among(self.candidates) if other is not self.found)
         if any(other.check == "update-rounds-away" for other in others):
             # That has a finding of its own, and no edit of this line mends it.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..analysis.masks import Masks
-from ..diagnose.comparison import Reruns
+from ..diagnose.reruns import Reruns
 from ..diagnose.results import measure_results
 from ..rerun.rerun import Rerun
 from ..runtime.internals.structures import map_tensors
@@ -33,8 +33,8 @@ class Score(NamedTuple):
     output: str = ""
 
 
-def error_by(metric: Metric, run: Rerun, runs: Reruns) -> Score:
-    reference, device = runs.reference, runs.program.settings.device
+def error_by(metric: Metric, run: Rerun, reruns: Reruns) -> Score:
+    reference, device = reruns.reference, reruns.program.settings.device
     if run.exception:
         return Score(math.inf)
     if callable(metric):
@@ -44,7 +44,7 @@ def error_by(metric: Metric, run: Rerun, runs: Reruns) -> Score:
         heads = logits_in(reference.outputs)
         is_named = sum(tensor.dim() > 0 for tensor in reference.outputs.values()) > 1
         return max(Score(_divergence(head, run.outputs.get(name)), name * is_named) for name, head in heads.items())
-    return _worst_output(run, reference, runs.masks)
+    return _worst_output(run, reference, reruns.masks)
 
 
 def _divergence(wanted: torch.Tensor, logits: torch.Tensor | None) -> float:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ..analysis import plans
 from ..analysis.accuracy import about_left_narrow
 from ..diagnose.batches import Batches
-from ..diagnose.comparison import Reruns
 from ..diagnose.fitting import CapturedBatch
+from ..diagnose.reruns import Reruns
 from ..diagnose.results import fault_of
 from ..model.plan import SavedPlan, flop_shares
 from ..rerun.rerun import Rerun, outputs_in
@@ -41,20 +41,20 @@ class Planner:
         self, batches: Sequence[CapturedBatch], offered: list[str], metric: Metric, report: Callable[[str], None]
     ) -> None:
         self._metric, self._report, self._spent = metric, report, 0
-        self._comparisons = Batches(batches, self._count).comparisons
-        for index, runs in enumerate(self._comparisons):
-            runs.program.history.float32_run = None  # It lacks what the code returned, which a metric may want.
-            if fault := fault_of(runs.reference):
+        self._reruns = Batches(batches, self._count).reruns
+        for index, reruns in enumerate(self._reruns):
+            reruns.program.history.float32_run = None  # It lacks what the code returned, which a metric may want.
+            if fault := fault_of(reruns.reference):
                 where = f" on inputs[{index - 1}]" * bool(index)
                 raise ValueError(f"There is nothing to compare with: the float32 run{where} {fault}.")
-        first, runs = batches[0], self._comparisons[0]
-        self.program = runs.program
-        if not (runs.reference.outputs or runs.reference.gradients):
+        first, reruns = batches[0], self._reruns[0]
+        self.program = reruns.program
+        if not (reruns.reference.outputs or reruns.reference.gradients):
             raise ValueError("The code returns no tensor, so the error of a format cannot be measured.")
         as_captured = Rerun(outputs_in(first.output), exception=first.exception, returned=first.output)
-        runs.check_repeats(runs.reference, as_captured)
-        self._before = error_by(metric, as_captured, runs).error
-        layers, self._is_weighed = survey(runs, offered, metric == "kl")
+        reruns.check_repeats(reruns.reference, as_captured)
+        self._before = error_by(metric, as_captured, reruns).error
+        layers, self._is_weighed = survey(reruns, offered, metric == "kl")
         named = "relative L2 error" if metric is None else "KL divergence" if metric == "kl" else "metric"
         self.plan = SavedPlan(offered, layers, metric=named)
 
@@ -64,7 +64,7 @@ class Planner:
 
     def search(self, tolerance: float, grad_tolerance: float | None, max_runs: int | None) -> SavedPlan:
         """Bisects the plans that save the most for their estimated error, by real runs."""
-        batches, self.plan.tolerance = len(self._comparisons), tolerance
+        batches, self.plan.tolerance = len(self._reruns), tolerance
         self.plan.grad_tolerance = grad_tolerance
         most, frontier = max_runs or _DEFAULT_RUNS * batches, plans.frontier(self.plan.layers, self.plan.offered)
         best: _Tried | None = None
@@ -90,11 +90,11 @@ class Planner:
 
     def _try(self, formats: dict[str, str]) -> _Tried:
         errors, gradients, plan = [], [], FormatPlan(self.program, formats)
-        for runs in self._comparisons:
+        for reruns in self._reruns:
             with called_one_by_one(plan.layers):
-                run = runs.run(f"{len(formats)} layers in cheap formats", plan)
-            errors.append(error_by(self._metric, run, runs))
-            gradients.append(_grad_error(run, runs))
+                run = reruns.run(f"{len(formats)} layers in cheap formats", plan)
+            errors.append(error_by(self._metric, run, reruns))
+            gradients.append(_grad_error(run, reruns))
             del run  # The next batch needs its memory.
         worst = max(errors)
         grad_error = max((error for error in gradients if error is not None), default=None)
@@ -108,8 +108,8 @@ class Planner:
         plan.formats, plan.rel_error, plan.grad_error = tried.formats, tried.error, tried.grad_error
         plan.worst_output, plan.unreached, plan.runs = tried.output, tried.unreached, self._spent
         plan.ok = ok and plan.complete
-        plan.notes = plans.notes(plan, self._before, len(self._comparisons), self._is_weighed)
-        reference = self._comparisons[0].reference
+        plan.notes = plans.notes(plan, self._before, len(self._reruns), self._is_weighed)
+        reference = self._reruns[0].reference
         if reference.left_narrow:
             plan.notes.append(about_left_narrow(reference.left_narrow))
         return plan
@@ -119,7 +119,9 @@ class Planner:
         self._report(f"run {self._spent}, {doing}")
 
 
-def _grad_error(run: Rerun, runs: Reruns) -> float | None:
+def _grad_error(run: Rerun, reruns: Reruns) -> float | None:
     """Of all gradients together. None if there are none, or if they are nothing but noise."""
-    trial = runs.judge.glance(run)
-    return math.inf if runs.reference.gradients and (trial.failure or not trial.finite_gradients) else trial.grad_error
+    trial = reruns.judge.glance(run)
+    return (
+        math.inf if reruns.reference.gradients and (trial.failure or not trial.finite_gradients) else trial.grad_error
+    )

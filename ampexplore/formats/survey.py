@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ..analysis.checks.facts import MATRIX_OPS, base
-from ..diagnose.comparison import Reruns
+from ..diagnose.reruns import Reruns
 from ..errors import NoRoom
 from ..model.plan import Layer
 from ..model.recording import Recording
@@ -38,13 +38,13 @@ from .rounding import rounded_in_pieces
 _CHOICES_PER_ERROR = 2
 
 
-def survey(runs: Reruns, formats: Sequence[str], is_for_kl: bool) -> tuple[list[Layer], bool]:
+def survey(reruns: Reruns, formats: Sequence[str], is_for_kl: bool) -> tuple[list[Layer], bool]:
     """Also says whether the gradients could be used; without them, the estimates are the layers' own errors."""
-    linears = [module for module, _ in runs.program.names.named_modules() if isinstance(module, nn.Linear)]
-    plain = {path for module, path in runs.program.names.named_modules() if is_plain_linear(module)}
+    linears = [module for module, _ in reruns.program.names.named_modules() if isinstance(module, nn.Linear)]
+    plain = {path for module, path in reruns.program.names.named_modules() if is_plain_linear(module)}
     with called_one_by_one(linears):
-        plan = _surveyed(runs, formats, is_for_kl)
-    lenders, modules = _lenders(runs), {path: module for module, path in runs.program.names.named_modules()}
+        plan = _surveyed(reruns, formats, is_for_kl)
+    lenders, modules = _lenders(reruns), {path: module for module, path in reruns.program.names.named_modules()}
     has_gradients = any(plan.weighed.values())
     for layer in plan.layers.values():
         layer.is_linear, layer.lends_weight = layer.module in plain, layer.module in lenders
@@ -59,17 +59,17 @@ def survey(runs: Reruns, formats: Sequence[str], is_for_kl: bool) -> tuple[list[
                 squared = plan.weighed[key] / plan.size
             layer.sensitivity[name] = math.sqrt(squared) if math.isfinite(squared) else math.inf
             layer.saturated[name], layer.flushed[name] = plan.saturated[key] / count, plan.flushed[key] / count
-    return [*plan.layers.values(), *_others(runs.recording, set(plan.layers))], has_gradients and plan.has_probed
+    return [*plan.layers.values(), *_others(reruns.recording, set(plan.layers))], has_gradients and plan.has_probed
 
 
-def _lenders(runs: Reruns) -> set[str]:
+def _lenders(reruns: Reruns) -> set[str]:
     """The layers whose weight is read by a call that is not within any module that holds it."""
-    names, holders = runs.program.names, defaultdict[str, set[str]](set)
+    names, holders = reruns.program.names, defaultdict[str, set[str]](set)
     for module, path in names.named_modules():
         for parameter in module.parameters(recurse=False):
             holders[names.of(parameter)[0]].add(path)
     found: set[str] = set()
-    for node in runs.recording.stages["eager"].nodes:
+    for node in reruns.recording.stages["eager"].nodes:
         is_fused = base(node) == "_transformer_encoder_layer_fwd"  # A converted layer is called by itself.
         for value in node.inputs if node.call.phase == "forward" and not is_fused else ():
             if value.role == "parameter" and node.call.module not in holders[value.name]:
@@ -77,18 +77,18 @@ def _lenders(runs: Reruns) -> set[str]:
     return found
 
 
-def _surveyed(runs: Reruns, formats: Sequence[str], is_for_kl: bool) -> _LayerSurvey:
-    plan = _LayerSurvey(runs, formats, is_for_kl)
-    program = replace(runs.program.variant(mode="train", loss_scale=1.0), loss=plan.probe)
+def _surveyed(reruns: Reruns, formats: Sequence[str], is_for_kl: bool) -> _LayerSurvey:
+    plan = _LayerSurvey(reruns, formats, is_for_kl)
+    program = replace(reruns.program.variant(mode="train", loss_scale=1.0), loss=plan.probe)
     try:
-        has_failed = runs.run("weighing each layer's rounding", plan, program).exception is not None
+        has_failed = reruns.run("weighing each layer's rounding", plan, program).exception is not None
     except NoRoom:
         if not program.room.computes_on_host:  # More room can still be made.
             raise
         has_failed = True
     if has_failed:
-        plan = _LayerSurvey(runs, formats, is_for_kl)
-        runs.run("measuring each layer's rounding", plan)
+        plan = _LayerSurvey(reruns, formats, is_for_kl)
+        reruns.run("measuring each layer's rounding", plan)
     plan.read()
     return plan
 
@@ -104,8 +104,8 @@ class _PendingError(NamedTuple):
 class _LayerSurvey(SitePlan):
     """Its totals are there after `read`."""
 
-    def __init__(self, runs: Reruns, formats: Sequence[str], is_for_kl: bool) -> None:
-        super().__init__(runs.locator)
+    def __init__(self, reruns: Reruns, formats: Sequence[str], is_for_kl: bool) -> None:
+        super().__init__(reruns.locator)
         self._formats, self._is_for_kl = formats, is_for_kl
         self._anchor = torch.zeros((), requires_grad=True)  # Through it, layers get a gradient even if all are frozen.
         self.layers: dict[str, Layer] = {}
@@ -114,7 +114,7 @@ class _LayerSurvey(SitePlan):
             defaultdict[tuple[str, str], float](float) for _ in "1234"
         )
         self.size, self.has_probed, self.has_choices = 1.0, False, False
-        self._room, self._masks = runs.program.room, runs.masks
+        self._room, self._masks = reruns.program.room, reruns.masks
         self._unread: list[tuple[dict[tuple[str, str], float], tuple[str, str], Later[float]]] = []
 
     def read(self) -> None:

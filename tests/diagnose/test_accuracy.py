@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ampexplore as ax
-from ampexplore.diagnose.comparison import Reruns
+from ampexplore.diagnose.reruns import Reruns
 from ampexplore.model.accuracy import CallSite
 
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
