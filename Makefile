@@ -23,7 +23,7 @@ on-device: setup
 sweep: .venv/.installed-for-sweep
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
-# Runs in $(PYTHON) as it is: nothing is installed or downloaded. See docs/gpu.md.
+# Runs in $(PYTHON) as it is: nothing is installed or downloaded. See docs/internals/gpu-tests.md.
 DEVICE ?= cuda
 gpu:
 	PYTHONPATH="tests$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m gpu --device $(DEVICE) $(GPU_FLAGS)

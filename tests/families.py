@@ -94,7 +94,7 @@ def capture(model, batch, dtype, rules):
 
 
 def assert_no_alarm(run):
-    """It prints the result that is nearest to an alarm, which gives the margin in docs/judge.md."""
+    """It prints the result that is nearest to an alarm, which gives the margin in docs/reference/judge.md."""
     found = run.diagnose()
     worst = max(run._captured.recording.diagnosis.mixed.deviations, key=lambda result: result.excess)
     print(f"margin: {worst.kind} {worst.name} has {worst.excess:.2f} of its allowance, {worst.allowed:.3g}")

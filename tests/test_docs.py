@@ -7,11 +7,30 @@ import pytest
 import ampexplore as ax
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+def text_of(path):
+    return path.read_text(encoding="utf-8")
 
 
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+    return re.findall(r"^```python\n(.*?)^```", text_of(page), flags=re.MULTILINE | re.DOTALL)
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", text_of(page), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    """The anchors that GitHub gives the headings of a page."""
+    headings = re.findall(r"^#+ (.+)", prose(page), flags=re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def resolves(path, anchor):
+    return path.exists() and (not anchor or anchor in anchors(path))
 
 
 def check_captures(names):
@@ -28,13 +47,25 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch, dot):
     runpy.run_path(str(script), {"check_captures": check_captures}, run_name="__main__")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@pytest.mark.parametrize("page", PAGES + NOTEBOOKS, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    links = re.findall(r"\]\((?!https?:)([\w./-]*)(?:#([\w-]+))?\)", prose(page))
+    broken = [(name, anchor) for name, anchor in links if not resolves(page.parent / (name or page.name), anchor)]
+    assert broken == []
+
+
+def test_the_pages_that_code_and_messages_name_exist():
+    sources = [path for folder in ("ampexplore", "benchmarks", "tests") for path in (ROOT / folder).rglob("*.py")]
+    broken = [
+        (source.name, name, anchor)
+        for source in [*sources, *(ROOT / "ampexplore").rglob("*.js"), *NOTEBOOKS, ROOT / "Makefile"]
+        for name, anchor in re.findall(r"\b(docs/[\w/-]+\.md)(?:#([\w-]+))?", text_of(source))
+        if not resolves(ROOT / name, anchor)
+    ]
+    assert broken == []
 
 
 def test_the_reference_names_all_that_is_public():
-    reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    reference = text_of(ROOT / "docs" / "reference" / "api.md")
     public = [*ax.__all__, *(name for name in vars(ax.Capture) if not name.startswith("_"))]
     assert [name for name in public if not re.search(rf"`(\w+\.)?{name}\b", reference)] == []

@@ -1,4 +1,4 @@
-"""Saved captures: gzip around two lines of JSON, a header and the recording. See docs/file-format.md."""
+"""Saved captures: gzip around two lines of JSON, a header and the recording. See docs/reference/file-format.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The numbers by which a run is judged. docs/judge.md explains them, and gives what healthy models measure.
+"""The numbers by which a run is judged. docs/reference/judge.md explains them, and gives what healthy models measure.
 
 An error is a relative L2 distance. A roundoff is the most that one rounding changes a number, as a share of it.
 """

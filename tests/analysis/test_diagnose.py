@@ -128,7 +128,7 @@ def test_an_eps_of_zero_that_is_not_needed_yet_is_a_note():
 
 
 def test_the_docs_have_a_row_for_each_check():
-    page = (TESTS.parent / "docs" / "checks.md").read_text()
+    page = (TESTS.parent / "docs" / "reference" / "checks.md").read_text()
     assert sorted(re.findall(r"^\| `([a-z0-9-]+)` \| (?:error|warning|note)", page, re.M)) == sorted(CHECKS)
 
 

@@ -1,1 +1,1 @@
-"""The suite behind `make gpu`, which docs/gpu.md describes. A group is a module with a `checks(device)`."""
+"""The suite behind `make gpu` (docs/internals/gpu-tests.md). A group is a module with a `checks(device)`."""

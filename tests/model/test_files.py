@@ -137,7 +137,7 @@ def test_every_field_survives():
 
 def test_the_saved_shape_changes_only_by_decision():
     pinned, now = json.loads(file_format.SHAPE.read_text()), file_format.shape()
-    assert file_format.breaking_changes(pinned, now) == [], "Old files would be misread. See docs/file-format.md."
+    assert file_format.breaking_changes(pinned, now) == [], "Old files break. See docs/reference/file-format.md."
     assert now == pinned, "Old files still open. If these fields are for ever: python tests/file_format.py pin"
 
 

@@ -1,4 +1,4 @@
-"""Real training libraries, each healthy and with a planted fault. docs/training.md has a row for each."""
+"""Real training libraries, each healthy and with a planted fault. docs/tasks/training.md has a row for each."""
 
 import json
 import linecache

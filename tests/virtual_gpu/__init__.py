@@ -1,4 +1,4 @@
-"""Import this before torch, and a CPU build of torch has a device called `cuda`. See docs/gpu.md."""
+"""Import this before torch, and a CPU build of torch has a device called `cuda`. See docs/internals/gpu-tests.md."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""All that we patch in torch, and the one way to patch it. docs/patches-to-torch.md says why each is needed.
+"""All that we patch in torch, and the one way to patch it. docs/internals/patches-to-torch.md says why each is needed.
 
 Features subscribe to a target, and may come and go in any order. The latest is outermost, and the original is
 put back when the last has left. Targets are looked up on use, so that a missing one fails only its own feature.

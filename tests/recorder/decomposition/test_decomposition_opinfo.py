@@ -19,7 +19,7 @@ OPERATORS = {
     for op in op_db
     if torch.bfloat16 in op.supported_dtypes("cpu") and not op.name.startswith("jiterator")  # Those need a GPU.
 }
-# docs/decomposition.md lists these, with the levels at which the dtypes are not eager's.
+# docs/tasks/decomposition.md lists these, with the levels at which the dtypes are not eager's.
 EXCEPTIONS = {
     "bucketize": {"prims"},
     "nn.functional.scaled_dot_product_attention": {"core", "prims"},

@@ -10,7 +10,7 @@ import ampexplore as ax
 
 OPERATORS = {op.full_name: op for op in opinfo.operators()}
 MODES = ("train", "no_grad", "inference")
-# docs/limits.md lists these.
+# docs/reference/limits.md lists these.
 ANOTHER_PATH = {
     **dict.fromkeys(["prod", "masked.prod", "linalg.eig"], "train"),
     **dict.fromkeys(["norm.nuc", "linalg.cond", "linalg.eigvalsh", "linalg.svdvals"], "no_grad"),

@@ -23,7 +23,7 @@ from ampexplore.runtime.internals import hook_points, ranks
 from ampexplore.runtime.internals.hook_points import ABSENT, TARGETS, find, hook
 from ampexplore.runtime.program.undo import Undo
 
-PAGE = (TESTS.parent / "docs" / "patches-to-torch.md").read_text(encoding="utf-8")
+PAGE = (TESTS.parent / "docs" / "internals" / "patches-to-torch.md").read_text(encoding="utf-8")
 ALL = {f"{path}.{name}" for path, names in TARGETS.items() for name in names.split()}
 OTHER_VERSIONS = (
     {"torch.autograd.function._SingleLevelFunction.apply"}
