@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from html import escape
 from typing import Any
 
 from ..analysis import checks, words
 from ..model.finding import Finding
 from ..model.graph import Site
 from ..model.recording import Recording
-from . import wording
+from . import display
+from .display import Blank, Block, Bullets, Code, Folded, Headline, Line, Paragraph, Section, mono, strong
 
 _MOST_IN_SUMMARY = 3
-_COLOURS = {"error": "#d1242f", "warning": "#bf8700", "note": "#8d949e"}
-_DIFF_COLOURS = {"-": "rgba(209,36,47,.18)", "+": "rgba(26,127,55,.2)"}
-_CODE_STYLE = "margin:4px 0;padding:6px 8px;background:rgba(127,127,127,.12);border-radius:4px;white-space:pre-wrap"
 
 
 class Findings(list[Finding]):
@@ -35,33 +32,18 @@ class Findings(list[Finding]):
     def headline(self) -> str:
         return verdict(self, self._reasons)
 
-    def __repr__(self) -> str:
-        lines = [wording.wrapped(self.headline())]
-        for finding in self:
-            lines += ["", *finding_lines(self._recording, finding)]
-        for title, sentences in self._coverage():
-            lines += ["", title, *(wording.wrapped(sentence, "  - ", "    ") for sentence in sentences)]
-        return "\n".join(lines)
+    def _blocks(self) -> list[Block]:
+        blocks = [Headline(self.headline()), *finding_blocks(self._recording, self)]
+        return blocks + coverage_blocks(self, self.checked, self.unchecked)
 
-    def _coverage(self) -> list[tuple[str, list[str]]]:
-        """A clean verdict must say of what."""
-        checked = self.checked if all(finding.severity == "note" for finding in self) else []
-        return [(title, said) for title, said in (("Checked:", checked), ("Not checked:", self.unchecked)) if said]
+    def __repr__(self) -> str:
+        return display.as_text(self._blocks())
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
 
     def _repr_html_(self) -> str:
-        alarms = [_html(self._recording, finding) for finding in self if finding.severity != "note"]
-        notes = [_html(self._recording, finding) for finding in self if finding.severity == "note"]
-        parts = [f"<p><b>{escape(self.headline())}</b></p>", *alarms]
-        if notes:
-            title = words.count(len(notes), "note")
-            parts.append(f"<details{'' if alarms else ' open'}><summary>{title}</summary>{''.join(notes)}</details>")
-        for title, sentences in self._coverage():
-            items = "".join(f"<li>{escape(sentence)}</li>" for sentence in sentences)
-            parts.append(f'<div style="opacity:.75;margin-top:8px">{title}<ul style="margin:0">{items}</ul></div>')
-        return f'<div class="{wording.NO_MATH}" style="max-width:60em;line-height:1.45">{"".join(parts)}</div>'
+        return display.as_html(self._blocks())
 
 
 def shown(recording: Recording) -> Findings:
@@ -93,24 +75,58 @@ def text_lines(recording: Recording) -> list[str]:
     alarms = [finding for finding in found if finding.severity != "note"][:_MOST_IN_SUMMARY]
     lines = [line for finding in alarms for line in (*finding_lines(recording, finding), "")]
     if len(found) > len(alarms) or checks.incomplete(recording):
-        lines += [wording.wrapped(f"{verdict(found, checks.incomplete(recording))}: see findings."), ""]
+        lines += [display.wrapped(f"{verdict(found, checks.incomplete(recording))}: see findings."), ""]
     return lines
+
+
+def finding_blocks(recording: Recording, found: Iterable[Finding]) -> list[Block]:
+    """A section for each finding. The notes are folded away if there is anything graver."""
+    alarms: list[Block] = []
+    notes: list[Block] = []
+    note_count = 0
+    for finding in found:
+        if finding.severity == "note":
+            notes += [Blank(), finding_section(recording, finding)]
+            note_count += 1
+        else:
+            alarms += [Blank(), finding_section(recording, finding)]
+    if not notes:
+        return alarms
+    return [*alarms, Folded(words.count(note_count, "note"), notes, is_open=not alarms)]
+
+
+def coverage_blocks(found: Iterable[Finding], checked: Sequence[str], unchecked: Sequence[str]) -> list[Block]:
+    """What was not checked, and for a clean verdict also what was."""
+    blocks: list[Block] = []
+    if checked and all(finding.severity == "note" for finding in found):
+        blocks += [Blank(), Bullets("Checked:", checked)]
+    if unchecked:
+        blocks += [Blank(), Bullets("Not checked:", unchecked)]
+    return blocks
+
+
+def finding_section(recording: Recording, finding: Finding) -> Section:
+    blocks: list[Block] = []
+    if code := recording.code(_site(finding.file, finding.line)):
+        blocks.append(Code(code, prefix="> "))
+    if caller := _site(finding.user_file, finding.user_line):
+        called_from = f"called from {recording.place(caller)}"
+        code = recording.code(caller).rstrip(": ")
+        blocks.append(Line([called_from, ": ", mono(code)] if code else called_from))
+    blocks.append(Paragraph(finding.message))
+    heading, advice, code = fix_parts(finding)
+    if advice:
+        blocks.append(Paragraph([strong(heading), " ", advice]))
+    if code:
+        blocks.append(Code(code, prefix="    ", is_patch=bool(finding.patch)))
+    if finding.confirmed:
+        blocks.append(Paragraph([strong("Confirmed:"), " ", finding.confirmed]))
+    severity = strong(finding.severity, finding.severity)
+    return Section([severity, " [", strong(finding.check), "] ", _where(recording, finding)], blocks, finding.severity)
 
 
 def finding_lines(recording: Recording, finding: Finding) -> list[str]:
-    lines = [f"{finding.severity} [{finding.check}] {_where(recording, finding)}".rstrip()]
-    if code := recording.code(_site(finding.file, finding.line)):
-        lines.append(f"  > {code}")
-    if caller := _site(finding.user_file, finding.user_line):
-        lines.append(f"  called from {recording.place(caller)}: {recording.code(caller)}".rstrip(": "))
-    lines.append(wording.wrapped(finding.message, "  "))
-    heading, advice, code = fix_parts(finding)
-    if advice:
-        lines.append(wording.wrapped(f"{heading} {advice}", "  "))
-        lines += [f"      {line}".rstrip() for line in code.splitlines()]
-    if finding.confirmed:
-        lines.append(wording.wrapped(f"Confirmed: {finding.confirmed}", "  "))
-    return lines
+    return display.as_lines([finding_section(recording, finding)])
 
 
 def fix_parts(finding: Finding) -> tuple[str, str, str]:
@@ -128,34 +144,3 @@ def _where(recording: Recording, finding: Finding) -> str:
     if finding.phase != "forward":
         parts.append(f"({finding.phase})")
     return " ".join(filter(None, parts))
-
-
-def _diff_html(diff: str) -> str:
-    lines = []
-    for line in diff.splitlines(keepends=True):
-        colour = None if line.startswith(("--- a/", "+++ b/")) else _DIFF_COLOURS.get(line[:1])
-        lines.append(f'<span style="background:{colour}">{escape(line)}</span>' if colour else escape(line))
-    return "".join(lines)
-
-
-def _html(recording: Recording, finding: Finding) -> str:
-    colour = _COLOURS[finding.severity]
-    parts = [
-        f'<div><b style="color:{colour}">{finding.severity}</b> <b>{escape(finding.check)}</b> '
-        f"{escape(_where(recording, finding))}</div>"
-    ]
-    if code := recording.code(_site(finding.file, finding.line)):
-        parts.append(f'<pre style="{_CODE_STYLE}">{escape(code)}</pre>')
-    if caller := _site(finding.user_file, finding.user_line):
-        parts.append(
-            f"<div>Called from {escape(recording.place(caller))}: <code>{escape(recording.code(caller))}</code></div>"
-        )
-    parts.append(f"<div>{escape(finding.message)}</div>")
-    heading, advice, code = fix_parts(finding)
-    if advice:
-        parts.append(f'<div style="margin-top:4px"><b>{heading}</b> {escape(advice)}</div>')
-    if code:
-        parts.append(f'<pre style="{_CODE_STYLE}">{_diff_html(code) if finding.patch else escape(code)}</pre>')
-    if finding.confirmed:
-        parts.append(f"<div><b>Confirmed:</b> {escape(finding.confirmed)}</div>")
-    return f'<div style="border-left:3px solid {colour};padding:2px 10px;margin:10px 0">{"".join(parts)}</div>'
