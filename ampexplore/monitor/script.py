@@ -15,7 +15,8 @@ from typing import Any
 import torch
 
 from ..runtime.internals.compat import C
-from ..runtime.internals.hook_points import find, hook, hook_overrides, patched
+from ..runtime.internals.hook_points import hook, hook_overrides, patched
+from ..runtime.internals.lookup import find
 from .building import follow_building
 from .optimizers import Optimizers
 from .whole_calls import Served, before_compiled_code, hook_compile

@@ -10,9 +10,18 @@ from functools import cache, partial, reduce
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from .compat import C
+from .lookup import private
+from .modes import dispatch_modes_off
+
+DispatchKey = private("torch._C.DispatchKey")
+# The name of the key under which a type of device has its kernels: "CUDA" for "cuda".
+backend_key = private("torch._C._dispatch_key_for_device")
+# Within these blocks, ops skip the kernels of a key set, of autocast, or of autograd.
+keys_off = private("torch._C._ExcludeDispatchKeyGuard")
+autocast_off = private("torch._C._DisableAutocast")
+below_autograd = private("torch._C._AutoDispatchBelowAutograd")
 
 
 def key_set(*names: str) -> Any:
@@ -53,7 +62,7 @@ class unobserved:
     def __enter__(self) -> None:
         self._guards = [C.DisableTorchFunction(), C._ExcludeDispatchKeyGuard(_HIDDEN_KEYS)]
         if C._len_torch_dispatch_stack():
-            self._guards.insert(1, _disable_current_modes())
+            self._guards.insert(1, dispatch_modes_off())
         for guard in self._guards:
             guard.__enter__()
         if C._are_functorch_transforms_active():  # They would wrap our results. This guard acts once it is made.

@@ -5,7 +5,8 @@ from __future__ import annotations
 from contextlib import ExitStack, suppress
 from functools import cache
 
-from .hook_points import find, replace
+from .hook_points import replace
+from .lookup import find
 
 _TABLES = {
     "torch.overrides": "get_ignored_functions get_testing_overrides _get_tensor_methods",

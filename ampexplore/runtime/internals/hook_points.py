@@ -7,7 +7,6 @@ put back when the last has left. Targets are looked up on use, so that a missing
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 import threading
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from types import ClassMethodDescriptorType
 from typing import Any
 
 from .compat import never_compile
+from .lookup import find
 
 # Each owner's attributes. "*" stands for the public ones that emulation/runtime.py lists.
 TARGETS = {
@@ -127,14 +127,6 @@ def hook_overrides(stack: ExitStack, target: str, function: Function) -> None:
 
 def subclasses(parent: Any) -> set[Any]:
     return {kind for child in parent.__subclasses__() for kind in (child, *subclasses(child))}
-
-
-def find(path: str) -> Any:
-    found: Any = importlib.import_module(path.partition(".")[0])
-    for part in path.split(".")[1:]:
-        is_unimported = hasattr(found, "__path__") and not hasattr(found, part)
-        found = importlib.import_module(f"{found.__name__}.{part}") if is_unimported else getattr(found, part)
-    return found
 
 
 def patched(owner: Any, name: str, value: Any) -> Any:

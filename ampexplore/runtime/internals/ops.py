@@ -9,10 +9,17 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket as OpOverloadPacket
 
 from ...model.graph import NodeKind, is_collective
 from ...model.op_names import ASSERTING
 from .dispatcher import has_kernel
+from .lookup import private
+
+# An op that takes functions, such as `cond`, and the base that it shares with `OpOverload`.
+HigherOrderOperator = private("torch._ops.HigherOrderOperator")
+OperatorBase = private("torch._ops.OperatorBase")
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -106,7 +113,7 @@ def describe(overload: Any) -> Op:
     composite = not bookkeeping and has_kernel(qualified, "CompositeImplicitAutograd")
     return Op(
         overload=overload,
-        run=overload._op if type(overload) is torch._ops.OpOverload else overload,
+        run=overload._op if type(overload) is OpOverload else overload,
         name=str(overload),
         qualified=qualified,
         base=base if own else f"{namespace}.{base}",
@@ -130,6 +137,11 @@ def describe(overload: Any) -> Op:
         is_unary=own and [(i, str(a.type)) for i, a in slots if "Tensor" in str(a.type)] == [(0, "Tensor")],
         bookkeeping=bookkeeping,
     )
+
+
+def schema_of(overload: Any) -> Any:
+    """An overload's signature. It has a `name`, `arguments` and `returns`, and prints as torch declares it."""
+    return overload._schema
 
 
 def tensors_among(*groups: Iterable[Any]) -> list[torch.Tensor]:

@@ -1,9 +1,9 @@
 """The memory behind a tensor."""
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from .compat import C
+from .fakes import FakeTensor
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
@@ -20,6 +20,16 @@ def address_of(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory, for as long as they live."""
     storage = storage_of(tensor)
     return tensor._cdata if storage is None else storage._cdata
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """The `address_of` the tensors that lie in this storage."""
+    return storage._cdata
+
+
+def count_tensors_in(storage: torch.UntypedStorage) -> int:
+    """How many tensors share a storage, with those that Python has no object for."""
+    return C._storage_Use_Count(storage._cdata) - 1  # Python's object for the storage counts too.
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

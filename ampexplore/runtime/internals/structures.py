@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
+
+from .trees import tree_flatten, tree_is_leaf
 
 _MAX_OBJECT_DEPTH = 3
 _NOT_DATA = (nn.Module, torch.optim.Optimizer, type, types.ModuleType, types.FunctionType, types.MethodType)
@@ -38,7 +39,7 @@ def named_leaves(
     if isinstance(thing, Mapping):
         for key, item in thing.items():
             yield from named_leaves(item, f"{name}[{key!r}]", objects, around, whole)
-    elif not pytree.tree_is_leaf(thing):
+    elif not tree_is_leaf(thing):
         fields = getattr(thing, "_fields", None)
         for index, item in enumerate(_children(thing)[0]):
             place = f"{name}.{fields[index]}" if fields else f"{name}[{index}]"
@@ -68,7 +69,7 @@ def map_tensors(
     if id(thing) in around:
         return thing
     around += (id(thing),)
-    if not pytree.tree_is_leaf(thing):
+    if not tree_is_leaf(thing):
         old, spec = _children(thing)
         new = [map_tensors(change, item, objects, must_copy, around, kind) for item in old]
         is_same = all(a is b for a, b in zip(old, new, strict=True))
@@ -98,7 +99,7 @@ def _copied(thing: Any) -> Any:
 
 def _children(tree: Any) -> tuple[list[Any], Any]:
     asked = itertools.count()  # The first question is about the tree itself, which may also be its own child.
-    return pytree.tree_flatten(tree, is_leaf=lambda _: next(asked) > 0)
+    return tree_flatten(tree, is_leaf=lambda _: next(asked) > 0)
 
 
 def _is_record(thing: Any, objects: int) -> bool:

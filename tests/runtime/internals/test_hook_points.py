@@ -20,7 +20,8 @@ from ampexplore.rerun.device_bound import OnDevice
 from ampexplore.rerun.saved import SavedOnHost
 from ampexplore.runtime.emulation import emulating
 from ampexplore.runtime.internals import hook_points, ranks
-from ampexplore.runtime.internals.hook_points import ABSENT, TARGETS, find, hook
+from ampexplore.runtime.internals.hook_points import ABSENT, TARGETS, hook
+from ampexplore.runtime.internals.lookup import find
 from ampexplore.runtime.program.undo import Undo
 
 PAGE = (TESTS.parent / "docs" / "internals" / "patches-to-torch.md").read_text(encoding="utf-8")
