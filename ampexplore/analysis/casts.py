@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from ..model.dtypes import bits, is_float
 from ..model.graph import Node, NodeKind, Reason, Stage, Value, position
+from ..model.op_names import CAST_CALLS
 from ..model.recording import Recording
 from .compute import ran_in
 from .gradients import Gradients
@@ -18,8 +19,8 @@ LIST_TITLES = {
     "promote": "promote-to-widest list",
     "banned": "list of banned ops",
 }
-_EXPLICIT_CALLS = frozenset(
-    "to type type_as float double half bfloat16 long int short char byte bool cfloat cdouble copy_ setitem "
+_EXPLICIT_CALLS = CAST_CALLS | frozenset(
+    "double long int short char byte bool cfloat cdouble copy_ setitem "
     "_to_copy convert_element_type tensor as_tensor asarray view new_tensor".split()
 )
 _SETS_DTYPE = ("float32_set_dtype", "float32_append_dtype")

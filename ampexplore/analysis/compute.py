@@ -6,11 +6,8 @@ from collections.abc import Container
 
 from ..model.dtypes import bits, is_float
 from ..model.graph import GRADIENT_STORE, Call, Node, Value
-from ..model.op_names import MATRIX_KERNELS
+from ..model.op_names import ADDING_PRODUCTS, MATRIX_KERNELS
 from ..model.recording import Recording
-
-# The first operand of these is only added to the product, and may be wider than its factors.
-_ACCUMULATING = frozenset(["addmm", "baddbmm", "addbmm", "addmv"])
 
 
 def ran_in(node: Node) -> str | None:
@@ -27,7 +24,7 @@ def ran_in(node: Node) -> str | None:
     if node.promotes:
         return _promoted(operands)
     # Torch's kernels take their data first, and weights, statistics and scales after it.
-    return operands[-1 if node.short_op in _ACCUMULATING else 0].dtype
+    return operands[-1 if node.short_op in ADDING_PRODUCTS else 0].dtype
 
 
 def read_values(node: Node) -> list[Value]:

@@ -4,18 +4,8 @@ from __future__ import annotations
 
 from ..model.dtypes import HALVES, is_float
 from ..model.graph import Node
+from ..model.op_names import CHOICES, COMPARISONS, HALF_SUMS_OF_CPU, KINKS, STEPS
 from ..model.recording import Recording
-
-CHOICES = frozenset(
-    """
-    topk argmax argmin sort max min kthvalue median multinomial bernoulli bucketize searchsorted
-    max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
-    """.split()
-)
-COMPARISONS = frozenset("gt ge lt le".split())
-STEPS = frozenset("round floor ceil trunc sign sgn".split())
-# Their second operand tells on which side of its kink each element of forward was.
-KINKS = frozenset("threshold_backward leaky_relu_backward hardtanh_backward hardswish_backward".split())
 
 
 def decisions_in(recording: Recording) -> list[Node]:
@@ -24,9 +14,8 @@ def decisions_in(recording: Recording) -> list[Node]:
 
 
 def is_half_sum_of_cpu(recording: Recording, node: Node) -> bool:
-    """The CPU's layer norm sums the gradients of its weight and bias in half precision, and CUDA's in float32."""
-    is_norm = node.op == "aten.native_layer_norm_backward.default"
-    return is_norm and recording.settings.rules == "cpu" and node.inputs[0].dtype in HALVES
+    """Whether a kernel of the CPU has summed in half precision, where CUDA's would have summed in float32."""
+    return node.short_op in HALF_SUMS_OF_CPU and recording.settings.rules == "cpu" and node.inputs[0].dtype in HALVES
 
 
 def can_flip(node: Node) -> bool:

@@ -7,15 +7,12 @@ from dataclasses import replace
 
 from ..model.dtypes import HALVES
 from ..model.graph import Node, SavedTensor, Stage
-from ..model.op_names import FUSED_LAYERS, TF32_SETTINGS
+from ..model.op_names import FUSED_LAYERS, SCATTERED_SUMS, TF32_SETTINGS
 from ..model.recording import Recording
 
 _ATTENTION = "scaled_dot_product_attention"
 _RNNS = frozenset("lstm gru rnn_tanh rnn_relu mkldnn_rnn_layer".split())
 _CELLS = frozenset(["lstm_cell", "gru_cell"])
-_SCATTERS = frozenset(
-    "index_add scatter_add scatter_reduce index_reduce embedding_dense_backward _embedding_bag_dense_backward".split()
-)
 _ONLY_ON_CPU = frozenset("igamma igammac angle histc".split())
 
 
@@ -68,7 +65,7 @@ def _difference(node: Node, recording: Recording) -> str | None:
         return "{device} may keep the statistics in another dtype, and may refuse weights of another dtype."
     if is_cuda and op in ("bernoulli_", "native_dropout", "dropout") and whole in ("dropout", "native_dropout"):
         return "{device} drops other elements, in one fused op that saves a bool mask."
-    if takes_half and op.rstrip("_") in _SCATTERS:
+    if takes_half and op.rstrip("_") in SCATTERED_SUMS:
         return "{device} may add in another order, which changes half-precision sums from run to run."
     if takes_half and is_cuda and op.rstrip("_") in _ONLY_ON_CPU:
         return "{device} has no half-precision kernel for this op, and would raise."

@@ -12,21 +12,13 @@ from collections.abc import Mapping
 from ..model.accuracy import CallSite
 from ..model.dtypes import FLOAT16_MAX, is_float
 from ..model.graph import Node, Stage, Value
-from ..model.op_names import MATRIX_KERNELS
+from ..model.op_names import CARRY_MASKS, CARRY_ZEROS, FILLS, MATRIX_KERNELS, TRIANGLES
 from ..model.recording import Recording
 from ..model.thresholds import LEAST_MASK
 
 NO_MASK = -math.inf  # The edge of a tensor that has no finite mask.
 
-_FILLS = frozenset(
-    """
-    masked_fill where full full_like new_full fill scalar_tensor index_put _index_put_impl index_fill scatter copy
-    constant_pad_nd
-    """.split()
-)
-# An infinity or an exact zero can pass through these as it is.
-_CARRYING = _FILLS | frozenset("add sub mul div cat stack clone index gather repeat _log_softmax triu tril".split())
-_ZEROING = _FILLS | frozenset("relu threshold clamp clamp_min hardtanh triu tril zeros zeros_like eye".split())
+_ZEROING = FILLS | TRIANGLES | frozenset("relu threshold clamp clamp_min hardtanh zeros zeros_like eye".split())
 _GAP = 100  # A mask that comes from outside is at least this many times the other elements of its tensor.
 
 
@@ -70,7 +62,7 @@ def padded_outputs(recording: Recording) -> set[str]:
         node = recording.by_id[output.node_id]
         while node.kind != "op" and node.inputs and node.inputs[0].producer:
             node = recording.by_id[node.inputs[0].producer]
-        is_fill = node.short_op.rstrip("_") in _FILLS - {"copy"}
+        is_fill = node.short_op.rstrip("_") in FILLS - {"copy"}
         has_finite_data = not any(value.nonfinite for value in node.inputs if value.numel != 1)
         if 0 < output.nonfinite < output.numel and is_fill and has_finite_data:
             padded.add(output.name)
@@ -95,7 +87,7 @@ def _can_hold_mask(recording: Recording, node_id: str) -> bool:
                 return True
             if name in ("_softmax", "exp", "sigmoid"):
                 is_zero = False
-            elif node.kind == "op" and name not in _CARRYING - {"add", "sub"}:
+            elif node.kind == "op" and name not in CARRY_ZEROS:
                 continue
             elif any(value.low == 0 for value in given):
                 return True
@@ -103,7 +95,7 @@ def _can_hold_mask(recording: Recording, node_id: str) -> bool:
             return True
         elif name in ("log", "log2", "log10"):
             is_zero = True
-        elif node.kind == "op" and name not in _CARRYING and not is_spoilt:
+        elif node.kind == "op" and name not in CARRY_MASKS and not is_spoilt:
             continue
         earlier = {(read, is_zero) for read in (*node.reads, *node.after)} - seen
         seen |= earlier
@@ -147,7 +139,7 @@ def _made(node: Node, result: Value, scalars: Mapping[str, float], parts: set[st
     if result.low and _is_huge(result.low) and not any((value.max_abs or 0) >= LEAST_MASK for value in data):
         constants.append(result.low)
     is_indicator = all(map(_has_only_zeros_and_ones, data))
-    makes_mask = name in _FILLS or (name == "mul" and is_indicator and result.numel != 1)
+    makes_mask = name in FILLS or (name == "mul" and is_indicator and result.numel != 1)
     is_plain_copy = name == "copy" and result.numel == 1
     return min(constants, key=abs) if constants and makes_mask and not is_plain_copy else None
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ..model.dtypes import HALVES, bits, is_float
 from ..model.graph import WEIGHT_ROLES, Node
+from ..model.op_names import PLAIN_PRODUCTS
 from .casts import why_wide
 from .compute import ran_in
 from .cost import Cost, StepCost, is_conversion, runs_a_kernel
@@ -15,7 +16,6 @@ from .words import count, flops, listing, percent, size
 
 LARGE_SHARE = 0.1  # Of the FLOPs. With tensor cores, this much in float32 can take as long as all the rest.
 _ALIGNMENT = 8
-_PLAIN_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 # A data-centre GPU gets through about this much in the few microseconds that it takes to launch a kernel.
 _FLOPS_PER_LAUNCH, _BYTES_PER_LAUNCH = 1e9, 2**22
 
@@ -88,7 +88,7 @@ def _alignment(step: StepCost) -> Reason | None:
 
 
 def _odd_size(node: Node) -> int | None:
-    if node.short_op not in _PLAIN_PRODUCTS or ran_in(node) not in HALVES:
+    if node.short_op not in PLAIN_PRODUCTS or ran_in(node) not in HALVES:
         return None
     return next((n for n in node.inputs[-1].shape[-2:] if isinstance(n, int) and n % _ALIGNMENT), None)
 

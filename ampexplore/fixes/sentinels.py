@@ -7,16 +7,14 @@ from __future__ import annotations
 
 import ast
 
+from ..model.op_names import CAST_CALLS, RESHAPING_CALLS, TRIANGLES
 from .editor import Assignment, Editor, called, keyword, parts
 
 # What these give is the same for any constant that is far enough from the data.
 _ABSORBING = frozenset("softmax log_softmax sigmoid exp argmax argmin scaled_dot_product_attention".split())
-_CARRYING = frozenset(
-    """
-    masked_fill where full full_like new_full tensor to type type_as float half bfloat16 view reshape flatten squeeze
-    unsqueeze expand expand_as transpose permute contiguous clone triu tril
-    """.split()
-)
+# The calls that leave a constant as it is. Arithmetic is not among them, since it may scale the constant.
+_FILLING = frozenset("masked_fill where full full_like new_full tensor".split())
+_CARRYING = _FILLING | TRIANGLES | CAST_CALLS | RESHAPING_CALLS
 _METADATA = frozenset("shape size dtype device dim ndim".split())
 
 

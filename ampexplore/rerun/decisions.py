@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..analysis.decisions import CHOICES, COMPARISONS, KINKS, STEPS
+from ..model.op_names import CHOICES, COMPARISONS, KINKS, STEPS
 from ..model.thresholds import CLOSE_ROUNDOFFS, LEAST_MASK
 from ..runtime.emulation.tensor_cores import layer_norm_backward
 from ..runtime.internals.compat import HALF_DTYPES

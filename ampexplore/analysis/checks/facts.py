@@ -11,7 +11,7 @@ from typing import Literal
 from ...model.dtypes import HALVES, is_float
 from ...model.finding import Diagnosis, Severity, Trial
 from ...model.graph import GRADIENT_SUM, Failure, Node, Phase, Site, Value, position, position_of, short_op
-from ...model.op_names import MATRIX_KERNELS
+from ...model.op_names import MATRIX_KERNELS, RANKINGS
 from ...model.recording import Recording, ScalerStep
 from ..coarseness import judged_as
 from ..compute import read_values
@@ -113,7 +113,7 @@ def is_half(node: Node) -> bool:
 
 def makes_choice(node: Node) -> bool:
     gives_indices = any(value.dtype == "int64" for value in node.outputs)
-    return gives_indices and base(node) in ("topk", "argmax", "argmin", "sort", "max", "min", "multinomial")
+    return gives_indices and (base(node) in RANKINGS or base(node) == "multinomial")
 
 
 def floats(values: Iterable[Value]) -> list[Value]:

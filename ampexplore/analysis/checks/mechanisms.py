@@ -11,14 +11,13 @@ from ...model.accuracy import CallSite
 from ...model.dtypes import FORMATS, HALVES, bits, spacing
 from ...model.finding import Culprit
 from ...model.graph import Node, Value, position
+from ...model.op_names import SCATTERED_SUMS, TO_WHOLE_NUMBERS
 from ...model.thresholds import THRESHOLDS
 from .. import verdict
 from ..words import figure
 from .facts import MATRIX_OPS, Facts, base, floats, is_half, makes_choice
 
-_RUNNING_SUMS = frozenset(
-    "scatter_add index_add index_put _index_put_impl scatter_reduce embedding_dense_backward".split()
-)
+_RUNNING_SUMS = SCATTERED_SUMS | {"index_put", "_index_put_impl"}  # The backward of indexing asks these to add.
 _LEAST_SHARE = 0.05  # Of the error, which one rounding must account for. The others on its way add to it.
 _CANCELS, _LARGE_EXPONENT, _FEW_NUMBERS = 8, 30, 16
 
@@ -89,7 +88,7 @@ def _magnified(facts: Facts, node: Node, least: float, rounded: float) -> Iterat
         exponent = operands[0].high or 0  # The least ones give zero, however they are rounded.
         if (exponent if name == "exp" else abs(exponent)) > max(_LARGE_EXPONENT, least / roundoff):
             yield f"{facts.at(node)} gets values of up to {figure(exponent)}, and magnifies their rounding."
-    elif name in ("floor", "ceil", "round", "trunc") and is_half(node) and spacing(largest, result.dtype) >= 1:
+    elif name in TO_WHOLE_NUMBERS and is_half(node) and spacing(largest, result.dtype) >= 1:
         yield f"{facts.at(node)} gets {_apart(largest, result.dtype)}, so it cannot tell whole numbers apart."
     elif name in _RUNNING_SUMS and is_half(node) and _loses_terms(result, operands[-1]):
         yield f"{facts.at(node)} adds its terms one by one, into {_apart(result.max_abs, result.dtype)}."

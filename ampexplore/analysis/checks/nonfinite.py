@@ -15,6 +15,7 @@ from typing import Literal
 
 from ...model.dtypes import is_float
 from ...model.graph import GRADIENT_STORE, Node, Value, position
+from ...model.op_names import CARRY_MASKS
 from ..compute import read_values
 from ..words import listing
 from . import errors, origins, singular, undefined
@@ -28,8 +29,6 @@ CHECKS = tuple(
     """.split()
 )
 
-# An infinity passes through these as an infinity.
-_CARRIERS = frozenset("add sub mul div neg where masked_fill cat stack clone _log_softmax triu tril index".split())
 # These make zero of an infinity, where the true result was merely small.
 _DIVIDERS = frozenset("div reciprocal rsqrt pow addcdiv nan_to_num".split())
 _LAST_OPS = 24
@@ -104,7 +103,7 @@ class _Spread:
             return
         had_nan = any(i in self.holds_nan for i in sources)
         special = self.facts.evidence.specials.get(node.id)
-        carries = node.kind != "op" or base(node) in _CARRIERS
+        carries = node.kind != "op" or base(node) in CARRY_MASKS
         is_nan = special == "nan" if special else had_nan or (bool(tainted) and not carries)
         if is_nan:
             self.holds_nan.add(node.id)

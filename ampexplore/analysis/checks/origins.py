@@ -6,6 +6,7 @@ import math
 
 from ...model.dtypes import FLOAT16_MAX, largest
 from ...model.graph import GRADIENT_STORE, Node, Value, is_collective, position
+from ...model.op_names import CARRY_MASKS, FILLS, SHIFTS
 from ..casts import label
 from ..words import figure, listing
 from . import errors, singular, undefined
@@ -14,8 +15,8 @@ from .peaks import peak_of
 from .rounding import was_upcast
 from .scaling import edits_of_gradients
 
-_FILLERS = frozenset("full full_like new_full fill scalar_tensor masked_fill where mul add sub rsub".split())
-_MOVERS = frozenset("where masked_fill triu tril cat stack clone repeat index add mul div".split())
+# These can be given a constant that ends up in their result.
+_TAKE_CONSTANTS = FILLS | SHIFTS | {"mul"}
 
 
 def is_mask(value: Value) -> bool:
@@ -31,10 +32,10 @@ def constant_of(facts: Facts, node: Node) -> tuple[Node, float] | None:
     operands = [value for value in floats(node.inputs) if (value.max_abs or 0) >= limit]
 
     def carries(other: Node) -> bool:
-        return other.kind != "op" or base(other) in _MOVERS
+        return other.kind != "op" or base(other) in CARRY_MASKS
 
     for other in (node, *facts.upstream(operands, carries)):
-        if base(other) in _FILLERS:
+        if base(other) in _TAKE_CONSTANTS:
             for constant in facts.scalars(other).values():
                 result = other.outputs[0]
                 is_as_given = other is node or math.isclose(result.max_abs or 0, abs(constant), rel_tol=0.01)

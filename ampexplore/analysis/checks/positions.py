@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ...model.dtypes import HALVES, spacing
 from ...model.graph import Node, Value, position
+from ...model.op_names import COMPARISONS, MOVES, SCALINGS, SHIFTS, TO_WHOLE_NUMBERS
 from ..compute import read_values
 from ..words import figure
 from . import built, errors
@@ -16,11 +17,10 @@ from .rounding import was_upcast
 CHECKS = ("positions-in-half",)
 
 _PERIODIC = frozenset("sin cos tan polar".split())
-_SCALING = frozenset("mul div mm bmm".split())
-_MOVING = frozenset("cat stack clone repeat index index_select gather".split())
-# An error in an operand of these is an error of the same size in the result.
-_SHIFTING = _MOVING | frozenset("add sub rsub neg round floor ceil clamp".split())
-_COMPARING = frozenset("eq ne lt le gt ge sub".split())
+_SCALING = SCALINGS | {"mm", "bmm"}  # A table of angles is an outer product.
+# An error in an operand of these is an error of about the same size in the result.
+_SHIFTING = MOVES | SHIFTS | TO_WHOLE_NUMBERS | {"clamp"}
+_COMPARING = COMPARISONS | {"eq", "ne", "sub"}
 _LEAST_SIZE = 64
 _LONGEST_PATH = 40
 
@@ -63,7 +63,7 @@ def _merged_neighbours(facts: Facts, node: Node, moved: float) -> Candidate:
     result, readers = node.outputs[0], list(facts.downstream(node, _is_linear, most=12))
     copies = {node.id}
     for reader in readers:
-        if (reader.kind != "op" or base(reader) in _MOVING) and copies.intersection(reader.reads):
+        if (reader.kind != "op" or base(reader) in MOVES) and copies.intersection(reader.reads):
             copies.add(reader.id)
     compared = any(
         base(reader) in _COMPARING and sum(value.producer in copies for value in reader.inputs) > (base(reader) != "eq")
@@ -157,7 +157,7 @@ def _first_rounding(facts: Facts, path: list[Node]) -> tuple[Node, Value] | tupl
 
 
 def _is_exact(facts: Facts, node: Node) -> bool:
-    if node.kind in ("view", "group") or base(node) in _MOVING:
+    if node.kind in ("view", "group") or base(node) in MOVES:
         return True
     if _whole_numbers_moved(facts, node):
         return False

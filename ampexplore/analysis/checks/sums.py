@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import partial
 
 from ...model.dtypes import spacing
-from ...model.finding import Trial
 from ...model.graph import GRADIENT_STORE, Node, Value
+from ...model.op_names import ADD_TO_FIRST
 from .. import verdict
 from ..decisions import is_half_sum_of_cpu
 from ..words import figure, percent
@@ -16,31 +15,54 @@ from .facts import Candidate, CandidateFix, Facts, base, in_float32, in_place, i
 
 CHECKS = ("accumulation-stalls",)
 
-_ADDERS = frozenset("add sub lerp addcmul addcdiv".split())
 _LEAST_TERMS = 8
 _LONG = 32
 _CACHE_OFF = "The uses of one cached weight share a half-precision gradient, so give the region `cache_enabled=False`."
 
 
-def _of_cpu_norms(facts: Facts) -> Iterator[Candidate]:
-    """The judge allows these errors if they go when the norm sums in float32. They are real all the same."""
-    mixed, norms = facts.diagnosis.mixed or Trial(), {}
-    for node in filter(partial(is_half_sum_of_cpu, facts.recording), facts.nodes) if mixed.deviations else ():
-        norms.update({value.name: node for value in node.inputs[2:] if value.role == "parameter"})
+def _of_cpu_kernels(facts: Facts) -> Iterator[Candidate]:
+    """A note on the gradient that has lost most in one of `HALF_SUMS_OF_CPU`.
+
+    The judge allows such an error if it goes when the kernel sums in float32. It is real all the same.
+    """
+    mixed = facts.diagnosis.mixed
+    if mixed is None or not mixed.deviations:
+        return
+    kernel_of: dict[str, Node] = {}
+    for node in facts.nodes:
+        if is_half_sum_of_cpu(facts.recording, node):
+            kernel_of.update(dict.fromkeys(_weights_of(facts, node), node))
     allowed = (found for found in mixed.of_kind("gradient") if not (found.is_off or found.is_noise))
-    spoilt = [found for found in allowed if found.name in norms]
+    spoilt = [found for found in allowed if found.name in kernel_of]
     worst = max(spoilt, key=lambda found: found.error, default=None)
-    if worst and worst.error > verdict.allowance("gradient", facts.format, 0, worst.spread):
-        node = norms[worst.name]
-        yield Candidate(
-            CHECKS[0],
-            "note",
-            f"The CPU's layer_norm sums the gradients of its weight and bias in {node.inputs[0].dtype}, row by row, so "
-            f"that of {worst.name} is {percent(worst.error)} away from float32's. CUDA's kernel sums in float32.",
-            "To train on the CPU, give the norm a float32 input. To see what a GPU does, capture with rules='cuda'.",
-            [node],
-            weight=math.inf,
-        )
+    if worst is None or worst.error <= verdict.allowance("gradient", facts.format, 0, worst.spread):
+        return
+    node = kernel_of[worst.name]
+    if _is_of_embedding(node):
+        what, remedy = "embedding sums the gradient of its weight", "keep the table in float32"
+    else:
+        what, remedy = "layer_norm sums the gradients of its weight and bias", "give the norm a float32 input"
+    yield Candidate(
+        CHECKS[0],
+        "note",
+        f"The CPU's {what} in {node.inputs[0].dtype}, row by row, so that of {worst.name} is "
+        f"{percent(worst.error)} away from float32's. CUDA's kernel sums in float32.",
+        f"To train on the CPU, {remedy}. To see what a GPU does, capture with rules='cuda'.",
+        [node],
+        weight=math.inf,
+    )
+
+
+def _is_of_embedding(kernel: Node) -> bool:
+    return kernel.short_op == "embedding_dense_backward"
+
+
+def _weights_of(facts: Facts, kernel: Node) -> list[str]:
+    """The names of the parameters whose gradients a kernel sums. An embedding's backward is not given its table."""
+    operands = kernel.inputs[2:]
+    if _is_of_embedding(kernel) and kernel.forward_id:
+        operands = facts.by_id[kernel.forward_id].inputs[:1]
+    return [value.name for value in operands if value.role == "parameter"]
 
 
 def terms(facts: Facts, node: Node) -> Iterator[tuple[Value, float]]:
@@ -66,11 +88,11 @@ def is_lost(node: Node, total: Value, term: float) -> bool:
 
 
 def adders(facts: Facts) -> Iterator[Node]:
-    return (node for node in facts.nodes if is_half(node) and node.inputs and base(node) in _ADDERS)
+    return (node for node in facts.nodes if is_half(node) and node.inputs and base(node) in ADD_TO_FIRST)
 
 
 def check(facts: Facts) -> Iterator[Candidate]:
-    yield from _of_cpu_norms(facts)
+    yield from _of_cpu_kernels(facts)
     """Terms may rightly be too small to count, as a series' last are. Together they must amount to something."""
     chain_of: dict[str, list[tuple[Node, float]]] = {}
     chains = []

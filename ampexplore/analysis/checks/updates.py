@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...model.dtypes import HALVES, spacing
 from ...model.graph import GRADIENT_STORE, Node, Value
+from ...model.op_names import ADD_TO_FIRST
 from ...model.thresholds import LOST_CHANGE
 from ..compute import read_values
 from ..words import figure, listing, percent
@@ -109,7 +110,7 @@ def _is_made_from(facts: Facts, copy: Node, stored: Value) -> bool:
     sources = copy.inputs[len(copy.inputs) // 2 :]
 
     def carries(node: Node) -> bool:
-        return node.kind != "op" or base(node) in ("add", "sub", "mul", "lerp", "addcmul", "addcdiv", "clone")
+        return node.kind != "op" or base(node) in ADD_TO_FIRST or base(node) in ("mul", "clone")
 
     behind = [node for node in facts.upstream(sources, carries) if carries(node)]
     return any(value is stored for node in behind for value in read_values(node))

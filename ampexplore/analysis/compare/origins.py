@@ -14,12 +14,11 @@ from ...model.accuracy import CallSite
 from ...model.comparison import Cause
 from ...model.dtypes import HALVES, is_float
 from ...model.graph import Phase
+from ...model.op_names import MOVING_CALLS
 from ...model.sketches import Sketch
 from ...model.thresholds import SAME_IN_FLOAT32
 from .pairing import Match, Pairing
 from .side import Side, reached
-
-_JOINS = frozenset("cat concat concatenate stack getitem gather index_select where".split())
 
 
 class Parting(NamedTuple):
@@ -145,9 +144,12 @@ def is_factor_moved(pairing: Pairing, near: float, far: float) -> bool:
 def rounded_integers(side: Side, outputs: list[int]) -> CallSite | None:
     """The cast to half precision that changes integers which are then only moved about, until they are returned."""
     values = side.values
-    for index in sorted(
-        side.behind(outputs, lambda index: not (values[index].moves or values[index].site.call in _JOINS))
-    ):
+
+    def computes(index: int) -> bool:
+        call = values[index].site.call
+        return not (values[index].moves or call in MOVING_CALLS or call == "where")
+
+    for index in sorted(side.behind(outputs, computes)):
         operands = values[index].operands
         is_cast = bool(operands) and not is_float(values[operands[0]].dtype) and side.dtype(index) in HALVES
         if is_cast and side.error(index, side.given) and not side.error(operands[0], side.given):
