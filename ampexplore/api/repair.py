@@ -101,7 +101,7 @@ def repair(
 
     from ..diagnose.fitting import fitted
     from ..diagnose.patch_names import UsersNames
-    from ..diagnose.search import Goal, Search
+    from ..diagnose.repair_search import Goal, RepairSearch
     from ..fixes.sites import patch_for
 
     batches = batches_of(run, inputs, "repair()")
@@ -111,7 +111,9 @@ def repair(
     with progress.shown("Repairing") as report:
         write_code = partial(pasted.source, recording=recording)
         try:
-            result, patch_builder = fitted(lambda: Search(batches, goal, report).run(write_code, patch_for), batches)
+            result, patch_builder = fitted(
+                lambda: RepairSearch(batches, goal, report).run(write_code, patch_for), batches
+            )
         except NoRoom as shortage:
             pieces = ("# Nothing to change: no repair was found.\n",)
             return Repair(

@@ -11,6 +11,7 @@ from ..analysis import verdict
 from ..analysis.checks.compiler import draws_numbers
 from ..analysis.compare import limits
 from ..analysis.decisions import decisions_in
+from ..analysis.search import find_boundary
 from ..model import thresholds
 from ..model.deviation import Deviation, ResultKind
 from ..model.dtypes import HALVES
@@ -46,7 +47,10 @@ class CompiledRuns:
         self.compiled, self._whole = self._run("running the compiled code", None, watcher)
 
     def fault(self, eager: Rerun, is_suspected: bool = True) -> tuple[Miscompilation | None, str]:
-        """And a sentence on what could not be seen. Half precision may hide a fault, so float32 is tried too."""
+        """Look for a fault of the compiler. Gives it, and a sentence on what could not be seen.
+
+        Half precision may hide a fault, so float32 is tried too.
+        """
         reruns, dtype = self._reruns, limits.format_of(self._reruns.recording)
         if is_suspected and self._is_far(eager, dtype):
             wider = AllInFloat32() if dtype in HALVES else AllInFloat64({})
@@ -75,7 +79,7 @@ class CompiledRuns:
         return any(found.is_off for found in self._deviations(eager, eager, dtype))
 
     def _worst_gap(self, eager: Rerun, reference: Rerun, dtype: str) -> Deviation | None:
-        """The largest that rounding in `dtype` does not explain, in the first kind of result that has one."""
+        """The largest gap that rounding in `dtype` does not explain, in the first kind of result that has one."""
         shares = _changed_shares(eager, reference) if not reference.exception else dict.fromkeys(eager.outputs, 1.0)
         self._rounded = {name for name, share in shares.items() if share > thresholds.FLIPPED_SHARE}
         if reference.exception:  # Then nothing tells which single gradients are noise.
@@ -86,7 +90,7 @@ class CompiledRuns:
         return min(off, key=lambda found: (_KINDS.index(found.kind), -found.error), default=None)
 
     def _deviations(self, eager: Rerun, reference: Rerun, dtype: str) -> list[Deviation]:
-        """Of the compiled run from the eager one."""
+        """Judge how far each result of the compiled run is from the eager one, by their errors against `reference`."""
         gaps = self._errors(self.compiled, eager)
         own = [{}, gaps] if reference is eager else [self._errors(run, reference) for run in (eager, self.compiled)]
         found = []
@@ -97,7 +101,7 @@ class CompiledRuns:
         return found
 
     def _errors(self, run: Rerun, reference: Rerun) -> dict[Key, Measured]:
-        """Integers that rounding leaves alone count by the share that changes, however little each one does."""
+        """Measure each result. Integers that rounding leaves alone count by the share of them that changes."""
         found = measure_results(run, reference, self._reruns.masks)
         for name, share in _changed_shares(run, reference).items():
             if name not in self._rounded and not found["output", name].mismatch:
@@ -134,27 +138,30 @@ class CompiledRuns:
         return fault
 
     def _bisect(self, gap: Deviation, eager: Rerun) -> Miscompilation:
-        """The backend gets the first n calls, for the least n that shows the gap. Cleared graphs run eagerly."""
+        """Find the call at which the gap appears: the backend gets the first n calls, for the least n that shows it."""
         calls, starts = self._whole.calls, self._whole.starts
-        sizes, refused = {len(calls): gap.error}, 0
-        cuts, sound = list(range(len(calls) + 1)), 0
-        while len(cuts) > 1 and refused <= _MOST_REFUSED:
-            middle = (len(cuts) - 1) // 2
-            part = range(starts[bisect.bisect_right(starts, sound) - 1], cuts[middle])
-            run = self._run(f"compiling {len(part)} of {len(calls)} calls", part)[0]
+        sizes = {len(calls): gap.error}  # The size of the gap, by how many calls were compiled.
+        cleared = 0
+        refused = 0
+
+        def shows_gap(count: int) -> bool | None:
+            nonlocal cleared, refused
+            # Graphs that have been cleared whole run eagerly.
+            part = range(starts[bisect.bisect_right(starts, cleared) - 1], count)
+            run, _ = self._run(f"compiling {len(part)} of {len(calls)} calls", part)
             if run.exception:
-                del cuts[middle]
                 refused += 1
-                continue
-            sizes[part.stop] = self._errors(run, eager).get(gap.key, Measured(math.inf, 0)).error
-            if sizes[part.stop] > gap.allowed:
-                cuts = cuts[: middle + 1]
-            else:
-                sound, cuts = part.stop, cuts[middle + 1 :]
-        end = cuts[-1]
+                return None
+            sizes[count] = self._errors(run, eager).get(gap.key, Measured(math.inf, 0)).error
+            if sizes[count] > gap.allowed:
+                return True
+            cleared = count
+            return False
+
+        end = find_boundary(-1, len(calls), shows_gap, may_go_on=lambda: refused <= _MOST_REFUSED).past
         steps = [(calls[count - 1], size) for count, size in sorted(sizes.items()) if count]
-        site, suspects = calls[end - 1] if end else None, end - sound
-        return replace(_found(gap), site=site, steps=steps, compilations=self.compilations, suspects=suspects)
+        site = calls[end - 1] if end else None
+        return replace(_found(gap), site=site, steps=steps, compilations=self.compilations, suspects=end - cleared)
 
     def _run(self, doing: str, part: range | None, watcher: Watcher | None = None) -> tuple[Rerun, RealBackend]:
         backend = RealBackend(self._program, part, lambda: self._reruns.locator.locate("").site)
@@ -165,7 +172,7 @@ class CompiledRuns:
 
 
 def _changed_shares(run: Rerun, reference: Rerun) -> dict[str, float]:
-    """Of the elements of each integer output."""
+    """For each integer output, the share of its elements that differ."""
     return {
         name: mismatches(run.outputs[name], wanted) / max(wanted.numel(), 1)
         for name, wanted in reference.outputs.items()
@@ -174,7 +181,7 @@ def _changed_shares(run: Rerun, reference: Rerun) -> dict[str, float]:
 
 
 def _explained(kind: ResultKind, gap: Measured, errors: list[float], dtype: str) -> float:
-    """`errors` are those of the eager and of the compiled run."""
+    """How large a gap rounding explains. `errors` are those of the eager and of the compiled run."""
     allowed = limits.explained(kind, [dtype, dtype], errors, gap.elements)
     if gap.mismatch:
         return min(allowed, thresholds.MOST_EXPLAINED_GAP)

@@ -22,7 +22,6 @@ from ..runtime.stats.distance import (
     Distance,
     all_finite_later,
     distance,
-    is_finite,
     mismatches,
     plain,
     squares,
@@ -49,10 +48,17 @@ class Measured(NamedTuple):
 
 
 def measure_results(run: Rerun, reference: Rerun, masks: Masks) -> dict[Key, Measured]:
-    """Each result of the reference. A run that raised has at most its outputs."""
+    """Measure how far each result of the reference is from its twin in `run`.
+
+    The results are the outputs and the worst row of each, the gradients one by one and together, and the changes of
+    stored tensors. A run that raised has at most its outputs.
+    """
     found: dict[Key, Measured] = {}
-    for name, wanted in reference.outputs.items() if run.outputs or not run.exception else ():
-        edge, output = masks.edge_of_output(name), run.outputs.get(name)
+    if run.exception and not run.outputs:
+        return found
+    for name, wanted in reference.outputs.items():
+        edge = masks.edge_of_output(name)
+        output = run.outputs.get(name)
         found["output", name] = _of_output(output, wanted, edge)
         if output is not None and not found["output", name].mismatch and (row := _of_worst_row(output, wanted, edge)):
             found["row", name] = row
@@ -71,7 +77,7 @@ def ending_of(run: Rerun) -> Trial:
     """What can be said of a run with nothing to compare it with."""
     return Trial(
         failure_of(run),
-        finite_outputs=not _spoilt_outputs(run),
+        finite_outputs=not run.spoilt_outputs(),
         finite_gradients=all_finite_later(run.gradients.values())(),
         dtypes={name: name_of(tensor.dtype) for name, tensor in run.outputs.items()},
     )
@@ -82,19 +88,9 @@ def fault_of(run: Rerun) -> str | None:
     if run.exception:
         return f"raises {type(run.exception).__name__}: {run.exception}"
     readings = {name: all_finite_later([tensor]) for name, tensor in run.gradients.items()}
-    bad = _spoilt_outputs(run)
+    bad = run.spoilt_outputs()
     bad += [f"the gradient of {name}" for name, is_sound in readings.items() if not is_sound()]
     return f"has inf or NaN in {bad[0]}" if bad else None
-
-
-def _spoilt_outputs(run: Rerun) -> list[str]:
-    unpadded = ((name, tensor) for name, tensor in run.outputs.items() if name not in run.padded)
-    return [name for name, tensor in unpadded if not _is_sound(tensor, name not in run.unmasked)]
-
-
-def _is_sound(tensor: torch.Tensor, can_hold_mask: bool) -> bool:
-    """Minus infinity is how code says "masked"."""
-    return is_finite(tensor) or (can_hold_mask and tensor.numel() > 1 and is_finite(tensor.clamp(min=0)))
 
 
 def _of_output(output: torch.Tensor | None, wanted: torch.Tensor, edge: float) -> Measured:
@@ -114,7 +110,10 @@ def _of_output(output: torch.Tensor | None, wanted: torch.Tensor, edge: float) -
 
 
 def _of_worst_row(output: torch.Tensor, wanted: torch.Tensor, edge: float) -> Measured | None:
-    """One ruined row among many hardly shows in the whole. Small rows are measured by the size of a usual one."""
+    """Measure the row that is furthest off, since one ruined row among many hardly shows in the whole.
+
+    Small rows are measured by the size of a usual one.
+    """
     if not wanted.is_floating_point() or wanted.dim() == 0 or wanted.is_nested:
         return None
     width = wanted.shape[-1] if wanted.dim() > 1 else 1
@@ -127,7 +126,7 @@ def _of_worst_row(output: torch.Tensor, wanted: torch.Tensor, edge: float) -> Me
 
 
 def _of_gradients(run: Rerun, reference: Rerun) -> Iterator[tuple[Key, Measured]]:
-    """A missing gradient counts as zeros."""
+    """Measure each gradient, and then all of them together. A missing one counts as zeros."""
     distances, total = {}, Distance()
     for name, wanted in reference.gradients.items():
         gradient = run.gradients[name] if name in run.gradients else torch.zeros_like(wanted)

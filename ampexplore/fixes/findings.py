@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..analysis import checks
 from ..analysis.checks.facts import MATRIX_OPS, Candidate, Facts, base, is_half
+from ..analysis.search import prune_once
 from ..analysis.words import count
 from ..diagnose.examination import Examination
 from ..model.finding import SourcePatch, Trial
@@ -26,7 +27,10 @@ _MOST_EDITS = (6, 3, 3)  # To try for a finding, and for each further fault that
 
 
 def add_patches(examination: Examination) -> None:
-    """Where no line can be mended, a setting is sought. Code that has no error and no warning is not run again."""
+    """Add a patch for each of the gravest findings to the diagnosis, or a setting if the first has no patch.
+
+    Code that has no error and no warning is not run again.
+    """
     diagnosis = examination.diagnosis
     if diagnosis.mixed is None:
         return
@@ -112,7 +116,7 @@ class _PatchSearch:
         return SourcePatch(mended.change.diff, advice, mended.passed.trial, mended.change.folder, mended.margin)
 
     def _passing(self, fault: _EditedFinding, proposals: list[Proposal]) -> Iterator[_Mended]:
-        """Each comes without its needless hunks first, and then whole, since those may give it more room."""
+        """The changes that pass. Each comes trimmed first, and then whole, which may have more of a margin."""
         for change in fault.workspace.changes(proposals, _MOST_EDITS[len(fault.earlier)]):
             edits = (*fault.earlier, change.proposal)
             if passed := self._tried(fault.workspace, change, edits):
@@ -122,15 +126,21 @@ class _PatchSearch:
                 yield whole
 
     def _trimmed(self, workspace: Workspace, whole: _Mended) -> _Mended:
+        """Leave out the hunks that a patch does as well without, the earliest first."""
         if not all(edit.converts_only for edit in whole.edits):
             return whole
-        least, left_out = whole, list[tuple[str, int]]()
-        for hunk in workspace.optional_hunks(whole.change):
-            smaller = workspace.without(whole.change, [*left_out, hunk])
-            if smaller and (passed := self._tried(workspace, smaller, whole.edits, whole.passed.trial)):
-                least = _Mended(smaller, whole.edits, passed)
-                left_out.append(hunk)
-        return least
+        hunks = workspace.optional_hunks(whole.change)
+        passing = [whole]
+
+        def suffices(kept: list[tuple[str, int]]) -> bool:
+            smaller = workspace.without(whole.change, [hunk for hunk in hunks if hunk not in kept])
+            passed = self._tried(workspace, smaller, whole.edits, whole.passed.trial) if smaller else None
+            if smaller and passed:
+                passing.append(_Mended(smaller, whole.edits, passed))
+            return passed is not None
+
+        prune_once(hunks[::-1], suffices)
+        return passing[-1]
 
     def _tried(
         self, workspace: Workspace, change: SourceChange, edits: tuple[Proposal, ...], rival: Trial | None = None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..analysis import plans
 from ..analysis.accuracy import about_left_narrow
+from ..analysis.search import find_boundary
 from ..diagnose.batches import Batches
 from ..diagnose.fitting import CapturedBatch
 from ..diagnose.reruns import Reruns
@@ -63,26 +64,38 @@ class Planner:
         return self._conclude(tried, ok=math.isfinite(tried.error + (tried.grad_error or 0)))
 
     def search(self, tolerance: float, grad_tolerance: float | None, max_runs: int | None) -> SavedPlan:
-        """Bisects the plans that save the most for their estimated error, by real runs."""
-        batches, self.plan.tolerance = len(self._reruns), tolerance
+        """Find the cheapest plan whose real run is within the tolerances.
+
+        It bisects the plans that save the most for their estimated error. The last of them has no cheap layer.
+        """
+        self.plan.tolerance = tolerance
         self.plan.grad_tolerance = grad_tolerance
-        most, frontier = max_runs or _DEFAULT_RUNS * batches, plans.frontier(self.plan.layers, self.plan.offered)
-        best: _Tried | None = None
-        low, high, guess = 0, len(frontier), self._first_guess(frontier, tolerance)
-        while high - low > 1 and self._spent + batches * (1 if best else 2) <= most:
-            index = min(max(guess, low + 1), high - 1)
-            tried = self._try(frontier[index].formats())
-            if tried.is_within(tolerance, grad_tolerance):
-                best, low = tried, index
-            else:
-                high = index
-            guess = (low + high) // 2
-        if best:
-            return self._conclude(best, ok=True)
+        batches = len(self._reruns)
+        most_runs = max_runs or _DEFAULT_RUNS * batches
+        frontier = plans.frontier(self.plan.layers, self.plan.offered)
+        cheapest_first = frontier[::-1]
+        last = len(frontier) - 1
+        passed: list[_Tried] = []
+
+        def passes(index: int) -> bool:
+            tried = self._try(cheapest_first[index].formats())
+            is_within = tried.is_within(tolerance, grad_tolerance)
+            if is_within:
+                passed.append(tried)
+            return is_within
+
+        def has_runs_left() -> bool:
+            tries = 1 if passed else 2  # Until a plan has passed, one try is kept for the code as it is.
+            return self._spent + tries * batches <= most_runs
+
+        find_boundary(-1, last, passes, last - self._first_guess(frontier, tolerance), has_runs_left)
+        if passed:
+            return self._conclude(passed[-1], ok=True)
         plain = self._try({})
         return self._conclude(plain, plain.is_within(tolerance, grad_tolerance))
 
     def _first_guess(self, frontier: Sequence[plans.Choice], tolerance: float) -> int:
+        """The index of the last plan whose estimated error is within the tolerance."""
         if not self._is_weighed or callable(self._metric):
             return len(frontier) // 2
         room = tolerance - self._before if self._metric == "kl" else tolerance**2 - self._before**2

@@ -12,6 +12,9 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..model.dtypes import HALVES
+from ..model.graph import Site
+from ..model.recording import Recording
 from ..recorder.eager.calls import call_name
 from ..runtime.internals import frames, hook_points
 from ..runtime.internals.compat import BACKWARD_CALLS, C
@@ -21,7 +24,7 @@ from ..runtime.program.program import Program
 from ..runtime.program.refusals import Part
 from .converted_call import CallPlace, called_at
 from .custom_functions import FunctionApply, hook_backward, is_torchs_own
-from .device_bound import DeviceBound
+from .device_bound import kernels_in
 from .half_writes import KernelWrites
 from .sites import line_here
 from .upcast import reads_bits
@@ -83,10 +86,11 @@ class Concessions(Parts):
     - `questions`: those that got another answer than when captured, the latest last.
     """
 
-    def __init__(self, program: Program, bound: DeviceBound, default: AllInFloat32 | None) -> None:
+    def __init__(self, program: Program, recording: Recording, default: AllInFloat32 | None) -> None:
         self._refusals, self._default = program.refusals, default
-        self._kernels, self._bit_views = bound.kernels, bound.bit_views()
-        self._writes = KernelWrites(bound.kernels)
+        self._kernels = kernels_in(recording)
+        self._bit_views = _bit_views_in(recording)
+        self._writes = KernelWrites(self._kernels)
         self._half = getattr(torch, program.settings.dtype)
         self._names = {part.name for part in self._refusals.conceded if part.kind == "call"}
         self.left_narrow: dict[str, None] = {}
@@ -232,3 +236,14 @@ def _call(func: Any, args: Args, kwargs: Kwargs) -> Any:
 def _places(args: Args, kwargs: Kwargs) -> list[CallPlace]:
     with C.DisableTorchFunction():
         return [CallPlace(tensor.device, tensor.dtype) for _, tensor in named_tensors((args, kwargs))]
+
+
+def _bit_views_in(recording: Recording) -> dict[Site | None, torch.dtype]:
+    """The lines that view a half-precision tensor as another dtype, with the dtype that it had."""
+    found = {}
+    for node in recording.stages["eager"].nodes:
+        if node.op == "aten.view.dtype" and node.inputs and node.outputs:
+            dtype = node.inputs[0].dtype
+            if dtype in HALVES and node.outputs[0].dtype != dtype:
+                found[node.call.site] = getattr(torch, dtype)
+    return found

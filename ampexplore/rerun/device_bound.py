@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from ..model.accuracy import CallSite
-from ..model.dtypes import HALVES
-from ..model.graph import Node, Site
+from ..model.graph import Node
 from ..model.recording import Recording
 from ..recorder.eager.calls import call_name
 from ..runtime.internals.compat import C
@@ -20,37 +19,33 @@ from .rng import is_random
 from .sites import ATTENTION, Locator
 
 
-class DeviceBound:
-    """Read from the recording. `kernels` are the names of the Functions and ops whose work no mode can see."""
+def kernels_in(recording: Recording) -> set[str]:
+    """The names of the Functions and ops whose work no mode can see."""
+    return {node.call.name for node in recording.stages["eager"].nodes if node.kind == "opaque"}
 
-    def __init__(self, recording: Recording) -> None:
-        nodes = recording.stages["eager"].nodes
-        self.kernels = {node.call.name for node in nodes if node.kind == "opaque"}
-        self.forward_kernels = {node.call.name for node in nodes if _is_forward_kernel(node)}
-        self._nodes = nodes
 
-    def draws(self) -> list[Node]:
-        """The ops that drew random numbers. Attention is tagged as random with no dropout too."""
-        names = {node.op for node in self._nodes if node.op.startswith("aten.") and "attention" not in node.op}
-        random = {name for name in names if is_random(_overload(name))}
-        return [node for node in self._nodes if node.op in random]
+def forward_kernels_in(recording: Recording) -> set[str]:
+    """The names of the kernels that compute something in forward."""
+    return {node.call.name for node in recording.stages["eager"].nodes if _is_forward_kernel(node)}
 
-    def bit_views(self) -> dict[Site | None, torch.dtype]:
-        """The lines that view a half-precision tensor as another dtype, with the dtype that it had."""
-        views = (node for node in self._nodes if node.op == "aten.view.dtype" and node.inputs and node.outputs)
-        pairs = ((node.call.site, node.inputs[0].dtype, node.outputs[0].dtype) for node in views)
-        return {site: getattr(torch, dtype) for site, dtype, other in pairs if dtype in HALVES and other != dtype}
+
+def _draws_in(recording: Recording) -> list[Node]:
+    """The ops that drew random numbers. Attention is tagged as random with no dropout too."""
+    nodes = recording.stages["eager"].nodes
+    names = {node.op for node in nodes if node.op.startswith("aten.") and "attention" not in node.op}
+    random = {name for name in names if is_random(_overload(name))}
+    return [node for node in nodes if node.op in random]
 
 
 class OnDevice:
-    """Tells which calls those are, and where they ran."""
+    """Tells which calls must stay on a device, and where they ran."""
 
     def __init__(self, recording: Recording, locator: Locator) -> None:
         self._locator = locator
         kernels = [node for node in recording.stages["eager"].nodes if node.kind == "opaque"]
         self._kernels = {node.call.name: _place_of(node) for node in kernels if node.device not in (None, "cpu")}
         self._draws: dict[str, dict[CallSite, CallPlace]] = {}
-        for node in DeviceBound(recording).draws():
+        for node in _draws_in(recording):
             site = CallSite.of(node.call)
             self._draws.setdefault(site.call, {})[site] = _place_of(node)
 

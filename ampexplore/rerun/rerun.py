@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from ..analysis.coarseness import can_undo_float8
-from ..analysis.masks import padded_outputs, unmasked_outputs
 from ..errors import NoRoom
 from ..model.graph import Phase
 from ..model.recording import Recording
@@ -34,8 +33,9 @@ from ..runtime.program.run import Run
 from .changes import Change, Changes
 from .concessions import Concessions, Parts
 from .decisions import DecidingAlike, Decisions
-from .device_bound import DeviceBound, OnDevice
+from .device_bound import OnDevice, kernels_in
 from .gradients import GradientCollector
+from .intended import IntendedNonfinite
 from .interceptor import Interceptor
 from .plan import SitePlan
 from .rng import RngReplay, is_random
@@ -59,7 +59,7 @@ class Rerun:
     - `left_narrow`: the names of the kernels and modules that refuse float32, and so ran as captured.
     - `raised_in`, `questions`: what may have refused float32, if it raised. See `Concessions`.
     - `decisions`: the operands of its deciding ops, if they were kept.
-    - `padded`: the outputs into which the code fills inf or NaN on purpose. `unmasked`: those that no mask reaches.
+    - `intended`: which outputs may hold inf or NaN on purpose.
     - `is_rerun`: False where the capture's own results stand in for a run.
     """
 
@@ -76,9 +76,12 @@ class Rerun:
     returned: Any = None
     changes: dict[str, Change] = field(default_factory=dict)
     decisions: Decisions | None = None
-    padded: set[str] = field(default_factory=set)
-    unmasked: set[str] = field(default_factory=set)
+    intended: IntendedNonfinite = field(default_factory=IntendedNonfinite)
     draws: RngReplay = field(default_factory=lambda: RngReplay([]))
+
+    def spoilt_outputs(self) -> list[str]:
+        """The names of the outputs that hold inf or NaN by a fault."""
+        return [name for name, output in self.outputs.items() if not self.intended.is_sound(name, output)]
 
 
 class _NoBackward(Exception):
@@ -99,11 +102,11 @@ def rerun(
     `backward=False` leaves out the backward pass that would be added after the user's code.
     Raises `NoRoom` if memory runs out, since such a run says nothing about the code.
     """
-    result = Rerun(is_rerun=True, padded=padded_outputs(recording), draws=RngReplay(recording.stages["eager"].nodes))
-    result.unmasked = unmasked_outputs(recording)
+    result = Rerun(is_rerun=True, intended=IntendedNonfinite.of(recording))
+    result.draws = RngReplay(recording.stages["eager"].nodes)
     result.decisions = decisions if isinstance(decisions, Decisions) else None
     if plan and plan.concedes:
-        parts = Concessions(program, DeviceBound(recording), plan.default)
+        parts = Concessions(program, recording, plan.default)
     with program.isolated() as isolation, torch.compiler.set_stance("force_eager"), CleanUp() as stack:
         run, default = Run(program, *isolation), plan.default if plan else None
         observer = _RerunObserver(run, result, backward, decisions)
@@ -165,7 +168,7 @@ class _RerunObserver(TransparentDispatchMode):
         if plan.default:
             on_device = self._widen(stack, recording, plan, plan.default)
         if room.stores_on_host and not plan.changes_nothing:
-            self._saved = SavedOnHost(self.undo, self.stand_ins, bool(DeviceBound(recording).kernels))
+            self._saved = SavedOnHost(self.undo, self.stand_ins, bool(kernels_in(recording)))
             self._saved.hook(stack)
         if watcher:
             watcher.prepare(recording, room, self.undo)

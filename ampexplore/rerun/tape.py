@@ -122,7 +122,7 @@ class CallTape(KernelWatcher):
         if not self.follows(func):
             return run(func, args, kwargs)
         entry = self._entry = TapedCall(func, args, kwargs)
-        if self.bound.kernels and call_name(func) in self.bound.kernels:
+        if self.kernels and call_name(func) in self.kernels:
             self._begin_kernel(entry)
         try:
             result = run(func, args, kwargs)
@@ -140,7 +140,7 @@ class CallTape(KernelWatcher):
         return result
 
     def function(self, run: Format, func: FunctionApply, args: Args, kwargs: Kwargs) -> Any:
-        if func.__name__ not in self.bound.kernels:
+        if func.__name__ not in self.kernels:
             return super().function(run, func, args, kwargs)
         self._expose(args, kwargs.values())
         self._depth_in_kernels += 1

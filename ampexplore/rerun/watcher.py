@@ -17,7 +17,7 @@ from ..runtime.internals.ops import Args, Kwargs, Op, tensors_among
 from ..runtime.memory.room import Room
 from ..runtime.program.undo import Undo
 from .custom_functions import FunctionApply
-from .device_bound import DeviceBound
+from .device_bound import forward_kernels_in, kernels_in
 from .plan import Format
 from .sites import Locator, in_backward
 from .upcast import targets
@@ -90,10 +90,11 @@ class KernelWatcher(Watcher):
         self._is_in_kernel = False
 
     def prepare(self, recording: Recording, room: Room, undo: Undo) -> None:
-        self.bound = DeviceBound(recording)
+        self.kernels = kernels_in(recording)
+        self._forward_kernels = forward_kernels_in(recording)
 
     def function(self, run: Format, func: FunctionApply, args: Args, kwargs: Kwargs) -> Any:
-        if func.__name__ not in self.bound.forward_kernels or not self.follows(func):
+        if func.__name__ not in self._forward_kernels or not self.follows(func):
             return run(func, args, kwargs)
 
         def as_one(func: Any, args: Args, kwargs: Kwargs) -> Any:

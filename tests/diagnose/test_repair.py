@@ -10,15 +10,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import all_same_bits, line_of, load_case, skip_if_torch_cures
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from models import build
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ampexplore as ax
 from ampexplore import progress
-from ampexplore.analysis.search import shrink
 
 
 def apart(value, reference):
@@ -452,20 +449,6 @@ def test_names_stay_text():
     fix = ax.capture(model, x, dtype="fp16", mode="no_grad").repair()
     assert "<b>'" not in fix._repr_html_() and "&lt;b&gt;" in fix._repr_html_()
     assert in_half(pasted(fix, model=model)["model"], x).isfinite().all()
-
-
-@given(st.lists(st.sets(st.integers(0, 19), min_size=1, max_size=4), min_size=1, max_size=3), st.integers(1, 10))
-@settings(derandomize=True, database=None, max_examples=40)
-def test_shrinking_leaves_nothing_to_drop(cures, chunk):
-    kept = [list(range(20))]
-
-    def suffices(sites):
-        if found := any(cure <= set(sites) for cure in cures):
-            kept.append(sites)
-        return found
-
-    shrink(kept[0], suffices, chunk)
-    assert set(kept[-1]) in cures and not any(cure < set(kept[-1]) for cure in cures)
 
 
 T5 = """
