@@ -31,6 +31,11 @@ def are_comparable(formats: Sequence[str]) -> bool:
     return "float32" not in formats or coarsest(formats) == "float32"
 
 
+def noise_in(kind: ResultKind, noise_of_outputs: float) -> float:
+    """The gap that a wide format's own rounding may leave in a result. Gradients and changes cancel more."""
+    return noise_of_outputs if kind == "output" else thresholds.TIMES_NOISE * noise_of_outputs
+
+
 def explained(kind: ResultKind, formats: Sequence[str], errors: Sequence[float], elements: int) -> float:
     """The gap that rounding explains, given each side's distance from its own reference.
 

@@ -17,6 +17,7 @@ from ...model.dtypes import is_float
 from ...model.graph import Phase
 from ...model.sketches import GRAD, SketchedRun
 from ...model.thresholds import LEAST_OF_TYPICAL
+from .computed_weights import holds_computed_weight, lookalikes
 from .outputs import is_whole, pair_outputs
 from .pairing import Match, Pairing, work_of
 from .rows import apart, ratio, squares
@@ -83,6 +84,7 @@ class Matching:
     def pair_within(self, tolerance: float) -> None:
         a, b = self.sides
         self.pairings = Pairing(a, b, tolerance), Pairing(b, a, tolerance)
+        self.lookalikes = lookalikes(self.pairings)
 
     @property
     def results(self) -> list[PairedResult]:
@@ -217,7 +219,12 @@ class Matching:
         return work_of(self.sides[0]) == work_of(self.sides[1])
 
     def _mean_the_same(self, pairing: Pairing, index: int, match: Match) -> bool:
-        """Other weights that give the same outputs, as after folding, have gradients and changes of another meaning."""
+        """Whether the gradients and changes of two paired weights can be compared.
+
+        They cannot if the weights only look alike, or if they differ and still give the same outputs, as after folding.
+        """
+        if index in self.lookalikes[pairing.x.letter]:
+            return False
         return pairing.agrees(index, match) or not self._outputs_agree
 
     @cached_property
@@ -253,6 +260,8 @@ class Matching:
         ends = list(zip(self.sides, (index, other), strict=True))
         if not any(side.behind_outputs.intersection(side.values[own].operands) for side, own in ends):
             return False
+        if any(holds_computed_weight(side, own) for side, own in ends):
+            return True
         if match is None or any(pairing.has_extra_rows for pairing in self.pairings):
             return True
         return any(not side.is_changed(own) and side.values[own].name not in side.read for side, own in ends)
@@ -281,6 +290,17 @@ class Matching:
         if (result, one, two) not in self._measured:
             self._measured[result, one, two] = _measure(result, one, two)
         return self._measured[result, one, two]
+
+
+def first_kind(results: list[PairedResult]) -> list[PairedResult]:
+    """The outputs among some results, or else the gradients, or else the changes.
+
+    Gradients must differ where outputs do, and changes where gradients do, so the first kind is nearest to the cause.
+    """
+    for kinds in (("output",), ("gradient", "gradients"), ("change",)):
+        if found := [result for result in results if result.kind in kinds]:
+            return found
+    return []
 
 
 def pooled(parts: list[PairedResult]) -> PairedResult:

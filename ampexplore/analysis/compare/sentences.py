@@ -11,13 +11,14 @@ from ...model.miscompilation import Miscompilation
 from ...model.sketches import GRAD, Sketch
 from ...model.thresholds import LOST_CHANGE, RUINED_OUTPUT
 from ..words import count, listing, percent
+from .blur import Blur
 from .results import Matching, PairedResult
-from .side import Runs
 
 KEEPS_CASTS = (
     "Inductor skips roundings to half precision within a fused kernel; with "
     "torch._inductor.config.emulate_precision_casts = True, the results agree."
 )
+NO_FLOAT64 = "The code could not run in float64, which tells float32's rounding from logic."
 
 
 def number(gap: float | None) -> str:
@@ -245,15 +246,22 @@ def no_single_line(letter: str, has_searched: bool) -> str:
     return f"Side {letter} rounds more than the other{', and no single line causes that' if has_searched else ''}."
 
 
-def no_reference(a: Runs, b: Runs) -> str:
-    failures = ((letter, runs.float32.failure) for letter, runs in zip("ab", (a, b), strict=True))
-    return next((f"side {letter} raises {failure.kind} in float32" for letter, failure in failures if failure), "")
+def _why_blurred(blur: Blur) -> str:
+    if blur.reason == "no_reference":
+        return f"side {blur.side} raises {blur.name} in float32"
+    if blur.reason == "rounded_leaf":
+        return f"{blur.name or 'a tensor'} is {blur.dtypes[0]} in a and {blur.dtypes[1]} in b"
+    if blur.reason == "leak":
+        return f"`{blur.name}` stays in half precision in the float32 run"
+    if blur.reason == "rounded_merge":
+        return f"{blur.name} of side {blur.side} is stored in {blur.dtypes[0]}, and the other side lacks it"
+    return "the sides add to earlier gradients that are not quite equal"
 
 
-def caveats(matching: Matching, blur: str, found: Compared) -> Iterator[str]:
+def caveats(matching: Matching, blur: Blur | None, found: Compared) -> Iterator[str]:
     """What was not compared, or not exactly."""
     if blur:
-        yield f"A difference in logic as small as rounding could not be seen, because {blur}."
+        yield f"A difference in logic as small as rounding could not be seen, because {_why_blurred(blur)}."
         if any(result.trains for result in matching.changes):
             yield f"Nor could one of up to {percent(LOST_CHANGE)} in the updates of the weights."
     for side in matching.sides:

@@ -94,6 +94,14 @@ class Side:
         return self.behind(self.outputs, lambda _: False)
 
     @cached_property
+    def used_as_stored(self) -> set[int]:
+        """The tensors from outside that a call on an input reads as they are, or through views and casts."""
+        values = self.values
+        calls = [index for index, value in enumerate(values) if self.from_input[index] and not value.role]
+        operands = self.behind(calls, lambda index: not (values[index].moves or values[index].is_leaf))
+        return operands.intersection(self.leaves)
+
+    @cached_property
     def read(self) -> set[str]:
         """The names of the tensors from outside that the run has read."""
         return {self.values[index].name for index in self.leaves}
