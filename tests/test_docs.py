@@ -65,6 +65,20 @@ def test_the_pages_that_code_and_messages_name_exist():
     assert broken == []
 
 
+@pytest.mark.parametrize("page", sorted((ROOT / "docs" / "tasks").glob("*.md")), ids=lambda page: page.name)
+def test_a_task_page_opens_with_its_question_and_an_example(page):
+    opening = text_of(page).partition("\n## ")[0]
+    question = opening.splitlines()[0].removeprefix("# ")
+    assert question.endswith("?") and "```python" in opening
+    assert f"[{question}](docs/tasks/{page.name})" in text_of(ROOT / "README.md")
+
+
+def test_the_readme_leads_to_every_page():
+    readme = text_of(ROOT / "README.md")
+    names = [page.relative_to(ROOT).as_posix() for page in PAGES if page.name != "README.md"]
+    assert [name for name in names if f"]({name})" not in readme] == []
+
+
 def test_the_reference_names_all_that_is_public():
     reference = text_of(ROOT / "docs" / "reference" / "api.md")
     public = [*ax.__all__, *(name for name in vars(ax.Capture) if not name.startswith("_"))]
