@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-from torch._functorch import config as aot_config
 
 from ..analysis.accuracy import line_of
 from ..analysis.checks import compiler, errors
@@ -22,6 +21,7 @@ from ..recorder.compiled.backend import compile_and_run
 from ..recorder.compiled.fake_kernels import wrong_fakes
 from ..rerun.rerun import Rerun, outputs_in
 from ..runtime.internals import frames
+from ..runtime.internals.compiler import aot_settings, has_aot_setting
 from ..runtime.memory import host
 from ..runtime.program.program import Program
 from ..runtime.program.run import Outcome
@@ -41,8 +41,8 @@ def compare_compiled(
         uncompiled = torch.compiler.disable(lambda *args, **kwargs: fn(*args, **kwargs))
         program = replace(program, fn=lambda *args, **kwargs: uncompiled(*args, **kwargs))
     diagnosis.compiled, diagnosis.differences = _compiled(program, recording, eager, report)
-    if any(map(compiler.is_demoted, diagnosis.differences)) and hasattr(aot_config, "backward_pass_autocast"):
-        with aot_config.patch(backward_pass_autocast="off"):
+    if any(map(compiler.is_demoted, diagnosis.differences)) and has_aot_setting("backward_pass_autocast"):
+        with aot_settings(backward_pass_autocast="off"):
             trial, differences = _compiled(program, recording, eager, report)
         diagnosis.backward_setting_helps = trial.sound and not any(map(compiler.is_demoted, differences))
     if eager and compiler.draws_numbers(recording):

@@ -15,9 +15,10 @@ from ..recorder.eager.calls import call_name
 from ..rerun.plan import SitePlan
 from ..rerun.sites import Locator, in_backward
 from ..rerun.upcast import in_float32, writes_half
-from ..runtime.internals.compat import HALF_DTYPES, C
+from ..runtime.internals.compat import HALF_DTYPES
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.ops import Args, Kwargs, tensors_among
+from ..runtime.internals.transforms import is_in_transform
 from ..runtime.stats.distance import is_finite, plain
 from .margin import Margin
 from .patch_targets import PatchTargets, Reached
@@ -101,7 +102,7 @@ class GrowingPlan(SitePlan):
 
 def _can_be_read(func: Any) -> bool:
     """Whether this is a call of forward whose results hold real numbers."""
-    return not (in_backward() or C._functorch.peek_interpreter_stack() is not None or "empty" in call_name(func))
+    return not (in_backward() or is_in_transform() or "empty" in call_name(func))
 
 
 def _count_nonfinite(result: Any) -> int:

@@ -25,6 +25,7 @@ from ..rerun.plan import SitePlan
 from ..rerun.sites import Locator, in_backward, is_outside_torch, users_frames
 from ..rerun.upcast import in_float32, writes_half
 from ..runtime.internals import frames
+from ..runtime.internals.autograd import function_of
 from ..runtime.internals.compat import HALF_DTYPES
 from ..runtime.internals.ops import Args, Kwargs
 from ..runtime.program.program import Program
@@ -84,7 +85,7 @@ class PatchTargets:
                 continue
             first = frame.f_locals.get(code.co_varnames[0])
             if isinstance(first, BackwardCFunction) and code.co_name == "backward":
-                function = first._forward_cls  # type: ignore[attr-defined]
+                function = function_of(first)
                 return PatchTarget(self._variable(function.__name__, "Function", function), function, "", "backward")
             method = getattr(type(first), code.co_name, None)
             if id(first) in self._modules and callable(method) and not code.co_name.startswith("__"):

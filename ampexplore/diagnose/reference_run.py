@@ -16,8 +16,9 @@ from ..rerun.plan import Format
 from ..rerun.sites import in_backward
 from ..rerun.tape import CallTape, TapedCall
 from ..rerun.watcher import KernelWatcher, results_of
-from ..runtime.internals.compat import HALF_DTYPES, C
+from ..runtime.internals.compat import HALF_DTYPES
 from ..runtime.internals.dispatcher import unobserved
+from ..runtime.internals.modes import torch_function_off
 from ..runtime.internals.ops import Args, Kwargs
 from ..runtime.stats.distance import Distance, Later, distance, max_abs_later, mismatches_later
 from .gradients import GradientRange
@@ -93,7 +94,7 @@ class ReferenceRun(KernelWatcher):
 
     def _watch_gradients(self, site: CallSite, results: list[torch.Tensor]) -> None:
         if site in self._half_sites:
-            with C.DisableTorchFunction():
+            with torch_function_off():
                 for result in results:
                     if result.requires_grad:
                         self._hooks.callback(result.register_hook(partial(self._note_gradient, site)).remove)

@@ -24,7 +24,8 @@ from ..rerun.rng import RngReplay
 from ..rerun.tape import CallTape, Held, TapedCall
 from ..rerun.upcast import full_float32, map_arguments, widened
 from ..rerun.watcher import results_of
-from ..runtime.internals.compat import NARROW_DTYPES, C
+from ..runtime.internals.compat import NARROW_DTYPES
+from ..runtime.internals.modes import torch_function_off, torch_function_on
 from ..runtime.memory.host import moved, read_later
 from ..runtime.memory.room import shortage_in
 from ..runtime.stats.distance import (
@@ -106,7 +107,7 @@ class Sweep:
 
     def run(self, errors: dict[str, torch.Tensor]) -> None:
         """Uses the tape up. Without the `errors` of the outputs, there are only local errors."""
-        with torch.inference_mode(False), torch.enable_grad(), full_float32(), C.DisableTorchFunction():
+        with torch.inference_mode(False), torch.enable_grad(), full_float32(), torch_function_off():
             norm = math.sqrt(sum(squares(error) for error in errors.values()))
             for name, error in errors.items():
                 if (held := self._tape.outputs[name]).layout:
@@ -175,7 +176,7 @@ class Sweep:
         args, kwargs = map_arguments(operand, entry.args, {k: v for k, v in entry.kwargs.items() if k != "out"})
         if in_float32:
             func, args, kwargs = widened(func, args, kwargs)
-        with self._draws.again(*entry.generator) if entry.generator else nullcontext(), C._EnableTorchFunction():
+        with self._draws.again(*entry.generator) if entry.generator else nullcontext(), torch_function_on():
             if self._on_host and entry.generator and is_dropout(func, args, kwargs):
                 (held,) = entry.args
                 result = dropout_on_host(func, args, kwargs, CallPlace(held.device, held.tensor.dtype))

@@ -20,6 +20,7 @@ from ..model.graph import Node, Site
 from ..runtime.autocast.cast_lists import LOWER
 from ..runtime.internals import frames
 from ..runtime.internals.compat import HALF_DTYPES
+from ..runtime.internals.modules import has_forward_hooks
 from . import flow, other_paths, sentinels
 from .editor import SIMPLE_STATEMENTS, CannotEdit, Editor, arguments, called, is_reference, keyword, parts
 from .source import Edit, Proposal
@@ -252,7 +253,7 @@ class _Float32Statements:
         self._widen(call.args[0], is_island)
         start, end = editor.source.start(call), editor.source.end(call)
         forms = {(type(m), getattr(m, "bias", None) is None, getattr(m, "padding_mode", "zeros")) for m in modules}
-        has_hooks = any(module._forward_hooks or module._forward_pre_hooks for module in modules)
+        has_hooks = any(has_forward_hooks(module) for module in modules)
         made = other_paths.constructions(editor, call.func, type(first)) if type(first) in _FUNCTIONAL else []
         is_fixed = len(forms) == 1 and {_has_bias(other) for other in made} == {not forms.pop()[1]}
         if is_fixed and not has_hooks:

@@ -25,7 +25,7 @@ from ..rerun.plan import Format, SitePlan
 from ..rerun.rerun import rerun
 from ..rerun.sites import Locator
 from ..rerun.watcher import Watcher
-from ..runtime.internals.compat import C
+from ..runtime.internals.modes import torch_function_off
 from ..runtime.internals.ops import Args, Kwargs
 from ..runtime.program.program import Program
 from .source import last_line
@@ -85,7 +85,7 @@ class _ExpressionWatcher(Watcher):
         number, depth = begun
         del self._open[depth:]  # An exception that was caught has left some open.
         seen = self.seen[number]
-        with C.DisableTorchFunction():
+        with torch_function_off():
             seen.dtypes.add(name_of(value.dtype) if isinstance(value, torch.Tensor) else None)
         kept = value.__func__ if isinstance(value, MethodType) else value
         if isinstance(kept, _KEPT) and len(seen.values) < _MOST_VALUES:

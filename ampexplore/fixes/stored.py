@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..rerun.sites import in_backward
 from ..rerun.upcast import map_arguments, reads_bits
 from ..rerun.widening import AllInFloat32
-from ..runtime.internals.compat import C
+from ..runtime.internals.modes import torch_function_off
 from ..runtime.internals.ops import Args, Kwargs, tensors_among
 from ..runtime.program.names import Names
 
@@ -44,7 +44,7 @@ class StoredInFloat32(AllInFloat32):
         def replaced(item: Any) -> Any:
             return stand_in(item) if isinstance(item, torch.Tensor) and self.replaces(item) else item
 
-        with C.DisableTorchFunction():
+        with torch_function_off():
             return func, *map_arguments(replaced, args, kwargs)
 
     def undo_float8(self) -> None:

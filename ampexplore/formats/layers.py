@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ..runtime.internals.modules import has_hooks
 from ..model.accuracy import CallSite
 from ..recorder.eager.calls import call_name
 from ..rerun.plan import SitePlan, applied_by_line
@@ -126,8 +127,7 @@ def products_in_pieces(
 
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether a conversion, which gives it another forward or puts another module in its place, loses nothing."""
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    if type(module) is not nn.Linear or any(hooks) or "forward" in vars(module):
+    if type(module) is not nn.Linear or has_hooks(module) or "forward" in vars(module):
         return False
     return {name for name, _ in (*module.named_parameters(), *module.named_buffers())} <= {"weight", "bias"}
 

@@ -24,7 +24,7 @@ from ..recorder.eager.calls import call_name
 from ..rerun.plan import SitePlan
 from ..rerun.sites import in_backward
 from ..rerun.upcast import full_float32
-from ..runtime.internals.compat import C
+from ..runtime.internals.modes import torch_function_off
 from ..runtime.internals.ops import Args, Kwargs
 from ..runtime.internals.structures import named_tensors
 from ..runtime.memory import host
@@ -167,7 +167,7 @@ class _LayerSurvey(SitePlan):
         layer.flops += 2.0 * len(x) * weight.numel()
         self.elements[module] += x.numel() + weight.numel()
         errors: dict[str, list[_PendingError]] = {}
-        with C.DisableTorchFunction(), full_float32():
+        with torch_function_off(), full_float32():
             for name in self._formats:
                 errors[name] = self._error_in(name, module, x, weight)
                 self._count_ends(name, module, x, weight)

@@ -17,7 +17,8 @@ from ..model.graph import Site
 from ..model.recording import Recording
 from ..recorder.eager.calls import call_name
 from ..runtime.internals import frames, hook_points
-from ..runtime.internals.compat import BACKWARD_CALLS, C
+from ..runtime.internals.compat import BACKWARD_CALLS
+from ..runtime.internals.modes import torch_function_off
 from ..runtime.internals.ops import Args, Kwargs
 from ..runtime.internals.structures import named_tensors
 from ..runtime.program.program import Program
@@ -179,7 +180,7 @@ class Concessions(Parts):
     def _with_captured_bits(self, args: Args) -> Args:
         """Code that reads the bits of a half-precision tensor must get one."""
         site, (tensor, *rest) = line_here(), args
-        with C.DisableTorchFunction():
+        with torch_function_off():
             if site not in self._bit_views or tensor.dtype not in (torch.float32, torch.float64):
                 return args
             self.left_narrow["view"] = None
@@ -234,7 +235,7 @@ def _call(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _places(args: Args, kwargs: Kwargs) -> list[CallPlace]:
-    with C.DisableTorchFunction():
+    with torch_function_off():
         return [CallPlace(tensor.device, tensor.dtype) for _, tensor in named_tensors((args, kwargs))]
 
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..runtime.internals.compat import C
+from ..runtime.internals.modes import torch_function_off
 from ..runtime.internals.ops import Args, Kwargs
 from ..runtime.internals.structures import map_tensors
+from ..runtime.internals.tensors import version_of
 from .upcast import targets
 from .widening import AllInFloat32
 
@@ -31,13 +32,13 @@ def called_at(places: list[CallPlace], func: Any, args: Args, kwargs: Kwargs, de
             copies[id(copy)] = source, copy
         return copy
 
-    with C.DisableTorchFunction():
+    with torch_function_off():
         args, kwargs = map_tensors(converted, (args, kwargs), objects=0)
     result = func(*args, **kwargs)
-    with C.DisableTorchFunction():
+    with torch_function_off():
         written = {id(tensor) for tensor in targets(func, args, kwargs)}
         for key, (source, copy) in copies.items():
-            if key in written or (not copy.is_inference() and copy._version):
+            if key in written or (not copy.is_inference() and version_of(copy)):
                 source.copy_(copy)
                 written.add(key)
             elif not (source.requires_grad or isinstance(source, nn.Parameter)):

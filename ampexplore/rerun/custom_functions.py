@@ -10,6 +10,7 @@ from typing import Any
 from torch.autograd.function import BackwardCFunction
 
 from ..recorder.eager.functions import APPLY_IS_NATIVE
+from ..runtime.internals.autograd import function_of
 from ..runtime.internals.hook_points import hook
 from ..runtime.internals.ops import Args, Kwargs
 
@@ -34,7 +35,7 @@ def hook_forward(stack: ExitStack, through: Callable[[FunctionApply, Args, Kwarg
 
 def hook_backward(stack: ExitStack, through: Callable[[type, Callable[[], Any]], Any]) -> None:
     def apply(stock: Any, ctx: Any, *gradients: Any) -> Any:
-        return through(ctx._forward_cls, partial(stock, ctx, *gradients))
+        return through(function_of(ctx), partial(stock, ctx, *gradients))
 
     for name in vars(BackwardCFunction).keys() & {"apply", "apply_boxed"}:
         hook(stack, f"torch.autograd.function.BackwardCFunction.{name}")(apply)

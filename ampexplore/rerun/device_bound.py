@@ -11,9 +11,9 @@ from ..model.accuracy import CallSite
 from ..model.graph import Node
 from ..model.recording import Recording
 from ..recorder.eager.calls import call_name
-from ..runtime.internals.compat import C
 from ..runtime.internals.dispatcher import find_op, unobserved
 from ..runtime.internals.hook_points import hook
+from ..runtime.internals.modes import torch_function_off
 from .converted_call import CallPlace
 from .rng import is_random
 from .sites import ATTENTION, Locator
@@ -58,7 +58,7 @@ class OnDevice:
             ]
 
         def with_samples(stock: Any, /, *args: Any) -> Any:
-            with C.DisableTorchFunction():
+            with torch_function_off():
                 return stock(*args, *samples)
 
         for name in ("_infer_device_type", "get_device_states"):

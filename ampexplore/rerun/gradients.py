@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..runtime.internals.compat import C
+from ..runtime.internals.autograd import AccumulateGrad
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.memory import host
 from ..runtime.program.program import Program
@@ -48,7 +48,7 @@ class GradientCollector:
                 stack.callback(self._finish)
             with unobserved():
                 for step in steps:
-                    if isinstance(step, C._functions.AccumulateGrad) and (leaf := self._met(step.variable)):
+                    if isinstance(step, AccumulateGrad) and (leaf := self._met(step.variable)):
                         self._take_early(stack, step, leaf)
             yield
 

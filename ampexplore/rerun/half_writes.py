@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..runtime.internals.tensors import version_if_counted
 from ..model.graph import Site
 from ..recorder.eager.calls import call_name
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.ops import Args, Kwargs, tensors_among
+from ..runtime.internals.tensors import version_of
 from ..runtime.memory.host import read_later
 from ..runtime.stats.ranges import has_plain_values
 from .plan import Format
@@ -27,7 +29,7 @@ _MOST_TENSORS = 32
 
 class _Watched(NamedTuple):
     tensor: torch.Tensor
-    version: int
+    version: int | None
     before: torch.Tensor
 
 
@@ -87,14 +89,14 @@ class _HalfWrites:
         with unobserved():
             for tensor in filter(_can_tell, tensors):
                 if id(tensor) not in self._watched and len(self._watched) < _MOST_TENSORS:
-                    self._watched[id(tensor)] = _Watched(tensor, _version_of(tensor), _around_the_middle(tensor))
+                    self._watched[id(tensor)] = _Watched(tensor, version_if_counted(tensor), _around_the_middle(tensor))
 
     def check(self) -> None:
         """Raise as the kernel should have, if it has written half precision."""
         with unobserved():
             readings = []
             for tensor, version, before in self._watched.values():
-                if _version_of(tensor) == version and _can_tell(tensor):  # Else torch's own ops have written it.
+                if version_if_counted(tensor) == version and _can_tell(tensor):  # Else torch's own ops have written it.
                     changed = _around_the_middle(tensor) != before
                     readings.append(read_later(changed[0].float().mean(), changed[1].float().mean()))
         self._watched.clear()
@@ -112,10 +114,6 @@ def _mark_as_unwritten(tensor: torch.Tensor) -> None:
 def _can_tell(tensor: torch.Tensor) -> bool:
     is_plain = tensor.dtype is torch.float32 and has_plain_values(tensor)
     return is_plain and tensor.is_contiguous() and tensor.numel() >= _LEAST_ELEMENTS
-
-
-def _version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _around_the_middle(tensor: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..runtime.internals.compat import C
+from ..runtime.internals.modes import torch_function_off
 from ..runtime.internals.ops import Args, Kwargs
 from .converted_call import CallPlace
 
@@ -22,7 +22,7 @@ def is_dropout(func: Any, args: Args, kwargs: Kwargs) -> bool:
 def dropout_on_host(func: Any, args: Args, kwargs: Kwargs, drawn_at: CallPlace) -> torch.Tensor:
     """The device draws its mask for a tensor of ones in the captured dtype."""
     (tensor,) = args
-    with C.DisableTorchFunction():
+    with torch_function_off():
         with torch.no_grad():
             ones = torch.ones_like(tensor, device=drawn_at.device, dtype=drawn_at.dtype)
             is_kept = func(ones, **kwargs).cpu() != 0

@@ -8,10 +8,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
+from ..runtime.internals import modes
 from ..runtime.internals import frames, function_mode, hook_points
-from ..runtime.internals.compat import HALF_DTYPES, C
+from ..runtime.internals.compat import HALF_DTYPES
+from ..runtime.internals.modes import function_modes, torch_function_off, torch_function_on
 from ..runtime.internals.ops import Args, Kwargs
 from ..runtime.internals.structures import named_tensors
 from .concessions import Concessions, Parts
@@ -64,15 +66,14 @@ class Interceptor(TorchFunctionMode):
     def in_backward(self) -> Iterator[None]:
         """Torch takes a mode off while it is handling `backward`, but recomputed calls must meet it again."""
         region = self.default.region if self.default else nullcontext
-        with C._EnableTorchFunction(), nullcontext() if self.is_active_here() else self, region():
+        with modes.present(self), region():
             yield
 
     def is_active_here(self) -> bool:
-        return self in _get_current_function_mode_stack()
+        return self in function_modes()
 
     def absent(self) -> AbstractContextManager[Any]:
-        is_on_top = _get_current_function_mode_stack()[-1:] == [self]
-        return torch.overrides._pop_mode_temporarily() if is_on_top else nullcontext()
+        return modes.absent(self)
 
     def _enter_saving(self, stock: Any, hooks: Any) -> Any:
         """Autograd packs a tensor within the call that saves it, where torch has taken this mode off."""
@@ -83,7 +84,7 @@ class Interceptor(TorchFunctionMode):
 
         def pack_by_plan(tensor: torch.Tensor) -> Any:
             is_apart = isinstance(self._parts, Concessions) and self._parts.is_apart
-            with C._EnableTorchFunction(), nullcontext() if is_apart or self.is_active_here() else self:
+            with torch_function_on(), nullcontext() if is_apart or self.is_active_here() else self:
                 return pack(tensor)
 
         with hook_points.patched(hooks, "pack_hook", pack_by_plan):
@@ -115,7 +116,7 @@ class Interceptor(TorchFunctionMode):
                 return dropout_on_host(func, args, kwargs, place)
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": place.device}
-        with C.DisableTorchFunction():
+        with torch_function_off():
             places = [CallPlace(place.device, tensor.dtype) for _, tensor in named_tensors((args, kwargs))]
         with default.region():
             return parts.apart(func, args, kwargs, places)

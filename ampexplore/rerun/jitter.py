@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..runtime.internals.compat import C
+from ..runtime.internals.autograd import AccumulateGrad
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.program.names import Names
 from ..runtime.stats.distance import chunks
@@ -101,7 +101,7 @@ def _readers_of_leaves(steps: list[Any]) -> list[Any]:
     def is_of_one_leaf(step: Any) -> bool:
         while len(earlier := operands(step)) == 1:
             step = earlier[0]
-        return isinstance(step, C._functions.AccumulateGrad)
+        return isinstance(step, AccumulateGrad)
 
     joins = [step for step in steps if len(operands(step)) > 1]
     return [step for step in joins if any(map(is_of_one_leaf, operands(step)))]

@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ..runtime.internals.amp import set_scale
+from ..runtime.internals.amp import scale_of
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.hook_points import hook, hook_overrides
 from ..runtime.program.program import Program
@@ -47,11 +49,7 @@ def _scalers_at(program: Program, scale: float) -> Iterator[None]:
     def start(stock: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not any(scaler is other for other in started):
             started.append(scaler)
-            stack.callback(vars(scaler).update, {name: vars(scaler).get(name) for name in ("_scale", "_init_scale")})
-            scaler._init_scale = scale
-            if getattr(scaler, "_scale", None) is not None:
-                with unobserved():
-                    scaler._scale = scaler._scale.new_full((), scale)
+            stack.callback(set_scale(scaler, scale))
         return stock(scaler, *args, **kwargs)
 
     with program.region(), ExitStack() as stack:

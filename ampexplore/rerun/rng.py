@@ -9,10 +9,10 @@ from functools import cache
 from typing import Any, TypeAlias
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..model.graph import Node
-from ..runtime.internals.ops import Args, Kwargs, Op, describe, tensors_among
+from ..runtime.internals.modes import TorchDispatchMode
+from ..runtime.internals.ops import Args, Kwargs, Op, describe, schema_of, tensors_among
 from .sites import in_backward
 
 Runner = Callable[[Args, Kwargs], Any]
@@ -115,7 +115,7 @@ def _drawn_in(dtype: torch.dtype | None, op: Op, args: Args, kwargs: Kwargs, run
         return run(args, kwargs)
     if like is not None and op.overwrites and op.writes == ((0, "self"),):
         return like.copy_(_widened(op, args, run((torch.empty_like(like, dtype=dtype), *args[1:]), kwargs), wanted))
-    if any(slot.name == "dtype" for slot in op.overload._schema.arguments):
+    if any(slot.name == "dtype" for slot in schema_of(op.overload).arguments):
         return _widened(op, args, run(args, {**kwargs, "dtype": dtype}), wanted)
     if like is not None and op.base == "native_dropout" and args[2] is not False and args[1] < 1:
         mask = run((like.to(dtype), *args[1:]), kwargs)[1]

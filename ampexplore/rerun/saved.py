@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..runtime.internals.autograd import saving_hooks_off
 from ..runtime.internals.compat import C
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.hook_points import hook
 from ..runtime.internals.storage import address_of
+from ..runtime.internals.tensors import version_of
 from ..runtime.memory.shelf import Shelf, can_be_shelved
 from ..runtime.program.undo import Undo
 from .sites import in_backward
@@ -41,13 +43,8 @@ class SavedOnHost:
         @contextmanager
         def disable(stock: Any, message: str) -> Iterator[None]:
             """`torch.func.grad` refuses to run under any hooks, so ours step aside."""
-            with ExitStack() as aside:
-                on_top = C._autograd._top_saved_tensors_default_hooks(True)
-                if on_top and on_top[0] == self._pack:
-                    C._autograd._pop_saved_tensors_default_hooks()
-                    aside.callback(C._autograd._push_saved_tensors_default_hooks, *on_top)
-                with stock(message):
-                    yield
+            with saving_hooks_off(self._pack), stock(message):
+                yield
 
     def active(self) -> AbstractContextManager[None]:
         return torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
@@ -60,7 +57,7 @@ class SavedOnHost:
             witness = tensor.detach()
             if fetch := self._moved(tensor):
                 witness.data = tensor.new_empty(0)
-            return _Packed(fetch or witness.detach, witness, tensor._version)
+            return _Packed(fetch or witness.detach, witness, version_of(tensor))
 
     def _moved(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor] | None:
         """None for a tensor that would stay on the device anyway, or that backward is about to read."""
@@ -76,7 +73,7 @@ class SavedOnHost:
 def _unpack(packed: _Packed) -> torch.Tensor:
     """Under hooks autograd leaves out its own check, and a rerun must fail where the step does."""
     with unobserved():
-        if packed.witness._version != packed.version:
+        if version_of(packed.witness) != packed.version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation"
             )

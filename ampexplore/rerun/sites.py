@@ -7,20 +7,18 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
-import torch
-from torch import nn
-
 from ..model.accuracy import CallSite
 from ..model.graph import Site
 from ..model.repair import PASTED_FRAMES
 from ..runtime.internals import frames
-from ..runtime.internals.compat import C
+from ..runtime.internals.autograd import engine_code, in_backward
+from ..runtime.internals.modules import module_call_code
 from ..runtime.program.program import Program
 from ..runtime.program.run import Run
 
 ATTENTION = "multi_head_attention_forward"  # One call here, though the eager stage names the calls within it.
-MODULE_CALL = nn.Module._wrapped_call_impl.__code__
-_OUTERMOST = (Run.attempt.__code__, torch.autograd.graph._engine_run_backward.__code__)
+MODULE_CALL = module_call_code()
+_OUTERMOST = (Run.attempt.__code__, engine_code())
 
 
 class Location(NamedTuple):
@@ -32,10 +30,6 @@ class Location(NamedTuple):
     site: CallSite
     in_stock_module: bool
     module_unknown: bool
-
-
-def in_backward() -> bool:
-    return bool(C._current_graph_task_id() != -1)
 
 
 def users_frames() -> Iterator[FrameType]:

@@ -10,12 +10,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..runtime.internals.transforms import transforms_off
 from ..runtime.internals.compat import C
 from ..runtime.internals.dispatcher import unobserved
+from ..runtime.internals.modes import dispatch_modes_off
 from ..runtime.internals.storage import address_of
+from ..runtime.internals.transforms import are_transforms_active, is_wrapped
 from ..runtime.memory import host
 from ..runtime.memory.shelf import can_be_shelved
 
@@ -88,7 +90,7 @@ class StandIns:
         if (known := self._lasting.get(tensor)) is not None:
             return known
         dtype = self._widener.dtype if self._widener.replaces(tensor) else tensor.dtype
-        if C._functorch.is_functorch_wrapped_tensor(tensor):
+        if is_wrapped(tensor):
             wide = tensor.to(_CPU if self.on_host else tensor.device, dtype)
         elif tensor.is_leaf:
             with torch.inference_mode(False), unobserved():
@@ -196,7 +198,7 @@ class StandIns:
         self._note_new(values)
         self._own[values] = True
         if needs_gradient:
-            with _recorded_by_autograd(), _disable_current_modes():
+            with _recorded_by_autograd(), dispatch_modes_off():
                 values.add_(anchor)
         return values
 
@@ -238,9 +240,5 @@ class StandIns:
 @contextmanager
 def _recorded_by_autograd() -> Iterator[None]:
     """A stand-in outlives the `no_grad` block or the `vmap` that first reads it."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        if C._are_functorch_transforms_active():
-            stack.enter_context(C._DisableFuncTorch())
+    with torch.inference_mode(False), torch.enable_grad(), transforms_off():
         yield

@@ -18,7 +18,7 @@ from ..runtime.emulation.math_modes import math_mode
 from ..runtime.internals.compat import NARROW_DTYPES
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
-from ..runtime.internals.storage import storage_of
+from ..runtime.internals.storage import storage_id, storage_of
 from ..runtime.memory.room import Room
 from ..runtime.memory.shelf import Shelf, can_be_shelved
 from ..runtime.program.undo import Undo
@@ -194,8 +194,8 @@ class CallTape(KernelWatcher):
             for tensor in tensors_among(*groups):
                 storage = storage_of(tensor)
                 if storage is not None and not isinstance(tensor, nn.Parameter):
-                    self._copy_out(storage._cdata)
-                    self._exposed[storage._cdata] = StorageWeakRef(storage)
+                    self._copy_out(storage_id(storage))
+                    self._exposed[storage_id(storage)] = StorageWeakRef(storage)
 
     def _begin_kernel(self, entry: TapedCall) -> None:
         """A kernel may run no operator at all. One that is given an object may have effects that no undo sees."""
@@ -274,7 +274,7 @@ class CallTape(KernelWatcher):
 
 def _address(tensor: torch.Tensor) -> int | None:
     storage = storage_of(tensor)
-    return None if storage is None else storage._cdata
+    return None if storage is None else storage_id(storage)
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -12,9 +12,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..model.accuracy import CallSite
 from ..model.graph import Site
 from ..recorder.eager.calls import call_name
-from ..runtime.internals.compat import BACKWARD_CALLS, HALF_DTYPES, C
+from ..runtime.internals.compat import BACKWARD_CALLS, HALF_DTYPES
 from ..runtime.internals.dispatcher import unobserved
+from ..runtime.internals.modes import torch_function_off
 from ..runtime.internals.ops import Args, Kwargs, tensors_among
+from ..runtime.internals.tensors import version_if_counted
 from ..runtime.stats.ranges import has_plain_values
 from .plan import SitePlan
 from .sites import Locator, line_here
@@ -57,7 +59,7 @@ class TrialPlan(SitePlan):
         try:
             return func(*args, **kwargs)
         except (RuntimeError, ValueError) as error:
-            with C.DisableTorchFunction():
+            with torch_function_off():
                 dtypes = {tensor.dtype for tensor in tensors_among(args, kwargs.values())}
             half = next((dtype for dtype in HALF_DTYPES if dtype in dtypes), None)
             is_mixed = half is not None and torch.float32 in dtypes
@@ -92,12 +94,12 @@ class TrialPlan(SitePlan):
             is_float = isinstance(item, torch.Tensor) and item.dtype in (torch.float32, *HALF_DTYPES)
             return item.to(dtype) if is_float else item
 
-        with C.DisableTorchFunction():
+        with torch_function_off():
             args, kwargs = map_arguments(converted, args, kwargs)
         return func(*args, **kwargs)
 
     def _in_float32(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        with C.DisableTorchFunction():
+        with torch_function_off():
             halves = [tensor for tensor in tensors_among(args, kwargs.values()) if tensor.dtype in HALF_DTYPES]
             can_follow = all(map(has_plain_values, halves))
             reads_twin = any(self._twin_of(tensor) is not None for tensor in halves)
@@ -119,7 +121,7 @@ class TrialPlan(SitePlan):
 
     def _widened(self, tensor: torch.Tensor) -> torch.Tensor:
         """A float32 copy that passes gradients on, and has the digits which earlier writes have lost."""
-        with C.DisableTorchFunction():
+        with torch_function_off():
             copy = tensor.float()
             if self._twin_of(tensor) is not None:
                 with unobserved():
@@ -127,7 +129,7 @@ class TrialPlan(SitePlan):
         return copy
 
     def _write_back(self, tensor: torch.Tensor, copy: torch.Tensor) -> None:
-        with C.DisableTorchFunction():
+        with torch_function_off():
             tensor.copy_(copy)
         with unobserved():
             storage = tensor.untyped_storage()
@@ -146,5 +148,5 @@ class TrialPlan(SitePlan):
 
 
 def _version(tensor: torch.Tensor) -> int | None:
-    with C.DisableTorchFunction():
-        return None if tensor.is_inference() else tensor._version
+    with torch_function_off():
+        return version_if_counted(tensor)

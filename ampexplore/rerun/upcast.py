@@ -9,10 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..runtime.internals.kernels import unfused_attention_allowed
+from ..runtime.internals.dispatcher import autocast_off
 from ..recorder.eager.calls import call_name
 from ..runtime.internals.compat import HALF_DTYPES, NARROW_DTYPES, C
-from ..runtime.internals.dispatcher import AUTOCAST_KEYS
+from ..runtime.internals.dispatcher import AUTOCAST_KEYS, keys_off
+from ..runtime.internals.kernels import scaled_mm
+from ..runtime.internals.modes import torch_function_off
 from ..runtime.internals.ops import Args, Kwargs, tensors_among
+from ..runtime.internals.tensors import base_or_self
 from ..runtime.internals.tf32 import without_tf32
 from ..runtime.memory.room import is_full, piece_size
 
@@ -57,11 +62,11 @@ def widened(
             return dtype if item in narrow else item
         return dtype if func is _T.type and item in _HALF_TYPES else item
 
-    if func is torch._scaled_mm and narrow is NARROW_DTYPES:
+    if func is scaled_mm and narrow is NARROW_DTYPES:
         func = scaled_mm_in_float32
     if func in (_T.half, _T.bfloat16):
         func, args = _T.to, (args[0], dtype)
-    with C.DisableTorchFunction():
+    with torch_function_off():
         return (func, *map_arguments(wide, args, kwargs))
 
 
@@ -83,14 +88,9 @@ def scaled_mm_in_float32(
 @contextmanager
 def full_float32() -> Iterator[None]:
     """No autocast and no TF32. Attention may be unfused, since the kernel that the code names may lack float32."""
-    had_math = C._get_math_sdp_enabled()
-    try:
-        C._set_sdp_use_math(True)
-        # Autocast's flags stay, so that code which asks for them takes the same path.
-        with C._ExcludeDispatchKeyGuard(AUTOCAST_KEYS), without_tf32():
-            yield
-    finally:
-        C._set_sdp_use_math(had_math)
+    # Autocast's flags stay, so that code which asks for them takes the same path.
+    with unfused_attention_allowed(), autocast_off(), without_tf32():
+        yield
 
 
 def targets(func: Any, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
@@ -104,7 +104,7 @@ def targets(func: Any, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
 
 
 def writes_half(func: Any, args: Args, kwargs: Kwargs) -> bool:
-    with C.DisableTorchFunction():
+    with torch_function_off():
         return any(target.dtype in HALF_DTYPES for target in targets(func, args, kwargs))
 
 
@@ -115,10 +115,10 @@ def in_float32(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if is_full() and (device := _device_of_half_weight(func, args, kwargs)):
         if func is nn.functional.linear and not kwargs and args[1].dim() == 2:
             return _linear_in_pieces(*args)
-        with C.DisableTorchFunction():
+        with torch_function_off():
             args, kwargs = map_arguments(lambda x: x.cpu() if isinstance(x, torch.Tensor) else x, args, kwargs)
         result = in_float32(func, args, kwargs)
-        with C.DisableTorchFunction():
+        with torch_function_off():
             return result.to(device)
     wide_func, wide_args, wide_kwargs = widened(func, args, kwargs)
     with full_float32():
@@ -130,7 +130,7 @@ def in_float32(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _linear_in_pieces(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """Only some rows of the weight are in float32 at a time."""
-    with C.DisableTorchFunction(), full_float32():
+    with torch_function_off(), full_float32():
         x, rows = x.float(), max(1, piece_size() // weight.shape[1])
         result = torch.cat([nn.functional.linear(x, piece.float()) for piece in weight.split(rows)], -1)
         return result if bias is None else result.add_(bias)
@@ -140,9 +140,9 @@ def _device_of_half_weight(func: Any, args: Args, kwargs: Kwargs) -> torch.devic
     """If the call is a product with a weight that would have to be upcast on an accelerator."""
     if call_name(func) not in _PRODUCTS or "out" in kwargs:
         return None
-    with C.DisableTorchFunction():
+    with torch_function_off():
         for tensor in tensors_among(args, kwargs.values()):
-            is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
+            is_weight = isinstance(base_or_self(tensor), nn.Parameter)
             if is_weight and tensor.dtype in HALF_DTYPES and not tensor.is_cpu:
                 return tensor.device
     return None
@@ -150,7 +150,7 @@ def _device_of_half_weight(func: Any, args: Args, kwargs: Kwargs) -> torch.devic
 
 def _keep_statistics(given: list[torch.Tensor], wide: list[torch.Tensor]) -> None:
     """A norm has updated the float32 copies of half-precision running statistics."""
-    with C.DisableTorchFunction():
+    with torch_function_off():
         for tensor, copy in zip(given[1:], wide[1:], strict=True):
             if copy is not tensor and not isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
                 tensor.copy_(copy)

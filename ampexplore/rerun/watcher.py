@@ -12,8 +12,8 @@ from torch.optim import optimizer as optimizers
 from ..model.accuracy import CallSite
 from ..model.recording import Recording
 from ..recorder.eager.calls import call_name
-from ..runtime.internals.compat import C
 from ..runtime.internals.ops import Args, Kwargs, Op, tensors_among
+from ..runtime.internals.transforms import is_in_transform
 from ..runtime.memory.room import Room
 from ..runtime.program.undo import Undo
 from .custom_functions import FunctionApply
@@ -72,10 +72,6 @@ class Watcher:
             self.path.append(site)
         self._counts[site] += 1
         return site, self._counts[site]
-
-
-def is_in_transform() -> bool:
-    return C._functorch.peek_interpreter_stack() is not None
 
 
 def results_of(func: Any, args: Args, kwargs: Kwargs, result: Any) -> list[torch.Tensor]:

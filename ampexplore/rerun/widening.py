@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ..recorder.eager.calls import call_name
-from ..runtime.internals.compat import BACKWARD_CALLS, HALF_DTYPES, NARROW_DTYPES, C
+from ..runtime.internals.compat import BACKWARD_CALLS, HALF_DTYPES, NARROW_DTYPES
+from ..runtime.internals.modes import torch_function_off
 from ..runtime.internals.ops import Args, Kwargs
 from .stand_ins import StandIns
 from .upcast import full_float32, map_arguments, reads_bits, widened
@@ -63,7 +64,7 @@ class AllInFloat32:
                 return item
             return stand_in(item) if self._needs_stand_in(item) else item
 
-        with C.DisableTorchFunction():
+        with torch_function_off():
             args, kwargs = map_arguments(replaced, args, kwargs)
         narrow = HALF_DTYPES if is_function else self.narrow
         return widened(func, args, kwargs, lambda tensor: tensor, self.dtype, narrow)
