@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 
 class StaleCapture(RuntimeError):
@@ -23,14 +24,28 @@ class DoesNotRepeat(StaleCapture):
         )
 
 
-class NoRoom(RuntimeError):
-    """Running the code again needs more memory than there is. `reason` says which is short."""
+class MemoryShortage(NamedTuple):
+    """Why a run does not fit, as the end of a sentence, and whether moving more of it to the host could help."""
 
-    def __init__(self, reason: str) -> None:
+    reason: str
+    host_can_help: bool
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+DEVICE_IS_FULL = MemoryShortage("the device is full", host_can_help=True)
+HOST_IS_FULL = MemoryShortage("the host is full", host_can_help=False)
+
+
+class NoRoom(RuntimeError):
+    """Running the code again needs more memory than there is."""
+
+    def __init__(self, shortage: MemoryShortage) -> None:
         super().__init__(
-            f"There is not enough memory to run the step again: {reason}. Free some, or capture a smaller batch."
+            f"There is not enough memory to run the step again: {shortage}. Free some, or capture a smaller batch."
         )
-        self.reason = reason
+        self.shortage = shortage
 
 
 def says_out_of_memory(kind: str, message: str) -> bool:

@@ -16,9 +16,10 @@ from .reruns import Reruns, with_fair_scale
 
 
 class Batches:
-    """The first of `reruns` is of the capture's own batch. `shortage`: why some plan could not run at all.
+    """Holds the `reruns` of each batch, the capture's own first.
 
-    `has_only_noise`: on some batch, float32's gradients are zero but for rounding.
+    - `shortage`: why some plan could not run at all.
+    - `has_only_noise`: on some batch, float32's gradients are zero but for rounding.
     """
 
     def __init__(self, batches: Sequence[CapturedBatch], announce: Callable[[str], None]) -> None:
@@ -37,19 +38,20 @@ class Batches:
         stops_early: bool = True,
         dtype: str | None = None,
     ) -> Errors:
-        """`stops_early`: at the first batch that raises or ends in inf or NaN, since no other can do worse.
+        """Run each batch under a new `plan`, with a `change` to its program, and give the worst errors.
 
-        `dtype`: the format by which to judge, if the plan runs in another than the capture's.
+        - `stops_early`: at the first batch that raises or ends in inf or NaN, since no other can do worse.
+        - `dtype`: the format by which to judge, if the plan runs in another than the capture's.
         """
         found = []
         for reruns in self.reruns:
             try:
                 judging = reruns.beside(reruns.reference, dtype=dtype) if dtype else reruns
                 found.append(self.errors_of(judging.trial(doing, plan, change(reruns.program))))
-            except NoRoom as shortage:
+            except NoRoom as no_room:
                 if not reruns.program.room.computes_on_host:  # More room can still be made.
                     raise
-                self.shortage = shortage.reason
+                self.shortage = no_room.shortage.reason
                 found.append(Errors(math.inf, raised="OutOfMemoryError"))
             if stops_early and _distance(found[-1]) == math.inf:
                 break
@@ -67,7 +69,7 @@ class Batches:
 
 
 def worst(found: Sequence[Errors]) -> Errors:
-    """Of one run for each batch, in their order."""
+    """Join the errors of one run for each batch, which come in the order of the batches."""
     return Errors(
         max(errors.rel_error for errors in found),
         max((errors.grad_error for errors in found if errors.grad_error is not None), default=None),

@@ -11,7 +11,7 @@ from ..analysis.accuracy import line_of
 from ..analysis.checks import compiler, errors
 from ..analysis.coarseness import judged_as
 from ..analysis.masks import Masks
-from ..errors import NoRoom
+from ..errors import DEVICE_IS_FULL, NoRoom
 from ..model.diff import Difference
 from ..model.finding import Diagnosis, Trial
 from ..model.recording import Recording, stages_of
@@ -33,7 +33,10 @@ from .reruns import Reruns, with_fair_scale
 def compare_compiled(
     program: Program, recording: Recording, eager: Rerun | None, diagnosis: Diagnosis, report: Callable[[str], None]
 ) -> None:
-    """Compile what the user compiles, since AOT's backward depends on where that begins; else the whole."""
+    """Compile the code, compare it with the `eager` run, and add what that shows to `diagnosis`.
+
+    If the user compiles only a part, so does this, since AOT's backward depends on where that part begins.
+    """
     fn, program = program.fn, with_fair_scale(program, recording)
     reruns, diagnosis.wrong_fakes = Reruns(program, recording, report), wrong_fakes(recording)
     if recording.uses_compile and not program.was_compiled:
@@ -62,7 +65,7 @@ def _against(eager: Rerun, recording: Recording) -> Judge:
 
 
 def _run_backend(reruns: Reruns, eager: Rerun, diagnosis: Diagnosis) -> None:
-    """What the user's own backend gives takes the place of what AOTAutograd's graphs gave."""
+    """Run the user's own backend. What it gives takes the place of what AOTAutograd's graphs gave."""
     compiled = CompiledRuns(reruns)
     trial, is_imitated = _against(eager, reruns.recording).glance(compiled.compiled), reruns.program.settings.imitated
     if trial.failure and is_imitated:
@@ -101,7 +104,7 @@ def _compiled(
 
     compilation = compile_and_run(program, mode, report, collect if eager else lambda _: None)
     if errors.is_out_of_memory(compilation.failure):
-        raise NoRoom("the device is full")
+        raise NoRoom(DEVICE_IS_FULL)
     trial = Trial(compilation.failure)
     if eager and not compilation.failure:
         shared = {name: wanted[name] for name in result.gradients}

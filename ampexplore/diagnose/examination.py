@@ -1,4 +1,13 @@
-"""Runs the code again for a diagnosis: as it is, in float32, with each fix, and compiled."""
+"""The runs behind `diagnose()`. They word no finding, but gather evidence in a `Diagnosis`, which is plain data.
+
+`_examine` lists the steps. The code runs as it is and in float32, and the judge (`judge.py`) says which results are
+off. If the run is broken or a result is off, the fixes that the checks propose are run, and where none helps, the lines
+are bisected (`bisection.py`). Healthy code needs none of those runs.
+
+The verdict is made afterwards and runs nothing: the checks of `analysis/checks/` read the recording again, now with
+this evidence. There `rounding.py` makes a finding of the line that the bisection blames. `weighing.py` raises a
+suspected fault whose fix has helped to the severity of the harm (`verdict.severity`), and lowers some that did no harm.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +20,10 @@ import torch
 from .. import progress
 from ..analysis import checks, verdict
 from ..analysis.checks import errors, scaling
-from ..analysis.checks.facts import CandidateFix, Facts
+from ..analysis.checks.facts import Candidate, CandidateFix, Facts
 from ..analysis.coarseness import breaks_in_a_kernel
 from ..analysis.words import count, listing
-from ..errors import DoesNotRepeat, NoRoom
+from ..errors import DEVICE_IS_FULL, DoesNotRepeat, NoRoom
 from ..model.accuracy import CallSite
 from ..model.finding import Culprit, Diagnosis, Trial
 from ..model.graph import principal
@@ -32,17 +41,20 @@ from .reruns import Reruns, with_fair_scale
 from .results import ending_of
 from .scaling import unscaled_gradient
 
-_MOST_TRIALS = 3
+_MOST_FIXES = 3
 _ALL_RERUNS = "Accuracy against float32, fixes, and the compiler"
 
 
 def diagnose(step: CapturedBatch, compiled: bool | None, add_patches: Callable[[Examination], None]) -> Diagnosis:
-    """With `compiled=None`, the compiled code is compared only if the user compiles."""
+    """Gather the evidence on a captured step. What could not be measured is said in its `incomplete`.
+
+    With `compiled=None`, the compiled code is compared only if the user compiles.
+    """
     attempts: list[Diagnosis] = []
 
     def attempt() -> Diagnosis:
         attempts.append(Diagnosis())
-        _fill_in(attempts[-1], step.program, step.recording, compiled, add_patches, report)
+        _examine(attempts[-1], step.program, step.recording, compiled, add_patches, report)
         return attempts[-1]
 
     with progress.shown("Diagnosing") as report:
@@ -57,7 +69,7 @@ def diagnose(step: CapturedBatch, compiled: bool | None, add_patches: Callable[[
             return furthest
 
 
-def _fill_in(
+def _examine(
     diagnosis: Diagnosis,
     program: Program,
     recording: Recording,
@@ -68,19 +80,24 @@ def _fill_in(
     examination = None
     if not recording.settings.fake:
         examination = Examination(diagnosis, program, recording, report)
+        examination.compare_with_float32()
         with _where_it_fits("The overflows that the first one hides", program, diagnosis):
             examination.add_hidden_overflows()
         with _where_it_fits("Trying the fixes", program, diagnosis):
             examination.try_fixes()
         examination.find_culprit()
         diagnosis.unscaled = unscaled_gradient(examination.reruns, Facts(recording))
+
+    wants_compiled = recording.uses_compile if compiled is None else compiled
     if program.is_taped:
         diagnosis.unchecked.append("Compiled code: a recorded step runs uncompiled. ax.capture can compare the two.")
-    elif recording.uses_compile if compiled is None else compiled:
+    elif wants_compiled:
+        eager = examination.reruns.mixed if examination else None
         with _where_it_fits("The compiled code", program, diagnosis):
-            compare_compiled(program, recording, examination.mixed if examination else None, diagnosis, report)
+            compare_compiled(program, recording, eager, diagnosis, report)
     else:
         diagnosis.unchecked.append("The compiled code: diagnose(compiled=True) compares it with this.")
+
     if examination:
         with _where_it_fits("Trying a patch", program, diagnosis):
             add_patches(examination)
@@ -88,44 +105,69 @@ def _fill_in(
 
 @contextmanager
 def _where_it_fits(work: str, program: Program, diagnosis: Diagnosis) -> Iterator[None]:
-    """Once no more room can be made, a part of the diagnosis that does not fit is left out, and the rest goes on."""
+    """Leave out a part of the diagnosis that does not fit in memory, once no more room can be made, and go on."""
     try:
         yield
     except (NoRoom, torch.OutOfMemoryError) as error:
         if not program.room.computes_on_host:
             raise
-        diagnosis.incomplete.append(f"{work}. {NoRoom(shortage_in(error) or '')}")
+        diagnosis.incomplete.append(f"{work}. {NoRoom(shortage_in(error) or DEVICE_IS_FULL)}")
 
 
 class Examination:
-    """Making it compares the code with float32. It adds all that it finds to `diagnosis`."""
+    """The steps of one diagnosis, each of which adds to `diagnosis`. `compare_with_float32` comes first.
+
+    A run as such is a `Rerun`, and holds tensors. Once it is judged it is a `Trial`, which is what a diagnosis keeps.
+    """
 
     def __init__(
         self, diagnosis: Diagnosis, program: Program, recording: Recording, report: Callable[[str], None]
     ) -> None:
+        # The true size of each result that overflowed float16, which takes a run if there is one.
         recording.evidence.peaks = recording.evidence.peaks or measure_peaks(program, recording)
-        self.reruns, self._recording = Reruns(with_fair_scale(program, recording), recording, report), recording
-        self.diagnosis, self.program, self._facts = diagnosis, program, Facts(recording)
-        self.mixed, self.reference = self.reruns.mixed, self.reruns.reference
-        self.reruns.check_repeats(self.reference, self.mixed)
-        self.reruns.keep(self.reference, self.mixed)
-        mixed = self.reruns.trial("running in mixed precision", run=self.mixed)
-        float32 = ending_of(self.reference)
-        diagnosis.mixed, diagnosis.float32 = mixed, float32
-        diagnosis.checked = self._compared() if mixed.sound and float32.sound else []
-        self._say_what_is_missing(mixed, float32)
+        self.diagnosis = diagnosis
+        self.program = program
+        self.reruns = Reruns(with_fair_scale(program, recording), recording, report)
+        self._recording = recording
+        self._facts = Facts(recording)
+
+    def compare_with_float32(self) -> None:
+        """Run the code as it is and in float32, and have the first judged against the second."""
+        reruns, diagnosis = self.reruns, self.diagnosis
+        as_it_is = reruns.mixed
+        reference = reruns.reference
+        reruns.check_repeats(reference, as_it_is)
+        reruns.keep(reference, as_it_is)
+        diagnosis.mixed = reruns.trial("running in mixed precision", run=as_it_is)
+        diagnosis.float32 = ending_of(reference)
+        if diagnosis.mixed.sound and diagnosis.float32.sound:
+            diagnosis.checked = self._what_was_compared()
+        is_partly_half = bool(reference.left_narrow or reference.leak)
+        diagnosis.has_partial_reference = is_partly_half or breaks_in_a_kernel(self._recording)
+        self._say_what_is_missing(diagnosis.mixed, diagnosis.float32)
+
+    def _what_was_compared(self) -> list[str]:
+        reference = self.reruns.judge.reference
+        counts = {"output": len(reference.outputs), "gradient": len(reference.gradients)}
+        results = [count(number, noun) for noun, number in counts.items() if number]
+        if reference.changes:
+            results.append(f"the change of {count(len(reference.changes), 'stored tensor')}")
+        said = []
+        if results:
+            said.append(f"Against the same step in float32, each by itself: {listing(results)}.")
+        if scaling.scale_in_doubt(self._facts):
+            said.append("Whether the gradients follow the loss scale.")
+        return said
 
     def _say_what_is_missing(self, mixed: Trial, float32: Trial) -> None:
-        diagnosis, reference = self.diagnosis, self.reference
-        diagnosis.has_partial_reference = bool(reference.left_narrow or reference.leak)
-        diagnosis.has_partial_reference |= breaks_in_a_kernel(self._recording)
+        diagnosis, reference = self.diagnosis, self.reruns.reference
         if reference.left_narrow:
             names = listing(reference.left_narrow)
             diagnosis.unchecked.append(f"The rounding inside what refuses float32, and so ran as captured: {names}.")
         if not mixed.finite_gradients and self._facts.without_excused_overflow(mixed).sound:
             what = "outputs and gradients" if self._facts.goes_on_after_a_skip else "gradients"
             diagnosis.unchecked.append(f"The accuracy of the {what}: the gradients overflow in this step.")
-        if left_out := [f"{name} ({kind})" for name, kind in objects_left_out(self.mixed.returned)]:
+        if left_out := [f"{name} ({kind})" for name, kind in objects_left_out(self.reruns.mixed.returned)]:
             diagnosis.unchecked.append(f"The tensors inside {listing(left_out)}: return them by themselves.")
         if reference.leak and float32.sound:
             diagnosis.unchecked.append(f"The rounding of {reference.leak}: it stayed half in the float32 run.")
@@ -138,76 +180,89 @@ class Examination:
         elif not (mixed.failure or reference.outputs or reference.gradients):
             diagnosis.unchecked.append("Accuracy: the code returns no tensor or number to compare.")
 
-    def _compared(self) -> list[str]:
-        reference = self.reruns.judge.reference
-        counts = {"output": len(reference.outputs), "gradient": len(reference.gradients)}
-        said = [count(number, noun) for noun, number in counts.items() if number]
-        if reference.changes:
-            said.append(f"the change of {count(len(reference.changes), 'stored tensor')}")
-        checked = [f"Against the same step in float32, each by itself: {listing(said)}."] if said else []
-        return checked + ["Whether the gradients follow the loss scale."] * bool(scaling.scale_in_doubt(self._facts))
-
     def add_hidden_overflows(self) -> None:
-        """A first overflow hides the later ones. The float32 run shows them all."""
-        diagnosis, recording = self.diagnosis, self._recording
-        if diagnosis.mixed and not diagnosis.mixed.finite_outputs and checks.has_overflow(recording):
-            for site in measure(self.program, recording, is_checked=True).sites:
-                if site.nodes and site.max_abs and site.dtype == "float16" and (site.headroom or 1) < 1:
-                    diagnosis.peaks[principal([recording.by_id[node] for node in site.nodes]).id] = site.max_abs
+        """Note each float16 call whose result is out of range in the float32 run. The first overflow hides the rest."""
+        mixed, recording = self.diagnosis.mixed, self._recording
+        if mixed is None or mixed.finite_outputs or not checks.has_overflow(recording):
+            return
+        for site in measure(self.program, recording, is_checked=True).sites:
+            is_out_of_range = site.dtype == "float16" and (site.headroom or 1) < 1
+            if is_out_of_range and site.nodes and site.max_abs:
+                node = principal([recording.by_id[node_id] for node_id in site.nodes])
+                self.diagnosis.peaks[node.id] = site.max_abs
 
     def try_fixes(self) -> None:
-        """A fix counts as confirmed only if the code has run with it."""
+        """If the run is unhealthy, run the code with each of the first few fixes that the checks propose.
+
+        A note's fix is tried only if the note may be the cause of the harm, and no error explains that.
+        """
         mixed = self.diagnosis.mixed
         if mixed is None or mixed.is_healthy:
             return
-        candidates = checks.candidates(replace(self._recording, diagnosis=self.diagnosis))
-        in_doubt = not any(candidate.explains for candidate in candidates)
-        fixes = [
-            (candidate.nodes[0], candidate.to_try)
-            for candidate in candidates
-            if candidate.nodes and candidate.to_try
-            if candidate.severity != "note" or (in_doubt and candidate.if_harmed)
-        ]
-        for node, fix in fixes[:_MOST_TRIALS]:
-            self.diagnosis.trials[node.id] = self._with(fix)
+        candidates = self._candidates()
+        is_explained = any(candidate.explains for candidate in candidates)
+        fixes = []
+        for candidate in candidates:
+            may_be_the_cause = candidate.severity != "note" or (candidate.if_harmed and not is_explained)
+            if may_be_the_cause and candidate.nodes and candidate.to_try:
+                fixes.append((candidate.nodes[0], candidate.to_try))
+        for node, fix in fixes[:_MOST_FIXES]:
+            self.diagnosis.trials[node.id] = self._trial_with(fix)
 
     def find_culprit(self) -> None:
-        """Where the run is broken or a result is off, and no fix so far has helped, search the lines."""
+        """Where the run is broken or a result is off, and nothing explains that yet, search for the line to blame."""
         diagnosis = self.diagnosis
         if not (diagnosis.mixed and diagnosis.float32 and diagnosis.float32.sound):
-            return
+            return  # Where float32 fails too, no line in float32 can help.
         mixed = self._facts.without_excused_overflow(diagnosis.mixed)
-        if mixed.is_healthy or (mixed.failure and errors.is_of_dtypes(mixed.failure)):
+        is_dtype_error = mixed.failure is not None and errors.is_of_dtypes(mixed.failure)
+        has_a_fix_helped = any(verdict.helps(diagnosis.mixed, trial) for trial in diagnosis.trials.values())
+        if mixed.is_healthy or is_dtype_error or has_a_fix_helped or self._may_be_explained(mixed):
             return
-        if any(verdict.helps(diagnosis.mixed, trial) for trial in diagnosis.trials.values()):
-            return
-        candidates = checks.candidates(replace(self._recording, diagnosis=diagnosis))
-        if any(candidate.explains for candidate in candidates):
-            return
-        is_faint = any(candidate.check == "gradient-underflow" for candidate in candidates)
-        if is_faint and self._recording.made_up_loss and mixed.worst and mixed.worst.kind != "output":
-            return  # The user's own loss gives other ranges.
-        untried = (found for found in candidates if not (found.nodes and found.nodes[0].id in diagnosis.trials))
-        if verdict.severity(mixed) != "error" and any(found.severity != "note" for found in untried):
-            return  # That warning may well be the cause of so mild an error.
-        diagnosis.culprit = Culprit((), mixed, None)
+        diagnosis.culprit = Culprit((), mixed, None)  # This stands if the search does not fit in memory.
         with _where_it_fits("Trying lines in float32", self.program, diagnosis):
             diagnosis.culprit = self.reruns.culprit(mixed)
         self._add_largest_share(diagnosis.culprit)
 
+    def _may_be_explained(self, mixed: Trial) -> bool:
+        """Whether a check has named so likely a cause for the harm in this run that a search is not worth its runs."""
+        candidates = self._candidates()
+        if any(candidate.explains for candidate in candidates):
+            return True
+        has_faint_gradients = any(candidate.check == "gradient-underflow" for candidate in candidates)
+        is_worst_no_output = mixed.worst is not None and mixed.worst.kind != "output"
+        if has_faint_gradients and is_worst_no_output and self._recording.made_up_loss:
+            return True  # The user's own loss gives other ranges.
+        untried = [found for found in candidates if not (found.nodes and found.nodes[0].id in self.diagnosis.trials)]
+        has_untried_warning = any(found.severity != "note" for found in untried)
+        is_mild = verdict.severity(mixed) != "error"
+        return is_mild and has_untried_warning
+
     def _add_largest_share(self, culprit: Culprit) -> None:
-        """A ruined output gets a line even where the search has found none, as in code that no plan reaches."""
+        """If the search has found no line for a gravely wrong output, name the call with the largest share in it.
+
+        That happens in code that no plan reaches, and where the error is spread.
+        """
         worst = culprit.before.worst
-        if culprit.nodes or culprit.site or not (worst and worst.is_grave and worst.kind == "output"):
+        has_a_line = bool(culprit.nodes or culprit.site)
+        is_output_grave = worst is not None and worst.kind == "output" and worst.is_grave
+        if has_a_line or not is_output_grave:
             return
         sites = measure(self.program, self._recording, is_checked=True).sites
         top = max(sites, key=lambda site: abs(site.share or 0), default=None)
         if top and top.share:
-            culprit.nodes, culprit.share, culprit.after = top.nodes, min(abs(top.share), 1.0), None
+            culprit.nodes = top.nodes
+            culprit.share = min(abs(top.share), 1.0)
+            culprit.after = None
             culprit.is_spread = culprit.share < DECISIVE_SHARE
 
-    def _with(self, fix: CandidateFix) -> Trial:
-        reruns, doing = self.reruns, f"trying {fix.described(self._facts)}"
+    def _candidates(self) -> list[Candidate]:
+        """What the checks suspect, given the evidence so far."""
+        return checks.candidates(replace(self._recording, diagnosis=self.diagnosis))
+
+    def _trial_with(self, fix: CandidateFix) -> Trial:
+        reruns = self.reruns
+        doing = f"trying {fix.described(self._facts)}"
         if fix.kind == "float32":
             sites = [CallSite.of(self._recording.by_id[node].call) for node in fix.nodes]
             return reruns.trial(doing, lambda: reruns.plan(sites))
@@ -215,6 +270,7 @@ class Examination:
             return reruns.trial(doing, program=reruns.program.variant(loss_scale=fix.scale))
         if fix.kind == "backward_outside":
             return reruns.trial(doing, program=reruns.program.variant(backward_in_autocast=False))
+        # The other two kinds give a custom Function the decorators that it lacks.
         calls = {call.forward: call for call in self._recording.evidence.functions if call.name == fix.function}
         device = reruns.program.settings.device
         with ExitStack() as stack:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from ..analysis.checks.errors import is_out_of_memory
-from ..errors import NoRoom
+from ..errors import MemoryShortage, NoRoom
 from ..model.dtypes import HALVES
 from ..model.graph import GRADIENT_STORE, WEIGHT_ROLES
 from ..model.recording import Recording
@@ -61,10 +61,10 @@ class _Sizes(NamedTuple):
 def fitted(work: Callable[[], T], steps: Sequence[CapturedBatch]) -> T:
     """Do `work`, which runs these steps again. Whenever the device runs out of memory, begin anew with less of it.
 
-    Raises `NoRoom` if nothing fits.
+    It also begins anew once a part of the code has been found to refuse float32. Raises `NoRoom` if nothing fits.
     """
     if any(is_out_of_memory(step.recording.stages["eager"].failure) for step in steps):
-        raise NoRoom("the captured step itself ran out of it")
+        raise NoRoom(MemoryShortage("the captured step itself ran out of it", host_can_help=False))
     level = _first_level(steps)
     while True:
         try:
@@ -72,25 +72,29 @@ def fitted(work: Callable[[], T], steps: Sequence[CapturedBatch]) -> T:
                 return _without_traceback(work)
         except StartOver:
             continue
-        except NoRoom as shortage:
-            if level >= _last_level(steps) or "host" in shortage.reason:
+        except NoRoom as no_room:
+            if level >= _last_level(steps) or not no_room.shortage.host_can_help:
                 raise
         level = Level(level + 1)
 
 
 def _without_traceback(work: Callable[[], T]) -> T:
-    """The frames of a shortage hold the very tensors that must go before anything can come back to the device."""
+    """Do `work`, and raise a fresh `NoRoom` if memory runs out.
+
+    The frames of the first exception hold the very tensors that must go before anything can come back to the device.
+    """
     try:
         return work()
     except (RuntimeError, MemoryError) as error:
-        if not (reason := shortage_in(error)):
+        shortage = shortage_in(error)
+        if shortage is None:
             raise
     gc.collect()
-    raise NoRoom(reason)
+    raise NoRoom(shortage)
 
 
 def _first_level(steps: Sequence[CapturedBatch]) -> Level:
-    """An attempt that cannot fit is spared."""
+    """The level at which to begin, so that an attempt which cannot fit is spared."""
     for step in steps:
         if step.program.room.was_tight_for_capture:
             return Level.TIGHT

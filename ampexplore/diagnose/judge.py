@@ -1,8 +1,15 @@
 """The judge: for each result of a run, its error against the reference, and how much of it rounding explains.
 
-Every feature that gives a verdict asks here. Most results are within the plain allowance of their format. For one that
-is not, the judge measures what healthy code could not avoid: first how far a jitter of one rounding moves the result,
-and then what the close decisions do that rounding has tipped. Each measurement is made once, and only if it is needed.
+Every feature that gives a verdict asks here. A result is "off" if its error is beyond its allowance. Most results are
+within the plain allowance of their format (`verdict.allowance`), and cost no further run. For one that is not, the
+judge measures what healthy code could not avoid, and widens the allowance by that:
+
+- The spread: how far the result moves when the reference runs again with its weights and inputs jittered by one
+  rounding. A result that even float32's rounding moves much is noise, and is never off.
+- The flips: how far it moves because rounding has tipped close decisions, such as a top-k or the side of a ReLU.
+  To see that, the run is made again with the decisions of the reference.
+
+Each measurement is made only if it is needed, and then holds for all later runs that this judge sees.
 """
 
 from __future__ import annotations
@@ -32,122 +39,181 @@ class Judge:
     """
 
     def __init__(self, reference: Rerun, dtype: str, masks: Masks, jitter: Jitter | None = None) -> None:
-        self.reference, self.dtype, self.masks = reference, dtype, masks
+        self.reference = reference
+        self.dtype = dtype
+        self.masks = masks
         self.jitter_failure: str | None = None
-        self._jitter, self._jitters, self._fine_jitters = jitter, 0, 0
+        self._jitter = jitter
+        self._spread_jitters = 0  # How many jittered runs have measured the spread, and how many the noise.
+        self._noise_jitters = 0
         self._spreads: dict[Key, float] = {}
-        self._ceilings: dict[Key, float] = {}  # The flips of a faulty run must not excuse that run when it comes again.
         self._noise: set[Key] = set()
-        self._flips: dict[Key, float] | None = None
+        self._flips: dict[Key, float] = {}
+        self._has_measured_flips = False
+        self._ceilings: dict[Key, float] = {}  # The most to which flips may widen an allowance.
 
     def glance(self, run: Rerun) -> Trial:
         """Judge a run by what has been measured so far. Nothing runs."""
-        return self._trial(run, self._measured(run))
+        return self._trial(run, self._errors_of(run))
 
     def trial(self, run: Rerun, deciding_alike: Callable[[], Rerun] | None = None, can_flip: bool = False) -> Trial:
-        """Judge a run. `deciding_alike` makes it again with the reference's close decisions, if it has any.
+        """Judge a run. If a result seems off, first measure whether the spread or the flips explain that.
 
-        `can_flip`: flips are likelier than the spread to explain an error, so they are measured first.
+        - `deciding_alike` makes the run again with the reference's close decisions, if it has any.
+        - `can_flip`: flips are likelier than the spread to explain an error, so they are measured first.
         """
-        measured = self._measured(run)
-        trial = self._trial(run, measured)
-        if not trial.off or not trial.finite_outputs or trial.failure or self.reference.exception:
+        errors = self._errors_of(run)
+        trial = self._trial(run, errors)
+        is_broken = trial.failure is not None or not trial.finite_outputs
+        if not trial.off or is_broken or self.reference.exception:
             return trial
-        # A flip can replace a row. A whole result that is over 100% off is more likely zero but for rounding.
-        tries_flips_first = can_flip and all(found.error < 1 or found.kind == "row" for found in trial.off)
-        if not tries_flips_first:
-            self._measure_spreads(measured)
-        alike = None
-        is_in_doubt = any(found.is_off and found.mismatch != "nonfinite" for found in self._deviations(measured))
-        if is_in_doubt and deciding_alike and self._flips is None:
-            alike = self._measure_flips(run, deciding_alike())
-        if tries_flips_first:
-            self._measure_spreads(measured if alike is None else alike, with_flips=alike is None)
+
+        if can_flip and all(map(_may_be_flipped, trial.off)):
+            errors_alike = self._measure_flips(run, errors, deciding_alike)
+            if errors_alike is None:
+                self._measure_spreads(errors, excuses_flips=True)
+            else:  # Only what the flips leave over needs a spread to explain it.
+                self._measure_spreads(errors_alike, excuses_flips=False)
+        else:
+            self._measure_spreads(errors, excuses_flips=True)
+            errors_alike = self._measure_flips(run, errors, deciding_alike)
+
         # What is off even when the run decides alike stays off, however much the flips add to it.
-        still_off = {found.key for found in self._deviations(alike or {}, with_flips=False) if found.is_off}
-        for key in still_off & (self._flips or {}).keys():
-            self._ceilings[key] = measured[key].error / thresholds.TIMES_FLIPS
-        trial.deviations = [self._deviation(key, found, key not in still_off) for key, found in measured.items()]
+        still_off = {found.key for found in self._deviations(errors_alike or {}, excuses_flips=False) if found.is_off}
+        for key in still_off & self._flips.keys():
+            # Nor may the flips of this faulty run excuse it when it is judged again.
+            self._ceilings[key] = errors[key].error / thresholds.TIMES_FLIPS
+        trial.deviations = [
+            self._deviation(key, measured, excuses_flips=key not in still_off) for key, measured in errors.items()
+        ]
         return trial
 
     @property
     def has_flips(self) -> bool:
         """Whether close decisions have been seen to change a result."""
-        return any((self._flips or {}).values())
+        return any(self._flips.values())
 
-    def _measured(self, run: Rerun) -> dict[Key, Measured]:
+    def _errors_of(self, run: Rerun) -> dict[Key, Measured]:
         return measure_results(run, self.reference, self.masks)
 
-    def _measure_spreads(self, measured: dict[Key, Measured], with_flips: bool = True) -> None:
-        """A spread is a matter of luck, too. So there are further jitters for as long as they may settle the matter."""
+    def _measure_spreads(self, errors: dict[Key, Measured], excuses_flips: bool) -> None:
+        """Jitter the reference for as long as that may explain one of these errors, and note how far results move.
+
+        A spread is a matter of luck, too. So there may be several jitters, and the largest move counts.
+        """
         if self._jitter is None:
             return
-        while self._jitters < thresholds.MOST_JITTERS and (off := self._finitely_off(measured, with_flips)):
-            of_many = (found for found in off if measured[found.key].elements >= thresholds.FEW_ELEMENTS)
-            if self._jitters and any(found.excess > thresholds.BEYOND_LUCK for found in of_many):
+        while self._spread_jitters < thresholds.MOST_JITTERS:
+            in_doubt = self._in_doubt(errors, excuses_flips)
+            is_beyond_luck = any(_is_beyond_luck(found, errors[found.key].elements) for found in in_doubt)
+            if not in_doubt or (self._spread_jitters > 0 and is_beyond_luck):
                 break
-            self._jitters += 1
-            for key, spread in self._moved_by(self._jitter, THRESHOLDS[self.dtype].roundoff, self._jitters).items():
-                self._spreads[key] = max(spread, self._spreads.get(key, 0.0))
-        # The test for noise gets as many tries as the spread has had.
-        while self._fine_jitters < self._jitters and any(map(_may_be_noise, self._finitely_off(measured, with_flips))):
-            self._fine_jitters += 1
-            moved = self._moved_by(self._jitter, THRESHOLDS["float32"].roundoff, self._fine_jitters)
-            self._noise.update(key for key, spread in moved.items() if spread > thresholds.SPREAD_OF_NOISE)
+            self._spread_jitters += 1
+            moves = self._moves(self._jitter(THRESHOLDS[self.dtype].roundoff, self._spread_jitters))
+            for key, move in moves.items():
+                self._spreads[key] = max(move, self._spreads.get(key, 0.0))
 
-    def _finitely_off(self, measured: dict[Key, Measured], with_flips: bool) -> list[Deviation]:
+        # The test for noise gets as many tries as the spread has had.
+        while self._noise_jitters < self._spread_jitters:
+            if not any(map(_may_be_noise, self._in_doubt(errors, excuses_flips))):
+                break
+            self._noise_jitters += 1
+            moves = self._moves(self._jitter(THRESHOLDS["float32"].roundoff, self._noise_jitters))
+            self._noise.update(key for key, move in moves.items() if move > thresholds.SPREAD_OF_NOISE)
+
+    def _in_doubt(self, errors: dict[Key, Measured], excuses_flips: bool) -> list[Deviation]:
+        """The results that are off, and that a further jitter might excuse."""
         if self.jitter_failure:
             return []
-        return [found for found in self._deviations(measured, with_flips) if found.is_off and not found.mismatch]
+        return [found for found in self._deviations(errors, excuses_flips) if found.is_off and not found.mismatch]
 
-    def _moved_by(self, jitter: Jitter, roundoff: float, seed: int) -> dict[Key, float]:
-        jittered = jitter(roundoff, seed)
+    def _moves(self, jittered: Rerun) -> dict[Key, float]:
+        """How far each result of a jittered run is from the reference. If it has raised, that is noted."""
         if jittered.exception:
             self.jitter_failure = type(jittered.exception).__name__
             return {}
-        moved = self._measured(jittered)
-        return {key: found.error for key, found in moved.items() if math.isfinite(found.error)}
+        return {key: found.error for key, found in self._errors_of(jittered).items() if math.isfinite(found.error)}
 
-    def _measure_flips(self, run: Rerun, alike: Rerun) -> dict[Key, Measured] | None:
-        """Note how far the flips have moved each result, and give what is left without them."""
-        self._flips = {}
+    def _measure_flips(
+        self, run: Rerun, errors: dict[Key, Measured], deciding_alike: Callable[[], Rerun] | None
+    ) -> dict[Key, Measured] | None:
+        """Note how far flips have moved each result of a run, and give the errors that it has without them.
+
+        None if there was no need to measure that, or no way.
+        """
+        if deciding_alike is None or self._has_measured_flips:
+            return None
+        deviations = self._deviations(errors, excuses_flips=True)
+        if not any(found.is_off and found.mismatch != "nonfinite" for found in deviations):
+            return None
+        alike = deciding_alike()
+        self._has_measured_flips = True
         if alike.exception:
             return None
-        left = self._measured(alike)
+        errors_alike = self._errors_of(alike)
         for key, flip in measure_results(run, alike, self.masks).items():
-            if key in left and not left[key].mismatch:
+            if key in errors_alike and not errors_alike[key].mismatch:
                 self._flips[key] = flip.error
-        return left
+        return errors_alike
 
-    def _trial(self, run: Rerun, measured: dict[Key, Measured]) -> Trial:
+    def _trial(self, run: Rerun, errors: dict[Key, Measured]) -> Trial:
         trial = ending_of(run)
-        trial.deviations = self._deviations(measured)
+        trial.deviations = self._deviations(errors, excuses_flips=True)
         spoilt = [found.name for found in trial.of_kind("output") if found.mismatch == "nonfinite"]
         # Minus infinity is no mask where the reference has a number.
         trial.finite_outputs &= all_finite_later(run.outputs[name] for name in spoilt)()
         return trial
 
-    def _deviations(self, measured: dict[Key, Measured], with_flips: bool = True) -> list[Deviation]:
-        return [self._deviation(key, found, with_flips) for key, found in measured.items()]
+    def _deviations(self, errors: dict[Key, Measured], excuses_flips: bool) -> list[Deviation]:
+        return [self._deviation(key, measured, excuses_flips) for key, measured in errors.items()]
 
-    def _deviation(self, key: Key, found: Measured, with_flips: bool) -> Deviation:
+    def _deviation(self, key: Key, measured: Measured, excuses_flips: bool) -> Deviation:
         kind, name = key
-        spread, tolerance = self._spreads.get(key, 0.0), verdict.tolerance(kind, self.dtype)
-        allowed = verdict.allowance(kind, self.dtype, found.elements, spread)
-        allowed = max(allowed, min(thresholds.STORED_ROUNDOFFS * found.stored_rounding, thresholds.LOST_CHANGE))
+        return Deviation(
+            kind,
+            name,
+            measured.error,
+            allowed=self._allowance(key, measured, excuses_flips),
+            tolerance=verdict.tolerance(kind, self.dtype),
+            mismatch=measured.mismatch,
+            is_noise=self._is_noise(key, measured),
+            spread=self._spreads.get(key, 0.0),
+        )
+
+    def _allowance(self, key: Key, measured: Measured, excuses_flips: bool) -> float:
+        """The error that rounding explains in one result, by all that has been measured so far."""
+        kind, _ = key
+        by_spread = verdict.allowance(kind, self.dtype, measured.elements, self._spreads.get(key, 0.0))
+        by_storage = min(thresholds.STORED_ROUNDOFFS * measured.stored_rounding, thresholds.LOST_CHANGE)
+        allowed = max(by_spread, by_storage)
         if self.jitter_failure:
-            allowed = max(allowed, tolerance)
-        if with_flips and found.mismatch != "nonfinite":
-            with_them = allowed + thresholds.TIMES_FLIPS * (self._flips or {}).get(key, 0.0)
-            allowed = max(allowed, min(with_them, self._ceilings.get(key, math.inf)))
-        has_grown = kind in ("gradient", "gradients") and spread > thresholds.GROWTH_OF_NOISE
+            allowed = max(allowed, verdict.tolerance(kind, self.dtype))
+        if not excuses_flips or measured.mismatch == "nonfinite":
+            return allowed
+        with_flips = allowed + thresholds.TIMES_FLIPS * self._flips.get(key, 0.0)
+        return max(allowed, min(with_flips, self._ceilings.get(key, math.inf)))
+
+    def _is_noise(self, key: Key, measured: Measured) -> bool:
+        """Whether the reference of a result is zero but for rounding. A row is, if its output is."""
+        kind, name = key
+        is_gradient = kind in ("gradient", "gradients")
+        grows_by_jitter = is_gradient and self._spreads.get(key, 0.0) > thresholds.GROWTH_OF_NOISE
         whole = ("output", name) if kind == "row" else key
-        is_noise = found.is_zero or has_grown or whole in self._noise
-        return Deviation(kind, name, found.error, allowed, tolerance, found.mismatch, is_noise, spread)
+        return measured.is_zero or grows_by_jitter or whole in self._noise
+
+
+def _may_be_flipped(result: Deviation) -> bool:
+    """Whether flips are a likely cause. They can replace a row, but a whole result over 100% off is rather noise."""
+    return result.error < 1 or result.kind == "row"
+
+
+def _is_beyond_luck(result: Deviation, elements: int) -> bool:
+    """Whether a result is so far off that the spread of another jitter would not cover it."""
+    return elements >= thresholds.FEW_ELEMENTS and result.excess > thresholds.BEYOND_LUCK
 
 
 def _may_be_noise(result: Deviation) -> bool:
-    """Half precision's noise is far larger than float32's, or it is exactly zero."""
+    """Whether a result is worth the test for noise. Half precision's noise is far larger than float32's, or zero."""
     return result.spread > thresholds.SPREAD_OF_NOISE and result.error > thresholds.DOUBTFUL_SPREAD
 
 
@@ -160,4 +226,6 @@ def has_same_fault(mixed: Rerun, reference: Rerun) -> bool:
         return is_same_failure(mine.failure, theirs.failure) and not names_a_dtype(theirs.failure)
     if mine.failure or theirs.failure or mine.sound:
         return False
-    return not theirs.finite_outputs if not mine.finite_outputs else not theirs.finite_gradients
+    if not mine.finite_outputs:
+        return not theirs.finite_outputs
+    return not theirs.finite_gradients

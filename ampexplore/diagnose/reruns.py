@@ -19,6 +19,7 @@ from ..analysis.decisions import can_flip, decisions_in
 from ..analysis.masks import Masks
 from ..errors import DoesNotRepeat, NoRoom
 from ..model.accuracy import CallSite
+from ..model.deviation import Deviation
 from ..model.finding import Culprit, Trial
 from ..model.graph import Node
 from ..model.recording import Recording
@@ -48,24 +49,36 @@ _MODEST_SCALE = 64.0
 
 
 class Reruns:
-    """`announce` is told of each run before it starts, and may raise to end a search.
+    """Makes the further runs of one captured step, and has them judged against its float32 run.
 
-    `compares_changes`: the changes of state are among the results. `dtype` is the format by which runs are judged.
+    `mixed` (the code as it is) and `reference` (all in float32) run when they are first read.
+
+    - `announce` is told of each run before it starts, and may raise to end a search.
+    - `compares_changes`: the changes of stored tensors are among the results.
+    - `dtype`: the format by which runs are judged.
     """
 
     def __init__(
         self, program: Program, recording: Recording, announce: Callable[[str], None], compares_changes: bool = True
     ) -> None:
-        self.program, self.recording, self.announce = program, recording, announce
-        self.locator, self.masks, self.dtype = Locator(program), Masks(recording), judged_as(recording)
+        self.program = program
+        self.recording = recording
+        self.announce = announce
+        self.locator = Locator(program)
+        self.masks = Masks(recording)
+        self.dtype = judged_as(recording)
         self._compares_changes = compares_changes
 
     def run(self, doing: str, plan: SitePlan | None = None, program: Program | None = None, **options: Any) -> Rerun:
-        """Raises `StartOver` if the code refused float32, and a way past that has been found."""
+        """Run the code once, under a `plan` or as it is. `doing` says what for, and `options` are those of `rerun`.
+
+        Raises `StartOver` if the code refused float32, and a way past that has been found.
+        """
         self.announce(doing)
         program = program or self.program
         run = rerun(program, self.recording, plan, **options)
-        if plan and plan.default and plan.default.dtype is torch.float32 and not program.refusals.are_known:
+        is_in_float32 = plan and plan.default and plan.default.dtype is torch.float32
+        if is_in_float32 and not program.refusals.are_known:
             look_for_refusals(program, self.recording, run)
         return run
 
@@ -78,10 +91,14 @@ class Reruns:
 
     @cached_property
     def reference(self) -> Rerun:
-        """State in Python can change with no sign in the weights, so a kept run needs the same mixed run as then."""
-        if (kept := self.program.history.float32_run) and kept[0] == _digest(self.mixed):
-            run, devices = kept[1:]
-            return replace(run) if self.program.room.stores_on_host else _brought_back(run, devices)
+        """The run in float32. That of an earlier analysis serves, if the mixed run still gives what it gave then.
+
+        State in Python can change with no sign in the weights, so nothing less would show that it still holds.
+        """
+        if self.program.history.float32_run:
+            digest, run, devices = self.program.history.float32_run
+            if digest == _digest(self.mixed):
+                return replace(run) if self.program.room.stores_on_host else _brought_back(run, devices)
         # Where they are small, to keep the decisions now may spare a run.
         nbytes = sum(node.inputs[0].nbytes or 0 for node in self._deciding)
         decisions = Decisions() if 0 < nbytes < _MOST_DECISION_BYTES else None
@@ -95,9 +112,10 @@ class Reruns:
         return Judge(replace(self.reference, changes=changes), self.dtype, self.masks, self._jittered)
 
     def beside(self, reference: Rerun, program: Program | None = None, dtype: str | None = None) -> Reruns:
-        """Another comparison: with a float32 run of edited code or of another `program`, or in another format."""
+        """Reruns with a new judge: against a float32 run of edited code or another `program`, or in another format."""
         other = Reruns(program or self.program, self.recording, self.announce, self._compares_changes)
-        other.reference, other.dtype = reference, dtype or self.dtype
+        other.reference = reference
+        other.dtype = dtype or self.dtype
         return other
 
     def trial(
@@ -108,8 +126,12 @@ class Reruns:
         run: Rerun | None = None,
     ) -> Trial:
         """Run the code under a new `plan`, and judge it. Give the `run` if it has been made already."""
-        again = partial(self.deciding_alike, doing, plan, program) if self._deciding else None
-        return self.judge.trial(run or self.run(doing, plan(), program), again, any(map(can_flip, self._deciding)))
+        judge = self.judge
+        run = run or self.run(doing, plan(), program)
+        if not self._deciding:
+            return judge.trial(run)
+        deciding_alike = partial(self.deciding_alike, doing, plan, program)
+        return judge.trial(run, deciding_alike, can_flip=any(map(can_flip, self._deciding)))
 
     def deciding_alike(self, doing: str, plan: Callable[[], SitePlan | None], program: Program | None = None) -> Rerun:
         """Run the code with the close decisions of the float32 run."""
@@ -122,6 +144,7 @@ class Reruns:
         recorded_sites = {CallSite.of(node.call) for node in facts.nodes}
 
         def judged(plan: TrialPlan) -> Trial:
+            """A search makes many runs, so each is judged by the spreads and flips that are known by now."""
             plan.widen(float32_sites)
             plan.recorded_sites = recorded_sites
             doing = f"trying {len(plan.sites)} call sites in float32"
@@ -164,22 +187,34 @@ class Reruns:
         is_close = trial.sound and not far and not reference.exception
         if mixed.is_rerun and is_close and gives_captured_outputs(program, self._with_all_dropout(mixed).outputs):
             return
-        error = trial.output_error or 0.0
-        noise = max(THRESHOLDS[self.dtype].harmless, error / 2 if error < math.inf else 0.0)
+
+        noise = self._noise_between_runs(trial)
         self.announce("checking that the step repeats")
         record_again(program, recording, noise=noise)
         # What changes only every few calls, as gradient accumulation does, may have struck one of the two alone.
-        if mixed.exception and not recording.stages["eager"].failure:
-            raise DoesNotRepeat(f"Run again, the code raises {type(mixed.exception).__name__}.")
-        is_comparable = not (recording.fused_dropout or recording.stages["eager"].failure)
-        if is_comparable and (name := other_output(program, mixed.outputs, noise)):
-            raise DoesNotRepeat(f"In one of two further runs, `{name}` differs from the capture's.")
+        if not recording.stages["eager"].failure:
+            if mixed.exception:
+                raise DoesNotRepeat(f"Run again, the code raises {type(mixed.exception).__name__}.")
+            if not recording.fused_dropout and (name := other_output(program, mixed.outputs, noise)):
+                raise DoesNotRepeat(f"In one of two further runs, `{name}` differs from the capture's.")
         if trial.sound and not is_close:
-            second = self.run("checking that the float32 run repeats", self.plan(default=AllInFloat32()))
-            has_other_ending = (fault_of(second) is None) != (fault_of(reference) is None)
-            twin = judge.glance(second)
-            if has_other_ending or any(not verdict.is_mended(found, twin.deviation_like(found)) for found in far):
-                raise DoesNotRepeat("Two runs in float32 differ from each other.")
+            self._check_float32_repeats(judge, far)
+
+    def _noise_between_runs(self, mixed: Trial) -> float:
+        """How far two runs of one step may be apart: a harmless error, or half of the mixed run's own."""
+        harmless = THRESHOLDS[self.dtype].harmless
+        if mixed.output_error is None or not math.isfinite(mixed.output_error):
+            return harmless
+        return max(harmless, mixed.output_error / 2)
+
+    def _check_float32_repeats(self, judge: Judge, far: list[Deviation]) -> None:
+        """Raise `DoesNotRepeat` if a second float32 run ends otherwise, or is about as `far` from the first."""
+        second = self.run("checking that the float32 run repeats", self.plan(default=AllInFloat32()))
+        has_other_ending = (fault_of(second) is None) != (fault_of(judge.reference) is None)
+        trial = judge.glance(second)
+        is_far_too = any(not verdict.is_mended(found, trial.deviation_like(found)) for found in far)
+        if has_other_ending or is_far_too:
+            raise DoesNotRepeat("Two runs in float32 differ from each other.")
 
     def _with_all_dropout(self, mixed: Rerun) -> Rerun:
         if not self.recording.fused_dropout:
@@ -202,22 +237,27 @@ def with_fair_scale(program: Program, recording: Recording) -> Program:
     A made-up loss is a mean, whose gradients would underflow float16 through no fault of the user's. Where
     forward has overflowed, a scaler's scale may be one that it would soon give up, under which no fix looks like one.
     """
-    settings = program.settings
-    if recording.fused_dropout:
+    if recording.fused_dropout:  # Its draws cannot be repeated in another dtype.
         program = replace(program, region=fused_dropout.switched_off)
+    settings = program.settings
     skipped = [step.scale for step in recording.scaler_steps if step.skipped]
     spoilt = (recording.by_id[node_id] for node_id, kind in recording.evidence.specials.items() if kind != "-inf")
     if skipped and skipped[0] > _MODEST_SCALE and any(node.call.phase == "forward" for node in spoilt):
         program = with_scale(program, _MODEST_SCALE)
     if not recording.made_up_loss or settings.loss_scale != 1:
         return program
+    return replace(program, settings=replace(settings, loss_scale=_scale_for_mean(recording)))
+
+
+def _scale_for_mean(recording: Recording) -> float:
+    """A power of two that undoes most of the made-up loss's division by its count of elements."""
     read = (value for node in recording.stages["eager"].nodes for value in node.inputs)
     count = next((value.numel for value in read if value.role == "gradient"), None) or 1
-    return replace(program, settings=replace(settings, loss_scale=2.0 ** int(0.75 * math.log2(count))))
+    return 2.0 ** int(0.75 * math.log2(count))
 
 
 def _digest(run: Rerun) -> object:
-    """None for a run that ends in NaN or raises, as it may look the same whatever has changed."""
+    """What tells one run from another. None if it ends in NaN or raises, as such runs all look alike."""
     if fault_of(run):
         return None
     outputs = (plain(tensor).cpu().double().numpy().tobytes() for tensor in run.outputs.values())
@@ -225,7 +265,7 @@ def _digest(run: Rerun) -> object:
 
 
 def on_host(run: Rerun) -> Rerun:
-    """An output may be a buffer that the user's code writes later. The gradients are ours, and are only read."""
+    """The run with its tensors on the host. Outputs are copied, since one may be a buffer that is written later."""
     outputs = {name: tensor.clone() if tensor.is_cpu else host.stored(tensor) for name, tensor in run.outputs.items()}
     gradients = {name: host.stored(tensor) for name, tensor in run.gradients.items()}
     host.wait_for_copies()
@@ -233,7 +273,7 @@ def on_host(run: Rerun) -> Rerun:
 
 
 def _brought_back(run: Rerun, devices: list[torch.device]) -> Rerun:
-    """`devices` has that of each output, and then of each gradient."""
+    """The run with its tensors on their `devices`: that of each output, and then that of each gradient."""
     places = iter(devices)
 
     def moved(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -1,4 +1,8 @@
-"""Edits that keep some calls in float32: their operands are converted, and autocast is turned off for products."""
+"""Edits that keep some calls in float32: their operands are converted, and autocast is turned off for products.
+
+A block with autocast off is called an island. `rerun/upcast.py` does the same to a call while it runs. An edit sees
+only expressions, so it may miss or spoil something, and several are proposed for `trials.py` to run.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +11,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from enum import Enum, auto
 from types import FunctionType
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import nn
@@ -33,6 +38,23 @@ _CONVERT = "Convert to float32 before this is computed."
 _ISLAND = "Compute this in float32, with autocast off."
 
 
+class _Reach(Enum):
+    """Which statements an edit takes in. Each adds to the one before."""
+
+    OWN = auto()  # Those of the nodes.
+    READERS = auto()  # The layers and statements that read their results.
+    MAKERS = auto()  # The statements that make their operands.
+    MAKERS_FOR_READERS = auto()  # Those that make the other operands of the readers.
+
+
+class _Extent(NamedTuple):
+    """Of one edit. `islands`: it turns autocast off for products. `narrows`: it converts its last result back."""
+
+    reach: _Reach
+    islands: bool = False
+    narrows: bool = False
+
+
 def proposals(editors: dict[str, Editor], facts: Facts, nodes: list[Node], causes: list[Node]) -> Iterator[Proposal]:
     """Edits that keep these nodes in float32, from the smallest to the widest. None may leave out the `causes`."""
     outputs = {output.node_id for output in facts.evidence.outputs}
@@ -45,19 +67,34 @@ def proposals(editors: dict[str, Editor], facts: Facts, nodes: list[Node], cause
             by_file[node.call.site.file].append(node)
     lowered = {(node.call.site, node.call.name) for node in facts.nodes if lowers(node)}
     needs_island = any((node.call.site, node.call.name) in lowered for node in causes)
-    if facts.uses_autocast:
-        trials = [(needs_island, 0, False), (True, 0, False), (needs_island, 0, True)]
-        trials += [(needs_island, 2, False), (True, 2, False), (needs_island, 3, False)]
-    else:  # With half-precision weights, the code that follows expects the dtype that it had.
-        trials = [(False, 0, True), (False, 0, False), (False, 1, True), (False, 2, True), (False, 2, False)]
-        trials += [(False, 3, False)]
-    for islands, reach, narrows in trials:
+    for extent in _extents(facts.uses_autocast, needs_island):
         with suppress(CannotEdit):
-            plans = [
-                _Float32Statements(editors[file], found, lowered, islands, reach) for file, found in by_file.items()
-            ]
-            edits = [edit for plan in plans for edit in plan.edits(narrows, facts.settings.rules)]
-            yield Proposal(_ISLAND if any(plan.islands for plan in plans) else _CONVERT, edits, converts_only=True)
+            plans = [_Float32Statements(editors[file], found, lowered, extent) for file, found in by_file.items()]
+            edits = [edit for plan in plans for edit in plan.edits(facts.settings.rules)]
+            advice = _ISLAND if any(plan.islands for plan in plans) else _CONVERT
+            yield Proposal(advice, edits, converts_only=True)
+
+
+def _extents(uses_autocast: bool, needs_island: bool) -> list[_Extent]:
+    """The edits to try, in order."""
+    if uses_autocast:
+        return [
+            _Extent(_Reach.OWN, islands=needs_island),
+            _Extent(_Reach.OWN, islands=True),
+            _Extent(_Reach.OWN, islands=needs_island, narrows=True),
+            _Extent(_Reach.MAKERS, islands=needs_island),
+            _Extent(_Reach.MAKERS, islands=True),
+            _Extent(_Reach.MAKERS_FOR_READERS, islands=needs_island),
+        ]
+    # With half-precision weights, the code that follows expects the dtype that it had.
+    return [
+        _Extent(_Reach.OWN, narrows=True),
+        _Extent(_Reach.OWN),
+        _Extent(_Reach.READERS, narrows=True),
+        _Extent(_Reach.MAKERS, narrows=True),
+        _Extent(_Reach.MAKERS),
+        _Extent(_Reach.MAKERS_FOR_READERS),
+    ]
 
 
 def lowers(node: Node) -> bool:
@@ -66,14 +103,11 @@ def lowers(node: Node) -> bool:
 
 
 class _Float32Statements:
-    """The statements of one file to compute in float32.
+    """The statements of one file to compute in float32, each with the expressions in it that are its targets."""
 
-    A `reach` of 1 adds the layers and statements that read their results, 2 also those that make their operands,
-    and 3 also those that make the readers' other operands.
-    """
-
-    def __init__(self, editor: Editor, nodes: list[Node], lowered: Lowered, islands: bool, reach: int) -> None:
+    def __init__(self, editor: Editor, nodes: list[Node], lowered: Lowered, extent: _Extent) -> None:
         self._editor = editor
+        self._extent = extent
         self._targets: dict[ast.stmt, list[ast.AST]] = defaultdict(list)
         self.islands: set[ast.stmt] = set()
         self._wide: set[ast.stmt] = set()  # The statements whose value is float32 by now.
@@ -81,24 +115,36 @@ class _Float32Statements:
         # Autocast decides the dtype of these expressions, whatever their operands are.
         here = [(site.line, name) for site, name in lowered if site and site.file == editor.source.file]
         self._products: set[ast.AST] = {caller for line, name in here for caller in editor.callers(line, name)}
-        for node in {(node.call.site, node.call.name, node.op): node for node in nodes}.values():
-            self._add(node, islands)
-        for statement in list(self._targets) if reach else ():
-            self._targets[statement] += self._layers_around(statement)
-            readers = list(self._readers(statement))
-            traced = {1: [], 2: [statement], 3: [statement, *readers]}[reach]
-            makers = [maker for one in traced for maker in self._makers(one) if maker is not statement]
-            for other in [*readers, *makers]:
-                self._targets[other].append(other)
-                if islands and not self._products.isdisjoint(parts(other)):
-                    self.islands.add(other)
+        one_of_each = {(node.call.site, node.call.name, node.op): node for node in nodes}
+        for node in one_of_each.values():
+            self._add_node(node)
+        if extent.reach is not _Reach.OWN:
+            for statement in list(self._targets):
+                self._add_neighbours(statement)
 
-    def _add(self, node: Node, islands: bool) -> None:
-        editor, line = self._editor, node.call.site.line if node.call.site else 0
+    def _add_neighbours(self, statement: ast.stmt) -> None:
+        """Add what is within the edit's reach from one of the nodes' own statements."""
+        self._targets[statement] += self._layers_around(statement)
+        readers = list(self._readers(statement))
+        traced_back = []
+        if self._extent.reach is _Reach.MAKERS:
+            traced_back = [statement]
+        elif self._extent.reach is _Reach.MAKERS_FOR_READERS:
+            traced_back = [statement, *readers]
+        makers = [maker for one in traced_back for maker in self._makers(one) if maker is not statement]
+        for other in [*readers, *makers]:
+            self._targets[other].append(other)
+            if self._extent.islands and not self._products.isdisjoint(parts(other)):
+                self.islands.add(other)
+
+    def _add_node(self, node: Node) -> None:
+        """Add the expressions that made a node, and the definition of a half-precision tensor that it writes."""
+        editor = self._editor
+        line = node.call.site.line if node.call.site else 0
         callers = editor.callers(line, node.call.name)
         statement = next(editor.source.around(callers[0], ast.stmt)) if callers else editor.statement(line)
         if lowers(node) or not self._products.isdisjoint(callers):
-            if not islands:
+            if not self._extent.islands:
                 return
             self.islands.add(statement)
         self._targets[statement].extend(callers if callers else [statement])
@@ -126,26 +172,37 @@ class _Float32Statements:
             if isinstance(later, SIMPLE_STATEMENTS) and any(editor.definition(name) is statement for name in reads):
                 yield later
 
-    def edits(self, narrows: bool, device: str) -> list[Edit]:
-        """`narrows`: the last result goes back to the dtype that it had."""
-        editor, statements = self._editor, sorted(self._targets, key=self._editor.source.start)
+    def edits(self, device: str) -> list[Edit]:
+        """Make the edits. The islands turn off autocast for this kind of `device`."""
+        statements = sorted(self._targets, key=self._editor.source.start)
         for statement in statements:
             self._widen_statement(statement)
-        if narrows and statements:
+        if self._extent.narrows and statements:
             self._narrow(statements[-1])
-        runs: list[list[ast.stmt]] = []
-        for statement in (statement for statement in statements if statement in self.islands):
-            if not isinstance(statement, SIMPLE_STATEMENTS) or any(isinstance(n, ast.Yield) for n in parts(statement)):
+        groups = self._adjacent([statement for statement in statements if statement in self.islands])
+        islands = [edit for group in groups for edit in self._editor.without_autocast(group[0], group[-1], device)]
+        return [*islands, *self._edits]
+
+    def _adjacent(self, statements: list[ast.stmt]) -> list[list[ast.stmt]]:
+        """Group the statements that follow one another in a block, and so can share an island."""
+        groups: list[list[ast.stmt]] = []
+        for statement in statements:
+            yields = any(isinstance(part, ast.Yield) for part in parts(statement))
+            if yields or not isinstance(statement, SIMPLE_STATEMENTS):
                 raise CannotEdit
-            block = editor.block(statement)
-            if runs and block.index(statement) and block[block.index(statement) - 1] is runs[-1][-1]:
-                runs[-1].append(statement)
+            block = self._editor.block(statement)
+            index = block.index(statement)
+            if groups and index > 0 and block[index - 1] is groups[-1][-1]:
+                groups[-1].append(statement)
             else:
-                runs.append([statement])
-        return [*(edit for run in runs for edit in editor.without_autocast(run[0], run[-1], device)), *self._edits]
+                groups.append([statement])
+        return groups
 
     def _widen_statement(self, statement: ast.stmt) -> None:
-        editor, targets, count = self._editor, self._targets[statement], len(self._edits)
+        """Widen the outermost targets of a statement, and remove it if that leaves only `x = x`."""
+        editor = self._editor
+        targets = self._targets[statement]
+        earlier_edits = len(self._edits)
         value = getattr(statement, "value", None)
         is_island = statement in self.islands
         if is_island or statement in targets:
@@ -153,17 +210,20 @@ class _Float32Statements:
         for target in dict.fromkeys(targets):
             if not any(outer in targets for outer in editor.source.around(target, ast.expr)):
                 self._widen(target, is_island)
-        if len(self._edits) > count or is_island or any(map(self._is_wide, parts(statement))):
+        if len(self._edits) > earlier_edits or is_island or any(map(self._is_wide, parts(statement))):
             self._wide.add(statement)
         if isinstance(statement, ast.Assign):
-            kept = editor.source.edited(self._edits[count:]) or ""
-            name, start = editor.code(statement.targets[0]), editor.source.start(statement)
-            if not is_island and kept[start:].split("\n")[0].split("#")[0].split() == [name, "=", name]:
-                self._edits[count:] = [editor.removed(statement)]
+            text = editor.source.edited(self._edits[earlier_edits:]) or ""
+            first_line = text[editor.source.start(statement) :].split("\n")[0]
+            name = editor.code(statement.targets[0])
+            if not is_island and first_line.split("#")[0].split() == [name, "=", name]:
+                self._edits[earlier_edits:] = [editor.removed(statement)]
 
     def _is_wide(self, node: ast.AST) -> bool:
-        is_name = isinstance(node, ast.Name) and self._wide and self._editor.is_half(node)
-        return bool(is_name) and isinstance(node, ast.Name) and self._editor.definition(node) in self._wide
+        """Whether it is a name that was half precision, and that the edits so far have made float32."""
+        if not (isinstance(node, ast.Name) and self._wide and self._editor.is_half(node)):
+            return False
+        return self._editor.definition(node) in self._wide
 
     def _widen(self, node: ast.AST, is_island: bool) -> None:
         """Make an expression compute in float32, by converting what it starts from."""
@@ -195,16 +255,20 @@ class _Float32Statements:
                 self._widen(child, is_island)
 
     def _widen_call(self, call: ast.Call, is_island: bool) -> None:
-        editor, name, operands = self._editor, called(call), arguments(call)
+        editor = self._editor
+        name = called(call)
+        operands = arguments(call)
         receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
         receiver = receiver if receiver and editor.is_tensor(receiver) else None
         modules = [value for value in editor.values(call.func) if isinstance(value, nn.Module)]
-        if name == "len" or (receiver and editor.dtypes(call) == {None} and not editor.calls(call) - {"size", "dim"}):
+        reads_shape = receiver and editor.dtypes(call) == {None} and editor.calls(call) <= {"size", "dim"}
+        if name == "len" or reads_shape:
             return
         if receiver and name in _CASTS and editor.is_half(call):
             self._drop_cast(call, receiver, is_island)
         elif receiver and name == "float":
-            if not is_reference(receiver) and not (receiver in self._products and not is_island):
+            stays_half = receiver in self._products and not is_island
+            if not is_reference(receiver) and not stays_half:
                 self._widen(receiver, is_island)
         elif (name.startswith("new_") or name.endswith("_like")) and editor.is_half(call):
             self._edits.append(editor.with_keyword(call, "dtype", editor.spelled("torch.float32")))
@@ -225,7 +289,9 @@ class _Float32Statements:
                 self._widen(operand, is_island)
 
     def _drop_cast(self, call: ast.Call, receiver: ast.expr, is_island: bool) -> None:
-        editor, given = self._editor, arguments(call)
+        """Remove a conversion to half precision, and keep what else the call does."""
+        editor = self._editor
+        given = arguments(call)
         self._widen(receiver, is_island)
         is_float32 = editor.dtypes(receiver) <= {"float32", *HALVES}
         if len(given) == 1 and editor.is_tensor(given[0]):  # `x.to(y)` moves the tensor too.
@@ -245,18 +311,16 @@ class _Float32Statements:
         self._edits.append(editor.span(dot, editor.source.end(call), rest))
 
     def _widen_weights(self, call: ast.Call, modules: list[nn.Module], is_island: bool) -> None:
-        """A layer that is stored in half precision is called on float32 copies of its weights."""
-        editor, first, layer = self._editor, modules[0], self._editor.operand(call.func)
+        """Call a layer that is stored in half precision on float32 copies of its weights."""
+        editor = self._editor
+        first = modules[0]
+        layer = editor.operand(call.func)
         has_buffers = any(b.is_floating_point() for module in modules for b in module.buffers())
         if len(call.args) != 1 or call.keywords or has_buffers or not all(map(_is_plain, parts(call.func))):
             raise CannotEdit
         self._widen(call.args[0], is_island)
         start, end = editor.source.start(call), editor.source.end(call)
-        forms = {(type(m), getattr(m, "bias", None) is None, getattr(m, "padding_mode", "zeros")) for m in modules}
-        has_hooks = any(has_forward_hooks(module) for module in modules)
-        made = other_paths.constructions(editor, call.func, type(first)) if type(first) in _FUNCTIONAL else []
-        is_fixed = len(forms) == 1 and {_has_bias(other) for other in made} == {not forms.pop()[1]}
-        if is_fixed and not has_hooks:
+        if self._has_functional_form(call, modules):
             rest = [f"{layer}.weight.float()", "None" if first.bias is None else f"{layer}.bias.float()"]
             if type(first) is not nn.Linear:
                 rest += [f"{layer}.{name}" for name in ("stride", "padding", "dilation", "groups")]
@@ -267,8 +331,20 @@ class _Float32Statements:
             head = f"{editor.spelled('torch.func.functional_call')}({layer}, {weights}, "
         self._edits.append(editor.span(start, editor.source.text.index("(", editor.source.end(call.func)) + 1, head))
 
+    def _has_functional_form(self, call: ast.Call, modules: list[nn.Module]) -> bool:
+        """Whether one call of `nn.functional` does what each of these layers does, in any configuration."""
+        first = modules[0]
+        forms = {(type(m), getattr(m, "bias", None) is None, getattr(m, "padding_mode", "zeros")) for m in modules}
+        if type(first) not in _FUNCTIONAL or len(forms) > 1 or any(map(has_forward_hooks, modules)):
+            return False
+        constructions = other_paths.constructions(self._editor, call.func, type(first))
+        return {_has_bias(construction) for construction in constructions} == {first.bias is not None}
+
     def _convert(self, node: ast.expr, is_island: bool = False) -> None:
-        """With autocast off, a float32 operand is converted too if another path may make it in half precision."""
+        """Add `.float()` to a half-precision expression.
+
+        In an island, a float32 one gets it too if another path may make it in half precision.
+        """
         editor = self._editor
         sources = other_paths.untaken_sources(editor, node) if editor.is_float(node) else []
         may_be_half = is_island and editor.dtypes(node) == {"float32"} and any(map(_computes, sources))
@@ -285,11 +361,10 @@ class _Float32Statements:
         self._edits += editor.suffixed(node, suffix)
 
     def _narrow(self, statement: ast.stmt) -> None:
-        editor, value = self._editor, getattr(statement, "value", None)
-        halves = [name for name in editor.tensors(statement) if editor.is_half(name) and not self._is_wide(name)]
-        earlier = [name for other in self._targets for name in editor.tensors(other) if editor.is_half(name)]
-        stored = {name.id for other in self._targets for name in parts(other) if _is_store(name)}
-        halves += [n for n in earlier if editor.code(n) not in stored and editor.scope(n) is editor.scope(statement)]
+        """Convert the result of the last statement back to the dtype that it had."""
+        editor = self._editor
+        value = getattr(statement, "value", None)
+        witnesses = self._still_half(statement)
         if layers := self._layers_around(statement):
             value = layers[0].args[0]
         elif not isinstance(statement, (ast.Assign, ast.AnnAssign, ast.Return)):
@@ -300,9 +375,18 @@ class _Float32Statements:
         numbers = (abs(editor.number(part) or 0) for part in read if not _is_divisor(editor, part))
         if any(largest(editor.dtype(value)) < n < math.inf for n in numbers) and not sentinels.absorbs(statement):
             raise CannotEdit  # The mask would become infinite, and a row that is all masked would become NaN.
-        dtype = f"{editor.code(halves[0])}.dtype" if halves else editor.spelled(f"torch.{editor.dtype(value)}")
+        dtype = f"{editor.code(witnesses[0])}.dtype" if witnesses else editor.spelled(f"torch.{editor.dtype(value)}")
         opening, *closing = editor.suffixed(value, f".to({dtype})")
         self._edits = [opening, *self._edits, *closing] if closing else [*self._edits, opening]
+
+    def _still_half(self, statement: ast.stmt) -> list[ast.expr]:
+        """The tensors that are still half precision at a statement, so that an edit can ask one for its dtype."""
+        editor = self._editor
+        own = [name for name in editor.tensors(statement) if editor.is_half(name) and not self._is_wide(name)]
+        assigned = {name.id for other in self._targets for name in parts(other) if _is_store(name)}
+        read = [name for other in self._targets for name in editor.tensors(other) if editor.is_half(name)]
+        in_scope = [name for name in read if editor.scope(name) is editor.scope(statement)]
+        return own + [name for name in in_scope if editor.code(name) not in assigned]
 
 
 def _written_name(node: ast.AST) -> ast.Name | None:
@@ -317,7 +401,7 @@ def _written_name(node: ast.AST) -> ast.Name | None:
 
 
 def _has_bias(layer: ast.Call) -> bool | None:
-    """Of a call that makes a layer. None if it may depend on the configuration, or pads with other than zeros."""
+    """Whether a call makes a layer with a bias. None if that may vary, or if it pads with other than zeros."""
     is_open = any(isinstance(given, ast.Starred) for given in layer.args) or any(not k.arg for k in layer.keywords)
     if is_open or keyword(layer, "padding_mode") or len(layer.args) > (2 if called(layer) == "Linear" else 7):
         return None

@@ -12,7 +12,8 @@ import torch
 from ..analysis import checks, verdict
 from ..analysis.checks import compiler, rounding
 from ..analysis.checks.facts import Candidate, Facts, in_place
-from ..diagnose.examination import Examination, compare_compiled
+from ..diagnose.compiled_code import compare_compiled
+from ..diagnose.examination import Examination
 from ..diagnose.reruns import Reruns
 from ..diagnose.results import ending_of
 from ..model.finding import Diagnosis, Trial
@@ -60,17 +61,16 @@ class PatchTrials:
 
         They must do about as well as a `rival`.
         """
-        reruns = self.examination.reruns.beside(self.examination.reference)  # Another edit tips other close decisions.
-        converts_only, reorders = all(edit.converts_only for edit in edits), edits[-1].reorders
+        # A new judge, since another edit tips other close decisions.
+        reruns = self.examination.reruns.beside(self.examination.reruns.reference)
+        converts_only = all(edit.converts_only for edit in edits)
+        reorders = edits[-1].reorders
         if reorders and len(edits) > 1:
             return None
         run = reruns.run(f"trying a patch for {self.found.check}")
         if run.exception:
             return None
-        if reorders or (reruns.reference.exception and converts_only):
-            reruns = reruns.beside(self._in_float32(reruns.program))
-        elif not (converts_only or reruns.reference.exception or ending_of(reruns.reference).sound):
-            reruns = reruns.beside(_completed(reruns.reference, self._in_float32(reruns.program)))
+        reruns = self._with_fit_reference(reruns, converts_only, reorders)
         reference = reruns.reference
         if reference.exception or not (reference.outputs or reference.gradients):
             return None
@@ -93,8 +93,17 @@ class PatchTrials:
             return Passed(trial, after, alarms_among(candidates))
         return None
 
+    def _with_fit_reference(self, reruns: Reruns, converts_only: bool, reorders: bool) -> Reruns:
+        """Edited code is judged against the unedited code in float32, unless that is no fit reference for it."""
+        unedited = reruns.reference
+        if reorders or (converts_only and unedited.exception):
+            return reruns.beside(self._in_float32(reruns.program))
+        if not converts_only and not unedited.exception and not ending_of(unedited).sound:
+            return reruns.beside(_completed(unedited, self._in_float32(reruns.program)))
+        return reruns
+
     def on_other_inputs(self, program: Program) -> Outcome:
-        """The edited code has agreed with the unedited one in float32, so its own float32 run is the reference."""
+        """Judge the edited code on other inputs. It has agreed with the unedited code, so it is its own reference."""
         run = self.examination.reruns.run("trying the patch on other inputs", program=program)
         reference = self._in_float32(program)
         if not ending_of(reference).sound:
@@ -119,7 +128,7 @@ class PatchTrials:
         return trial
 
     def _mends(self, trial: Trial) -> bool:
-        """A finding that rests on a result's error is mended only if most of that error is gone."""
+        """Whether the results are fit for use. If the finding rests on an error, most of that must be gone."""
         mixed = self.examination.diagnosis.mixed or Trial()
         if mixed.sound and not trial.finite_gradients:  # A loss scale does not excuse an overflow that the edit brings.
             return False
@@ -140,17 +149,20 @@ class PatchTrials:
         return trial.dtypes == rival.dtypes and all((a or 0) <= max(2 * (b or 0), harmless) for a, b in pairs)
 
     def _keeps_writes(self, after: Facts, reorders: bool) -> bool:
-        """A conversion makes a copy, so a write can go to another tensor than before, and no output need show that."""
+        """Whether the same stored tensors are written. A conversion makes a copy, which may take a write unseen."""
         was, now = _written(self.facts), _written(after)
         was_cut_short = self.facts.failure or any(step.skipped for step in self.facts.recording.scaler_steps)
         return was <= now if was_cut_short or reorders else was == now
 
     def _is_gone(self, after: list[Candidate]) -> bool:
-        check, before = self.found.check, self.candidates
-        old, new = (Counter(other.check for other in alarms_among(each)) for each in (before, after))
-        old[check] -= 1
-        was, now = (sum(other.check == check for other in each) for each in (before, after))
-        return now < was and not new - old
+        """Whether the edited code has fewer findings of this check, and no error or warning that is new."""
+        check = self.found.check
+        count_before = sum(other.check == check for other in self.candidates)
+        count_after = sum(other.check == check for other in after)
+        may_remain = Counter(other.check for other in alarms_among(self.candidates))
+        may_remain[check] -= 1
+        new_alarms = Counter(other.check for other in alarms_among(after)) - may_remain
+        return count_after < count_before and not new_alarms
 
 
 def _completed(reference: Rerun, stable: Rerun) -> Rerun:

@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..runtime.internals.modules import has_hooks
 from ..model.accuracy import CallSite
 from ..recorder.eager.calls import call_name
 from ..rerun.plan import SitePlan, applied_by_line
 from ..rerun.sites import Locator
 from ..rerun.upcast import full_float32
+from ..runtime.internals.modules import has_hooks
 from ..runtime.internals.ops import Args, Kwargs
 from ..runtime.program.program import Program
 from .rounding import rounded_in_pieces

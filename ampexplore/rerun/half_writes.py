@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..runtime.internals.tensors import version_if_counted
 from ..model.graph import Site
 from ..recorder.eager.calls import call_name
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.ops import Args, Kwargs, tensors_among
-from ..runtime.internals.tensors import version_of
+from ..runtime.internals.tensors import version_if_counted
 from ..runtime.memory.host import read_later
 from ..runtime.stats.ranges import has_plain_values
 from .plan import Format

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..runtime.internals import modes
-from ..runtime.internals import frames, function_mode, hook_points
+from ..runtime.internals import frames, function_mode, hook_points, modes
 from ..runtime.internals.compat import HALF_DTYPES
 from ..runtime.internals.modes import function_modes, torch_function_off, torch_function_on
 from ..runtime.internals.ops import Args, Kwargs

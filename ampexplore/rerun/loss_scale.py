@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 from ..runtime.internals.amp import set_scale
-from ..runtime.internals.amp import scale_of
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.hook_points import hook, hook_overrides
 from ..runtime.program.program import Program

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..analysis.coarseness import can_undo_float8
-from ..errors import NoRoom
+from ..errors import MemoryShortage, NoRoom
 from ..model.graph import Phase
 from ..model.recording import Recording
 from ..runtime.internals import frames
@@ -154,7 +154,7 @@ class _RerunObserver(TransparentDispatchMode):
         self.collector = GradientCollector(run.program, run.undo, None)
         self.interceptor: Interceptor | None = None
         self.stand_ins: StandIns | None = None
-        self.shortage: str | None = None
+        self.shortage: MemoryShortage | None = None
         self._saved: SavedOnHost | None = None
         self._concessions: Concessions | None = None
         self._is_our_backward = False
@@ -214,7 +214,8 @@ class _RerunObserver(TransparentDispatchMode):
             return scaled_mm_in_float32(*args, **kwargs)
         if is_random(op.overload):
             if self.stand_ins and self.stand_ins.on_host and self._result.draws.is_redrawn(op, args, kwargs):
-                raise NoRoom("the device is full, and the host cannot recompute this code's random numbers")
+                reason = "the device is full, and the host cannot recompute this code's random numbers"
+                raise NoRoom(MemoryShortage(reason, host_can_help=False))
             observe = partial(self._drawn, op, observe)
         if self._decisions:
             return self._decisions.run(op, args, kwargs, lambda a, k: observe(a, k, tensors, caller))

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 
 from ..runtime.internals.autograd import saving_hooks_off
-from ..runtime.internals.compat import C
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.hook_points import hook
 from ..runtime.internals.storage import address_of

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,12 +12,10 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..runtime.internals.transforms import transforms_off
-from ..runtime.internals.compat import C
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.modes import dispatch_modes_off
 from ..runtime.internals.storage import address_of
-from ..runtime.internals.transforms import are_transforms_active, is_wrapped
+from ..runtime.internals.transforms import is_wrapped, transforms_off
 from ..runtime.memory import host
 from ..runtime.memory.shelf import can_be_shelved
 

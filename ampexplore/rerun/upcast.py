@@ -9,12 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..runtime.internals.kernels import unfused_attention_allowed
-from ..runtime.internals.dispatcher import autocast_off
 from ..recorder.eager.calls import call_name
-from ..runtime.internals.compat import HALF_DTYPES, NARROW_DTYPES, C
-from ..runtime.internals.dispatcher import AUTOCAST_KEYS, keys_off
-from ..runtime.internals.kernels import scaled_mm
+from ..runtime.internals.compat import HALF_DTYPES, NARROW_DTYPES
+from ..runtime.internals.dispatcher import autocast_off
+from ..runtime.internals.kernels import scaled_mm, unfused_attention_allowed
 from ..runtime.internals.modes import torch_function_off
 from ..runtime.internals.ops import Args, Kwargs, tensors_among
 from ..runtime.internals.tensors import base_or_self

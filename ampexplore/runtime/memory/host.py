@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from ...analysis.words import size
-from ...errors import NoRoom
+from ...errors import MemoryShortage, NoRoom
 from ..internals import ranks
 from ..internals.compat import C
 from ..internals.storage import storage_of
@@ -85,7 +85,8 @@ def counted(tensor: torch.Tensor) -> torch.Tensor:
 def check_room(nbytes: int) -> None:
     """Raise `NoRoom` unless the host can take this much more."""
     if _Ledger.held + nbytes > _Ledger.limit:
-        raise NoRoom(f"the device is full, and so is this process's share of the host ({size(int(_Ledger.limit))})")
+        reason = f"the device is full, and so is this process's share of the host ({size(int(_Ledger.limit))})"
+        raise NoRoom(MemoryShortage(reason, host_can_help=False))
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from enum import IntEnum
 
 import torch
 
-from ...errors import NoRoom, says_out_of_memory
+from ...errors import DEVICE_IS_FULL, HOST_IS_FULL, MemoryShortage, NoRoom, says_out_of_memory
 from ..internals import frames
 
 _USUAL_PIECE, _LEAST_PIECE = 2**24, 2**12  # Elements.
@@ -87,12 +87,12 @@ def free_bytes(device: torch.device) -> int | None:
         return None
 
 
-def shortage_in(error: BaseException | None) -> str | None:
+def shortage_in(error: BaseException | None) -> MemoryShortage | None:
     """Which memory ran out, if that is what an exception or one of its causes says."""
     for link in frames.causes(error) if error else ():
         if isinstance(link, NoRoom):
-            return link.reason
+            return link.shortage
         if says_out_of_memory(type(link).__name__, str(link)):
             is_hosts = isinstance(link, MemoryError) or "DefaultCPUAllocator" in str(link)
-            return f"the {'host' if is_hosts else 'device'} is full"
+            return HOST_IS_FULL if is_hosts else DEVICE_IS_FULL
     return None
