@@ -12,9 +12,11 @@ import torch
 from torch import nn
 
 from ..runtime.internals import frames
+from ..runtime.internals.modules import hooks_of_all_modules, hooks_of_module, unwrapped_hook
+from ..runtime.internals.tensors import gradient_hooks_of
 from ..runtime.program import objects
 from ..runtime.program.names import MODULE_PLUMBING
-from ..runtime.program.variables import HOOK_TABLES, Reach
+from ..runtime.program.variables import Reach
 
 # Whatever is not known only to compute may write.
 _COMPUTING = frozenset(
@@ -26,16 +28,11 @@ _WRITING_NAMES = frozenset("print open save savez savetxt tofile write".split())
 _MOST_PARTS = 64
 
 
-def hooks_of(weight: torch.Tensor) -> list[Any]:
-    tables = weight._backward_hooks, weight._post_accumulate_grad_hooks
-    return [hook for table in tables if table for hook in table.values()]
-
-
 def possible_effect(code: list[Any], modules: list[nn.Module], weights: list[torch.Tensor]) -> str:
     """Nothing if the user's part of this code only computes, and has no hooks but torch's own."""
-    tables = [vars(part).get(name, {}) for part in modules for name in HOOK_TABLES]
-    tables += [vars(nn.modules.module).get(f"_global{name}", {}) for name in HOOK_TABLES]
-    hooks = [*(hook for table in tables for hook in table.values()), *itertools.chain(*map(hooks_of, weights))]
+    hooks = hooks_of_all_modules()
+    hooks += [hook for module in modules for hook in hooks_of_module(module)]
+    hooks += [hook for weight in weights for hook in gradient_hooks_of(weight)]
     if any(_home(hook).partition(".")[0] not in ("torch", "ampexplore") for hook in hooks):
         return "its hooks would run once more"
     for thing in (*modules, *Reach(code).found):
@@ -86,7 +83,7 @@ def _home(thing: Any) -> str:
     """The name of the Python module that defines it."""
     if isinstance(thing, types.ModuleType):
         return thing.__name__
-    thing = getattr(thing, "hook", thing) if type(thing) is nn.modules.module._WrappedHook else thing
+    thing = unwrapped_hook(thing)
     is_code = isinstance(thing, (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType))
     return str((thing if is_code else type(thing)).__module__)
 

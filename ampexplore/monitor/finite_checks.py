@@ -10,12 +10,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._dynamo import compiled_autograd
 
-from ..runtime.internals.compat import HALF_DTYPES, C
+from ..runtime.internals.autograd import AccumulateGrad
+from ..runtime.internals.compat import HALF_DTYPES
+from ..runtime.internals.compiled_autograd import is_compiled_autograd_on
 from ..runtime.internals.dispatcher import unobserved
+from ..runtime.internals.kernels import norm_of_each
 from ..runtime.internals.ranks import local
 from ..runtime.internals.structures import named_tensors
+from ..runtime.internals.tensors import stored_values
 
 _RECENT_STEPS, _LEAST_STEPS = 50, 5
 
@@ -52,9 +55,9 @@ class GradientChecks:
 
     def listen(self, nodes: Iterable[Any]) -> None:
         """These autograd nodes are about to run."""
-        is_compiled = getattr(compiled_autograd, "compiled_autograd_enabled", False)  # It would trace our hooks.
+        is_compiled = is_compiled_autograd_on()  # It would trace our hooks.
         for node in nodes:
-            if isinstance(node, C._functions.AccumulateGrad):
+            if isinstance(node, AccumulateGrad):
                 leaf = node.variable
                 self.leaves.append(leaf)
                 if not is_compiled:
@@ -93,7 +96,7 @@ def all_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
         present = [_values(tensor) for tensor in tensors if tensor is not None]
         on_devices = [tensor for tensor in present if not tensor.is_cpu and tensor.numel()]
         totals = list(map(partial(_total, with_norm=False), (tensor for tensor in present if tensor.is_cpu)))
-        totals += torch._foreach_norm(on_devices) if on_devices else ()
+        totals += norm_of_each(on_devices) if on_devices else ()
         # A total may overflow where no element has, so only a finite one is taken at its word.
         return math.isfinite(_combined(totals)) or all(tensor.isfinite().all() for tensor in present)
 
@@ -118,7 +121,7 @@ def is_loss_scale(factor: float) -> bool:
 def _values(tensor: torch.Tensor) -> torch.Tensor:
     tensor = local(tensor).detach()
     if tensor.layout != torch.strided:
-        tensor = tensor._values() if tensor.is_sparse else tensor.values()
+        tensor = stored_values(tensor)
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 

@@ -16,10 +16,13 @@ from torch import nn
 from ..model.recording import Settings
 from ..runtime.emulation import emulated_devices
 from ..runtime.internals import ranks
-from ..runtime.internals.compat import C
+from ..runtime.internals.autograd import after_backward, keeps_graph, running_node
+from ..runtime.internals.compiler import uncompiled
 from ..runtime.internals.dispatcher import unobserved
+from ..runtime.internals.modules import is_initialised, takes_step_hooks
 from ..runtime.internals.ops import Args, Kwargs
 from ..runtime.internals.structures import map_tensors
+from ..runtime.internals.tensors import version_of
 from ..runtime.program import request
 from ..runtime.program.global_state import GlobalState
 from ..runtime.program.names import Names
@@ -82,12 +85,12 @@ class GuardSteps:
         self._leaves: list[torch.Tensor] = []
         self._first_marks: set[tuple[int, ...]] = set()
         inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap theirs.
-        if hasattr(inner, "_optimizer_step_pre_hooks"):
+        if takes_step_hooks(inner):
             before, after = (_weakly(method) for method in (self._before_update, self._after_update))
             for handle in (inner.register_step_pre_hook(before), inner.register_step_post_hook(after)):
                 weakref.finalize(self, handle.remove)
 
-    @torch._disable_dynamo
+    @uncompiled
     def before(self, args: Args, kwargs: Kwargs) -> CalledStep | None:
         self._monitor.settle()
         self.calls_without_gradients += not torch.is_grad_enabled()
@@ -101,12 +104,12 @@ class GuardSteps:
         self._monitor.observe_forward(step, self.count, self._settings)
         return step
 
-    @torch._disable_dynamo
+    @uncompiled
     def end_forward(self) -> None:
         """Whether or not the call has raised."""
         self._monitor.end_observation()
 
-    @torch._disable_dynamo
+    @uncompiled
     def after(self, step: CalledStep, output: Any) -> None:
         monitor = self._monitor
         if self._inference:
@@ -160,19 +163,17 @@ class GuardSteps:
 
     def _gradient_marks(self, step: CalledStep) -> set[tuple[int, ...]]:
         gradients = ((weight, weight.grad) for weight in self._weights(step))
-        return {(id(weight), id(grad), grad._version) for weight, grad in gradients if grad is not None}
+        return {(id(weight), id(grad), version_of(grad)) for weight, grad in gradients if grad is not None}
 
     def _listen_to_backward(self, step: CalledStep, loss: torch.Tensor) -> None:
-        queue = torch.autograd.Variable._execution_engine.queue_callback
-
         def on_gradient(seed: torch.Tensor) -> None:
             if self._monitor.fault is None:
                 gradients = self._monitor.gradients()
                 gradients.listen(_nodes_from_here())
                 # Twice, to come after the callbacks of DDP and FSDP.
-                queue(lambda: queue(lambda: self._after_backward(step, gradients, seed)))
-            if not C._autograd._get_current_graph_task_keep_graph():
-                queue(handle.remove)  # A loop that keeps its losses must not keep every batch with them.
+                after_backward(lambda: after_backward(lambda: self._after_backward(step, gradients, seed)))
+            if not keeps_graph():
+                after_backward(handle.remove)  # A loop that keeps its losses must not keep every batch with them.
 
         handle = loss.register_hook(on_gradient)
 
@@ -219,7 +220,7 @@ def loss_in(output: Any) -> torch.Tensor:
 
 def _nodes_from_here() -> list[Any]:
     """Within a tensor's hook, the autograd nodes that lead to it. To hold the tensor would make a cycle."""
-    node = C._current_autograd_node()
+    node = running_node()
     return nodes_behind([torch.autograd.graph.GradientEdge(node, 0)]) if node else []
 
 
@@ -227,14 +228,14 @@ def _owners_of(parameters: list[torch.Tensor]) -> list[nn.Module]:
     """The modules that hold any of these parameters, at any depth. It searches the whole heap."""
     wanted = set(map(id, parameters))
     modules = (thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module)) if wanted else ()
-    return [m for m in modules if "_modules" in vars(m) and not wanted.isdisjoint(map(id, m.parameters()))]
+    return [m for m in modules if is_initialised(m) and not wanted.isdisjoint(map(id, m.parameters()))]
 
 
 def _weakly(method: Callable[[Any], None]) -> Callable[..., None]:
     """An optimizer's hook that does not keep the guard alive."""
     reference = weakref.WeakMethod(method)
 
-    @torch._disable_dynamo
+    @uncompiled
     def hook(optimizer: Any, *_: Any) -> None:
         if alive := reference():
             alive(optimizer)

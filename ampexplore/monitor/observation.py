@@ -7,13 +7,14 @@ import threading
 from contextlib import ExitStack, suppress
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from ..model.recording import Recording, Settings
 from ..recorder.eager.recorder import Recorder
 from ..runtime.internals import frames
-from ..runtime.internals.compat import C
+from ..runtime.internals.autograd import in_backward
 from ..runtime.internals.hook_points import COMPILED_FRAME
+from ..runtime.internals.modes import count_dispatch_modes, top_dispatch_mode
+from ..runtime.internals.transforms import are_transforms_active
 from ..runtime.program.program import ONE_AT_A_TIME
 from . import block
 from .whole_calls import before_compiled_code
@@ -36,7 +37,7 @@ class Observation:
             self._stack.close()
 
     def _make_way(self) -> None:
-        is_between_ops = isinstance(_get_current_dispatch_mode(), Recorder) and C._current_graph_task_id() == -1
+        is_between_ops = isinstance(top_dispatch_mode(), Recorder) and not in_backward()
         if threading.get_ident() == self._thread and is_between_ops:
             self.met_compiled_code = True
             self.close()
@@ -46,7 +47,7 @@ def can_observe() -> bool:
     """Not within compiled code, a CUDA graph's capture, a transform, or a mode that may end before ours does."""
     if ONE_AT_A_TIME.locked() or is_in_cuda_graph():
         return False
-    if C._len_torch_dispatch_stack() or C._are_functorch_transforms_active() or C._current_graph_task_id() != -1:
+    if count_dispatch_modes() or are_transforms_active() or in_backward():
         return False
     return all(frame.f_code.co_name != COMPILED_FRAME for frame in frames.outward(sys._getframe()))
 

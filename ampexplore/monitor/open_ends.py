@@ -8,14 +8,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode
-
 from ..recorder.eager.function_mode import CallMode
 from ..recorder.eager.recorder import Recorder
 from ..runtime.internals import function_mode
-from ..runtime.internals.compat import C
+from ..runtime.internals.dispatcher import drop_python_keys
 from ..runtime.internals.hook_points import hook
+from ..runtime.internals.modes import count_dispatch_modes, function_modes, pop_dispatch_mode, top_dispatch_mode
 from ..runtime.program.roundings import Roundings
 
 
@@ -26,16 +24,15 @@ def may_end_in_inference_mode() -> Iterator[None]:
 
     @hook(hooks, "torch.inference_mode.__enter__")
     def enter(stock: Any, region: Any) -> None:
-        if not has_ended and C._len_torch_dispatch_stack():
+        if not has_ended and count_dispatch_modes():
             entered.add(region)
         stock(region)
 
     @hook(hooks, "torch.inference_mode.__exit__")
     def leave(stock: Any, region: Any, *exception: Any) -> None:
         stock(region, *exception)
-        if has_ended and region in entered and not C._len_torch_dispatch_stack():
-            for key in (C.DispatchKey.Python, C.DispatchKey.PythonTLSSnapshot):
-                C._dispatch_tls_set_dispatch_key_included(key, False)
+        if has_ended and region in entered and not count_dispatch_modes():
+            drop_python_keys()
         entered.discard(region)
 
     try:
@@ -50,9 +47,9 @@ def leave_forked_workers_alone() -> None:
     """A data loader may start its workers while a step is being recorded, and they would record for ever."""
 
     def drop_modes() -> None:
-        if isinstance(_get_current_dispatch_mode(), Recorder):
-            _pop_mode()
-        modes: list[Any] = _get_current_function_mode_stack()
+        if isinstance(top_dispatch_mode(), Recorder):
+            pop_dispatch_mode()
+        modes: list[Any] = function_modes()
         for mode in modes:
             if isinstance(mode, (CallMode, Roundings)) or type(mode).__module__.startswith(__package__):
                 function_mode.remove(mode)

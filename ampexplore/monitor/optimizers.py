@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch.optim import Optimizer
 
+from ..runtime.internals.compiler import uncompiled
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.hook_points import hook, hook_overrides, patched
 from .finite_checks import all_finite
@@ -123,14 +124,14 @@ class Optimizers:
         self._leave(thing, args[:1], ends_step(thing))
         return result
 
-    @torch._disable_dynamo
+    @uncompiled
     def _enter(self, stepper: Any, has_closure: bool) -> None:
         if not self._depth and self._listener.is_ours():
             self._stepped = []
             self._listener.before_update(stepper, has_closure)
         self._depth += 1
 
-    @torch._disable_dynamo
+    @uncompiled
     def _leave(self, stepper: Any, given: tuple[Any, ...], ends_step: bool) -> None:
         self._depth -= 1
         if not self._listener.is_ours():
@@ -150,7 +151,7 @@ class Optimizers:
             self._note_dropping(owner)
         return stock(owner, *args, **kwargs)
 
-    @torch._disable_dynamo
+    @uncompiled
     def _note_dropping(self, owner: Any) -> None:
         """A loop that drops gradients with inf or NaN has skipped an update. Others it may drop within a step."""
         is_pending = self._listener.is_ours() and self._listener.has_gradients()

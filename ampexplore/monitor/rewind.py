@@ -14,17 +14,20 @@ from torch import nn
 
 from ..analysis.words import size
 from ..runtime.internals import ranks
+from ..runtime.internals.compiler import COMPILED_CALL_PREFIX
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.hook_points import refill
+from ..runtime.internals.modules import own_buffers, own_parameters
 from ..runtime.internals.storage import address_of, is_dense
 from ..runtime.internals.structures import map_tensors, named_tensors
+from ..runtime.internals.tensors import gradient_hooks_of, version_of
 from ..runtime.memory import host
 from ..runtime.program.generators import generator_types, rewinder
 from ..runtime.program.interrupts import CleanUp
 from ..runtime.program.program import Leftovers
 from ..runtime.program.snapshot import give_contents
 from ..runtime.program.variables import Reach, Variables
-from .effects import hooks_of, possible_effect
+from .effects import possible_effect
 from .optimizers import holds_optimizer, wraps_optimizer
 from .unsharded import Unsharded
 
@@ -66,9 +69,9 @@ class Carried:
         """Forward may write its buffers. Large ones, such as masks, are copied again only once they have changed."""
         _, version, copy = self._before.get(id(buffer), (None, None, None))
         # Batch norm writes its statistics without counting a version.
-        if copy is None or version != buffer._version or buffer.numel() <= _SMALL_BUFFER:
+        if copy is None or version != version_of(buffer) or buffer.numel() <= _SMALL_BUFFER:
             copy = buffer.detach().clone()
-        self._now[id(buffer)] = buffer, buffer._version, copy
+        self._now[id(buffer)] = buffer, version_of(buffer), copy
         return copy
 
 
@@ -108,7 +111,7 @@ class Rewind:
         return ranks.has_peers() and ranks.is_sharded(self.roots, ())
 
     def can_be_gathered(self) -> bool:
-        return ranks.has_peers() and any(hasattr(type(part), "_get_fsdp_state") for part in self._parts.values())
+        return ranks.has_peers() and any(map(ranks.is_fsdp2, self._parts.values()))
 
     def obstacle(self) -> str:
         """Why this process cannot run the step again by itself, if it cannot."""
@@ -134,7 +137,7 @@ class Rewind:
 
     def versions(self) -> list[int]:
         with unobserved():
-            return [weight._version for weight in self.weights() if not weight.is_inference()]
+            return [version_of(weight) for weight in self.weights() if not weight.is_inference()]
 
     def keep_update(self, optimizer: Any) -> None:
         """The optimizer is about to take a step that must run again too."""
@@ -181,7 +184,7 @@ class Rewind:
             if had is not None:  # What a watched step finds there, it has zeroed or is about to drop.
                 had = had.detach().to("cpu", copy=True) if self._lasts else torch.zeros((), dtype=had.dtype)
             self._gradients.append((tensor, had))
-            for hook in hooks_of(tensor):
+            for hook in gradient_hooks_of(tensor):
                 self.meet_code(hook)
         elif self._lasts and not isinstance(tensor, nn.Parameter) and tensor.nbytes <= _LARGEST_BATCH:
             self._keep([tensor])
@@ -194,7 +197,7 @@ class Rewind:
             self.meet_code(root)
             for part in new:
                 self._meet_attributes(part)
-            for weight in (weight for part in new for weight in part._parameters.values() if weight is not None):
+            for weight in (weight for part in new for weight in own_parameters(part).values() if weight is not None):
                 self.meet(weight)
         return parts
 
@@ -289,10 +292,10 @@ class Rewind:
                     tensor.grad = host.moved(gradient, tensor.device).expand_as(tensor).clone(memory_format=layout)
 
     def _meet_attributes(self, module: nn.Module) -> None:
-        for table in (vars(module), module._buffers):
+        for table in (vars(module), own_buffers(module)):
             if isinstance(table, dict):  # TorchScript keeps its own.
                 self._attributes.append((table, table.copy()))
-        for buffer in module._buffers.values():
+        for buffer in own_buffers(module).values():
             if buffer is None or nn.parameter.is_lazy(buffer) or not is_dense(buffer) or buffer.is_inference():
                 continue
             if id(buffer) not in self._contents:
@@ -333,7 +336,7 @@ class Rewind:
 
 def _restore_plain(stack: ExitStack, table: dict[str, Any], then: dict[str, Any]) -> None:
     for name, thing in then.items():
-        if isinstance(thing, _PLAIN) and not name.startswith("_compiled"):
+        if isinstance(thing, _PLAIN) and not name.startswith(COMPILED_CALL_PREFIX):
             set_for_now(stack, table, name, thing)
     for name in [name for name, thing in table.items() if name not in then and type(thing) in (int, float)]:
         stack.callback(table.__setitem__, name, table.pop(name))  # A counter that began as an attribute of the class.

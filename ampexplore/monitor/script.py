@@ -14,9 +14,12 @@ from typing import Any
 
 import torch
 
-from ..runtime.internals.compat import C
+from ..runtime.internals.amp import is_enabled
+from ..runtime.internals.autograd import in_backward
+from ..runtime.internals.compiler import uncompiled
 from ..runtime.internals.hook_points import hook, hook_overrides, patched
 from ..runtime.internals.lookup import find
+from ..runtime.internals.modes import torch_function_off
 from .building import follow_building
 from .optimizers import Optimizers
 from .whole_calls import Served, before_compiled_code, hook_compile
@@ -175,7 +178,7 @@ class StepFinder:
         if not self._is_open:
             self._set_triggers()
 
-    @torch._disable_dynamo
+    @uncompiled
     def _on_forward(self, begins_step: bool, model: Any = None) -> bool:
         """A model is about to be called, or a region to open. True if the patches of torch may have changed."""
         begins_step = begins_step and torch.is_grad_enabled()
@@ -251,13 +254,13 @@ class StepFinder:
 
     def _on_call(self, thing: Any) -> bool:
         if not isinstance(thing, torch.nn.Module):
-            return (thing._enabled or thing.device != "cpu") and self._on_forward(begins_step=True)
+            return (is_enabled(thing) or thing.device != "cpu") and self._on_forward(begins_step=True)
         if next(thing.parameters(), None) is None:
             return False
         return self._on_forward(_is_trainable(thing), thing)
 
     def _is_outermost(self) -> bool:
-        return self._depth == 0 and C._current_graph_task_id() == -1
+        return self._depth == 0 and not in_backward()
 
     def _end_tail(self) -> None:
         if self.is_ours() and self._is_outermost() and self._part is _ScriptPosition.TAIL:
@@ -308,10 +311,10 @@ class StepFinder:
         with self._inside():
             return function(*args, **kwargs)
 
-    @torch._disable_dynamo
+    @uncompiled
     def _run_engine(self, stock: Any, roots: Any, /, *args: Any, **kwargs: Any) -> Any:
         run, accumulates = partial(stock, roots, *args, **kwargs), bool(kwargs.get("accumulate_grad"))
-        is_nested = C._current_graph_task_id() != -1  # It may be on a thread of the engine's.
+        is_nested = in_backward()  # It may be on a thread of the engine's.
         if self._inference or self._is_paused or self._pid != os.getpid() or not (is_nested or self.is_ours()):
             return run()
         if not is_nested and (accumulates or self.optimizers):
@@ -327,7 +330,7 @@ class StepFinder:
         may_count = self._inference or not (self._chosen is None or self.ended or self._is_open)
         return may_count and next(model.parameters(), None) is not None
 
-    @torch._disable_dynamo(recursive=False)
+    @uncompiled(recursive=False)
     def _serve(self, call: Served) -> Any:
         self._building.close()
         self.served += 1
@@ -359,5 +362,5 @@ class StepFinder:
 
 
 def _is_trainable(module: torch.nn.Module) -> bool:
-    with C.DisableTorchFunction():  # A tape would take these reads for calls of the script's.
+    with torch_function_off():  # A tape would take these reads for calls of the script's.
         return any(parameter.requires_grad for parameter in module.parameters())

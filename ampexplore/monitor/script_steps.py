@@ -11,14 +11,17 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from ..model.recording import Settings
 from ..rerun.loss_scale import with_scale, with_seeds_times
 from ..runtime.internals import frames, ranks
-from ..runtime.internals.compat import C
+from ..runtime.internals.amp import scale_of
+from ..runtime.internals.autograd import in_backward
 from ..runtime.internals.dispatcher import unobserved
+from ..runtime.internals.fakes import FakeTensor, FunctionalTensor
 from ..runtime.internals.hook_points import hook
+from ..runtime.internals.modes import top_dispatch_mode, torch_function_off
+from ..runtime.internals.transforms import are_transforms_active
 from ..runtime.program.dispatch import TransparentDispatchMode
 from ..runtime.program.program import Program
 from ..runtime.program.run import nodes_behind
@@ -171,7 +174,7 @@ class ScriptSteps(Listener):
             return self._monitor.observe_forward(step, step.number, lambda: self._settings) or has_given_up
 
     def backward(self, run: Callable[[], Any], roots: Any, accumulates: bool) -> Any:
-        if C._current_graph_task_id() != -1:
+        if in_backward():
             if self._gradients and accumulates:
                 self._gradients.listen(_nodes(roots))
             return run()
@@ -347,7 +350,7 @@ class ScriptSteps(Listener):
                     return
 
     def _scale(self, step: TapedStep) -> float:
-        scalers = [scaler for scaler in self._scalers if getattr(scaler, "_scale", None) is not None]
+        scalers = [scaler for scaler in self._scalers if scale_of(scaler) is not None]
         step.has_scaler = bool(scalers)
         return max(scaler.get_scale() for scaler in scalers) if scalers else step.tape.scale
 
@@ -442,17 +445,17 @@ def _gather(step: TapedStep, suspects: list[TrainingStep]) -> None:
 
 def _is_captured() -> bool:
     """Whether the script is within an `ax.capture` of its own, whose runs are undone and so are no training."""
-    mode = _get_current_dispatch_mode()
+    mode = top_dispatch_mode()
     return isinstance(mode, TransparentDispatchMode) and not isinstance(mode.undo, NoUndo)
 
 
 def _is_real(root: Any) -> bool:
     """Tracers and `torch.func` run the engine too."""
-    if not isinstance(root, torch.Tensor) or torch.compiler.is_compiling() or C._are_functorch_transforms_active():
+    if not isinstance(root, torch.Tensor) or torch.compiler.is_compiling() or are_transforms_active():
         return False
-    return not isinstance(root, (torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor))
+    return not isinstance(root, (FakeTensor, FunctionalTensor))
 
 
 def _nodes(roots: Any) -> list[Any]:
-    with C.DisableTorchFunction():
+    with torch_function_off():
         return nodes_behind(roots)

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..recorder.eager.recorder import Recorder
 from ..runtime.internals import function_mode
-from ..runtime.internals.compat import C
+from ..runtime.internals.modes import top_dispatch_mode, top_dispatch_mode_off, torch_function_off
 from ..runtime.internals.ops import Args, Kwargs, tensors_among
 from .stored import StoredChecks
 from .taper import Taper, written_by
@@ -30,7 +29,7 @@ class Tail(TorchFunctionMode):
         self, weights: Iterable[torch.Tensor], taper: Taper | None, stored: StoredChecks | None = None
     ) -> None:
         super().__init__()
-        with C.DisableTorchFunction():
+        with torch_function_off():
             self._shapes = {weight.shape for weight in weights if weight.numel() > 1}
         self._taper, self._stored = taper, stored
         self._made = WeakIdKeyDictionary()  # Whether each tensor of the tail concerns the weights.
@@ -43,13 +42,13 @@ class Tail(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
-        with C.DisableTorchFunction():
+        with torch_function_off():
             matters = any(map(self._concerns_weights, tensors_among(args, kwargs.values())))
         if matters and self._stored:
             self._stored.before_write(tensor for tensor in written_by(func, args, kwargs) if tensor not in self._made)
         with ExitStack() as stack:
-            if not matters and isinstance(_get_current_dispatch_mode(), Recorder):
-                stack.enter_context(_pop_mode_temporarily())
+            if not matters and isinstance(top_dispatch_mode(), Recorder):
+                stack.enter_context(top_dispatch_mode_off())
             result = self._taper.function(func, args, kwargs) if matters and self._taper else func(*args, **kwargs)
         for tensor in tensors_among([result]):
             self._made[tensor] = matters

@@ -21,7 +21,9 @@ from ..recorder.eager.collectors.base import ScalerMethod
 from ..rerun.custom_functions import OWNER_OF_APPLY
 from ..rerun.upcast import targets
 from ..runtime.internals import frames, function_mode
-from ..runtime.internals.compat import BACKWARD_CALLS, C
+from ..runtime.internals.autograd import in_backward
+from ..runtime.internals.compat import BACKWARD_CALLS
+from ..runtime.internals.compiler import uncompiled
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.hook_points import hook, hook_overrides
 from ..runtime.internals.ops import Args, Kwargs, tensors_among
@@ -86,7 +88,7 @@ class Taper:
         function_mode.remove(self._mode)
 
     def is_outermost(self) -> bool:
-        return self._is_on() and not self._depth and C._current_graph_task_id() == -1
+        return self._is_on() and not self._depth and not in_backward()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -228,7 +230,7 @@ class Taper:
             tape.note_scaling(args[0] if args else None, slot, result)
         return result
 
-    @torch._disable_dynamo
+    @uncompiled
     def _before_step(self, optimizer: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         """A closure's calls go onto the tape as if they had come before the step."""
         if not self._is_on():
@@ -264,7 +266,7 @@ class Taper:
                 groups = [{key: x for key, x in group.items() if key != "params"} for group in optimizer.param_groups]
                 self._entry(tape, "update", partial(_step, optimizer, groups), (), {})
 
-    @torch._disable_dynamo
+    @uncompiled
     def _after_step(self, optimizer: Any, *_: Any) -> None:
         if self._is_on() and optimizer is self._stepping:
             self._stepping = None

@@ -12,6 +12,7 @@ from torch import nn
 
 from ..runtime.internals import ranks
 from ..runtime.internals.hook_points import refill
+from ..runtime.internals.modules import forward_hooks, forward_pre_hooks, own_parameters
 from ..runtime.internals.structures import map_tensors
 
 
@@ -19,9 +20,11 @@ class Unsharded:
     """The weights are on the host, in the dtype that FSDP computes in. `check_room` may refuse them by raising."""
 
     def __init__(self, parts: list[nn.Module], check_room: Callable[[Iterable[torch.Tensor]], None]) -> None:
-        self._states = {part: part._get_fsdp_state() for part in parts if hasattr(part, "_get_fsdp_state")}  # type: ignore[operator]
-        policies = {inner: state._mp_policy for part, state in self._states.items() for inner in part.modules()}
-        self._places = [(p, name, w) for p in parts for name, w in p._parameters.items() if w is not None]
+        self._states = {part: ranks.fsdp2_state(part) for part in parts if ranks.is_fsdp2(part)}
+        policies = {
+            inner: ranks.fsdp2_policy(state) for part, state in self._states.items() for inner in part.modules()
+        }
+        self._places = [(p, name, w) for p in parts for name, w in own_parameters(p).items() if w is not None]
         self._places = [place for place in self._places if ranks.is_dtensor(place[2])]
         if not self._places:
             raise ranks.sharded_refusal()
@@ -36,7 +39,7 @@ class Unsharded:
         for part, _, weight in self._places:
             if id(weight) not in self._whole:
                 policy = policies.get(part)
-                whole = weight.detach().full_tensor().to("cpu", policy.param_dtype if policy else None)  # type: ignore[attr-defined]
+                whole = weight.detach().full_tensor().to("cpu", policy.param_dtype if policy else None)
                 self._whole[id(weight)] = nn.Parameter(whole, weight.requires_grad), weight.device
 
     @contextmanager
@@ -47,8 +50,8 @@ class Unsharded:
                 stack.callback(setattr, whole, "grad", None)
                 whole.data = whole.data.to(device)
             for part, name, weight in self._places:
-                stack.callback(part._parameters.__setitem__, name, part._parameters[name])
-                part._parameters[name] = self._whole[id(weight)][0]
+                stack.callback(own_parameters(part).__setitem__, name, own_parameters(part)[name])
+                own_parameters(part)[name] = self._whole[id(weight)][0]
             for part, state in self._states.items():
                 _without_fsdp(stack, part, state)
             yield
@@ -56,14 +59,14 @@ class Unsharded:
 
 def _without_fsdp(stack: ExitStack, module: nn.Module, state: Any) -> None:
     """Its hooks give way to ones that only cast, as its policy says."""
-    policy = state._mp_policy
+    policy = ranks.fsdp2_policy(state)
 
     def cast(dtype: torch.dtype | None, thing: Any) -> Any:
         return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, thing, 0) if dtype else thing
 
     casts = (
-        (module._forward_pre_hooks, partial(_before, partial(cast, policy.cast_forward_inputs and policy.param_dtype))),
-        (module._forward_hooks, lambda _, __, output: cast(policy.output_dtype, output)),
+        (forward_pre_hooks(module), partial(_before, partial(cast, policy.cast_forward_inputs and policy.param_dtype))),
+        (forward_hooks(module), lambda _, __, output: cast(policy.output_dtype, output)),
     )
     for hooks, own in casts:
         stack.callback(refill, hooks, dict(hooks))

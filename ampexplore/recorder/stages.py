@@ -24,6 +24,12 @@ if TYPE_CHECKING:
 
 Graphs = dict[str, list[fx.GraphModule]]
 
+_INDUCTOR_NOTE = (
+    "This is the graph after inductor's passes, before it fuses ops. Inside a fused kernel, half-precision "
+    "intermediates stay in float32 and casts between them do not round, unless "
+    "torch._inductor.config.emulate_precision_casts is set."
+)
+
 
 def offered(program: Program) -> set[str]:
     """The compiled stages that can be asked of a program."""
@@ -88,16 +94,16 @@ def _assemble(name: str, program: Program, recording: Recording, report: Callabl
         from .compiled.compiled_autograd import NOTE, compile_backward
 
         assembly = BackwardAssembly(compile_backward(program, report), ("dynamo", name), recording, paths)
+        note = NOTE
     elif name == "inductor":
-        from .compiled.inductor import NOTE
-
         compilation = compile_and_run(program, mode, report, with_inductor=True)
         assembly = Assembly(compilation, ("dynamo", name), recording, paths)
+        note = _INDUCTOR_NOTE
     else:
         mode = mode if name in stages_of(mode) else "no_grad"
         return Assembly(compile_and_run(program, mode, report), stages_of(mode), recording, paths)
     if assembly.stages[1].nodes:
-        assembly.stages[1].notes.append(NOTE)
+        assembly.stages[1].notes.append(note)
     return assembly
 
 

@@ -6,11 +6,11 @@ import bisect
 from collections import defaultdict
 from typing import Any
 
-import torch
 from torch import fx
 
 from ...model.dtypes import is_float
 from ...model.graph import GRADIENT_SUM, Call, Node, Phase, Scope, Stage, principal
+from ...runtime.internals.compiler import traces_backward_under_autocast
 from . import fx_nodes
 from .dynamo_reader import DynamoReader
 from .fx_reader import GraphReader
@@ -143,9 +143,7 @@ class BackwardReader(ForwardReader):
             if node not in self.sources and forward in self._forward.sources:
                 self.sources[node] = self._forward.sources[forward]
         if node.call.phase == "backward" and self.origin_of(source) is None:
-            # AOTAutograd traces backward under the autocast state around the compiled call.
-            same_as_forward = torch._functorch.config.backward_pass_autocast == "same_as_forward"
-            node.autocast = node.autocast or (self.graph.autocast if same_as_forward else None)
+            node.autocast = node.autocast or (self.graph.autocast if traces_backward_under_autocast() else None)
             number = source.meta.get("seq_nr")
             inner = [u for u in source.users if u.meta.get("seq_nr") == number and not u.meta.get("is_gradient_acc")]
             of_gradient = node.kind == "cast" and node.inputs[0].role != "saved"

@@ -10,11 +10,6 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._dynamo import compiled_autograd, exc
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.output_graph import exceptions_allowed_to_be_fallback
-from torch._dynamo.utils import get_current_node
-from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
@@ -22,16 +17,27 @@ from ...model.dtypes import name_of
 from ...model.graph import GraphBreak
 from ...runtime import overrides
 from ...runtime.autocast.kernels import AutocastOp
-from ...runtime.internals import dynamo_tables, frames
-from ...runtime.internals.compat import HAS_ISOLATE_RECOMPILES, C
+from ...runtime.internals import dynamo_tables, frames, inductor
+from ...runtime.internals.autograd import in_backward
+from ...runtime.internals.backends import (
+    DYNAMOS_CONTROL_FLOW,
+    aot_autograd,
+    end_of,
+    get_current_node,
+    keep_lines_of_exec,
+    make_boxed_func,
+)
+from ...runtime.internals.compat import HAS_ISOLATE_RECOMPILES
+from ...runtime.internals.compiled_autograd import is_in_compiled_backward
+from ...runtime.internals.compiler import is_compiled_module
 from ...runtime.internals.dynamo_isolation import compiling_apart
 from ...runtime.internals.hook_points import COMPILED_FRAME, MODULE_FRAME, hook, patched
 from ...runtime.internals.keys import Caller
-from ...runtime.internals.ops import Args, Kwargs, Op, describe, tensors_among
+from ...runtime.internals.ops import Args, Kwargs, Op, OpOverload, describe, tensors_among
 from ...runtime.program.dispatch import TransparentDispatchMode
 from ...runtime.program.program import Program
 from ...runtime.program.run import Outcome, Run
-from . import fx_nodes, inductor, provenance
+from . import fx_nodes, provenance
 from .compilation import MARK, AutocastMark, Compilation, CompiledGraph
 from .failures import break_reason, failure_of, traced_site
 
@@ -71,7 +77,7 @@ def compiling(program: Program, progress: Callable[[str], None], with_inductor: 
         run.kernels.watch = backend.marking
         with ExitStack() as stack:
             hook(stack, "torch._dynamo.symbolic_convert.InstructionTranslatorBase.log_graph_break")(backend.note_break)
-            provenance.keep_lines_of_exec(stack)
+            keep_lines_of_exec(stack)
             yield backend
 
 
@@ -139,7 +145,7 @@ class Backend(TransparentDispatchMode):
         return nullcontext()
 
     def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], caller: Caller) -> Any:
-        is_engine = C._current_graph_task_id() != -1 and not compiled_autograd.in_compiled_autograd_region
+        is_engine = in_backward() and not is_in_compiled_backward()
         if not self._in_graph and op.kind != "view" and not is_engine:
             self.result.loose_ops += _in_compiled_region()
         return super().observe(op, args, kwargs, tensors, caller)
@@ -158,8 +164,8 @@ class Backend(TransparentDispatchMode):
             with ExitStack() as stack:
                 provenance.hand_lines_on(stack)
                 runnable = (inductor.lower if self._with_inductor else self._lower)(module, inputs, keep)
-        except (exc.RestartAnalysis, *exceptions_allowed_to_be_fallback):
-            raise  # Dynamo's own control flow.
+        except DYNAMOS_CONTROL_FLOW:
+            raise
         except Exception as error:
             graph.aot_failure, runnable = failure_of(error, "forward"), _Stepper(module, self.result).run
         self.result.graphs.append(graph)
@@ -201,12 +207,11 @@ class Backend(TransparentDispatchMode):
             stack.append((frame.f_code.co_filename, frame.f_lineno))
             if frame.f_code.co_name == MODULE_FRAME and isinstance(frame.f_locals.get("self"), nn.Module):
                 running.append(frame.f_locals["self"])
-        wrapper = torch._dynamo.OptimizedModule
         flat = [item for given in inputs for item in (given if isinstance(given, list) else [given])]
         return CompiledGraph(
             module,
             inputs=[program.names.of(x) if isinstance(x, torch.Tensor) else ("", "") for x in flat],
-            modules=[(id(m), type(m).__name__) for m in reversed(running) if not isinstance(m, wrapper)],
+            modules=[(id(m), type(m).__name__) for m in reversed(running) if not is_compiled_module(m)],
             stack=stack,
             site=frames.pick_sites(stack)[0] or program.site,
             autocast=name_of(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None,
@@ -222,11 +227,11 @@ class Backend(TransparentDispatchMode):
                 traced.meta[MARK] = AutocastMark(listed.op, listed.policy, dtype, bool(listed.uncast))
             yield
             return
-        end = tracing.tracer.graph._root
+        end = end_of(tracing.tracer.graph)
         node, awaited = end.prev, len(listed.uncast)
         yield
         while (node := node.next) is not end:
-            kind = describe(node.target).kind if isinstance(node.target, torch._ops.OpOverload) else "view"
+            kind = describe(node.target).kind if isinstance(node.target, OpOverload) else "view"
             casts = kind == "cast" and awaited > 0
             awaited = 0 if kind == "op" else awaited - casts
             node.meta[MARK] = AutocastMark(listed.op, listed.policy, dtype, casts)

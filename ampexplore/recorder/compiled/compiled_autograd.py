@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import compiled_autograd
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ...model.graph import Failure
-from ...runtime.internals.compat import C
+from ...runtime.internals.compiled_autograd import compiled_autograd_on, keep_cache_apart
 from ...runtime.internals.control_flow import compiling_for_torch
-from ...runtime.internals.hook_points import hook, replace
+from ...runtime.internals.hook_points import hook
+from ...runtime.internals.modes import dispatch_modes_off
 from ...runtime.program.program import Program
 from ...runtime.program.run import nodes_behind
 from ..eager.collectors.steps import outline
@@ -32,23 +31,15 @@ def compile_backward(program: Program, progress: Callable[[str], None]) -> Compi
     if program.settings.fake:
         why = "Compiled autograd needs real tensors, and this capture was made with fake=True."
         return Compilation(failure=Failure("NotImplementedError", why, "backward"))
-    cache = C._dynamo.compiled_autograd
     with compiling(program, progress) as backend, ExitStack() as stack:
-        # Its cache can only be cleared whole, so where the user has entries, ours stay, out of their reach.
-        if cache.is_cache_empty():
-            stack.callback(cache.clear_cache)
+        keep_cache_apart(stack)
         engine = _Engine(backend)
         stack.callback(engine.lent.clear)
-        replace(stack, "torch._dynamo.compiled_autograd.COMPILE_COUNTER", _copy_of(compiled_autograd.COMPILE_COUNTER))
         hook(stack, "torch.autograd._engine_run_backward")(engine.run)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         compiling_for_torch(stack, nullcontext)
         backend.note(backend.run.step(program.fn, "train", backend))
     return backend.result
-
-
-def _copy_of(counter: Any) -> Any:
-    return type(counter)(int(re.sub(r"\D", "", repr(counter))))
 
 
 class _Engine:
@@ -67,12 +58,12 @@ class _Engine:
         self._is_running = True
         with ExitStack() as stack:
             stack.callback(setattr, self, "_is_running", False)
-            stack.enter_context(_disable_current_modes())  # The engine refuses to capture under a mode.
+            stack.enter_context(dispatch_modes_off())  # The engine refuses to capture under a mode.
             roots = _behind_a_new_function(roots)
             order = _capture_order(roots)
             stack.enter_context(self._backend.in_charge())
             compiler = self._lent(lambda module: self._compile(module, order, forward_ids))
-            stack.enter_context(compiled_autograd._enable(compiler, dynamic=False))
+            stack.enter_context(compiled_autograd_on(compiler))
             return stock(roots, *args, **kwargs)
 
     def _forward_ids(self, nodes: list[Any]) -> dict[Any, str | None]:

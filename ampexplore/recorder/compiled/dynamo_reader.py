@@ -11,6 +11,7 @@ from torch import fx
 from ...model.dtypes import name_of
 from ...model.graph import Call, Node, Phase, Scope, Stage
 from ...model.recording import Settings
+from ...runtime.internals.backends import source_name
 from . import fx_nodes
 from .compilation import CompiledGraph
 from .fx_reader import GraphReader
@@ -113,6 +114,5 @@ class DynamoReader(GraphReader):
 
 def _variable_name(placeholder: fx.Node) -> str:
     """Dynamo's `L['x']` as "x"."""
-    name = getattr(getattr(placeholder, "_dynamo_source", None), "name", placeholder.name)
-    name = re.sub(r"^[LG]\['(\w+)'\]", r"\1", name() if callable(name) else name)
+    name = re.sub(r"^[LG]\['(\w+)'\]", r"\1", source_name(placeholder))
     return re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", name)

@@ -11,7 +11,8 @@ from ...model.finding import WrongFake
 from ...model.graph import Site
 from ...model.recording import Recording
 from ...runtime.internals import frames
-from ...runtime.internals.dispatcher import AUTOCAST_KEYS
+from ...runtime.internals.custom_ops import fake_kernel_of
+from ...runtime.internals.dispatcher import AUTOCAST_KEYS, keys_off
 from ..eager.arguments import arguments_of
 from ..eager.specs import Invocation, blank, dtypes_in, fake_mode, quiet
 
@@ -33,7 +34,7 @@ def _fake_dtypes(call: Invocation) -> tuple[str, ...]:
     if _definition(call.func) is None:
         return ()
     try:
-        with quiet(), fake_mode(), torch.no_grad(), torch._C._ExcludeDispatchKeyGuard(AUTOCAST_KEYS):
+        with quiet(), fake_mode(), torch.no_grad(), keys_off(AUTOCAST_KEYS):
             args, kwargs = call.arguments(blank)
             return dtypes_in(call.func(*args, **kwargs))
     except Exception:
@@ -42,11 +43,6 @@ def _fake_dtypes(call: Invocation) -> tuple[str, ...]:
 
 def _definition(op: Any) -> Site | None:
     """The last line of the function that was registered, which returns the result."""
-    name = op.name()
-    if custom := torch._library.custom_ops.OPDEFS.get(name):
-        function = custom._abstract_fn
-    else:
-        kernel = torch._library.simple_registry.singleton.find(name).fake_impl.kernel
-        function = kernel and kernel.func
+    function = fake_kernel_of(op.name())
     code = getattr(inspect.unwrap(function), "__code__", None) if function else None
     return code and Site(code.co_filename, max(line or 0 for *_, line in code.co_lines()))

@@ -13,7 +13,9 @@ from torch import fx
 from ...model.graph import NodeKind, Site
 from ...model.repair import PASTED_FRAMES
 from ...runtime.internals import frames
-from ...runtime.internals.ops import describe, tensors_among
+from ...runtime.internals.dispatcher import has_any_kernel
+from ...runtime.internals.ops import HigherOrderOperator, OpOverload, OpOverloadPacket, describe, tensors_among
+from ...runtime.internals.storage import storage_id
 from ..eager.calls import call_name
 
 _CONVERSIONS = frozenset("to type type_as float double half bfloat16 long int bool copy_ setitem".split())
@@ -49,9 +51,9 @@ def op_name(node: fx.Node) -> str:
         return node.op
     if node.op == "call_method":
         return f"Tensor.{target}"
-    if isinstance(target, torch._ops.HigherOrderOperator):
+    if isinstance(target, HigherOrderOperator):
         return f"higher_order.{target.name()}"
-    if isinstance(target, (str, torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+    if isinstance(target, (str, OpOverload, OpOverloadPacket)):
         return str(target)
     module = (getattr(target, "__module__", None) or "").lstrip("_")
     return torch.overrides.resolve_name(target) or f"{module}.{getattr(target, '__name__', target)}".lstrip(".")
@@ -69,7 +71,7 @@ def written_name(node: fx.Node) -> str:
 def kind_of(node: fx.Node) -> NodeKind:
     if is_unpacking(node) or node.target is getattr:
         return "view"
-    if isinstance(node.target, torch._ops.OpOverload):
+    if isinstance(node.target, OpOverload):
         op = describe(node.target)
         return "opaque" if op.foreign else op.kind
     name = written_name(node)
@@ -83,13 +85,13 @@ def kind_of(node: fx.Node) -> NodeKind:
 
 def _memory(example: torch.Tensor) -> int:
     try:
-        return example.untyped_storage()._cdata
+        return storage_id(example.untyped_storage())
     except (RuntimeError, NotImplementedError):  # Sparse, or wrapped by functorch.
         return id(example)
 
 
 def promotes(node: fx.Node) -> bool:
-    if isinstance(node.target, torch._ops.OpOverload):
+    if isinstance(node.target, OpOverload):
         op = describe(node.target)
         return op.promotes and op.base != "convert_element_type"
     return _name_promotes(written_name(node))
@@ -98,10 +100,10 @@ def promotes(node: fx.Node) -> bool:
 @cache
 def _name_promotes(name: str) -> bool:
     packet = getattr(torch.ops.aten, {"floordiv": "floor_divide", "concat": "cat"}.get(name, name), None)
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
+    if not isinstance(packet, OpOverloadPacket):
         return False
     overloads = [getattr(packet, overload) for overload in packet.overloads()]
-    return any(describe(op).promotes for op in overloads if torch._C._dispatch_has_kernel(op.name()))
+    return any(describe(op).promotes for op in overloads if has_any_kernel(op.name()))
 
 
 def names_dtype(node: fx.Node) -> bool:

@@ -6,18 +6,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch import fx
-from torch._dynamo import output_graph
 
-from ...runtime.internals.hook_points import hook, replace
+from ...runtime.internals.hook_points import hook
 
 _WHERE_FROM = ("from_node", "stack_trace", "seq_nr", "is_gradient_acc")
-
-
-def keep_lines_of_exec(stack: ExitStack) -> None:
-    """Dynamo leaves the code of `exec` and `python -c` out of its stack traces."""
-    if hidden := getattr(output_graph, "uninteresting_files", None):
-        files = hidden() - {"<string>"}
-        replace(stack, "torch._dynamo.output_graph.uninteresting_files", lambda: files)
 
 
 def hand_lines_on(stack: ExitStack) -> None:

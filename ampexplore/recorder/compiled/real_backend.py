@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx, nn
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ...model.accuracy import CallSite
 from ...runtime import overrides
 from ...runtime.internals import dynamo_tables
+from ...runtime.internals.backends import keep_lines_of_exec
 from ...runtime.internals.dynamo_isolation import compiling_apart
 from ...runtime.internals.hook_points import hook, patched
+from ...runtime.internals.inductor import inductor_apart
+from ...runtime.internals.modes import dispatch_modes
 from ...runtime.internals.ops import tensors_among
 from ...runtime.internals.storage import address_of
+from ...runtime.internals.tensors import version_of
 from ...runtime.program.dispatch import TransparentDispatchMode
 from ...runtime.program.program import Program
 from ...runtime.program.undo import Undo
-from . import fx_nodes, provenance
+from . import fx_nodes
 
 
 class RealBackend:
@@ -52,9 +53,9 @@ class RealBackend:
                 return compiled(*args, **kwargs)
 
         dynamo_tables.fill_before_patching()
-        with compiling_apart(), _inductor_apart(inductor_settings), ExitStack() as stack:
+        with compiling_apart(), inductor_apart(inductor_settings), ExitStack() as stack:
             stack.enter_context(overrides.applied(program.compile_options.rules_to_apply()))
-            provenance.keep_lines_of_exec(stack)
+            keep_lines_of_exec(stack)
             hook(stack, "torch._dynamo.output_graph.OutputGraph.call_user_compiler")(self._compile)
             hook(stack, "torch._inductor.output_code.CompiledFxGraph.__call__")(_run_generated)
             yield replace(program, fn=fn)
@@ -63,9 +64,8 @@ class RealBackend:
         calls, start = [node for node in module.graph.nodes if _is_call(node)], len(self.calls)
         around = self._around()
         sites = [self._site(node, around) for node in calls]
-        is_written = [
-            getattr(fx_nodes.example(n), "_version", 0) > 0 for n in module.graph.find_nodes(op="placeholder")
-        ]
+        examples = map(fx_nodes.example, module.graph.find_nodes(op="placeholder"))
+        is_written = [isinstance(example, torch.Tensor) and version_of(example) > 0 for example in examples]
         wanted = len(calls) if self._part is None else self._part.stop - start
         if self._part is not None and (start < self._part.start or wanted <= 0):
             run = module.forward
@@ -97,7 +97,7 @@ class RealBackend:
 
 
 def _journals() -> list[Undo]:
-    return [mode.undo for mode in _get_current_dispatch_mode_stack() if isinstance(mode, TransparentDispatchMode)]
+    return [mode.undo for mode in dispatch_modes() if isinstance(mode, TransparentDispatchMode)]
 
 
 def _run_generated(stock: Any, graph: Any, inputs: list[Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -117,22 +117,6 @@ def _run_generated(stock: Any, graph: Any, inputs: list[Any], /, *args: Any, **k
             if address_of(tensor) not in given:
                 undo.note_new(tensor)
     return results
-
-
-@contextmanager
-def _inductor_apart(settings: Mapping[str, Any]) -> Iterator[None]:
-    """Generated code goes to a folder of our own, beside inductor's default one."""
-    from torch._inductor import config
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
-    folder = f"{default_cache_dir()}_ampexplore"
-    os.makedirs(folder, mode=0o700, exist_ok=True)
-    folders = {"TORCHINDUCTOR_CACHE_DIR": folder, "TRITON_CACHE_DIR": os.path.join(folder, "triton")}
-    with (
-        mock.patch.dict(os.environ, folders),
-        config.patch(fx_graph_cache=False, fx_graph_remote_cache=False, compile_threads=1, **settings),
-    ):
-        yield
 
 
 def _is_call(node: fx.Node) -> bool:

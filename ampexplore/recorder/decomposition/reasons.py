@@ -9,8 +9,8 @@ from ...analysis.casts import listed_clause, listed_name
 from ...model.decomposition import Step, Why, short_name
 from ...model.graph import Node
 from ...model.recording import ID_PREFIXES, Settings
-from ...runtime.internals.compat import C
-from ...runtime.internals.ops import Op
+from ...runtime.internals.dispatcher import DispatchKey
+from ...runtime.internals.ops import Op, schema_of
 from .registry import COMPOSITE, Registry, defined_at, op_of, qualified_name, tracing_kernel
 from .routes import ReplayedCall
 
@@ -81,7 +81,7 @@ def of_differences(ops: list[Op], replay: ReplayedCall, registry: Registry) -> I
         )
     for op in ops if traced else ():
         name, splits = qualified_name(op), registry.splits(op)
-        kernel = tracing_kernel(op) or op.overload.py_kernels.get(C.DispatchKey.CompositeImplicitAutograd)
+        kernel = tracing_kernel(op) or op.overload.py_kernels.get(DispatchKey.CompositeImplicitAutograd)
         if rule := next((rule for rule in reversed(replay.rules) if op.overload in rule.ops), None):
             effect = f"traces your function in place of {name}" if rule.impl else f"keeps {name} whole"
             yield Why(f"Under ampexplore.{rule}, AOTAutograd {effect}.", defined_at(rule.impl))
@@ -93,7 +93,7 @@ def of_differences(ops: list[Op], replay: ReplayedCall, registry: Registry) -> I
         elif kernel:
             text = f"While AOTAutograd traces, a kernel in the Python dispatcher replaces {name}."
             yield Why(text, defined_at(kernel))
-        elif op is first and not any(slot.alias_info for slot in op.overload._schema.arguments):
+        elif op is first and not any(slot.alias_info for slot in schema_of(op.overload).arguments):
             yield Why(f"AOTAutograd splits {name} by the same kernel. ampexplore.preserve keeps it whole.")
         elif op.composite and not splits:
             yield Why(

@@ -2,45 +2,36 @@
 
 from __future__ import annotations
 
-import importlib
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...analysis.upcasts import marked
 from ...model.decomposition import LEVEL_TITLES, Expansion, Level, Step, Why
 from ...model.op_names import MATRIX_KERNELS
-from ...runtime.internals.dispatcher import unobserved
-from ...runtime.internals.ops import Args, Kwargs, Op, describe, tensors_at
+from ...runtime.internals.decompositions import Table, core_table, import_lowerings, inductor_table, reference_table
+from ...runtime.internals.dispatcher import python_dispatcher_on, unobserved
+from ...runtime.internals.modes import TorchDispatchMode
+from ...runtime.internals.ops import Args, Kwargs, Op, describe, schema_of, tensors_at
 from ..eager.specs import Invocation, blank, dtypes_in, fake_mode, invocation, trouble
 from .registry import COMPOSITE, Registry, defined_at, qualified_name, tracing_kernel
 
-Table = Mapping[Any, Callable[..., Any]]
-
 _TABLE_NAMES = {"core": "the core ATen table", "inductor": "inductor's table", "prims": "torch's reference table"}
-_LOWERING = "torch._inductor.lowering"  # It takes a second to import, and a few rules assume that it was.
 
 
-@cache
-def _core_table() -> Table:
-    return dict(torch._decomp.core_aten_decompositions().items())
+_core_table = cache(core_table)
 
 
 def _table(level: Level) -> Table:
     if level == "core":
         return _core_table()
     if level == "prims":
-        return torch._decomp.decomposition_table
-    from torch._inductor.decomposition import select_decomp_table
-
-    return select_decomp_table()
+        return reference_table()
+    return inductor_table()
 
 
 class References:
@@ -86,8 +77,7 @@ class References:
             expander = _Expander(level, table, self._registry)
             returns, steps = self._trace(expander, op, called), expander.steps
         except Exception as error:
-            if isinstance(error, AttributeError) and level == "inductor" and _LOWERING not in sys.modules:
-                importlib.import_module(_LOWERING)
+            if isinstance(error, AttributeError) and level == "inductor" and import_lowerings():
                 return self._expansion(level, op, called, ran, traced)
             return Expansion(level, "unknown", Why(f"The rule for {name} could not be followed: {trouble(error)}."))
         if [step.op for step in steps] == [op.name] and not steps[0].via:
@@ -97,7 +87,7 @@ class References:
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:
-        with unobserved(), torch.inference_mode(False), torch.no_grad(), self._fake, enable_python_dispatcher():
+        with unobserved(), torch.inference_mode(False), torch.no_grad(), self._fake, python_dispatcher_on():
             yield
 
     def _trace(self, expander: _Expander, op: Op, called: Invocation) -> tuple[str, ...]:
@@ -178,7 +168,7 @@ class _Expander(TorchDispatchMode):
 
 
 def step_of(op: Op, operands: Any, result: Any) -> Step:
-    is_view = op.kind == "view" or (op.name.startswith("prims.") and op.overload._schema.returns[0].alias_info)
+    is_view = op.kind == "view" or (op.name.startswith("prims.") and schema_of(op.overload).returns[0].alias_info)
     return Step(op.name, dtypes_in(operands), dtypes_in(result), "view" if is_view and not op.writes else op.kind)
 
 

@@ -12,8 +12,8 @@ import torch
 from ...model.decomposition import Registration, Why
 from ...model.graph import Node
 from ...runtime.internals import frames
-from ...runtime.internals.compat import C
-from ...runtime.internals.dispatcher import find_op
+from ...runtime.internals.custom_ops import declared_function, definition_of
+from ...runtime.internals.dispatcher import DispatchKey, backend_key, dump_of_kernels, find_op
 from ...runtime.internals.ops import Op, describe
 
 COMPOSITE = "CompositeImplicitAutograd"
@@ -25,12 +25,12 @@ class Registry:
     """Reads each op once. Ask it while our own autocast kernels are not installed."""
 
     def __init__(self, device: str) -> None:
-        self.backend: str = C._dispatch_key_for_device(device)
+        self.backend: str = backend_key(device)
         self._found: dict[str, tuple[Registration, ...]] = {}
 
     def registrations(self, op: Op) -> tuple[Registration, ...]:
         if op.name not in self._found:
-            dumped = _DUMPED_KERNEL.findall(C._dispatch_dump(op.qualified))
+            dumped = _DUMPED_KERNEL.findall(dump_of_kernels(op.qualified))
             self._found[op.name] = (
                 *(Registration(op.name, key, "fallthrough" if skip else _place(*at)) for key, skip, *at in dumped),
                 *(
@@ -65,8 +65,8 @@ class Registry:
         else:
             text = f"{name} stays whole: its {kernel.key} kernel serves every backend, below autograd."
         # The dispatcher has only a wrapper around a function that was declared with custom_op.
-        declared = getattr(torch._library.custom_ops, "OPDEFS", {}).get(op.qualified)
-        return Why(text, defined_at(getattr(declared, "_init_fn", None)) or kernel.source)
+        declared = declared_function(definition_of(op.qualified))
+        return Why(text, defined_at(declared) or kernel.source)
 
 
 def op_of(node: Node) -> Op | None:
@@ -82,7 +82,7 @@ def op_of(node: Node) -> Op | None:
 
 def tracing_kernel(op: Op) -> Any:
     """The kernel in the Python dispatcher that takes an op's place before autograd, while a compiler traces."""
-    return op.overload.py_kernels.get(C.DispatchKey.Autograd)
+    return op.overload.py_kernels.get(DispatchKey.Autograd)
 
 
 def qualified_name(op: Op) -> str:

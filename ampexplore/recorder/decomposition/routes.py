@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from ...model.decomposition import NO_COMPILER, Route, Step
 from ...model.dtypes import name_of
 from ...model.recording import MODES, Settings
 from ...runtime import overrides
 from ...runtime.autocast.kernels import AutocastKernels
+from ...runtime.internals.compiler import aot_function, traces_inference_as_no_grad
 from ...runtime.internals.keys import Caller
-from ...runtime.internals.ops import Args, Kwargs, Op, describe
+from ...runtime.internals.modes import dispatch_modes_off, torch_function_off
+from ...runtime.internals.ops import Args, HigherOrderOperator, Kwargs, Op, OpOverload, describe
+from ...runtime.internals.trees import tree_leaves
 from ...runtime.program.dispatch import TransparentDispatchMode
 from ...runtime.program.global_state import GlobalState
 from ...runtime.program.undo import Undo
@@ -70,7 +71,7 @@ class Replayer:
 
     @contextmanager
     def ready(self) -> Iterator[Replayer]:
-        with GlobalState(self._settings.device).applied(), _disable_current_modes(), self._kernels.installed():
+        with GlobalState(self._settings.device).applied(), dispatch_modes_off(), self._kernels.installed():
             yield self
 
     def replay(self, request: Request, with_aot: bool) -> ReplayedCall:
@@ -85,8 +86,8 @@ class Replayer:
             if not with_aot:
                 replay.routes.append(Route("aot", mode, error=NO_COMPILER))
                 continue
-            if mode == "inference" and getattr(torch._dynamo.config, "fake_tensor_disable_inference_mode", False):
-                replay.routes.append(replace(replay.routes[-1], mode=mode))  # Dynamo traces it as no_grad.
+            if mode == "inference" and traces_inference_as_no_grad():
+                replay.routes.append(replace(replay.routes[-1], mode=mode))
                 continue
             try:
                 replay.routes.append(Route("aot", mode, self._aot(request, mode)))
@@ -104,8 +105,6 @@ class Replayer:
         return tuple(log.steps)
 
     def _aot(self, request: Request, mode: str) -> tuple[Step, ...]:
-        from torch._functorch.aot_autograd import aot_function
-
         def call(*tensors: torch.Tensor) -> Any:
             supply = iter(tensors)
             args, kwargs = request.called.arguments(lambda _: next(supply))
@@ -135,7 +134,7 @@ class Replayer:
             return tensor.clone() if request.writes and tensor.requires_grad else tensor
 
         # The imitation must not take their device for one that the user's line has asked for.
-        with torch.inference_mode(False), torch.enable_grad(), self._fake, torch._C.DisableTorchFunction():
+        with torch.inference_mode(False), torch.enable_grad(), self._fake, torch_function_off():
             arguments = request.called.arguments(make)
         dtype = getattr(torch, request.autocast or self._settings.dtype)
         region = torch.autocast(self._settings.device, dtype, enabled=request.autocast is not None)
@@ -180,11 +179,11 @@ def _copies_input(node: fx.Node) -> bool:
 
 
 def _fx_step(node: fx.Node) -> Step | None:
-    if not isinstance(node.target, torch._ops.OpOverload | torch._ops.HigherOrderOperator):
+    if not isinstance(node.target, OpOverload | HigherOrderOperator):
         return None
     operands = fx.node.map_arg((node.args, node.kwargs), lambda operand: operand.meta.get("val"))
     # Mutating custom ops are wrapped in auto_functionalized.
-    target = next((item for item in (node.target, *node.args) if isinstance(item, torch._ops.OpOverload)), None)
+    target = next((item for item in (node.target, *node.args) if isinstance(item, OpOverload)), None)
     if target is None:
         return Step(str(node.target), dtypes_in(operands), dtypes_in(node.meta.get("val")))
     return step_of(describe(target), operands, node.meta.get("val"))

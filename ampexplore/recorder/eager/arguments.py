@@ -13,7 +13,7 @@ from ...model.decomposition import Decompositions
 from ...model.graph import Call, Node
 from ...model.recording import Recording
 from ...runtime.internals.dispatcher import find_op
-from ...runtime.internals.ops import Args, Kwargs, Op
+from ...runtime.internals.ops import Args, Kwargs, Op, schema_of
 from .log import Log
 from .specs import Invocation, TensorSpec, invocation
 
@@ -122,7 +122,7 @@ def arguments_of(recording: Recording) -> Arguments:
 
 @cache
 def _slot_name(listed: str, call: str, position: int) -> str:
-    slots = find_op(listed.replace(".", "::", 1))._schema.arguments
+    slots = schema_of(find_op(listed.replace(".", "::", 1))).arguments
     if call.endswith(listed.split(".")[1]) and position < len(slots):
         return "input" if slots[position].name == "self" else str(slots[position].name)
     return f"operand {position + 1}"

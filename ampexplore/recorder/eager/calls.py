@@ -15,8 +15,9 @@ import torch
 from ...model.graph import GRADIENT_STORE, GRADIENT_SUM, Call, Node, Phase, Scope, Site, engine_call
 from ...model.repair import PASTED_FRAMES
 from ...runtime.internals import frames
-from ...runtime.internals.compat import BACKWARD_CALLS, C
-from ...runtime.internals.ops import Args, Kwargs, describe
+from ...runtime.internals.autograd import AccumulateGrad, in_backward, running_node
+from ...runtime.internals.compat import BACKWARD_CALLS
+from ...runtime.internals.ops import Args, Kwargs, OpOverload, OpOverloadPacket, describe
 from ...runtime.program.run import Run
 from .sequence import Sequence
 
@@ -25,7 +26,6 @@ _SCALER_FORWARD = ("scale", "_lazy_init_scale_growth_tracker", "apply_scale")
 # By the first word of a function's name.
 _ROUTINES = {"unscale": "unscale", "clip": "clip", "update": "update", "zero": "zero_grad"}
 _ROLES: dict[str, str] = {}
-_current_autograd_node = C._current_autograd_node
 
 
 @dataclass(slots=True)
@@ -80,7 +80,7 @@ class Calls:
 
     def step(self) -> BackwardStep | None:
         """The autograd node that this thread is executing."""
-        if (running := _current_autograd_node()) is None:
+        if (running := running_node()) is None:
             return None
         return self._steps.get(running) or self._steps.setdefault(running, self._new_step(running))
 
@@ -153,7 +153,7 @@ class Calls:
                 self._steps, self._keeps_graph, self._starter = outer
 
     def _new_step(self, node: Any) -> BackwardStep:
-        if type(node) is C._functions.AccumulateGrad:
+        if type(node) is AccumulateGrad:
             return BackwardStep(None, Call(GRADIENT_STORE, "backward"), self._keeps_graph, node.variable)
         forward = self._sequence.forward_of(node, self._starter)
         return BackwardStep(forward, engine_call(node.name().rpartition("::")[2], forward), self._keeps_graph)
@@ -188,7 +188,7 @@ class Calls:
         if pending and pending.func in BACKWARD_CALLS:
             return "backward"
         if step is None:  # DDP and FSDP reduce gradients in the engine's last callbacks.
-            return "forward" if C._current_graph_task_id() == -1 else "backward"
+            return "forward" if not in_backward() else "backward"
         # Grad mode is off in backward, unless someone runs forward again to differentiate it.
         grad_enabled = pending.grad_enabled if pending else torch.is_grad_enabled()
         return "recompute" if "checkpoint" in roles or (grad_enabled and not step.keeps_graph) else "backward"
@@ -241,9 +241,9 @@ def is_optimizer_code(code: Any) -> bool:
 
 def call_name(func: Any) -> str:
     """A torch function by the name that users know: "linear", "T", "getitem", "mylib.scale"."""
-    if isinstance(func, torch._ops.OpOverload):
+    if isinstance(func, OpOverload):
         return describe(func).base
-    if isinstance(func, torch._ops.OpOverloadPacket):
+    if isinstance(func, OpOverloadPacket):
         return str(func).removeprefix("aten.")
     name: str = getattr(func, "__name__", type(func).__name__)
     if name in ("__get__", "__set__"):

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
 from ...model.graph import Node
 from ...runtime.autocast.cast_lists import OWN_RULE
 from ...runtime.autocast.imitation import is_eligible
 from ...runtime.autocast.kernels import AutocastOp
 from ...runtime.internals import function_mode
-from ...runtime.internals.compat import C, redispatch_function
+from ...runtime.internals.compat import redispatch_function
 from ...runtime.internals.dispatcher import autocast_key, has_kernel, unobserved
-from ...runtime.internals.ops import Args, Kwargs, describe, tensors_among
+from ...runtime.internals.modes import absent
+from ...runtime.internals.ops import Args, Kwargs, OpOverload, OpOverloadPacket, describe, tensors_among
 from .calls import Pending, call_name
 from .recorder import Recorder
 
@@ -25,7 +25,7 @@ _T: Any = torch.Tensor
 _OPENED = torch.nn.functional.multi_head_attention_forward
 _EXPOSERS = frozenset([_T.numpy, _T.__array__, _T.__dlpack__, _T.data_ptr])
 _SETTERS = frozenset([_T.grad.__set__, _T.data.__set__, _T.requires_grad.__set__, _T.requires_grad_])
-_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_OPERATORS = (OpOverload, OpOverloadPacket)
 _UNINITIALISED: type = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
 
 
@@ -67,20 +67,10 @@ class CallMode(TorchFunctionMode):
             if pending.last is not None:
                 recorder.sequence.claim(pending.last)
 
-    @contextmanager
-    def present(self) -> Iterator[None]:
-        """Be on the stack, once: torch takes a mode off while it is handling a call."""
-        with C._EnableTorchFunction(), nullcontext() if self in _get_current_function_mode_stack() else self:
-            yield
-
     def has_other_overrides(self, operands: Any) -> bool:
         """`has_torch_function` as it would answer without us. Transformer layers ask before their fast path."""
-        with self.absent():
+        with absent(self):
             return function_mode.has_other_overrides(operands)
-
-    def absent(self) -> AbstractContextManager[Any]:
-        is_on_top = _get_current_function_mode_stack()[-1:] == [self]
-        return torch.overrides._pop_mode_temporarily() if is_on_top else nullcontext()
 
     def _own_autocast_rule(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         """A custom op's autocast kernel is not ours to replace, so its casts are recognised from here."""

@@ -16,14 +16,15 @@ from torch.autograd.function import BackwardCFunction, Function
 
 from ...model.graph import Site
 from ...runtime.internals import frames
-from ...runtime.internals.compat import GENERATED_FOR_OP, C
+from ...runtime.internals.autograd import NODE_CLASS, FunctionBase, function_of
+from ...runtime.internals.compat import GENERATED_FOR_OP
 from ...runtime.internals.dispatcher import unobserved
 from ...runtime.internals.hook_points import hook, replace
 from ...runtime.internals.ops import Args, Kwargs
 from ...runtime.internals.structures import named_tensors
 from .recorder import Recorder
 
-APPLY_IS_NATIVE = vars(Function)["apply"] is vars(C._FunctionBase)["apply"]  # From torch 2.16 on.
+APPLY_IS_NATIVE = vars(Function)["apply"] is vars(FunctionBase)["apply"]  # From torch 2.16 on.
 
 
 def hook_functions(stack: ExitStack, recorder: Recorder) -> None:
@@ -54,15 +55,15 @@ def _backward(recorder: Recorder, stock: Any, ctx: Any, *gradients: Any) -> Any:
     step = recorder.calls.step()
     if step is None or not recorder.is_active_here():
         return stock(ctx, *gradients)
-    name = step.forward.call.name if step.forward else ctx._forward_cls.__name__
+    name = step.forward.call.name if step.forward else function_of(ctx).__name__
     caller = recorder.caller()
     with unobserved():
         node = recorder.boundary(f"{name}.backward", name, gradients, caller)
         if step.forward and step.forward.kind in ("group", "opaque"):
             node.call.scope = step.forward.call.scope
-        node.call.site = _defined_at(ctx._forward_cls.backward) or node.call.site
+        node.call.site = _defined_at(function_of(ctx).backward) or node.call.site
         for collector in recorder.collectors:
-            collector.on_function(node, ctx._forward_cls, gradients)
+            collector.on_function(node, function_of(ctx), gradients)
     return recorder.through(node, lambda: stock(ctx, *gradients), visible=True)
 
 
@@ -75,12 +76,12 @@ def _around_apply(stack: ExitStack, recorder: Recorder) -> None:
 
 
 def _around_forward(stack: ExitStack, recorder: Recorder) -> None:
-    """The native `apply` asks the class for `_backward_cls`, to make the node, and then for `forward`."""
+    """The native `apply` asks the Function for the class of its node, and then for `forward`."""
     applying = threading.local()
 
     def attribute(cls: Any, name: str) -> Any:
         found = type.__getattribute__(cls, name)
-        if name == "_backward_cls":
+        if name == NODE_CLASS:
             applying.function = cls
         if name != "forward" or getattr(applying, "function", None) is not cls:
             return found
@@ -88,7 +89,7 @@ def _around_forward(stack: ExitStack, recorder: Recorder) -> None:
         @wraps(found)
         def forward(*args: Any, **kwargs: Any) -> Any:
             applying.function = None
-            operands = args[1:] if args and isinstance(args[0], C._FunctionBase) else args
+            operands = args[1:] if args and isinstance(args[0], FunctionBase) else args
             return _forward(recorder, cls, operands, kwargs, partial(found, *args, **kwargs), has_node=True)
 
         return forward

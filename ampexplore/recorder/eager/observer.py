@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ...model.recording import Recording
 from ...runtime.internals import dynamo_tables, frames, hook_points
 from ...runtime.internals.control_flow import compiling_for_torch
 from ...runtime.internals.dispatcher import unobserved
+from ...runtime.internals.modes import absent, present
 from ...runtime.program.interrupts import CleanUp
 from ...runtime.program.program import Program
 from ...runtime.program.run import Outcome, Run
@@ -81,7 +83,7 @@ class EagerObserver:
     def __init__(self, run: Run, recording: Recording, *further: Callable[..., Collector]) -> None:
         self._run, self._recording = run, recording
         self._mode = CallMode()
-        self._recorder = self._mode.recorder = Recorder(run, self._mode.present)
+        self._recorder = self._mode.recorder = Recorder(run, partial(present, self._mode))
         self._collectors = self._recorder.collectors = [
             kind(run, self._recorder, recording) for kind in (*COLLECTORS, *further)
         ]
@@ -107,14 +109,14 @@ class EagerObserver:
                 self._recorder.note_seeds(seeds)
                 for collector in self._collectors:
                     collector.on_backward(known)
-            with self._mode.present():
+            with present(self._mode):
                 yield
 
     def hook(self, stack: ExitStack) -> None:
         """Hooks are process-wide, so each asks whether the recorder is active on its thread."""
         dynamo_tables.fill_before_patching()
         hook_points.replace(stack, "torch.overrides.has_torch_function", self._mode.has_other_overrides)
-        compiling_for_torch(stack, self._mode.absent)
+        compiling_for_torch(stack, partial(absent, self._mode))
         hook_modules(stack, self._recorder, self._modules)
         hook_thread_pools(stack, self._recorder)
         hook_compiled(stack, self._recorder, self._recording)

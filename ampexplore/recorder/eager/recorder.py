@@ -13,8 +13,7 @@ from ...errors import TorchTooDifferent, resting_on_torch
 from ...model.dtypes import name_of
 from ...model.graph import Call, Node, Reason, Scope, Site, Value, position_of
 from ...runtime.autocast.cast_lists import LOWER
-from ...runtime.internals.compat import C
-from ...runtime.internals.dispatcher import has_python_kernel, key_set, unobserved
+from ...runtime.internals.dispatcher import backend_key, has_python_kernel, key_set, unobserved
 from ...runtime.internals.keys import Caller
 from ...runtime.internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ...runtime.internals.ranks import local
@@ -418,6 +417,6 @@ def _message(error: BaseException) -> str:
 def _python_kernel_key(op: Op, tensors: list[torch.Tensor]) -> str | None:
     if not all(is_dense(tensor) for tensor in tensors):
         return None
-    backend = C._dispatch_key_for_device(next((t.device.type for t in tensors if not t.is_cpu), "cpu"))
+    backend = backend_key(next((t.device.type for t in tensors if not t.is_cpu), "cpu"))
     keys = (backend, "CompositeExplicitAutograd", "CompositeImplicitAutograd")
     return backend if any(has_python_kernel(op.qualified, key) for key in keys) else None

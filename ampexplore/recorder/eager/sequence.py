@@ -8,10 +8,9 @@ from functools import cache
 from typing import Any
 
 from ...model.graph import Node, position, position_of
-from ...runtime.internals.compat import C
+from ...runtime.internals.autograd import next_sequence_number, sequence_number
 from .log import Log
 
-_next_number = C._autograd._get_sequence_nr
 _NEIGHBOURS = (1, 2, 3, 4, -1, -2)
 
 
@@ -33,14 +32,14 @@ class Sequence:
         self.view_used_by: dict[str, str] = {}
 
     def skip(self) -> None:
-        self._counter.claimed = _next_number()
+        self._counter.claimed = next_sequence_number()
 
     def claim(self, node: Node | int, ahead: int = 0) -> None:
         """An op is given by its position in the log.
 
         Autograd makes an op's node before the op reaches a mode, and a Function's just after its call.
         """
-        counter, end = self._counter, _next_number() + ahead
+        counter, end = self._counter, next_sequence_number() + ahead
         if (start := counter.claimed) < end:
             counter.claimed = end
             for number in range(start if start >= 0 else end - ahead - 1, end):
@@ -48,7 +47,7 @@ class Sequence:
 
     def forward_of(self, step: Any, starter: int) -> Node | None:
         """`starter` is the thread that started backward, which has usually built the graph too."""
-        number, name = step._sequence_nr(), _plain(step.name())
+        number, name = sequence_number(step), _plain(step.name())
         nodes = self._log.nodes()
 
         def owner_in(owners: dict[int, Node | int]) -> Node | None:

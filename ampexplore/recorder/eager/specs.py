@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_leaves
 
 from ...model.dtypes import name_of
+from ...runtime.internals.fakes import FakeTensorMode
 from ...runtime.internals.hook_points import patched
 from ...runtime.internals.ops import Args, Kwargs
+from ...runtime.internals.trees import tree_leaves
 
 _TORCH_CONSTANTS = (torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _PLAIN = frozenset([int, float, bool, complex, str, type(None), type(...), *_TORCH_CONSTANTS])

@@ -9,7 +9,8 @@ import torch
 
 from ...model.dtypes import name_of
 from ...model.graph import Value
-from ...runtime.internals.compat import C
+from ...runtime.internals.dispatcher import keys_of
+from ...runtime.internals.modes import count_dispatch_modes, torch_dispatch_off
 from ...runtime.internals.ops import Op
 from ...runtime.internals.storage import storage_of
 from ...runtime.stats.ranges import Ranges, has_plain_values, is_of_plain_kind
@@ -40,7 +41,6 @@ class _SeenTensor(weakref.ref[torch.Tensor]):
     fresh = False  # For a tensor that has no storage of its own.
 
 
-_count_modes = C._len_torch_dispatch_stack
 _NARROWING_VIEWS = ("expand", "slice")  # With an unchanged shape, they have all the same elements.
 _plain_key_sets: dict[int, str] = {}
 
@@ -49,7 +49,7 @@ def _plain_device_type(tensor: torch.Tensor) -> str:
     """ "" unless it is dense, real and of no subclass. Its dispatch keys tell that faster than its attributes."""
     if type(tensor) is not torch.Tensor:
         return ""
-    keys = C._dispatch_keys(tensor).raw_repr()
+    keys = keys_of(tensor).raw_repr()
     if (answer := _plain_key_sets.get(keys)) is None:
         is_plain = is_of_plain_kind(tensor) and storage_of(tensor) is not None
         answer = _plain_key_sets[keys] = tensor.device.type if is_plain else ""
@@ -155,10 +155,10 @@ class Values:
         ):
             return value
         # FSDP frees the memory under its tensors, and makes views of them meanwhile.
-        if is_plain and not _count_modes() and (seen.fresh or storage.nbytes()):
+        if is_plain and not count_dispatch_modes() and (seen.fresh or storage.nbytes()):
             self._measure(op, tensor, value, inputs, operands)
         elif has_plain_values(tensor):
-            with C._DisableTorchDispatch():
+            with torch_dispatch_off():
                 self._measure(op, tensor, value, inputs, operands)
         return value
 

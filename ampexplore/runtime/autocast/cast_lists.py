@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from ..internals.compat import C
-from ..internals.dispatcher import autocast_key, find_op
-from ..internals.ops import Args, Kwargs, tensors_among
+from ..internals.dispatcher import autocast_key, find_op, ops_with_kernel
+from ..internals.modes import PLAIN_TORCH_FUNCTION, dispatch_modes_off, torch_function_off
+from ..internals.ops import Args, Kwargs, schema_of, tensors_among
+from ..internals.tensors import claiming_device
 
 LOWER, FLOAT32, PROMOTE, BANNED = "lower_precision", "float32", "promote", "banned"
 SET_DTYPE, APPEND_DTYPE, OWN_RULE = "float32_set_dtype", "float32_append_dtype", "own_rule"
@@ -37,7 +37,7 @@ _torch_policies: dict[tuple[str, str], Policy] = {}
 
 def cast_lists(device: str) -> dict[str, Policy]:
     """The policy of each of torch's own ops that a device's autocast handles, by qualified name."""
-    names = C._dispatch_get_registrations_for_dispatch_key(autocast_key(device))
+    names = ops_with_kernel(autocast_key(device))
     names = sorted(name for name in names if name.startswith("aten::"))
     for name in names:
         if (device, name) not in _torch_policies:
@@ -47,7 +47,7 @@ def cast_lists(device: str) -> dict[str, Policy]:
 
 def custom_rules(device: str) -> dict[str, Policy]:
     """The same for other ops, such as those given to `register_autocast`. They come and go, so are not cached."""
-    names = C._dispatch_get_registrations_for_dispatch_key(autocast_key(device))
+    names = ops_with_kernel(autocast_key(device))
     return {name: _probe_custom(name, device) for name in sorted(names) if not name.startswith("aten::")}
 
 
@@ -70,12 +70,12 @@ class _Probe(torch.Tensor):
     """A tensor with no data that can be cast, and stops the first other op that it meets."""
 
     claimed: torch.device
-    __torch_function__ = C._disabled_torch_function_impl
+    __torch_function__ = PLAIN_TORCH_FUNCTION
 
     @staticmethod
     def on(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
         meta = torch.empty(2, 2, dtype=dtype, device="meta")
-        tensor = torch.Tensor._make_subclass(_Probe, meta, False, dispatch_device=True, device_for_backend_keys=device)
+        tensor = claiming_device(_Probe, meta, device)
         tensor.claimed = device
         return tensor
 
@@ -136,8 +136,8 @@ def _pass_through(
 
     before = torch.get_autocast_dtype(device)
     # Under inference mode composite ops reach the probe whole. The guard restores autocast's flag.
-    with C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode():
-        required = [a for a in op._schema.arguments if not a.has_default_value()]
+    with torch_function_off(), dispatch_modes_off(), torch.inference_mode():
+        required = [a for a in schema_of(op).arguments if not a.has_default_value()]
         args = [dummy(a.type) for a in required if not a.kwarg_only]
         kwargs = {a.name: dummy(a.type) for a in required if a.kwarg_only}
         try:

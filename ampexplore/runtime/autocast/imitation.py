@@ -11,10 +11,11 @@ import torch
 from ..emulation import attention, emulating
 from ..emulation.host import is_host_scalar
 from ..emulation.remarks import Remarks
-from ..internals.compat import C
-from ..internals.dispatcher import autocast_key, key_set
+from ..internals.dispatcher import autocast_key, key_set, keys_off
 from ..internals.hook_points import hook
-from ..internals.ops import Args, Kwargs, tensors_among
+from ..internals.kernels import onednn_off
+from ..internals.ops import Args, Kwargs, schema_of, tensors_among
+from ..internals.tensors import is_view
 from . import cast_lists as lists
 
 
@@ -40,7 +41,7 @@ def cast_target(op: Any, policy: lists.Policy, device: str, args: Args) -> torch
 
 def _promoted_operands(op: Any, device: str, args: Args) -> list[torch.Tensor]:
     """Optional tensors, such as a bias, are cast but have no say in the dtype."""
-    pairs = zip(op._schema.arguments, args, strict=False)
+    pairs = zip(schema_of(op).arguments, args, strict=False)
     required = tensors_among(arg for slot, arg in pairs if "Optional" not in str(slot.type))
     return [tensor for tensor in required if is_eligible(tensor, device)]
 
@@ -59,7 +60,7 @@ class Imitation:
             raise RuntimeError(policy.detail)
         if policy.name == lists.PROMOTE:
             _refuse_the_other_half(_promoted_operands(op, "cpu", args))
-        with C._ExcludeDispatchKeyGuard(self._keys):
+        with keys_off(self._keys):
             if policy.name in (lists.SET_DTYPE, lists.APPEND_DTYPE):
                 if target and is_eligible(args[0], "cpu"):
                     return _run_in_float32(op, policy, args, kwargs)
@@ -71,7 +72,7 @@ class Imitation:
             if op is attention.SDPA and self._rules == "cuda":
                 return attention.attend(*args, **kwargs)
             if policy.name == lists.OWN_RULE and op.namespace == "aten":
-                with _without_onednn():
+                with onednn_off():
                     return op(*args, **kwargs)
             return op(*args, **kwargs)
 
@@ -82,7 +83,7 @@ class Imitation:
             return value
         is_weight = value.dtype is torch.float32 and value.requires_grad and value.is_leaf
         may_cache = cached and torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
-        if not (is_weight and may_cache) or value._is_view():
+        if not (is_weight and may_cache) or is_view(value):
             return value.to(dtype)
         if id(value) not in self._weights:
             with torch.enable_grad():
@@ -104,17 +105,6 @@ class Imitation:
         stock()
 
 
-@contextmanager
-def _without_onednn() -> Iterator[None]:
-    """Its RNN kernels exist in half precision on some processors only."""
-    before = C._get_mkldnn_enabled()
-    try:
-        C._set_mkldnn_enabled(False)
-        yield
-    finally:
-        C._set_mkldnn_enabled(before)
-
-
 def _refuse_the_other_half(operands: list[torch.Tensor]) -> None:
     for tensor in operands:
         if torch.float32 in (tensor.dtype, torch.get_autocast_dtype("cpu")):
@@ -125,12 +115,12 @@ def _refuse_the_other_half(operands: list[torch.Tensor]) -> None:
 
 def _run_in_float32(op: Any, policy: lists.Policy, args: Args, kwargs: Kwargs) -> Any:
     """Ask an op that takes a `dtype` for float32, instead of casting its operand."""
-    slots = op._schema.arguments
+    slots = schema_of(op).arguments
     given = {slot.name: slot.default_value for slot in slots if slot.has_default_value()}
     given |= {slot.name: arg for slot, arg in zip(slots, args, strict=False)} | kwargs
     given["dtype"] = torch.float32
     op = policy.detail or op
-    slots = op._schema.arguments
+    slots = schema_of(op).arguments
     return op(
         *(given[slot.name] for slot in slots if not slot.kwarg_only),
         **{slot.name: given[slot.name] for slot in slots if slot.kwarg_only},

@@ -18,8 +18,17 @@ import torch
 
 from ...model.graph import Site
 from ...model.recording import Settings
-from ..internals.compat import C
-from ..internals.dispatcher import autocast_key, find_op, has_python_kernel, spend_override_warning
+from ..internals.compiler import uncompiled
+from ..internals.dispatcher import (
+    autocast_key,
+    destroy,
+    find_op,
+    forget_python_kernels,
+    has_python_kernel,
+    key_named,
+    spend_override_warning,
+)
+from ..internals.modes import torch_function_off
 from ..internals.ops import Args, Kwargs, tensors_among
 from . import cast_lists as lists
 from .imitation import Imitation, cast_target, is_eligible
@@ -100,14 +109,14 @@ class AutocastKernels:
     def _register(self, stack: ExitStack) -> None:
         spend_override_warning()
         key = autocast_key(self.device)
-        parsed, policies = C._dispatch_key_parse(key), self._policies()
+        parsed, policies = key_named(key), self._policies()
         # Torch holds on to the kernels, and through a watcher they would hold the model.
         stack.callback(setattr, self, "watch", nullcontext)
         if self._imitation:
             stack.enter_context(self._imitation.installed())
         libraries = {space: torch.library.Library(space, "IMPL") for space in {_namespace(n) for n in policies}}
         for library in libraries.values():
-            stack.callback(library._destroy)
+            stack.callback(destroy, library)
         for name, policy in policies.items():
             library, op = libraries[_namespace(name)], find_op(name)
             if self._imitation and op.py_kernels.get(parsed):
@@ -137,7 +146,7 @@ class AutocastKernels:
         stock: Any = None if imitation else torch.library.get_kernel(op, key)
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            with C.DisableTorchFunction():
+            with torch_function_off():
                 listed = self._listed(name, op, policy, args, kwargs)
                 before, running.listed = running.listed, listed
                 try:
@@ -166,17 +175,17 @@ def _without_python_rule(op: Any, key: Any) -> Iterator[None]:
     """Torch 2.11 files a rule for CUDA under the CPU's key too, where tracing would prefer it to ours."""
     rule = op.py_kernels.pop(key)
     try:
-        op._dispatch_cache.clear()
+        forget_python_kernels(op)
         yield
     finally:
         op.py_kernels[key] = rule
-        op._dispatch_cache.clear()
+        forget_python_kernels(op)
 
 
 def _namespace(name: str) -> str:
     return name.partition("::")[0]
 
 
-@torch._disable_dynamo
+@uncompiled
 def _call_uncompiled(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return kernel(*args, **kwargs)

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 
-from torch._functorch import config as aot_config
-
 from ...errors import resting_on_torch
 from ..internals import dynamo_tables
+from ..internals.compiler import aot_settings
 from .remarks import Remarks
 
 emulated_devices: dict[str, Remarks] = {}
@@ -42,7 +41,5 @@ def emulating(device: str) -> Iterator[Remarks]:
 @cache
 def _without_autograd_cache(device: str) -> AbstractContextManager[None]:
     """Made once for each device, since every patch leaves a context variable behind."""
-    patch: AbstractContextManager[None] = aot_config.patch(
-        enable_autograd_cache=False, enable_remote_autograd_cache=False
-    )
+    patch: AbstractContextManager[None] = aot_settings(enable_autograd_cache=False, enable_remote_autograd_cache=False)
     return patch

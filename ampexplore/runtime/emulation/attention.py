@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..internals.compat import HALF_DTYPES
+from ..internals.compiler import uncompiled
 from ..internals.dispatcher import wrapped_composite
 from . import emulated_devices
 
@@ -115,8 +116,8 @@ def _intercept(stock: Callable[..., Tensor], *args: Any, **options: Any) -> Tens
 def _register_kernels() -> torch.library.Library:
     """These ops have no CPU kernel otherwise. They stay: a recorded forward may be differentiated later."""
     library = torch.library.Library("aten", "IMPL")
-    library.impl("_scaled_dot_product_efficient_attention", torch._disable_dynamo(_forward), "CPU")
-    library.impl("_scaled_dot_product_efficient_attention_backward", torch._disable_dynamo(_backward), "CPU")
+    library.impl("_scaled_dot_product_efficient_attention", uncompiled(_forward), "CPU")
+    library.impl("_scaled_dot_product_efficient_attention_backward", uncompiled(_backward), "CPU")
     return library
 
 

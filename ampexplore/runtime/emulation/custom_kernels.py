@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..internals.compat import C
-from ..internals.dispatcher import has_python_kernel, key_set
+from ..internals.compiler import uncompiled
+from ..internals.dispatcher import DispatchKey, backend_key, has_fallback, has_python_kernel, key_set, library_for_block
 from ..internals.function_mode import only_mode
 
 
@@ -18,10 +18,10 @@ def install(stack: ExitStack, device: str, to_the_cpu: TorchFunctionMode) -> Non
 
     A kernel in C++ is never called, since it would hand the CPU's addresses to the device.
     """
-    key = C._dispatch_key_for_device(device)
+    key = backend_key(device)
     keys = key_set(key)
 
-    @torch._disable_dynamo
+    @uncompiled
     def fallback(op: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not has_python_kernel(op.name(), key):
             raise NotImplementedError(f"Could not run '{op.name()}' with arguments from the 'CPU' backend.")
@@ -29,5 +29,5 @@ def install(stack: ExitStack, device: str, to_the_cpu: TorchFunctionMode) -> Non
         with only_mode(to_the_cpu):  # Modes are off by now, and the kernel may name its device.
             return kernel.call_boxed(keys, *args, **kwargs)
 
-    if not C._dispatch_has_backend_fallback(C.DispatchKey.CPU):  # The key has room for one.
-        stack.enter_context(torch.library._scoped_library("_", "IMPL")).fallback(fallback, "CPU")
+    if not has_fallback(DispatchKey.CPU):  # The key has room for one.
+        stack.enter_context(library_for_block("_")).fallback(fallback, "CPU")

@@ -20,11 +20,12 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.utils import _device as default_device
 
 from ..internals import frames
-from ..internals.compat import BACKWARD_CALLS, C
-from ..internals.dispatcher import autocast_key, key_set
+from ..internals.compat import BACKWARD_CALLS
+from ..internals.devices import factories, has_default_device, parse_to
+from ..internals.dispatcher import autocast_key, key_set, keys_off
+from ..internals.modes import torch_function_off
 from ..internals.ops import Args, Kwargs, tensors_among
 from .remarks import Remarks, asking_frame, line_matches, site_of
 from .tensor_set import TensorSet
@@ -35,7 +36,7 @@ _DEVICE_OF, _SET_DATA = _T.device.__get__, _T.data.__set__
 _HOST, _EMULATED = torch.device("cpu"), torch.device("cpu")
 _SPELT_OUT = re.compile(r"""(\(|,|device\s*=)\s*["']cpu["']\s*[,)]""")
 _MODULES = "nn/modules/", "nn/utils/rnn.py"
-_FACTORIES = frozenset(default_device._device_constructors())
+_FACTORIES = factories()
 
 _hosts: list[Host] = []
 
@@ -44,7 +45,7 @@ def is_host_scalar(thing: Any) -> bool:
     """Whether it is a tensor of no dimensions that would be on the CPU, beside the imitated device."""
     if not _hosts or not isinstance(thing, torch.Tensor):
         return False
-    with C.DisableTorchFunction():
+    with torch_function_off():
         return thing.dim() == 0 and (_hosts[-1].holds(thing) or _hosts[-1].is_unplaced(thing))
 
 
@@ -78,7 +79,7 @@ class Host:
         """`call(func, args, kwargs)` makes the call."""
         if func == _DEVICE_OF or func is torch.device:
             return self._telling(call(func, args, kwargs), func, args)
-        if func is C._nn._parse_to:
+        if func is parse_to:
             return self._parsed(call(func, args, kwargs), args[0] if args else kwargs.get("device"))
         to_host = self._destination(func, args, kwargs)
         if to_host is not None:
@@ -95,7 +96,7 @@ class Host:
             return _marked(self._kept, self._run_uncast(call, func, args, kwargs), operands)
         if func is _T.type:  # The name of an old tensor type may hold the device.
             return self._moved(call(func, args, kwargs), None, operands, kwargs)
-        if not operands and func in _FACTORIES and default_device.CURRENT_DEVICE is None:
+        if not operands and func in _FACTORIES and not has_default_device():
             return _marked(self._unplaced, call(func, args, kwargs), operands)
         if not operands or not all(map(self.is_unplaced, operands)):
             return call(func, args, kwargs)
@@ -106,7 +107,7 @@ class Host:
     def _run_uncast(self, call: Callable[..., Any], func: Any, args: Args, kwargs: Kwargs) -> Any:
         if not torch.is_autocast_enabled("cpu") or self._remarks.placement.cpu_regions:
             return call(func, args, kwargs)
-        with C._ExcludeDispatchKeyGuard(self._autocast):
+        with keys_off(self._autocast):
             result = call(func, args, kwargs)
         if isinstance(result, torch.Tensor):
             self._remarks.add(
@@ -176,7 +177,7 @@ class Host:
             return False
         if all(is_held or self.is_unplaced(operand) for is_held, operand in zip(held, operands, strict=True)):
             return True
-        with C.DisableTorchFunction():
+        with torch_function_off():
             leading = (t for i, t in enumerate(operands) if held[i] and (i == 0 or t.is_floating_point()))
             return any(tensor.dim() for tensor in leading)
 
@@ -187,7 +188,7 @@ def _marked(place: TensorSet, result: Any, operands: list[torch.Tensor]) -> Any:
 
 
 def _may_be_cast(tensor: torch.Tensor) -> bool:
-    with C.DisableTorchFunction():
+    with torch_function_off():
         return tensor.is_floating_point() and tensor.dim() > 0
 
 

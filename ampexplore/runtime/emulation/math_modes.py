@@ -6,7 +6,7 @@ import torch
 
 from ...model.graph import MathMode
 from ...model.op_names import TF32_SETTINGS
-from ..internals.compat import C
+from ..internals.kernels import allows_fp16_accumulation, is_cudnn_enabled
 from ..internals.ops import Args, Op, tensors_among
 from ..internals.tf32 import allows_tf32
 from . import emulated_devices
@@ -24,7 +24,7 @@ def math_mode(op: Op, args: Args) -> MathMode | None:
     if not is_on_cuda(first := tensors[0]) or first.layout is not torch.strided:
         return None
     if first.dtype is torch.float16:
-        return "fp16_accumulation" if kind == "matmul" and C._get_cublas_allow_fp16_accumulation() else None
+        return "fp16_accumulation" if kind == "matmul" and allows_fp16_accumulation() else None
     if first.dtype is not torch.float32:
         return None
     if kind == "conv":
@@ -32,5 +32,5 @@ def math_mode(op: Op, args: Args) -> MathMode | None:
         groups = args[9 if op.base.endswith("backward") else 8]
         if groups > 1 and weight.shape[1:2] == (1,):  # Depthwise convolutions have a kernel of torch's own.
             return None
-        kind = "conv" if C._get_cudnn_enabled() else "matmul"
+        kind = "conv" if is_cudnn_enabled() else "matmul"
     return "tf32" if allows_tf32(kind) else None

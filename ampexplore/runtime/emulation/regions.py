@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..internals import frames
+from ..internals.amp import is_enabled, set_enabled
 from ..internals.compat import never_compile
 from ..internals.hook_points import AUTOCAST_FRAME, hook
 from .presence import is_missing
@@ -35,12 +36,13 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
         is_ours = device_type == device or (device_type, device) == ("cpu", "cuda")
         init(self, device_type, dtype, enabled and not is_ours, cache_enabled)
         if is_ours:
-            self._enabled = _meant_on[self] = enabled
+            _meant_on[self] = enabled
+            set_enabled(self, enabled)
 
     def turn_back_on(self: Any) -> None:
-        if not self._enabled and _meant_on[self] is not False:
-            self._enabled = True
-            stack.callback(setattr, self, "_enabled", False)
+        if not is_enabled(self) and _meant_on[self] is not False:
+            set_enabled(self, True)
+            stack.callback(set_enabled, self, False)
 
     def look_at(self: Any) -> None:
         if self.device == "cpu" and (frame := asking_frame(*_AUTOCAST_FILES)) and line_matches(frame, _FOR_THE_CPU):
@@ -49,12 +51,12 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
                 "on the real device it would do nothing.",
                 site_of(frame),
             )
-            if self._enabled:
+            if is_enabled(self):
                 remarks.placement.cpu_regions.add(id(self))
         if self.device != device or not turns_itself_off:
             return
         if self not in _meant_on:
-            _meant_on[self] = self._enabled or _was_asked_to_be_on(self)
+            _meant_on[self] = is_enabled(self) or _was_asked_to_be_on(self)
             turn_back_on(self)
         if _meant_on[self] is None:
             remarks.add(

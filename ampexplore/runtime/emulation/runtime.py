@@ -12,11 +12,11 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from ...model.graph import Site
 from ..internals import frames
 from ..internals.compat import never_compile
+from ..internals.compiler import traced_caller
 from ..internals.hook_points import ABSENT, replace, wrap
 from .libraries import Libraries
 from .presence import is_missing
@@ -150,6 +150,4 @@ def _caller() -> tuple[Site, str, FrameType | None]:
     if frame.f_code.co_filename == __file__:
         frame = sys._getframe(3)
         return Site(frame.f_code.co_filename, frame.f_lineno), frame.f_globals.get("__name__", ""), frame
-    traced: Any = InstructionTranslator.current_tx().output.current_tx
-    traced = getattr(traced, "parent", None) or traced
-    return Site(traced.f_code.co_filename, traced.lineno), traced.f_globals.get("__name__", ""), None
+    return *traced_caller(), None

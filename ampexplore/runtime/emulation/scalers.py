@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..internals.amp import device_of, initial_scale_of, is_enabled
 from ..internals.hook_points import hook, refill
 from .presence import is_missing
 from .remarks import Remarks, asking_frame, site_of
@@ -41,12 +42,13 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
         if enabled is UNKNOWN or known != given:
             remarks.add(
                 "The GradScaler used at {where} was made before the capture, where it is off for want of a GPU, "
-                f"and its source does not tell all of its arguments. It ran at a scale of {self._init_scale:,.10g}.",
+                "and its source does not tell all of its arguments. "
+                f"It ran at a scale of {initial_scale_of(self):,.10g}.",
                 site_of(asking_frame()),
             )
 
     def turning_on(method: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._enabled and self._device == "cuda":
+        if not is_enabled(self) and device_of(self) == "cuda":
             turn_back_on(self)
         return method(self, *args, **kwargs)
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from ...model.op_names import MATRIX_KERNELS
-from ..internals.compat import HALF_DTYPES, C
-from ..internals.dispatcher import key_set
+from ..internals.compat import HALF_DTYPES
+from ..internals.dispatcher import key_set, keys_off
+from ..internals.fakes import FakeTensor
 from ..internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ..internals.storage import is_dense
 from ..internals.tf32 import without_tf32
@@ -71,7 +71,7 @@ def run_like_tensor_cores(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if base not in _PRODUCTS:
         return _in_float32(op, args, kwargs, dtype)
     # oneDNN has a reduced precision of its own, which `set_float32_matmul_precision` also turns on.
-    with C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU), without_tf32(("mkldnn",)):
+    with keys_off(_AUTOCAST_CPU), without_tf32(("mkldnn",)):
         if mode == "tf32":
             factors = _factors(op)
             return op.run(*(_to_tf32(arg) if at in factors else arg for at, arg in enumerate(args)), **kwargs)
@@ -112,7 +112,7 @@ def _in_float32(op: Op, args: Args, kwargs: Kwargs, half: torch.dtype) -> Any:
 
     wide_args = converted(args, half, torch.float32)
     wide_kwargs = {name: converted(item, half, torch.float32) for name, item in kwargs.items()}
-    with C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU):
+    with keys_off(_AUTOCAST_CPU):
         result = op.run(*wide_args, **wide_kwargs)
     if not op.writes:
         return converted(result, torch.float32, half)

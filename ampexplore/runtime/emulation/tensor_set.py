@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..internals.compat import C
+from ..internals.modes import torch_function_off
 from ..internals.ops import tensors_among
 from ..internals.storage import storage_of
 
@@ -28,13 +28,13 @@ class TensorSet:
     def __contains__(self, tensor: Any) -> bool:
         if not self or not isinstance(tensor, torch.Tensor):
             return False
-        with C.DisableTorchFunction():
+        with torch_function_off():
             storage = storage_of(tensor)
             return storage is not None and (storage in self._storages or tensor in self._objects)
 
     def add_results(self, results: Any, operands: list[torch.Tensor]) -> None:
         """Add what a call has made. An operand that it has written or viewed stays in or out, as it was."""
-        with C.DisableTorchFunction():
+        with torch_function_off():
             for result in tensors_among([results]):
                 if (storage := storage_of(result)) is None:
                     continue
@@ -45,7 +45,7 @@ class TensorSet:
                     self._objects[result] = None
 
     def discard(self, tensor: torch.Tensor) -> None:
-        with C.DisableTorchFunction():
+        with torch_function_off():
             if (storage := storage_of(tensor)) is not None:
                 self._storages.pop(storage, None)
             self._objects.pop(tensor, None)
@@ -53,5 +53,5 @@ class TensorSet:
     def note_new_data(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
         """The code sets `tensor.data = data`, which is how a module moves its weights."""
         if self._objects and data not in self:
-            with C.DisableTorchFunction():
+            with torch_function_off():
                 self._objects.pop(tensor, None)

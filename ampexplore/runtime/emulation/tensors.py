@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..internals.compat import C
+from ..internals.devices import parse_to
 from ..internals.function_mode import TransparentFunctionMode
 from ..internals.hook_points import hook, replace
 from ..internals.ops import Args, Kwargs
@@ -96,7 +96,7 @@ class _ToTheCpu(TransparentFunctionMode):
                 kwargs = {**kwargs, "pin_memory": False}
         if func is _T.to and len(args) > 1:
             args = (args[0], self.placed(args[1]), *args[2:])
-        elif func is C._nn._parse_to and args:
+        elif func is parse_to and args:
             args = (self.placed(args[0]), *args[1:])
         elif func is _T.type and len(args) > 1 and getattr(args[1], "__module__", None) == f"torch.{self._device}":
             args = (args[0], f"torch.{args[1].__name__}", *args[2:])

@@ -9,11 +9,23 @@ from typing import Any
 import torch
 
 from .dispatcher import unobserved
+from .lookup import private
+
+is_any_autocast_enabled = private("torch._C._is_any_autocast_enabled")
 
 
-def is_enabled(region: Any) -> bool:
-    """Whether a `torch.autocast` turns autocast on."""
-    return region._enabled
+def is_enabled(thing: Any) -> bool:
+    """Whether a `torch.autocast` or a scaler is on, by its own flag. A scaler's method may have been patched."""
+    return thing._enabled
+
+
+def set_enabled(thing: Any, enabled: bool) -> None:
+    """Turn a region or a scaler on or off, after it has been made."""
+    thing._enabled = enabled
+
+
+def device_of(scaler: Any) -> str:
+    return scaler._device
 
 
 def scale_of(scaler: Any) -> torch.Tensor | None:
@@ -29,3 +41,13 @@ def set_scale(scaler: Any, scale: float) -> Callable[[], None]:
         with unobserved():
             scaler._scale = scaler._scale.new_full((), scale)
     return partial(vars(scaler).update, before)
+
+
+def initial_scale_of(scaler: Any) -> float:
+    return scaler._init_scale
+
+
+def overflow_flags_of(scaler: Any) -> list[torch.Tensor]:
+    """What a scaler has found since its last update: for each optimizer and device, 1 if a gradient was not finite."""
+    states = scaler._per_optimizer_states.values()
+    return [flag for state in states for flag in state["found_inf_per_device"].values()]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import lru_cache
 from types import CodeType
 from typing import Any
 
@@ -16,6 +17,9 @@ from .lookup import private
 AccumulateGrad = private("torch._C._functions.AccumulateGrad")
 # The base of custom Functions, and of the `ctx` that their methods are given.
 FunctionBase = private("torch._C._FunctionBase")
+
+# The attribute of a custom Function that holds the class of its nodes.
+NODE_CLASS = "_backward_cls"
 
 # The node that the engine is running on this thread, or None.
 running_node = private("torch._C._current_autograd_node")
@@ -62,3 +66,21 @@ def saving_hooks_off(pack: Callable[..., Any]) -> AbstractContextManager[Any]:
         C._autograd._pop_saved_tensors_default_hooks()
         aside.callback(C._autograd._push_saved_tensors_default_hooks, *on_top)
     return aside
+
+
+def saved_by(node: Any) -> Iterator[Any]:
+    """What a node has saved for backward, still packed, so that no hook runs."""
+    for name in _saving_slots(node.__class__):
+        with suppress(RuntimeError):  # An earlier backward has freed it; the engine will say so.
+            saved = getattr(node, name)
+            yield from saved if isinstance(saved, (list, tuple)) else [saved]
+
+
+def is_packed(thing: Any) -> bool:
+    """Whether this is autograd's holder of a saved tensor. It may have `data` and an `unpack_hook`."""
+    return isinstance(thing, C._autograd.SavedTensor)
+
+
+@lru_cache(maxsize=1024)
+def _saving_slots(kind: Any) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))

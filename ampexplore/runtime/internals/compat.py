@@ -1,4 +1,4 @@
-"""What differs among the supported versions of torch, and its private names."""
+"""What differs among the supported versions of torch, and constants that many features share."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 from ...model.dtypes import HALVES
 
-# The stubs of torch._C lack much of what is used here.
+# For this folder alone. The stubs of torch._C lack much of what is used here.
 C: Any = torch._C
 
 # Both are missing from torch 2.11.
@@ -18,6 +18,7 @@ redispatch_function: Callable[..., Any] | None = getattr(torch.overrides, "redis
 HAS_ISOLATE_RECOMPILES = "isolate_recompiles" in inspect.signature(torch.compile).parameters
 
 BACKWARD_CALLS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+Generator: Any = C.Generator  # `torch.Generator` is ours while a device is imitated.
 GENERATED_FOR_OP = "GeneratedBackwardFor_"  # Begins the name of the Function behind `register_autograd`.
 FLOAT8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 HALF_DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in HALVES)

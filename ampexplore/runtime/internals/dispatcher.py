@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial, reduce
 from typing import Any
 
@@ -16,12 +16,19 @@ from .lookup import private
 from .modes import dispatch_modes_off
 
 DispatchKey = private("torch._C.DispatchKey")
+key_named = private("torch._C._dispatch_key_parse")
+keys_of = private("torch._C._dispatch_keys")  # The key set of a tensor.
+is_key_off = private("torch._C._dispatch_tls_is_dispatch_key_excluded")
 # The name of the key under which a type of device has its kernels: "CUDA" for "cuda".
 backend_key = private("torch._C._dispatch_key_for_device")
 # Within these blocks, ops skip the kernels of a key set, of autocast, or of autograd.
 keys_off = private("torch._C._ExcludeDispatchKeyGuard")
 autocast_off = private("torch._C._DisableAutocast")
 below_autograd = private("torch._C._AutoDispatchBelowAutograd")
+# Within this block in a dispatch mode, the keys are as they were where the op was called.
+keys_as_called = private("torch._C._RestorePythonTLSSnapshot")
+# Within this block, ops prefer their kernels in Python, as they do while a graph is traced.
+python_dispatcher_on = private("torch._dispatch.python.enable_python_dispatcher")
 
 
 def key_set(*names: str) -> Any:
@@ -45,6 +52,54 @@ def has_kernel(op_name: str, key: str) -> bool:
 def has_python_kernel(op_name: str, key: str) -> bool:
     namespace, name = op_name.split("::")
     return f"{namespace}/{name}/{key}" in torch.library._impls
+
+
+def has_any_kernel(op_name: str) -> bool:
+    """False for an op that only TorchScript knows."""
+    return bool(C._dispatch_has_kernel(op_name))
+
+
+def has_fallback(key: Any) -> bool:
+    return bool(C._dispatch_has_backend_fallback(key))
+
+
+def all_op_names() -> list[str]:
+    return C._dispatch_get_all_op_names()
+
+
+def ops_with_kernel(key: str) -> list[str]:
+    return C._dispatch_get_registrations_for_dispatch_key(key)
+
+
+def dump_of_kernels(op_name: str) -> str:
+    """The dispatcher's own account of an op: a line for each kernel, with its key and where it was registered."""
+    return C._dispatch_dump(op_name)
+
+
+def resolved_key(op: Any, key: Any) -> Any:
+    """The key, perhaps an alias, whose kernel serves an op at this key."""
+    return torch._ops.resolve_key(op, key)
+
+
+def kernel_at(op: Any, key: Any) -> Callable[..., Any]:
+    """An op's kernel at one key, to be called with the op's arguments."""
+    return partial(op._op_dk, key)
+
+
+def forget_python_kernels(op: Any) -> None:
+    """Have an op look up its kernels anew. Call it after a change to `op.py_kernels`."""
+    op._dispatch_cache.clear()
+
+
+def library_for_block(namespace: str) -> AbstractContextManager[torch.library.Library]:
+    """A library whose kernels are taken out of the dispatcher when the block ends."""
+    return torch.library._scoped_library(namespace, "IMPL")
+
+
+def drop_python_keys() -> None:
+    """Turn off the keys that a dispatch mode turns on."""
+    for key in (DispatchKey.Python, DispatchKey.PythonTLSSnapshot):
+        C._dispatch_tls_set_dispatch_key_included(key, False)
 
 
 def find_op(op_name: str) -> Any:
@@ -84,7 +139,7 @@ def wrapped_composite(op: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
         with C.DisableTorchFunction():
             return wrapper(partial(stock.call_boxed, key_set("CPU")), *args, **kwargs)
 
-    with torch.library._scoped_library("aten", "IMPL") as library:
+    with library_for_block("aten") as library:
         library.impl(op, kernel, "CompositeImplicitAutograd")
         yield
 
@@ -104,3 +159,8 @@ def spend_override_warning() -> None:
         os.close(stderr)
         os.close(silence)
         library._destroy()
+
+
+def destroy(library: torch.library.Library) -> None:
+    """Take a library's kernels out of the dispatcher."""
+    library._destroy()

@@ -10,13 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import frames
-from .compat import C
 from .dispatcher import unobserved
+from .fakes import FakeTensor, active_fake_mode
 from .hook_points import hook
 from .ops import Op
 
@@ -85,7 +84,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_planning(types: Iterable[type]) -> bool:
     """DTensor works out an op's sharding by running it on fake tensors of the global shapes."""
-    if FakeTensor not in types and C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE) is None:
+    if FakeTensor not in types and active_fake_mode() is None:
         return False
     files = (frame.f_code.co_filename for frame in frames.outward(sys._getframe(1)))
     return any(frames.in_torch_file(file, "distributed/tensor/_sharding_prop.py") for file in files)
@@ -149,6 +148,21 @@ def _parameters_unhooked(modules: Iterable[nn.Module]) -> Iterator[None]:
                         stack.callback(setattr, alias, "data", real.new_empty(0))
                     stack.callback(part._parameters.__setitem__, name, real)
         yield
+
+
+def is_fsdp2(module: nn.Module) -> bool:
+    """Whether `fully_shard` has been applied to this very module."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def fsdp2_state(module: Any) -> Any:
+    """The object whose methods are FSDP2's hooks on this module."""
+    return module._get_fsdp_state()
+
+
+def fsdp2_policy(state: Any) -> Any:
+    """That object's `MixedPrecisionPolicy`."""
+    return state._mp_policy
 
 
 def _loaded(module: str, name: str) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from .compat import C
@@ -38,3 +40,29 @@ def is_view(tensor: torch.Tensor) -> bool:
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
     """Whether it stands for zeros and has no memory, as some of autograd's gradients do."""
     return tensor._is_zerotensor()
+
+
+def are_aliases(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether they share memory, or would if they were not fake."""
+    return C._is_alias_of(one, other)
+
+
+def stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements that a sparse or nested tensor holds. It need not be coalesced."""
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def gradient_hooks_of(tensor: torch.Tensor) -> list[Any]:
+    """Those that see its gradient, and those that run once that has been added to `.grad`."""
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """Have a tensor of a subclass count as an `nn.Parameter`."""
+    tensor._is_param = True
+
+
+def claiming_device(kind: Any, meta: torch.Tensor, device: torch.device) -> Any:
+    """A meta tensor as one of this subclass, which is dispatched as if it lay on the device."""
+    return torch.Tensor._make_subclass(kind, meta, False, dispatch_device=True, device_for_backend_keys=device)

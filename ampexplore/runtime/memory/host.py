@@ -6,7 +6,7 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -15,7 +15,7 @@ import torch
 from ...analysis.words import size
 from ...errors import MemoryShortage, NoRoom
 from ..internals import ranks
-from ..internals.compat import C
+from ..internals.devices import release_pinned_memory
 from ..internals.storage import storage_of
 
 _SHARE_OF_FREE = 0.8  # The rest is for data loaders, and for our own work on what is stored.
@@ -97,8 +97,7 @@ def bounded() -> Iterator[None]:
         yield
     finally:
         _Ledger.limit = before
-        with suppress(AttributeError, RuntimeError):  # A build with no CUDA has pinned nothing.
-            C._host_emptyCache()
+        release_pinned_memory()
 
 
 def free_share() -> int:

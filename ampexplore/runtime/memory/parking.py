@@ -9,9 +9,9 @@ from contextlib import ExitStack
 
 import torch
 
-from ..internals.compat import C
 from ..internals.dispatcher import unobserved
-from ..internals.storage import address_of
+from ..internals.storage import address_of, count_tensors_in
+from ..internals.tensors import base_of
 from . import host
 from .shelf import can_be_shelved
 
@@ -45,7 +45,7 @@ def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
 def _by_memory(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
     groups: dict[int, dict[int, torch.Tensor]] = defaultdict(dict)
     for tensor in filter(can_be_shelved, tensors):
-        for member in (tensor, tensor._base):
+        for member in (tensor, base_of(tensor)):
             if member is not None:
                 groups[address_of(tensor)][id(member)] = member
     return [list(group.values()) for group in groups.values()]
@@ -54,7 +54,7 @@ def _by_memory(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
 def _is_all_that_shares(group: list[torch.Tensor]) -> bool:
     storage = group[0].untyped_storage()
     is_plain = all(can_be_shelved(tensor) and not tensor.requires_grad for tensor in group)
-    return is_plain and C._storage_Use_Count(storage._cdata) == len(group) + 1  # Python's object for it counts too.
+    return is_plain and count_tensors_in(storage) == len(group)
 
 
 def _has_cuda_graphs() -> bool:

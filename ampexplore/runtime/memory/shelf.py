@@ -8,8 +8,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..internals.compat import C
-from ..internals.storage import is_dense
+from ..internals.storage import is_dense, storage_id
+from ..internals.tensors import is_zero_tensor
+from ..internals.transforms import is_wrapped
 from . import host
 
 
@@ -58,16 +59,16 @@ class Shelf:
 
     def _copies_of(self, tensor: torch.Tensor) -> Any:
         storage = tensor.untyped_storage()
-        if storage._cdata not in self._copies:
-            self._copies[storage._cdata] = StorageWeakRef(storage), WeakValueDictionary()
-        return self._copies[storage._cdata][1]
+        if storage_id(storage) not in self._copies:
+            self._copies[storage_id(storage)] = StorageWeakRef(storage), WeakValueDictionary()
+        return self._copies[storage_id(storage)][1]
 
 
 def can_be_shelved(tensor: torch.Tensor) -> bool:
     """Whether it is an accelerator's tensor that is no more than its elements."""
-    if tensor.is_cpu or tensor.is_meta or not is_dense(tensor) or C._functorch.is_functorch_wrapped_tensor(tensor):
+    if tensor.is_cpu or tensor.is_meta or not is_dense(tensor) or is_wrapped(tensor):
         return False
-    if tensor.is_quantized or tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
+    if tensor.is_quantized or tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor):
         return False
     return tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
 

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-from ..internals.compat import C
+from ..internals.custom_ops import declared_overload
+from ..internals.dispatcher import all_op_names, has_any_kernel
+from ..internals.ops import OpOverload, OpOverloadPacket, schema_of
 from .hooks import applied, in_force
 from .rules import Rule
 
@@ -61,19 +63,19 @@ def _device_type(device: torch.device | str | None) -> str | None:
 
 
 def _overloads(op: Any) -> tuple[Any, ...]:
-    found = _named(op) if isinstance(op, str) else getattr(op, "_opoverload", op)
-    if isinstance(found, torch._ops.OpOverloadPacket):
+    found = _named(op) if isinstance(op, str) else declared_overload(op)
+    if isinstance(found, OpOverloadPacket):
         candidates = [getattr(found, name) for name in found.overloads()]
-    elif isinstance(found, torch._ops.OpOverload):
+    elif isinstance(found, OpOverload):
         candidates = [found]
     else:
         name = getattr(op, "__name__", "")
-        example = name if isinstance(getattr(torch.ops.aten, name, None), torch._ops.OpOverloadPacket) else None
+        example = name if isinstance(getattr(torch.ops.aten, name, None), OpOverloadPacket) else None
         raise TypeError(
             f"{name or repr(op)} is not an operator. Pass one such as torch.ops.aten.{example or 'instance_norm'}."
         )
-    dispatched = [overload for overload in candidates if C._dispatch_has_kernel(overload.name())]
-    usable = tuple(o for o in dispatched if not any(argument.alias_info for argument in o._schema.arguments))
+    dispatched = [overload for overload in candidates if has_any_kernel(overload.name())]
+    usable = tuple(o for o in dispatched if not any(argument.alias_info for argument in schema_of(o).arguments))
     if not usable:
         why = "writes to an operand or returns a view of one" if dispatched else "does not go through the dispatcher"
         raise ValueError(f"{found} {why}, so it can be neither preserved nor overridden.")
@@ -86,9 +88,9 @@ def _named(name: str) -> Any:
     for path in (parts, ["aten", *parts]):
         found: Any = torch.ops
         # Asking for a namespace would create it.
-        if len(path) > 1 and any(op.startswith(f"{path[0]}::") for op in C._dispatch_get_all_op_names()):
+        if len(path) > 1 and any(op.startswith(f"{path[0]}::") for op in all_op_names()):
             for part in path:
                 found = getattr(found, part, None)
-            if isinstance(found, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+            if isinstance(found, (OpOverload, OpOverloadPacket)):
                 return found
     raise ValueError(f"There is no operator {name!r}.")

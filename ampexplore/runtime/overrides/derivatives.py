@@ -9,23 +9,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..internals.compat import GENERATED_FOR_OP, C
-from ..internals.ops import Args, Kwargs, describe, tensors_among
+from ..internals.autograd import next_sequence_number, sequence_number
+from ..internals.compat import GENERATED_FOR_OP
+from ..internals.custom_ops import definition_of, has_backward
+from ..internals.dispatcher import DispatchKey, is_key_off
+from ..internals.modes import TorchDispatchMode
+from ..internals.ops import Args, Kwargs, OpOverload, describe, schema_of, tensors_among
 
 
 def is_needed(args: Args, kwargs: Kwargs) -> bool:
     """Whether autograd will record a call with these arguments."""
-    is_on = torch.is_grad_enabled() and not C._dispatch_tls_is_dispatch_key_excluded(
-        C.DispatchKey.AutogradFunctionality
-    )
+    is_on = torch.is_grad_enabled() and not is_key_off(DispatchKey.AutogradFunctionality)
     return is_on and any(tensor.requires_grad for tensor in tensors_among(args, kwargs.values()))
 
 
 def checked(subject: str, run: Callable[[], Any]) -> tuple[Any, list[Any]]:
     """The result, and the autograd nodes that were made for it. `subject` begins the error's message."""
-    first_number = C._autograd._get_sequence_nr()
+    first_number = next_sequence_number()
     with _CustomOps() as seen:
         result = run()
     results = [tensor for tensor in tensors_among([result]) if tensor.is_floating_point() or tensor.is_complex()]
@@ -42,7 +43,7 @@ class _CustomOps(TorchDispatchMode):
         self.ops: dict[Any, None] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        if isinstance(func, torch._ops.OpOverload) and describe(func).foreign:
+        if isinstance(func, OpOverload) and describe(func).foreign:
             self.ops[func] = None
         return func(*args, **(kwargs or {}))
 
@@ -51,7 +52,7 @@ def _nodes_since(first: int, results: list[torch.Tensor]) -> list[Any]:
     nodes: dict[Any, None] = {}
     waiting = [tensor.grad_fn for tensor in results]
     for node in waiting:
-        is_new = node is not None and first <= node._sequence_nr() < C._autograd._get_sequence_nr()
+        is_new = node is not None and first <= sequence_number(node) < next_sequence_number()
         if node is not None and is_new and node not in nodes:
             nodes[node] = None
             waiting += [earlier for earlier, _ in node.next_functions]
@@ -65,12 +66,12 @@ def _check(subject: str, results: list[torch.Tensor], nodes: list[Any], custom_o
     missing = []
     for custom in custom_ops:
         generated = GENERATED_FOR_OP + str(custom).replace(".", "_")
-        if definition := torch._library.custom_ops.OPDEFS.get(custom._schema.name):
-            lacks = definition._backward_fn is None and any(name.startswith(generated) for name in names)
+        if definition := definition_of(schema_of(custom).name):
+            lacks = not has_backward(definition) and any(name.startswith(generated) for name in names)
         else:
-            lacks = falls_back and not custom.has_kernel_for_dispatch_key(C.DispatchKey.Autograd)
+            lacks = falls_back and not custom.has_kernel_for_dispatch_key(DispatchKey.Autograd)
         if lacks:
-            missing.append(custom._schema.name)
+            missing.append(schema_of(custom).name)
     if missing:
         raise RuntimeError(
             f"{subject} calls {' and '.join(missing)}, which has no derivative. Register one with "

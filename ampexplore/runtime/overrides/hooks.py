@@ -12,13 +12,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import torch
-from torch._subclasses import functional_tensor
 from torch.fx.experimental import proxy_tensor
 
 from ...errors import resting_on_torch
-from ..internals.compat import C
+from ..internals.compiler import turn_disk_caches_off
+from ..internals.dispatcher import DispatchKey, forget_python_kernels, kernel_at, key_named, resolved_key
+from ..internals.fakes import functional_mode_type, is_functionalizing
 from ..internals.hook_points import hook
+from ..internals.modes import top_dispatch_mode_off
 from ..internals.ops import Args, Kwargs
 from . import replaced, whole
 from .rules import Rule
@@ -60,16 +61,10 @@ def applied(rules: Iterable[Rule]) -> Iterator[None]:
 @contextmanager
 def _disk_caches_off() -> Iterator[None]:
     """Their keys know nothing of the rules: a graph from one would ignore them, or serve a later compile."""
-    from torch._functorch import config as aot_config
-    from torch._inductor import config as inductor_config
-
     _running.blocks += 1
     try:
         if _running.blocks == 1:
-            enter = _running.settings.enter_context
-            enter(aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False))
-            enter(inductor_config.patch(fx_graph_cache=False, fx_graph_remote_cache=False))
-            enter(torch._dynamo.config.patch(caching_precompile=False))
+            turn_disk_caches_off(_running.settings)
         yield
     finally:
         _running.blocks -= 1
@@ -90,7 +85,7 @@ def _change(added: list[Rule], removed: list[Rule]) -> None:
 
 def _dispatch(op: Any, stock: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """Follow the innermost rule that is not already at work on this call."""
-    if whole.is_passing(op) or not whole.is_functionalizing():
+    if whole.is_passing(op) or not is_functionalizing():
         return stock(*args, **kwargs)
     for rule in reversed(_rules):
         if (rule, op) not in _running.inside and rule.covers(op, args, kwargs) and not replaced.in_own_backward(rule):
@@ -108,24 +103,24 @@ def _hook_operator(op: Any) -> None:
 
     def at_functionalization(mode: Any, /, *args: Any, **kwargs: Any) -> Any:
         with mode:
-            return _dispatch(op, partial(op._op_dk, C.DispatchKey.Python), args, kwargs)
+            return _dispatch(op, kernel_at(op, DispatchKey.Python), args, kwargs)
 
     @hook(_installed, "torch._ops.OpOverload.decompose", on=op)
     def decompose(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        is_tracing = whole.is_functionalizing() or proxy_tensor.get_proxy_mode()  # Fake tensors need the parts.
+        is_tracing = is_functionalizing() or proxy_tensor.get_proxy_mode()  # Fake tensors need the parts.
         return NotImplemented if whole.is_passing(op) and is_tracing else stock(*args, **kwargs)
 
     kernels = {}
     for backend in _BACKENDS:
         with suppress(RuntimeError):  # Not in this version of torch.
-            key = C._dispatch_key_parse(f"Autograd{backend}")
-            resolved = torch._ops.resolve_key(op, key)
-            kernels[key] = partial(at_autograd, op.py_kernels.get(resolved) or partial(op._op_dk, resolved))
-    _installed.callback(op._dispatch_cache.clear)
+            key = key_named(f"Autograd{backend}")
+            resolved = resolved_key(op, key)
+            kernels[key] = partial(at_autograd, op.py_kernels.get(resolved) or kernel_at(op, resolved))
+    _installed.callback(forget_python_kernels, op)
     _add_entries(op.py_kernels, kernels)
-    if (mode := functional_tensor.FunctionalTensorMode) not in op.python_key_table:
+    if (mode := functional_mode_type()) not in op.python_key_table:
         _add_entries(op.python_key_table, {mode: at_functionalization})
-    op._dispatch_cache.clear()
+    forget_python_kernels(op)
 
 
 def _hook_tracing(ops: set[Any]) -> None:
@@ -136,7 +131,7 @@ def _hook_tracing(ops: set[Any]) -> None:
             return functionalize(mode, func, types, args, kwargs)
 
         def stock(*args: Any, **kwargs: Any) -> Any:
-            with torch.utils._python_dispatch._pop_mode_temporarily():
+            with top_dispatch_mode_off():
                 return functionalize(mode, func, types, args, kwargs)
 
         with mode:

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from ..internals.compat import C
-from ..internals.ops import Args, Kwargs
+from ..internals.autograd import running_node
+from ..internals.custom_ops import declared_function
+from ..internals.ops import Args, Kwargs, schema_of
 from . import derivatives
 from .rules import Rule, by_name
 
@@ -30,19 +31,19 @@ def call(rule: Rule, op: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def in_own_backward(rule: Rule) -> bool:
     """A derivative often runs the op again, and would come back to itself for ever."""
-    node = C._current_autograd_node()
+    node = running_node()
     return node is not None and rule in node.metadata.get(_OWNERS, ())
 
 
 def _arguments(impl: Any, op: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """All of the schema's, unless `impl` takes only those that were given."""
-    named, slots = by_name(op, args, kwargs), op._schema.arguments
+    named, slots = by_name(op, args, kwargs), schema_of(op).arguments
     full = (
         tuple(named[s.name] for s in slots if not s.kwarg_only),
         {s.name: named[s.name] for s in slots if s.kwarg_only},
     )
     try:
-        signature = inspect.signature(getattr(impl, "_init_fn", impl))  # A custom op's own function.
+        signature = inspect.signature(declared_function(impl))
     except (TypeError, ValueError):
         return args, kwargs
     for positional, keywords in (full, (full[0], kwargs), (args, kwargs)):
@@ -51,14 +52,14 @@ def _arguments(impl: Any, op: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kw
         except TypeError:
             continue
         return positional, keywords
-    raise TypeError(f"The override of {op} takes {signature}, which does not fit {op._schema}.")
+    raise TypeError(f"The override of {op} takes {signature}, which does not fit {schema_of(op)}.")
 
 
 def _check_result(op: Any, result: Any) -> None:
-    returns = op._schema.returns
+    returns = schema_of(op).returns
     if len(returns) > 1:
         fits = isinstance(result, (tuple, list)) and len(result) == len(returns)
     else:
         fits = not returns or str(returns[0].type) != "Tensor" or isinstance(result, torch.Tensor)
     if not fits:
-        raise TypeError(f"The override of {op} returned {type(result).__name__}, which does not fit {op._schema}.")
+        raise TypeError(f"The override of {op} returned {type(result).__name__}, which does not fit {schema_of(op)}.")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..internals.ops import Args, Kwargs, tensors_among
+from ..internals.ops import Args, Kwargs, schema_of, tensors_among
 
 
 @dataclass(slots=True, frozen=True, eq=False)
@@ -36,6 +36,6 @@ def device_of(args: Args, kwargs: Kwargs) -> str:
 
 def by_name(op: Any, args: Args, kwargs: Kwargs) -> Kwargs:
     """Every argument of the schema: the dispatcher leaves out those that have their default."""
-    slots = op._schema.arguments
+    slots = schema_of(op).arguments
     given = {slot.name: value for slot, value in zip(slots, args, strict=False)} | kwargs
     return {slot.name: given.get(slot.name, slot.default_value) for slot in slots}

@@ -9,13 +9,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ..internals.compat import C
-from ..internals.dispatcher import has_kernel
+from ..internals.amp import is_any_autocast_enabled
+from ..internals.dispatcher import DispatchKey, autocast_off, backend_key, below_autograd, has_kernel, kernel_at
+from ..internals.fakes import FakeTensorMode, active_fake_mode
+from ..internals.modes import TorchDispatchMode, dispatch_modes_off
 from ..internals.ops import Args, Kwargs, describe, tensors_among
+from ..internals.tensors import are_aliases
+from ..internals.trees import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from . import derivatives
 from .rules import by_name, device_of
 
@@ -35,10 +36,6 @@ def is_passing(op: Any) -> bool:
     return _passing.op is op
 
 
-def is_functionalizing() -> bool:
-    return C._get_dispatch_mode(C._TorchDispatchModeKey.FUNCTIONAL) is not None
-
-
 @contextmanager
 def _unsplit(op: Any) -> Iterator[None]:
     before, _passing.op = _passing.op, op
@@ -55,7 +52,7 @@ def call(op: Any, stock: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if not trains:
             return _alone(op, args, kwargs)
         if has_kernel(op.name(), "Autograd"):  # The Python dispatcher may have a decomposition in its place.
-            stock = partial(op._op_dk, C.DispatchKey.Autograd)
+            stock = kernel_at(op, DispatchKey.Autograd)
         with _unsplit(op):
             run = partial(stock, *args, **kwargs)
             return derivatives.checked("The graph", run)[0] if describe(op).foreign else run()
@@ -76,12 +73,12 @@ def call(op: Any, stock: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
 
 
 def _is_composite(op: Any, device: str) -> bool:
-    own = (C._dispatch_key_for_device(device), "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    own = (backend_key(device), "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
     return describe(op).composite and not any(has_kernel(op.name(), key) for key in own)
 
 
 def _alone(op: Any, args: Args, kwargs: Kwargs) -> Any:
-    with C._AutoDispatchBelowAutograd(), C._DisableAutocast(), _unsplit(op):
+    with below_autograd(), autocast_off(), _unsplit(op):
         return op(*args, **kwargs)
 
 
@@ -121,21 +118,21 @@ class _Draws(TorchDispatchMode):
 
 def _try_out(op: Any, args: Args, kwargs: Kwargs) -> _TrialCall:
     """Run the stock composite on fake copies, where the tracer does not see it."""
-    fake_mode = C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE) or FakeTensorMode()
+    fake_mode = active_fake_mode() or FakeTensorMode()
     with ExitStack() as stack:
-        for context in (_disable_current_modes(), fake_mode, torch.no_grad()):
+        for context in (dispatch_modes_off(), fake_mode, torch.no_grad()):
             stack.enter_context(context)
         if fake_mode.shape_env:
             stack.enter_context(fake_mode.shape_env.ignore_fresh_unbacked_symbols())
-        args, kwargs = pytree.tree_map_only(
+        args, kwargs = tree_map_only(
             torch.Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype, device=t.device), (args, kwargs)
         )
         results = tensors_among([_parts(op, args, kwargs)])
         operands = tensors_among(args, kwargs.values())
         draws = _Draws()
-        with draws, C._DisableAutocast():
+        with draws, autocast_off():
             _parts(op, *_converted(args, kwargs, torch.float32))
-        aliased = any(C._is_alias_of(result, operand) for result in results for operand in operands)
+        aliased = any(are_aliases(result, operand) for result in results for operand in operands)
         return _TrialCall([result.dtype for result in results], aliased, draws.found)
 
 
@@ -143,16 +140,16 @@ def _converted(args: Args, kwargs: Kwargs, dtype: torch.dtype) -> tuple[Args, Kw
     def convert(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
 
-    return pytree.tree_map_only(torch.Tensor, convert, (args, kwargs))
+    return tree_map_only(torch.Tensor, convert, (args, kwargs))
 
 
 def _cast_as_autocast_would(op: Any, args: Args, kwargs: Kwargs, dtypes: list[torch.dtype]) -> tuple[Args, Kwargs]:
     """Autocast may cast inside a composite, as in `einsum`. It is off when the graph runs, so cast beforehand."""
     wanted = next((dtype for dtype in dtypes if dtype.is_floating_point), None)
-    if wanted is None or not C._is_any_autocast_enabled():
+    if wanted is None or not is_any_autocast_enabled():
         return args, kwargs
     try:
-        with C._DisableAutocast():
+        with autocast_off():
             is_same = _try_out(op, args, kwargs).dtypes == dtypes
     except RuntimeError:  # Its operands have dtypes that only autocast reconciles.
         is_same = False
@@ -164,7 +161,7 @@ class _Recipe:
 
     def __init__(self, op: Any, args: Args, kwargs: Kwargs) -> None:
         self.op = op
-        self._leaves, self._layout = pytree.tree_flatten((args, kwargs))
+        self._leaves, self._layout = tree_flatten((args, kwargs))
         self._places = [index for index, leaf in enumerate(self._leaves) if isinstance(leaf, torch.Tensor)]
         self.result_layout: Any = None
 
@@ -174,10 +171,10 @@ class _Recipe:
         return operands
 
     def arguments(self, operands: Any) -> Any:
-        return pytree.tree_unflatten(self._filled(operands), self._layout)
+        return tree_unflatten(self._filled(operands), self._layout)
 
     def result(self, leaves: Any) -> Any:
-        return pytree.tree_unflatten(leaves, self.result_layout)
+        return tree_unflatten(leaves, self.result_layout)
 
     def _filled(self, operands: Any) -> list[Any]:
         given = dict(zip(self._places, operands, strict=True))
@@ -190,15 +187,15 @@ class _Recomputed(torch.autograd.Function):
         ctx.recipe = recipe
         ctx.save_for_backward(*operands)
         ctx.set_materialize_grads(False)
-        results, recipe.result_layout = pytree.tree_flatten(_alone(recipe.op, *recipe.arguments(operands)))
+        results, recipe.result_layout = tree_flatten(_alone(recipe.op, *recipe.arguments(operands)))
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         recipe, needs = ctx.recipe, ctx.needs_input_grad[1:]
-        with torch.enable_grad(), C._DisableAutocast():
+        with torch.enable_grad(), autocast_off():
             operands = [t.detach().requires_grad_(need) for t, need in zip(ctx.saved_tensors, needs, strict=True)]
-            results = pytree.tree_leaves(_parts(recipe.op, *recipe.arguments(operands)))
+            results = tree_leaves(_parts(recipe.op, *recipe.arguments(operands)))
         pairs = [(r, g) for r, g in zip(results, gradients, strict=True) if g is not None and r.requires_grad]
         wanted = [tensor for tensor in operands if tensor.requires_grad]
         roots, seeds = [root for root, _ in pairs], [seed for _, seed in pairs]

@@ -6,11 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from .. import overrides
-
-Table = dict[Any, Callable[..., Any]]
+from ..internals.decompositions import Table, core_table
+from ..internals.ops import OperatorBase, OpOverloadPacket
 
 
 @dataclass(slots=True, frozen=True)
@@ -27,9 +25,7 @@ class CompileOptions:
 
     def table(self) -> Table | None:
         if isinstance(self.decompositions, str):
-            from torch._decomp import core_aten_decompositions
-
-            return dict(core_aten_decompositions().items())
+            return core_table()
         return self.decompositions
 
     def rules_to_apply(self) -> list[overrides.Rule]:
@@ -63,9 +59,9 @@ def _checked_table(given: Any) -> Table | str | None:
         )
     table = dict(given.items())
     for op, rule in table.items():
-        if isinstance(op, torch._ops.OpOverloadPacket):
+        if isinstance(op, OpOverloadPacket):
             raise TypeError(f"decompositions has the key {op}, which torch would ignore. Name an overload of it.")
-        if not isinstance(op, torch._ops.OperatorBase):
+        if not isinstance(op, OperatorBase):
             raise TypeError(f"decompositions has the key {op!r}, which is not an operator such as aten.gelu.default.")
         if not callable(rule):
             raise TypeError(f"decompositions[{op}] must be callable, not {type(rule).__name__}.")

@@ -7,17 +7,28 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from ...model.recording import Settings
 from ..autocast.kernels import AutocastKernels
 from ..emulation.tensor_cores import run_like_tensor_cores
 from ..internals import ranks
-from ..internals.compat import C, never_compile
-from ..internals.dispatcher import AUTOCAST_KEYS, AUTOGRAD_KEYS, autocast_key, has_kernel, key_set
+from ..internals.compat import never_compile
+from ..internals.compiler import uncompiled
+from ..internals.dispatcher import (
+    AUTOCAST_KEYS,
+    AUTOGRAD_KEYS,
+    DispatchKey,
+    autocast_key,
+    backend_key,
+    has_kernel,
+    kernel_at,
+    key_set,
+    keys_as_called,
+)
+from ..internals.fakes import FakeTensor
 from ..internals.keys import Caller, Callers
-from ..internals.ops import Args, Kwargs, Op, describe, tensors_among
+from ..internals.modes import TorchDispatchMode, count_dispatch_modes, dispatch_modes, torch_function_off
+from ..internals.ops import Args, Kwargs, Op, OpOverload, describe, tensors_among
 from ..internals.storage import is_dense
 from .undo import Undo
 
@@ -27,7 +38,6 @@ _WITH_AUTOCAST = _LAZY_VIEW_KEYS | AUTOCAST_KEYS
 _SNAPSHOT_KEY = key_set("PythonTLSSnapshot")
 _VIEW_TRACKING_KEY = key_set("ADInplaceOrView")
 _PLAIN_TYPE = (torch.Tensor,)
-_count_modes = C._len_torch_dispatch_stack
 
 
 class TransparentDispatchMode(TorchDispatchMode):
@@ -53,7 +63,7 @@ class TransparentDispatchMode(TorchDispatchMode):
 
     def is_active_here(self) -> bool:
         """Patches are process-wide, but modes belong to a thread and to its backward passes."""
-        return self in _get_current_dispatch_mode_stack()
+        return self in dispatch_modes()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -62,9 +72,9 @@ class TransparentDispatchMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with C.DisableTorchFunction():
+        with torch_function_off():
             if (op := self._ops.get(id(func))) is None:
-                if not isinstance(func, torch._ops.OpOverload):
+                if not isinstance(func, OpOverload):
                     return self.higher_order(func, args, kwargs)
                 op = self._ops[id(func)] = describe(func)
             if self._in_job and ranks.unwraps_itself(types):
@@ -74,7 +84,7 @@ class TransparentDispatchMode(TorchDispatchMode):
             if op.bookkeeping or (self._in_job and ranks.is_planning(types)):
                 return func(*args, **kwargs)
             # Autograd detaches what it saves without the dispatcher, which names the plain type.
-            if (types and types != _PLAIN_TYPE) or _count_modes():
+            if (types and types != _PLAIN_TYPE) or count_dispatch_modes():
                 return self.route(op, args, kwargs, self.callers.unusual())
             if op.rearranges:
                 return self.rearrange(op, args)
@@ -112,7 +122,7 @@ class TransparentDispatchMode(TorchDispatchMode):
     def open_composite(self, op: Op, args: Args, kwargs: Kwargs, caller: Caller) -> Any:
         """Where autograd is off, a composite op arrives whole. Go on to the ops that it is made of."""
         with self.looking_inside(op, caller):
-            return op.overload._op_dk(C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            return kernel_at(op.overload, DispatchKey.CompositeImplicitAutograd)(*args, **kwargs)
 
     @contextmanager
     def looking_inside(self, op: Op, caller: Caller) -> Iterator[None]:
@@ -124,7 +134,7 @@ class TransparentDispatchMode(TorchDispatchMode):
             keys |= AUTOGRAD_KEYS  # Autograd's fallback leaves itself on.
         guard = caller.keys_back_on(keys)
         # Restoring the snapshot also clears it, so each op inside takes a new one.
-        with C._RestorePythonTLSSnapshot(), guard, self:
+        with keys_as_called(), guard, self:
             yield
 
     def _kernel_keys(self, op: Op) -> Any:
@@ -135,7 +145,7 @@ class TransparentDispatchMode(TorchDispatchMode):
 
 
 if not never_compile(TransparentDispatchMode.__torch_dispatch__):
-    TransparentDispatchMode.__torch_dispatch__ = torch._disable_dynamo(TransparentDispatchMode.__torch_dispatch__)  # type: ignore[method-assign]
+    TransparentDispatchMode.__torch_dispatch__ = uncompiled(TransparentDispatchMode.__torch_dispatch__)  # type: ignore[method-assign]
 
 
 def _are_quantised(types: tuple[type, ...]) -> bool:
@@ -146,6 +156,6 @@ def _are_quantised(types: tuple[type, ...]) -> bool:
 def _runs_composite_kernel(op: Op, tensors: list[torch.Tensor]) -> bool:
     if not all((is_dense(tensor) or isinstance(tensor, FakeTensor)) and not tensor.is_quantized for tensor in tensors):
         return False
-    backends = {C._dispatch_key_for_device(tensor.device.type) for tensor in tensors}
+    backends = {backend_key(tensor.device.type) for tensor in tensors}
     own_kernels = {"CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", *backends}
     return not any(has_kernel(op.qualified, key) for key in own_kernels)

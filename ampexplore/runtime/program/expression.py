@@ -16,10 +16,11 @@ import torch
 from torch import nn
 
 from ...model.repair import Spelling
+from ..internals.ops import OperatorBase, OpOverloadPacket
 from ..internals.structures import named_tensors
 
 FILE_PREFIX = "<ampgraph "
-_OPERATORS = (torch.library.CustomOpDef, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+_OPERATORS = (torch.library.CustomOpDef, OperatorBase, OpOverloadPacket)
 _numbers = itertools.count(1)
 
 

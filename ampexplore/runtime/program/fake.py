@@ -11,19 +11,20 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..internals.dispatcher import unobserved
+from ..internals.fakes import FakeTensor, FakeTensorMode, active_fake_mode, fake_mode_off
 from ..internals.function_mode import TransparentFunctionMode
 from ..internals.hook_points import hook
+from ..internals.modules import RNN_WEIGHT_LISTS, own_buffers, own_parameters
 from ..internals.ops import Args, Kwargs, tensors_among
 from ..internals.storage import is_dense
 from ..internals.structures import map_tensors
+from ..internals.tensors import mark_as_parameter
 from .names import Names
 from .program import Isolation, Program
 
-_RNN_LISTS = ("_flat_weights", "_flat_weight_refs")
 _ALSO_GROUPED = (torch.float32, torch.float16)
 _NORMS = ("native_batch_norm.", "_native_batch_norm_legit", "native_layer_norm.", "native_group_norm.")
 
@@ -37,7 +38,7 @@ class FakeProgram(Program):
 
     @classmethod
     def of(cls, program: Program) -> FakeProgram:
-        with unset_fake_temporarily():
+        with fake_mode_off():
             twins = _Twins(program.settings.device)
             args, kwargs = map_tensors(twins.of, program.arguments())
             names = Names(program.fn, args, kwargs)
@@ -47,7 +48,7 @@ class FakeProgram(Program):
 
     @contextmanager
     def isolated(self) -> Iterator[Isolation]:
-        with unset_fake_temporarily(), ExitStack() as outer:
+        with fake_mode_off(), ExitStack() as outer:
             lent: set[int] = set()
 
             def lend_twins(root: nn.Module) -> None:
@@ -137,14 +138,14 @@ class _Twins(TransparentFunctionMode):
                 self.fake_mode.fake_tensor_converter.add_constant_storage_mapping(twin)
             twin.requires_grad = tensor.requires_grad  # Within `vmap`, the method is refused.
         if isinstance(tensor, nn.Parameter):
-            twin._is_param = True
+            mark_as_parameter(twin)
         if not isinstance(tensor, FakeTensor):
             vars(twin).update(vars(tensor))
         return twin
 
     @contextmanager
     def in_place_of_tensors(self, module: nn.Module) -> Iterator[None]:
-        tables: list[Any] = [vars(module), module._parameters, module._buffers]
+        tables: list[Any] = [vars(module), own_parameters(module), own_buffers(module)]
         swaps = [
             (table, name, thing, self.of(thing))
             for table in tables
@@ -152,7 +153,7 @@ class _Twins(TransparentFunctionMode):
             if isinstance(thing, torch.Tensor)
         ]
         if isinstance(module, nn.RNNBase):  # It lists its weights a second time, and renews the list by itself.
-            swaps += [(vars(module), n, vars(module)[n], vars(module)[n]) for n in _RNN_LISTS]
+            swaps += [(vars(module), n, vars(module)[n], vars(module)[n]) for n in RNN_WEIGHT_LISTS]
         try:
             for table, name, _, twin in swaps:
                 table[name] = twin
@@ -162,7 +163,7 @@ class _Twins(TransparentFunctionMode):
                 table[name] = original
 
     def rewritten(self, func: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
-        if self.fake_mode.in_kernel_invocation or torch._C._get_dispatch_mode(self.fake_mode._mode_key) is None:
+        if self.fake_mode.in_kernel_invocation or active_fake_mode() is None:
             return func, args, kwargs
         return func, self._swapped(args), {name: self._swapped(arg) for name, arg in kwargs.items()}
 

@@ -11,6 +11,7 @@ import torch
 
 from ..internals.dispatcher import unobserved
 from ..internals.storage import is_dense
+from ..internals.tensors import version_if_counted
 from .names import MODULE_PLUMBING, Names
 
 _SAMPLE = 32
@@ -66,7 +67,7 @@ def _methods(path: str, module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
 
 def _contents(tensor: torch.Tensor) -> tuple[int | None, torch.Tensor | None]:
     """Writes through `.data` and fused optimizers leave the version as it was, so a sample is kept too."""
-    version = None if tensor.is_inference() else tensor._version
+    version = version_if_counted(tensor)
     if not is_dense(tensor) or tensor.is_meta or tensor.is_quantized or not (count := tensor.numel()):
         return version, None
     return version, tensor.reshape(-1)[:: count // _SAMPLE | 1].clone()

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..internals.compat import C
+from ..internals.compat import Generator
 
 
 def generator_types() -> tuple[type, ...]:
     numpy_random = sys.modules.get("numpy.random")
     names = ("Generator", "BitGenerator", "RandomState") if numpy_random else ()
-    return C.Generator, random.Random, *(getattr(numpy_random, name) for name in names)
+    return Generator, random.Random, *(getattr(numpy_random, name) for name in names)
 
 
 def rewinder(generator: Any) -> Callable[[], object]:
@@ -23,7 +23,7 @@ def rewinder(generator: Any) -> Callable[[], object]:
         return lambda: None
     if isinstance(generator, random.Random):
         return partial(generator.setstate, generator.getstate())
-    if isinstance(generator, C.Generator):
+    if isinstance(generator, Generator):
         return partial(generator.set_state, generator.get_state())
     if hasattr(generator, "set_state"):
         return partial(generator.set_state, generator.get_state(legacy=False))

@@ -15,6 +15,8 @@ from torch import nn
 
 from ...model.graph import Role
 from ...model.repair import Spelling
+from ..internals.custom_ops import declared_function
+from ..internals.modules import own_buffers, own_parameters
 from ..internals.ops import Args, Kwargs
 from ..internals.structures import all_tensors
 
@@ -22,7 +24,7 @@ from ..internals.structures import all_tensors
 def named_arguments(fn: Any, args: Args, kwargs: Kwargs) -> dict[str, Any]:
     """The arguments of a call under their parameters' names, as far as the signature tells."""
     if isinstance(fn, torch.library.CustomOpDef):
-        fn = fn._init_fn
+        fn = declared_function(fn)
     owner = getattr(fn, "__self__", None)
     is_function = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
     holder: Any = owner if is_function else fn
@@ -68,7 +70,7 @@ def named_own_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
     """A module's parameters, buffers and plain tensor attributes, without its children's."""
     attributes = vars(module)
     plain = [(name, attributes[name]) for name in sorted(attributes.keys() - MODULE_PLUMBING)]
-    parts = (*module._parameters.items(), *module._buffers.items(), *plain)
+    parts = (*own_parameters(module).items(), *own_buffers(module).items(), *plain)
     return [(name, part) for name, part in parts if isinstance(part, torch.Tensor)]
 
 
@@ -109,7 +111,7 @@ class Names:
         self._paths = _ByIdentity()
         self._tensors = _ByIdentity()
         self._first_buffers = _ByIdentity()  # The code may put others in their place before they are named.
-        for part in (part for module in self.modules() for part in module.modules() if part._buffers):
+        for part in (part for module in self.modules() for part in module.modules() if own_buffers(part)):
             buffers = part.named_buffers(recurse=False)
             self._first_buffers.setdefault(part, [(name, weakref.ref(buffer)) for name, buffer in buffers])
 
@@ -201,7 +203,7 @@ class Names:
         for path, module in root.named_modules(prefix=prefix):
             self._paths.setdefault(module, path)
             for name, tensor in (*named_own_tensors(module), *self._buffers_at_first(module)):
-                role: Role = "parameter" if name in module._parameters else "buffer"
+                role: Role = "parameter" if name in own_parameters(module) else "buffer"
                 self._tensors.setdefault(tensor, (f"{path}.{name}".lstrip("."), role))
 
 

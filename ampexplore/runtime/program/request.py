@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo.eval_frame import OptimizedModule
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 
 from ...errors import resting_on_torch
 from ...model.dtypes import name_of, parse_autocast_dtype
 from ...model.recording import MODES, RULES, Settings
 from ..emulation import emulating
+from ..internals.compiler import function_within, is_compiled_module, module_within
+from ..internals.custom_ops import qualified_name
+from ..internals.fakes import FakeTensor, fake_mode_off
 from ..internals.frames import caller_site
 from ..internals.hook_points import COMPILED_FRAME
 from ..internals.ops import Args, Kwargs
@@ -68,7 +69,7 @@ def prepare(
         loss_scale=_scale(loss_scale, rules if rules != device else None),
         fake=fake,
     )
-    with unset_fake_temporarily() if fake else nullcontext():
+    with fake_mode_off() if fake else nullcontext():
         state = GlobalState(device)
     was_compiled = fn is not given and not isinstance(given, type)
     options = from_request(decompositions, dynamic, given if was_compiled else None)
@@ -92,7 +93,7 @@ def title_of(fn: Any) -> str:
     if isinstance(fn, functools.partial):
         return title_of(fn.func)
     if isinstance(fn, torch.library.CustomOpDef):
-        return str(fn._qualname)
+        return qualified_name(fn)
     if isinstance(owner, nn.Module):
         return f"{type(owner).__name__}.{fn.__name__}"
     return str(getattr(fn, "__name__", type(fn).__name__))
@@ -109,8 +110,8 @@ def plain_callable(fn: Any) -> Callable[..., Any]:
         return fn.apply
     if isinstance(fn, type) and issubclass(fn, nn.Module):
         raise TypeError(f"fn is the class {fn.__name__}. Pass an instance of it.")
-    if isinstance(fn, OptimizedModule):
-        return plain_callable(fn._orig_mod)
+    if is_compiled_module(fn):
+        return plain_callable(module_within(fn))
     if not callable(fn):
         raise TypeError(
             f"fn must be a module, a function or an operator, not {type(fn).__name__}. "
@@ -118,7 +119,7 @@ def plain_callable(fn: Any) -> Callable[..., Any]:
         )
     # A decorator copies the attributes of what it wraps, so only the code tells a compiled function.
     if getattr(getattr(fn, "__code__", None), "co_name", "") == COMPILED_FRAME:
-        return plain_callable(fn._torchdynamo_orig_callable)
+        return plain_callable(function_within(fn))
     return fn
 
 

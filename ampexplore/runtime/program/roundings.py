@@ -17,10 +17,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...model.dtypes import name_of
 from ...model.evidence import Rounding
 from ..internals import frames, function_mode
-from ..internals.compat import HALF_DTYPES, C, never_compile
-from ..internals.dispatcher import AUTOCAST_KEYS, unobserved
+from ..internals.compat import HALF_DTYPES, never_compile
+from ..internals.dispatcher import AUTOCAST_KEYS, keys_off, unobserved
 from ..internals.ops import Args, Kwargs, tensors_among
 from ..internals.structures import map_tensors
+from ..internals.tensors import version_of
 
 _CASTS = frozenset("to half bfloat16 type type_as".split())
 # Each gives the same result every time, and writes nothing, so it can be called once more.
@@ -40,7 +41,7 @@ _noted = WeakIdKeyDictionary()
 def rounding_of(tensor: torch.Tensor) -> Rounding | None:
     """None if nothing is known, or if a table has been written since."""
     rounding, version = _noted.get(tensor, (None, None))
-    return rounding if version is None or version == tensor._version else None
+    return rounding if version is None or version == version_of(tensor) else None
 
 
 @dataclass(slots=True)
@@ -67,7 +68,7 @@ class Roundings(TorchFunctionMode):
         self._is_closed = True
         with unobserved():
             for tensor, twin in list(self._twins.items()):
-                if twin.version == tensor._version:
+                if twin.version == version_of(tensor):
                     _noted[tensor] = replace(twin.rounding, error=_distance(tensor, twin.values)), twin.version
         self._twins.clear()
 
@@ -97,12 +98,12 @@ class Roundings(TorchFunctionMode):
         self._twins.pop(target, None)
         narrow = next((tensor.dtype for tensor in (target, source) if tensor.dtype in HALF_DTYPES), None)
         if narrow and source.dtype != target.dtype and source.is_floating_point() and target.is_floating_point():
-            _noted[target] = _here("copy_", narrow), None if isinstance(target, nn.Parameter) else target._version
+            _noted[target] = _here("copy_", narrow), None if isinstance(target, nn.Parameter) else version_of(target)
 
     def _make_twin(
         self, name: str, func: Any, args: Args, kwargs: Kwargs, operands: list[torch.Tensor], result: torch.Tensor
     ) -> None:
-        known = {id(t): twin for t in operands if (twin := self._twins.get(t)) and twin.version == t._version}
+        known = {id(t): twin for t in operands if (twin := self._twins.get(t)) and twin.version == version_of(t)}
         was_half_already = any(tensor.dtype in HALF_DTYPES for tensor in operands[:1])
         if not known and (was_half_already or result.dtype not in HALF_DTYPES or len(self._twins) >= _MOST_TWINS):
             return
@@ -114,16 +115,16 @@ class Roundings(TorchFunctionMode):
                 return known[id(thing)].values
             return thing.float() if thing.dtype in HALF_DTYPES else thing
 
-        with C._ExcludeDispatchKeyGuard(AUTOCAST_KEYS):
+        with keys_off(AUTOCAST_KEYS):
             wide_args, wide_kwargs = map_tensors(widened, (args, kwargs), 0, kind=(torch.Tensor, torch.dtype))
             wide = torch.Tensor.float if name in ("half", "bfloat16") else func
             values = wide(*wide_args, **wide_kwargs).to(torch.float32, copy=True)
         if known:
             source = max(known.values(), key=lambda twin: twin.size)
-            self._twins[result] = _Twin(values, source.rounding, source.size, result._version)
+            self._twins[result] = _Twin(values, source.rounding, source.size, version_of(result))
         else:
             size = float(values.nan_to_num(0, 0, 0).abs().max())
-            self._twins[result] = _Twin(values, _here(name, result.dtype), size, result._version)
+            self._twins[result] = _Twin(values, _here(name, result.dtype), size, version_of(result))
 
 
 never_compile(Roundings.__torch_function__)

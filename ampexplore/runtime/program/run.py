@@ -11,8 +11,10 @@ import torch
 
 from ...model.graph import Phase
 from ..autocast.kernels import AutocastKernels
-from ..internals.compat import C
+from ..internals.autograd import AccumulateGrad, next_sequence_number, sequence_number
+from ..internals.compiler import uncompiled
 from ..internals.hook_points import hook
+from ..internals.modes import torch_function_off
 from ..internals.structures import map_tensors
 from . import loss as losses
 from .interrupts import CleanUp
@@ -46,7 +48,7 @@ class Run:
     def __init__(self, program: Program, undo: Undo, kernels: AutocastKernels) -> None:
         self.program, self.undo, self.kernels = program, undo, kernels
         self.outcome = Outcome()
-        self._first_sequence_nr = C._autograd._get_sequence_nr()
+        self._first_sequence_nr = next_sequence_number()
         self._spent: set[int] = set()  # Autograd nodes whose saved tensors the code's own `grad` has freed.
 
     def step(self, fn: Callable[..., Any], mode: str, observer: Observer) -> Outcome:
@@ -109,33 +111,33 @@ class Run:
 
     def _backward(self, start: losses.Start, observer: Observer) -> None:
         nodes = nodes_behind(start.roots)
-        if any(node._sequence_nr() in self._spent for node in nodes):
+        if any(sequence_number(node) in self._spent for node in nodes):
             self.outcome.notes[:] = ["The code takes its own gradients and frees its graph, so no backward was added."]
             return
         for leaf in leaves_of(start.roots, nodes):
             self.undo.keep(leaf)
             leaf.grad = None  # What an earlier step left there is no part of this one.
         # A tensor made before the capture has a graph that the user may still need.
-        shares_graph = any(node._sequence_nr() < self._first_sequence_nr for node in nodes)
+        shares_graph = any(sequence_number(node) < self._first_sequence_nr for node in nodes)
         del nodes
         self.outcome.phase = "backward"
         self.attempt(observer, torch.autograd.backward, start.roots, start.seeds, retain_graph=shares_graph)
 
     def watch_engine(self, stack: ExitStack, observer: Observer) -> None:
         @hook(stack, "torch.autograd._engine_run_backward")
-        @torch._disable_dynamo
+        @uncompiled
         def run_backward(run_engine: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
             if not observer.is_active_here():  # Another thread's training, or AOTAutograd's tracing.
                 return run_engine(roots, *args, **kwargs)
-            with C.DisableTorchFunction():
+            with torch_function_off():
                 nodes = nodes_behind(roots)
                 if kwargs.get("accumulate_grad"):
                     self.outcome.backward_ran = True
                     for leaf in leaves_of(roots, nodes):
                         self.undo.keep(leaf)
                 elif not args[1]:
-                    inner = (node for node in nodes if not isinstance(node, C._functions.AccumulateGrad))
-                    self._spent.update(node._sequence_nr() for node in inner)
+                    inner = (node for node in nodes if not isinstance(node, AccumulateGrad))
+                    self._spent.update(sequence_number(node) for node in inner)
             before, self.outcome.phase = self.outcome.phase, "backward"
             with observer.in_backward(nodes, args[0], keeps_graph=bool(args[2])):
                 result = run_engine(roots, *args, **kwargs)
@@ -190,4 +192,4 @@ def nodes_behind(roots: Any) -> list[Any]:
 def leaves_of(roots: Any, nodes: list[Any]) -> list[torch.Tensor]:
     """The tensors whose `grad` backward will write."""
     bare = [root for root in roots if isinstance(root, torch.Tensor) and root.is_leaf]
-    return bare + [node.variable for node in nodes if isinstance(node, C._functions.AccumulateGrad)]
+    return bare + [node.variable for node in nodes if isinstance(node, AccumulateGrad)]

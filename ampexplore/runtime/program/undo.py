@@ -10,23 +10,23 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ..internals import ranks
-from ..internals.compat import C
+from ..internals.compiler import MARKS_ON_MODULES, TENSOR_MARK_PREFIX
 from ..internals.dispatcher import unobserved
 from ..internals.hook_points import refill
+from ..internals.modes import dispatch_modes_off, torch_function_off
+from ..internals.modules import own_buffers, own_parameters
 from ..internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ..internals.storage import address_of, storage_of
+from ..internals.tensors import base_of, base_or_self, set_version, version_if_counted, version_of
+from ..internals.transforms import is_wrapped
 from ..memory import host
 from ..memory.parking import bytes_of
 from ..memory.shelf import can_be_shelved
 from . import objects
 from .generators import generator_types, rewinder
 from .names import named_own_tensors
-
-# Compiling a module leaves these on it: the first is torch's, the second Lightning's.
-_COMPILE_MARKS = ("_is_torch_compile", "_compile_kwargs")
 
 
 class Undo:
@@ -132,7 +132,7 @@ class Undo:
         """Prepares a later run, which cannot be watched as closely, for what this one touched."""
         kinds, rewinders = generator_types(), self._rewinders
         kept = [weakref.ref(thing) for thing in self._kept.values() if not isinstance(thing, kinds)]
-        exposed = [weakref.ref(t._base if t._base is not None else t) for t in self._exposed]
+        exposed = [weakref.ref(base_or_self(t)) for t in self._exposed]
 
         def prepare(undo: Undo) -> None:
             with unobserved():
@@ -147,7 +147,7 @@ class Undo:
         return prepare
 
     def restore(self) -> None:
-        with C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
+        with torch_function_off(), dispatch_modes_off(), torch.no_grad():
             _run_all([*self._restorers, *(partial(_copy_back, *pair) for pair in self._copies.values())])
         for table in (self._restorers, self._kept, self._walked, self._copies, self._exposed):
             table.clear()
@@ -155,7 +155,7 @@ class Undo:
 
     def is_new(self, tensor: torch.Tensor) -> bool:
         """Whether the run itself has made this tensor."""
-        if C._functorch.is_functorch_wrapped_tensor(tensor):  # Ops write what it wraps.
+        if is_wrapped(tensor):  # Ops write what it wraps.
             return True
         return bool(self.is_fresh and self.is_fresh(tensor)) or address_of(tensor) in self._made
 
@@ -165,8 +165,8 @@ class Undo:
             return
         self.keep(tensor)
         with unobserved():
-            if tensor._base is not None:
-                self.keep(tensor._base)
+            if (base := base_of(tensor)) is not None:
+                self.keep(base)
             storage = storage_of(tensor)
             if storage is not None and self._copies_on_host and can_be_shelved(tensor):
                 self._copies[address] = storage, host.stored(bytes_of(storage))
@@ -213,7 +213,7 @@ def _run_all(restorers: list[Callable[[], object]]) -> None:
 
 def _may_go_back_whole(module: nn.Module) -> bool:
     """A lazy module keeps the weights that it makes. The others have state outside their attributes."""
-    weights = (*module._parameters.values(), *module._buffers.values())
+    weights = (*own_parameters(module).values(), *own_buffers(module).values())
     is_lazy = any(weight is not None and nn.parameter.is_lazy(weight) for weight in weights)
     is_parallel = type(module).__module__.startswith(("torch.distributed", "torch.nn.parallel"))
     return not (is_lazy or is_parallel or isinstance(module, torch.jit.ScriptModule))
@@ -237,12 +237,12 @@ def _tensor_restorer(tensor: torch.Tensor) -> Callable[[], None]:
     holds_grad = was_leaf or tensor.retains_grad
     grad = tensor.grad if holds_grad else None
     attributes = set(vars(tensor))
-    version = None if tensor.is_inference() else tensor._version
+    version = version_if_counted(tensor)
 
     def restore() -> None:
-        for mark in [name for name in vars(tensor) if name.startswith("_dynamo") and name not in attributes]:
+        for mark in [name for name in vars(tensor) if name.startswith(TENSOR_MARK_PREFIX) and name not in attributes]:
             delattr(tensor, mark)
-        if was_leaf and not tensor.is_leaf and tensor._base is None:
+        if was_leaf and not tensor.is_leaf and base_of(tensor) is None:
             tensor.detach_()
         if storage_of(tensor) is not None and _placement(tensor) != _placement(data):
             tensor.data = data
@@ -250,8 +250,8 @@ def _tensor_restorer(tensor: torch.Tensor) -> Callable[[], None]:
             tensor.requires_grad_(required_grad)
         if holds_grad and (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not grad:
             tensor.grad = grad
-        if version is not None and tensor._version != version:
-            C._autograd._unsafe_set_version_counter([tensor], [version])
+        if version is not None and version_of(tensor) != version:
+            set_version(tensor, version)
 
     return restore
 
@@ -262,7 +262,7 @@ def _placement(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def _module_restorer(module: nn.Module) -> tuple[Callable[[], None], list[torch.Tensor]]:
     """Puts a module's attributes back only if its tensors have been replaced. Also gives those tensors."""
-    tables: list[dict[str, Any]] = [vars(module), module._parameters, module._buffers]
+    tables: list[dict[str, Any]] = [vars(module), own_parameters(module), own_buffers(module)]
     held = named_own_tensors(module)
     tensors = [tensor for _, tensor in held]
     if not all(isinstance(table, dict) for table in tables):  # TorchScript keeps its own.
@@ -271,7 +271,7 @@ def _module_restorer(module: nn.Module) -> tuple[Callable[[], None], list[torch.
     is_lazy = any(map(nn.parameter.is_lazy, tensors))
 
     def restore() -> None:
-        for mark in _COMPILE_MARKS:
+        for mark in MARKS_ON_MODULES:
             vars(module).pop(mark, None)
             if mark in before[0]:
                 vars(module)[mark] = before[0][mark]

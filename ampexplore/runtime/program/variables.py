@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from ..internals import frames
+from ..internals.modules import hooks_of_module
 from . import objects
 from .generators import generator_types, rewinder
 from .interrupts import CleanUp
@@ -28,7 +29,6 @@ from .objects import Restorer
 
 _MOST_OBJECTS, _MOST_PARTS = 5_000, 64
 _MOST_ITEMS_EACH_STEP = 1_000  # A longer container is a log or a data set, and too long to copy at every step.
-HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial, type, types.ModuleType)
 
 
@@ -159,7 +159,7 @@ def _within_module(module: nn.Module) -> Iterator[tuple[str, Any]]:
         yield "", type(part)
         attributes = vars(part)
         yield from ((name, attributes[name]) for name in attributes.keys() - MODULE_PLUMBING)
-        yield from (("", hook) for table in HOOK_TABLES for hook in attributes.get(table, {}).values())
+        yield from (("", hook) for hook in hooks_of_module(part))
 
 
 def _is_stream(kind: type) -> bool:

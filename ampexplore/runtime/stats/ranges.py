@@ -9,9 +9,11 @@ import torch
 from ...model.dtypes import FLOAT16_MAX, FORMATS, rounded
 from ...model.evidence import Special
 from ...model.graph import Value
-from ..internals.compat import C
 from ..internals.dispatcher import unobserved
+from ..internals.modes import torch_dispatch_off
 from ..internals.storage import is_dense
+from ..internals.tensors import is_zero_tensor
+from ..internals.transforms import is_legacy_batched, is_wrapped
 from .host import REDUCIBLE, HostRows, Numbers, tensor_of
 from .rows import DeviceRows, StatisticsRow, row_now
 
@@ -61,7 +63,7 @@ class Ranges:
     def measure(self, tensor: torch.Tensor, value: Value) -> None:
         """For any tensor, under any mode."""
         if has_plain_values(tensor):
-            with C._DisableTorchDispatch():
+            with torch_dispatch_off():
                 self.measure_plain(tensor, value)
 
     def measure_plain(self, tensor: torch.Tensor, value: Value, source: torch.Tensor | None = None) -> None:
@@ -92,18 +94,18 @@ class Ranges:
 
     def count_zeros(self, tensor: torch.Tensor, key: str) -> None:
         if has_plain_values(tensor) and tensor.numel():
-            with C._DisableTorchDispatch():
+            with torch_dispatch_off():
                 if (ticket := self._rows.measure(tensor, count_zeros=True)) is not None:
                     self._zero_tickets[key] = ticket
 
     def send(self, device: torch.device) -> None:
         """Start copying the numbers so far to the host, where they outlast a device-side assert."""
         if self._tickets:
-            with C._DisableTorchDispatch():
+            with torch_dispatch_off():
                 self._rows.send(device)
 
     def fetch(self) -> None:
-        with C._DisableTorchDispatch():
+        with torch_dispatch_off():
             rows = self._rows.fetch()
             self._host.flush()
         self.lost = self._rows.lost
@@ -182,7 +184,7 @@ def is_of_plain_kind(tensor: torch.Tensor) -> bool:
         tensor.is_meta
         or tensor.is_quantized
         or tensor.is_neg()
-        or tensor._is_zerotensor()
-        or C._functorch.is_functorch_wrapped_tensor(tensor)
-        or C._functorch.is_legacy_batchedtensor(tensor)
+        or is_zero_tensor(tensor)
+        or is_wrapped(tensor)
+        or is_legacy_batched(tensor)
     )

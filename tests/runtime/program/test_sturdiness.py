@@ -10,6 +10,7 @@ from torch import nn
 
 import ampexplore as ax
 from ampexplore.recorder.eager import recorder, values
+from ampexplore.runtime.internals.lookup import private
 
 
 def small_step():
@@ -179,7 +180,7 @@ def test_the_eager_stage_goes_on_without_a_part_that_it_can_spare(monkeypatch):
 def test_the_code_is_not_blamed_when_recording_itself_lacks_a_private_api(monkeypatch):
     model, x = small_step()
     ax.capture(model, x)
-    monkeypatch.setattr(values, "C", Lacking(torch._C, "_dispatch_keys"))
+    monkeypatch.setattr(values, "keys_of", private("torch._C._dispatch_keys_gone"))
     before = state_of_torch(model)
     with pytest.raises(RuntimeError, match=r"capture\(\) is not available with torch .*_dispatch_keys"):
         ax.capture(model, x)

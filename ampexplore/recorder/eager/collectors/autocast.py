@@ -17,6 +17,7 @@ from ....model.evidence import Region, StaleCast
 from ....model.graph import Node, Site, Stage
 from ....model.repair import PASTED_FRAMES
 from ....runtime.internals import decorators, frames
+from ....runtime.internals.amp import is_enabled
 from ....runtime.internals.dispatcher import unobserved
 from ....runtime.internals.hook_points import AUTOCAST_FRAME, hook
 from ....runtime.stats.ranges import has_plain_values
@@ -46,7 +47,7 @@ class AutocastCollector(Collector):
             if self.recorder.is_active_here() and (site := self._opened_at(sys._getframe(1))):
                 enabled = wishes.get(region)
                 if enabled is None:
-                    enabled = region._enabled or not re.search("enabled|False", linecache.getline(*site))
+                    enabled = is_enabled(region) or not re.search("enabled|False", linecache.getline(*site))
                 regions.append(Region(region.device, enabled, site, len(self.recorder.log)))
                 opened.setdefault(id(region), []).append(regions[-1])
                 if region.device not in devices:

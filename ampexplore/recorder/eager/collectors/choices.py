@@ -12,7 +12,7 @@ from ....model.evidence import Ties
 from ....model.graph import Stage
 from ....runtime.internals.compat import HALF_DTYPES
 from ....runtime.internals.dispatcher import unobserved
-from ....runtime.internals.ops import Args, Kwargs, Op
+from ....runtime.internals.ops import Args, Kwargs, Op, schema_of
 from ....runtime.stats.ranges import has_plain_values
 from .base import Collector, Listener
 
@@ -27,7 +27,7 @@ class ChoiceCollector(Collector):
     def listener(self, op: Op) -> Listener | None:
         if op.base not in _CHOOSERS:
             return None
-        slots = op.overload._schema.arguments
+        slots = schema_of(op.overload).arguments
 
         def keep_rows(at: int, args: Args, kwargs: Kwargs, result: Any) -> None:
             given = {slot.name: slot.default_value for slot in slots} | kwargs

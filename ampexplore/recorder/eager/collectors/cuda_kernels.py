@@ -11,7 +11,7 @@ from ....model.graph import Stage
 from ....model.op_names import TF32_SETTINGS
 from ....runtime.emulation.math_modes import is_on_cuda, math_mode
 from ....runtime.internals.hook_points import hook
-from ....runtime.internals.ops import Args, Kwargs, Op
+from ....runtime.internals.ops import Args, Kwargs, Op, schema_of
 from ....runtime.internals.tf32 import allows_tf32
 from .base import Collector, Listener
 
@@ -60,5 +60,5 @@ def _is_fused(op: Op) -> bool:
 
 def _drops(op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Whether a fused op was asked for dropout."""
-    given = dict(zip((slot.name for slot in op.overload._schema.arguments), args, strict=False)) | kwargs
+    given = dict(zip((slot.name for slot in schema_of(op.overload).arguments), args, strict=False)) | kwargs
     return bool(given.get("dropout_p") or (given.get("dropout") and given.get("train")))

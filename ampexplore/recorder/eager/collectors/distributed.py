@@ -13,7 +13,7 @@ from ....model.dtypes import is_float
 from ....model.graph import Node, Stage, Value, is_collective
 from ....runtime.internals import frames, ranks
 from ....runtime.internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
-from ....runtime.internals.storage import storage_of
+from ....runtime.internals.storage import storage_id, storage_of
 from .base import Collector, Listener
 
 _COPIES = frozenset("_to_copy copy_ _foreach_copy_ _chunk_cat split_with_sizes_copy".split())
@@ -125,13 +125,13 @@ class DistributedCollector(Collector):
         if "torch.distributed.tensor" not in sys.modules:
             return
         names = {
-            storage._cdata: name
+            storage_id(storage): name
             for tensor, name in self.run.program.names.named()
             if ranks.is_dtensor(tensor) and (storage := storage_of(ranks.local(tensor))) is not None
         }
         for ref, value in self.recorder.values.outside if names else ():
             if not value.name and (tensor := ref()) is not None and (storage := storage_of(tensor)) is not None:
-                value.name, value.role = names.get(storage._cdata, ("", ""))
+                value.name, value.role = names.get(storage_id(storage), ("", ""))
 
 
 def _set_range(value: Value, source: Value | None) -> None:

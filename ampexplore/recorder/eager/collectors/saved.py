@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from ....analysis.cost import is_conversion
 from ....analysis.words import listing, size
 from ....model.dtypes import bits, is_float
 from ....model.graph import WEIGHT_ROLES, Node, Role, SavedTensor, Stage, Value, position, position_of
-from ....runtime.internals.compat import C
+from ....runtime.internals.autograd import function_of, in_backward, is_packed, saved_by
 from ....runtime.internals.ops import tensors_among
 from ....runtime.internals.storage import address_of, storage_of
 from ..calls import Steps
@@ -79,7 +78,7 @@ class SavedCollector(Collector):
         self._largest = _BackwardHoldings()
 
     def on_backward(self, steps: Steps) -> None:
-        if C._current_graph_task_id() != -1:  # A reentrant checkpoint: what it saves was recomputed just now.
+        if in_backward():  # A reentrant checkpoint: what it saves was recomputed just now.
             return
         with self.recorder.optional("Listing the tensors saved for backward"):
             self._largest = max(self._largest, self._survey(steps), key=_BackwardHoldings.rank)
@@ -187,32 +186,20 @@ def _is_python_number(value: Value) -> bool:
     return value.producer is None and value.shape == () and value.dtype in ("float64", "int64")
 
 
-@lru_cache(maxsize=1024)
-def _slots(kind: Any) -> tuple[str, ...]:
-    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
-
-
-def _saved_in(step: Any) -> Iterator[Any]:
-    for name in _slots(step.__class__):
-        with suppress(RuntimeError):  # An earlier backward has freed it; the engine will say so.
-            saved = getattr(step, name)
-            yield from saved if isinstance(saved, (list, tuple)) else [saved]
-
-
 def _is_hooked(step: Any) -> bool:
     with suppress(RuntimeError):
-        hooks = [getattr(saved, "unpack_hook", None) for saved in _saved_in(step)]
+        hooks = [getattr(saved, "unpack_hook", None) for saved in saved_by(step)]
         return any(unpack and not _is_checkpoints(unpack) for unpack in hooks)
     return False
 
 
 def _held_by(step: Any, checkpoints: set[int]) -> Iterator[torch.Tensor]:
     """`checkpoints` has the ids of those that have been read, since many steps share one."""
-    for saved in _saved_in(step):
+    for saved in saved_by(step):
         with suppress(RuntimeError):
             yield from _within(saved, checkpoints)
     # Torch's own Functions stash only random state, which stays on the host.
-    if (function := getattr(step, "_forward_cls", None)) and not function.__module__.startswith("torch."):
+    if (function := function_of(step)) and not function.__module__.startswith("torch."):
         yield from tensors_among(vars(step).values())
 
 
@@ -223,7 +210,7 @@ def _within(saved: Any, checkpoints: set[int]) -> Iterator[torch.Tensor]:
     elif isinstance(saved, (list, tuple, dict)):
         for part in saved.values() if isinstance(saved, dict) else saved:
             yield from _within(part, checkpoints)
-    elif isinstance(saved, C._autograd.SavedTensor):
+    elif is_packed(saved):
         yield from _within(getattr(saved, "data", None), checkpoints)
         unpack = getattr(saved, "unpack_hook", None)
         frame = _closed_over(unpack, "frame") if _is_checkpoints(unpack) else None

@@ -10,6 +10,7 @@ import torch
 
 from ....model.graph import Stage
 from ....model.recording import ScalerStep
+from ....runtime.internals.amp import overflow_flags_of, scale_of
 from ....runtime.internals.dispatcher import unobserved
 from .base import Collector, ScalerMethod
 
@@ -31,15 +32,13 @@ class ScalerCollector(Collector):
     def after_scaler(self, method: ScalerMethod, scaler: Any) -> None:
         if method == "update":
             self._open.pop(id(scaler), None)
-        elif getattr(scaler, "_scale", None) is not None:
+        elif (scale := scale_of(scaler)) is not None:
             with unobserved():
                 if id(scaler) not in self._open:
-                    self._open[id(scaler)] = _Round(scaler._scale.clone(), len(self.recorder.log))
+                    self._open[id(scaler)] = _Round(scale.clone(), len(self.recorder.log))
                     self._rounds.append(self._open[id(scaler)])
                 if method == "step":
-                    states = scaler._per_optimizer_states.values()
-                    flags = [flag.clone() for state in states for flag in state["found_inf_per_device"].values()]
-                    self._open[id(scaler)].found_inf = flags
+                    self._open[id(scaler)].found_inf = [flag.clone() for flag in overflow_flags_of(scaler)]
 
     def finish(self, stage: Stage) -> None:
         if self.run.program.settings.fake or self.recording.evidence.device_lost:
