@@ -28,7 +28,7 @@ _KEEPING_NOTHING = ("add_", "sub_", "copy_", "fill_", "zero_", "neg_")
 
 
 @dataclass(slots=True)
-class _SavedTensor:
+class _FoundTensor:
     """`value` describes the tensor that is kept. `recorded` is the graph's own value for its memory."""
 
     saver: Node
@@ -47,7 +47,7 @@ class _BackwardHoldings:
     - `hidden`: the nodes that wrote to a view. Autograd wraps their derivatives, and does not show what is inside.
     """
 
-    found: dict[int, _SavedTensor] = field(default_factory=dict)
+    found: dict[int, _FoundTensor] = field(default_factory=dict)
     offloaded: dict[int, int] = field(default_factory=dict)
     hooked: list[Node] = field(default_factory=list)
     hidden: list[Node] = field(default_factory=list)
@@ -102,13 +102,13 @@ class SavedCollector(Collector):
                     survey.found[key] = one
         return survey
 
-    def _found(self, saver: Node, tensor: torch.Tensor) -> _SavedTensor | None:
+    def _found(self, saver: Node, tensor: torch.Tensor) -> _FoundTensor | None:
         storage, recorded = storage_of(tensor), self.recorder.values.latest(tensor)
         value = describe_tensor(tensor, recorded.producer if recorded else None)
         nbytes = value.nbytes or 0 if storage is None else storage.nbytes()
         if not nbytes or _is_python_number(value):
             return None
-        return _SavedTensor(saver, value, recorded or value, nbytes, weakref.ref(tensor))
+        return _FoundTensor(saver, value, recorded or value, nbytes, weakref.ref(tensor))
 
     def finish(self, stage: Stage) -> None:
         stage.kept, stage.kept_notes = [], list(self._largest.notes())
@@ -118,7 +118,7 @@ class SavedCollector(Collector):
             value = one.value
             stage.kept.append(SavedTensor(one.saver.id, value.dtype, value.shape, one.nbytes, name, role, in_float32))
 
-    def _sizes_in_float32(self, found: list[_SavedTensor], nodes: list[Node]) -> list[int]:
+    def _sizes_in_float32(self, found: list[_FoundTensor], nodes: list[Node]) -> list[int]:
         """Without its cast, a tensor would be the one that it was cast from, which is kept once, or is a weight."""
         sources = [_behind(one.recorded, nodes) for one in found]
         keys = [
@@ -137,7 +137,7 @@ class SavedCollector(Collector):
                 sizes.append(_widened(source.nbytes or 0, source.dtype))
         return sizes
 
-    def _name(self, found: _SavedTensor, nodes: list[Node]) -> tuple[str, Role]:
+    def _name(self, found: _FoundTensor, nodes: list[Node]) -> tuple[str, Role]:
         """A cast of a named tensor has its name but not its role, since it is memory of its own."""
         value, is_copy = found.value, False
         if value.producer is None:
