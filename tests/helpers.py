@@ -14,16 +14,22 @@ CASES = TESTS / "cases"
 COMPILED = ("dynamo", "aot_forward", "aot_backward", "aot_inference")
 
 
-def load_case(name):
-    spec = importlib.util.spec_from_file_location(f"case_{name}", CASES / f"{name}.py")
+def load_file(path):
+    spec = importlib.util.spec_from_file_location(f"case_{path.stem}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
+def load_case(name):
+    """A program of tests/cases as a new module, which the test may change."""
+    (path,) = CASES.glob(f"*/{name}.py")
+    return load_file(path)
+
+
 def skip_if_torch_cures(name):
     """Some programs go wrong only where `clamp` passes a gradient at its bound. Torch 2.16 passes none."""
-    if name not in ("clamp_below_one", "ranges.angular_margin"):
+    if name not in ("clamp_below_one", "angular_margin"):
         return
     at_bound = torch.ones(1, requires_grad=True)
     at_bound.clamp(max=1).backward()

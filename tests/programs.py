@@ -1,44 +1,81 @@
-"""Small programs with a known fault, or none, and how a diagnosis of them is scored.
+"""The programs of tests/cases, each with a known fault or none, and how a diagnosis of one is scored.
 
-A program is a function from `fixed` to `(fn, args)`. `# culprit` marks the lines that may rightly be blamed;
-the marks are model-labelled.
+A program is one file, `cases/<kind>/<name>.py`. The kinds are the sections of docs/checks.md, and `healthy`. It has:
+
+- a docstring that says what goes wrong.
+- `CHECK`: the check whose finding must come first.
+- `SETTINGS`: the keywords of `ax.capture`, with at least `dtype` and `mode`.
+- `build(fixed=False)`, which seeds torch and returns `(fn, args)`: the faulty code, or the same with the fault mended.
+- `# culprit` at the end of each line that may rightly be blamed. These marks and `CHECK` are model-labelled.
+
+Where they apply, it also has:
+
+- `RAISES = True`, if the faulty code raises in eager mode.
+- `FIXED_SETTINGS`: the keywords that differ for the fixed code.
+- `BACKEND`: the backend with which the code is compiled.
+
+A healthy program has no `CHECK` and no marks, and its `build` takes no argument.
 """
 
-import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from helpers import CASES, load_case
+from helpers import CASES, load_file
 from torch.utils._pytree import tree_leaves
 
 import ampexplore as ax
-
-PROGRAMS = []
 
 
 @dataclass
 class Program:
     name: str
-    build: object
+    file: str
+    build: Callable
     settings: dict
     fixed_settings: dict
-    file: str
-    culprits: set
-    check: str | None = None
-    is_slow_only: bool = False
-    backend: str | None = None
+    backend: str | None
+    check: str | None
+    culprits: set[int]
+    raises: bool
+
+    @classmethod
+    def from_file(cls, path):
+        module = load_file(path)
+        check = getattr(module, "CHECK", None)
+        lines = enumerate(path.read_text().splitlines(), 1)
+        culprits = {number for number, line in lines if line.rstrip().endswith("# culprit")}
+        if bool(check) != bool(culprits):
+            raise ValueError(f"{path} needs both a CHECK and a `# culprit` mark, or neither if it is healthy")
+        return cls(
+            name=path.stem,
+            file=str(path),
+            build=module.build if check else lambda fixed: module.build(),
+            settings=module.SETTINGS,
+            fixed_settings=getattr(module, "FIXED_SETTINGS", {}),
+            backend=getattr(module, "BACKEND", None),
+            check=check,
+            culprits=culprits,
+            raises=getattr(module, "RAISES", False),
+        )
+
+    @property
+    def is_slow_only(self):
+        """Whether the fault is only waste, for which a note is the right finding."""
+        return Path(self.file).parent.name == "waste"
 
     def capture(self, fixed):
-        torch.manual_seed(0)
         fn, args = self.build(fixed)
-        settings = self.settings | (self.fixed_settings if fixed else {})
         if self.backend:
             fn = torch.compile(fn, backend=self.backend)
-        return ax.capture(fn, args, **{"loss": total if settings["mode"] == "train" else None, **settings})
+        settings = self.settings | (self.fixed_settings if fixed else {})
+        if settings["mode"] == "train":
+            settings.setdefault("loss", total)
+        return ax.capture(fn, args, **settings)
 
     def miss(self, findings):
-        """What is wrong with the diagnosis of the broken program."""
+        """What is wrong with the diagnosis of the faulty code, or None."""
         if not findings:
             return "no finding"
         first = findings[0]
@@ -46,7 +83,19 @@ class Program:
             return "only a note"
         if first.file != self.file or first.line not in self.culprits:
             return f"line {first.line}, not {sorted(self.culprits)}"
-        return f"{first.check}, not {self.check}" if self.check not in (None, "any", first.check) else None
+        if first.check != self.check:
+            return f"{first.check}, not {self.check}"
+        return None
+
+
+def load_programs(folder=CASES):
+    """All programs, by name."""
+    programs = {}
+    for path in sorted(folder.glob("*/*.py")):
+        if path.stem in programs:
+            raise ValueError(f"{path} has the same name as {programs[path.stem].file}")
+        programs[path.stem] = Program.from_file(path)
+    return programs
 
 
 def total(output):
@@ -57,40 +106,5 @@ def alarms(findings):
     return [finding for finding in findings if finding.severity != "note"]
 
 
-def _marked(lines, first):
-    return {number for number, line in enumerate(lines, first) if line.rstrip().endswith("# culprit")}
-
-
-def case(check, dtype, mode="no_grad", fixed=None, backend=None, **settings):
-    """`check` is the one that should come first, or "any"; None for a healthy program."""
-
-    def register(build):
-        file = inspect.getsourcefile(build)
-        name, culprits = f"{Path(file).stem}.{build.__name__}", _marked(*inspect.getsourcelines(build))
-        slow = check in ("promotion", "repeated-cast")
-        given = {"dtype": dtype, "mode": mode, **settings}
-        PROGRAMS.append(Program(name, build, given, fixed or {}, file, culprits, check, slow, backend))
-
-    return register
-
-
-def further():
-    if not PROGRAMS:
-        for path in sorted((CASES / "further").glob("*.py")):
-            load_case(f"further/{path.stem}")
-        assert [program.name for program in PROGRAMS if bool(program.check) != bool(program.culprits)] == []
-    return PROGRAMS
-
-
-def samples(folder="."):
-    """The programs that have a file each."""
-    for path in sorted((CASES / folder).glob("*.py")):
-        module = load_case(f"{folder}/{path.stem}".removeprefix("./"))
-
-        def build(fixed, module=module):
-            return module.build_fixed() if fixed and module.TRUTH else module.build()
-
-        culprits = _marked(path.read_text().splitlines(), 1)
-        slow = bool(module.TRUTH) and module.TRUTH["symptom"] == "slow"
-        fixed, backend = getattr(module, "FIXED_SETTINGS", {}), getattr(module, "BACKEND", None)
-        yield Program(path.stem, build, module.SETTINGS, fixed, str(path), culprits, None, slow, backend)
+PROGRAMS = load_programs()
+FAULTY = [program for program in PROGRAMS.values() if program.check]

@@ -11,7 +11,7 @@ import transformers
 from helpers import TESTS, line_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from programs import alarms, further, samples
+from programs import PROGRAMS, alarms
 from torch import nn
 
 import ampexplore as ax
@@ -19,8 +19,6 @@ from ampexplore.analysis.checks import CHECKS, import_hint
 from ampexplore.model import dtypes
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-PROGRAMS = {program.name: program for program in (*samples(), *further())}
 
 
 class Squares(nn.Module):
@@ -145,13 +143,13 @@ def test_a_missing_decorator_gets_its_import():
 
 
 def test_a_gradient_in_another_dtype_is_a_note():
-    (note,) = PROGRAMS["functions.gradient_in_another_dtype"].capture(True).findings
+    (note,) = PROGRAMS["gradient_in_another_dtype"].capture(True).findings
     assert (note.check, note.severity) == ("function-gradient-dtype", "note")
     assert "float32 gradient for a bfloat16 input" in note.message
 
 
 def test_the_deprecated_decorators_are_a_note_where_they_work():
-    found = PROGRAMS["functions.deprecated_decorators_on_a_cpu"].capture(True).findings
+    found = PROGRAMS["deprecated_decorators_on_a_cpu"].capture(True).findings
     assert ("function-deprecated-decorator", "note") in [(finding.check, finding.severity) for finding in found]
 
 
@@ -166,7 +164,7 @@ def test_trying_the_decorators_leaves_the_function_as_it_was():
     ("name", "said"),
     [
         ("compiled_backward_overflow", "With this patch, the finding is gone."),
-        ("functions.overflow_in_a_handwritten_backward", "% in the gradients"),
+        ("overflow_in_a_handwritten_backward", "% in the gradients"),
         ("no_loss_scaling", "the error of the gradients falls from 100%"),
         ("running_loss_total", "With this patch, the finding is gone."),
     ],

@@ -1,4 +1,4 @@
-"""Each broken program is blamed on the right line, and each sound one draws no alarm."""
+"""Each broken program gets the right check on the right line, and each sound one draws no alarm."""
 
 import os
 import subprocess
@@ -6,15 +6,15 @@ import sys
 
 import pytest
 from helpers import TESTS, skip_if_torch_cures
-from programs import alarms, further, samples
+from programs import FAULTY, PROGRAMS, alarms
 
 import ampexplore as ax
 from ampexplore.analysis.checks import CHECKS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-ALL = [*samples(), *samples("reported"), *further()]
-BROKEN = [program for program in ALL if program.culprits]
+# These get the right line, under a more general check than the one that docs/checks.md gives for their fault.
+KNOWN_MISSES = {"chunked_head_gradient": "ruinous-rounding, not accumulation-stalls"}
 
 
 def each(programs):
@@ -34,11 +34,12 @@ def on_both_paths(program, fixed, monkeypatch):
     return run, *said[1]
 
 
-@each([program for program in BROKEN if program.name != "lstm_no_kernel"])
-def test_the_first_finding_is_on_the_right_line(program, tmp_path, monkeypatch):
+@each([program for program in FAULTY if program.name != "lstm_no_kernel"])
+def test_the_first_finding_has_the_right_check_and_line(program, tmp_path, monkeypatch):
     skip_if_torch_cures(program.name)
     run, _, found = on_both_paths(program, False, monkeypatch)
-    assert program.miss(found) is None, found
+    assert program.miss(found) == KNOWN_MISSES.get(program.name), found
+    assert (run.exception is not None) == program.raises
     assert all(
         finding.check in CHECKS and set(finding.nodes) <= run._captured.recording.by_id.keys() for finding in found
     )
@@ -46,7 +47,7 @@ def test_the_first_finding_is_on_the_right_line(program, tmp_path, monkeypatch):
     assert ax.load(run.save(tmp_path / "run.ampx")).findings == found
 
 
-@each(ALL)
+@each(PROGRAMS.values())
 def test_a_sound_program_draws_no_alarm(program, monkeypatch):
     run, at_once, diagnosed = on_both_paths(program, True, monkeypatch)
     assert run.exception is None
@@ -56,8 +57,8 @@ def test_a_sound_program_draws_no_alarm(program, monkeypatch):
 
 def test_an_lstm_on_a_cpu_without_half_kernels():
     code = (
-        "from programs import samples\n"
-        "program = next(p for p in samples() if p.name == 'lstm_no_kernel')\n"
+        "from programs import PROGRAMS\n"
+        "program = PROGRAMS['lstm_no_kernel']\n"
         "run = program.capture(False)\n"
         "found = run.diagnose()\n"
         "print(run.exception and (program.miss(found), found[0].check, found[0].confirmed))"

@@ -15,7 +15,7 @@ import ampexplore as ax
 def before_and_after(name):
     case = load_case(name)
     fixed = case.SETTINGS | getattr(case, "FIXED_SETTINGS", {})
-    return case, ax.capture(*case.build(), **case.SETTINGS), ax.capture(*case.build_fixed(), **fixed)
+    return case, ax.capture(*case.build(), **case.SETTINGS), ax.capture(*case.build(fixed=True), **fixed)
 
 
 def causes(difference):
@@ -49,7 +49,7 @@ def test_a_float32_island_gets_a_float16_backward(rules):
     assert (row.line, row.a_dtype, row.b_dtype) == (line_of(case.Net, "guess = "), "float32", "float16")
     assert one(run.table("aot_backward"), id=row.b_id).module == "head"
     assert not ax.diff(run, (run, "aot_forward"))
-    fixed = ax.capture(*case.build_fixed(), dtype="float16", autocast=False, rules=rules)
+    fixed = ax.capture(*case.build(fixed=True), dtype="float16", autocast=False, rules=rules)
     assert not ax.diff(fixed, (fixed, "aot"))
     assert one(ax.diff((run, "aot"), (fixed, "aot")).table()).module == "head"
 

@@ -7,10 +7,10 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
-import programs
 import pytest
 import torch
 from helpers import skip_if_torch_cures
+from programs import FAULTY, alarms
 from torch._functorch import config as aot_config
 from torch.utils._pytree import tree_leaves
 
@@ -18,8 +18,6 @@ import ampexplore as ax
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-ALL = [*programs.samples(), *programs.samples("reported"), *programs.further()]
-BROKEN = [program for program in ALL if program.culprits]
 # One for each kind of edit.
 QUICK = """
     attention_scores_overflow autocast_other_device backward_inside_region bce_banned_cuda clamp_below_one
@@ -29,28 +27,23 @@ QUICK = """
 # The cure is a setting, other data, another dtype for stored tensors, or a change that no edit of ours makes.
 # In `clipping_by_value`, the branch of the fixed version would unscale a second time.
 WITHOUT_PATCH = """
-    encoder_fast_path_dtype large_loss_backward_overflow no_loss_scaling scaler_with_half_params
-    assorted.weight_gradient_sums_over_a_long_batch assorted.gradients_accumulate_in_bfloat16
-    assorted.teacher_follows_the_student assorted.running_statistics_by_lerp assorted.decorators_swapped
-    assorted.replay_under_the_default_dtype assorted.deep_stack_of_sigmoids digits.frequencies_converted_with_the_model
-    digits.moving_average_of_weights digits.small_steps_on_bfloat16_weights edges.float8_without_a_scale
-    edges.attention_fast_path edges.other_order_while_compiling
-    errors.kernel_wants_half_after_a_norm errors.wrong_shape errors.float_indices
-    functions.decorators_with_setup_context ranges.adam_on_float16_weights ranges.tiny_auxiliary_weight
-    ranges.mean_over_many_pixels ranges.nan_in_the_batch ranges.whole_row_masked state.decorator_for_cuda
-    state.island_differentiated_in_half state.branch_on_a_flag_that_changes state.unscale_amid_accumulation
-    state.unscale_of_half_parameters state.other_path_while_compiling state.half_only_while_compiling
-    compiled_remainder_vanishes injected_gradient_unscaled
-    weight_decay_lost silent.shadow_weights_in_half
-    silent.second_moment_never_decays silent.average_loss_over_an_epoch
-    silent.update_in_float32_written_back silent.nearest_where_stochastic_is_needed silent.kahan_summation_switched_off
-    silent.expert_bias_follows_the_model silent.probabilities_cast_before_the_choice silent.hook_clips_scaled_gradients
-    silent.distillation_gradient_is_specified state.clipping_by_value
+    adam_on_float16_weights attention_fast_path average_loss_over_an_epoch branch_on_a_flag_that_changes
+    clipping_by_value compiled_remainder_vanishes decorator_for_cuda decorators_swapped decorators_with_setup_context
+    deep_stack_of_sigmoids distillation_gradient_is_specified encoder_fast_path_dtype expert_bias_follows_the_model
+    float8_without_a_scale float_indices frequencies_converted_with_the_model gradients_accumulate_in_bfloat16
+    half_only_while_compiling hook_clips_scaled_gradients injected_gradient_unscaled island_differentiated_in_half
+    kahan_summation_switched_off kernel_wants_half_after_a_norm large_loss_backward_overflow mean_over_many_pixels
+    moving_average_of_weights nan_in_the_batch nearest_where_stochastic_is_needed no_loss_scaling
+    other_order_while_compiling other_path_while_compiling probabilities_cast_before_the_choice
+    replay_under_the_default_dtype running_statistics_by_lerp scaler_with_half_params second_moment_never_decays
+    shadow_weights_in_half small_steps_on_bfloat16_weights teacher_follows_the_student tiny_auxiliary_weight
+    unscale_amid_accumulation unscale_of_half_parameters update_in_float32_written_back weight_decay_lost
+    weight_gradient_sums_over_a_long_batch whole_row_masked wrong_shape
     """.split()
 # Their fixed versions have other data, another constant or more in float32, so they give other numbers.
 FIXED_DIFFERS = """
-    ranges.raw_feature_too_large ranges.additive_mask_with_an_empty_row silent.nearest_code_by_expanded_distance
-    ranges.float32_mask_cast_by_autocast
+    additive_mask_with_an_empty_row float32_mask_cast_by_autocast nearest_code_by_expanded_distance
+    raw_feature_too_large
     """.split()
 
 
@@ -60,13 +53,9 @@ def the_setting_that_a_patch_changes_is_put_back():
         yield
 
 
-def loaded(program, file, monkeypatch):
+def copy_of(program, file):
     """The same program, from a copy of its file."""
-    monkeypatch.setattr(programs, "PROGRAMS", [])
-    names = runpy.run_path(str(file))
-    if "build" in names:
-        return replace(program, build=lambda fixed: names["build"]())
-    return next(other for other in programs.PROGRAMS if other.name == program.name)
+    return replace(program, build=runpy.run_path(str(file))["build"])
 
 
 def numbers(run):
@@ -96,15 +85,15 @@ def fails(program, is_fixed, seed, monkeypatch):
 @pytest.mark.parametrize(
     ("program", "seeds"),
     [
-        *(pytest.param(program, 1, id=program.name) for program in BROKEN if program.name in QUICK),
-        *(pytest.param(program, 20, id=f"{program.name}-20", marks=pytest.mark.slow) for program in BROKEN),
+        *(pytest.param(program, 1, id=program.name) for program in FAULTY if program.name in QUICK),
+        *(pytest.param(program, 20, id=f"{program.name}-20", marks=pytest.mark.slow) for program in FAULTY),
     ],
 )
 def test_a_patched_program_is_sound_and_agrees_with_the_fixed_one(program, seeds, tmp_path, monkeypatch):
     skip_if_torch_cures(program.name)
     monkeypatch.chdir(tmp_path)
     file = Path(shutil.copy(program.file, tmp_path))
-    found = loaded(program, file, monkeypatch).capture(False).diagnose()
+    found = copy_of(program, file).capture(False).diagnose()
     if not found and program.name == "lstm_no_kernel":
         pytest.skip("this CPU runs the LSTM in bfloat16")
     assert file.read_bytes() == Path(program.file).read_bytes()
@@ -116,10 +105,10 @@ def test_a_patched_program_is_sound_and_agrees_with_the_fixed_one(program, seeds
     if found[0].patch is None:
         return
     subprocess.run(["git", "apply", "-"], input=found[0].patch.encode(), check=True)
-    patched = loaded(program, file, monkeypatch)
+    patched = copy_of(program, file)
     run = patched.capture(False)
     assert run.exception is None and numbers(run).isfinite().all()
-    assert programs.alarms(run.diagnose()) == []
+    assert alarms(run.diagnose()) == []
     if program.name not in FIXED_DIFFERS:
         wanted = numbers(program.capture(True))
         assert (numbers(run) - wanted).norm() <= 0.05 * wanted.norm()

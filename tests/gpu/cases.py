@@ -1,4 +1,4 @@
-"""Every program of tests/programs.py, broken and fixed, is diagnosed alike on the device and under its imitation."""
+"""Every program of tests/cases, broken and fixed, is diagnosed alike on the device and under its imitation."""
 
 import atexit
 import contextlib
@@ -8,7 +8,6 @@ import linecache
 import shutil
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import helpers
 import programs
@@ -28,8 +27,7 @@ def load(device):
     shutil.copytree(helpers.CASES, folder, ignore=shutil.ignore_patterns("__pycache__"))
     for path in folder.rglob("*.py") if device == "cuda" else ():
         path.write_text(functools.reduce(lambda text, pair: text.replace(*pair), FOR_CUDA.items(), path.read_text()))
-    with mock.patch.object(helpers, "CASES", folder), mock.patch.multiple(programs, CASES=folder, PROGRAMS=[]):
-        return [*programs.samples(), *programs.further()]
+    return programs.load_programs(folder).values()
 
 
 class CpuDraws(TorchDispatchMode):

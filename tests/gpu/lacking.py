@@ -6,7 +6,7 @@ NEEDED_BY = {
     "the arithmetic of CUDA's kernels": [
         "probes.scalar",
         "probes.accumulation",
-        "cases.edges.probability_plus_eps_is_one",  # The CPU's `1 + 1e-6 - p` rounds the number first.
+        "cases.probability_plus_eps_is_one",  # The CPU's `1 + 1e-6 - p` rounds the number first.
     ],
     "TF32": ["probes.matmul_precision", "native.the_reference_is_not_tf32"],
     "fused attention": [
@@ -27,7 +27,7 @@ NEEDED_BY = {
     "CUDA graphs": ["native.code_that_makes_a_cuda_graph"],
     "device-side asserts": ["native.a_device_side_assert_gives_a_finding"],
     "NCCL": ["stack.fsdp2"],
-    "sparse kernels": ["cases.assorted.sparse_adjacency"],
+    "sparse kernels": ["cases.sparse_adjacency"],
     "this kernel in half precision": ["operators.nn.functional.avg_pool3d"],
     "autocast for the ops that this kernel calls": ["operators.matrix_exp"],
 }

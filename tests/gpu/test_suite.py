@@ -20,8 +20,8 @@ REAL_EVIDENCE = sorted(Path(__file__).with_name("devices").glob("*.json"))
 LACKING = [start for starts in NEEDED_BY.values() for start in starts]
 QUICK = """
     native stack.adamw probes.region probes.backward_links probes.module_dtypes.blocks probes.module_dtypes.llama
-    cases.clip_before_unscale cases.silent.hook_clips_scaled_gradients cases.assorted.speech_with_ctc
-    cases.assorted.mixture_of_experts cases.edges.gumbel_noise
+    cases.clip_before_unscale cases.hook_clips_scaled_gradients cases.speech_with_ctc
+    cases.mixture_of_experts cases.gumbel_noise
 """.split()
 
 
@@ -178,5 +178,5 @@ def test_all_that_applies_on_the_virtual_gpu(groups, virtual_environment, tmp_pa
     for start in LACKING:  # None has outlived its checks.
         assert start.partition(".")[0] not in groups.split() or any(n.startswith(start) for n in evidence["results"])
     if groups == "cases":
-        every = {f"cases.{program.name}" for program in (*programs.samples(), *programs.further())}
+        every = {f"cases.{name}" for name in programs.PROGRAMS}
         assert every - having("passed", evidence).keys() <= set(LACKING)

@@ -266,7 +266,7 @@ def test_a_watched_fault_has_its_step_and_the_headroom_before_it(browser, tmp_pa
 
 
 def test_a_confirmed_patch_stays_confirmed_without_its_source(browser, tmp_path, monkeypatch):
-    monkeypatch.chdir(CASES)  # Elsewhere, the sentence would also name the patch's folder.
+    monkeypatch.chdir(CASES / "optimizer_step")  # Elsewhere, the sentence would also name the patch's folder.
     case = load_case("clip_before_unscale")
     run = ax.capture(*case.build(), **case.SETTINGS)
     finding = run.diagnose(compiled=False)[0]

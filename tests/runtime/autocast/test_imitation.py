@@ -95,7 +95,7 @@ def test_what_fails_on_cuda_fails_here_and_its_fix_runs(name, message):
     case = load_case(name)
     assert message in str(ax.capture(*case.build(), **case.SETTINGS).exception)
     assert ax.capture(*case.build(), dtype="float16").exception is None
-    assert ax.capture(*case.build_fixed(), **case.SETTINGS).exception is None
+    assert ax.capture(*case.build(fixed=True), **case.SETTINGS).exception is None
 
 
 def test_a_plain_compile_afterwards_gives_stock_dtypes():
