@@ -28,10 +28,10 @@ from .model.finding import Finding
 from .model.recording import RULES
 from .view import comparison as comparison_view
 from .view import ranks as ranks_view
+from .view.display import wrapped
 from .view.findings import text_lines
 from .view.flags import for_the_command
 from .view.text import fallback_lines
-from .view.wording import wrapped
 
 if TYPE_CHECKING:
     from .api.script import Job, WatchedRun

@@ -14,6 +14,7 @@ from ..model.comparison import Cause, Compared, Letter, Place, Verdict
 from ..model.destination import check_destination, write_whole
 from ..model.sketches import Sketches
 from ..view import comparison as view
+from ..view import display
 from .captured import Captured
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ class Comparison:
         return view.as_text(self._found)
 
     def _repr_html_(self) -> str:
-        return view.as_html(self._found)
+        return display.as_html(view.blocks(self._found))
 
 
 def compared(a: Captured, b: Captured) -> Comparison:

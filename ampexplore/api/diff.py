@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ..analysis.diff import BOTH_AOT_STAGES, StageSide, compare, stages_needed
 from ..view import diff as view
+from ..view import display
 from .captured import Captured
 
 if TYPE_CHECKING:
@@ -16,7 +17,8 @@ class Diff:
     """Where two runs disagree. It is false if they agree, and a notebook shows it side by side."""
 
     def __init__(self, a: StageSide, b: StageSide) -> None:
-        self._comparison, self._recordings = compare(a, b), (a.recording, b.recording)
+        self._comparison = compare(a, b)
+        self._recordings = (a.recording, b.recording)
 
     def table(self) -> pd.DataFrame:
         """One row per differing call: the causes in execution order, then their consequences.
@@ -28,11 +30,14 @@ class Diff:
     def __len__(self) -> int:
         return len(self._comparison.differences)
 
+    def _blocks(self) -> list[display.Block]:
+        return view.blocks(self._comparison, self._recordings)
+
     def __repr__(self) -> str:
-        return view.as_text(self._comparison, self._recordings)
+        return display.as_text(self._blocks())
 
     def _repr_html_(self) -> str:
-        return view.as_html(self._comparison, self._recordings)
+        return display.as_html(self._blocks())
 
 
 def side(run: Captured, name: str = "eager") -> StageSide:

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Iterable
 from contextlib import suppress
 
 from ..errors import TorchTooDifferent, resting_on_torch
 from ..view import findings, report, text
+from ..view.markup import Html, tag
 from .captured import Captured, quoted
 from .decomposition import decompose_all
 
-_FRAME = (
-    'sandbox="allow-scripts allow-downloads" title="ampexplore" style="width:100%;height:780px;border:1px solid #8886"'
-)
 # A frame cannot see the notebook's theme, but takes its `color-scheme` for the system's.
-_THEME = """<style>
+_THEME = Html("""<style>
 :is([data-jp-theme-light=true], .vscode-light) iframe[title=ampexplore] { color-scheme: light; }
 :is([data-jp-theme-light=false], .vscode-dark) iframe[title=ampexplore] { color-scheme: dark; }
-</style>"""
+</style>""")
 # Where a widget has lost its kernel, JupyterLab writes "Error displaying widget". The verdict above it says more.
-_NO_DEAD_WIDGET = """<style>
+_NO_DEAD_WIDGET = Html("""<style>
 .jp-OutputArea-child:has(.ampexplore-verdict) + * .jp-OutputArea-output.jupyter-widgets:not(:has(*)) { display: none; }
-</style>"""
+</style>""")
 
 
 def page(run: Captured, names: Iterable[str] | str | None = None, source: bool = True) -> str:
@@ -45,16 +42,22 @@ def page(run: Captured, names: Iterable[str] | str | None = None, source: bool =
 def verdict_output(run: Captured, name: str) -> dict[str, str]:
     """A widget hides the element of this class name for as long as it lives."""
     verdict = report.verdict(run.recording, findings.shown(run.recording))
-    hint = "<p><i>The explorer needs a running kernel. Run the cell again to open it.</i></p>"
-    return _output(run, f'<div class="ampexplore-verdict {name}">{verdict}{hint}{_NO_DEAD_WIDGET}</div>')
+    hint = tag("p", tag("i", "The explorer needs a running kernel. Run the cell again to open it."))
+    return _output(run, tag("div", verdict, hint, _NO_DEAD_WIDGET, class_=f"ampexplore-verdict {name}"))
 
 
 def static_output(run: Captured) -> dict[str, str]:
     """A frame survives when a trusted notebook is opened again, and the verdict even when it is not trusted."""
-    frame = f'<iframe {_FRAME} srcdoc="{html.escape(page(run))}"></iframe>'
+    frame = tag(
+        "iframe",
+        sandbox="allow-scripts allow-downloads",
+        title="ampexplore",
+        style="width:100%;height:780px;border:1px solid #8886",
+        srcdoc=page(run),
+    )
     found = findings.shown(run.recording)
-    summary, verdict = html.escape(found.headline()), report.verdict(run.recording, found)
-    return _output(run, f"<div>{frame}<details><summary>{summary}</summary>{verdict}</details>{_THEME}</div>")
+    verdict = tag("details", tag("summary", found.headline()), report.verdict(run.recording, found))
+    return _output(run, tag("div", frame, verdict, _THEME))
 
 
 def _output(run: Captured, markup: str) -> dict[str, str]:

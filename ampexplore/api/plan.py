@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from .. import progress
 from ..model.plan import SCALED_FORMATS, Layer, SavedPlan, flop_shares, parse_format
+from ..view import display, torchao_code
 from ..view import plan as view
-from ..view import torchao_code
 from .batches import batches_of
 from .captured import Captured
 
@@ -56,10 +56,10 @@ class Plan:
             yield
 
     def __repr__(self) -> str:
-        return view.as_text(self._saved)
+        return display.as_text(view.blocks(self._saved, self.code))
 
     def _repr_html_(self) -> str:
-        return view.as_html(self._saved, self.code)
+        return display.as_html(view.blocks(self._saved, self.code))
 
 
 def what_if(run: Captured, formats: Any, inputs: Iterable[Any] | None, metric: Any) -> Plan:

@@ -14,7 +14,7 @@ from .. import progress
 from ..errors import NoRoom
 from ..model.recording import Recording
 from ..model.repair import Result, SavedRepair
-from ..view import pasted
+from ..view import display, pasted, repair_display
 from ..view import repair as view
 from .batches import batches_of
 from .captured import Captured
@@ -40,13 +40,20 @@ class Repair:
     def __init__(
         self, saved: SavedRepair, recording: Recording, applier: Callable[[], AbstractContextManager[Any]] | None
     ) -> None:
-        self.ok, self.minimal, self.runs = saved.ok, saved.minimal, saved.runs
-        self.sites, self.alternatives, self.notes = list(saved.sites), list(saved.alternatives), list(saved.notes)
-        self.rel_error, self.grad_error = saved.rel_error, saved.grad_error
-        self.code, self.patch = saved.code, saved.patch
-        self._text, self._html = view.text(saved, recording), view.html(saved, recording)
-        self._for_terminal = view.text(saved, recording, is_for_script=True)
-        self._pieces, self._applier = saved.pieces, applier
+        self.ok = saved.ok
+        self.sites = list(saved.sites)
+        self.rel_error = saved.rel_error
+        self.grad_error = saved.grad_error
+        self.minimal = saved.minimal
+        self.runs = saved.runs
+        self.code = saved.code
+        self.patch = saved.patch
+        self.alternatives = list(saved.alternatives)
+        self.notes = list(saved.notes)
+        self._blocks = repair_display.blocks(saved, recording)
+        self._for_terminal = display.as_text(repair_display.blocks_for_the_command(saved, recording))
+        self._pieces = saved.pieces
+        self._applier = applier
 
     def code_for(self, name: str) -> str:
         """`code`, for a model or function that you call `name`, such as "net" or "self.model.encoder"."""
@@ -72,10 +79,10 @@ class Repair:
             yield
 
     def __repr__(self) -> str:
-        return self._text
+        return display.as_text(self._blocks)
 
     def _repr_html_(self) -> str:
-        return self._html
+        return display.as_html(self._blocks)
 
 
 def repair(

@@ -121,15 +121,14 @@ class Guard:
         """One row per sampled step and module: `max_abs`, and `headroom_bits`, the doublings left before overflow."""
         import pandas as pd
 
-        from ..view.accuracy import NotedTable
+        from ..view.noted_table import noted
 
         if not self._wants_headroom:
             raise RuntimeError("No headroom was sampled. Ask for it with ax.watch(..., headroom_every=100).")
         table = pd.DataFrame(self._monitor.sampler.samples, columns=list(Sample._fields))
         bits = table.pop("headroom")
-        noted = NotedTable(table.assign(headroom_ratio=2.0**bits, headroom_bits=bits))
-        noted.attrs["notes"] = [self._why_empty()] if table.empty else []
-        return noted
+        notes = [self._why_empty()] if table.empty else []
+        return noted(table.assign(headroom_ratio=2.0**bits, headroom_bits=bits), notes)
 
     def _why_empty(self) -> str:
         if self._monitor.sampler.met_compiled_code:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import signal
 import threading
 import uuid
@@ -21,6 +20,7 @@ from ..model.dtypes import HALVES
 from ..model.recording import MODES, RULES, Settings
 from ..view import assets, payload
 from ..view.findings import shown, verdict
+from ..view.markup import tag
 from .captured import Captured
 from .comparison import compared
 from .diff import Diff, side
@@ -243,7 +243,7 @@ def _values_compared(a: Captured, b: Captured) -> str:
     try:
         return compared(a, b)._repr_html_()
     except (ValueError, RuntimeError) as refusal:  # The dtypes can still be compared.
-        return f"<p>The values were not compared. {html.escape(str(refusal))}</p>"
+        return tag("p", f"The values were not compared. {refusal}")
 
 
 def _first_pack(run: Captured, stage: str) -> dict[str, str]:

@@ -1,29 +1,16 @@
-"""Measured errors as pandas tables that print their notes."""
+"""Measured errors as pandas tables."""
 
 from __future__ import annotations
 
-import html
 import math
 from typing import Any
 
 import pandas as pd
 
 from ..model.accuracy import Accuracy, SiteError
-from .wording import NO_MATH, wrapped
+from .noted_table import noted
 
 _FIGURES = ("local_error", "rel_error", "share", "headroom", "max_abs", "grad_max_abs", "grad_flushed")
-
-
-class NotedTable(pd.DataFrame):
-    """A DataFrame that shows `attrs["notes"]` above itself. What is derived from it is a plain one."""
-
-    def __repr__(self) -> str:
-        return "\n".join([*(wrapped(note) for note in self.attrs.get("notes", ())), super().__repr__()])
-
-    def _repr_html_(self) -> str | None:
-        table = super()._repr_html_()  # type: ignore[misc]
-        notes = "".join(f'<p class="{NO_MATH}">{html.escape(note)}</p>' for note in self.attrs.get("notes", ()))
-        return table and notes + table
 
 
 def site_table(accuracy: Accuracy) -> pd.DataFrame:
@@ -54,13 +41,12 @@ def _columns(rows: list[Any], **dtypes: Any) -> dict[str, pd.Series]:
 
 
 def _noted(table: pd.DataFrame, accuracy: Accuracy) -> pd.DataFrame:
-    noted = NotedTable(table)
-    noted.attrs.update(
+    return noted(
+        table,
+        accuracy.notes,
         rel_error=accuracy.rel_error,
         grad_error=accuracy.grad_error,
         share_sum=accuracy.share_sum,
         loss_scales=accuracy.loss_scales,
         parted_at=accuracy.parted_at,
-        notes=list(accuracy.notes),
     )
-    return noted

@@ -1,38 +1,20 @@
-"""A comparison of values as a table, as text, as HTML and as JSON."""
+"""A comparison of values as a table, as a display and as JSON."""
 
 from __future__ import annotations
 
 import json
 import math
-import textwrap
-from html import escape
 from typing import TYPE_CHECKING
 
 from ..model.comparison import Compared, Place
-from .assets import RED
+from . import display
 from .comparison_plot import plot, sources
-from .wording import NO_MATH, with_code
+from .display import Block, Either, Figure, Headline, Line, Paragraph, with_code
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _WIDTH = 110
-_PAGE = """<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta name="color-scheme" content="light dark">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
-<link rel="icon" href="data:,">
-<title>{title} · ampexplore</title>
-</head>
-<body style="max-width:1200px;margin:24px auto;padding:0 16px;font:14px/1.5 system-ui,sans-serif">
-<h1 style="font-size:17px">{title}</h1>
-{body}
-</body>
-</html>
-"""
 
 
 def as_table(found: Compared) -> pd.DataFrame:
@@ -40,7 +22,8 @@ def as_table(found: Compared) -> pd.DataFrame:
 
     from .table import frame
 
-    pairs, fields = found.pairs, ("module", "call", "file", "line")
+    pairs = found.pairs
+    fields = ("module", "call", "file", "line")
     table = frame(
         {
             "phase": [pair.a.phase for pair in pairs],
@@ -60,30 +43,32 @@ def as_table(found: Compared) -> pd.DataFrame:
     return table
 
 
-def code_of(found: Compared, place: Place) -> str:
+def blocks(found: Compared) -> list[Block]:
+    verdict, *remarks = map(with_code, found.notes)
+    lines = [
+        Line(f"  {place.side}: {found.where(place)}  {_code(found, place)}") for place in found.places if place.site
+    ]
+    pictures = [Figure(plot(found))]
+    if found.places and not any(pair.parts for pair in found.pairs):  # No column of the plot has these places.
+        pictures.insert(0, Figure(sources(found, [(place, "") for place in found.places])))
+    return [
+        Headline(verdict, "error" if found.verdict == "differs" else "note"),
+        Either(in_text=lines, in_html=pictures),
+        *map(Paragraph, remarks),
+    ]
+
+
+def _code(found: Compared, place: Place) -> str:
     source = found.source(place)
     return source.lines.get(place.line or 0, "").strip() if source else ""
 
 
 def as_text(found: Compared) -> str:
-    first, *others = (textwrap.fill(note, _WIDTH, break_on_hyphens=False) for note in found.notes)
-    code = [f"  {p.side}: {found.where(p)}  {code_of(found, p)}".rstrip() for p in found.places if p.site]
-    return "\n".join([first, *code, *others])
-
-
-def as_html(found: Compared) -> str:
-    first, *others = map(with_code, found.notes)
-    remarks = "".join(f"<p>{note}</p>" for note in others)
-    edge = RED if found.verdict == "differs" else "#888888"
-    unmarked = [] if any(pair.parts for pair in found.pairs) else [(place, "") for place in found.places]
-    return (
-        f'<div class="{NO_MATH}"><p style="border-left:4px solid {edge};padding-left:10px"><b>{first}</b></p>'
-        f"{sources(found, unmarked) if unmarked else ''}{plot(found)}{remarks}</div>"
-    )
+    return display.as_text(blocks(found), _WIDTH)
 
 
 def as_page(found: Compared) -> str:
-    return _PAGE.format(title=escape(" against ".join(found.titles)), body=as_html(found))
+    return display.as_page(" against ".join(found.titles), blocks(found))
 
 
 def as_json(found: Compared) -> str:

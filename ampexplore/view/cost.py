@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def cost_table(recording: Recording) -> pd.DataFrame:
     import pandas as pd
 
-    from .accuracy import NotedTable
+    from .noted_table import noted
 
     step = StepCost(recording)
     places = sorted(step.sites, key=lambda at: (-step.sites[at].flops.total(), -step.sites[at].written.total()))
@@ -41,14 +41,13 @@ def cost_table(recording: Recording) -> pd.DataFrame:
     table["bytes_written"] = pd.Series([cost.written.total() for cost in costs], dtype="int64")
     table["cast_bytes"] = pd.Series([cost.casts.total() for cost in costs], dtype="int64")
     table["saved_bytes"] = pd.Series([cost.saved.total() for cost in costs], dtype="int64")
-    noted = NotedTable(table)
-    noted.attrs.update(
+    return noted(
+        table,
+        notes=[f"{savings.headline(step)}.", *step.limits()],
         half_flop_share=step.half_flop_share,
         saved_bytes=step.total.saved.total(),
         saved_bytes_in_float32=step.saved_in_float32,
-        notes=[f"{savings.headline(step)}.", *step.limits()],
     )
-    return noted
 
 
 def _flops(step: StepCost, where: Where) -> int | None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import html
-import json
 import re
 import uuid
 from itertools import groupby
@@ -13,6 +11,7 @@ from ..model import dtypes
 from ..model.decomposition import HIDDEN_UPCAST, Branch, Expansion, Route, Step, Tree, Why, short_name
 from ..model.recording import Recording
 from . import assets
+from .markup import Html, filled, script_data
 
 TRACER_TITLES = {"eager": "eager", "aot": "AOTAutograd"}
 _BOOKKEEPING = frozenset("detach detach_ alias lift_fresh lift_fresh_copy empty".split())
@@ -46,12 +45,8 @@ def standalone(calls: list[Placed], settings: str, notes: list[str], fallback: s
         "notes": notes,
         "style": "\n".join(styles),
     }
-    return _STANDALONE.format(
-        key=uuid.uuid4().hex,
-        fallback=html.escape(fallback),
-        script=re.sub(r"^import .*?;\n|^export ", "", f"{dom}\n{drawing}", flags=re.MULTILINE | re.DOTALL),
-        state=json.dumps(state).replace("<", "\\u003c"),
-    )
+    script = re.sub(r"^import .*?;\n|^export ", "", f"{dom}\n{drawing}", flags=re.MULTILINE | re.DOTALL)
+    return filled(_STANDALONE, key=uuid.uuid4().hex, fallback=fallback, script=Html(script), state=script_data(state))
 
 
 def is_autocasts(branch: Branch) -> bool:

@@ -9,7 +9,7 @@ from ..analysis.words import count
 from ..model.decomposition import LEVEL_TITLES, Branch, Expansion, Step, Tree, Why, short_name
 from ..model.dtypes import short
 from .decomposition import Placed, essential, headline, is_autocasts, is_quiet, main_dtype, route_groups, source_dtype
-from .wording import wrapped
+from .display import wrapped
 
 _MOST_CALLS, _MOST_OPS, _MOST_STEPS = 12, 24, 40
 

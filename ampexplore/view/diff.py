@@ -1,12 +1,11 @@
-"""A comparison as text, as a table, and side by side in HTML."""
+"""The differences between two stages, as a display and as a table."""
 
 from __future__ import annotations
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from html import escape
 from typing import TYPE_CHECKING, Any
 
 from ..analysis.words import count
@@ -14,22 +13,42 @@ from ..model.diff import Behaviour, Difference, StageComparison
 from ..model.dtypes import family, short
 from ..model.recording import Recording
 from .assets import RED, palette
-from .wording import NO_MATH, wrapped
+from .display import (
+    MONO,
+    MUTED,
+    RULE,
+    Blank,
+    Block,
+    Either,
+    Figure,
+    Folded,
+    Line,
+    Margins,
+    Paragraph,
+    Section,
+    Words,
+    marked_up,
+    muted,
+    pill,
+    plain,
+    separated,
+    spelt,
+    strong,
+)
+from .markup import Content, Html, tag
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Recordings = tuple[Recording, Recording]
 
-_MOST_CAUSES_IN_TEXT, _MOST_CAUSES_IN_HTML = 8, 40
-_MOST_CONSEQUENCES_IN_TEXT, _MOST_CONSEQUENCES_IN_HTML = 3, 25
+_MOST_CAUSES_IN_TEXT = 8
+_MOST_CAUSES_IN_HTML = 40
+_MOST_CONSEQUENCES_IN_TEXT = 3
+_MOST_CONSEQUENCES_IN_HTML = 25
 _NO_VALUES = "This compares ops and dtypes, and no values. ax.compare(a, b) compares those."
 
-# Inline styles on the page's own colours: they survive a notebook's sanitiser, and fit any theme.
 _CELL = "text-align:left;vertical-align:top;padding:5px 10px;background:none;overflow-wrap:anywhere;"
-_RULE = "border-top:1px solid rgba(128,128,128,.4);"
-_MONO = "font-family:ui-monospace,Menlo,Consolas,monospace;font-size:12px;"
-_MUTED = "opacity:.72;"
 
 
 @dataclass(slots=True)
@@ -61,7 +80,8 @@ def _causes(comparison: StageComparison) -> list[_Repeats]:
 
 def _headline(comparison: StageComparison) -> str:
     a, b = comparison.labels
-    causes, compared = len(comparison.causes), count(comparison.compared, "call")
+    causes = len(comparison.causes)
+    compared = count(comparison.compared, "call")
     if not comparison.differences:
         verdict = f"no difference in {compared}" if comparison.compared else "no call in common"
         return f"{a} against {b}: {verdict}"
@@ -70,120 +90,147 @@ def _headline(comparison: StageComparison) -> str:
     return f"{a} against {b}: {count(causes, 'cause')}{consequences}, in {compared}"
 
 
+def blocks(comparison: StageComparison, recordings: Recordings) -> list[Block]:
+    """A page has room for more causes than a terminal, and shows their consequences in full."""
+    causes = [_Contrast(entry, comparison.labels, recordings) for entry in _causes(comparison)]
+    return [
+        Line(strong(_headline(comparison))),
+        Either(in_text=_in_brief(causes), in_html=_in_full(causes)),
+        Blank(),
+        *(Paragraph(muted(note)) for note in [*comparison.notes, _NO_VALUES]),
+    ]
+
+
+def _in_brief(causes: list[_Contrast]) -> list[Block]:
+    shown: list[Block] = []
+    for number, cause in enumerate(causes[:_MOST_CAUSES_IN_TEXT], 1):
+        following = cause.following()[:_MOST_CONSEQUENCES_IN_TEXT]
+        within: list[Block] = [cause]
+        within += [Paragraph(f"then {later.place}: {later.why}", hang=5) for later in following]
+        rest = cause.consequence_count - len(following)
+        if rest:
+            within.append(Line(f"and {rest:,} more: see table()"))
+        shown += [Blank(), Section(f"{number}. {cause.place}  {cause.title}", within, indent=3)]
+    if len(causes) > _MOST_CAUSES_IN_TEXT:
+        shown += [Blank(), Line(f"{len(causes) - _MOST_CAUSES_IN_TEXT:,} more lines with a cause: see table()")]
+    return shown
+
+
+def _in_full(causes: list[_Contrast]) -> list[Block]:
+    if not causes:
+        return []
+    shown: list[Block] = [Figure(_grid([tag("th", label, style=_CELL) for label in ("", *causes[0].labels)]))]
+    for cause in causes[:_MOST_CAUSES_IN_HTML]:
+        shown.append(cause)
+        following = cause.following()
+        if following:
+            within = [*following[:_MOST_CONSEQUENCES_IN_HTML], *_more(len(following) - _MOST_CONSEQUENCES_IN_HTML)]
+            title = count(cause.consequence_count, "consequence")
+            shown.append(Folded(title, within, is_open=following[0].is_failure))
+    return shown + _more(len(causes) - _MOST_CAUSES_IN_HTML)
+
+
+def _more(number: int) -> list[Block]:
+    return [Paragraph(muted(f"{number:,} more: see table()."))] if number > 0 else []
+
+
+class _Contrast:
+    """The block for one difference. What the two sides did is on two lines of text, and in two columns of a page."""
+
+    def __init__(self, entry: _Repeats, labels: tuple[str, str], recordings: Recordings, is_cause: bool = True) -> None:
+        self._entry = entry
+        self._item = item = entry.difference
+        self._recordings = recordings
+        self._is_cause = is_cause
+        is_line_of_a = item.a is not None and item.a.site == item.site
+        recording = recordings[0] if is_line_of_a else recordings[1]
+        self._code = recording.code(item.site)
+        self.place = recording.place(item.site)
+        self.labels = labels
+        self.title = _title(entry)
+        self.why = item.why
+        self.is_failure = item.kind in ("error", "nonfinite")
+        self.consequence_count = len(entry.consequences)
+
+    def following(self) -> list[_Contrast]:
+        entries = _folded(self._entry.consequences)
+        return [_Contrast(entry, self.labels, self._recordings, is_cause=False) for entry in entries]
+
+    def lines(self, margins: Margins) -> Iterator[str]:
+        if self._code:
+            yield f"{margins.indent}> {self._code}"
+        width = max(map(len, self.labels)) + 2
+        for label, side in zip(self.labels, (self._item.a, self._item.b), strict=True):
+            said = "; ".join(filter(None, map(plain, self._about(side))))
+            yield margins.wrap(f"{label}:".ljust(width) + said, hang=width)
+        yield margins.wrap(self.why)
+
+    def html(self) -> Html:
+        cells: list[Content] = [[tag("b", self.title), " ", tag("span", self.place, style=MUTED), _code(self._code)]]
+        for side, recording in zip((self._item.a, self._item.b), self._recordings, strict=True):
+            said = [tag("div", marked_up(words)) for words in self._about(side)]
+            if side and recording.code(side.site) != self._code and side.site != recording.site:
+                said += [tag("div", recording.place(side.site), style=MUTED), _code(recording.code(side.site))]
+            cells.append(said)
+        grid = _grid(
+            [tag("td", cell, style=f"{_CELL}border-top:{RULE}") for cell in cells],
+            [tag("td", self.why, colspan=3, style=f"{_CELL}padding-top:0")],
+        )
+        return grid if self._is_cause else tag("div", grid, style="background:rgba(128,128,128,.09);max-width:1000px")
+
+    def _about(self, side: Behaviour | None) -> list[Words]:
+        """Say which dtypes a side had, and what went wrong there."""
+        if side is None:
+            return [muted("does not raise here" if self._item.kind == "error" else "no such call")]
+        if side.error:
+            return [_flow(side), [_alarm("raises"), textwrap.shorten(side.error, 300, placeholder=" ...")]]
+        if side.nonfinite:
+            return [_flow(side), [_alarm("!"), f"{side.nonfinite:,} inf or NaN"]]
+        return [_flow(side)]
+
+
 def _title(entry: _Repeats) -> str:
     item = entry.difference
-    name = f"{item.call} ({item.phase})" if item.call and item.phase != "forward" else item.call or item.phase
-    return name + (f" in {item.module}" if item.module else "") + (f", x{entry.times}" if entry.times > 1 else "")
+    title = item.call or item.phase
+    if item.call and item.phase != "forward":
+        title += f" ({item.phase})"
+    if item.module:
+        title += f" in {item.module}"
+    if entry.times > 1:
+        title += f", x{entry.times}"
+    return title
 
 
-def _where(item: Difference, recordings: Recordings) -> tuple[str, str]:
-    recording = recordings[item.a is None or item.a.site != item.site]
-    return recording.place(item.site), recording.code(item.site)
+def _flow(side: Behaviour) -> Words:
+    """As "fp32 -> runs in fp16 -> fp32"."""
+    steps = []
+    if side.takes:
+        steps.append(_dtypes(side.takes))
+    if side.dtype:
+        steps.append(["runs in ", _dtypes([side.dtype])])
+    if side.gives and side.gives != (side.dtype,):
+        steps.append(_dtypes(side.gives))
+    return separated(steps, spelt(" -> ", " → "))
 
 
-def _absent(item: Difference) -> str:
-    return "does not raise here" if item.kind == "error" else "no such call"
+def _dtypes(names: Iterable[str]) -> Words:
+    return separated([pill(short(name), palette().get(family(name), RED)) for name in names], ", ")
 
 
-def _flow(side: Behaviour, show: Callable[[str], str], arrow: str) -> str:
-    """As "fp32 -> runs in fp16 -> fp16"."""
-    parts = [", ".join(map(show, side.takes)), side.dtype and f"runs in {show(side.dtype)}"]
-    if side.gives != (side.dtype,):
-        parts.append(", ".join(map(show, side.gives)))
-    return f" {arrow} ".join(filter(None, parts))
+def _alarm(sign: str) -> Words:
+    return spelt("", [pill(sign, RED), " "])
 
 
-def _outcome(side: Behaviour) -> str:
-    if side.error:
-        return textwrap.shorten(side.error, 300, placeholder=" ...")
-    return f"{side.nonfinite:,} inf or NaN" if side.nonfinite else ""
+def _code(text: str) -> Html:
+    return tag("div", text, style=MONO)
 
 
-def as_text(comparison: StageComparison, recordings: Recordings) -> str:
-    lines, causes = [_headline(comparison)], _causes(comparison)
-    width = max(map(len, comparison.labels)) + 2
-    for number, entry in enumerate(causes[:_MOST_CAUSES_IN_TEXT], 1):
-        item = entry.difference
-        place, code = _where(item, recordings)
-        lines += ["", f"{number}. {place}  {_title(entry)}", *([f"   > {code}"] if code else [])]
-        for label, side in zip(comparison.labels, (item.a, item.b), strict=True):
-            said = "; ".join(filter(None, [_flow(side, short, "->"), _outcome(side)])) if side else _absent(item)
-            lines.append(wrapped(f"{label + ':':<{width}}{said}", "   ", " " * (3 + width)))
-        lines.append(wrapped(item.why, "   "))
-        following = _folded(entry.consequences)
-        for later in following[:_MOST_CONSEQUENCES_IN_TEXT]:
-            place = _where(later.difference, recordings)[0]
-            lines.append(wrapped(f"then {place}: {later.difference.why}", "   ", " " * 8))
-        if rest := len(entry.consequences) - len(following[:_MOST_CONSEQUENCES_IN_TEXT]):
-            lines.append(f"   and {rest:,} more: see table()")
-    if len(causes) > _MOST_CAUSES_IN_TEXT:
-        lines += ["", f"{len(causes) - _MOST_CAUSES_IN_TEXT:,} more lines with a cause: see table()"]
-    return "\n".join([*lines, "", *map(wrapped, [*comparison.notes, _NO_VALUES])])
-
-
-def as_html(comparison: StageComparison, recordings: Recordings) -> str:
-    causes = _causes(comparison)
-    parts = [f'<div style="font-weight:bold;padding:5px 10px">{escape(_headline(comparison))}</div>']
-    if causes:
-        heads = "".join(f'<th style="{_CELL}">{escape(label)}</th>' for label in ("", *comparison.labels))
-        parts.append(_grid(f'<tr style="background:none">{heads}</tr>'))
-    for entry in causes[:_MOST_CAUSES_IN_HTML]:
-        parts.append(_grid(_rows(entry, recordings)))
-        if following := _folded(entry.consequences):
-            rows = "".join(_rows(later, recordings) for later in following[:_MOST_CONSEQUENCES_IN_HTML])
-            rest = _remark(_more(len(following) - _MOST_CONSEQUENCES_IN_HTML))
-            is_open = " open" if following[0].difference.kind in ("error", "nonfinite") else ""
-            parts.append(
-                f'<details{is_open}><summary style="cursor:pointer;padding:0 10px 6px;{_MUTED}">'
-                f"{count(len(entry.consequences), 'consequence')}</summary>"
-                f'<div style="background:rgba(128,128,128,.09)">{_grid(rows)}{rest}</div></details>'
-            )
-    parts += map(_remark, [_more(len(causes) - _MOST_CAUSES_IN_HTML), *comparison.notes, _NO_VALUES])
-    style = "font:13px/1.45 system-ui,sans-serif;max-width:1000px;width:100%"
-    return f'<div class="{NO_MATH}" style="{style}">{"".join(parts)}</div>'
-
-
-def _more(number: int) -> str:
-    return f"{number:,} more: see table()." if number > 0 else ""
-
-
-def _remark(text: str) -> str:
-    return f'<div style="padding:3px 10px;{_MUTED}">{escape(text)}</div>' if text else ""
-
-
-def _grid(rows: str) -> str:
-    columns = '<colgroup><col style="width:36%"><col style="width:32%"><col style="width:32%"></colgroup>'
-    style = "width:100%;table-layout:fixed;border-collapse:collapse;margin:0;font:inherit;color:inherit"
-    return f'<table style="{style}">{columns}{rows}</table>'
-
-
-def _rows(entry: _Repeats, recordings: Recordings) -> str:
-    item = entry.difference
-    place, code = _where(item, recordings)
-    cells = [f'<b>{escape(_title(entry))}</b> <span style="{_MUTED}">{escape(place)}</span>{_code(code)}']
-    for side, recording in zip((item.a, item.b), recordings, strict=True):
-        if side is None:
-            cells.append(f'<span style="{_MUTED}">{_absent(item)}</span>')
-            continue
-        cell = _flow(side, lambda dtype: _pill(short(dtype), palette().get(family(dtype), RED)), "&rarr;")
-        if outcome := _outcome(side):
-            cell += f"<div>{_pill('raises' if side.error else '!', RED)} {escape(outcome)}</div>"
-        own = recording.place(side.site), recording.code(side.site)
-        if own[1] != code and side.site != recording.site:
-            cell += f'<div style="{_MUTED}">{escape(own[0])}</div>{_code(own[1])}'
-        cells.append(cell)
-    first = "".join(f'<td style="{_CELL}{_RULE}">{cell}</td>' for cell in cells)
-    second = f'<td colspan="3" style="{_CELL}padding-top:0">{escape(item.why)}</td>'
-    return f'<tr style="background:none">{first}</tr><tr style="background:none">{second}</tr>'
-
-
-def _code(text: str) -> str:
-    return f'<div style="{_MONO}">{escape(text)}</div>' if text else ""
-
-
-def _pill(text: str, colour: str) -> str:
-    style = f"{_MONO}font-weight:bold;padding:1px 6px;border-radius:4px;color:#fff;background-color:{colour}"
-    return f'<span style="{style}">{escape(text)}</span>'
+def _grid(*rows: list[Html]) -> Html:
+    """The columns have fixed widths, so that tables which follow each other read as one."""
+    columns = tag("colgroup", [tag("col", style=f"width:{share}%") for share in (36, 32, 32)])
+    layout = "width:100%;max-width:1000px;table-layout:fixed;border-collapse:collapse;margin:0;"
+    body = [tag("tr", cells, style="background:none") for cells in rows]
+    return tag("table", columns, body, style=f"{layout}font:13px/1.45 system-ui,sans-serif;color:inherit")
 
 
 _COLUMNS: dict[str, Callable[[Difference], Any]] = {

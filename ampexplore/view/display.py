@@ -17,13 +17,12 @@ from typing import Literal, Protocol
 from .markup import Html, filled, joined, tag
 
 WIDTH = 100
-RED, GREY = "#d1242f", "#888888"
 RULE = "1px solid #88888866"
 MONO = "font-family:ui-monospace,Menlo,Consolas,monospace;font-size:12px;"
 MUTED = "opacity:.75;"
 
 Tone = Literal["error", "warning", "note"]
-_TONES = {"error": RED, "warning": "#bf8700", "note": "#8d949e"}
+_TONES = {"error": "#d1242f", "warning": "#bf8700", "note": "#8d949e"}
 _PATCH_COLOURS = {"-": "rgba(209,36,47,.18)", "+": "rgba(26,127,55,.2)"}
 _SPACED = "margin:6px 0;"
 _CODE = f"{_SPACED}padding:6px 8px;background:rgba(127,127,127,.12);border-radius:4px;white-space:pre-wrap"
@@ -113,20 +112,32 @@ def with_code(sentence: str) -> Span:
     return Span(sentence, joined(tag("code", piece) if index % 2 else piece for index, piece in enumerate(pieces)))
 
 
-def _plain(words: Words) -> str:
+def spelt(in_text: str, in_html: Words) -> Span:
+    """Words that a terminal has in another way than a page, or not at all."""
+    return Span(in_text, marked_up(in_html))
+
+
+def separated(parts: Iterable[Words], separator: Words) -> Words:
+    words: list[Words] = []
+    for part in parts:
+        words += [separator, part]
+    return words[1:]
+
+
+def plain(words: Words) -> str:
     if isinstance(words, str):
         return words
     if isinstance(words, Span):
         return words.text
-    return "".join(map(_plain, words))
+    return "".join(map(plain, words))
 
 
-def _marked_up(words: Words) -> Html:
+def marked_up(words: Words) -> Html:
     if isinstance(words, str):
         return joined(words)
     if isinstance(words, Span):
         return words.markup
-    return joined(map(_marked_up, words))
+    return joined(map(marked_up, words))
 
 
 # Blocks
@@ -173,11 +184,11 @@ class Headline:
     tone: Tone | None = None
 
     def lines(self, margins: Margins) -> Iterator[str]:
-        yield margins.wrap(_plain(self.words))
+        yield margins.wrap(plain(self.words))
 
     def html(self) -> Html:
         edge = _edge(self.tone) if self.tone else ""
-        return tag("p", tag("b", _marked_up(self.words)), style=_SPACED + edge)
+        return tag("p", tag("b", marked_up(self.words)), style=_SPACED + edge)
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,10 +199,10 @@ class Paragraph:
     hang: int = 0
 
     def lines(self, margins: Margins) -> Iterator[str]:
-        yield margins.wrap(_plain(self.words), self.hang)
+        yield margins.wrap(plain(self.words), self.hang)
 
     def html(self) -> Html:
-        return tag("p", _marked_up(self.words), style=_SPACED)
+        return tag("p", marked_up(self.words), style=_SPACED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -201,10 +212,10 @@ class Line:
     words: Words
 
     def lines(self, margins: Margins) -> Iterator[str]:
-        yield (margins.indent + _plain(self.words)).rstrip()
+        yield (margins.indent + plain(self.words)).rstrip()
 
     def html(self) -> Html:
-        return tag("div", _marked_up(self.words))
+        return tag("div", marked_up(self.words))
 
 
 @dataclass(frozen=True, slots=True)
@@ -244,10 +255,10 @@ class Bullets:
     def lines(self, margins: Margins) -> Iterator[str]:
         yield margins.indent + self.title
         for item in self.items:
-            yield wrapped(_plain(item), margins.indent + "  - ", margins.indent + "    ", margins.width)
+            yield wrapped(plain(item), margins.indent + "  - ", margins.indent + "    ", margins.width)
 
     def html(self) -> Html:
-        items = [tag("li", _marked_up(item)) for item in self.items]
+        items = [tag("li", marked_up(item)) for item in self.items]
         return tag("div", self.title, tag("ul", items, style="margin:0"), style=_SPACED + MUTED)
 
 
@@ -260,7 +271,7 @@ class Table:
 
     def lines(self, margins: Margins) -> Iterator[str]:
         rows = [self.header] if self.header else []
-        rows += [[_plain(cell) for cell in row] for row in self.rows]
+        rows += [[plain(cell) for cell in row] for row in self.rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width]
@@ -268,7 +279,7 @@ class Table:
 
     def html(self) -> Html:
         rows = [[tag("th", name, style=_CELL) for name in self.header]] if self.header else []
-        rows += [[tag("td", _marked_up(cell), style=_CELL) for cell in row] for row in self.rows]
+        rows += [[tag("td", marked_up(cell), style=_CELL) for cell in row] for row in self.rows]
         return tag("table", [tag("tr", cells) for cells in rows])
 
 

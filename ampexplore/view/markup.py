@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from html import escape
 from typing import Any
 
+_WITHOUT_END = ("br", "col", "hr", "img")
+
 
 class Html(str):
     """Markup that is safe to show. Make one by hand only from a constant."""
@@ -33,7 +35,8 @@ def tag(name: str, /, *children: Content, **attributes: str | float | None) -> H
             opening.append(attribute)
         elif value is not None and value is not False:
             opening.append(f'{attribute}="{escape(str(value))}"')
-    return Html(f"<{' '.join(opening)}>{joined(children)}</{name}>")
+    closing = "" if name in _WITHOUT_END else f"</{name}>"
+    return Html(f"<{' '.join(opening)}>{joined(children)}{closing}")
 
 
 def joined(content: Content) -> Html:

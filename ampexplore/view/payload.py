@@ -21,7 +21,19 @@ from ..model.accuracy import SiteError
 from ..model.finding import Finding
 from ..model.graph import WEIGHT_ROLES, Node, Site, Stage, Value
 from ..model.recording import ID_PREFIXES, STAGE_TITLES, Recording
-from . import cost, decomposition, levels, magnitudes, plan, repair, table, torchao_code, trend, wording
+from . import (
+    cost,
+    decomposition,
+    display,
+    levels,
+    magnitudes,
+    plan,
+    repair_display,
+    table,
+    torchao_code,
+    trend,
+    wording,
+)
 from .findings import fix_parts
 from .outline import Pass, outline
 from .rows import Row
@@ -97,12 +109,12 @@ def _results(recording: Recording) -> dict[str, dict[str, str]]:
     """Each has a tab. The viewer lists the sites of the accuracy itself, so that they can be picked."""
     results: dict[str, dict[str, str]] = {"Accuracy": {}} if recording.accuracy else {}
     if recording.trend:
-        results["Steps before"] = {"html": trend.html(recording.trend)}
+        results["Steps before"] = {"html": display.as_html(trend.blocks(recording.trend))}
     if saved := recording.plan:
         code = torchao_code.source(saved, recording.settings.mode == "train")
-        results["Plan"] = {"html": plan.as_html(saved, code)}
+        results["Plan"] = {"html": display.as_html(plan.blocks(saved, code))}
     if recording.repair:
-        results["Repair"] = {"html": repair.html(recording.repair, recording)}
+        results["Repair"] = {"html": display.as_html(repair_display.blocks(recording.repair, recording))}
     return results
 
 

@@ -10,6 +10,7 @@ from ..analysis import checks
 from ..analysis.ranks import Merged, RankOrigin
 from ..model.graph import Node, is_collective
 from . import findings, wording
+from .display import wrapped
 
 
 def summary(merged: Merged) -> str:
@@ -18,13 +19,13 @@ def summary(merged: Merged) -> str:
         f"{first.title}, {ranks_named(merged.recordings)} of {first.world_size}: {wording.settings_line(first)}",
         "",
     ]
-    lines += map(wording.wrapped, verdict(merged))
+    lines += map(wrapped, verdict(merged))
     for finding, ranks in merged.findings:
         if finding.severity != "note":
             head, *rest = findings.finding_lines(merged.recordings[ranks[0]], finding)
             lines += ["", f"{ranks_named(ranks)}: {head}", *rest]
     reasons = [f"On rank {rank}: {why}" for rank, one in merged.recordings.items() for why in checks.incomplete(one)]
-    lines += ["", wording.wrapped(f"{findings.verdict((finding for finding, _ in merged.findings), reasons[:1])}.")]
+    lines += ["", wrapped(f"{findings.verdict((finding for finding, _ in merged.findings), reasons[:1])}.")]
     exchanges = Counter(_collective(node) for node in first.stages["eager"].nodes if is_collective(node.op))
     if exchanges:
         lines += [

@@ -1,31 +1,24 @@
-"""A repair in words: the same sentences as text and as HTML."""
+"""The sentences of a repair: its verdict, and all that must be said about it."""
 
 from __future__ import annotations
 
-import ast
 import math
 from collections.abc import Iterator
-from html import escape
 
 from ..analysis import checks, verdict
-from ..analysis.accuracy import ONLY_NOISE, about_leak, about_left_narrow, describe, line_of
+from ..analysis.accuracy import ONLY_NOISE, about_leak, about_left_narrow, describe
 from ..analysis.batches import batch_name
 from ..analysis.checks import compiler
 from ..analysis.words import count, listing
 from ..model.finding import Finding, Trial
 from ..model.recording import Recording
-from ..model.repair import Alternative, Errors, Result, SavedRepair
-from .wording import NO_MATH, with_code, wrapped
+from ..model.repair import Alternative, Errors, Result
 
-Row = tuple[str, str, str, str]
-
-_MOST_ROWS = 30
 _MOST_ALARMS = 3
-_CELL = "text-align:left;padding:2px 16px 2px 0"
 
 
 def headline(result: Result) -> str:
-    before, after = _state(result.before), _state(result.after)
+    before = _state(result.before)
     if result.ending == "healthy":
         return f"Nothing to repair: {before}."
     fault = " ".join(f"{result.fault}".split())[:300].rstrip(".")
@@ -34,7 +27,9 @@ def headline(result: Result) -> str:
     if result.ending == "no reference":
         return f"Not repaired, and precision is not ruled out: there is no reference, since the float32 run {fault}."
     if result.ending == "repaired":
-        return f"Keep {count(len(result.sites), 'call site')} in float32. Before: {before}. After: {after}."
+        return (
+            f"Keep {count(len(result.sites), 'call site')} in float32. Before: {before}. After: {_state(result.after)}."
+        )
     best = f" The nearest: {_state(result.best)}." if result.best else ""
     if result.shortage:
         return f"Not repaired: some trials did not fit in memory, since {result.shortage}. As it is: {before}."
@@ -51,7 +46,8 @@ def notes(result: Result, recording: Recording) -> Iterator[str]:
     if result.ending == "healthy":
         yield from _beside_alarms(result, recording)
     yield from (_about_alternative(other, result.before) for other in result.alternatives if other.ok)
-    yield f"{_about_bounds(result, recording)} The code ran {'once' if result.runs == 1 else f'{result.runs} times'}."
+    times = "once" if result.runs == 1 else f"{result.runs} times"
+    yield f"{_about_bounds(result, recording)} The code ran {times}."
     yield from _about_other_inputs(result, recording)
     left = Trial(deviations=list(filter(result.bounds.apply_to, result.after.off))).worst
     if left and result.ending in ("healthy", "repaired"):
@@ -66,36 +62,42 @@ def notes(result: Result, recording: Recording) -> Iterator[str]:
     if result.compared_nothing:
         yield "The code returns no tensor and makes no gradient, so only whether it raises was checked."
     if result.sites:
-        yield _about_need(result)
-        if result.followers:
-            hint = "" if recording.settings.autocast else " Under autocast, fewer would."
-            yield f"{result.followers} of them would raise on the float32 results of the others.{hint}"
-        if result.code_errors is None:
-            yield "The runs were used up before `code` was tried, so it is unconfirmed."
-        elif not result.code_errors.meets(result.bounds):
-            yield (
-                f"`code` does not reach these calls as `apply()` does: with it, {_state(result.code_errors)}. "
-                "Edit those lines: call .float() on their operands, in a region with autocast off."
-            )
-        if result.uncounted:
-            names = listing([f"`{name}`" for name in result.uncounted])
-            yield (
-                f"A loop decides the count of calls of {names}. So `code` keeps all of them in float32, within the "
-                "function that it wraps and all that this calls."
-            )
-        if result.used_host:
-            yield "The device is nearly full, and the trials kept tensors on the host. Float32 sites need more memory."
-        if result.folder:
-            yield f"Apply `patch` in {result.folder}."
+        yield from _about_sites(result, recording)
     yield from (_about_alternative(other, result.before) for other in result.alternatives if not other.ok)
+
+
+def _about_sites(result: Result, recording: Recording) -> Iterator[str]:
+    yield _about_need(result)
+    if result.followers:
+        hint = "" if recording.settings.autocast else " Under autocast, fewer would."
+        yield f"{result.followers} of them would raise on the float32 results of the others.{hint}"
+    if result.code_errors is None:
+        yield "The runs were used up before `code` was tried, so it is unconfirmed."
+    elif not result.code_errors.meets(result.bounds):
+        yield (
+            f"`code` does not reach these calls as `apply()` does: with it, {_state(result.code_errors)}. "
+            "Edit those lines: call .float() on their operands, in a region with autocast off."
+        )
+    if result.uncounted:
+        names = listing([f"`{name}`" for name in result.uncounted])
+        yield (
+            f"A loop decides the count of calls of {names}. So `code` keeps all of them in float32, within the "
+            "function that it wraps and all that this calls."
+        )
+    if result.used_host:
+        yield "The device is nearly full, and the trials kept tensors on the host. Float32 sites need more memory."
+    if result.folder:
+        yield f"Apply `patch` in {result.folder}."
 
 
 def _about_alternative(alternative: Alternative, before: Errors) -> str:
     """One that misses the tolerance may still remove the fault that was found, and leave an error of its own."""
-    change, after = alternative.change, Errors(alternative.rel_error, alternative.grad_error)
+    change = alternative.change
+    after = Errors(alternative.rel_error, alternative.grad_error)
     if alternative.ok:
         return f"{change} is a simpler cure, with no site in float32: {_state(after)}."
-    old, new = (max(errors.rel_error, errors.grad_error or 0.0) for errors in (before, after))
+    old = max(before.rel_error, before.grad_error or 0.0)
+    new = max(after.rel_error, after.grad_error or 0.0)
     if new < math.inf and (before.raised or old == math.inf):
         fault = f"the {before.raised}" if before.raised else "the inf or NaN"
         return f"{change} alone removes {fault}, but its own rounding misses the tolerance: {_state(after)}."
@@ -166,54 +168,13 @@ def _why_not_repaired(finding: Finding, result: Result, recording: Recording) ->
 def _state(errors: Errors) -> str:
     if errors.raised:
         return f"it raises {errors.raised}"
-    parts = (("outputs", errors.rel_error), ("gradients", errors.grad_error))
-    return ", ".join(
-        f"{name} inf or NaN" if error == math.inf else f"{name} off by {error:.2g}"
-        for name, error in parts
-        if error is not None
-    ) + (", and short of the margin" if errors.tight else "")
+    parts = [_about_error("outputs", errors.rel_error)]
+    if errors.grad_error is not None:
+        parts.append(_about_error("gradients", errors.grad_error))
+    if errors.tight:
+        parts.append("and short of the margin")
+    return ", ".join(parts)
 
 
-def rows(repair: SavedRepair, recording: Recording) -> list[Row]:
-    """Each site's module, call, place and line of code."""
-    found = [(s.module, s.call, recording.place(line_of(s)), recording.code(line_of(s))) for s in repair.sites]
-    more = len(found) - _MOST_ROWS
-    return [*found[:_MOST_ROWS], (f"and {more} more", "", "", "")] if more > 0 else found
-
-
-def text(repair: SavedRepair, recording: Recording, is_for_script: bool = False) -> str:
-    (title, *remarks), sites = repair.notes or [""], rows(repair, recording)
-    widths = [max(len(row[column]) for row in sites) for column in range(4)] if sites else []
-    table = ["  " + "  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True) if w).rstrip() for row in sites]
-    if sites and is_for_script and _has_patched_finding(recording):
-        return "\n".join([wrapped(title), *table, *map(wrapped, remarks), "The fix to apply is the finding's patch."])
-    if sites and is_for_script:
-        how = "Apply this patch, which has been run:" if repair.patch else "Paste this after the model has been made:"
-        fix = [how, repair.patch or repair.code] if repair.patch or ast.parse(repair.code).body else []
-        return "\n".join([wrapped(title), *table, *map(wrapped, remarks), *fix])
-    if sites:
-        source = "`code`" if repair.shown_code == repair.code else "`code_for(name)` with your model's name"
-        remarks = [*remarks, f"Run it repaired under `apply()`, or paste {source}."]
-    patch = ["Or apply `patch`, which has been run too:", repair.patch.rstrip("\n")] if repair.patch else []
-    return "\n".join([wrapped(title), *table, *map(wrapped, remarks), *patch])
-
-
-def _has_patched_finding(recording: Recording) -> bool:
-    """That patch has a margin, and two for one fault would leave the user to choose."""
-    return any(finding.patch for finding in checks.findings(recording)[:1])
-
-
-def html(repair: SavedRepair, recording: Recording) -> str:
-    """No script and no colour of its own, so it suits any theme and survives in an untrusted notebook."""
-    (title, *remarks), sites = repair.notes or [""], rows(repair, recording)
-    parts = [f"<p><b>{escape(title)}</b></p>"]
-    if sites:
-        head = "".join(f'<th style="{_CELL}">{name}</th>' for name in ("module", "call", "where", "line"))
-        cells = ("".join(f'<td style="{_CELL}"><code>{escape(cell)}</code></td>' for cell in row) for row in sites)
-        parts.append(f"<table><tr>{head}</tr>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>")
-    parts += [f"<p>{with_code(remark)}</p>" for remark in remarks]
-    if sites:
-        if repair.patch:
-            parts.append(f"<p>A patch of your source:</p><pre>{escape(repair.patch)}</pre>")
-        parts.append(f"<p>Code to paste, which needs only torch:</p><pre>{escape(repair.shown_code)}</pre>")
-    return f'<div class="{NO_MATH}">{"".join(parts)}</div>'
+def _about_error(results: str, error: float) -> str:
+    return f"{results} inf or NaN" if error == math.inf else f"{results} off by {error:.2g}"

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import html
 import json
 
 from ..model.finding import Finding
 from ..model.recording import Recording
-from . import assets, payload, wording
+from . import assets, display, payload, wording
 from .findings import Findings, shown
+from .markup import Html, filled, script_data
 from .redaction import redacted
 
 _PAGE = """<!doctype html>
@@ -50,21 +50,21 @@ def page(recording: Recording, names: tuple[str, ...], source: bool) -> str:
         "selected": "",
     }
     script = assets.report_script()
-    return _PAGE.format(
+    return filled(
+        _PAGE,
         digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        title=html.escape(recording.title),
+        title=recording.title,
         verdict=verdict(recording, findings),
-        state=json.dumps(state).replace("<", "\\u003c"),
-        script=script,
+        state=script_data(state),
+        script=Html(script),
     )
 
 
-def verdict(recording: Recording, findings: list[Finding]) -> str:
+def verdict(recording: Recording, findings: list[Finding]) -> Html:
     """What is wrong, as HTML that needs no script."""
     eager = recording.stages["eager"]
     changes = wording.reasons_line(eager.nodes) or "none"
     lines = [f"{recording.title}: {wording.settings_line(recording)}. Changes of precision: {changes}."]
     if eager.failure:
         lines.append(f"{wording.failure_headline(recording, eager)}: {eager.failure.message}")
-    said = "".join(f'<p class="{wording.NO_MATH}">{html.escape(line)}</p>' for line in lines)
-    return said + Findings(findings, recording)._repr_html_()
+    return display.as_html([*map(display.Paragraph, lines), *Findings(findings, recording)._blocks()])

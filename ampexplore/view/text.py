@@ -9,7 +9,7 @@ from ..analysis.casts import operands
 from ..model.dtypes import short
 from ..model.graph import Stage
 from ..model.recording import Recording
-from . import findings, wording
+from . import display, findings, wording
 from .saved import saved_by_module
 
 _MOST_SITES = 8
@@ -39,11 +39,11 @@ def summary(recording: Recording, offered: tuple[str, ...]) -> str:
 
 
 def fallback_lines(recording: Recording) -> list[str]:
-    return [wording.wrapped(note), ""] if (note := fallback.of(recording)) else []
+    return [display.wrapped(note), ""] if (note := fallback.of(recording)) else []
 
 
 def _wrapped(text: str, indent: str) -> str:
-    return "\n".join(wording.wrapped(line, indent) for line in text.splitlines())
+    return "\n".join(display.wrapped(line, indent) for line in text.splitlines())
 
 
 def _failure(recording: Recording, stage: Stage) -> list[str]:
@@ -79,7 +79,7 @@ def _stage(recording: Recording, stage: Stage, said: set[str]) -> list[str]:
         remarks.append(f"{len(stage.breaks) - _MOST_BREAKS} more graph breaks: see graph_breaks().")
     fresh = [remark for remark in remarks if remark not in said]
     if remarks and not fresh and not ops:
-        fresh = [remarks[0] if len(remarks[0]) < wording.WIDTH else "For the reason above."]
+        fresh = [remarks[0] if len(remarks[0]) < display.WIDTH else "For the reason above."]
     said.update(remarks)
     return [f"{stage.name}: {head}", *(_wrapped(str(fact), "  ") for fact in (*facts, *fresh) if fact)]
 
@@ -98,10 +98,7 @@ def _changes(recording: Recording, stage: Stage) -> list[str]:
         return []
     ranked = sorted(sites.items(), key=lambda item: (item[0][0] != "promotion", -len(item[1])))
     rows = [(*map(str, key), f"x{len(calls)}" if len(calls) > 1 else "") for key, calls in ranked[:_MOST_SITES]]
-    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
-    lines = [
-        "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
-    ]
+    lines = display.as_lines([display.Table(rows)])
     if len(ranked) > _MOST_SITES:
         lines.append(f"  and {len(ranked) - _MOST_SITES} more: see table()")
     return ["", "Where precision changes in forward:", *lines]

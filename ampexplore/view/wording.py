@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections import Counter
-from html import escape
 
 from ..analysis.casts import autocast_state, label, operands
 from ..analysis.words import count, size
@@ -12,27 +10,17 @@ from ..model.dtypes import is_float
 from ..model.graph import Node, Stage, Value, principal
 from ..model.recording import Recording, Settings
 
-WIDTH = 100
-# Without these classes, Jupyter would typeset what lies between two dollar signs.
-NO_MATH = "tex2jax_ignore mathjax_ignore"
 MATH_MODES = {
     "tf32": "TF32 is on, so this float32 op may round its operands to 10 bits of mantissa, as many as float16 has.",
     "fp16_accumulation": "allow_fp16_accumulation is on, so this op may keep its sums in float16 instead of float32.",
 }
 
 
-def wrapped(text: str, first: str = "", rest: str | None = None) -> str:
-    """For a terminal. Paths and names of ops are never split."""
-    later = first if rest is None else rest
-    return textwrap.fill(
-        text, WIDTH, initial_indent=first, subsequent_indent=later, break_long_words=False, break_on_hyphens=False
-    )
-
-
 def settings_line(recording: Recording) -> str:
     settings = recording.settings
     rules = f"{settings.rules.upper()} rules" + (" (imitated)" if settings.imitated else "")
-    return f"{f'{settings.dtype} autocast' if settings.autocast else 'own autocast only'}, {rules}, {settings.mode}"
+    autocast = f"{settings.dtype} autocast" if settings.autocast else "own autocast only"
+    return f"{autocast}, {rules}, {settings.mode}"
 
 
 def changes_precision(node: Node) -> bool:
@@ -119,9 +107,3 @@ def rules_notes(settings: Settings) -> list[str]:
     if settings.rules == "cpu":
         return ["These are the CPU's cast lists, which differ from a GPU's. rules='cuda' imitates CUDA's."]
     return []
-
-
-def with_code(remark: str) -> str:
-    """As HTML, in which what stood in backticks is code."""
-    pieces = escape(remark).split("`")
-    return "".join(f"<code>{piece}</code>" if index % 2 else piece for index, piece in enumerate(pieces))

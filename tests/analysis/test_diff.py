@@ -169,7 +169,7 @@ def test_html_is_static_and_text_stays_text():
     tags, text, parser = set(), [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), text.append
     parser.feed(ax.diff(*runs)._repr_html_())
-    assert tags <= set("div table colgroup col tr th td b span details summary".split())
+    assert tags <= set("div p table colgroup col tr th td b span details summary".split())
     assert "<script>alert(1)</script>" in "".join(text)
 
 

@@ -30,7 +30,7 @@ def test_the_place_is_shown_and_a_click_shows_another(browser, tmp_path):
         shown = page.locator("details[open]")
         expect(shown).to_contain_text("leaky_relu in ")
         expect(shown).to_contain_text("second")
-        box = page.get_by_role("img", name="The gap along the model").bounding_box()
-        page.mouse.click(box["x"] + 5, box["y"] + 50, delay=120)
+        box = page.get_by_role("img", name="The gap along the model").locator("polyline").last.bounding_box()
+        page.mouse.click(box["x"] + 2, box["y"] + 2, delay=120)  # Above the curve's first point.
         expect(shown).to_contain_text("<b>first.mix")
         expect(shown.get_by_text("<img src=nowhere onerror=alert(1)>")).to_have_count(2)
