@@ -274,7 +274,7 @@ def test_a_saved_diagnosis_opens_without_torch(tmp_path):
 def test_assert_clean():
     ax.assert_clean(ax.capture(nn.Linear(4, 4), (torch.randn(2, 4),)))
     run, line = overflowing(), line_of(Squares, "the overflow")
-    for rule in ("overflow", f"test_diagnose.py:{line}", f"overflow@analysis/test_diagnose.py:{line}"):
+    for rule in ("overflow", f"test_diagnose.py:{line}", f"overflow@diagnose/test_diagnose.py:{line}"):
         ax.assert_clean(run, ignore=rule)
     for rules in (
         [],
