@@ -1,10 +1,13 @@
 import re
 import runpy
 from pathlib import Path
+from types import ModuleType
 
 import pytest
+from programs import Program
 
 import ampexplore as ax
+from ampexplore.analysis.checks import weighing
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
@@ -77,6 +80,22 @@ def test_the_readme_leads_to_every_page():
     readme = text_of(ROOT / "README.md")
     names = [page.relative_to(ROOT).as_posix() for page in PAGES if page.name != "README.md"]
     assert [name for name in names if f"]({name})" not in readme] == []
+
+
+def test_the_check_of_the_contributors_guide_finds_its_program(tmp_path, monkeypatch):
+    program_code, check_code = re.findall(r"^```py\n(.*?)^```", text_of(ROOT / "CONTRIBUTING.md"), flags=re.M | re.S)
+    (tmp_path / "waste").mkdir()
+    file = tmp_path / "waste" / "between_the_halves.py"
+    file.write_text(program_code, encoding="utf-8")
+    program = Program.from_file(file)
+    assert not program.capture(fixed=False).findings
+
+    family = ModuleType("halves")
+    family.__package__ = weighing.__package__
+    exec(check_code, vars(family))
+    monkeypatch.setattr(weighing, "FAMILIES", (*weighing.FAMILIES, family))
+    assert program.miss(program.capture(fixed=False).findings) is None
+    assert not program.capture(fixed=True).findings
 
 
 def test_the_reference_names_all_that_is_public():
