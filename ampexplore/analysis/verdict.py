@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from ..model import thresholds
 from ..model.deviation import Deviation, ResultKind
@@ -31,6 +32,17 @@ def allowance(kind: ResultKind, dtype: str, elements: int, spread: float = 0.0) 
         # Code that magnifies rounding this much is ruined by it, and a few lines in float32 may still save it.
         measured = min(measured, limit)
     return max(plain, measured)
+
+
+def beside_peer(result: Deviation, peer: Deviation | None, least: float = 0.0) -> Deviation:
+    """Allow one op's result what its `peer` has, which is the same result from trusted code in the same dtypes.
+
+    An op may also be as sensitive as its mathematics is, so its spread counts in full.
+    """
+    if result.mismatch and not (peer and peer.mismatch):
+        return result
+    of_peer = thresholds.TIMES_SPREAD * peer.error if peer else 0.0
+    return replace(result, allowed=max(result.allowed, of_peer, thresholds.TIMES_JITTER * result.spread, least))
 
 
 def severity(run: Trial) -> Severity:

@@ -37,11 +37,8 @@ def captures_on(inputs: Iterable[Any], first: CapturedBatch) -> Iterator[Capture
     from ..runtime.internals.structures import map_tensors
     from ..runtime.program.program import History
 
-    if isinstance(inputs, (torch.Tensor, Mapping, str)) or not isinstance(inputs, Iterable):
-        raise TypeError(f"inputs= must be an iterable of batches, not {type(inputs).__name__}. For one, pass [batch].")
     program, title = first.program, first.recording.title
-    for index, batch in enumerate(inputs):
-        args, kwargs = _arguments(batch, program, f"inputs[{index}]")
+    for index, (args, kwargs) in enumerate(calls_in(inputs, program)):
         names = program.names.with_arguments(program.fn, args, kwargs)
         further = replace(program, args=args, kwargs=kwargs, names=names, history=History())
         run = Captured.of(further, title)
@@ -49,6 +46,16 @@ def captures_on(inputs: Iterable[Any], first: CapturedBatch) -> Iterator[Capture
         if isinstance(run.exception, TypeError) and not run.recording.stages["eager"].nodes:
             raise TypeError(f"inputs[{index}] does not fit the captured call: {run.exception}")
         yield run
+
+
+def calls_in(inputs: Iterable[Any], program: Program) -> Iterator[tuple[Args, Kwargs]]:
+    """The arguments with which the program is called for each batch."""
+    import torch
+
+    if isinstance(inputs, (torch.Tensor, Mapping, str)) or not isinstance(inputs, Iterable):
+        raise TypeError(f"inputs= must be an iterable of batches, not {type(inputs).__name__}. For one, pass [batch].")
+    for index, batch in enumerate(inputs):
+        yield _arguments(batch, program, f"inputs[{index}]")
 
 
 def _arguments(batch: Any, program: Program, name: str) -> tuple[Args, Kwargs]:

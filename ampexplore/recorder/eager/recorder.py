@@ -13,13 +13,12 @@ from ...errors import TorchTooDifferent, resting_on_torch
 from ...model.dtypes import name_of
 from ...model.graph import Call, Node, Reason, Scope, Site, Value, position_of
 from ...runtime.autocast.cast_lists import LOWER
-from ...runtime.internals.dispatcher import backend_key, has_python_kernel, key_set, unobserved
+from ...runtime.internals.dispatcher import unobserved
 from ...runtime.internals.keys import Caller
 from ...runtime.internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ...runtime.internals.ranks import local
-from ...runtime.internals.storage import is_dense
 from ...runtime.internals.structures import all_tensors, named_tensors
-from ...runtime.program.dispatch import TransparentDispatchMode
+from ...runtime.program.dispatch import TransparentDispatchMode, call_kernel, python_kernel_key
 from ...runtime.program.run import Run
 from .arguments import Arguments, outline
 from .calls import Calls, Pending
@@ -368,14 +367,13 @@ class Recorder(TransparentDispatchMode):
         self.arguments.operators[node] = invocation(op.overload, args, kwargs)
         if not op.composite:
             self.sequence.claim(node)
-        key = _python_kernel_key(op, tensors)
+        key = python_kernel_key(op, tensors)
 
         def run() -> Any:
             if key is None:
                 return TransparentDispatchMode.observe(self, op, args, kwargs, tensors, caller)
             with self.looking_inside(op, caller), self.kernels.inside(None), self._with_function_mode():
-                kernel: Any = torch.library.get_kernel(op.overload, key)
-                return kernel.call_boxed(key_set(key), *args, **kwargs)
+                return call_kernel(op, key, args, kwargs)
 
         return self.through(node, run, key is not None, tensors_at(op.writes, args, kwargs))
 
@@ -412,11 +410,3 @@ def _place_store(store: Node, nodes: list[Node]) -> None:
 
 def _message(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
-
-
-def _python_kernel_key(op: Op, tensors: list[torch.Tensor]) -> str | None:
-    if not all(is_dense(tensor) for tensor in tensors):
-        return None
-    backend = backend_key(next((t.device.type for t in tensors if not t.is_cpu), "cpu"))
-    keys = (backend, "CompositeExplicitAutograd", "CompositeImplicitAutograd")
-    return backend if any(has_python_kernel(op.qualified, key) for key in keys) else None

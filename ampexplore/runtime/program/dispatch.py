@@ -21,6 +21,7 @@ from ..internals.dispatcher import (
     autocast_key,
     backend_key,
     has_kernel,
+    has_python_kernel,
     kernel_at,
     key_set,
     keys_as_called,
@@ -146,6 +147,21 @@ class TransparentDispatchMode(TorchDispatchMode):
 
 if not never_compile(TransparentDispatchMode.__torch_dispatch__):
     TransparentDispatchMode.__torch_dispatch__ = uncompiled(TransparentDispatchMode.__torch_dispatch__)  # type: ignore[method-assign]
+
+
+def python_kernel_key(op: Op, tensors: list[torch.Tensor]) -> str | None:
+    """The dispatch key of a custom op's kernel for these tensors, if that is written in Python."""
+    if not all(is_dense(tensor) for tensor in tensors):
+        return None
+    backend = backend_key(next((t.device.type for t in tensors if not t.is_cpu), "cpu"))
+    keys = (backend, "CompositeExplicitAutograd", "CompositeImplicitAutograd")
+    return backend if any(has_python_kernel(op.qualified, key) for key in keys) else None
+
+
+def call_kernel(op: Op, key: str, args: Args, kwargs: Kwargs) -> Any:
+    """Call an op's kernel directly. Within `looking_inside`, the op itself would come through the mode again."""
+    kernel: Any = torch.library.get_kernel(op.overload, key)
+    return kernel.call_boxed(key_set(key), *args, **kwargs)
 
 
 def _are_quantised(types: tuple[type, ...]) -> bool:
