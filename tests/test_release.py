@@ -1,4 +1,4 @@
-"""What release 2d614ac made public keeps working. Additions pass; removals and changes fail.
+"""What release 414131f made public keeps working. Additions pass; removals and changes fail.
 
 files/release.json is what this file prints when it runs with that release first on PYTHONPATH.
 """
@@ -21,7 +21,9 @@ from ampexplore.analysis.checks import CHECKS
 
 PINNED = Path(__file__).parent / "files" / "release.json"
 FILE = str(PINNED.with_name("format-1.ampx"))
-SCRIPT = "import torch\ntorch.nn.Linear(2, 2)(torch.ones(2)).sum().backward()\n"
+SCRIPT = "import torch\ntorch.nn.Linear(32, 32)(torch.ones(2, 32)).sum().backward()\n"
+# Removed on purpose. CHANGELOG.md gives the upgrade step for each.
+REMOVED = {"Capture.accuracy[headroom]", "Guard.headroom[headroom]"}
 PROTOCOLS = ("__call__", "__len__", "_repr_html_", "_ipython_display_")
 
 
@@ -103,6 +105,31 @@ def results():
     yield from columns("policy", ax.policy("cuda"))
 
 
+def linear_capture(seed):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32))
+    return ax.capture(model, torch.ones(2, 32), dtype="bfloat16")
+
+
+def comparisons():
+    found = ax.compare(linear_capture(0), linear_capture(1))
+    yield f"other weights: {found.verdict}, {found.cause}"
+    yield f"the same code: {ax.compare(linear_capture(0), linear_capture(0)).verdict}"
+    yield from members("Comparison", found)
+    yield from members("Comparison.places", found.places[0], tuple)
+    yield from columns("Comparison.table", found.table())
+
+
+def plans():
+    run = linear_capture(0)
+    for name in ("fp8", "fp8-rowwise", "mxfp8", "mxfp4", "nvfp4"):
+        yield f"what_if({name}).formats is {run.what_if(name).formats}"
+    results = {"what_if": run.what_if({"*": "fp8"}, metric="kl"), "plan": run.plan(["nvfp4", "fp8"], tolerance=0.5)}
+    for name, plan in results.items():
+        yield from members(f"{name}()", plan)
+        yield from columns(f"{name}().table", plan.table())
+
+
 def widget():
     explorer = ax.load(FILE).explore()
     yield from (f"Explorer.{name}" for name in ("capture", "result") if hasattr(explorer, name))
@@ -124,19 +151,37 @@ def commands():
         script, saved = Path(folder, "train.py"), Path(folder, "run.ampx")
         script.write_text(SCRIPT)
         ax.capture(*overflowing(), dtype="float16").save(saved)
-        for words in (["show", str(saved)], ["run", str(script), "--html", f"{folder}/report.html"]):
+        linear_capture(0).save(a := f"{folder}/a.ampx", sketches=True)
+        linear_capture(1).save(b := f"{folder}/b.ampx", sketches=True)
+        calls = {
+            "show": ["show", str(saved)],
+            "compare": ["compare", a, b],
+            "run": ["run", str(script), "--html", f"{folder}/report.html"],
+            "run --repair": ["run", str(script), "--repair", "--html", f"{folder}/report.html"],
+            "run --plan": [
+                "run",
+                str(script),
+                "--plan",
+                "fp8",
+                "--tolerance",
+                "0.5",
+                "--html",
+                f"{folder}/report.html",
+            ],
+        }
+        for name, words in calls.items():
             with contextlib.redirect_stdout(io.StringIO()) as printed:
                 status = cli.main([*words, "--json"])
-            yield f"{words[0]} exits with {status}"
-            yield from keys(f"{words[0]} --json", json.loads(printed.getvalue()))
+            yield f"{name} exits with {status}"
+            yield from keys(f"{name} --json", json.loads(printed.getvalue()))
 
 
-PARTS = (names, results, widget, commands)
+PARTS = (names, results, comparisons, plans, widget, commands)
 
 
 @pytest.mark.parametrize("part", PARTS)
 def test_nothing_public_is_removed_or_changed(part):
-    assert sorted(set(json.loads(PINNED.read_text())[part.__name__]) - set(part())) == []
+    assert sorted(set(json.loads(PINNED.read_text())[part.__name__]) - set(part()) - REMOVED) == []
 
 
 if __name__ == "__main__":
