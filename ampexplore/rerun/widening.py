@@ -98,7 +98,7 @@ class AllInFloat32:
             return self._for_backward
         if name == "grad":
             self.stand_ins.before_use_of_gradients()
-            return self.stand_ins.with_gradient
+            return self.stand_ins.asked_for_gradient if access == "__get__" else self.stand_ins.with_gradient
         if name == "requires_grad_" or access == "__set__":
             return self.stand_ins.lasting
         return self.stand_ins.identity_of if name in _OF_IDENTITY else self.stand_ins.of

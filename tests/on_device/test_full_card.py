@@ -62,7 +62,7 @@ QUICK = {("autocast", "replay"), ("bfloat16", "compare"), ("lora", "sketches"), 
 
 
 @pytest.mark.parametrize(("kind", "analysis"), slow_but(QUICK, [(k, a) for k in KINDS for a in ANALYSES]))
-def test_each_analysis_completes_with_waits_that_do_not_grow_with_the_model(kind, analysis, request):
+def test_each_analysis_completes_with_waits_that_do_not_grow_with_the_model(kind, analysis):
     waits = []
     for layers in (6, 9) if kind == "serving" else (2, 5):
         counter("capacity").value = 0
@@ -75,8 +75,6 @@ def test_each_analysis_completes_with_waits_that_do_not_grow_with_the_model(kind
         # Of the run with the most, since a search takes more runs on one model than on another.
         waits.append(max(later - earlier for earlier, later in pairwise([*marks, counter("waits").value])))
         del job
-    if (kind, analysis) == ("lora", "replay"):
-        request.applymarker(pytest.mark.xfail(reason="The jittered run of this step still waits for each weight."))
     assert waits[1] < waits[0] + 27  # The three further layers have as many weights.
 
 
