@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from helpers import all_same_bits, line_of, load_case, one
 from models import build
+from outcomes import repaired
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -222,9 +223,9 @@ def test_the_gradients_of_a_constant_loss_are_not_compared(ending, width, dtype,
     assert max(parameter.grad.abs().max() for parameter in exact.parameters()) < 1e-10
 
     run = ax.capture(model, x, dtype=dtype, rules=rules, loss=lambda y: y.float().sum())
-    repair = run.repair()
+    repair, result = repaired(run)
     assert (repair.ok, len(repair.sites), repair.grad_error) == (True, 0, None)
-    assert "only checked for inf and NaN" in " ".join(str(repair).split())
+    assert result.has_only_noise
     run.gradient_errors()
     run.save(tmp_path / "run.ampx")
     table = ax.load(tmp_path / "run.ampx").gradient_errors()

@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 import torch
+from helpers import line_of
+from outcomes import repaired
 from torch import nn
 
 import ampexplore as ax
@@ -42,8 +44,9 @@ def test_a_repair_holds_for_further_batches(mode):
     model, x = amplifier()
     run, large = capture(model, x, mode=mode), torch.ones(3, 8) * 100
     assert not run.repair(inputs=[x * 50]).sites
-    fix = run.repair(inputs=[x * 2, large])
-    assert [site.module for site in fix.sites] == ["0"] and "inputs[1] does worst" in " ".join(fix.notes)
+    fix, result = repaired(run, inputs=[x * 2, large])
+    assert [site.module for site in fix.sites] == ["0"]
+    assert (result.batches, result.before.batch) == (3, 2)
     exec(fix.code, {"model": model})
     torch.testing.assert_close(in_half(model, large), model(large))
 
@@ -54,8 +57,9 @@ def test_a_margin_covers_results_and_the_operands_that_autocast_converts():
     model[1].weight.data *= 1e-2
     run = capture(model, x * 50)
     assert not run.repair(margin=1.6).sites
-    fix = run.repair(margin=4)
-    assert [site.module for site in fix.sites] == ["0", "1"] and fix.ok and "short of the margin" in fix.notes[0]
+    fix, result = repaired(run, margin=4)
+    assert [site.module for site in fix.sites] == ["0", "1"] and fix.ok
+    assert result.before.tight == fix.sites[0]
     with fix.apply():
         torch.testing.assert_close(in_half(model, x * 200), model(x * 200))
 
@@ -71,7 +75,8 @@ def test_a_mask_needs_no_margin(kind):
 
     hidden = torch.ones(4, 4).triu(1).bool()
     run = capture(attend, (torch.randn(4, 4), hidden, hidden * -1e4))
-    assert run.repair(margin=16).notes[0].startswith("Nothing to repair")
+    _, result = repaired(run, margin=16)
+    assert result.ending == "healthy"
     assert run.repair(margin=1e5).sites[0].call == "matmul"
 
 
@@ -84,8 +89,8 @@ def test_a_total_that_is_written_in_place_gets_its_margin_or_is_named():
 
     rows = torch.full((40, 2), 1024.0).half()
     assert [site.call for site in capture(total, rows).repair(margin=2).sites] == ["new_zeros"]
-    fix = capture(total, (rows, rows.new_zeros(2))).repair(margin=2)
-    assert not fix.ok and "would overflow on values 2 times as large" in " ".join(fix.notes)
+    fix, result = repaired(capture(total, (rows, rows.new_zeros(2))), margin=2)
+    assert not fix.ok and result.best.tight.line == line_of(total, "result += row")
 
 
 def test_batches_come_as_a_data_loader_gives_them():

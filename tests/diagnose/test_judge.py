@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from outcomes import diagnosis_of
 from torch import nn
 
 import ampexplore as ax
@@ -171,5 +172,5 @@ def test_an_output_class_that_has_no_keys_for_its_parts():
             self.parts = [tensor, number]
 
     torch.utils._pytree.register_pytree_node(Pair, lambda pair: (pair.parts, None), lambda parts, _: Pair(*parts))
-    found = ax.capture(lambda x: Pair(x @ x, 0.5), torch.randn(4, 4), mode="no_grad").diagnose()
-    assert "2 outputs" in " ".join(found.checked)
+    run = ax.capture(lambda x: Pair(x @ x, 0.5), torch.randn(4, 4), mode="no_grad")
+    assert len(diagnosis_of(run).mixed.of_kind("output")) == 2

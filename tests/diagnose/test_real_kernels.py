@@ -7,6 +7,7 @@ import numpy
 import pytest
 import torch
 from fake_kernels import HALVES, Doubling, Gate, Tripling, per_sample_gradients, require_half, store
+from outcomes import diagnosis_of, repaired
 from torch import nn
 
 import ampexplore as ax
@@ -184,8 +185,8 @@ def test_a_reference_that_cannot_run_clears_nothing():
     with pytest.raises(AssertionError, match="Incomplete"):
         ax.assert_clean(healthy)
     ax.assert_clean(healthy, ignore="incomplete")
-    fix = ax.capture(lambda x: overflows(insists(x)), x, autocast=False, mode="no_grad").repair()
-    assert not fix.ok and "precision is not ruled out" in fix.notes[0]
+    fix, result = repaired(ax.capture(lambda x: overflows(insists(x)), x, autocast=False, mode="no_grad"))
+    assert not fix.ok and result.ending == "no reference"
 
 
 def test_only_the_same_exception_clears_precision():
@@ -200,13 +201,15 @@ def test_only_the_same_exception_clears_precision():
     for fn, is_cleared in ((raises_late, False), (always_raises, True)):
         run = ax.capture(fn, x, autocast=False, mode="no_grad")
         assert ("nothing to do with precision" in " ".join(str(run.diagnose()).split())) == is_cleared
-        assert ("precision is not the cause" in run.repair().notes[0]) == is_cleared
+        headline = "precision is not the cause" if is_cleared else "precision is not ruled out"
+        assert headline in run.repair().notes[0]
 
 
 def test_an_overflow_at_a_kernels_door_does_not_clear_precision():
     run = ax.capture(Net(lambda h: Doubling.apply(h * 1e5), lambda h: h), torch.randn(8, 48), dtype="float16")
-    assert "more precision alone will not" not in " ".join(str(run.diagnose()).split())
-    assert "precision is not the cause" not in run.repair().notes[0]
+    assert diagnosis_of(run).has_partial_reference
+    _, result = repaired(run)
+    assert result.ending != "float32 is bad"
 
 
 def squared_by_numpy(x):
@@ -229,7 +232,8 @@ def squared(x: torch.Tensor) -> torch.Tensor:
 def test_an_overflow_out_of_sight_does_not_clear_precision(kernel):
     run = ax.capture(lambda x: kernel(x), torch.full((4, 8), 500.0).half(), autocast=False, mode="no_grad")
     assert "more precision alone will not" not in " ".join(str(run.diagnose()).split())
-    assert "precision is not ruled out" in run.repair().notes[0]
+    _, result = repaired(run)
+    assert result.ending == "no reference"
 
 
 TRANSFORMS = {

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from helpers import all_same_bits, line_of, load_case, skip_if_torch_cures
 from models import build
+from outcomes import repaired
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -260,6 +261,7 @@ def test_says_when_pasted_code_cannot_reach_a_recomputation():
     x, w = torch.randn(6, 8) * 300, torch.randn(8, 8, requires_grad=True)
     fix = ax.capture(step, (x, w), dtype="fp16", loss_scale=64).repair()
     assert fix.ok and "`code` does not reach these calls" in " ".join(fix.notes)
+    assert "h.float() * h.float()" in fix.patch
     with fix.apply():
         (gradient,) = torch.autograd.grad(in_half(step, x, w), w)
     assert apart(gradient, torch.autograd.grad(step(x, w), w)[0]) < 0.01
@@ -297,18 +299,18 @@ def test_a_site_in_the_loss():
     model, x = nn.Linear(4, 4), torch.randn(64, 4) * 400
     fix = ax.capture(model, x, dtype="fp16", loss=lambda output: squared(output) * 1e-3).repair(grad_tolerance=0.1)
     assert fix.sites == [] and fix.ok  # Its gradient does not need the square.
-    fix = ax.capture(model, x, dtype="fp16", loss=lambda output: squared(output).log()).repair()
+    fix, result = repaired(ax.capture(model, x, dtype="fp16", loss=lambda output: squared(output).log()))
     assert [(site.call, site.line) for site in fix.sites] == [("mul", line_of(squared, "return"))]
-    assert "loss_fn = with_float32_calls(loss_fn" in fix.code and not any("`code`" in note for note in fix.notes)
+    assert "loss_fn = with_float32_calls(loss_fn" in fix.code and result.code_errors.meets(result.bounds)
 
 
 def test_half_weights_stay_half():
     model, x = loud_stack()
     model, x = model.half(), x.half()
     exact = copy.deepcopy(model).float()(x.float())
-    fix = ax.capture(model, x, autocast=False, mode="no_grad").repair()
+    fix, result = repaired(ax.capture(model, x, autocast=False, mode="no_grad"))
     assert fix.ok and {"1.down", "3.down"} <= {site.module for site in fix.sites}
-    assert "would raise on the float32 results" in " ".join(fix.notes)
+    assert 0 < result.followers < len(fix.sites)
     with fix.apply():
         assert apart(model(x), exact) < 0.01
     pasted(fix, model=model)
@@ -475,10 +477,11 @@ def test_a_line_that_overflows_in_many_layers_is_not_tried_in_each():
             return (x * 300).float().div(300).half()
 
     run = ax.capture(nn.Sequential(*(Block() for _ in range(9))), torch.full((4,), 300.0).half(), mode="no_grad")
-    quick, thorough = run.repair(), run.repair(max_runs=60)
+    quick, result = repaired(run)
+    thorough = run.repair(max_runs=60)
     assert [site.module for site in quick.sites] == list("012345678") and quick.sites == thorough.sites
     assert thorough.runs - quick.runs == 7 and thorough.minimal
-    assert quick.ok and not quick.minimal and "the other 7" in " ".join(quick.notes)
+    assert quick.ok and not quick.minimal and result.presumed == 7
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import linecache
 
 import pytest
 import torch
+from outcomes import diagnosis_of
 from programs import alarms
 from torch import nn
 
@@ -211,7 +212,9 @@ def test_a_few_rows_of_a_large_tensor_are_followed():
 def test_nan_that_is_filled_in_on_purpose_is_padding():
     net, x = small_net()
     run = ax.capture(lambda: net(x).masked_fill(x > 1, torch.nan), mode="no_grad")
-    assert run.repair().ok and "1 output" in " ".join(run.diagnose().checked)
+    assert run.repair().ok
+    mixed = diagnosis_of(run).mixed
+    assert mixed.is_healthy and len(mixed.of_kind("output")) == 1
 
 
 def test_repair_mends_what_diagnose_finds_although_decisions_flip():

@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 import torch
+from outcomes import patch_of
 
 import ampexplore as ax
 from ampexplore import cli
@@ -18,11 +19,15 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def diagnosed(source, tmp_path, dtype="fp16", **settings):
+def captured(source, tmp_path, dtype="fp16", **settings):
     file = tmp_path / "model.py"
     file.write_text("import torch\n" + textwrap.dedent(source))
     names = runpy.run_path(str(file))
-    return ax.capture(names["fn"], (names["x"],), dtype=dtype, mode="no_grad", **settings).diagnose()
+    return ax.capture(names["fn"], (names["x"],), dtype=dtype, mode="no_grad", **settings)
+
+
+def diagnosed(source, tmp_path, **settings):
+    return captured(source, tmp_path, **settings).diagnose()
 
 
 def added(patch):
@@ -38,8 +43,9 @@ def test_the_edit_with_more_room_is_chosen(size, scaled, tmp_path):
             scores = (x @ x.T) / 64
             return scores.float().log()
     """
-    finding = diagnosed(source, tmp_path)[0]
-    assert ("(x / 64) @ x.T" in finding.patch) == scaled and finding.confirmed.endswith("on inputs 4 times as large.")
+    patch = patch_of(captured(source, tmp_path))
+    assert ("(x / 64) @ x.T" in patch.diff) == scaled
+    assert (patch.margin.varied, patch.margin.factor, patch.margin.fails_at) == (["inputs"], 4, None)
 
 
 def test_a_small_margin_is_stated_and_does_not_withhold_the_patch(tmp_path):
@@ -61,7 +67,8 @@ def test_a_model_of_tokens_is_tried_on_other_embeddings(tmp_path):
             h = embed(x[0])
             return (h * h).mean(-1).sqrt() / x[1]
     """
-    assert "on embeddings 4 times as large" in diagnosed(source, tmp_path)[0].confirmed
+    margin = patch_of(captured(source, tmp_path)).margin
+    assert (margin.varied, margin.factor) == (["embeddings"], 4)
 
 
 def test_a_hunk_that_is_not_needed_is_left_out(tmp_path):

@@ -7,9 +7,11 @@ import pytest
 import torch
 import transformers
 from helpers import all_same_bits
+from outcomes import cure_of
 from torch import nn
 
 import ampexplore as ax
+from ampexplore.model.setting import Setting
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -34,7 +36,9 @@ def test_an_overflow_in_a_pretrained_model_is_cured_by_its_dtype(tmp_path):
     run = ax.capture(load(tmp_path, dtype=torch.float16), ids, autocast=False, mode="no_grad")
     finding = run.diagnose()[0]
     assert "pass `dtype=torch.bfloat16` to `LlamaForCausalLM.from_pretrained`" in finding.fix
-    assert finding.confirmed.startswith("With bfloat16, the outputs are finite") and finding.patch is None
+    cure = cure_of(run)
+    assert cure.setting.kind == "bfloat16" and cure.trial.sound
+    assert finding.confirmed and finding.patch is None
     assert load(tmp_path, dtype=torch.bfloat16)(ids).logits.isfinite().all()
     assert ax.load(run.save(tmp_path / "run.ampx")).findings[0] == finding
 
@@ -44,8 +48,9 @@ def test_bfloat16_is_not_offered_where_it_ruins_the_result(tmp_path):
     layer = nn.Linear(64, 64).half()
     nn.init.constant_(layer.bias, 300)
     x = torch.randn(16, 64).half() * 20
-    finding = ax.capture(lambda x: names["variance"](layer(x)), x, autocast=False, mode="no_grad").diagnose()[0]
-    assert finding.fix == "Keep the weights and inputs in float32." and finding.confirmed
+    run = ax.capture(lambda x: names["variance"](layer(x)), x, autocast=False, mode="no_grad")
+    assert cure_of(run).setting == Setting("weights in float32", "float16", ["x"])
+    assert run.findings[0].confirmed
 
 
 def test_only_what_is_trained_is_stored_in_float32_and_nothing_is_left_changed():
@@ -60,8 +65,11 @@ def test_only_what_is_trained_is_stored_in_float32_and_nothing_is_left_changed()
         scaler.step(optimizer)
         return loss.detach()
 
-    finding = ax.capture(step, x := torch.randn(4, 8), autocast=False).diagnose()[0]
-    assert finding.fix.startswith("Store 1.bias and 1.weight in float32") and "runs through" in finding.confirmed
+    x = torch.randn(4, 8)
+    run = ax.capture(step, x, autocast=False)
+    cure = cure_of(run)
+    assert cure.setting == Setting("updated in float32", tensors=["1.bias", "1.weight"]) and cure.trial.sound
+    assert run.findings[0].confirmed
     assert all_same_bits(model.state_dict(), before)
     model[1].float()
     assert step(x).isfinite()
@@ -86,9 +94,9 @@ def test_anomaly_mode_that_was_turned_on_elsewhere():
         return loss.detach()
 
     with torch.autograd.set_detect_anomaly(True):
-        finding = ax.capture(step, torch.randn(4, 8), autocast=False).diagnose()[0]
-    assert (finding.check, finding.fix) == ("anomaly-mode-with-scaler", "Turn anomaly detection off.")
-    assert finding.confirmed
+        run = ax.capture(step, torch.randn(4, 8), autocast=False)
+        assert cure_of(run).setting == Setting("no anomaly detection")
+    assert run.findings[0].check == "anomaly-mode-with-scaler" and run.findings[0].confirmed
 
 
 def test_a_scaler_with_no_gradients_is_not_blamed_on_its_order():

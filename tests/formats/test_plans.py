@@ -90,12 +90,13 @@ def test_the_tolerance_holds_for_each_output(beside):
     def outputs(x):
         return x * 30, model(x).argmax(-1) if beside == "tokens" else model(x)
 
-    plan = serving(outputs, x).plan(["nvfp4", "fp8"], tolerance=0.1)
+    run = serving(outputs, x)
+    plan = run.plan(["nvfp4", "fp8"], tolerance=0.1)
     with plan.apply():
         got = outputs(x)[1]
     error = (got != outputs(x)[1]).float().mean().item() if beside == "tokens" else distance(got, outputs(x)[1])
     assert plan.ok and plan.formats and 0 < error <= 0.1 and plan.rel_error == pytest.approx(error, rel=1e-3)
-    assert "output[1], the worst output" in plan.notes[0]
+    assert run._captured.recording.plan.worst_output == "output[1]"
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
