@@ -1,6 +1,6 @@
 """A file that release 414131f saved with a repair, a plan and sketches opens whole.
 
-Run as a script with that release first on PYTHONPATH, this writes the file, and beside it what the release read from it.
+Run as a script with that release first on PYTHONPATH, this writes the file, and what the release read from it.
 """
 
 import base64
