@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..model.graph import WEIGHT_ROLES
+from ..model.graph import WEIGHT_ROLES, Node
 from ..model.recording import Recording
 from .words import listing
 
@@ -11,18 +11,40 @@ _BIT_OPS = frozenset("__lshift__ __rshift__ bitwise_left_shift bitwise_right_shi
 
 
 def judged_as(recording: Recording) -> str:
-    """A key of `THRESHOLDS`."""
+    """The key of `THRESHOLDS` for a diagnosis. A run that has no narrow tensor goes by the dtype that it was given."""
     if recording.coarsest is None:
-        nodes = recording.stages["eager"].nodes
-        dtypes = {value.dtype for node in nodes for value in node.outputs}
-        has_float8 = any(dtype.startswith(_FLOAT8) for dtype in dtypes)
-        has_scales = has_float8 or "float8_e8m0fnu" in dtypes
-        # Four-bit numbers are mostly packed into bytes by hand.
-        packs = any(node.short_op in _BIT_OPS and node.outputs[0].dtype == "uint8" for node in nodes if node.outputs)
-        is_float4 = any(dtype.startswith("float4") for dtype in dtypes) or (has_scales and packs)
-        used = {"float4": is_float4, "float8": has_float8, **{half: half in dtypes for half in ("bfloat16", "float16")}}
-        recording.coarsest = next((name for name, is_used in used.items() if is_used), "")
+        recording.coarsest = _narrow_format(recording.stages["eager"].nodes)
     return recording.coarsest or recording.settings.dtype
+
+
+def compared_as(recording: Recording) -> str:
+    """The key of `THRESHOLDS` for a comparison with another run, which must know if a side is exact.
+
+    So a run that rounds to nothing narrower is "float32", whatever it was given, and also if it views narrow tensors.
+    """
+    nodes = [node for node in recording.stages["eager"].nodes if node.kind != "view"]
+    if narrow := _narrow_format(nodes):
+        return narrow
+    if any(node.math_mode == "tf32" for node in nodes):
+        return "float16"  # TF32 has as many bits.
+    return "float32"
+
+
+def _narrow_format(nodes: list[Node]) -> str:
+    """The coarsest format below float32 that these nodes give, or ""."""
+    dtypes = {value.dtype for node in nodes for value in node.outputs}
+    has_float8 = any(dtype.startswith(_FLOAT8) for dtype in dtypes)
+    has_scales = has_float8 or "float8_e8m0fnu" in dtypes
+    if any(dtype.startswith("float4") for dtype in dtypes) or (has_scales and any(map(_packs_bytes, nodes))):
+        return "float4"
+    if has_float8:
+        return "float8"
+    return next((half for half in ("bfloat16", "float16") if half in dtypes), "")
+
+
+def _packs_bytes(node: Node) -> bool:
+    """Four-bit numbers are mostly packed into bytes by hand."""
+    return node.short_op in _BIT_OPS and bool(node.outputs) and node.outputs[0].dtype == "uint8"
 
 
 def can_undo_float8(recording: Recording) -> bool:

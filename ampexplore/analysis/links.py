@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-from ..model.graph import Call, Node, Stage, position, position_of, principal
+from ..model.graph import Call, Node, NodeKind, Stage, position, position_of, principal
+from ..model.sequences import pairs_in_order, twins_by_count
 
 # The reflected forms of Python's operators, and other spellings of one call.
 _SPELLINGS = {
@@ -16,6 +16,20 @@ _SPELLINGS = {
     "truediv": "div", "rmatmul": "matmul", "rfloordiv": "floordiv", "floor_divide": "floordiv", "mod": "remainder",
 }  # fmt: skip
 _FUNCTION = "autograd_function_apply"
+
+PlaceOfCall = Callable[[Call, list[Node]], Hashable]
+
+
+@dataclass(slots=True, eq=False)
+class _NamedCall:
+    """The nodes of a call, under the `spelling` that all stages share."""
+
+    name: str
+    nodes: list[Node]
+
+    @property
+    def kind(self) -> NodeKind:
+        return principal(self.nodes).kind
 
 
 def _nodes_by_call(nodes: Iterable[Node]) -> dict[Call, list[Node]]:
@@ -35,16 +49,16 @@ def spelling(call: Call, nodes: list[Node]) -> str:
 
 def match_calls(ours: Stage, theirs: Stage) -> dict[Node, Node]:
     """For each node of a dynamo stage, the main node of the same call on the same line and module."""
-    places: dict[Any, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
-    for side, stage in enumerate((ours, theirs)):
-        for call, nodes in _nodes_by_call(stage.nodes).items():
-            is_derivative = call.phase == "backward" and call.group is None
-            if call.phase != "recompute" and not is_derivative:
-                places[call.site, call.module][side].append((spelling(call, nodes), nodes))
+
+    def place(call: Call, nodes: list[Node]) -> Hashable:
+        is_derivative = call.phase == "backward" and call.group is None
+        if is_derivative or call.phase == "recompute":
+            return None
+        return call.site, call.module
+
     matches = {}
-    for left, right in places.values():
-        for mine, other in _align(left, right):
-            matches.update(dict.fromkeys(mine, principal(other)))
+    for mine, other in _paired_calls(ours, theirs, place):
+        matches.update(dict.fromkeys(mine, principal(other)))
     return matches
 
 
@@ -55,29 +69,57 @@ def match_graphs(ours: Stage, theirs: Stage) -> dict[Node, Node]:
     return {node: named[node.outputs[0].name] for node in inputs} | match_calls(ours, theirs)
 
 
-def _align(left: list[Any], right: list[Any]) -> list[tuple[list[Node], list[Node]]]:
-    """Pair calls by name, in order. A call that changes nothing, like `.float()` on float32, has no op."""
-    if [name for name, _ in left] == [name for name, _ in right]:
-        return [(a, b) for (_, a), (_, b) in zip(left, right, strict=True)]
-    # Dynamo keeps the calls that did nothing, so those that did something are paired first.
-    pairs, mine, free = [], list(left), list(right)
-    for views, by_size in ((False, True), (False, False), (True, True)):
-        ours = [item for item in mine if (principal(item[1]).kind == "view") == views]
-        theirs = [item for item in free if not views or principal(item[1]).kind == "view"]
-        a, b = [[(name, by_size and _size(nodes)) for name, nodes in side] for side in (ours, theirs)]
-        for i, j, length in difflib.SequenceMatcher(None, a, b, autojunk=False).get_matching_blocks():
-            pairs += [(ours[i + k][1], theirs[j + k][1]) for k in range(length)]
-        taken = {id(nodes) for pair in pairs for nodes in pair}
-        mine, free = ([item for item in side if id(item[1]) not in taken] for side in (mine, free))
+def _paired_calls(ours: Stage, theirs: Stage, place: PlaceOfCall) -> Iterator[tuple[list[Node], list[Node]]]:
+    """The nodes of each call and of its twin. Only calls with the same `place`, other than None, can be twins."""
+    others = _calls_by_place(theirs, place)
+    for where, calls in _calls_by_place(ours, place).items():
+        for mine, other in _align(calls, others[where]):
+            yield mine.nodes, other.nodes
+
+
+def _calls_by_place(stage: Stage, place: PlaceOfCall) -> dict[Hashable, list[_NamedCall]]:
+    found = defaultdict(list)
+    for call, nodes in _nodes_by_call(stage.nodes).items():
+        if (where := place(call, nodes)) is not None:
+            found[where].append(_NamedCall(spelling(call, nodes), nodes))
+    return found
+
+
+def _align(ours: list[_NamedCall], theirs: list[_NamedCall]) -> list[tuple[_NamedCall, _NamedCall]]:
+    """Pair the calls of one place by name, in order.
+
+    A call that changes nothing, like `.float()` on float32, has no op in eager, and is a view in dynamo's graph. So
+    the calls that did something are paired first.
+    """
+    if [call.name for call in ours] == [call.name for call in theirs]:
+        return list(zip(ours, theirs, strict=True))
+    pairs: list[tuple[_NamedCall, _NamedCall]] = []
+
+    def unpaired(calls: list[_NamedCall]) -> list[_NamedCall]:
+        taken = {call for pair in pairs for call in pair}
+        return [call for call in calls if call not in taken]
+
+    def pair(left: list[_NamedCall], right: list[_NamedCall], key: Callable[[_NamedCall], Hashable]) -> None:
+        left, right = unpaired(left), unpaired(right)
+        pairs.extend((left[i], right[j]) for i, j in pairs_in_order(list(map(key, left)), list(map(key, right))))
+
+    working = [call for call in ours if call.kind != "view"]
+    pair(working, theirs, _name_and_size)
+    pair(working, theirs, lambda call: call.name)
+    our_views = [call for call in ours if call.kind == "view"]
+    their_views = [call for call in theirs if call.kind == "view"]
+    pair(our_views, their_views, _name_and_size)
+
     # Dynamo keeps a Python function of torch's whole, such as multi-head attention, where eager opens it.
-    alone = [nodes for _, nodes in mine if principal(nodes).kind == "op"]
-    if len(alone) == 1 and (rest := [node for _, nodes in free for node in nodes if node.kind == "op"]):
-        pairs.append((alone[0], rest))
+    alone = [call for call in unpaired(ours) if call.kind == "op"]
+    opened = [node for call in unpaired(theirs) for node in call.nodes if node.kind == "op"]
+    if len(alone) == 1 and opened:
+        pairs.append((alone[0], _NamedCall(alone[0].name, opened)))
     return pairs
 
 
-def _size(nodes: list[Node]) -> int | None:
-    return next((value.numel for value in principal(nodes).outputs), None)
+def _name_and_size(call: _NamedCall) -> Hashable:
+    return call.name, next((value.numel for value in principal(call.nodes).outputs), None)
 
 
 def link_dynamo(dynamo: Stage, eager: Stage) -> None:
@@ -105,41 +147,39 @@ def link_aot(stage: Stage, sources: dict[Node, Node], eager: Stage) -> None:
         is_derivative = call.phase == "backward" and twin.call.phase != "backward"
         candidates = backward[twin.call] if is_derivative else forward[twin.call]
         _link_twins(nodes, candidates)
-        for node in nodes if source.reason == "custom_fwd" else ():
-            node.reason = "custom_fwd" if node.kind == "cast" else node.reason
+        for node in nodes:
+            if source.reason == "custom_fwd" and node.kind == "cast":
+                node.reason = "custom_fwd"
 
 
 def link_compiled_autograd(stage: Stage, eager: Stage) -> None:
     """Its calls are eager's own: the backward of the same forward op, or the same line of a custom backward."""
-    places: dict[Any, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
-    for side, nodes in enumerate((stage.nodes, eager.nodes)):
-        for call, members in _nodes_by_call(nodes).items():
-            if members[0].forward_id and call.phase == "backward":
-                places[members[0].forward_id, call.site][side].append((spelling(call, members), members))
-    for left, right in places.values():
-        for nodes, candidates in _align(left, right):
-            _link_twins(nodes, candidates)
-            for node in nodes:
-                node.source_id = node.eager_id
+
+    def place(call: Call, nodes: list[Node]) -> Hashable:
+        if call.phase == "backward" and nodes[0].forward_id:
+            return nodes[0].forward_id, call.site
+        return None
+
+    for nodes, candidates in _paired_calls(stage, eager, place):
+        _link_twins(nodes, candidates)
+        for node in nodes:
+            node.source_id = node.eager_id
 
 
 def _link_twins(nodes: list[Node], candidates: list[Node]) -> None:
-    """Each gets the eager op that is like it, or else the call's main op."""
-    for node, same in _alike(nodes, candidates) if candidates else ():
-        node.eager_id = (same or principal(candidates)).id
+    """Give each node the eager op that is like it, or else the call's main op."""
+    if candidates:
+        for node, same in _alike(nodes, candidates):
+            node.eager_id = (same or principal(candidates)).id
 
 
 def _alike(nodes: list[Node], candidates: list[Node]) -> Iterator[tuple[Node, Node | None]]:
-    """Each node with the first candidate like it that no earlier node has taken."""
-    unused = list(candidates)
-    for node in nodes:
-        if same := next((other for other in unused if _likeness(other) == _likeness(node)), None):
-            unused.remove(same)
-        yield node, same
+    return zip(nodes, twins_by_count(nodes, candidates, key=_likeness), strict=True)
 
 
-def _likeness(node: Node) -> Any:
-    return node.kind == "cast" or node.op, [(value.dtype, value.shape) for value in node.outputs]
+def _likeness(node: Node) -> Hashable:
+    op = "cast" if node.kind == "cast" else node.op  # Each stage has its own op for a cast.
+    return op, tuple((value.dtype, value.shape) for value in node.outputs)
 
 
 def link_recomputation(eager: Stage) -> None:
@@ -154,23 +194,8 @@ def link_recomputation(eager: Stage) -> None:
             node.forward_id = None
     if not runs:
         return
-    # The weight cache may spare a cast in one pass and not in the other.
-    forward = [n for n in eager.nodes if n.call.phase == "forward" and n.kind != "view" and n.reason != "autocast"]
-    keys = [_repeat_key(node) for node in forward]
     by_call = _nodes_by_call(eager.nodes)
-    twins: dict[Call, Call] = {}
-    for asker, nodes in runs.items():
-        working = [node for node in nodes if node.kind != "view" and node.reason != "autocast" and node.outputs]
-        wanted = [_repeat_key(node) for node in working]
-        starts = [
-            i for i, key in enumerate(keys) if wanted and key == wanted[0] and keys[i : i + len(wanted)] == wanted
-        ]
-        starts = [i for i in starts if position(forward[i]) <= position_of(asker)]
-        if starts:
-            repeated = min((forward[i : i + len(wanted)] for i in starts), key=partial(_misfit, working, asker))
-            twins.update({a.call: b.call for a, b in zip(working, repeated, strict=True)})
-            _extend_to_views(nodes, twins, eager)
-    for call, twin in twins.items():
+    for call, twin in _repeated_calls(runs, eager).items():
         call.scope = twin.scope
         for node, same in _alike(by_call[call], by_call[twin]):
             if same:
@@ -181,6 +206,33 @@ def link_recomputation(eager: Stage) -> None:
             repeat = by_id[node.forward_id]
             if repeat.call.phase == "recompute" and repeat.forward_id:
                 node.forward_id, node.call.scope = repeat.forward_id, repeat.call.scope
+
+
+def _repeated_calls(runs: dict[str, list[Node]], eager: Stage) -> dict[Call, Call]:
+    """For each recomputed call, the forward call that it repeats. `runs` are by the op whose backward asked for them.
+
+    A recomputation repeats one unbroken stretch of forward, which begins no later than that op.
+    """
+    forward = [node for node in eager.nodes if node.call.phase == "forward" and _runs_in_both_passes(node)]
+    keys = [_repeat_key(node) for node in forward]
+    twins: dict[Call, Call] = {}
+    for asker, nodes in runs.items():
+        working = [node for node in nodes if _runs_in_both_passes(node) and node.outputs]
+        if not working:
+            continue
+        wanted = [_repeat_key(node) for node in working]
+        starts = [i for i, key in enumerate(keys) if key == wanted[0] and keys[i : i + len(wanted)] == wanted]
+        stretches = [forward[i : i + len(wanted)] for i in starts if position(forward[i]) <= position_of(asker)]
+        if stretches:
+            repeated = min(stretches, key=partial(_misfit, working, asker))
+            twins.update({again.call: first.call for again, first in zip(working, repeated, strict=True)})
+            _extend_to_views(nodes, twins, eager)
+    return twins
+
+
+def _runs_in_both_passes(node: Node) -> bool:
+    """The weight cache may spare a cast in one pass and not in the other."""
+    return node.kind != "view" and node.reason != "autocast"
 
 
 def _misfit(again: list[Node], asker: str, forward: list[Node]) -> tuple[int, int]:
@@ -211,5 +263,5 @@ def _extend_to_views(nodes: list[Node], twins: dict[Call, Call], eager: Stage) -
                 twins[call], at = same, others.index(same) + 1
 
 
-def _repeat_key(node: Node) -> Any:
+def _repeat_key(node: Node) -> Hashable:
     return node.op, node.call.site, tuple(value.shape for value in node.outputs)

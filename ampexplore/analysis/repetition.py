@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 from ..model.graph import GRADIENT_STORE, Node, Value
 from ..model.recording import Recording
+from ..model.sequences import twins_by_count
 from .words import figure
 
 
@@ -27,22 +27,31 @@ class FirstDifference:
 
 
 def first_parting(capture: Recording, again: Recording) -> FirstDifference | None:
+    """The first op whose result only one of two recordings has. None if they have the same results."""
     ours, theirs = _compared(capture), _compared(again)
     lost, gained = _unmatched(ours, theirs), _unmatched(theirs, ours)
     if not (lost or gained):
         return None
     node = (lost or gained)[0]
-    twin = next((other for other in gained if _place(other) == _place(node)), None) if lost else None
-    cause = _other_operand(node, twin, capture, again) if twin else None
-    if twin is None:
-        what = "which a second run does not repeat" if lost else "which the capture did not run"
+    twin = next((other for other in gained if _place(other) == _place(node)), None)
+    is_noise = False
+    if not lost:
+        what = "which the capture did not run"
+    elif twin is None:
+        what = "which a second run does not repeat"
+    elif cause := _other_operand(node, twin, capture, again):
+        what = f"where {cause}"
     else:
-        what = f"where {cause or 'the result is ' + _contrast(node.outputs[0], twin.outputs[0])}"
-    where = capture.place(node.call.user_site or node.call.site)
-    sentence = f"It first differs at `{node.short_op}`{f' ({where})' if where else ''}, {what}."
-    is_noise = twin is not None and cause is None and bool(node.inputs) and _is_close(node, twin)
-    in_backward = all(any(one.call.phase == "backward" for one in nodes) for nodes in (lost, gained))
-    return FirstDifference(sentence, is_noise, bool(lost and gained), in_backward)
+        what = f"where the result is {_contrast(node.outputs[0], twin.outputs[0])}"
+        is_noise = bool(node.inputs) and _is_close(node, twin)
+    place = capture.place(node.call.user_site or node.call.site)
+    where = f" ({place})" if place else ""
+    return FirstDifference(
+        f"It first differs at `{node.short_op}`{where}, {what}.",
+        is_noise=is_noise,
+        is_mutual=bool(lost and gained),
+        reaches_backward=all(any(one.call.phase == "backward" for one in nodes) for nodes in (lost, gained)),
+    )
 
 
 def _compared(recording: Recording) -> list[Node]:
@@ -55,12 +64,8 @@ def _compared(recording: Recording) -> list[Node]:
 
 
 def _unmatched(nodes: list[Node], others: list[Node]) -> list[Node]:
-    left, unmatched = Counter(map(_result, others)), []
-    for node in nodes:
-        left[key := _result(node)] -= 1
-        if left[key] < 0:
-            unmatched.append(node)
-    return unmatched
+    twins = twins_by_count(nodes, others, key=_result)
+    return [node for node, twin in zip(nodes, twins, strict=True) if twin is None]
 
 
 def _result(node: Node) -> Hashable:

@@ -39,3 +39,15 @@ def listing(items: list[str], most: int = 3) -> str:
     if len(items) > most + 1:
         items = [*items[:most], f"{len(items) - most:,} more"]
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def capitalized(sentence: str) -> str:
+    """With a capital if it begins with an article. Any other first word may be a name from the user's code."""
+    if sentence.startswith(("the ", "a ", "an ")):
+        return sentence[0].upper() + sentence[1:]
+    return sentence
+
+
+def as_consequence(sentence: str) -> str:
+    """A sentence as it reads after that of its cause: "So the loss is NaN." """
+    return f"So t{sentence[1:]}" if sentence.startswith("The ") else sentence

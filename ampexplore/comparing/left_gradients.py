@@ -15,7 +15,7 @@ from ..rerun.stand_ins import StandIns
 from ..runtime.internals.storage import storage_of
 from ..runtime.memory import host
 from ..runtime.program.names import Names
-from ..runtime.stats.distance import Later, chunks, squares_later
+from ..runtime.stats.distance import Later, squares_later
 from ..runtime.stats.ranges import has_plain_values
 from .state import Ended, Write, copy_on_host, is_followed
 
@@ -37,8 +37,7 @@ class LeftGradients:
     def before_backward(self) -> None:
         if self._earlier is None:
             gradients = [gradient for _, gradient in self._weights() if gradient is not None]
-            parts = (part for gradient in filter(has_plain_values, gradients) for part in chunks(gradient))
-            self._earlier = [squares_later(part.abs().float()) for part in parts]
+            self._earlier = [squares_later(gradient) for gradient in gradients if has_plain_values(gradient)]
 
     def note_read(self, weight: torch.Tensor, gradient: torch.Tensor | None) -> None:
         if gradient is not None and (storage := storage_of(gradient)) is not None:

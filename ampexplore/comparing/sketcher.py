@@ -23,18 +23,20 @@ from ..rerun.custom_functions import FunctionApply
 from ..rerun.plan import Format, SitePlan
 from ..rerun.rerun import Rerun
 from ..rerun.rng import Source, generator_of, is_random, state_of
-from ..rerun.sites import in_backward, is_outside_torch, users_frames
+from ..rerun.sites import is_outside_torch, users_frames
 from ..rerun.upcast import targets
-from ..rerun.watcher import Watcher, is_in_transform, results_of
+from ..rerun.watcher import Watcher, results_of
 from ..runtime.internals import frames
-from ..runtime.internals.compat import C
+from ..runtime.internals.autograd import function_of, in_backward
 from ..runtime.internals.dispatcher import unobserved
+from ..runtime.internals.modes import torch_function_off
 from ..runtime.internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ..runtime.internals.storage import storage_of
-from ..runtime.internals.transforms import outside_transforms, unwrapped
+from ..runtime.internals.tensors import base_of
+from ..runtime.internals.transforms import is_in_transform, outside_transforms, unwrapped
 from ..runtime.memory.room import Room
 from ..runtime.program.undo import Undo
-from ..runtime.stats.distance import Later, chunks, squares_later
+from ..runtime.stats.distance import Later, squares_later
 from ..runtime.stats.projection import Projection, project_later
 from .ending import add_results, as_matrix, shape_of
 from .left_gradients import LeftGradients
@@ -90,7 +92,7 @@ class Sketcher(Watcher):
         if is_in_transform() or not self.follows(func):
             return run(func, args, kwargs)
         site = self.locator.locate(func.__name__).site
-        with C.DisableTorchFunction():
+        with torch_function_off():
             positions = [self._read(tensor, site)[0] for tensor in tensors_among(args, kwargs.values())]
 
         def entered(_: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -245,8 +247,8 @@ class Sketcher(Watcher):
     def _last_seen(self, tensor: torch.Tensor) -> tuple[int, ...]:
         """The value that a tensor was when it was last seen, and a later write into its memory."""
         position = self._positions.get(tensor)
-        if position is None and tensor._base is not None and tensor._base.shape == tensor.shape:
-            position = self._positions.get(tensor._base)
+        if position is None and (base := base_of(tensor)) is not None and base.shape == tensor.shape:
+            position = self._positions.get(base)
         if position is None:
             return ()
         storage = storage_of(tensor) if self._writers else None
@@ -271,7 +273,7 @@ class Sketcher(Watcher):
         if (entry := self._known.get(id(source))) is None:
             with unobserved():
                 edge = self._masks.edge_of_given(name)
-                entry = source, project_later(as_matrix(source, sketch), edge=edge), _squares_in_pieces(source)
+                entry = source, project_later(as_matrix(source, sketch), edge=edge), squares_later(source)
             if role in ("parameter", "buffer"):
                 self._known[id(source)] = entry
         self._unread.append(partial(_fill_in_given, sketch, *entry[1:]))
@@ -325,11 +327,6 @@ def _is_plain(item: Any) -> bool:
     return type(item) in _PLAIN_TYPES
 
 
-def _squares_in_pieces(tensor: torch.Tensor) -> Later[float]:
-    readings = [squares_later(part.float()) for part in chunks(tensor)]
-    return lambda: sum(read() for read in readings)
-
-
 def _fill_in(sketch: Sketch, projection: Later[Projection]) -> None:
     sketch.rows, sketch.masks, sketch.minus_infs = projection()
 
@@ -348,7 +345,7 @@ def _add_gradient(sketch: Sketch, projection: Later[Projection]) -> None:
 
 
 def _backward_of(tensor: torch.Tensor, forward: CallSite) -> CallSite | None:
-    function = getattr(tensor.grad_fn, "_forward_cls", None)
+    function = function_of(tensor.grad_fn)
     backward = getattr(function, "backward", None)
     code = getattr(getattr(backward, "__wrapped__", backward), "__code__", None)
     if function is None or code is None or frames.owner(code.co_filename) not in ("user", "library"):

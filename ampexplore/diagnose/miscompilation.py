@@ -9,6 +9,7 @@ from typing import Any
 
 from ..analysis import verdict
 from ..analysis.checks.compiler import draws_numbers
+from ..analysis.coarseness import compared_as
 from ..analysis.compare import limits
 from ..analysis.decisions import decisions_in
 from ..analysis.search import find_boundary
@@ -51,7 +52,7 @@ class CompiledRuns:
 
         Half precision may hide a fault, so float32 is tried too.
         """
-        reruns, dtype = self._reruns, limits.format_of(self._reruns.recording)
+        reruns, dtype = self._reruns, compared_as(self._reruns.recording)
         if is_suspected and self._is_far(eager, dtype):
             wider = AllInFloat32() if dtype in HALVES else AllInFloat64({})
             reference = reruns.run("running in a wider format", reruns.plan(default=wider))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from .accuracy import CallSite
 from .graph import Failure
+from .sequences import twins_by_count
 
 LEAF_ROLES = ("input", "parameter", "buffer", "constant")
 GRAD = ".grad"  # After a weight's name, it names what the step leaves there.
@@ -85,20 +84,9 @@ class SketchedRun:
     earlier_gradients: float = 0.0
     left_out: list[str] = field(default_factory=list)
 
-    def _keys(self) -> list[Hashable]:
-        """Equal for the same value in two runs of one program."""
-        counts: Counter[Hashable] = Counter()
-        keys: list[Hashable] = []
-        for value in self.values:
-            key = value.role, value.name or value.site
-            counts[key] += 1
-            keys.append((key, counts[key]))
-        return keys
-
     def counterparts(self, other: SketchedRun) -> list[Sketch | None]:
         """For each value, the same in another run of the program."""
-        by_key = dict(zip(other._keys(), other.values, strict=True))
-        return [by_key.get(key) for key in self._keys()]
+        return twins_by_count(self.values, other.values, key=lambda value: (value.role, value.name or value.site))
 
 
 @dataclass(slots=True, eq=False)

@@ -7,12 +7,13 @@ Such a run also has CUDA's layer norm in place of the CPU's, whose error is no f
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
 import torch
 
 from ..model.op_names import CHOICES, COMPARISONS, KINKS, STEPS
+from ..model.sequences import Occurrences
 from ..model.thresholds import CLOSE_ROUNDOFFS, LEAST_MASK
 from ..runtime.emulation.tensor_cores import layer_norm_backward
 from ..runtime.internals.compat import HALF_DTYPES
@@ -45,7 +46,7 @@ class DecidingAlike:
 
     def __init__(self, decisions: Decisions, roundoff: float) -> None:
         self._operands, self._roundoff = decisions.operands, roundoff
-        self._counts: Counter[_Kind] = Counter()
+        self._counts: Occurrences[_Kind] = Occurrences()
 
     def run(self, op: Op, args: Args, kwargs: Kwargs, run: Runner) -> Any:
         if op.base == "native_layer_norm_backward" and args[1].is_cpu and args[1].dtype in HALF_DTYPES:
@@ -55,10 +56,10 @@ class DecidingAlike:
         for position in _deciding_positions(op, args, kwargs):
             kind = op.base, position, args[position].shape
             twins = self._operands.get(kind, [])
-            if self._counts[kind] < len(twins):
+            number = self._counts.number(kind)
+            if number < len(twins):
                 with unobserved():
-                    changed[position] = self._where_close(op, args[position], twins[self._counts[kind]])
-            self._counts[kind] += 1
+                    changed[position] = self._where_close(op, args[position], twins[number])
         if not changed:
             return run(args, kwargs)
         # The op runs in float32, since rounding the operand again would undo the change.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,7 +9,9 @@ import torch
 from torch.optim import optimizer as optimizers
 
 from ..model.accuracy import CallSite
+from ..model.op_names import CAST_CALLS
 from ..model.recording import Recording
+from ..model.sequences import Occurrences
 from ..recorder.eager.calls import call_name
 from ..runtime.internals.ops import Args, Kwargs, Op, tensors_among
 from ..runtime.internals.transforms import is_in_transform
@@ -23,7 +24,7 @@ from .sites import Locator, in_backward
 from .upcast import targets
 
 _BACKWARD_CALLS = ("backward", "grad")
-_CASTS = frozenset("to float half bfloat16 type type_as contiguous".split())
+_CASTS = CAST_CALLS | {"contiguous"}
 
 
 class Watcher:
@@ -34,7 +35,7 @@ class Watcher:
     def __init__(self, locator: Locator) -> None:
         self.path: list[CallSite] = []
         self.locator = locator
-        self._counts: Counter[CallSite] = Counter()
+        self._counts: Occurrences[CallSite] = Occurrences()
         self._is_optimizing = False
 
     def prepare(self, recording: Recording, room: Room, undo: Undo) -> None:
@@ -70,8 +71,7 @@ class Watcher:
         site = self.locator.locate(call_name(func)).site
         if site.call not in _CASTS:  # Code often asks for a dtype before it casts.
             self.path.append(site)
-        self._counts[site] += 1
-        return site, self._counts[site]
+        return site, self._counts.number(site)
 
 
 def results_of(func: Any, args: Args, kwargs: Kwargs, result: Any) -> list[torch.Tensor]:

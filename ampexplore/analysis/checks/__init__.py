@@ -14,7 +14,8 @@ from ..words import count, listing
 from .errors import import_hint
 from .facts import Candidate, Facts
 from .peaks import peak_of
-from .weighing import FAMILIES, as_finding, weighed
+from .reporting import as_finding
+from .weighing import FAMILIES, weighed
 
 __all__ = [
     "CHECKS",

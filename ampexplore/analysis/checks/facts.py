@@ -57,6 +57,7 @@ class Candidate:
     - `to_try`: the fix in a form that `diagnose` can run.
     - `if_harmed`, `if_unharmed`: its severity where the results are far from float32's, or close to them.
     - `weight`: orders notes, in bytes. `absorbed`: its message already tells of a consequence.
+    - `tells_of_failure`: its message already tells of the exception that ended the run.
     """
 
     check: str
@@ -73,6 +74,7 @@ class Candidate:
     weight: float = 0.0
     absorbed: bool = False
     confirmed: str = ""
+    tells_of_failure: bool = False
 
     @property
     def blamed(self) -> Site | None:
@@ -147,6 +149,14 @@ class Facts:
     def note_failed_checks(self, names: Sequence[str], error: Exception) -> None:
         checks = listing([f"`{name}`" for name in names])
         self.failed_checks.append(f"{checks}: ampexplore's own check raised {error!r}. Please report that.")
+
+    def trial_of(self, candidate: Candidate) -> Trial | None:
+        """The run that a diagnosis has made with a candidate's patch, or else with its `to_try`."""
+        if patch := self.diagnosis.patches.get(candidate.key):
+            return patch.trial
+        if candidate.nodes and candidate.to_try:
+            return self.diagnosis.trials.get(candidate.nodes[0].id)
+        return None
 
     def maker(self, value: Value) -> Node | None:
         return self.by_id[value.producer] if value.producer else None

@@ -159,6 +159,7 @@ def _backward_state(facts: Facts, use: _Use) -> Candidate | None:
         call.backward.around(failed.call.site),
         covers={failed.id},
         to_try=to_try if call.has_ctx else None,
+        tells_of_failure=True,
     )
 
 
@@ -182,6 +183,7 @@ def _demoted(facts: Facts, use: _Use) -> Candidate | None:
         call.backward.around(demoted[0].call.site),
         covers={node.id for node in use.backward},
         to_try=CandidateFix("decorators", function=call.name),
+        tells_of_failure=True,
     )
 
 
@@ -225,6 +227,7 @@ def _cast_inputs(facts: Facts, use: _Use) -> Candidate | None:
         failure.site,
         covers={failed.id},
         to_try=CandidateFix("cast_inputs", function=call.name) if call.has_ctx else None,
+        tells_of_failure=True,
     )
 
 

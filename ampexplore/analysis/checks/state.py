@@ -145,6 +145,7 @@ def _checkpoint_cache(facts: Facts) -> list[Candidate]:
         "Give the region around the checkpoint `cache_enabled=False`.",
         [node, *filter(None, [facts.failed])],
         covers={facts.failure_id},
+        tells_of_failure=True,
     )
     return [candidate]
 

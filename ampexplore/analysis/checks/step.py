@@ -91,18 +91,23 @@ def _refusal(facts: Facts) -> Iterator[Candidate]:
             failure.site,
             "optimizer",
             covers,
+            tells_of_failure=True,
         )
     elif "No inf checks were recorded for this optimizer" in failure.message:
         message = f"{errors.quoted(failure)}. None of that optimizer's parameters has a gradient. {_stored(facts)}"
         fix = (
             "Give the optimizer the parameters that the loss depends on, and step it before their gradients are reset."
         )
-        yield Candidate("scaler-order", "error", message, fix, [], failure.site, "optimizer", covers)
+        yield Candidate(
+            "scaler-order", "error", message, fix, [], failure.site, "optimizer", covers, tells_of_failure=True
+        )
     elif _OUT_OF_ORDER.search(failure.message) and facts.evidence.events:
         calls = [event.kind for event in facts.evidence.events if event.kind != "optimizer"]
         message = f"{errors.quoted(failure)}. The last calls were: {', '.join(calls[-8:])}."
         fix = "In each step, call the scaler's `scale`, then any `unscale_`, then `step`, and last `update`, once each."
-        yield Candidate("scaler-order", "error", message, fix, [], failure.site, "optimizer", covers)
+        yield Candidate(
+            "scaler-order", "error", message, fix, [], failure.site, "optimizer", covers, tells_of_failure=True
+        )
 
 
 def _stored(facts: Facts) -> str:

@@ -6,24 +6,12 @@ from collections.abc import Sequence
 
 from ...model import thresholds
 from ...model.deviation import ResultKind
-from ...model.dtypes import FORMATS
-from ...model.recording import Recording
 from ...model.thresholds import THRESHOLDS
 from .. import verdict
 
 
 def coarsest(formats: Sequence[str]) -> str:
     return max(formats, key=lambda name: THRESHOLDS[name].roundoff)
-
-
-def format_of(recording: Recording) -> str:
-    """The coarsest that a run computed in, as the table of thresholds names it."""
-    nodes = [node for node in recording.stages["eager"].nodes if node.kind != "view"]
-    dtypes = {value.dtype for node in nodes for value in node.outputs} & FORMATS.keys()
-    used = {dtype.partition("_")[0] for dtype in dtypes} & THRESHOLDS.keys()
-    if any(node.math_mode == "tf32" for node in nodes):
-        used.add("float16")  # TF32 has as many bits.
-    return coarsest([*used, "float32"])
 
 
 def are_comparable(formats: Sequence[str]) -> bool:

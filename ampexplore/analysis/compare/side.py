@@ -13,7 +13,7 @@ from ...model.comparison import Letter, Place
 from ...model.graph import Phase
 from ...model.recording import Recording
 from ...model.sketches import Sketch, SketchedRun
-from .limits import format_of
+from ..coarseness import compared_as
 from .rows import gap
 
 _NARROW = 4  # Rows of fewer elements are equal by chance.
@@ -26,7 +26,7 @@ class Runs:
         self, recording: Recording, given: SketchedRun, float32: SketchedRun, compiled: SketchedRun | None
     ) -> None:
         self.recording, self.given, self.float32, self.compiled = recording, given, float32, compiled
-        self.format = format_of(recording)
+        self.format = compared_as(recording)
 
 
 class SideRun:

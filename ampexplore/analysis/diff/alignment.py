@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from itertools import groupby
 
+from ...model.sequences import pairs_in_order, twins_by_count
 from ..links import spelling
 from .work import Work, Works
 
@@ -15,7 +15,10 @@ Key = Callable[[Work], Hashable]
 
 
 def align(a: Works, b: Works) -> list[Pair]:
-    """Every call of either side with its counterpart, if it has one, in execution order."""
+    """Every call of either side with its counterpart, if it has one, in execution order.
+
+    The surest keys go first. Each pass sees only the calls that the earlier ones have left.
+    """
     aligner = _Aligner(a, b)
     aligner.pair_by(lambda work: (_line(work), *_role(work)), same_number=True)
     aligner.pair_by(lambda work: (_line(work), *_role(work), _shape(work)))
@@ -52,13 +55,6 @@ def _shape(work: Work) -> Hashable:
     return next((value.numel for value in work.main.outputs), None)
 
 
-def _grouped(works: list[Work], key: Key) -> dict[Hashable, list[Work]]:
-    groups = defaultdict(list)
-    for work in works:
-        groups[key(work)].append(work)
-    return groups
-
-
 class _Aligner:
     """`left` and `right` are the calls that have no counterpart yet."""
 
@@ -68,10 +64,13 @@ class _Aligner:
         self.pairs: list[tuple[Work, Work]] = []
 
     def pair_by(self, key: Key, same_number: bool = False) -> None:
-        theirs = _grouped(self.right, key)
-        for name, ours in _grouped(self.left, key).items():
-            if not same_number or len(ours) == len(theirs[name]):
-                self.pairs += zip(ours, theirs[name], strict=False)
+        """Pair calls by count. With `same_number`, only those whose key is as frequent on both sides."""
+        ours = self.left
+        if same_number:
+            on_left, on_right = Counter(map(key, self.left)), Counter(map(key, self.right))
+            ours = [work for work in ours if on_left[key(work)] == on_right[key(work)]]
+        twins = twins_by_count(ours, self.right, key)
+        self.pairs += [(work, twin) for work, twin in zip(ours, twins, strict=True) if twin]
         self._drop({work for pair in self.pairs for work in pair})
 
     def pair_split_calls(self, across_modules: bool) -> None:
@@ -106,9 +105,9 @@ class _Aligner:
         texts_a, texts_b = ({work.text for work in side.written} for side in self._sides)
         ours = [work for work in self.left if work.text not in texts_b]
         theirs = [work for work in self.right if work.text not in texts_a]
-        matcher = difflib.SequenceMatcher(None, list(map(key, ours)), list(map(key, theirs)))
-        for i, j, length in matcher.get_matching_blocks():
-            self.pairs += zip(ours[i : i + length], theirs[j : j + length], strict=True)
+        # The sides may be two large models that share no line.
+        positions = pairs_in_order(list(map(key, ours)), list(map(key, theirs)), quickly=True)
+        self.pairs += [(ours[i], theirs[j]) for i, j in positions]
         self._drop({work for pair in self.pairs for work in pair})
 
     def _drop(self, paired: set[Work]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from difflib import SequenceMatcher
 from typing import Any
 
 from torch import fx
@@ -17,6 +16,7 @@ from ...model.decomposition import BORROWED, HIDDEN_UPCAST, Branch, Step, Tree, 
 from ...model.dtypes import name_of
 from ...model.graph import Node
 from ...model.recording import ID_PREFIXES, Recording
+from ...model.sequences import pairs_in_order
 from ...runtime import overrides
 from ...runtime.program.program import only_capture
 from ..eager.arguments import arguments_of
@@ -193,7 +193,6 @@ def _composite_paths(nodes: list[Node], replay: ReplayedCall) -> dict[Node, tupl
     works = [node for node in nodes if node.reason != "autocast" or node.kind != "cast"]
     entries = {step.via[:1] for step in steps if step.via or step.kind != "cast"}
     paths = dict.fromkeys(works, entries.pop()) if len(entries) == 1 else {}
-    matcher = SequenceMatcher(None, [node.op for node in works], [step.op for step in steps], autojunk=False)
-    for ran, replayed, size in matcher.get_matching_blocks():
-        paths.update((works[ran + i], steps[replayed + i].via) for i in range(size))
+    for ran, replayed in pairs_in_order([node.op for node in works], [step.op for step in steps]):
+        paths[works[ran]] = steps[replayed].via
     return paths

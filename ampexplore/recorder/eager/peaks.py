@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 
 from ...model.graph import Node
 from ...model.recording import Recording
+from ...model.sequences import Occurrences
 from ...runtime.internals.ops import Args, Kwargs, Op, tensors_among
 from ...runtime.internals.structures import map_tensors
 from ...runtime.program.program import Program
@@ -24,12 +24,12 @@ _MOST_PEAKS = 200
 
 def measure_peaks(program: Program, recording: Recording) -> dict[str, float]:
     """By the id of each op that made float16 inf or NaN of finite operands, its greatest magnitude in float32."""
-    runs: Counter[str] = Counter()
+    runs: Occurrences[str] = Occurrences()
     targets: dict[tuple[str, int], Node] = {}
     for node in recording.stages["eager"].nodes:
-        runs[node.op] += 1
+        number = runs.number(node.op)
         if len(targets) < _MOST_PEAKS and _is_origin(node):
-            targets[node.op, runs[node.op]] = node
+            targets[node.op, number] = node
     peaks: dict[str, float] = {}
     if targets:
         record_again(program, recording, partial(_PeakCollector, targets, peaks))
@@ -48,7 +48,7 @@ class _PeakCollector(Collector):
     def __init__(self, targets: dict[tuple[str, int], Node], peaks: dict[str, float], *args: Any) -> None:
         super().__init__(*args)
         self._targets, self._peaks = targets, peaks
-        self._runs: Counter[str] = Counter()
+        self._runs: Occurrences[str] = Occurrences()
 
     def listener(self, op: Op) -> Listener | None:
         is_repeatable = not (
@@ -59,8 +59,8 @@ class _PeakCollector(Collector):
         )
 
     def _repeat(self, op: Op, at: int, args: Args, kwargs: Kwargs, result: Any) -> None:
-        self._runs[op.name] += 1
-        if (node := self._targets.get((op.name, self._runs[op.name]))) is None:
+        node = self._targets.get((op.name, self._runs.number(op.name)))
+        if node is None:
             return
         index, value = next((index, value) for index, value in enumerate(node.outputs) if value.nonfinite)
         tensor = tensors_among([result])[index]

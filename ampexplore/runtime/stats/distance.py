@@ -126,17 +126,17 @@ def squares(tensor: torch.Tensor) -> float:
 
 
 def squares_later(tensor: torch.Tensor) -> Later[float]:
-    """The sum of squares, also where it is outside float32's range."""
-    flat = tensor.reshape(-1)
-    if not flat.numel():
-        return lambda: 0.0
-    if flat.is_cpu:
-        flat = at_least_float32(flat)
+    """The sum of squares, also where it is outside float32's range. It is taken in pieces, to need little memory."""
+    readings = [_squares_of_piece(at_least_float32(piece)) for piece in chunks(tensor) if piece.numel()]
+    return lambda: sum((read() for read in readings), 0.0)
+
+
+def _squares_of_piece(flat: torch.Tensor) -> Later[float]:
+    if flat.is_cpu:  # Here a look at the plain sum costs nothing.
         total = torch.dot(flat, flat).item()
         if 1e-30 < total < math.inf:
             return lambda: total
-    readings = [_scaled_squares(at_least_float32(piece)) for piece in _split(flat, flat.device)]
-    return lambda: sum(read() for read in readings)
+    return _scaled_squares(flat)
 
 
 def _scaled_squares(flat: torch.Tensor) -> Later[float]:
@@ -177,7 +177,7 @@ def total_norm(tensors: Mapping[str, torch.Tensor]) -> float:
 
 
 def squares_of_each(tensors: Mapping[str, torch.Tensor]) -> dict[str, float]:
-    readings = {name: squares_later(plain(tensor)) for name, tensor in tensors.items()}
+    readings = {name: squares_later(tensor) for name, tensor in tensors.items()}
     return {name: read() for name, read in readings.items()}
 
 
