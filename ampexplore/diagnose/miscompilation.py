@@ -11,7 +11,7 @@ from ..analysis import verdict
 from ..analysis.checks.compiler import draws_numbers
 from ..analysis.coarseness import compared_as
 from ..analysis.compare import limits
-from ..analysis.decisions import decisions_in
+from ..analysis.decisions import can_flip, decisions_in
 from ..analysis.search import find_boundary
 from ..model import thresholds
 from ..model.deviation import Deviation, ResultKind
@@ -42,7 +42,9 @@ class CompiledRuns:
         self, reruns: Reruns, program: Program | None = None, watcher: Watcher | None = None, **inductor_settings: Any
     ) -> None:
         self._reruns, self._program, self._settings = reruns, program or reruns.program, inductor_settings
-        self._decides = bool(decisions_in(reruns.recording))
+        deciding = decisions_in(reruns.recording)
+        self._decides = bool(deciding)
+        self._can_flip = any(map(can_flip, deciding))  # The others are sums in backward, which change no output.
         self._rounded: set[str] = set()  # The integer outputs that the eager code's own rounding changes a lot.
         self.compilations = 0
         self.compiled, self._whole = self._run("running the compiled code", None, watcher)
@@ -119,7 +121,7 @@ class CompiledRuns:
             is_choice = not (eager.outputs[name].is_floating_point() or eager.outputs[name].is_complex())
             return thresholds.FLIPPED_SHARE + 2 / max(gap.elements, 1) if is_choice else 0.0
         if kind == "row":
-            return math.inf if self._decides else 0.0
+            return math.inf if self._can_flip else 0.0
         if kind == "gradients":  # One activation on the other side of a kink moves them a lot.
             return tolerance / thresholds.TIMES_SPREAD if self._decides else 0.0
         if kind == "change" and eager.changes[name].weight in eager.gradients:  # Adam magnifies a gradient's noise.

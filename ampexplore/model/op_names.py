@@ -57,7 +57,7 @@ SCATTERED_SUMS = _names(
 )
 # Given a half-precision gradient, the CPU's kernels round the sum for their weights after each row. CUDA's keep it in
 # float32. So the error is the CPU's alone.
-HALF_SUMS_OF_CPU = _names("native_layer_norm_backward")
+HALF_SUMS_OF_CPU = _names("native_layer_norm_backward embedding_dense_backward")
 
 # --- Ops whose results jump, so that the least rounding of an operand can change them wholly ---
 

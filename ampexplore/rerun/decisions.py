@@ -2,7 +2,7 @@
 
 At a choice, a threshold or the kink of a ReLU, any rounding may tip the outcome, which changes a few results wholly.
 That is healthy. A run that decides alike wherever its numbers are within rounding of float32's keeps only the rest.
-Such a run also has CUDA's layer norm in place of the CPU's, whose error is no fault of the code either.
+Such a run also sums as CUDA does where the CPU's kernels sum in half precision, which is no fault of the code either.
 """
 
 from __future__ import annotations
@@ -15,8 +15,7 @@ import torch
 from ..model.op_names import CHOICES, COMPARISONS, KINKS, STEPS
 from ..model.sequences import Occurrences
 from ..model.thresholds import CLOSE_ROUNDOFFS, LEAST_MASK
-from ..runtime.emulation.tensor_cores import layer_norm_backward
-from ..runtime.internals.compat import HALF_DTYPES
+from ..runtime.emulation.tensor_cores import summed_in_float32, sums_in_half
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.ops import Args, Kwargs, Op
 from ..runtime.memory import host
@@ -49,9 +48,9 @@ class DecidingAlike:
         self._counts: Occurrences[_Kind] = Occurrences()
 
     def run(self, op: Op, args: Args, kwargs: Kwargs, run: Runner) -> Any:
-        if op.base == "native_layer_norm_backward" and args[1].is_cpu and args[1].dtype in HALF_DTYPES:
+        if sums_in_half(op, args) and args[0].is_cpu:
             with unobserved():
-                return layer_norm_backward(op, args)
+                return summed_in_float32(op, args, kwargs)
         changed = {}
         for position in _deciding_positions(op, args, kwargs):
             kind = op.base, position, args[position].shape

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...model.op_names import MATRIX_KERNELS
+from ...model.op_names import ADDING_PRODUCTS, HALF_SUMS_OF_CPU, MATRIX_KERNELS, PLAIN_PRODUCTS
 from ..internals.compat import HALF_DTYPES
 from ..internals.dispatcher import key_set, keys_off
 from ..internals.fakes import FakeTensor
@@ -34,13 +34,12 @@ _SCALAR_KERNELS = frozenset(
     for name in names.split()
     for suffix in ("", "_")
 )
-_PRODUCTS = MATRIX_KERNELS | {"addmm_", "baddbmm_", "addbmm_", "addmv_"}
+_PRODUCTS = MATRIX_KERNELS | {f"{name}_" for name in ADDING_PRODUCTS}
 _TOUCHED = _PRODUCTS | _MISSING_KERNELS | _SCALAR_KERNELS
 _SOFTMAX_KERNELS = frozenset(
     f"aten.{name}{suffix}.default" for name in ("_softmax", "_log_softmax") for suffix in ("", "_backward_data")
 )
-_ACCUMULATING = frozenset(f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm"))
-_EMBEDDING_BACKWARD = "aten.embedding_dense_backward.default"
+_ACCUMULATING = frozenset(f"aten.{name}.default" for name in PLAIN_PRODUCTS)
 _LARGE = 2**23  # Elements. From here on, a float32 copy costs fresh pages from the system each time.
 _BLOCK = 2**21
 _DEPTH = 16  # How many products one instruction of a tensor core adds up.
@@ -53,10 +52,8 @@ def run_like_tensor_cores(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return _in_float32(op, args, kwargs, half)
     if op.name in _SOFTMAX_KERNELS:
         return _softmax(op, *args)
-    if base == "native_layer_norm_backward" and args[1].dtype in HALF_DTYPES and not isinstance(args[1], FakeTensor):
-        return layer_norm_backward(op, args)
-    if op.name == _EMBEDDING_BACKWARD and args[0].dtype in HALF_DTYPES and not isinstance(args[0], FakeTensor):
-        return _in_float32(op, args, kwargs, args[0].dtype)  # The CPU's kernel rounds a row's sum after each term.
+    if sums_in_half(op, args):
+        return summed_in_float32(op, args, kwargs)
     if base not in _TOUCHED or (base in _SCALAR_KERNELS and not any(map(_is_scalar, (*args, *kwargs.values())))):
         return op.run(*args, **kwargs)
     tensors = tensors_among(args, kwargs.values())
@@ -92,8 +89,20 @@ def _softmax(op: Op, first: torch.Tensor, *rest: Any) -> torch.Tensor:
     return op.run(first, *rest)
 
 
-def layer_norm_backward(op: Op, args: Args) -> tuple[torch.Tensor | None, ...]:
-    """CUDA's kernel sums the gradients of the weight and the bias in float32. The CPU's rounds after each row."""
+def sums_in_half(op: Op, args: Args) -> bool:
+    """Whether the CPU's kernel would round a sum after each row, where CUDA's keeps it in float32."""
+    return op.base in HALF_SUMS_OF_CPU and args[0].dtype in HALF_DTYPES and not isinstance(args[0], FakeTensor)
+
+
+def summed_in_float32(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Run one of `HALF_SUMS_OF_CPU` as CUDA does."""
+    if op.base == "native_layer_norm_backward":
+        return _layer_norm_backward(op, args)
+    return _in_float32(op, args, kwargs, args[0].dtype)
+
+
+def _layer_norm_backward(op: Op, args: Args) -> tuple[torch.Tensor | None, ...]:
+    """Each gradient gets the dtype of its operand, since the weights may be wider than the input."""
     gradients = op.run(*(arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args))
     operands = args[1], args[5], args[6]
     pairs = zip(gradients, operands, strict=True)

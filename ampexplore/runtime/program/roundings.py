@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...model.dtypes import name_of
 from ...model.evidence import Rounding
+from ...model.op_names import CAST_CALLS, MOVING_CALLS, RESHAPING_CALLS
 from ..internals import frames, function_mode
 from ..internals.compat import HALF_DTYPES, never_compile
 from ..internals.dispatcher import AUTOCAST_KEYS, keys_off, unobserved
@@ -23,16 +24,15 @@ from ..internals.ops import Args, Kwargs, tensors_among
 from ..internals.structures import map_tensors
 from ..internals.tensors import version_of
 
-_CASTS = frozenset("to half bfloat16 type type_as".split())
-# Each gives the same result every time, and writes nothing, so it can be called once more.
-_PURE = _CASTS | frozenset(
+_ARITHMETIC_CALLS = frozenset(
     """
-    float cuda cpu arange linspace logspace tensor as_tensor add radd sub rsub mul rmul div truediv rtruediv rdiv neg
-    pow rpow reciprocal sqrt rsqrt square exp log sin cos tanh sigmoid abs clamp outer einsum matmul mm bmm cumsum
-    cumprod cat concat stack getitem view reshape flatten squeeze unsqueeze expand repeat repeat_interleave transpose
-    permute t contiguous clone detach
+    add radd sub rsub mul rmul div truediv rtruediv rdiv neg pow rpow reciprocal sqrt rsqrt square exp log sin cos tanh
+    sigmoid abs clamp outer einsum matmul mm bmm cumsum cumprod
     """.split()
 )
+_MAKING_CALLS = frozenset("arange linspace logspace tensor as_tensor cuda cpu detach repeat_interleave".split())
+# Each gives the same result every time, and writes nothing, so it can be called once more.
+_PURE = CAST_CALLS | RESHAPING_CALLS | MOVING_CALLS | _ARITHMETIC_CALLS | _MAKING_CALLS
 _LARGEST_TABLE, _MOST_TWINS = 2**22, 64
 
 _noted = WeakIdKeyDictionary()
@@ -88,7 +88,7 @@ class Roundings(TorchFunctionMode):
         if name == "copy":
             self._follow_copy(*operands[:2])
         elif any(isinstance(tensor, nn.Parameter) for tensor in operands):
-            if name in _CASTS and result.dtype in HALF_DTYPES and args[0].dtype != result.dtype:
+            if name in CAST_CALLS and result.dtype in HALF_DTYPES and args[0].dtype != result.dtype:
                 _noted[args[0]] = _here(name, result.dtype), None  # A module gives the result to this parameter.
         elif _is_table(result) and all(result is not tensor for tensor in operands):  # A write gives its operand.
             self._make_twin(name, func, args, kwargs, operands, result)

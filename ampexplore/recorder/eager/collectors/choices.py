@@ -10,13 +10,13 @@ import torch
 from ....model.dtypes import name_of, spacing
 from ....model.evidence import Ties
 from ....model.graph import Stage
+from ....model.op_names import RANKINGS
 from ....runtime.internals.compat import HALF_DTYPES
 from ....runtime.internals.dispatcher import unobserved
 from ....runtime.internals.ops import Args, Kwargs, Op, schema_of
 from ....runtime.stats.ranges import has_plain_values
 from .base import Collector, Listener
 
-_CHOOSERS = frozenset("topk argmax argmin max min sort".split())
 _MOST_CALLS, _MOST_ROWS, _MOST_ELEMENTS = 64, 256, 2**18
 
 
@@ -25,7 +25,7 @@ class ChoiceCollector(Collector):
         self._rows: dict[int, tuple[torch.Tensor, int]] = {}  # Some rows, with the best scores greatest; and k.
 
     def listener(self, op: Op) -> Listener | None:
-        if op.base not in _CHOOSERS:
+        if op.base not in RANKINGS:
             return None
         slots = schema_of(op.overload).arguments
 
