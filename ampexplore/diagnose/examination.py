@@ -2,7 +2,8 @@
 
 `_examine` lists the steps. The code runs as it is and in float32, and the judge (`judge.py`) says which results are
 off. If the run is broken or a result is off, the fixes that the checks propose are run, and where none helps, the lines
-are bisected (`bisection.py`). Healthy code needs none of those runs.
+are bisected (`bisection.py`). Healthy code needs neither. Then compiled code is compared with the eager code
+(`compiled_code.py`), and `fixes/` looks for a patch of the gravest findings.
 
 The verdict is made afterwards and runs nothing: the checks of `analysis/checks/` read the recording again, now with
 this evidence. There `rounding.py` makes a finding of the line that the bisection blames. `weighing.py` raises a

@@ -25,11 +25,11 @@ from .patch_targets import PatchTargets, Reached
 
 
 class GrowingPlan(SitePlan):
-    """A call that raises, and does not in float32, becomes a float32 site on the spot.
+    """Keeps some sites in float32, and adds to them on the spot each call that raises unless it is in float32 too.
 
-    If `rescues`, so does one that leaves its format's range. One run thus finds all overflows,
-    also those that the first would hide behind its NaN. A call that lacks the `margin` counts as
-    leaving the range; the first that is not rescued is `tight`.
+    If it `rescues`, it also adds each call that leaves its format's range. One run thus finds all overflows, also those
+    that the first would hide behind its NaN. A call that lacks the `margin` counts as leaving the range; the first that
+    is not rescued is `tight`.
     """
 
     def __init__(
@@ -40,7 +40,8 @@ class GrowingPlan(SitePlan):
         self.reached: Reached = defaultdict(dict)
         self.used: dict[CallSite, None] = {}  # The sites in the order of their first calls.
         self.tight: CallSite | None = None
-        self._owners, self._rescues = owners, rescues
+        self._owners = owners
+        self._rescues = rescues
         self._margin = Margin(margin) if margin > 1 else None
 
     def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -87,6 +88,7 @@ class GrowingPlan(SitePlan):
 
     @staticmethod
     def _is_suspect(func: Any, args: Args, kwargs: Kwargs, result: Any) -> bool:
+        """Whether a call has made inf or NaN in half precision, which float32 might avoid."""
         if not _can_be_read(func):
             return False
         with unobserved():

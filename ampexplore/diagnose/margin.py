@@ -20,19 +20,24 @@ _MASK_TOLERANCE = 0.05
 
 
 class Margin:
-    """An attention mask's constant is meant to be huge and does not grow, so it is followed and left out."""
+    """Watches the calls of one run for values that are within `factor` of their format's limit.
+
+    A mask's constant is meant to be huge and does not grow, so it is followed from call to call and left out.
+    `analysis/masks.py` cannot tell that here: it knows only the captured batch, and only as far as the capture ran.
+    """
 
     def __init__(self, factor: float) -> None:
         self._factor = factor
         self._masks = WeakIdKeyDictionary()  # The constant that each masked tensor holds.
 
     def is_exceeded(self, func: Any, args: Args, kwargs: Kwargs, result: Any) -> bool:
-        """By a half-precision result, or by an operand that the call converts to half precision."""
+        """Whether a call lacks the margin, in a half-precision result or an operand that it converts to half."""
         with unobserved():
             operands = _floats(tensors_among(args, kwargs.values()))
             results = _floats(tensors_among([result], targets(func, args, kwargs)))
             self._follow_masks([*args, *kwargs.values()], operands, results)
-            if not (halves := [tensor for tensor in results if tensor.dtype in HALF_DTYPES]):
+            halves = [tensor for tensor in results if tensor.dtype in HALF_DTYPES]
+            if not halves:
                 return False
             limit = torch.finfo(halves[0].dtype).max
             # Weights stay as they are, and what is out of range already is judged by the run's results.
@@ -40,13 +45,16 @@ class Margin:
             return any(limit / self._factor < self._size(tensor, limit) <= limit for tensor in (*halves, *lowered))
 
     def _size(self, tensor: torch.Tensor, limit: float) -> float:
+        """The largest magnitude in a tensor. If that is near the `limit`, masks are left out of it."""
         size = extreme(tensor)
         if size * self._factor <= limit:
             return size
-        values, mask = plain(tensor), self._constant_in(tensor) or -math.inf
+        values = plain(tensor)
+        mask = self._constant_in(tensor) or -math.inf
         return extreme(values.where(values.isfinite() & (values > mask * (1 - _MASK_TOLERANCE)), 0))
 
     def _follow_masks(self, given: list[Any], operands: list[torch.Tensor], results: list[torch.Tensor]) -> None:
+        """Note each result whose least value is the constant of a mask that the call was given."""
         constants = [item for item in given if type(item) in (int, float) and -math.inf < item <= -LEAST_MASK]
         constants += filter(None, map(self._constant_in, operands))
         for tensor in results if constants else ():
@@ -56,7 +64,7 @@ class Margin:
                 self._masks[tensor] = low
 
     def _constant_in(self, tensor: torch.Tensor) -> float | None:
-        """Also of a mask that was made elsewhere, which holds nothing but zeros and its constant."""
+        """The constant of a tensor's mask. One that was made elsewhere holds nothing but zeros and its constant."""
         if tensor in self._masks or isinstance(tensor, nn.Parameter):
             return self._masks.get(tensor)
         values = plain(tensor)

@@ -29,6 +29,7 @@ from .results import fault_of
 from .shares import Sweep, output_errors
 
 _MOST_CONFIRMED = 3
+_ENOUGH_EXPLAINED = 0.9  # Of the error, by the shares that have been confirmed.
 
 
 def measure(program: Program, recording: Recording, is_checked: bool = False) -> Accuracy:
@@ -46,9 +47,10 @@ def measure(program: Program, recording: Recording, is_checked: bool = False) ->
 
 
 class Measurement:
-    """Of the program with some sites in float32. `dtype_from` is the tape's.
+    """Making it measures each call of the program, with some sites in float32, and fills in `accuracy`.
 
-    `weighs_noise`: the judge may run the code again, to tell which results are zero but for rounding.
+    - `dtype_from` leads from a site to the one that decides its dtype.
+    - `weighs_noise`: the judge may run the code again, to tell which results are zero but for rounding.
     """
 
     def __init__(
@@ -58,11 +60,15 @@ class Measurement:
         is_checked: bool = True,
         weighs_noise: bool = True,
     ) -> None:
-        self._reruns, self._recording, self.accuracy = reruns, reruns.recording, Accuracy()
+        self._reruns = reruns
+        self._recording = reruns.recording
+        self.accuracy = Accuracy()
+
         tape = CallTape(reruns.locator)
         self.mixed = reruns.run("running in mixed precision", reruns.plan(float32_sites), watcher=tape)
         self.dtype_from = tape.dtype_from
         self._list_sites(tape)
+
         watcher = ReferenceRun(tape, reruns.masks)
         self.reference = reruns.run("running in float32", reruns.plan(default=AllInFloat32()), watcher=watcher)
         watcher.read()
@@ -75,6 +81,7 @@ class Measurement:
         self._compare_sites(watcher)
         trial = reruns.judge.trial(self.mixed) if weighs_noise else reruns.judge.glance(self.mixed)
         self._compare_results(watcher, trial)
+
         reruns.announce("repeating each call in float32")
         sweep = Sweep(tape, self.mixed.draws, reruns.masks, reruns.program.room.computes_on_host)
         self._errors = {}
@@ -83,6 +90,7 @@ class Measurement:
         with reruns.program.isolated():  # Under imitated rules, the calls may name a device that is not there.
             sweep.run(self._errors)
         self._take_shares(sweep)
+
         onward = None
         if not self.mixed.exception and not self.reference.exception:
             self.accuracy.parted_at, onward = analysis.parting(tape.path, watcher.path)
@@ -102,25 +110,17 @@ class Measurement:
         )
 
     def confirm_doubtful_shares(self) -> None:
-        """First-order shares fail where an error is gross. Then measure what the suspects in float32 remove."""
-        explained = 0.0
-        is_in_doubt = self._errors and not analysis.is_trusted(self.accuracy)
-        for suspect in analysis.suspects(self.accuracy, self.deciders)[:_MOST_CONFIRMED] if is_in_doubt else ():
-            doing = f"trying {analysis.describe(suspect.site, self._recording)} in float32"
-            plan = self._reruns.plan([suspect.site])
-            plan.concedes = True
-            try:
-                trial = self._reruns.run(doing, plan, backward=False)
-            except NoRoom:  # The estimate stands, and the notes say that it is one.
-                continue
-            if trial.exception or any(found.mismatch for found in self._reruns.judge.glance(trial).of_kind("output")):
-                continue
-            left = output_errors(trial, self.reference, self._reruns.masks, self._errors)
-            if left.keys() == self._errors.keys():
-                remains = sum((left[name] * error).sum().item() for name, error in self._errors.items())
-                suspect.share = 1 - remains / sum(map(squares, self._errors.values()))
+        """Where first-order shares are in doubt, as for a gross error, measure the largest. Then write the notes."""
+        if self._errors and not analysis.is_trusted(self.accuracy):
+            explained = 0.0
+            for suspect in analysis.suspects(self.accuracy, self.deciders)[:_MOST_CONFIRMED]:
+                share = self._share_removed_by(suspect.site)
+                if share is None:
+                    continue
+                suspect.share = share
                 suspect.confirmed = True
-                if (explained := explained + suspect.share) > 0.9:
+                explained += share
+                if explained > _ENOUGH_EXPLAINED:
                     break
         self.accuracy.notes = analysis.notes(self.accuracy, self._recording, self._facts)
         self.accuracy.notes += [f"Not measured: {s[0].lower()}{s[1:]}" for s in limits_of_reference(self._recording)]
@@ -128,6 +128,23 @@ class Measurement:
             self.accuracy.notes.append(
                 "Dropout in attention and RNNs was off in both runs, because fused kernels draw other masks in float32."
             )
+
+    def _share_removed_by(self, site: CallSite) -> float | None:
+        """Run the code with one site in float32, and give the share of the error that goes. None if that fails."""
+        reruns = self._reruns
+        plan = reruns.plan([site])
+        plan.concedes = True
+        try:
+            run = reruns.run(f"trying {analysis.describe(site, self._recording)} in float32", plan, backward=False)
+        except NoRoom:  # The estimate stands, and the notes say that it is one.
+            return None
+        if run.exception or any(found.mismatch for found in reruns.judge.glance(run).of_kind("output")):
+            return None
+        left = output_errors(run, self.reference, reruns.masks, self._errors)
+        if left.keys() != self._errors.keys():
+            return None
+        remains = sum((left[name] * error).sum().item() for name, error in self._errors.items())
+        return 1 - remains / sum(map(squares, self._errors.values()))
 
     def _list_sites(self, tape: CallTape) -> None:
         results: dict[CallSite, list[list[torch.Tensor]]] = defaultdict(list)

@@ -36,7 +36,10 @@ _UNSEEN = (
 
 
 class CompiledRuns:
-    """`compiled` is the run with all of the code compiled, as the user has it. A `watcher` sees its end."""
+    """Runs the code with the user's backend, and judges it against the eager code.
+
+    `compiled` is the run with all of the code compiled, as the user has it. A `watcher` sees its end.
+    """
 
     def __init__(
         self, reruns: Reruns, program: Program | None = None, watcher: Watcher | None = None, **inductor_settings: Any
@@ -83,7 +86,7 @@ class CompiledRuns:
 
     def _worst_gap(self, eager: Rerun, reference: Rerun, dtype: str) -> Deviation | None:
         """The largest gap that rounding in `dtype` does not explain, in the first kind of result that has one."""
-        shares = _changed_shares(eager, reference) if not reference.exception else dict.fromkeys(eager.outputs, 1.0)
+        shares = dict.fromkeys(eager.outputs, 1.0) if reference.exception else _changed_shares(eager, reference)
         self._rounded = {name for name, share in shares.items() if share > thresholds.FLIPPED_SHARE}
         if reference.exception:  # Then nothing tells which single gradients are noise.
             off = [found for found in self._deviations(eager, eager, dtype) if found.kind in ("output", "gradients")]
@@ -95,7 +98,10 @@ class CompiledRuns:
     def _deviations(self, eager: Rerun, reference: Rerun, dtype: str) -> list[Deviation]:
         """Judge how far each result of the compiled run is from the eager one, by their errors against `reference`."""
         gaps = self._errors(self.compiled, eager)
-        own = [{}, gaps] if reference is eager else [self._errors(run, reference) for run in (eager, self.compiled)]
+        if reference is eager:  # The eager run then has no error, and the compiled run has the whole gap.
+            own = [{}, gaps]
+        else:
+            own = [self._errors(eager, reference), self._errors(self.compiled, reference)]
         found = []
         for key, gap in gaps.items():
             errors = [measured[key].error if key in measured else 0.0 for measured in own]

@@ -1,4 +1,7 @@
-"""Finds out, by running it, which part of the code refuses float32."""
+"""Finds out, by running it, which part of the code refuses float32.
+
+Such a part is "conceded": from then on it runs as it was captured, also in the float32 run (`rerun/concessions.py`).
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,9 @@ def look_for_refusals(program: Program, recording: Recording, run: Rerun) -> Non
 
 def _concede(program: Program, recording: Recording, report: Callable[[str], None]) -> None:
     """Concede one part after another, and keep those that take the run past an exception."""
-    refusals, locator, rehearsal = program.refusals, Locator(program), Rehearsal()
+    refusals = program.refusals
+    locator = Locator(program)
+    rehearsal = Rehearsal()
     report("noting the dtypes as captured")
     own_failure = failure_of(rerun(program, recording, SitePlan(locator), parts=rehearsal))
     refusals.as_captured = dict(rehearsal.as_captured)
@@ -53,6 +58,7 @@ def _concede(program: Program, recording: Recording, report: Callable[[str], Non
         return replace(found, outputs={}, gradients={}, returned=None)
 
     def past(run: Rerun, part: Part) -> Rerun | None:
+        """Concede a part if that takes the float32 run further than `run`, and give that further run."""
         conceded = refusals.conceded
         try:
             refusals.conceded = conceded | {part}
@@ -81,7 +87,7 @@ def _is_stuck(before: Rerun, after: Rerun, conceded: Part) -> bool:
 
 
 def _suspects(run: Rerun, program: Program, recording: Recording) -> Iterator[Part]:
-    """The parts whose concession leaves the least unmeasured come first."""
+    """The parts that may have made a run raise. Those whose concession leaves the least unmeasured come first."""
     module = next((part for part in run.raised_in if part.kind == "module"), None)
     within = run.raised_in[: run.raised_in.index(module)] if module else run.raised_in
     parts = [*within[:2], *run.questions[::-1][:_MOST_QUESTIONS]]
@@ -91,7 +97,7 @@ def _suspects(run: Rerun, program: Program, recording: Recording) -> Iterator[Pa
 
 
 def _is_most_of_the_code(part: Part, program: Program, recording: Recording) -> bool:
-    """With such modules left as captured, the run would be no reference."""
+    """Whether these modules make most of forward's ops. With them left as captured, the run is no reference."""
     paths = [path for module, path in program.names.named_modules() if qualified(type(module)) == part.name]
     if "" in paths:
         return True

@@ -163,7 +163,7 @@ class RepairSearch:
         return result
 
     def _check_repeats(self, mixed: Rerun, can_wait: bool) -> None:
-        """Check that the step repeats. For a broken capture that waits, since the first try may show it for free."""
+        """Check that the step repeats. For a broken capture this is put off, as the first try may show it for free."""
         reference = self._reruns.reference
         if can_wait and fault_of(mixed):
             self._check_later = partial(self._reruns.check_repeats, reference, replace(mixed))
@@ -304,7 +304,7 @@ class RepairSearch:
         self._bounds = self._bounds._replace(slack=max(needed_slack, slack))
 
     def _goal_for(self, errors: Errors) -> float:
-        """The error that the outputs may keep."""
+        """The error that the outputs may keep: the user's tolerance, or the least allowance of those that are off."""
         allowances = [found.allowed for found in errors.off if found.kind == "output"]
         return self._bounds.tolerance or min(allowances, default=sys.float_info.max)
 

@@ -15,7 +15,7 @@ from .reruns import Reruns
 
 
 def unscaled_gradient(reruns: Reruns, facts: Facts) -> Unscaled | None:
-    """It costs a run, and another to find the line."""
+    """Find a gradient that does not follow the loss scale. That costs a run, and another to find the line."""
     scale, reference = scaling.scale_in_doubt(facts), reruns.reference
     if scale is None or reference.exception or not reference.gradients:
         return None
@@ -42,7 +42,7 @@ def unscaled_gradient(reruns: Reruns, facts: Facts) -> Unscaled | None:
 
 
 def _unscaled_update(reruns: Reruns, facts: Facts, plain: Rerun, scale: float, noise: set[str]) -> Unscaled | None:
-    """Backward follows the scale. What the code does to the gradients afterwards may not."""
+    """Find an update that depends on the scale though backward follows it, as the code edits the gradients."""
     node = scaling.likeliest_edit(facts)
     updates = {name: change for name, change in plain.changes.items() if name in plain.gradients and name not in noise}
     trial = Judge(Rerun(changes=updates), "float32", reruns.masks).glance(Rerun(changes=reruns.reference.changes))

@@ -10,9 +10,8 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..rerun.sites import in_backward
-from ..rerun.upcast import map_arguments, reads_bits
+from ..rerun.upcast import reads_bits
 from ..rerun.widening import AllInFloat32
-from ..runtime.internals.modes import torch_function_off
 from ..runtime.internals.ops import Args, Kwargs, tensors_among
 from ..runtime.program.names import Names
 
@@ -39,13 +38,7 @@ class StoredInFloat32(AllInFloat32):
     def converted(self, func: Any, args: Args, kwargs: Kwargs, is_function: bool = False) -> tuple[Any, Args, Kwargs]:
         if reads_bits(func, args, kwargs):
             return func, args, kwargs
-        stand_in = self.stand_ins.of if is_function else self._stand_in_for(func)
-
-        def replaced(item: Any) -> Any:
-            return stand_in(item) if isinstance(item, torch.Tensor) and self.replaces(item) else item
-
-        with torch_function_off():
-            return func, *map_arguments(replaced, args, kwargs)
+        return func, *self._with_stand_ins(func, args, kwargs, is_function)
 
     def undo_float8(self) -> None:
         """Casts stay."""

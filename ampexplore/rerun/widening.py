@@ -57,15 +57,7 @@ class AllInFloat32:
         """The call on stand-ins. A custom Function keeps its float8 operands, since it may look up their limits."""
         if reads_bits(func, args, kwargs):
             return func, args, kwargs
-        stand_in = self.stand_ins.of if is_function else self._stand_in_for(func)
-
-        def replaced(item: Any) -> Any:
-            if not isinstance(item, torch.Tensor) or (is_function and item.is_floating_point() and item.itemsize == 1):
-                return item
-            return stand_in(item) if self._needs_stand_in(item) else item
-
-        with torch_function_off():
-            args, kwargs = map_arguments(replaced, args, kwargs)
+        args, kwargs = self._with_stand_ins(func, args, kwargs, is_function)
         narrow = HALF_DTYPES if is_function else self.narrow
         return widened(func, args, kwargs, lambda tensor: tensor, self.dtype, narrow)
 
@@ -88,6 +80,17 @@ class AllInFloat32:
     def around_backward(self, steps: list[Any]) -> AbstractContextManager[None]:
         """Entered around each run of the autograd engine, with the nodes that it may execute."""
         return nullcontext()
+
+    def _with_stand_ins(self, func: Any, args: Args, kwargs: Kwargs, is_function: bool) -> tuple[Args, Kwargs]:
+        stand_in = self.stand_ins.of if is_function else self._stand_in_for(func)
+
+        def replaced(item: Any) -> Any:
+            if not isinstance(item, torch.Tensor) or (is_function and item.is_floating_point() and item.itemsize == 1):
+                return item
+            return stand_in(item) if self._needs_stand_in(item) else item
+
+        with torch_function_off():
+            return map_arguments(replaced, args, kwargs)
 
     def _needs_stand_in(self, tensor: torch.Tensor) -> bool:
         return self.replaces(tensor) or (self.stand_ins.on_host and not (tensor.is_cpu or tensor.is_meta))
