@@ -38,7 +38,7 @@ _CONVERT = "Convert to float32 before this is computed."
 _ISLAND = "Compute this in float32, with autocast off."
 
 
-class _Reach(Enum):
+class _EditReach(Enum):
     """Which statements an edit takes in. Each adds to the one before."""
 
     OWN = auto()  # Those of the nodes.
@@ -50,7 +50,7 @@ class _Reach(Enum):
 class _Extent(NamedTuple):
     """Of one edit. `islands`: it turns autocast off for products. `narrows`: it converts its last result back."""
 
-    reach: _Reach
+    reach: _EditReach
     islands: bool = False
     narrows: bool = False
 
@@ -79,21 +79,21 @@ def _extents(uses_autocast: bool, needs_island: bool) -> list[_Extent]:
     """The edits to try, in order."""
     if uses_autocast:
         return [
-            _Extent(_Reach.OWN, islands=needs_island),
-            _Extent(_Reach.OWN, islands=True),
-            _Extent(_Reach.OWN, islands=needs_island, narrows=True),
-            _Extent(_Reach.MAKERS, islands=needs_island),
-            _Extent(_Reach.MAKERS, islands=True),
-            _Extent(_Reach.MAKERS_FOR_READERS, islands=needs_island),
+            _Extent(_EditReach.OWN, islands=needs_island),
+            _Extent(_EditReach.OWN, islands=True),
+            _Extent(_EditReach.OWN, islands=needs_island, narrows=True),
+            _Extent(_EditReach.MAKERS, islands=needs_island),
+            _Extent(_EditReach.MAKERS, islands=True),
+            _Extent(_EditReach.MAKERS_FOR_READERS, islands=needs_island),
         ]
     # With half-precision weights, the code that follows expects the dtype that it had.
     return [
-        _Extent(_Reach.OWN, narrows=True),
-        _Extent(_Reach.OWN),
-        _Extent(_Reach.READERS, narrows=True),
-        _Extent(_Reach.MAKERS, narrows=True),
-        _Extent(_Reach.MAKERS),
-        _Extent(_Reach.MAKERS_FOR_READERS),
+        _Extent(_EditReach.OWN, narrows=True),
+        _Extent(_EditReach.OWN),
+        _Extent(_EditReach.READERS, narrows=True),
+        _Extent(_EditReach.MAKERS, narrows=True),
+        _Extent(_EditReach.MAKERS),
+        _Extent(_EditReach.MAKERS_FOR_READERS),
     ]
 
 
@@ -118,7 +118,7 @@ class _Float32Statements:
         one_of_each = {(node.call.site, node.call.name, node.op): node for node in nodes}
         for node in one_of_each.values():
             self._add_node(node)
-        if extent.reach is not _Reach.OWN:
+        if extent.reach is not _EditReach.OWN:
             for statement in list(self._targets):
                 self._add_neighbours(statement)
 
@@ -127,9 +127,9 @@ class _Float32Statements:
         self._targets[statement] += self._layers_around(statement)
         readers = list(self._readers(statement))
         traced_back = []
-        if self._extent.reach is _Reach.MAKERS:
+        if self._extent.reach is _EditReach.MAKERS:
             traced_back = [statement]
-        elif self._extent.reach is _Reach.MAKERS_FOR_READERS:
+        elif self._extent.reach is _EditReach.MAKERS_FOR_READERS:
             traced_back = [statement, *readers]
         makers = [maker for one in traced_back for maker in self._makers(one) if maker is not statement]
         for other in [*readers, *makers]:
