@@ -131,13 +131,8 @@ class Explorer(anywidget.AnyWidget):
             self._when_idle(key, lambda: payload.pack(self._run.recording, self._prepare(key)))
 
     def _when_idle(self, key: str, task: Callable[[], Any]) -> None:
-        loop = getattr(getattr(get_ipython(), "kernel", None), "io_loop", None)
         self._stopping = False
-        if loop is None or threading.current_thread() is threading.main_thread():
-            self._answer(key, task)
-        else:
-            # JupyterLab may deliver clicks on another thread, where a rerun could meet a running cell.
-            loop.add_callback(self._answer, key, task)
+        when_idle(lambda: self._answer(key, task))
 
     def _answer(self, key: str, task: Callable[[], Any]) -> None:
         try:
@@ -237,6 +232,15 @@ class Explorer(anywidget.AnyWidget):
             if handler is not None:
                 signal.signal(signal.SIGINT, handler)
             self._progress = ""
+
+
+def when_idle(task: Callable[[], Any]) -> None:
+    """Do what a click asks for between two cells. JupyterLab may deliver it on another thread, during one."""
+    loop = getattr(getattr(get_ipython(), "kernel", None), "io_loop", None)
+    if loop is None or threading.current_thread() is threading.main_thread():
+        task()
+    else:
+        loop.add_callback(task)
 
 
 def _values_compared(a: Captured, b: Captured) -> str:

@@ -33,7 +33,13 @@ def _join(name: str, joined: dict[str, str]) -> dict[str, str]:
 def script() -> str:
     """Defines `render({model, el})`. The style is in it, since it goes into a shadow root."""
     style = json.dumps("".join(map(read, _STYLES)))
-    return f"const STYLE = {style};\n{''.join(_join('app', {}).values())}const {{ render }} = app_js;\n"
+    return f"const STYLE = {style};\n{module('app', 'render')}"
+
+
+@cache
+def module(name: str, export: str) -> str:
+    """Defines one export of a module."""
+    return f"{''.join(_join(name, {}).values())}const {{ {export} }} = {name}_js;\n"
 
 
 def report_script() -> str:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
+from typing import Any
 
 from ..model.finding import Finding
 from ..model.recording import Recording
 from . import assets, display, payload, wording
 from .findings import Findings, shown
-from .markup import Html, filled, script_data
+from .markup import Content, Html, filled, script_data, tag
 from .redaction import redacted
 
 _PAGE = """<!doctype html>
@@ -25,8 +26,7 @@ _PAGE = """<!doctype html>
 <style>html, body, #ampexplore {{ margin: 0; height: 100%; }}</style>
 </head>
 <body>
-<div id="ampexplore"></div>
-<noscript>{verdict}</noscript>
+{body}
 <script type="application/json" id="state">{state}</script>
 <script type="module">{script}</script>
 </body>
@@ -36,12 +36,19 @@ _PAGE = """<!doctype html>
 
 def page(recording: Recording, names: tuple[str, ...], source: bool) -> str:
     recording, findings = (recording, list(shown(recording))) if source else redacted(recording)
+    state = viewer_state(recording, findings, names)
+    body = [tag("div", id="ampexplore"), tag("noscript", verdict(recording, findings))]
+    return with_script(recording.title, body, state, assets.report_script())
+
+
+def viewer_state(recording: Recording, findings: list[Finding], names: tuple[str, ...]) -> dict[str, Any]:
+    """What the viewer's model holds in a report of these stages."""
     keys = [f"{kind}/{name}" for name in names for kind in ("stage", "table", "levels")]
     packs = payload.packs(recording, [*keys, "trees", "cost/eager"])
     head = payload.head(recording, findings, names)
     # A reload goes back to what was on show, unless another report has taken the file's place.
     name = hashlib.sha256(json.dumps([head, packs]).encode()).hexdigest()
-    state = {
+    return {
         "_head": head | {"fill": True, "edition": 0, "name": f"ampexplore-{name}"},
         "_packs": packs,
         "stage": names[0],
@@ -49,15 +56,12 @@ def page(recording: Recording, names: tuple[str, ...], source: bool) -> str:
         "_result": recording.latest_result,
         "selected": "",
     }
-    script = assets.report_script()
-    return filled(
-        _PAGE,
-        digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        title=recording.title,
-        verdict=verdict(recording, findings),
-        state=script_data(state),
-        script=Html(script),
-    )
+
+
+def with_script(title: str, body: Content, state: Any, script: str) -> str:
+    """A page that may run this one script, which finds `state` as JSON in the element of that id."""
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return filled(_PAGE, digest=digest, title=title, body=body, state=script_data(state), script=Html(script))
 
 
 def verdict(recording: Recording, findings: list[Finding]) -> Html:

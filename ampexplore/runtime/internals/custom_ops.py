@@ -21,6 +21,11 @@ def has_backward(definition: Any) -> bool:
     return definition._backward_fn is not None
 
 
+def backward_of(definition: Any) -> Callable[..., Any] | None:
+    """The function that was given to `register_autograd`."""
+    return definition._backward_fn
+
+
 def declared_function(thing: Any) -> Any:
     """The function under `@custom_op`. Anything but such a definition is given back as it is."""
     return getattr(thing, "_init_fn", thing)
