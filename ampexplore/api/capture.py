@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..analysis.diff import StageSide
 from ..errors import resting_on_torch
 from ..model import file
-from ..model.destination import check_destination, write_whole
+from ..model.destination import check_destination
 from ..model.finding import Finding
 from ..model.graph import Stage
 from ..view import text, wording
@@ -24,6 +24,7 @@ from .captured import Captured, quoted
 from .comparison import Comparison
 from .decomposition import Decomposition, decompose_call, decompose_node
 from .diff import Diff, side
+from .outputs import write_report
 from .plan import Plan, plan, what_if
 from .repair import Repair, repair
 
@@ -116,7 +117,8 @@ def decompose(
 
     The arguments are those of `capture`. Backward is shown if an argument requires a gradient.
     """
-    return decompose_call(capture(fn, args, kwargs, dtype=dtype, rules=rules, mode=mode)._captured, (args, kwargs))
+    run = capture(fn, args, kwargs, dtype=dtype, rules=rules, mode=mode)
+    return decompose_call(run._captured, (args, kwargs))
 
 
 def diff(a: Capture | tuple[Capture, str], b: Capture | tuple[Capture, str]) -> Diff:
@@ -148,10 +150,14 @@ def compare(a: Capture, b: Capture) -> Comparison:
 
 
 def _side(given: object, argument: str) -> StageSide:
-    run, name = given if isinstance(given, (tuple, list)) and len(given) == 2 else (given, "eager")
-    if not isinstance(run, Capture) or not isinstance(name, str):
-        found = f"({type(run).__name__}, {type(name).__name__})" if run is not given else type(run).__name__
-        raise TypeError(f"{argument} must be a capture, or a pair such as (capture, 'aot'), not {found}.")
+    wanted = f"{argument} must be a capture, or a pair such as (capture, 'aot')"
+    if isinstance(given, Capture):
+        return side(given._captured)
+    if not (isinstance(given, (tuple, list)) and len(given) == 2):
+        raise TypeError(f"{wanted}, not {type(given).__name__}.")
+    run, name = given
+    if not (isinstance(run, Capture) and isinstance(name, str)):
+        raise TypeError(f"{wanted}, not ({type(run).__name__}, {type(name).__name__}).")
     return side(run._captured, name)
 
 
@@ -257,7 +263,8 @@ class Capture:
         """One row per parameter, with its gradient's error against a float32 run and the share that float16 flushes."""
         from ..view.accuracy import gradient_table
 
-        if (mode := self._captured.recording.settings.mode) != "train":
+        mode = self._captured.recording.settings.mode
+        if mode != "train":
             raise ValueError(f"gradient_errors() needs a capture with mode='train', and this one has mode={mode!r}.")
         with resting_on_torch("gradient_errors()"):
             return gradient_table(self._captured.measured("gradient_errors()"))
@@ -350,10 +357,7 @@ class Capture:
         By default it holds the stages captured so far, dynamo, and the AOT stages of the mode.
         `source=False` leaves source lines and paths out, for sharing.
         """
-        from .outputs import page
-
-        destination = check_destination(path)
-        return write_whole(destination, page(self._captured, stages, source).encode("utf-8", "backslashreplace"))
+        return write_report(self._captured, path, stages, source)
 
     def save(self, path: str | os.PathLike[str], *, sketches: bool = False) -> Path:
         """Write all that has been captured so far to a file that `load` opens.
@@ -397,7 +401,7 @@ class Capture:
         return Explorer(self, stage=stage, view=view, alone=alone)
 
     def _warned(self, name: str) -> Stage:
-        """A table or a list cannot say why it is short, so a warning does."""
+        """Give a stage, and warn if it failed or was skipped: a table or a list cannot say why it is short."""
         stage = self._captured.stage(name)
         if name != "eager" and stage.status in ("failed", "skipped"):
             warnings.warn(f"{name}: {wording.remarks(self._captured.recording, stage)[0]}", stacklevel=3)

@@ -30,7 +30,7 @@ class Diff:
     def __len__(self) -> int:
         return len(self._comparison.differences)
 
-    def _blocks(self) -> list[display.Block]:
+    def _blocks(self) -> list[display.DisplayBlock]:
         return view.blocks(self._comparison, self._recordings)
 
     def __repr__(self) -> str:

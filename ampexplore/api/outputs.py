@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from ..errors import TorchTooDifferent, resting_on_torch
+from ..model.destination import check_destination, write_whole
 from ..view import findings, report, text
+from ..view.flags import Reword
 from ..view.markup import Html, tag
 from .captured import Captured, quoted
 from .decomposition import decompose_all
@@ -22,7 +26,18 @@ _NO_DEAD_WIDGET = Html("""<style>
 </style>""")
 
 
-def page(run: Captured, names: Iterable[str] | str | None = None, source: bool = True) -> str:
+def write_report(
+    run: Captured,
+    path: str | os.PathLike[str],
+    names: Iterable[str] | str | None = None,
+    source: bool = True,
+    reword: Reword = str,
+) -> Path:
+    destination = check_destination(path)
+    return write_whole(destination, page(run, names, source, reword).encode("utf-8", "backslashreplace"))
+
+
+def page(run: Captured, names: Iterable[str] | str | None = None, source: bool = True, reword: Reword = str) -> str:
     """The report, after capturing the stages and the decompositions that it shows."""
     if names is None:
         names = list(run.recording.stages)
@@ -30,13 +45,15 @@ def page(run: Captured, names: Iterable[str] | str | None = None, source: bool =
             from ..recorder import stages
 
             names += stages.usual(run.program)
-    wanted = [run.checked(name) for name in ([names] if isinstance(names, str) else names)]
+    if isinstance(names, str):
+        names = [names]
+    wanted = [run.checked(name) for name in names]
     if not wanted:
         raise ValueError(f"stages= is empty. Choose among {quoted(run.stages)}.")
     shown = tuple(run.stage(name).name for name in run.stages if name in wanted)
     with suppress(TorchTooDifferent), resting_on_torch("decompose()"):
         decompose_all(run)
-    return report.page(run.recording, shown, source)
+    return report.page(run.recording, shown, source, reword)
 
 
 def verdict_output(run: Captured, name: str) -> dict[str, str]:

@@ -38,12 +38,17 @@ class Plan:
     """
 
     def __init__(self, saved: SavedPlan, is_training: bool, applier: Callable[[], AbstractContextManager[Any]]) -> None:
-        self.formats, self.flop_share = dict(saved.formats), flop_shares(saved.layers, saved.formats)
-        self.ok, self.runs, self.notes = saved.ok, saved.runs, list(saved.notes)
+        self.formats = dict(saved.formats)
+        self.flop_share = flop_shares(saved.layers, saved.formats)
+        self.ok = saved.ok
         self.complete = saved.complete
-        self.rel_error, self.grad_error = saved.rel_error, saved.grad_error
+        self.rel_error = saved.rel_error
+        self.grad_error = saved.grad_error
+        self.runs = saved.runs
         self.code = torchao_code.source(saved, is_training)
-        self._saved, self._applier = saved, applier
+        self.notes = list(saved.notes)
+        self._saved = saved
+        self._applier = applier
 
     def table(self) -> pd.DataFrame:
         """One row per layer: its `format`, `flops`, `sensitivity`, `saturated`, `flushed`, and any `reason` against."""
@@ -85,13 +90,12 @@ def plan(
     inputs: Iterable[Any] | None = None,
     max_runs: int | None = None,
 ) -> Plan:
-    offered, inputs = (
-        parse_formats(formats),
-        inputs if inputs is None or not isinstance(inputs, Iterator) else [*inputs],
-    )
-    for name, bound in (("tolerance", tolerance), ("grad_tolerance", 1 if grad_tolerance is None else grad_tolerance)):
-        if isinstance(bound, bool) or not isinstance(bound, numbers.Real) or not 0 < bound < math.inf:
-            raise ValueError(f"{name}= bounds an error, so it must be a positive number, not {bound!r}.")
+    offered = parse_formats(formats)
+    if isinstance(inputs, Iterator):
+        inputs = list(inputs)  # The explorer's slider plans again with the same batches.
+    _check_bound("tolerance", tolerance)
+    if grad_tolerance is not None:
+        _check_bound("grad_tolerance", grad_tolerance)
     if max_runs is not None and not (isinstance(max_runs, numbers.Integral) and max_runs >= 5):
         raise ValueError(f"max_runs= must be a whole number, at least 5, not {max_runs!r}.")
 
@@ -102,6 +106,11 @@ def plan(
         found = _planned(run, "plan()", offered, inputs, metric, report, search)
     run.plan_again = lambda bound: plan(run, offered, bound, grad_tolerance, metric, inputs, max_runs)
     return found
+
+
+def _check_bound(name: str, bound: Any) -> None:
+    if isinstance(bound, bool) or not isinstance(bound, numbers.Real) or not 0 < float(bound) < math.inf:
+        raise ValueError(f"{name}= bounds an error, so it must be a positive number, not {bound!r}.")
 
 
 def parse_formats(formats: Any) -> list[str]:
@@ -138,7 +147,8 @@ def _planned(
 
 def _matched(patterns: dict[str, str | None], layers: list[Layer]) -> dict[str, str]:
     """A pattern also covers the modules within those that it matches. The last one that fits a layer counts."""
-    eligible, found = [layer.module for layer in layers if not layer.reason], dict[str, str | None]()
+    eligible = [layer.module for layer in layers if not layer.reason]
+    found: dict[str, str | None] = {}
     for pattern, name in patterns.items():
         fitting = [path for path in eligible if any(fnmatch.fnmatchcase(path, p) for p in (pattern, f"{pattern}.*"))]
         if eligible and not fitting:
@@ -150,7 +160,10 @@ def _matched(patterns: dict[str, str | None], layers: list[Layer]) -> dict[str, 
 def _kept(run: Captured, planner: Planner, saved: SavedPlan) -> Plan:
     from ..formats.layers import FormatPlan
 
-    run.recording.plan, run.plan_again = saved, None
+    is_training = run.recording.settings.mode == "train"
+    if note := torchao_code.about_left_out(saved, is_training):
+        saved.notes.insert(1, note)  # Next to the verdict, which it limits.
+    run.recording.plan = saved
     run.recording.latest_result = "Plan"
-    applier = FormatPlan(planner.program, dict(saved.formats)).applied
-    return Plan(saved, run.recording.settings.mode == "train", applier)
+    run.plan_again = None
+    return Plan(saved, is_training, FormatPlan(planner.program, dict(saved.formats)).applied)

@@ -71,9 +71,9 @@ def attach_replay(run: Captured, kept: block.Replay) -> None:
             alone.recording.notes.append("This is a replay on this rank alone, with no collectives and no update.")
             run.recording, run.program, run.output = alone.recording, alone.program, alone.output
         else:
-            problem = "on this rank alone, it gives another loss" + f" or raises: {alone.exception}" * bool(
-                alone.exception
-            )
+            problem = "on this rank alone, it gives another loss"
+            if alone.exception:
+                problem += f" or raises: {alone.exception}"
     if problem:
         run.why_no_rerun, run.was_to_replay = problem.rstrip("."), True
         run.recording.notes.append(f"The step cannot run again: {run.why_no_rerun}.")

@@ -1,15 +1,13 @@
-"""A comparison of values as a table, as a display and as JSON."""
+"""A comparison of values as a table and as a display."""
 
 from __future__ import annotations
 
-import json
-import math
 from typing import TYPE_CHECKING
 
 from ..model.comparison import Compared, Place
 from . import display
 from .comparison_plot import plot, sources
-from .display import Block, Either, Figure, Headline, Line, Paragraph, with_code
+from .display import DisplayBlock, Either, Figure, Headline, Line, Paragraph, with_code
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,7 +41,7 @@ def as_table(found: Compared) -> pd.DataFrame:
     return table
 
 
-def blocks(found: Compared) -> list[Block]:
+def blocks(found: Compared) -> list[DisplayBlock]:
     verdict, *remarks = map(with_code, found.notes)
     lines = [
         Line(f"  {place.side}: {found.where(place)}  {_code(found, place)}") for place in found.places if place.site
@@ -69,18 +67,3 @@ def as_text(found: Compared) -> str:
 
 def as_page(found: Compared) -> str:
     return display.as_page(" against ".join(found.titles), blocks(found))
-
-
-def as_json(found: Compared) -> str:
-    """JSON has no infinity, so that is a string."""
-    errors = {"rel_error": found.rel_error, "grad_error": found.grad_error}
-    return json.dumps(
-        {
-            "verdict": found.verdict,
-            "cause": found.cause,
-            "places": [place._asdict() for place in found.places],
-            **{name: error if math.isfinite(error or 0) else str(error) for name, error in errors.items()},
-            "closer": found.closer,
-            "notes": found.notes,
-        }
-    )

@@ -18,7 +18,7 @@ from .display import (
     MUTED,
     RULE,
     Blank,
-    Block,
+    DisplayBlock,
     Either,
     Figure,
     Folded,
@@ -90,7 +90,7 @@ def _headline(comparison: StageComparison) -> str:
     return f"{a} against {b}: {count(causes, 'cause')}{consequences}, in {compared}"
 
 
-def blocks(comparison: StageComparison, recordings: Recordings) -> list[Block]:
+def blocks(comparison: StageComparison, recordings: Recordings) -> list[DisplayBlock]:
     """A page has room for more causes than a terminal, and shows their consequences in full."""
     causes = [_Contrast(entry, comparison.labels, recordings) for entry in _causes(comparison)]
     return [
@@ -101,11 +101,11 @@ def blocks(comparison: StageComparison, recordings: Recordings) -> list[Block]:
     ]
 
 
-def _in_brief(causes: list[_Contrast]) -> list[Block]:
-    shown: list[Block] = []
+def _in_brief(causes: list[_Contrast]) -> list[DisplayBlock]:
+    shown: list[DisplayBlock] = []
     for number, cause in enumerate(causes[:_MOST_CAUSES_IN_TEXT], 1):
         following = cause.following()[:_MOST_CONSEQUENCES_IN_TEXT]
-        within: list[Block] = [cause]
+        within: list[DisplayBlock] = [cause]
         within += [Paragraph(f"then {later.place}: {later.why}", hang=5) for later in following]
         rest = cause.consequence_count - len(following)
         if rest:
@@ -116,10 +116,10 @@ def _in_brief(causes: list[_Contrast]) -> list[Block]:
     return shown
 
 
-def _in_full(causes: list[_Contrast]) -> list[Block]:
+def _in_full(causes: list[_Contrast]) -> list[DisplayBlock]:
     if not causes:
         return []
-    shown: list[Block] = [Figure(_grid([tag("th", label, style=_CELL) for label in ("", *causes[0].labels)]))]
+    shown: list[DisplayBlock] = [Figure(_grid([tag("th", label, style=_CELL) for label in ("", *causes[0].labels)]))]
     for cause in causes[:_MOST_CAUSES_IN_HTML]:
         shown.append(cause)
         following = cause.following()
@@ -130,7 +130,7 @@ def _in_full(causes: list[_Contrast]) -> list[Block]:
     return shown + _more(len(causes) - _MOST_CAUSES_IN_HTML)
 
 
-def _more(number: int) -> list[Block]:
+def _more(number: int) -> list[DisplayBlock]:
     return [Paragraph(muted(f"{number:,} more: see table()."))] if number > 0 else []
 
 

@@ -48,21 +48,21 @@ _PAGE = """<!doctype html>
 """
 
 
-def as_text(blocks: Iterable[Block], width: int = WIDTH) -> str:
+def as_text(blocks: Iterable[DisplayBlock], width: int = WIDTH) -> str:
     """For a terminal."""
     return "\n".join(as_lines(blocks, width))
 
 
-def as_lines(blocks: Iterable[Block], width: int = WIDTH) -> list[str]:
+def as_lines(blocks: Iterable[DisplayBlock], width: int = WIDTH) -> list[str]:
     return list(_lines(blocks, Margins("", width)))
 
 
-def as_html(blocks: Iterable[Block]) -> Html:
+def as_html(blocks: Iterable[DisplayBlock]) -> Html:
     """For a notebook, or for a part of a page."""
     return tag("div", _html(blocks), class_=_NO_MATH, style="line-height:1.45")
 
 
-def as_page(title: str, blocks: Iterable[Block]) -> Html:
+def as_page(title: str, blocks: Iterable[DisplayBlock]) -> Html:
     """A file of its own, which needs neither Python nor a network."""
     return filled(_PAGE, title=title, body=as_html(blocks))
 
@@ -157,18 +157,18 @@ class Margins:
         return wrapped(text, self.indent, self.indent + " " * hang, self.width)
 
 
-class Block(Protocol):
+class DisplayBlock(Protocol):
     def lines(self, margins: Margins) -> Iterable[str]: ...
 
     def html(self) -> Html: ...
 
 
-def _lines(blocks: Iterable[Block], margins: Margins) -> Iterator[str]:
+def _lines(blocks: Iterable[DisplayBlock], margins: Margins) -> Iterator[str]:
     for block in blocks:
         yield from block.lines(margins)
 
 
-def _html(blocks: Iterable[Block]) -> Html:
+def _html(blocks: Iterable[DisplayBlock]) -> Html:
     return joined(block.html() for block in blocks)
 
 
@@ -288,7 +288,7 @@ class Section:
     """One item of several, such as a finding: a line, and indented under it all that belongs to it."""
 
     heading: Words
-    blocks: Sequence[Block]
+    blocks: Sequence[DisplayBlock]
     tone: Tone = "note"
     indent: int = 2
 
@@ -306,7 +306,7 @@ class Folded:
     """Blocks that open with a click on the title. Text cannot fold, so it has the blocks alone."""
 
     title: str
-    blocks: Sequence[Block]
+    blocks: Sequence[DisplayBlock]
     is_open: bool = False
 
     def lines(self, margins: Margins) -> Iterator[str]:
@@ -333,8 +333,8 @@ class Figure:
 class Either:
     """Where a terminal and a page need different blocks."""
 
-    in_text: Sequence[Block] = ()
-    in_html: Sequence[Block] = ()
+    in_text: Sequence[DisplayBlock] = ()
+    in_html: Sequence[DisplayBlock] = ()
 
     def lines(self, margins: Margins) -> Iterator[str]:
         return _lines(self.in_text, margins)

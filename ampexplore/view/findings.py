@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..analysis import checks, words
@@ -11,7 +12,8 @@ from ..model.finding import Finding
 from ..model.graph import Site
 from ..model.recording import Recording
 from . import display
-from .display import Blank, Block, Bullets, Code, Folded, Headline, Line, Paragraph, Section, mono, strong
+from .display import Blank, Bullets, Code, DisplayBlock, Folded, Headline, Line, Paragraph, Section, mono, strong
+from .flags import Reword
 
 _MOST_IN_SUMMARY = 3
 
@@ -23,16 +25,18 @@ class Findings(list[Finding]):
     it set out to make.
     """
 
-    def __init__(self, found: Iterable[Finding], recording: Recording) -> None:
-        super().__init__(found)
-        self.checked, self.unchecked = checks.checked(recording), checks.unchecked(recording)
-        self._recording, self._reasons = recording, checks.incomplete(recording)
+    def __init__(self, found: Iterable[Finding], recording: Recording, reword: Reword = str) -> None:
+        super().__init__(reworded(finding, reword) for finding in found)
+        self._recording = recording
+        self._reasons = list(map(reword, checks.incomplete(recording)))
+        self.checked = list(map(reword, checks.checked(recording)))
+        self.unchecked = list(map(reword, checks.unchecked(recording)))
         self.complete = not self._reasons
 
     def headline(self) -> str:
         return verdict(self, self._reasons)
 
-    def _blocks(self) -> list[Block]:
+    def _blocks(self) -> list[DisplayBlock]:
         blocks = [Headline(self.headline()), *finding_blocks(self._recording, self)]
         return blocks + coverage_blocks(self, self.checked, self.unchecked)
 
@@ -48,6 +52,13 @@ class Findings(list[Finding]):
 
 def shown(recording: Recording) -> Findings:
     return Findings(checks.findings(recording), recording)
+
+
+def reworded(finding: Finding, reword: Reword) -> Finding:
+    """A copy whose sentences have been through `reword`, and whose code has not."""
+    advice, line_end, code = finding.fix.partition("\n")
+    fix = reword(advice) + line_end + code
+    return replace(finding, message=reword(finding.message), fix=fix, confirmed=reword(finding.confirmed))
 
 
 def verdict(found: Iterable[Finding], incomplete: Sequence[str] = ()) -> str:
@@ -79,10 +90,10 @@ def text_lines(recording: Recording) -> list[str]:
     return lines
 
 
-def finding_blocks(recording: Recording, found: Iterable[Finding]) -> list[Block]:
+def finding_blocks(recording: Recording, found: Iterable[Finding]) -> list[DisplayBlock]:
     """A section for each finding. The notes are folded away if there is anything graver."""
-    alarms: list[Block] = []
-    notes: list[Block] = []
+    alarms: list[DisplayBlock] = []
+    notes: list[DisplayBlock] = []
     note_count = 0
     for finding in found:
         if finding.severity == "note":
@@ -95,9 +106,9 @@ def finding_blocks(recording: Recording, found: Iterable[Finding]) -> list[Block
     return [*alarms, Folded(words.count(note_count, "note"), notes, is_open=not alarms)]
 
 
-def coverage_blocks(found: Iterable[Finding], checked: Sequence[str], unchecked: Sequence[str]) -> list[Block]:
+def coverage_blocks(found: Iterable[Finding], checked: Sequence[str], unchecked: Sequence[str]) -> list[DisplayBlock]:
     """What was not checked, and for a clean verdict also what was."""
-    blocks: list[Block] = []
+    blocks: list[DisplayBlock] = []
     if checked and all(finding.severity == "note" for finding in found):
         blocks += [Blank(), Bullets("Checked:", checked)]
     if unchecked:
@@ -106,7 +117,7 @@ def coverage_blocks(found: Iterable[Finding], checked: Sequence[str], unchecked:
 
 
 def finding_section(recording: Recording, finding: Finding) -> Section:
-    blocks: list[Block] = []
+    blocks: list[DisplayBlock] = []
     if code := recording.code(_site(finding.file, finding.line)):
         blocks.append(Code(code, prefix="> "))
     if caller := _site(finding.user_file, finding.user_line):

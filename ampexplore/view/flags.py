@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+
+Reword = Callable[[str], str]  # Either `for_the_command`, or `str` to leave a sentence as it is.
 
 # A line may have been wrapped at any space. What follows a dot or an opening bracket is the user's own code.
 _FLAGS = {
@@ -10,7 +13,7 @@ _FLAGS = {
     r"without replay=True, or --diagnose": "without --diagnose",
     r"ax\.capture can compare the two": "Only the Python API can compare the two, with ax.capture",
     r"ax\.watch finds": "--watch finds",
-    r"see table\(\)": "see the report",
+    r"see (?:table\(\)|findings)": "see the report",
     r"`?diagnose\(\)`?": "--diagnose",
     r"`?repair\(\)`?": "--repair",
     r"rules='(\w+)'": r"--rules \1",

@@ -13,7 +13,7 @@ from . import display
 class NotedTable(pd.DataFrame):
     """A DataFrame that shows `attrs["notes"]` above itself. What is derived from it is a plain one."""
 
-    def _note_blocks(self) -> list[display.Block]:
+    def _note_blocks(self) -> list[display.DisplayBlock]:
         return [display.Paragraph(note) for note in self.attrs.get("notes", ())]
 
     def __repr__(self) -> str:

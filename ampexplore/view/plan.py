@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ..analysis.plans import why_it_stays
 from ..model.plan import SavedPlan
-from .display import Block, Code, Either, Figure, Folded, Headline, Paragraph, with_code
+from .display import Code, DisplayBlock, Either, Figure, Folded, Headline, Paragraph, with_code
 from .plan_pictures import pictures, shown_format
 
 if TYPE_CHECKING:
@@ -33,23 +33,23 @@ def as_table(plan: SavedPlan) -> pd.DataFrame:
     return noted(pd.DataFrame(columns), plan.notes)
 
 
-def blocks(plan: SavedPlan, code: str) -> list[Block]:
+def blocks(plan: SavedPlan, code: str) -> list[DisplayBlock]:
     """As text, a plan is its notes alone."""
     verdict, *remarks = map(with_code, plan.notes)
-    shown: list[Block] = [Headline(verdict), Either(in_html=[Figure(pictures(plan)), *_reasons(plan)])]
+    shown: list[DisplayBlock] = [Headline(verdict), Either(in_html=[Figure(pictures(plan)), *_reasons(plan)])]
     shown += map(Paragraph, remarks)
     if plan.formats:
         shown.append(Either(in_html=[Paragraph("Code that makes the conversion with torchao:"), Code(code)]))
     return shown
 
 
-def _reasons(plan: SavedPlan) -> list[Block]:
+def _reasons(plan: SavedPlan) -> list[DisplayBlock]:
     """Say why each layer stays wide, the largest first."""
     if not plan.tolerance:  # Then it was the user's own choice.
         return []
     wide = [layer for layer in plan.layers if not layer.reason and layer.module not in plan.formats]
     wide.sort(key=lambda layer: -layer.flops)
-    said: list[Block] = [Paragraph(why_it_stays(plan, layer)) for layer in wide]
+    said: list[DisplayBlock] = [Paragraph(why_it_stays(plan, layer)) for layer in wide]
     rest = said[_MOST_REASONS:]
     if not rest:
         return said

@@ -110,11 +110,16 @@ def _about_bounds(result: Result, recording: Recording) -> str:
     def bound(tolerance: float | None) -> str:
         return "within what rounding explains" if tolerance is None else f"within {tolerance:.2g}"
 
-    said = f"Errors are relative L2 distances from a float32 run. Each output must be {bound(result.bounds.tolerance)}"
+    of_outputs = bound(result.bounds.tolerance)
+    of_gradients = bound(result.bounds.grad_tolerance)
+    said = f"Errors are relative L2 distances from a float32 run. Each output must be {of_outputs}"
     if result.before.grad_error is None:
         return f"{said}."
+    if of_gradients == of_outputs:
+        made_up = ", whose loss is made up" if recording.made_up_loss else ""
+        return f"{said}, and so must the gradients{made_up}."
     made_up = ", whose loss is made up," if recording.made_up_loss else ""
-    return f"{said}, and the gradients{made_up} {bound(result.bounds.grad_tolerance)}."
+    return f"{said}, and the gradients{made_up} {of_gradients}."
 
 
 def _about_need(result: Result) -> str:

@@ -8,15 +8,15 @@ from ..analysis import checks
 from ..analysis.accuracy import line_of
 from ..model.recording import Recording
 from ..model.repair import SavedRepair
-from .display import Block, Code, Either, Headline, Paragraph, Table, mono, with_code
+from .display import Code, DisplayBlock, Either, Headline, Paragraph, Table, mono, with_code
 
 _MOST_ROWS = 30
 
 
-def blocks(repair: SavedRepair, recording: Recording) -> list[Block]:
+def blocks(repair: SavedRepair, recording: Recording) -> list[DisplayBlock]:
     """For a user who holds the `Repair`. Text names its attributes, where HTML has room to show them."""
-    in_text: list[Block] = []
-    in_html: list[Block] = []
+    in_text: list[DisplayBlock] = []
+    in_html: list[DisplayBlock] = []
     if repair.sites:
         source = "`code`" if repair.shown_code == repair.code else "`code_for(name)` with your model's name"
         in_text.append(Paragraph(f"Run it repaired under `apply()`, or paste {source}."))
@@ -28,7 +28,7 @@ def blocks(repair: SavedRepair, recording: Recording) -> list[Block]:
     return [*_what_was_found(repair, recording), Either(in_text, in_html)]
 
 
-def blocks_for_the_command(repair: SavedRepair, recording: Recording) -> list[Block]:
+def blocks_for_the_command(repair: SavedRepair, recording: Recording) -> list[DisplayBlock]:
     """For a user who has no `Repair` to ask for its code."""
     shown = _what_was_found(repair, recording)
     if not repair.sites:
@@ -44,9 +44,9 @@ def blocks_for_the_command(repair: SavedRepair, recording: Recording) -> list[Bl
     return shown
 
 
-def _what_was_found(repair: SavedRepair, recording: Recording) -> list[Block]:
+def _what_was_found(repair: SavedRepair, recording: Recording) -> list[DisplayBlock]:
     verdict, *remarks = repair.notes or [""]
-    shown: list[Block] = [Headline(verdict)]
+    shown: list[DisplayBlock] = [Headline(verdict)]
     if repair.sites:
         rows = [[mono(cell) for cell in row] for row in _rows(repair, recording)]
         shown.append(Either(in_text=[Table(rows)], in_html=[Table(rows, ("module", "call", "where", "line"))]))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from ..analysis import fallback, words
 from ..analysis.casts import operands
 from ..model.dtypes import short
-from ..model.graph import Stage
+from ..model.graph import Call, Node, Stage
 from ..model.recording import Recording
 from . import display, findings, wording
 from .saved import saved_by_module
@@ -39,7 +41,8 @@ def summary(recording: Recording, offered: tuple[str, ...]) -> str:
 
 
 def fallback_lines(recording: Recording) -> list[str]:
-    return [display.wrapped(note), ""] if (note := fallback.of(recording)) else []
+    note = fallback.of(recording)
+    return [display.wrapped(note), ""] if note else []
 
 
 def _wrapped(text: str, indent: str) -> str:
@@ -56,48 +59,87 @@ def _failure(recording: Recording, stage: Stage) -> list[str]:
 
 
 def _stage(recording: Recording, stage: Stage, said: set[str]) -> list[str]:
-    """Stages of one compilation share their remarks, so each is said once."""
+    """Describe one stage. Stages of one compilation share their remarks, so those in `said` are not said again."""
     ops = [node for node in stage.nodes if node.kind != "placeholder"]
-    phases = Counter(node.call.phase for node in ops)
-    graphs = len({node.call.graph for node in ops})
-    head = words.count(len(ops), "op") + (f" in {graphs} graphs" if graphs > 1 else "")
-    if len(phases) > 1:
-        head += f" ({', '.join(f'{number:,} {phase}' for phase, number in phases.items())})"
-    if stage.status in ("failed", "skipped"):
-        head = f"{stage.status}" + (f" after {head}" if ops else "")
-    results = Counter(node.outputs[0].dtype for node in ops if node.outputs)
-    facts = [
-        results and "results: " + ", ".join(f"{number:,} {dtype}" for dtype, number in results.most_common()),
-        (reasons := wording.reasons_line(ops)) and f"precision changes: {reasons}",
-        wording.saved_line(stage) or (not recording.settings.fake and "".join(saved_by_module(recording, stage)[:1])),
-    ]
-    remarks = list(stage.notes)
-    if stage.failure and stage.name != "eager":
-        remarks.insert(0, f"{wording.failure_headline(recording, stage)}: {stage.failure.message}")
-    remarks += [f"Graph break at {recording.place(b.site)}: {b.reason}" for b in stage.breaks[:_MOST_BREAKS]]
-    if len(stage.breaks) > _MOST_BREAKS:
-        remarks.append(f"{len(stage.breaks) - _MOST_BREAKS} more graph breaks: see graph_breaks().")
+    remarks = _remarks(recording, stage)
     fresh = [remark for remark in remarks if remark not in said]
-    if remarks and not fresh and not ops:
+    if remarks and not fresh and not ops:  # An empty stage must say why it is.
         fresh = [remarks[0] if len(remarks[0]) < display.WIDTH else "For the reason above."]
     said.update(remarks)
-    return [f"{stage.name}: {head}", *(_wrapped(str(fact), "  ") for fact in (*facts, *fresh) if fact)]
+    details = [*_facts(recording, stage, ops), *fresh]
+    return [f"{stage.name}: {_size(stage, ops)}", *(_wrapped(detail, "  ") for detail in details if detail)]
+
+
+def _size(stage: Stage, ops: list[Node]) -> str:
+    """As "13 ops (5 forward, 8 backward)"."""
+    size = words.count(len(ops), "op")
+    graphs = {node.call.graph for node in ops}
+    if len(graphs) > 1:
+        size += f" in {len(graphs)} graphs"
+    phases = Counter(node.call.phase for node in ops)
+    if len(phases) > 1:
+        size += f" ({_counted(phases.items())})"
+    if stage.status in ("failed", "skipped"):
+        return f"{stage.status} after {size}" if ops else stage.status
+    return size
+
+
+def _facts(recording: Recording, stage: Stage, ops: list[Node]) -> list[str]:
+    facts = []
+    results = Counter(node.outputs[0].dtype for node in ops if node.outputs)
+    if results:
+        facts.append(f"results: {_counted(results.most_common())}")
+    if reasons := wording.reasons_line(ops):
+        facts.append(f"precision changes: {reasons}")
+    if saved := wording.saved_line(stage):
+        facts.append(saved)
+    elif not recording.settings.fake:  # The summary of a fake capture has the whole list further down.
+        facts += saved_by_module(recording, stage)[:1]
+    return facts
+
+
+def _counted(counts: Iterable[tuple[str, int]]) -> str:
+    return ", ".join(f"{number:,} {name}" for name, number in counts)
+
+
+def _remarks(recording: Recording, stage: Stage) -> list[str]:
+    remarks = []
+    if stage.failure and stage.name != "eager":
+        remarks.append(f"{wording.failure_headline(recording, stage)}: {stage.failure.message}")
+    remarks += stage.notes
+    remarks += [f"Graph break at {recording.place(one.site)}: {one.reason}" for one in stage.breaks[:_MOST_BREAKS]]
+    if len(stage.breaks) > _MOST_BREAKS:
+        remarks.append(f"{len(stage.breaks) - _MOST_BREAKS} more graph breaks: see graph_breaks().")
+    return remarks
+
+
+class _ChangeOnLine(NamedTuple):
+    reason: str
+    dtypes: str
+    call: str
+    place: str
 
 
 def _changes(recording: Recording, stage: Stage) -> list[str]:
-    """Forward's changes of precision by line. Those that no one asked for come first."""
-    sites = defaultdict(set)
+    """List forward's changes of precision by line. Those that no one asked for come first."""
+    calls: dict[_ChangeOnLine, set[Call]] = defaultdict(set)
     for node in stage.nodes:
-        if node.call.phase == "forward" and wording.changes_precision(node):
-            after = node.outputs[0].dtype
-            before = next((value.dtype for value in operands(node) if value.dtype != after), None)
-            if before:
-                change = f"{short(before)} -> {short(after)}"
-                sites[node.reason, change, node.call.name, recording.place(node.call.site)].add(node.call)
-    if not sites:
+        if node.call.phase != "forward" or not wording.changes_precision(node):
+            continue
+        after = node.outputs[0].dtype
+        before = next((value.dtype for value in operands(node) if value.dtype != after), None)
+        if before:
+            dtypes = f"{short(before)} -> {short(after)}"
+            calls[_ChangeOnLine(str(node.reason), dtypes, node.call.name, recording.place(node.call.site))].add(
+                node.call
+            )
+    if not calls:
         return []
-    ranked = sorted(sites.items(), key=lambda item: (item[0][0] != "promotion", -len(item[1])))
-    rows = [(*map(str, key), f"x{len(calls)}" if len(calls) > 1 else "") for key, calls in ranked[:_MOST_SITES]]
+    ranked = sorted(calls, key=lambda change: (change.reason != "promotion", -len(calls[change])))
+    rows = []
+    for change in ranked[:_MOST_SITES]:
+        times = len(calls[change])
+        rows.append([*change, f"x{times}" if times > 1 else ""])
     lines = display.as_lines([display.Table(rows)])
     if len(ranked) > _MOST_SITES:
         lines.append(f"  and {len(ranked) - _MOST_SITES} more: see table()")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import textwrap
 
-from ..analysis.words import listing
-from ..model.plan import Layer, SavedPlan
+from ..analysis.words import count, listing, percent
+from ..model.plan import Layer, SavedPlan, flop_shares
 
 _HEAD = """\
 # This needs torch and torchao 0.18.
@@ -117,11 +117,12 @@ _MX_ELEMENTS = {"mxfp8": "float8_e4m3fn", "mxfp4": "float4_e2m1fn_x2"}
 
 def source(plan: SavedPlan, is_training: bool) -> str:
     """Source that converts a module named `model`, and names the layers that it leaves out."""
-    parts, left_out, converted = [], [], set()
+    parts = []
+    converted = set()
+    left_out = list(_left_out(plan, is_training))
     for format in (*_RECIPES, *_MX_ELEMENTS, "nvfp4"):
-        chosen = [layer for layer in plan.layers if plan.formats.get(layer.module) == format]
-        left_out += [layer.module for layer in chosen if not _can_convert(layer, format, is_training)]
-        paths = [layer.module for layer in chosen if layer.module not in left_out]
+        chosen = [layer.module for layer in plan.layers if plan.formats.get(layer.module) == format]
+        paths = [path for path in chosen if path not in left_out]
         if paths:
             converted.add(format)
             parts.append(f"\n# In {format}.\n{_layers(paths)}{_conversion(format, is_training)}")
@@ -133,6 +134,29 @@ def source(plan: SavedPlan, is_training: bool) -> str:
         why = f"{_ONLY_PLAIN} Left out: {listing(left_out, len(left_out))!r}."
         parts.insert(0, "\n" + textwrap.fill(why, 110, initial_indent="# ", subsequent_indent="# ") + "\n")
     return _HEAD + "".join(parts) if parts else "# Nothing to convert.\n"
+
+
+def about_left_out(plan: SavedPlan, is_training: bool) -> str:
+    """Say which of the cheap layers the source does not convert. It is empty if there is none."""
+    left_out = _left_out(plan, is_training)
+    if not left_out:
+        return ""
+    names = listing([module or "the top module" for module in left_out])
+    share = percent(sum(flop_shares(plan.layers, left_out).values()))
+    return (
+        f"`code` leaves out {count(len(left_out), 'layer')} that this counts as cheap, with {share} of the FLOPs: "
+        f"{names}. It converts only a plain nn.Linear in sizes that CUDA's kernels take, and a comment in it says more."
+    )
+
+
+def _left_out(plan: SavedPlan, is_training: bool) -> dict[str, str]:
+    """The part of the plan's `formats` that cannot be converted."""
+    found = {}
+    for layer in plan.layers:
+        format = plan.formats.get(layer.module)
+        if format and not _can_convert(layer, format, is_training):
+            found[layer.module] = format
+    return found
 
 
 def _layers(paths: list[str]) -> str:

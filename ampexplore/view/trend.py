@@ -8,11 +8,11 @@ from ..analysis.words import count
 from ..model.trend import Trend
 from . import headroom
 from .chart import BLUE, Chart, counting_axis, linear_axis
-from .display import Block, Figure, Paragraph
+from .display import DisplayBlock, Figure, Paragraph
 
 
-def blocks(trend: Trend) -> list[Block]:
-    shown: list[Block] = [Paragraph(_about_samples(trend))]
+def blocks(trend: Trend) -> list[DisplayBlock]:
+    shown: list[DisplayBlock] = [Paragraph(_about_samples(trend))]
     if trend.headroom:
         shown.append(Figure(headroom.plot(trend.headroom, trend.step).inline))
     if trend.losses:

@@ -16,6 +16,7 @@ from helpers import COMPILED, line_of, load_case, one, rows, same_bits
 from torch import nn
 
 import ampexplore as ax
+from ampexplore.view import wording
 
 X = torch.ones(2, 2)
 COLUMNS = [
@@ -150,11 +151,11 @@ def test_where_backward_starts():
     assert gradient_under(lambda x: x.sum(), mode="no_grad")[1] == []
 
 
-def test_a_made_up_loss_survives_softmax_and_says_so():
+def test_a_made_up_loss_survives_softmax_and_is_marked():
     (run, first), (_, second) = (gradient_under(lambda x: x.softmax(0)) for _ in range(2))
     assert first[0].abs().min() > 1e-3
     assert same_bits(first[0], second[0])
-    assert "loss is made up" in str(run)
+    assert run._captured.recording.made_up_loss
 
 
 def test_a_loss_that_is_no_scalar_is_a_mistake():
@@ -164,7 +165,7 @@ def test_a_loss_that_is_no_scalar_is_a_mistake():
 
 def test_nothing_needs_a_gradient():
     run = ax.capture(torch.sin, X)
-    assert "only forward ran" in run.notes()[0]
+    assert set(run.table().phase) == {"forward"} and run._captured.recording.stages["eager"].notes
     assert run.table("aot_backward").attrs["status"] == "empty"
 
 
@@ -185,7 +186,14 @@ def test_backward_in_autocast(inside, dtype):
     assert one(table, op="aten.mm.default", phase="backward").out_dtypes == (dtype,)
 
 
-def test_a_crash_in_backward_marks_the_op_and_comes_first():
+def operand_names(run):
+    """Those of the op that raised."""
+    recording = run._captured.recording
+    node = recording.by_id[recording.stages["eager"].failure.node_id]
+    return [wording.operand_name(recording, node, value) for value in node.inputs]
+
+
+def test_a_crash_in_backward_marks_the_op():
     case = load_case("undecorated_function")
     run = ax.capture(*case.build(), **case.SETTINGS)
     last = run.table().iloc[-1]
@@ -193,8 +201,14 @@ def test_a_crash_in_backward_marks_the_op_and_comes_first():
     assert last.line == line_of(case.Project, "g @ w.T")
     assert last.error == f"RuntimeError: {run.exception}"
     assert run.output.dtype is torch.float16
-    assert str(run).startswith(f"RuntimeError in backward at undecorated_function.py:{last.line}")
-    assert "float16 (gradient) and float32 (saved tensor w), with autocast off" in str(run)
+    failure = run._captured.recording.stages["eager"].failure
+    assert (failure.kind, failure.phase, failure.node_id, failure.site.line) == (
+        "RuntimeError",
+        "backward",
+        last.id,
+        last.line,
+    )
+    assert operand_names(run) == ["gradient", "saved tensor w"]
     assert [frame.name for frame in traceback.extract_tb(run.exception.__traceback__)][-1] == "backward"
 
 
@@ -212,7 +226,8 @@ def test_an_error_of_plain_python_has_a_line_and_blames_no_op():
 
     run = ax.capture(fn, X)
     assert isinstance(run.exception, KeyError)
-    assert str(run).startswith(f"KeyError in forward at test_capture.py:{line_of(fn, 'missing')}")
+    failure = run._captured.recording.stages["eager"].failure
+    assert (failure.kind, failure.phase, failure.site) == ("KeyError", "forward", (__file__, line_of(fn, "missing")))
     assert rows(run.table(), op="aten.sin.default", error=None)
 
 
@@ -289,4 +304,4 @@ def test_the_gradient_that_starts_backward_is_no_saved_tensor():
             return gradient @ ctx.saved_tensors[0], None
 
     run = ax.capture(Product, (X.clone().requires_grad_(), X), dtype="fp16")
-    assert "mm got float16 (gradient) and float32 (saved tensor b)" in str(run)
+    assert operand_names(run) == ["gradient", "saved tensor b"]

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import runpy
 import signal
 import subprocess
@@ -243,13 +244,13 @@ def test_mistakes(words, said, capsys):
 
 
 def test_show_needs_no_torch():
-    run(LOOP)
+    _, capture = run(LOOP)
     code = "import sys; sys.modules['torch'] = None; import runpy; runpy.run_module('ampexplore', run_name='__main__')"
     done = subprocess.run(
         [sys.executable, "-c", code, "show", "*.ampx", "--html", "shown.html"], capture_output=True, text=True
     )
     assert (done.returncode, Path("shown.html").exists()) == (0, True), done.stderr
-    assert "train.py, step 1" in done.stdout
+    assert done.stdout.startswith(capture._captured.recording.title)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -296,7 +297,7 @@ def test_a_scaler_that_is_called_around_forward_is_seen():
             scaler.update()
     """
     status, capture = run(body)
-    assert status == 0 and "A GradScaler multiplied the loss by 8." in capture.notes()
+    assert status == 0 and [step.scale for step in capture._captured.recording.scaler_steps] == [8]
     assert list(capture.table().query("phase == 'forward'").call).count("mul") == 1
 
 
@@ -311,3 +312,21 @@ model(torch.randn(2, 4).half()).float().square().mean().backward()
     said = json.loads(capfd.readouterr().out)
     assert said["complete"] is False and all(finding["severity"] == "note" for finding in said["findings"])
     assert cli.main(["show", "run.ampx"]) == 2 and "Incomplete" in capfd.readouterr().out
+
+
+def test_the_report_names_flags_and_leaves_the_scripts_own_code_alone():
+    def head_of(report):
+        state = re.search(r'id="state">(.*?)</script>', Path(report).read_text(encoding="utf-8"))[1]
+        return json.loads(state)["_head"]
+
+    _, capture = run("(forward(1).half() * 6e4 * 6e4).backward()  # diagnose() and repair()")
+    assert cli.main(["show", "run.ampx", "--html", "shown.html"]) == 1
+    own = json.dumps(head_of(capture.to_html("own.html")))
+    assert "rules='cuda'" in own and "--rules" not in own
+    for report in ("ampexplore-report.html", "shown.html"):
+        head = head_of(report)
+        assert "--rules cuda" in " ".join(head["notes"])
+        assert not re.search(r"rules='|replay=True|diagnose\(\)|repair\(\)", json.dumps(head))
+        assert "# diagnose() and repair()" in Path(report).read_text(
+            encoding="utf-8"
+        )  # In the verdict without scripts.

@@ -91,7 +91,7 @@ def test_stop_answers_a_slow_click_while_progress_is_shown(page, folder):
 def test_a_double_click_starts_the_work_once(page):
     viewer = shown(page, "explorer = ax.capture(counted, x, dtype='fp16').explore()\nruns.clear()\nexplorer")
     viewer.get_by_role("button", name="Repair").dblclick(delay=30)
-    expect(viewer.locator(".scroller.result")).to_contain_text("Keep 1 call site")
+    expect(viewer.locator(".scroller.result tr:has(td)")).to_have_count(1)  # One row for each call site.
     assert evaluate(page, "len(runs) - explorer.result.runs") == "0"
 
 
@@ -204,12 +204,12 @@ def test_after_a_repair_is_pasted_the_capture_is_stale(page):
 def test_a_saved_notebook_has_the_cells_own_verdict(page, folder):
     viewer = overflowing(page)
     viewer.get_by_label("Dtype", exact=True).select_option("bfloat16")
-    expect(viewer.locator(".verdict")).to_contain_text("No errors or warnings")
+    expect(viewer.locator(".verdict.clean")).to_be_visible()
     press(viewer, "Diagnose")
     expect(viewer.get_by_role("status")).to_contain_text("The diagnosis has ended")
     command(page, "docmanager:save")
     verdict = nbformat.read(folder / "test.ipynb", 4).cells[-1].outputs[0].data["text/html"]
-    assert "float16 ends at 65,504" in verdict and "No errors" not in verdict
+    assert re.findall(r">(error|warning)</b> \[<b>([\w-]+)</b>", verdict) == [("error", "overflow")]
 
 
 PLANNED = """

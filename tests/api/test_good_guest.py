@@ -63,7 +63,8 @@ def test_the_script_chooses_its_gpus(options, visible, contexts, virtual_environ
 def test_nothing_is_asked_of_a_cuda_build_with_no_gpu_before_the_script_runs(options, monkeypatch, tmp_path):
     if torch.cuda.is_available():
         pytest.skip("about machines with no GPU")
-    importlib.import_module("ampexplore.api.script")
+    for job in ("chosen_step", "watched"):
+        importlib.import_module(f"ampexplore.api.script.{job}")
     asked = []
     monkeypatch.setattr(torch._C, "_accelerator_getAccelerator", lambda: torch.device("cuda"))
     # The imitation has dynamo fill its tables, which count the devices. Torch asks NVML for that, and not CUDA.

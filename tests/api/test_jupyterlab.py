@@ -76,7 +76,8 @@ def test_a_users_tasks_and_the_controls(browser, tmp_path):
         expect(viewer.locator("[data-stage=aot_backward]")).to_have_count(0)
         viewer.get_by_label("Rules", exact=True).select_option("cuda")
         expect(viewer.locator(".remarks")).to_contain_text("imitated")
-        assert "bfloat16 autocast, CUDA rules (imitated), no_grad" in evaluate(page, "repr(explorer.capture)")
+        settings = "(now := explorer.capture._captured.recording.settings).dtype, now.rules, now.imitated, now.mode"
+        assert evaluate(page, settings) == "('bfloat16', 'cuda', True, 'no_grad')"
 
         command(page, "apputils:change-theme", theme="JupyterLab Dark")
         expect(viewer.locator(".app")).to_have_css("background-color", "rgb(21, 23, 28)")

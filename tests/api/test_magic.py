@@ -11,6 +11,7 @@ from ipywidgets import HBox, Widget
 from torch import nn
 
 import ampexplore as ax
+from ampexplore.view.display import with_code
 
 
 @pytest.fixture
@@ -78,7 +79,7 @@ def test_against_compares_two_expressions(shell, tmp_path, against):
     assert ampgraph(shell, f"--against {against} model(x)")[0].verdict == "identical"
     found, shown = ampgraph(shell, f"--html gaps.html --against={against} model(x) * 2")
     assert found.cause == "logic" and "<svg" in shown.outputs[0].data["text/html"]
-    assert "differ in logic" in (tmp_path / "gaps.html").read_text()
+    assert with_code(found.notes[0]).markup in (tmp_path / "gaps.html").read_text(encoding="utf-8")
     with pytest.raises(UsageError, match="Quote one that has spaces"):
         ampgraph(shell, "--against torch.add(x, x) model(x)")
 
@@ -229,7 +230,7 @@ def test_a_cell_that_raises_is_shown_and_still_raises(shell):
     with capture_output() as shown, pytest.raises(RuntimeError, match="same dtype"):
         shell.run_cell_magic("ampgraph", "--out run", "y = x + 1\ny @ y.half()")
     assert one(shell.user_ns["run"].table(), op="aten.mm.default").line == 3
-    assert "same dtype" in shown.outputs[0].data["text/plain"]
+    assert shown.outputs[0].data["text/plain"] == str(shell.user_ns["run"])
 
 
 @pytest.mark.parametrize(("line", "words"), [("--dtype fp16", "--dtype does not apply"), ("model(x)", "next one")])

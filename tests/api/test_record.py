@@ -6,6 +6,8 @@ from helpers import all_same_bits, line_of, one, rows
 from torch import nn
 
 import ampexplore as ax
+from ampexplore.analysis import fallback
+from ampexplore.view.display import wrapped
 
 
 def setup(**options):
@@ -48,7 +50,7 @@ def test_a_loop_has_the_effects_that_it_has_unobserved(options):
     assert {row.phase for row in rows(table, line=line_of(train, "clip_grad_norm_"))} == {"optimizer"}
     assert not [row for row in rows(table, phase="optimizer") if row.reason and "float16" in row.why]
     assert {bool(row.forward_id) for row in rows(table, op="aten.mm.default")} == {True}
-    assert "A GradScaler multiplied the loss by 256." in run.notes()
+    assert [(step.scale, step.skipped) for step in run._captured.recording.scaler_steps] == [(256, False)] * 2
 
 
 @pytest.mark.parametrize("options", [{}, {"fused": True}])
@@ -67,7 +69,7 @@ def test_an_exception_passes_through_and_the_capture_is_there():
         half @ full
     assert run.exception is caught.value
     assert one(run.table(), op="aten.mm.default").in_dtypes == ("float16", "float32")
-    assert "float16 (half) and float32 (full)" in repr(run)
+    assert [value.name for value in run._captured.recording.stages["eager"].nodes[-1].inputs] == ["half", "full"]
 
 
 def test_an_interrupt_passes_through_and_leaves_no_mode():
@@ -87,7 +89,7 @@ def test_cuda_rules_apply_within_the_block_alone():
     assert (inside.dtype, after.dtype) == (torch.float32, torch.bfloat16)
     assert (torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")) == (torch.bfloat16, torch.float16)
     assert not torch.is_autocast_enabled("cuda")
-    assert "imitated" in repr(run)
+    assert run._captured.recording.settings.imitated
 
 
 def test_a_compiled_function_runs_uncompiled_and_stays_compiled():
@@ -116,5 +118,5 @@ def test_what_cannot_be_done_says_why():
 def test_the_summary_starts_with_a_fall_back_to_float32():
     with ax.record(rules="cuda") as run:
         torch.nn.Linear(2, 2)(torch.ones(2)).sum().backward()
-    warning = "THIS MAY NOT BE THE RUN THAT YOU MEANT"
-    assert str(run).startswith(warning) and str(run).count(warning) == 1
+    warning = wrapped(fallback.of(run._captured.recording))
+    assert str(run).startswith(warning) and str(run).count(warning.splitlines()[0][:30]) == 1

@@ -249,7 +249,7 @@ def test_evaluation_is_no_step():
     guard = ax.watch(nn.Linear(2, 3))
     with torch.no_grad():
         assert guard(torch.full((1, 2), math.nan)).shape == (1, 3)
-    assert guard.capture is None and "no fault in 0 steps" in repr(guard)
+    assert guard.capture is None and guard.step is None and guard._steps.count == 0
 
 
 def test_headroom_sees_the_overflow_coming(tmp_path):

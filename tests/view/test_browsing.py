@@ -188,7 +188,8 @@ def test_a_report_opens_on_the_accuracy(browser, tmp_path):
     run = ax.capture(nn.Linear(4, 4), torch.randn(2, 4))
     run.accuracy()
     with opened(browser, run, tmp_path) as page:
-        expect(viewer_of(page).locator("h2")).to_contain_text("The error against float32")
+        expect(viewer_of(page).get_by_role("tab", name="Accuracy")).to_have_attribute("aria-selected", "true")
+        expect(page.locator(".row", has_text="linear").first).to_be_visible()
         expect(page.locator("aside")).not_to_contain_text("Accuracy against float32")
 
 

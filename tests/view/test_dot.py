@@ -9,6 +9,7 @@ from models import gpt2
 from torch import nn
 
 import ampexplore as ax
+from ampexplore.view import wording
 
 NASTY = '=1+1</script><b>"q" \\N \\ &amp; 日本'
 
@@ -42,8 +43,9 @@ def test_an_unknown_module_gets_suggestions(run):
 
 def test_a_crash_shows_its_operands(dot):
     case = load_case("undecorated_function")
-    text = drawn_text(ax.capture(*case.build(), **case.SETTINGS).to_graphviz())
-    assert "mm got float16 (gradient) and float32 (saved tensor w)" in text
+    run = ax.capture(*case.build(), **case.SETTINGS)
+    recording = run._captured.recording
+    assert wording.failing_operands(recording, recording.stages["eager"].nodes[-1]) in drawn_text(run.to_graphviz())
 
 
 def test_users_text_stays_text(dot):
@@ -54,7 +56,7 @@ def test_users_text_stays_text(dot):
 
 def test_imitated_rules_are_named_and_their_doubtful_ops_marked(dot):
     run = ax.capture(nn.Dropout(), torch.ones(4), rules="cuda")
-    assert "CUDA rules (imitated)" in drawn_text(run.to_graphviz())
+    assert wording.settings_line(run._captured.recording) in drawn_text(run.to_graphviz())
     assert "may differ on CUDA" in drawn_text(run.to_graphviz())
     assert "may differ" not in drawn_text(ax.capture(nn.Dropout(), torch.ones(4)).to_graphviz())
 

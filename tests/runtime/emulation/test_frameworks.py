@@ -68,7 +68,7 @@ def with_fresh_libraries(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "environ", os.environ.copy())  # The libraries set variables.
-    monkeypatch.setattr(ax.Capture, "to_html", lambda self, path: path)  # It would take most of the time.
+    monkeypatch.setattr("ampexplore.api.outputs.page", lambda *_: "")  # It would take most of the time.
     reset()
     with torch.backends.flags(fp32_precision=torch.backends.fp32_precision):  # Trainer sets it.
         yield
