@@ -81,6 +81,8 @@ class Compared:
     notes: list[str] = field(default_factory=list)
     reference: str = "float32"  # The format in which both sides ran as well.
     reference_explains: float | None = None  # If the sides differ in that format too, the gap that counts as none.
+    # What the calls at `places` were given differently: by name, its `repr` in a and in b, or None if it was left out.
+    arguments: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
 
     def source(self, place: Place) -> Source | None:
         return self.sources[place.side == "b"].get(place.file or "")

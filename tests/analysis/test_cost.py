@@ -56,13 +56,17 @@ def test_products_for_which_torch_has_no_formula(fn, shapes, flops):
     assert (run.exception, run.cost().flops.sum()) == (None, flops)
 
 
+def uncounted(run):
+    return StepCost(run._captured.recording).uncounted
+
+
 def test_a_kernel_that_cannot_be_seen_counts_by_its_authors_formula_or_is_named():
     @torch.library.custom_op("cost_test::hidden", mutates_args=())
     def hidden(x: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(x.numpy() * 2)
 
-    cost = ax.capture(hidden, torch.ones(3), mode="no_grad").cost()
-    assert cost.flops.isna().any() and "leave out cost_test.hidden" in " ".join(cost.attrs["notes"])
+    run = ax.capture(hidden, torch.ones(3), mode="no_grad")
+    assert run.cost().flops.isna().any() and uncounted(run) == ["cost_test.hidden"]
     register_flop_formula(torch.ops.cost_test.hidden)(lambda shape, out_shape: 7 * shape[0])
     assert ax.capture(hidden, torch.ones(3), mode="no_grad").cost().flops.sum() == 21
 
@@ -232,7 +236,8 @@ def test_memory_that_cannot_be_seen_is_named():
 
     assert "Saved-tensor hooks decide" in said(boxed)
     assert "whatever is kept for relu_" in said(lambda linear, x: linear(x).relu_())
-    assert "saved bytes" not in said(lambda linear, x: checkpoint(linear, x, use_reentrant=False).add_(1))
+    run = ax.capture(Applied(lambda fc, x: checkpoint(fc, x, use_reentrant=False).add_(1)), torch.randn(2, 3, 8))
+    assert not run._captured.recording.stages["eager"].kept_notes
 
 
 @pytest.mark.parametrize("kind", [nn.Conv1d, nn.ConvTranspose1d])

@@ -1,6 +1,5 @@
 """`ax.diff`."""
 
-import re
 from html.parser import HTMLParser
 
 import pytest
@@ -62,8 +61,8 @@ def test_a_healthy_model_is_quiet_and_a_setting_is_one_cause():
         (run, "dynamo"),
         ax.capture(model, args, kwargs, dtype="bf16", rules="cuda", mode="inference"),
     ):
-        found = re.search(r"no difference in (\d+) calls", repr(ax.diff(run, other)))
-        assert int(found[1]) > 25
+        found = ax.diff(run, other)
+        assert not found and found._comparison.compared > 25
 
     swapped = ax.diff(run, ax.capture(model, args, kwargs, dtype="fp16", rules="cuda"))
     row = one(causes(swapped))

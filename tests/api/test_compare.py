@@ -73,6 +73,7 @@ def test_the_table_shows_the_gap_open_in_float32():
     assert table.float32_gap[:at].max() == 0 and table.dtype_b[at] == "bfloat16"
     assert table.float32_gap.iloc[-1] == pytest.approx(apart(model(x), port(x)), rel=0.4)
     assert found.notes[0].startswith("The runs differ in logic, first at `gelu` in 1 (") and "F.gelu(" in repr(found)
+    assert found.notes[0].endswith("There, `approximate` is 'none' in a and 'tanh' in b.")
 
 
 def test_comparing_changes_nothing():

@@ -42,13 +42,13 @@ def test_another_eps_is_found_although_it_fades(compare):
     assert apart(x + model(x) / 2, x + other(x) / 2) < 1e-6
     found = compare(*both(lambda x: x + model(x) / 2, lambda x: x + other(x) / 2, x))
     assert (found.cause, found.places[0].module) == ("logic", "0"), found
-    assert "`eps` is 1e-05 in a and 1e-06 in b" in found.notes[0]
+    assert found._found.arguments == {"eps": ("1e-05", "1e-06")}
 
 
 def test_an_argument_counts_however_little_it_does_and_a_constants_last_digits_do_not():
     x = torch.randn(24, 64) * 4
     found = ax.compare(*both(nn.LayerNorm(64), nn.LayerNorm(64, eps=1e-6), x))
-    assert found.cause == "logic" and "`eps`" in found.notes[0]
+    assert found.cause == "logic" and list(found._found.arguments) == ["eps"]
     assert ax.compare(*both(lambda x: x * 0.5**0.5, lambda x: x * 0.7071068, x)).verdict != "differs"
 
 
@@ -108,7 +108,7 @@ def test_an_overflow_to_a_round_number_is_no_mask(compare):
 def test_an_output_that_is_cut_short_differs_and_a_padded_one_says_so():
     model, x = nn.Linear(16, 16), torch.randn(2, 6, 16)
     found = ax.compare(*both(model, lambda x: model(x)[:, :1], x))
-    assert found.verdict == "differs" and "the shape [2, 6, 16] in a and [2, 1, 16] in b" in found.notes[0]
+    assert (found.verdict, found.cause, found.rel_error) == ("differs", "logic", torch.inf)
     found = ax.compare(*(ax.capture(model, batch, mode="no_grad") for batch in (x, x[:1])))
     assert found.verdict != "differs" and "the shape [2, 6, 16] in a and [1, 6, 16] in b" in found.notes[0]
 
@@ -127,7 +127,7 @@ def test_recorded_steps_with_other_rates_differ_at_the_step():
     (a, small), (b, large) = step(0.1), step(10.0)
     found = ax.compare(a, b)
     assert (found.cause, found.places[0].line) == ("logic", line_of(step, "optimizer.step")), found
-    assert "`lr` is 0.1 in a and 10.0 in b" in found.notes[0]
+    assert found._found.arguments == {"lr": ("0.1", "10.0")}
     gaps = found.table().set_index("name").gap
     assert gaps["the change of weight"] == pytest.approx(apart(small, large), rel=1e-3)
     assert ax.compare(a, step(0.1)[0]).verdict == "identical"
@@ -191,7 +191,9 @@ def test_a_backend_that_spoils_only_running_statistics_is_blamed():
 
     model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16))
     found = ax.compare(*both(model, torch.compile(model, backend=hasty), torch.randn(12, 8)))
-    assert (found.cause, found.places[0].call) == ("compiler", "batch_norm") and "running_" in found.notes[0]
+    assert (found.cause, found.places[0].call) == ("compiler", "batch_norm")
+    gaps = found.table().set_index("name").gap
+    assert gaps["output"] == 0 and gaps["the change of 1.running_mean"] == pytest.approx(0.5 / 0.1 - 1, rel=1e-3)
 
 
 @pytest.mark.slow

@@ -155,7 +155,7 @@ def test_a_weight_that_one_side_replaces_differs():
         return step
 
     found = ax.compare(*steps(make, False, True))
-    assert found.verdict == "differs" and "the change of 0.weight" in found.notes[0]
+    assert (found.verdict, found.table().query("gap > 0").name.tolist()) == ("differs", ["the change of 0.weight"])
 
 
 def in_both_formats(fn, *args):

@@ -1,4 +1,4 @@
-"""The exception that ended the run: whether precision is to blame, and where each operand got its dtype."""
+"""The exception that ended the run, and whether precision is to blame for it."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from ...errors import says_out_of_memory
 from ...model.dtypes import HALVES, largest
-from ...model.finding import Trial
-from ...model.graph import Failure, Node, Value
+from ...model.graph import Failure, Node
 from ...model.op_names import ASSERTING
 from ..casts import listed_name
 from ..words import figure, listing
+from .dtype_sources import dtype_source, operands
 from .facts import MATRIX_OPS, Candidate, Facts, base, floats, in_float32, in_place
 
 CHECKS = tuple(
@@ -25,11 +25,12 @@ STORE_IN_FLOAT32 = "Store this layer's weights in float32, and run it on a float
 WITHOUT_AUTOCAST = "Run it on float32 operands, within a `torch.autocast` region that has `enabled=False`."
 
 _INDEXING = ("embedding", "index", "gather", "scatter", "take", "put", "nll_loss")
-_UNKNOWN = "a tensor made before this run"
+# Torch tells why it has raised only in its message, so these patterns read that.
 _FORMATS = r"\bHalf|BFloat16|\bFloat|\bDouble|float(16|32|64)|\b(fp|bf)(16|32)\b|\b(half|low)[ -]precision"
 _OF_DTYPES = re.compile(rf"dtype|scalar ?type|same type|input type|parameter type|data ?type|{_FORMATS}", re.I)
 _OF_INTEGERS = re.compile(r"\b(long|int|int32|int64|integer|integral|bool|boolean|byte)(tensor)?\b", re.I)
 _TENSOR_WITH_SHAPE = re.compile(r"\[[\w.]+ \[[\d, ]*\]\]")
+_CONSTANT_OVERFLOWS = re.compile(r"cannot be converted to type .*(Half|BFloat16).* without overflow")
 _NO_KERNEL = re.compile(r"not implemented|unsupported|not support|primitive descriptor|unable to find an engine", re.I)
 
 
@@ -113,63 +114,25 @@ def _device_assert(facts: Facts, failure: Failure) -> Candidate:
 
 
 def _bad_operand(facts: Facts, node: Node) -> str | None:
+    """The operand that a kernel must have refused, in words, if the recorded ranges show one."""
+    if base(node) in ("multinomial", "binary_cross_entropy"):
+        return "inf or NaN" if any(value.nonfinite for value in node.inputs) else None
     if not base(node).startswith(_INDEXING) or not node.inputs:
-        spoiled = base(node) in ("multinomial", "binary_cross_entropy") and any(v.nonfinite for v in node.inputs)
-        return "inf or NaN" if spoiled else None
-    sizes = [size for size in node.inputs[0].shape if isinstance(size, int)]
-    # The dimension that is indexed is not recorded, so only an index beyond all of them is certain.
-    size = max({"embedding": sizes[:1], "nll_loss_forward": sizes[-1:]}.get(base(node), sizes), default=1)
+        return None
     indices = next((value for value in node.inputs[1:] if value.dtype in ("int64", "int32")), None)
-    if indices and indices.high is not None and indices.high >= size:
+    if indices and indices.high is not None and indices.high >= _indexed_size(node):
         return f"the index {indices.high:,.0f} for a tensor of shape {node.inputs[0].shape}"
     return None
 
 
-def dtype_source(facts: Facts, value: Value) -> str:
-    """Where a value got its dtype: "from linear at model.py:9, which autocast runs in bfloat16"."""
-    made = None
-    while (node := facts.maker(value)) and not value.name:
-        if node.kind == "group" and node.after:
-            value = next((v for i in node.after for v in facts.by_id[i].outputs if v.dtype == value.dtype), value)
-            if value.producer != node.id:
-                continue
-        if node.call.phase == "backward" and not node.call.group and node.kind != "view":
-            return f"the gradient from {facts.at(node)}" if node.forward_id else "the incoming gradient"
-        if node.reason == "autocast" and node.kind == "cast":
-            return f"{_via(made, facts)}{_named(facts.recording.origin(value), facts)}, cast by autocast"
-        same = next((operand for operand in node.inputs if operand.dtype == value.dtype), None)
-        if node.listed and node.policy != "promote" and node.kind != "view":
-            return f"{_via(made, facts)}from {facts.at(node)}, which autocast runs in {value.dtype}"
-        if same is None or node.reason == "promotion":
-            how = {"promotion": "promoted by", "explicit": "converted by"}.get(node.reason or "", "made by")
-            return f"{_via(made, facts)}{how} {facts.at(node)}"
-        if made is None and node.kind != "view":
-            made = node
-        value = same
-    return f"{_via(made, facts)}{'from ' if made else ''}{_named(value, facts)}"
-
-
-def operands(facts: Facts, node: Node) -> str:
-    """As "bfloat16 (from linear at ...) and float32 (parameter gate.weight)"."""
-    largest_of: dict[str, Value] = {}
-    for value in floats(node.inputs):
-        if (value.numel or 0) > (largest_of.setdefault(value.dtype, value).numel or 0):
-            largest_of[value.dtype] = value
-    sources = {dtype: dtype_source(facts, value) for dtype, value in largest_of.items()}
-    if node.call.phase == "backward":
-        sources = {dtype: text.replace(_UNKNOWN, "the incoming gradient") for dtype, text in sources.items()}
-    return listing([f"{dtype} ({text})" for dtype, text in sources.items()])
-
-
-def _via(made: Node | None, facts: Facts) -> str:
-    return f"by way of {facts.at(made)}, " if made else ""
-
-
-def _named(value: Value, facts: Facts) -> str:
-    if value.name:
-        return f"{value.role} {value.name}".strip()
-    maker = facts.maker(value)
-    return f"the result of {facts.at(maker)}" if maker else _UNKNOWN
+def _indexed_size(node: Node) -> int:
+    """The size of the dimension that an op indexes. Where that is not known, the largest, so as to be certain."""
+    sizes = [size for size in node.inputs[0].shape if isinstance(size, int)]
+    if base(node) == "embedding":
+        sizes = sizes[:1]
+    elif base(node) == "nll_loss_forward":
+        sizes = sizes[-1:]
+    return max(sizes, default=1)
 
 
 def is_ban(message: str | None) -> bool:
@@ -177,41 +140,54 @@ def is_ban(message: str | None) -> bool:
 
 
 def _refused(facts: Facts, failure: Failure, node: Node) -> Candidate | None:
-    dtypes = list(dict.fromkeys(value.dtype for value in floats(node.inputs)))
-    half = next((dtype for dtype in dtypes if dtype in HALVES), None)
+    """The candidate for an op that has refused its operands because of their dtypes. None if it had another reason."""
     nodes = [node, *filter(None, map(facts.maker, floats(node.inputs)))]
-    name, message = node.call.name, failure.message
-    if is_ban(message):
-        return Candidate(
-            "banned-op",
-            "error",
-            f"{facts.settings.rules.upper()} autocast refuses {name}: its gradient does not fit in half precision "
-            "where a probability is near 0 or 1.",
-            "If the probabilities come from a sigmoid, drop it, and use `binary_cross_entropy_with_logits`. If not, "
-            "compute the loss in float32, with autocast off.",
-            nodes,
-        )
-    if re.search(r"cannot be converted to type .*(Half|BFloat16).* without overflow", message):
-        dtype, constant = "bfloat16" if "BFloat16" in message else "float16", facts.scalars(node).get("value")
-        end = "max" if constant and constant > 0 else "min"
-        source = f" The tensor is {operands(facts, node)}." if half else ""
-        return Candidate(
-            "constant-out-of-range",
-            "error",
-            f"{name} was given {figure(constant) if constant else 'a constant'}, which {dtype} cannot hold: "
-            f"its range ends at {figure(largest(dtype))}.{source}",
-            f"Take the constant from the tensor's own format, as `torch.finfo(torch.{dtype}).{end}` does.",
-            nodes,
-        )
-    of_integers = _OF_INTEGERS.search(message) and not _NO_KERNEL.search(message)
-    is_mixed = len(dtypes) > 1 and node.kind not in ("group", "opaque") and not of_integers
-    if is_mixed and _OF_DTYPES.search(message) and ("float64" in dtypes or not _NO_KERNEL.search(message)):
-        check, said, fix = _mismatch(facts, node, dtypes)
-        return Candidate(check, "error", said, fix, nodes)
+    if is_ban(failure.message):
+        return _banned(facts, node, nodes)
+    if _CONSTANT_OVERFLOWS.search(failure.message):
+        return _constant_out_of_range(facts, failure, node, nodes)
+
+    lacks_kernel = bool(_NO_KERNEL.search(failure.message))
+    if _OF_INTEGERS.search(failure.message) and not lacks_kernel:
+        return None
+    dtypes = list(dict.fromkeys(value.dtype for value in floats(node.inputs)))
+    is_mixed = len(dtypes) > 1 and node.kind not in ("group", "opaque")
+    objects_to_the_mix = _OF_DTYPES.search(failure.message) and ("float64" in dtypes or not lacks_kernel)
+    if is_mixed and objects_to_the_mix:
+        check, message, fix = _mismatch(facts, node, dtypes)
+        return Candidate(check, "error", message, fix, nodes)
+
+    half = next((dtype for dtype in dtypes if dtype in HALVES), None)
     float32 = facts.diagnosis.float32
-    if half and not of_integers and is_of_dtypes(failure) and not (float32 and float32.failure == failure):
+    fails_in_float32_too = float32 is not None and float32.failure == failure
+    if half and is_of_dtypes(failure) and not fails_in_float32_too:
         return _no_kernel(facts, failure, node, half, nodes)
     return None
+
+
+def _banned(facts: Facts, node: Node, nodes: list[Node]) -> Candidate:
+    return Candidate(
+        "banned-op",
+        "error",
+        f"{facts.settings.rules.upper()} autocast refuses {node.call.name}: its gradient does not fit in half "
+        "precision where a probability is near 0 or 1.",
+        "If the probabilities come from a sigmoid, drop it, and use `binary_cross_entropy_with_logits`. If not, "
+        "compute the loss in float32, with autocast off.",
+        nodes,
+    )
+
+
+def _constant_out_of_range(facts: Facts, failure: Failure, node: Node, nodes: list[Node]) -> Candidate:
+    dtype = "bfloat16" if "BFloat16" in failure.message else "float16"
+    constant = facts.scalars(node).get("value")
+    given = figure(constant) if constant else "a constant"
+    message = f"{node.call.name} was given {given}, which {dtype} cannot hold: "
+    message += f"its range ends at {figure(largest(dtype))}."
+    if any(value.dtype in HALVES for value in node.inputs):
+        message += f" The tensor is {operands(facts, node)}."
+    end = "max" if constant and constant > 0 else "min"
+    fix = f"Take the constant from the tensor's own format, as `torch.finfo(torch.{dtype}).{end}` does."
+    return Candidate("constant-out-of-range", "error", message, fix, nodes)
 
 
 def _mismatch(facts: Facts, node: Node, dtypes: list[str]) -> tuple[str, str, str]:
@@ -344,42 +320,57 @@ def _anomaly(facts: Facts, failure: Failure, nodes: list[Node]) -> Candidate:
 
 
 def _unexplained(facts: Facts, failure: Failure, node: Node | None) -> Candidate:
-    nodes, float32 = [node] if node else [], facts.diagnosis.float32
-    got = f" {node.call.name} got {operands(facts, node)}." if node and floats(node.inputs) else ""
+    """The candidate for an exception that no op's dtypes explain. The runs of a diagnosis may still tell its kind."""
+    nodes = [node] if node else []
     if hint := import_hint(failure.message):
         return Candidate("missing-import", "error", f"{quoted(failure)}.", f"Import it:\n{hint}", nodes)
     if is_out_of_memory(failure):
         message = f"{quoted(failure)}. Memory ran out here, so the rest of the step was not seen."
-        return Candidate(
-            "unrelated-exception", "error", message, "Free some memory, or capture a smaller batch.", nodes
-        )
+        fix = "Free some memory, or capture a smaller batch."
+        return Candidate("unrelated-exception", "error", message, fix, nodes)
     if is_of_anomaly_mode(failure):
         return _anomaly(facts, failure, nodes)
+
+    mixed, float32 = facts.diagnosis.mixed, facts.diagnosis.float32
+    passes_unobserved = mixed is not None and mixed.failure is None
     passes_in_float32 = float32 is not None and float32.failure is None
-    names_format = names_a_dtype(failure)
-    if not names_format and facts.diagnosis.mixed and facts.diagnosis.mixed.failure is None:
+    if passes_unobserved and not names_a_dtype(failure):
         message = (
             f"{quoted(failure)}. Run again unobserved, the code passes: it depends on a torch mode, or on its own "
             "state."
         )
-        return Candidate(
-            "observed-only", "warning", message, "The capture ends here. Capture the parts around this line.", nodes
-        )
-    if passes_in_float32 or names_format:
-        if not got and (
-            last := next((n for n in reversed(facts.nodes) if floats(n.outputs) and n.kind != "view"), None)
-        ):
-            result = floats(last.outputs)[0]
-            got, nodes = f" The last result before it was {result.dtype} ({dtype_source(facts, result)}).", [last]
-        verdict = "In float32 the code runs through." if passes_in_float32 else "The code refuses a dtype."
-        fix = "Give this code the dtype that it asks for." if names_format else ""
-        return Candidate("precision-exception", "error", f"{quoted(failure)}. {verdict}{got}", fix, nodes)
-    if float32 is None or float32.failure is None:
-        verdict = "Nothing points to precision as its cause."
-    elif not is_same_failure(float32.failure, (facts.diagnosis.mixed or Trial()).failure or failure):
-        verdict = f"The float32 run stops with another error, {quoted(float32.failure)}, so precision is not ruled out."
-    elif facts.diagnosis.has_partial_reference:
-        verdict = "The float32 run fails too, but a part of it stayed in half precision, so precision is not ruled out."
-    else:
-        verdict = "The code fails in float32 too: this has nothing to do with precision."
-    return Candidate("unrelated-exception", "error", f"{quoted(failure)}. {verdict}", "", nodes)
+        fix = "The capture ends here. Capture the parts around this line."
+        return Candidate("observed-only", "warning", message, fix, nodes)
+    if passes_in_float32 or names_a_dtype(failure):
+        return _of_precision(facts, failure, node, passes_in_float32)
+    return Candidate(
+        "unrelated-exception", "error", f"{quoted(failure)}. {_what_float32_shows(facts, failure)}", "", nodes
+    )
+
+
+def _of_precision(facts: Facts, failure: Failure, node: Node | None, passes_in_float32: bool) -> Candidate:
+    """Tells of the operands of the op that raised, or else of the last result before the exception."""
+    evidence = "In float32 the code runs through." if passes_in_float32 else "The code refuses a dtype."
+    message = f"{quoted(failure)}. {evidence}"
+    computed = (other for other in reversed(facts.nodes) if floats(other.outputs) and other.kind != "view")
+    if node and floats(node.inputs):
+        message += f" {node.call.name} got {operands(facts, node)}."
+    elif last := next(computed, None):
+        node, result = last, floats(last.outputs)[0]
+        message += f" The last result before it was {result.dtype} ({dtype_source(facts, result)})."
+    fix = "Give this code the dtype that it asks for." if names_a_dtype(failure) else ""
+    return Candidate("precision-exception", "error", message, fix, [node] if node else [])
+
+
+def _what_float32_shows(facts: Facts, failure: Failure) -> str:
+    """A sentence on whether the float32 run rules precision out."""
+    diagnosis = facts.diagnosis
+    in_float32 = diagnosis.float32.failure if diagnosis.float32 else None
+    if in_float32 is None:
+        return "Nothing points to precision as its cause."
+    in_rerun = diagnosis.mixed.failure if diagnosis.mixed else None
+    if not is_same_failure(in_float32, in_rerun or failure):
+        return f"The float32 run stops with another error, {quoted(in_float32)}, so precision is not ruled out."
+    if diagnosis.has_partial_reference:
+        return "The float32 run fails too, but a part of it stayed in half precision, so precision is not ruled out."
+    return "The code fails in float32 too: this has nothing to do with precision."

@@ -11,6 +11,7 @@ from ...model.evidence import Decorator, FunctionCall
 from ...model.graph import Node, Scope, position
 from ..words import listing
 from . import errors
+from .dtype_sources import operands
 from .facts import MATRIX_OPS, Candidate, CandidateFix, Facts, base, floats, is_half
 
 CHECKS = tuple(
@@ -153,7 +154,7 @@ def _backward_state(facts: Facts, use: _Use) -> Candidate | None:
         "function-backward-autocast",
         "error",
         f"{call.name}.forward ran under {call.autocast} autocast, and its backward runs with autocast off because it "
-        f"{lacks}: {failed.call.name} got {errors.operands(facts, failed)}.",
+        f"{lacks}: {failed.call.name} got {operands(facts, failed)}.",
         fix,
         [failed, *use.nodes],
         call.backward.around(failed.call.site),
@@ -209,7 +210,7 @@ def _cast_inputs(facts: Facts, use: _Use) -> Candidate | None:
         return Candidate(
             "function-cast-inputs-idle",
             "error",
-            f"{failed.call.name} got {errors.operands(facts, failed)}. cast_inputs turns autocast off inside "
+            f"{failed.call.name} got {operands(facts, failed)}. cast_inputs turns autocast off inside "
             f"{call.name}, and converts only tensors that are its arguments, alone or in lists, tuples and dicts.",
             f"Pass the other tensor as an argument, or convert it to {wanted}.",
             [failed, *use.nodes],

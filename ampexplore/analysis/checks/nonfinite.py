@@ -63,7 +63,10 @@ def check(facts: Facts) -> Iterator[Candidate]:
 
 
 class _Spread:
-    """`blame` leads from each node with a non-finite result to the origin that accounts for it."""
+    """`blame` leads from each node with a non-finite result to the origin that accounts for it.
+
+    `earlier` leads from each node to those of `blame` that it read, and `holds_nan` tells NaN from infinities.
+    """
 
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
@@ -93,29 +96,50 @@ class _Spread:
         return [node for node in nodes if node.call not in born and node.kind == "op" and node.id in self.blame]
 
     def _follow(self, node: Node) -> None:
-        # A buffer that was filled piece by piece has no range.
-        tainted = [v for v in read_values(node) if v.nonfinite or (v.nonfinite is None and v.producer in self.blame)]
-        sources = [i for i in (*(value.producer for value in tainted), *node.after) if i in self.blame and i]
-        inherited = min((self.blame[i] for i in sources), key=_gravity, default=None)
+        """Find the origin of a node's inf or NaN, given those of all earlier nodes."""
+        tainted = [value for value in read_values(node) if self._is_tainted(value)]
+        makers = [*(value.producer for value in tainted), *node.after]
+        sources = [node_id for node_id in makers if node_id and node_id in self.blame]
+        inherited = min((self.blame[source] for source in sources), key=_gravity, default=None)
         self.earlier[node.id] = sources
         if not any(value.nonfinite for value in node.outputs):
             self._pass_by(node, inherited if tainted else None)
             return
-        had_nan = any(i in self.holds_nan for i in sources)
+
+        was_given_nan = any(source in self.holds_nan for source in sources)
         special = self.facts.evidence.specials.get(node.id)
-        carries = node.kind != "op" or base(node) in CARRY_MASKS
-        is_nan = special == "nan" if special else had_nan or (bool(tainted) and not carries)
+        if special:
+            is_nan = special == "nan"
+        else:  # It was not measured, so it is taken to be NaN unless the op can pass an infinity on.
+            carries = node.kind != "op" or base(node) in CARRY_MASKS
+            is_nan = was_given_nan or (bool(tainted) and not carries)
         if is_nan:
             self.holds_nan.add(node.id)
-        foreign = next((value for value in tainted if value.producer not in self.blame), None)
-        if inherited is None or (foreign and is_nan and not had_nan and not inherited.at_fault and foreign.name):
-            inherited = self._born(node, foreign, is_nan)
-        elif not inherited.at_fault and is_nan and not had_nan:
-            inherited = Origin(inherited.node, inherited.kind, spoiled=node)
-            self.origins.append(inherited)
-        elif not inherited.at_fault and special == "+inf" and self._overflows_past_mask(node, sources):
-            inherited = self._born(node, None, is_nan)
-        self.blame[node.id] = inherited
+
+        makes_nan = is_nan and not was_given_nan
+        from_outside = next((value for value in tainted if value.producer not in self.blame), None)
+        if inherited is None:
+            origin = self._born(node, from_outside, is_nan)
+        elif inherited.at_fault:
+            origin = inherited
+        elif (
+            makes_nan and from_outside and from_outside.name
+        ):  # A harmless mask has met a named tensor with inf or NaN.
+            origin = self._born(node, from_outside, is_nan)
+        elif makes_nan:
+            origin = Origin(inherited.node, inherited.kind, spoiled=node)
+            self.origins.append(origin)
+        elif special == "+inf" and self._overflows_past_mask(node, sources):
+            origin = self._born(node, None, is_nan)
+        else:
+            origin = inherited
+        self.blame[node.id] = origin
+
+    def _is_tainted(self, value: Value) -> bool:
+        """Whether it holds inf or NaN. A buffer that was filled piece by piece has no range, so its maker tells."""
+        if value.nonfinite is None:
+            return value.producer in self.blame
+        return value.nonfinite > 0
 
     def _overflows_past_mask(self, node: Node, sources: list[str]) -> bool:
         only_masks = all(self.facts.evidence.specials.get(i) == "-inf" for i in sources)
@@ -131,26 +155,36 @@ class _Spread:
         if inherited and node.outputs:
             inherited.absorbers.append(node)
 
-    def _born(self, node: Node, foreign: Value | None, is_nan: bool) -> Origin:
-        facts = self.facts
-        if foreign:
-            is_gradient = foreign.role == "gradient"
-            is_scaled_seed = is_gradient and not foreign.name and facts.scale_at(node) > 1
-            origin = Origin(node, "overflow" if is_scaled_seed else "input" if is_nan or is_gradient else "mask")
-            if is_nan and origins.is_mask(foreign) and node.kind == "op":
-                origin = Origin(node, "mask", spoiled=node)
-        elif base(node) == "lift_fresh" or not all(map(math.isfinite, facts.scalars(node).values())):
-            origin = Origin(node, "mask")
-        elif origins.constant_of(facts, node):
-            origin = Origin(node, "constant", spoiled=node if is_nan else None)
-        elif singular.is_singular(facts, node) and not is_too_large(facts, node):
-            origin = Origin(node, "singular" if is_nan or singular.explain(facts, node) else "pole")
+    def _born(self, node: Node, from_outside: Value | None, is_nan: bool) -> Origin:
+        """Note a new origin: a node that has made inf or NaN, or the first that reads some `from_outside`."""
+        if from_outside:
+            self.origins.append(self._origin_outside(node, from_outside, is_nan))
         else:
-            origin = Origin(node, "overflow")
-        self.origins.append(origin)
-        return origin
+            self.origins.append(self._origin_in_op(node, is_nan))
+        return self.origins[-1]
+
+    def _origin_outside(self, node: Node, value: Value, is_nan: bool) -> Origin:
+        if is_nan and origins.is_mask(value) and node.kind == "op":
+            return Origin(node, "mask", spoiled=node)
+        is_gradient = value.role == "gradient"
+        is_scaled_seed = is_gradient and not value.name and self.facts.scale_at(node) > 1
+        if is_scaled_seed:
+            return Origin(node, "overflow")
+        return Origin(node, "input" if is_nan or is_gradient else "mask")
+
+    def _origin_in_op(self, node: Node, is_nan: bool) -> Origin:
+        facts = self.facts
+        is_written_out = base(node) == "lift_fresh" or not all(map(math.isfinite, facts.scalars(node).values()))
+        if is_written_out:
+            return Origin(node, "mask")
+        if origins.constant_of(facts, node):
+            return Origin(node, "constant", spoiled=node if is_nan else None)
+        if singular.is_singular(facts, node) and not is_too_large(facts, node):
+            return Origin(node, "singular" if is_nan or singular.explain(facts, node) else "pole")
+        return Origin(node, "overflow")
 
     def _walk_back_from_results(self) -> None:
+        """Tell each origin that is at fault which results it has reached, and through which nodes."""
         reaches: dict[str, set[str]] = defaultdict(set)
         for node_id, what, must_be_finite in self._results():
             if origin := self.blame.get(node_id):

@@ -65,10 +65,7 @@ def _merged_neighbours(facts: Facts, node: Node, moved: float) -> Candidate:
     for reader in readers:
         if (reader.kind != "op" or base(reader) in MOVES) and copies.intersection(reader.reads):
             copies.add(reader.id)
-    compared = any(
-        base(reader) in _COMPARING and sum(value.producer in copies for value in reader.inputs) > (base(reader) != "eq")
-        for reader in readers
-    )
+    compared = any(_compares(reader, copies) for reader in readers)
     from_integers = not floats(node.inputs)
     returned = from_integers and any(output.node_id in copies for output in facts.evidence.outputs)
     return Candidate(
@@ -84,19 +81,33 @@ def _merged_neighbours(facts: Facts, node: Node, moved: float) -> Candidate:
     )
 
 
+def _compares(reader: Node, copies: set[str]) -> bool:
+    """Whether an op compares positions with each other. For `eq`, which must be exact, one side is enough."""
+    among_operands = sum(value.producer in copies for value in reader.inputs)
+    needed = 1 if base(reader) == "eq" else 2
+    return base(reader) in _COMPARING and among_operands >= needed
+
+
 def _coarse_operand(facts: Facts, reader: Node) -> Candidate | None:
     """Starts from an op that needs every digit, and walks back to where the digits went."""
     is_index = reader.kind == "cast" and reader.outputs[0].dtype in ("int64", "int32")
-    operands = floats(reader.inputs) if is_index or base(reader) in _PERIODIC else []
-    if not operands or (size := operands[-1].max_abs or 0) < _LEAST_SIZE:
+    if not (is_index or base(reader) in _PERIODIC) or not floats(reader.inputs):
         return None
-    path = _contributors(facts, operands[-1])
-    cause, value = _first_rounding(facts, path)
-    if not (cause and value) or (gap := spacing(size, value.dtype)) < (2 if is_index else 1):
+    operand = floats(reader.inputs)[-1]
+    size = operand.max_abs or 0
+    if size < _LEAST_SIZE:
+        return None
+    path = _contributors(facts, operand)
+    found = _first_rounding(facts, path)
+    if found is None:
+        return None
+    cause, value = found
+    gap = spacing(size, value.dtype)
+    harmful_gap, what, unit = (2, "indices", "") if is_index else (1, "angles", " rad")
+    if gap < harmful_gap:
         return None
     harm = (
-        f"{facts.at(reader)} gets {'indices' if is_index else 'angles'} of up to {figure(size)}, which are off by as "
-        f"much as {figure(gap / 2)}{'' if is_index else ' rad'}"
+        f"{facts.at(reader)} gets {what} of up to {figure(size)}, which are off by as much as {figure(gap / 2)}{unit}"
     )
     check, fix = "positions-in-half", "Keep positions, and all that is computed from them, in float32 up to this use."
     if value.producer is None:
@@ -110,12 +121,9 @@ def _coarse_operand(facts: Facts, reader: Node) -> Candidate | None:
     else:
         message = f"{facts.name(cause)} rounds values of up to {figure(value.max_abs or 0)} to {value.dtype}: {harm}."
     rounding = [node for node in path if is_half(node)]
-    # An index that was rounded up can be out of bounds.
-    failed = (
-        [facts.failed]
-        if is_index and facts.failed and reader in facts.upstream(facts.failed.inputs, _is_linear)
-        else []
-    )
+    failed = []
+    if is_index and facts.failed and reader in facts.upstream(facts.failed.inputs, _is_linear):
+        failed = [facts.failed]  # An index that was rounded up can be out of bounds.
     return Candidate(
         check,
         "warning",
@@ -140,20 +148,31 @@ def _contributors(facts: Facts, operand: Value) -> list[Node]:
     return path
 
 
-def _first_rounding(facts: Facts, path: list[Node]) -> tuple[Node, Value] | tuple[None, None]:
-    """The earliest rounding of a large value, else of any."""
-    found: list[tuple[int, int, Node, Value]] = []
-    for node in path:
-        for value in floats(node.inputs) if _is_linear(node) else ():
-            is_rates = value.producer is None and value.role == "buffer" and (value.max_abs or 0) <= 1
-            if is_rates and (rounding := built.rounding_of(facts, value)):
-                value = replace(value, dtype=rounding.dtype)  # It may be stored in float32 again by now.
-            if is_rates and value.dtype in HALVES and value.low != value.high:
-                found.append((0, 0, node, value))
-        if is_half(node) and not _is_exact(facts, node):
-            result = node.outputs[0]
-            found.append((1 + (spacing(result.max_abs or 0, result.dtype) >= 1), -position(node), node, result))
-    return max(found, key=lambda item: item[:2])[2:] if found else (None, None)
+def _first_rounding(facts: Facts, path: list[Node]) -> tuple[Node, Value] | None:
+    """The earliest rounding on a path of a value so large that it loses whole numbers.
+
+    Failing that, the earliest of any value, and failing that, a buffer of rates that has been rounded.
+    """
+    rounding = [node for node in sorted(path, key=position) if is_half(node) and not _is_exact(facts, node)]
+    coarse = [node for node in rounding if spacing(node.outputs[0].max_abs or 0, node.outputs[0].dtype) >= 1]
+    if rounding:
+        first = (coarse or rounding)[0]
+        return first, first.outputs[0]
+    for node in filter(_is_linear, path):
+        for value in floats(node.inputs):
+            if rates := _rounded_rates(facts, value):
+                return node, rates
+    return None
+
+
+def _rounded_rates(facts: Facts, value: Value) -> Value | None:
+    """If a value is a buffer of frequencies that has been in half precision, the value with that dtype."""
+    is_rates = value.producer is None and value.role == "buffer" and (value.max_abs or 0) <= 1
+    if not is_rates or value.low == value.high:
+        return None
+    if rounding := built.rounding_of(facts, value):
+        value = replace(value, dtype=rounding.dtype)  # It may be stored in float32 again by now.
+    return value if value.dtype in HALVES else None
 
 
 def _is_exact(facts: Facts, node: Node) -> bool:

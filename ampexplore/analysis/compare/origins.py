@@ -100,6 +100,20 @@ def cause_of(pairings: tuple[Pairing, Pairing], indices: list[int]) -> Cause:
     return "inputs" if all(has_input) and all(map(Side.reads_weights, sides, indices)) else "logic"
 
 
+def other_arguments(a: Sketch, b: Sketch) -> dict[str, tuple[str | None, str | None]]:
+    """The arguments that two calls of one function were given differently, such as a norm's `eps`."""
+    if a.site.call != b.site.call:
+        return {}
+    found = {}
+    for name in a.arguments | b.arguments:
+        one, two = a.arguments.get(name), b.arguments.get(name)
+        # One side may give by position what the other gives by name.
+        is_moved = (one is None and two in a.arguments.values()) or (two is None and one in b.arguments.values())
+        if one != two and not is_moved:
+            found[name] = one, two
+    return found
+
+
 def _strange_leaves(pairing: Pairing, index: int) -> list[Sketch]:
     """The weights and inputs that a call reads, perhaps through views, and that the other side lacks."""
     values = pairing.x.values

@@ -120,7 +120,7 @@ class _Outputs:
         for group in lists.values():
             if len(group) > 1 and (match := pairing.joined(index, group)):
                 return match
-        pairing.learn_parts()
+        pairing.pair_twins()
         return next(filter(None, (pairing.part_of(index, other) for other in alike)), None)
 
 

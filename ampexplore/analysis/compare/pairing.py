@@ -36,6 +36,7 @@ class Pairing:
         self._parts: dict[Hashable, np.ndarray] = {}
         self._pools: dict[Phase, Pool] = {}
         self._found: dict[tuple[int, Phase], np.ndarray] = {}
+        self._twins: dict[int, Match] | None = None
         self.leaves = self._pair_leaves()
 
     def gap(self, index: int, match: Match, phase: Phase = "forward") -> float | None:
@@ -106,8 +107,17 @@ class Pairing:
         known = self._parts.get((grid.shape, larger.shape))
         return None if known is None else Match(other, known + self.y.starts[other])
 
-    @cached_property
+    @property
     def twins(self) -> dict[int, Match]:
+        return self.pair_twins()
+
+    def pair_twins(self) -> dict[int, Match]:
+        """Pair the twins, unless that has been done. It also shows `part_of` which part of a batch is meant."""
+        if self._twins is None:
+            self._twins = self._by_place_in_code()
+        return self._twins
+
+    def _by_place_in_code(self) -> dict[int, Match]:
         twins = dict(self.leaves)
         renamed = {
             self.y.values[match.other].site.module: self.x.values[index].site.module
@@ -127,10 +137,6 @@ class Pairing:
             if match := self.fitting(index, others):
                 twins[index] = match
         return twins
-
-    def learn_parts(self) -> None:
-        """Pair the twins, which shows for `part_of` which part of a batch is meant."""
-        self.twins  # noqa: B018
 
     def fitting(self, index: int, others: list[int]) -> Match | None:
         if len(others) > 1:
@@ -152,32 +158,56 @@ class Pairing:
         return np.arange(self.y.starts[min(self.y.changes.values(), default=-1)])
 
     def _pair_leaves(self) -> dict[int, Match]:
+        """Each step sees only the weights and inputs that the earlier ones have left."""
+        pairs = self._leaves_by_name()
+        pairs |= self._leaves_by_numbers(pairs)
+        pairs |= self._weights_by_rows(pairs)
+        return pairs
+
+    def _leaves_by_name(self) -> dict[int, Match]:
         x, y = self.x, self.y
         named = {y.values[other].name: other for other in y.leaves if y.values[other].name}
-        by_name = {
-            index: match
-            for index in x.leaves
-            if (other := named.get(x.values[index].name)) is not None and (match := self.same_shape(index, other))
-        }
-        pairs, taken = dict(by_name), {match.other for match in by_name.values()}
+        pairs = {}
+        for index in x.leaves:
+            other = named.get(x.values[index].name)
+            if other is not None and (match := self.same_shape(index, other)):
+                pairs[index] = match
+        return pairs
+
+    def _leaves_by_numbers(self, paired: dict[int, Match]) -> dict[int, Match]:
+        """In the order of their use, since new norms all have the same ones and zeros."""
+        x, y = self.x, self.y
+        taken = {match.other for match in paired.values()}
         free: dict[Hashable, list[int]] = defaultdict(list)
         for other in y.leaves:
             if other not in taken:
                 free[math.prod(y.values[other].shape), len(y.values[other].rows)].append(other)
-        for index in x.leaves:  # In the order of their use, since new norms all have the same ones and zeros.
+        pairs = {}
+        for index in x.leaves:
+            if index in paired:
+                continue
             value = x.values[index]
-            others = [] if index in pairs else free[math.prod(value.shape), len(value.rows)]
-            equal = (other for other in others if agree(value.rows, y.values[other].rows, self.tolerance))
-            if (other := next(equal, None)) is not None:
-                pairs[index] = Match(other, y.rows(other))
-                others.remove(other)
-        weights = [y.rows(other) for other in y.leaves if y.values[other].role == "parameter"]
-        fused = [
-            i for i in x.leaves if i not in pairs and x.values[i].role == "parameter" and len(x.values[i].rows) > 1
-        ]
-        pool = Pool(y.wide.rows("forward"), np.concatenate(weights)) if fused and weights else None
-        for index in fused:
-            if pool and ((rows := pool.find(x.values[index].rows, self.tolerance)) >= 0).all():
+            of_its_size = free[math.prod(value.shape), len(value.rows)]
+            for other in of_its_size:
+                if agree(value.rows, y.values[other].rows, self.tolerance):
+                    pairs[index] = Match(other, y.rows(other))
+                    of_its_size.remove(other)
+                    break
+        return pairs
+
+    def _weights_by_rows(self, paired: dict[int, Match]) -> dict[int, Match]:
+        """The weights that are fused from several of the other side's, or split off from one."""
+        x, y = self.x, self.y
+        theirs = [y.rows(other) for other in y.leaves if y.values[other].role == "parameter"]
+        unpaired = [index for index in x.leaves if index not in paired and x.values[index].role == "parameter"]
+        matrices = [index for index in unpaired if len(x.values[index].rows) > 1]
+        if not (matrices and theirs):
+            return {}
+        pool = Pool(y.wide.rows("forward"), np.concatenate(theirs))
+        pairs = {}
+        for index in matrices:
+            rows = pool.find(x.values[index].rows, self.tolerance)
+            if (rows >= 0).all():
                 pairs[index] = Match(y.owner(rows[0]), rows)
         return pairs
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from ...model.comparison import Blame, Compared, Place
 from ...model.graph import Failure
 from ...model.miscompilation import Miscompilation
-from ...model.sketches import GRAD, Sketch
+from ...model.sketches import GRAD
 from ...model.thresholds import LOST_CHANGE, RUINED_OUTPUT
 from ..words import count, listing, percent
 from .blur import Blur
@@ -132,7 +132,7 @@ def faded(found: Compared, matching: Matching, gap: float) -> str:
     lasting = max(map(matching.wide_gap, matching.outputs))
     return (
         f"The runs differ in logic, first at {_places(found)}: on equal inputs in float64 its results are "
-        f"{number(gap)} apart, of which {number(lasting)} is left in the outputs."
+        f"{number(gap)} apart, of which {number(lasting)} is left in the outputs.{_other_arguments(found)}"
     )
 
 
@@ -153,22 +153,19 @@ def in_logic(found: Compared, matching: Matching, result: PairedResult, name: st
     if result.kind != "output":
         gradients = " and the gradients that backward makes" if result.is_left else " and gradients"
         said += f", while the outputs{gradients if result.kind == 'change' and matching.gradients else ''} agree"
-    redrawn = " Checkpointing ran that call again with other random numbers than in forward."
-    return f"{said}.{redrawn if any(place.phase == 'recompute' for place in found.places) else ''}"
+    said += "."
+    if any(place.phase == "recompute" for place in found.places):
+        said += " Checkpointing ran that call again with other random numbers than in forward."
+    return said + _other_arguments(found)
 
 
-def other_arguments(a: Sketch, b: Sketch) -> str:
-    """Names the arguments that two calls of one function were given differently, such as a norm's `eps`."""
+def _other_arguments(found: Compared) -> str:
+    """A sentence, after a space, on the arguments that the two calls were given differently. Without any, nothing."""
     said = []
-    for name in a.arguments | b.arguments if a.site.call == b.site.call else ():
-        one, two = a.arguments.get(name), b.arguments.get(name)
-        # One side may give by position what the other gives by name.
-        is_moved = (one is None and two in a.arguments.values()) or (two is None and one in b.arguments.values())
-        if one != two and not is_moved:
-            said.append(
-                f"{name if ' ' in name else f'`{name}`'} is {one or 'not given'} in a and {two or 'not given'} in b"
-            )
-    return f"There, {'; '.join(said)}." if said else ""
+    for name, (one, two) in found.arguments.items():
+        shown = name if " " in name else f"`{name}`"  # One that was given by position is called "argument 2".
+        said.append(f"{shown} is {one or 'not given'} in a and {two or 'not given'} in b")
+    return f" There, {'; '.join(said)}." if said else ""
 
 
 def in_precision(

@@ -48,19 +48,29 @@ class _Comparer:
         pairs = list(self._while_both_run(align(*(side.works() for side in self._sides))))
         found = [item for a, b in pairs if (item := self._judge(a, b))]
         found += list(self._failures_outside_ops(found))
+        in_shared_phases = [(a, b) for a, b in pairs if _either(a, b).call.phase in self._phases]
+        compared = sum(bool(a and b) for a, b in in_shared_phases)
+        return StageComparison(self._say.labels, self._listed(found), compared, self._notes(in_shared_phases))
+
+    def _listed(self, found: list[_FoundDifference]) -> list[Difference]:
+        """The causes, and then their consequences. Of a phase that one side lacks, only errors and causes are shown."""
         shown = {item for item in found if item.difference.phase in self._phases or item.difference.kind == "error"}
         shown |= {item.root for item in shown if item.root}
-        ordered = sorted((item for item in found if item in shown), key=lambda item: item.root is not None)
-        places = {item: index for index, item in enumerate(ordered)}
-        differences = [replace(item.difference, cause=places[item.root] if item.root else None) for item in ordered]
-        pairs = [(a, b) for a, b in pairs if _either(a, b).call.phase in self._phases]
-        return StageComparison(self._say.labels, differences, sum(bool(a and b) for a, b in pairs), self._notes(pairs))
+        causes = [item for item in found if item in shown and item.root is None]
+        positions = {item: position for position, item in enumerate(causes)}
+        differences = [item.difference for item in causes]
+        for item in found:
+            if item in shown and item.root:
+                differences.append(replace(item.difference, cause=positions[item.root]))
+        return differences
 
     def _while_both_run(self, pairs: list[Pair]) -> Iterator[Pair]:
         """What one side does after the other has crashed is no difference of its own."""
         last_shared = max((index for index, (a, b) in enumerate(pairs) if a and b), default=-1)
         for index, (a, b) in enumerate(pairs):
-            if index <= last_shared or not self._sides[bool(a)].failure or _either(a, b).behaviour.error:
+            other_side = self._sides[1] if a else self._sides[0]
+            is_after_its_crash = index > last_shared and other_side.failure is not None
+            if not is_after_its_crash or _either(a, b).behaviour.error:
                 yield a, b
 
     def _judge(self, a: Work | None, b: Work | None) -> _FoundDifference | None:
@@ -111,30 +121,55 @@ class _Comparer:
         return "cast" if converts and only.gives and set(only.takes) - set(only.gives) else None
 
     def _explain(self, item: _FoundDifference, a: Work | None, b: Work | None) -> None:
+        """Give a difference its root, its motive and its sentence."""
         difference, work = item.difference, _either(a, b)
         forward = self._found.get(work.forward) if work.forward else None
-        read = [self._found[s] for w in (a, b) if w for s in w.sources() if s in self._found]
+        sources = [source for side in (a, b) if side for source in side.sources()]
+        read = [self._found[source] for source in sources if source in self._found]
         carriers = [other for other in read if other.difference.kind == difference.kind == "nonfinite"]
-        earlier = [forward] if forward else [other for other in read if _hands_on(other.difference)]
-        reason = self._say.own_reason(a, b) if a and b else DifferenceReason()
-        if carriers:
+        if carriers:  # It only passes on an inf or NaN that it was given.
             reason, earlier = DifferenceReason(), carriers
-        elif a and b and difference.kind in ("dtype", "cast") and self._is_swapped(a.behaviour, b.behaviour):
-            reason, earlier = DifferenceReason(SWAP, "" if SWAP in self._first else "That is autocast's dtype."), []
-        elif self._swap:  # Beside a changed dtype, what does not simply follow it is a cause of its own.
-            earlier = [other for other in earlier if other.motive != SWAP]
-        elif reason.motive and not forward:
-            earlier = [other for other in earlier if other.motive == reason.motive]
-        if a and b and not (reason.motive or earlier or self._swap):
-            reason = self._say.other_reason(a, b)
-        upstream = next(iter(earlier), self._first.get(reason.motive) if reason.motive in self._settings else None)
-        item.root = upstream and (upstream.root or upstream)
-        item.motive = reason.motive or (upstream and upstream.motive)
+        else:
+            reason, earlier = self._reason_and_causes(difference, a, b, forward, read)
+
+        cause = earlier[0] if earlier else None
+        if cause is None and reason.motive in self._settings:
+            cause = self._first.get(reason.motive)
+        item.motive = reason.motive
+        if cause:
+            item.root = cause.root or cause
+            item.motive = reason.motive or cause.motive
         self._first.setdefault(reason.motive, item)
+
         sentence = reason.sentence
         if earlier and not (sentence or carriers):
             sentence = "Its forward differs." if earlier[0] is forward else self._say.reads(earlier[0].difference)
         difference.why = f"{self._say.what(difference, work, bool(carriers))} {sentence}".strip()
+
+    def _reason_and_causes(
+        self,
+        difference: Difference,
+        a: Work | None,
+        b: Work | None,
+        forward: _FoundDifference | None,
+        read: list[_FoundDifference],
+    ) -> tuple[DifferenceReason, list[_FoundDifference]]:
+        """A call's own reason to differ, and the earlier differences that it follows from.
+
+        Those are that of its `forward`, if it is a derivative, or else some of the differing calls that it has `read`.
+        """
+        if a and b and difference.kind in ("dtype", "cast") and self._is_swapped(a.behaviour, b.behaviour):
+            is_said = SWAP in self._first
+            return DifferenceReason(SWAP, "" if is_said else "That is autocast's dtype."), []
+        reason = self._say.own_reason(a, b) if a and b else DifferenceReason()
+        earlier = [forward] if forward else [other for other in read if _hands_on(other.difference)]
+        if self._swap:  # Beside a changed dtype, what does not simply follow it is a cause of its own.
+            return reason, [other for other in earlier if other.motive != SWAP]
+        if reason.motive and not forward:
+            return reason, [other for other in earlier if other.motive == reason.motive]
+        if a and b and not (reason.motive or earlier):
+            return self._say.other_reason(a, b), []
+        return reason, earlier
 
     def _is_swapped(self, ours: Behaviour, theirs: Behaviour) -> bool:
         """Whether the two are the same but for autocast's dtype."""
