@@ -20,7 +20,7 @@ from ..recorder.eager.observer import EagerObserver
 from ..runtime.autocast.kernels import AutocastKernels
 from ..runtime.emulation import emulated_devices
 from ..runtime.internals import frames, ranks
-from ..runtime.program.global_state import GlobalState, autocast_nesting
+from ..runtime.program.global_state import GlobalState, autocast_nesting, autocast_states, set_autocast_states
 from ..runtime.program.names import Names
 from ..runtime.program.outputs import outputs_in, sample_of
 from ..runtime.program.program import Program, only_capture
@@ -148,20 +148,15 @@ def _install_kernels(stack: ExitStack, run: Run) -> None:
 def _regions_carried_over(rules: str) -> Iterator[None]:
     """The imitation ties two devices' regions together. The block may begin within a region, and may outlast it."""
     depth = autocast_nesting()
-    before = {
-        device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", rules)
-    }
-    if before["cpu"][0]:
-        torch.set_autocast_enabled(rules, True)
-        torch.set_autocast_dtype(rules, before["cpu"][1])
+    before = autocast_states(["cpu", rules])
+    if before["cpu"].enabled:
+        set_autocast_states({rules: before["cpu"]})
     try:
         yield
     finally:
         if autocast_nesting() != depth:  # A region has set the state since, and only the real device's counts.
             before = {rules: before[rules]}
-        for device, (enabled, dtype) in before.items():
-            torch.set_autocast_enabled(device, enabled)
-            torch.set_autocast_dtype(device, dtype)
+        set_autocast_states(before)
 
 
 def _variables(frame: FrameType | None) -> list[tuple[str, Any]]:

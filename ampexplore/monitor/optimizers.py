@@ -168,6 +168,10 @@ def weights_of(optimizer: Any) -> list[torch.Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
+def has_weights(module: torch.nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
 def holds_optimizer(module: torch.nn.Module) -> bool:
     """Whether a module is an engine, which runs backward and the update itself."""
     drives = all(inspect.getattr_static(type(module), name, None) for name in ("backward", "step"))

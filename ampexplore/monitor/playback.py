@@ -21,8 +21,8 @@ from ..runtime.internals.structures import map_tensors
 from ..runtime.program.global_state import autocast_nesting
 from ..runtime.program.names import Names
 from ..runtime.program.program import Program
-from ..runtime.program.snapshot import SnapshotProgram
-from .rewind import set_for_now
+from .kept_objects import set_for_now
+from .rewound_program import RewoundProgram
 from .statements import Edits
 from .tape import Entry, Frame, Slot, Statement, Tape, given_by
 
@@ -31,7 +31,10 @@ _ABSENT = object()
 
 
 def program_of(tape: Tape, names: Names, settings: Settings, site: Site | None, with_update: bool) -> Program:
-    """Without the update, it ends with the last backward pass, or with a loss that the loop has given up."""
+    """A program that makes the tape's calls again, from its rewind.
+
+    Without the update, it ends with the last backward pass, or with a loss that the loop has dropped.
+    """
     entries = list(tape.entries)
     if not with_update and (passes := [index for index, entry in enumerate(entries) if entry.kind == "backward"]):
         entries = entries[: max(passes[-1] + 1, tape.judged_up_to)]
@@ -41,7 +44,7 @@ def program_of(tape: Tape, names: Names, settings: Settings, site: Site | None, 
     def step() -> Any:
         return playback()
 
-    return SnapshotProgram(step, (), {}, names, settings, None, site, tape.start, snapshot=tape.rewind, is_taped=True)
+    return RewoundProgram(step, (), {}, names, settings, None, site, tape.start, rewind=tape.rewind, is_taped=True)
 
 
 def losses_in(results: Any) -> list[torch.Tensor]:

@@ -1,20 +1,22 @@
-"""The steps of an unchanged script, for the monitor. Each is taped, so that it can run again."""
+"""The steps of an unchanged script, for the monitor of `run --watch`.
+
+Three things happen here as the finder tells of a step. Its calls are taped, so that it can run again. Its facts are
+given to the monitor. And the monitor is told to settle, wherever a model may run: after the loop's `backward()` has
+returned, after the update, and where a forward pass is dropped or the step ends.
+"""
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
 from ..model.recording import Settings
-from ..rerun.loss_scale import with_scale, with_seeds_times
-from ..runtime.internals import frames, ranks
+from ..runtime.internals import ranks
 from ..runtime.internals.amp import scale_of
 from ..runtime.internals.autograd import in_backward
 from ..runtime.internals.dispatcher import unobserved
@@ -23,56 +25,25 @@ from ..runtime.internals.hook_points import hook
 from ..runtime.internals.modes import top_dispatch_mode, torch_function_off
 from ..runtime.internals.transforms import are_transforms_active
 from ..runtime.program.dispatch import TransparentDispatchMode
-from ..runtime.program.program import Program
 from ..runtime.program.run import nodes_behind
 from ..runtime.program.undo import NoUndo
 from .block import modules_here
-from .finite_checks import GradientChecks, all_finite, has_nan_or_overflow, number_in
+from .carried import Carried
+from .finite_checks import GradientChecks, all_finite
 from .monitor import Monitor, Purpose
 from .observation import is_in_cuda_graph
-from .playback import has_losses_of, losses_in, program_of
-from .rewind import Carried, Rewind
-from .script import Listener, StepFinder
+from .script_losses import ScriptLosses
 from .settings import settings_for
-from .step import Replayed, TrainingStep
+from .step_finder import StepFinder
+from .step_listener import Listener
 from .stored import StoredChecks
 from .tail import Tail
-from .tape import Frame, Slot, Tape
+from .taped_step import TapedStep
 from .taper import Taper
 from .whole_calls import Served
 
 _MOST_MODEL_CALLS = 8  # A tape holds the batch of each, so a long step gets a new one now and then.
-_MOST_SERIES = 8
-
-
-class TapedStep(TrainingStep):
-    def __init__(self, number: int, settings: Settings, carried: Carried) -> None:
-        self.number, self._settings = number, settings
-        self.rewind = Rewind(lasts=False, carried=carried)
-        self.tape = Tape(settings.device, False, self.rewind)
-        self.has_scaler = False
-        self.inner_scale = 1.0  # Of gradients that the loop has taken, to go on computing with them.
-
-    def obstacle(self) -> str:
-        return self.tape.problem or super().obstacle()
-
-    def can_run_forward(self) -> bool:
-        return not self.tape.problem and super().can_run_forward()
-
-    def program(self, without_scale: float = 1.0, with_update: bool = False) -> Program:
-        if self.obstacle():
-            self.tape.keep_only_forward()
-        settings = replace(self._settings, mode="train" if self.tape.has_backward else "no_grad")
-        program = program_of(self.tape, modules_here(), settings, frames.caller_site(), with_update)
-        if without_scale == 1:
-            return program
-        return with_scale(program, 1.0) if self.has_scaler else with_seeds_times(program, 1 / without_scale)
-
-    def losses_in(self, run: Replayed) -> list[torch.Tensor]:
-        return losses_in(run.output)
-
-    def has_repeated(self, run: Replayed) -> bool:
-        return has_losses_of(self.tape, run)
+_MOST_SERIES = 8  # Later backward passes of a step share one history of their losses.
 
 
 class ScriptSteps(Listener):
@@ -80,7 +51,10 @@ class ScriptSteps(Listener):
 
     `rules` are those that were asked for. `with_all_ranks`: every rank of the job runs under this command.
 
-    `passed_over`: the first step and line with an inf or NaN number that was taken for no loss.
+    - `step`: the latest step. None before the first, and once the monitor is done.
+    - `failed_step`: the number of the step within which the script has failed.
+    - `rank`: this process's, in a job of several.
+    - `has_seen_update`: the weights have been checked after an optimizer's step.
     """
 
     def __init__(
@@ -92,28 +66,33 @@ class ScriptSteps(Listener):
         when_done: Callable[[], None],
     ) -> None:
         self.finder = StepFinder(None, self, inference)
+        self.losses = ScriptLosses(monitor)
         self.step: TapedStep | None = None
-        self._monitor, self._rules, self._when_done = monitor, rules, when_done
+        self.failed_step: int | None = None
+        self.rank: int | None = None
+        self.has_seen_update = False
+        self._monitor = monitor
+        self._rules = rules
+        self._when_done = when_done
         self._may_gather = with_all_ranks
         self._carried = Carried()
         self._scalers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._gradients: GradientChecks | None = None
+        self._stored = StoredChecks()
+        self._stored_at = 0  # The last step after which the stored tensors were checked.
         self._tail: Tail | None = None
-        self._stored, self._stored_at = StoredChecks(), 0
-        self._loss_lines: set[tuple[Frame, ...]] = set()  # Those that have made a loss, or a term of one.
-        self._unjudged: Any = None  # The roots of the backward pass that is running.
-        self.passed_over: tuple[int, Frame] | None = None
-        self.failed_step: int | None = None
-        self.rank: int | None = None  # Only in a job of several.
-        self.has_seen_update = False
-        self._passes = 0  # Of backward, in this step.
-        self._has_news = False  # A backward pass has ended since the last `_settle`.
+        # The backward passes of this step.
+        self._passes = 0
+        self._gradients: GradientChecks | None = None  # Of the one that is running.
+        self._unchecked_roots: Any = None  # Its losses, until they have been checked.
+        self._has_news = False  # One has ended, and the monitor has not settled since.
 
     def hook(self, stack: ExitStack) -> None:
-        """Before the finder's hooks, which must be the outermost."""
-        self.taper = taper = Taper(stack)
-        taper.hook_compile(stack)
-        taper.before_backward, taper.after_call, taper.after_closure = self._end_sample, self._after_call, self._agree
+        """Patch torch until `stack` closes. Call it before `finder.searching`, whose patches must be the outermost."""
+        self.taper = Taper(stack)
+        self.taper.hook_compile(stack)
+        self.taper.before_backward = self._end_sample
+        self.taper.after_call = self._after_call
+        self.taper.after_closure = self._settle_with_other_ranks
 
         @hook(stack, "torch.amp.GradScaler.__init__")
         def init(stock: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -121,73 +100,99 @@ class ScriptSteps(Listener):
             self._scalers.add(scaler)
 
     def conclude(self, failure: BaseException | None) -> None:
-        """The script has ended."""
+        """Check what is left of the last step, and have the monitor finish. Call it when the script has ended."""
         self._close_tail()
-        if self.step and self.taper.tape:
+        if self.step and self.taper.tape:  # It has ended within this step.
             self.failed_step = self.step.number if failure else None
-            with self._apart():
-                self._check_given_up(self.step)
+            with self._own_work():
+                self.losses.check_dropped_forward(self.step)
             if isinstance(failure, Exception):
                 self._monitor.note_exception(self.step)
         self.taper.end()
         with self.finder.paused():
             self._monitor.finish()
-            if self.step and self.finder.ended + self.finder.has_gradients():
-                self._check_stored(self.finder.ended + self.finder.has_gradients())
+            if self.step and self.finder.reached:
+                self._check_stored(self.finder.reached)
 
     @cached_property
     def _settings(self) -> Settings:
         """The device is looked for only once the script has begun a step."""
         return settings_for(self._rules)
 
-    # What the finder tells.
+    # Forward.
 
     def start(self) -> None:
+        """Begin a tape."""
         self._passes = 0
-        self.rank = ranks.position()[0] if ranks.has_peers() else self.rank
+        if ranks.has_peers():
+            self.rank = ranks.position()[0]
         self._carried.next_step()
-        self._monitor.forget_excused()
+        self._monitor.begin_step()
         self.taper.begin(self._new_step(self.finder.ended + 1).tape)
 
     def before_call(self, model: Any) -> bool:
+        """Judge a forward pass that the loop has dropped, change to a new tape if need be, and perhaps record."""
         step = self.step
         assert step
-        tape = step.tape
-        has_given_up = tape.has_waited and id(model) in tape.open_models
-        if has_given_up:
-            with self._apart():
-                self._check_given_up(step)
+        # A guard has read a number and gone on to the next batch, with no backward pass between.
+        has_dropped_forward = step.tape.has_waited and id(model) in step.tape.open_models
+        if has_dropped_forward:
+            with self._own_work():
+                self.losses.check_dropped_forward(step)
                 self._monitor.end_observation()
             self._settle()
-        if not self.taper.tape:
+        if not self.taper.tape:  # The monitor is done, or the step's tape has ended.
             return True
-        is_spent = tape.model_calls >= _MOST_MODEL_CALLS or self._monitor.holds(step)
-        is_spent |= bool(tape.losses and step.obstacle())  # Forward may run again, but not what came before it.
-        is_spent |= tape.has_written_weights
-        if is_spent and not tape.open_models:
+        if self._needs_new_tape(step):
             step = self._new_step(step.number)
             self.taper.replace_tape(step.tape)
         if model is None or not torch.is_grad_enabled():
-            return has_given_up
-        with self.taper.away():
-            self._stored.meet_modules([model] if isinstance(model, torch.nn.Module) else ())
-            return self._monitor.observe_forward(step, step.number, lambda: self._settings) or has_given_up
+            return has_dropped_forward
+        with self.taper.without_tape():
+            if isinstance(model, torch.nn.Module):
+                self._stored.meet_modules([model])
+            has_begun_recording = self._monitor.observe_forward(step, step.number, lambda: self._settings)
+        return has_begun_recording or has_dropped_forward
+
+    def _needs_new_tape(self, step: TapedStep) -> bool:
+        """Whether the next micro-batch should run again by itself, and not after those on this tape."""
+        tape = step.tape
+        if tape.open_models:  # Their backward pass is still to come.
+            return False
+        if tape.model_calls >= _MOST_MODEL_CALLS or tape.has_written_weights or self._monitor.may_replay(step):
+            return True
+        return bool(tape.losses and step.obstacle())  # A replay would end before the first backward pass.
+
+    def _new_step(self, number: int) -> TapedStep:
+        if self.step and not self._monitor.may_replay(self.step):
+            self.step.tape.discard()
+        self.step = TapedStep(number, self._settings, self._carried)
+        return self.step
+
+    def _end_sample(self) -> None:
+        """End the recording if it is a sample, which needs only forward."""
+        if self._monitor.observes is Purpose.SAMPLE:
+            with self._own_work():
+                self._monitor.end_observation()
+
+    # Backward.
 
     def backward(self, run: Callable[[], Any], roots: Any, accumulates: bool) -> Any:
-        if in_backward():
+        """Run a backward pass, reading its gradients as it makes them, and then check its losses and gradients."""
+        if in_backward():  # A reentrant checkpoint's, whose gradients belong to the pass around it.
             if self._gradients and accumulates:
                 self._gradients.listen(_nodes(roots))
             return run()
         step = self.step
-        if step is None or not all(map(_is_real, roots)) or is_in_cuda_graph() or _is_captured():
+        if step is None or not all(map(_is_real, roots)) or _has_no_effect_now():
             return run()
-        gradients = self._gradients = self._monitor.gradients()
-        is_stale = False
+        gradients = self._gradients = self._monitor.new_gradient_checks()
+        starts_stale = False
         try:
             if accumulates:
                 gradients.listen(_nodes(roots))
                 self._begin_pass(step, roots)
-                is_stale = self._is_stale(step, gradients)
+                starts_stale = self._starts_stale(step, gradients)
             result = run()
         finally:
             self._gradients = None
@@ -195,42 +200,111 @@ class ScriptSteps(Listener):
         with unobserved():
             if accumulates:
                 self._check_pass(step, gradients)
-            elif not any(gradient is not None and gradient.requires_grad for gradient in result):
-                self._check_taken_gradients(step, roots)
-            elif all_finite(map(step.tape.unscaled, roots)) and any(map(step.tape.is_scaled, roots)):
-                step.inner_scale = self._scale(step)
-        if is_stale:
-            with self._apart():
+            else:
+                self._check_autograd_grad(step, roots, result)
+        if starts_stale:
+            with self._own_work():
                 self._monitor.note_stale_gradients(step)
         return result
 
+    def _begin_pass(self, step: TapedStep, roots: Any) -> None:
+        tape = step.tape
+        # With no module and no optimizer, only an update by hand tells that a step is over.
+        is_bare_loop = not tape.model_calls and not self.finder.optimizers
+        if is_bare_loop and self._passes and tape.has_edits:
+            self.finder.ended += 1
+        tape.has_edits = False
+        tape.late_numbers.clear()
+        step.number = self.finder.ended + 1
+        self._unchecked_roots = roots
+
+    def _starts_stale(self, step: TapedStep, gradients: GradientChecks) -> bool:
+        """Whether `.grad` holds inf or NaN before the step's first pass, whose own gradients would not tell.
+
+        That is looked at only after an overflow, and in the steps that are due for a sample.
+        """
+        is_due = self._monitor.overflows.came_before(step.number) or self._monitor.sampler.is_due(step.number)
+        return is_due and not self._passes and self.finder.optimizers.would_all_be_spoilt(gradients.leaves)
+
+    def _check_pass(self, step: TapedStep, gradients: GradientChecks) -> None:
+        self._check_losses(step)
+        self._monitor.check_gradients(step, gradients, lambda: self._loss_scale(step), self._series)
+        self._passes += 1
+        self._has_news = True
+
+    def _check_losses(self, step: TapedStep) -> None:
+        """Check those of the latest backward pass, once."""
+        roots, self._unchecked_roots = self._unchecked_roots, None
+        if roots is not None:
+            self.losses.check_backward(step, roots, self._series)
+
+    def _check_autograd_grad(self, step: TapedStep, roots: Any, gradients: Any) -> None:
+        """Check a call of `torch.autograd.grad`. If its results go into a later loss, only note the scale in them."""
+        builds_graph = any(gradient is not None and gradient.requires_grad for gradient in gradients)
+        if not builds_graph:
+            self._has_news = True
+            self.losses.check_taken_gradients(step, roots)
+        elif all_finite(map(step.tape.unscaled, roots)) and any(map(step.tape.is_scaled, roots)):
+            step.inner_scale = self._loss_scale(step)
+
+    @property
+    def _series(self) -> int:
+        """Which backward pass of the step this is. A spike is told from the same pass of earlier steps."""
+        return min(self._passes, _MOST_SERIES)
+
+    def _loss_scale(self, step: TapedStep) -> float:
+        """The scale of a GradScaler that is in use, or else the loop's own. The step notes which it is."""
+        scalers = [scaler for scaler in self._scalers if scale_of(scaler) is not None]
+        step.has_scaler = bool(scalers)
+        if scalers:
+            return max(scaler.get_scale() for scaler in scalers)
+        return step.tape.scale
+
+    def _after_call(self) -> None:
+        """Settle, if the loop's call that has just returned ran a backward pass. Most faults are caught here."""
+        if self._has_news:
+            self._has_news = False
+            with self._own_work():
+                self._monitor.end_observation()
+                self._monitor.check_hidden()
+            self._settle()
+
+    # The update, and what follows it.
+
     def before_update(self, stepper: Any) -> None:
-        self._agree()
-        if self.step and self._gradients:  # A hook steps within backward.
-            self._check_losses(self.step)
-        if self.step and self._monitor.suspects and not self.taper.is_outermost():
-            self._monitor.keep_suspects()  # The update is within a call that has yet to return.
-        if self.step and isinstance(stepper, torch.optim.Optimizer):
-            self._monitor.before_unguarded_update(self.step)
-            if self.step.tape.has_edits and self.taper.is_outermost() and not (is_in_cuda_graph() or _is_captured()):
-                with self._apart():
-                    self._monitor.check_edited_gradients(self.step, stepper, self.step.tape.late_numbers)
+        """Copy the weights if a replay may still need them, and check gradients that the loop has edited."""
+        self._settle_with_other_ranks()
+        step, monitor = self.step, self._monitor
+        if step is None:
+            return
+        if self._gradients:  # A hook steps within backward.
+            self._check_losses(step)
+        if monitor.suspects and not self.taper.is_outermost():
+            monitor.copy_weights_of_suspects()  # The update is within a call that has yet to return.
+        if not isinstance(stepper, torch.optim.Optimizer):
+            return
+        monitor.before_unguarded_update(step)
+        if step.tape.has_edits and self.taper.is_outermost() and not _has_no_effect_now():
+            with self._own_work():
+                monitor.check_edited_gradients(step, stepper, step.tape.late_numbers)
 
     def after_update(self, stepped: list[Any]) -> None:
-        if self.step is None or is_in_cuda_graph() or _is_captured():
+        """Check the new weights, and settle unless this is within a call of the loop's."""
+        if self.step is None or _has_no_effect_now():
             return
         if stepped and not self._monitor.suspects:
             self.has_seen_update = True
-            with self._apart():
+            with self._own_work():
                 self._monitor.check_update(self.step, stepped[-1], self._settings)
         if self.taper.is_outermost() or not self.taper.tape:
             self._settle()
 
     def start_tail(self) -> None:
+        """End the tape, and record the tail if the step is a sample."""
         if self.step is None or not self.taper.is_outermost():
             return
         self._end_tape()
-        if self.step is None:
+        if self.step is None:  # That has found a fault.
             return
         if self._monitor.sampler.is_due(self.step.number):
             self._stored.meet_modules(modules_here().modules())
@@ -238,20 +312,47 @@ class ScriptSteps(Listener):
             self._tail = Tail(self.finder.optimizers.weights(), None, self._stored)
 
     def stop(self) -> None:
+        """End all that is open, and check the stored tensors if the step is due for a sample."""
         self._close_tail()
         self._end_tape()
         if self.step and self._monitor.sampler.is_due(self.step.number):
-            with self._apart():
+            with self._own_work():
                 self._check_stored(self.step.number)
             self._leave_if_done()
 
+    def _end_tape(self) -> None:
+        if self.step and self.taper.tape:
+            with self._own_work():
+                self.losses.check_dropped_forward(self.step)
+                self._monitor.end_observation()
+                self._monitor.check_hidden()
+            self.taper.end()
+            self._settle()
+
+    def _close_tail(self) -> None:
+        if self._tail:
+            self._tail.close()
+            self._tail = None
+            self._monitor.end_observation()
+
+    def _check_stored(self, number: int) -> None:
+        """Check the buffers, averages and optimizer states as they are after this step."""
+        if self._monitor.fault is None and not _has_no_effect_now():
+            self._monitor.note_stored(number, self._stored.spoilt(self.finder.optimizers), self._stored_at)
+            self._stored_at = number
+
+    # Steps without gradients, under `--inference`.
+
     def serve(self, call: Served) -> Any:
+        """Tape the call, check its output, and settle."""
+        monitor = self._monitor
         self._carried.next_step()
-        step, monitor = self._new_step(self.finder.served), self._monitor
+        step = self._new_step(self.finder.served)
         monitor.observe_forward(step, step.number, lambda: self._settings)
         self.taper.begin(step.tape)
         try:
-            monitor.check_output(step, result := self.taper.served(call))
+            result = self.taper.served(call)
+            monitor.check_output(step, result)
         except Exception:
             monitor.note_exception(step)
             raise
@@ -263,127 +364,42 @@ class ScriptSteps(Listener):
         return result
 
     def after_inner_call(self, output: Any) -> None:
-        """`generate` returns only tokens, so the calls within it count too. The first is enough for a sample."""
+        """Check an output within `generate`, which returns only tokens. The first call is enough for a sample."""
         assert self.step
         self._end_sample()
         self._monitor.check_output(self.step, output)
 
-    # The facts.
-
-    def _begin_pass(self, step: TapedStep, roots: Any) -> None:
-        tape = step.tape
-        if self._passes and tape.has_edits and not (tape.model_calls or self.finder.optimizers):
-            self.finder.ended += 1  # With no module and no optimizer, only an update by hand tells that a step is over.
-        tape.has_edits = False
-        tape.late_numbers.clear()
-        step.number, self._unjudged = self.finder.ended + 1, roots
-
-    def _is_stale(self, step: TapedStep, gradients: GradientChecks) -> bool:
-        """Backward adds to what `.grad` holds, so its own gradients do not tell."""
-        is_due = self._monitor.overflows.came_before(step.number) or self._monitor.sampler.is_due(step.number)
-        return is_due and not self._passes and self.finder.optimizers.would_all_be_spoilt(gradients.leaves)
-
-    def _check_pass(self, step: TapedStep, gradients: GradientChecks) -> None:
-        self._check_losses(step)
-        self._monitor.check_gradients(step, gradients, lambda: self._scale(step), min(self._passes, _MOST_SERIES))
-        self._passes, self._has_news = self._passes + 1, True
-
-    def _check_losses(self, step: TapedStep) -> None:
-        roots, self._unjudged, tape = self._unjudged, None, step.tape
-        if roots is None:
-            return
-        with unobserved():
-            losses = [tape.unscaled(root) for root in roots if root.numel() == 1]
-            slots = [slot for root in roots if (slot := tape.slot_of(root)) and slot.is_from_model]
-        terms = set().union(*(slot.with_terms() for slot in slots))
-        self._loss_lines |= {term.lines for term in terms}
-        # A guard may put a zero in the place of the loss. If the loop trains on, it has only left out a term.
-        if tape.tested and slots and any(map(number_in, losses)):
-            self._pass_over(step, [pair for pair in tape.tested if pair[0] not in terms])
-            tape.tested = [pair for pair in tape.tested if pair[0] in terms]
-        self._check_open_scalars(step)
-        tape.tested = []
-        tape.forget_forward()
-        if losses:
-            self._monitor.check_loss(step, losses, min(self._passes, _MOST_SERIES), scale=step.inner_scale)
-
-    def _check_open_scalars(self, step: TapedStep) -> None:
-        """One that the loop has not tested is a metric, if the losses so far have come from other lines."""
-        tape, lines = step.tape, self._loss_lines
-        losses = [pair for pair in tape.loose if not lines or pair[0].lines in lines]
-        self._check_scalars(step, [*tape.tested, *losses])
-        self._pass_over(step, [pair for pair in tape.loose if lines and pair[0].lines not in lines])
-
-    def _pass_over(self, step: TapedStep, scalars: list[tuple[Slot, torch.Tensor]]) -> None:
-        for slot, scalar in scalars:
-            if self.passed_over is None and slot.lines and not number_in(scalar) < math.inf:
-                self.passed_over = step.number, slot.lines[-1]
-
-    def _check_stored(self, number: int) -> None:
-        if self._monitor.fault is None and not (is_in_cuda_graph() or _is_captured()):
-            self._monitor.note_stored(number, self._stored.spoilt(self.finder.optimizers), self._stored_at)
-            self._stored_at = number
-
-    def _check_taken_gradients(self, step: TapedStep, roots: Any) -> None:
-        """After `torch.autograd.grad`, whose results the loop may or may not train on."""
-        self._has_news = True
-        self._check_scalars(step, [(slot, root) for root in roots if (slot := step.tape.slot_of(root))])
-        step.tape.forget_forward()
-
-    def _check_given_up(self, step: TapedStep) -> None:
-        """The loop has run a model, and no backward pass from it. It may have found its loss wanting."""
-        tape = step.tape
-        if tape.open_models and not is_in_cuda_graph():
-            self._check_open_scalars(step)
-            if tape.tested_output and has_nan_or_overflow(tape.tested_output[1]):
-                tape.give_up(tape.tested_output)
-                self._monitor.check_output(step, tape.tested_output[1])
-        tape.tested = []
-        tape.forget_forward()
-
-    def _check_scalars(self, step: TapedStep, scalars: list[tuple[Slot, torch.Tensor]]) -> None:
-        with unobserved():
-            for slot, scalar in scalars:
-                if scalar.numel() == 1 and not number_in(scalar) < math.inf:
-                    step.tape.give_up((slot, scalar.detach()))
-                    self._monitor.check_loss(step, [scalar], scale=step.inner_scale)
-                    return
-
-    def _scale(self, step: TapedStep) -> float:
-        scalers = [scaler for scaler in self._scalers if scale_of(scaler) is not None]
-        step.has_scaler = bool(scalers)
-        return max(scaler.get_scale() for scaler in scalers) if scalers else step.tape.scale
-
-    # The moments at which a model may run.
-
-    def _after_call(self) -> None:
-        if self._has_news:
-            self._has_news = False
-            with self._apart():
-                self._monitor.end_observation()
-                self._monitor.check_hidden()
-            self._settle()
+    # Settling.
 
     def _settle(self) -> None:
-        if not self._gathers():
-            with self._apart():
+        """Have the monitor examine its suspects, unless their replays need the other ranks."""
+        if not self._needs_other_ranks():
+            with self._own_work():
                 self._monitor.settle()
             self._leave_if_done()
 
-    def _gathers(self) -> bool:
-        """Whether a replay has to wait until all ranks have gathered the weights."""
+    def _needs_other_ranks(self) -> bool:
+        """Whether a replay has to wait until all ranks have gathered the weights of a sharded model."""
         return self._may_gather and self.step is not None and self.step.rewind.can_be_gathered()
 
-    def _agree(self) -> None:
-        """All ranks come here once before each update. If any has a suspect, they gather. Then each works alone."""
+    def _settle_with_other_ranks(self) -> None:
+        """Settle for a sharded model. All ranks come here once before each update.
+
+        If any has a suspect, they gather the weights, and then each works alone. If any has a fault, all stop watching.
+        """
         step, monitor = self.step, self._monitor
-        if not (step and self._passes and self._gathers()):
+        if not (step and self._passes and self._needs_other_ranks()):
             return
         self._passes = 0
-        with self._apart():
+        with self._own_work():
             if not ranks.on_any_rank(bool(monitor.suspects or monitor.fault)):
                 return
-            _gather(step, [suspect.step for suspect in monitor.suspects])
+            try:
+                step.rewind.gather()
+            except RuntimeError as refusal:
+                step.tape.problem = str(refusal)
+            for suspect in monitor.suspects:  # The weights have not changed since any of them.
+                suspect.step.rewind.unsharded = step.rewind.unsharded
             monitor.settle()
             if ranks.on_any_rank(monitor.fault is not None):
                 self._may_gather = False
@@ -392,65 +408,31 @@ class ScriptSteps(Listener):
         self._leave_if_done()
 
     def _leave_if_done(self) -> None:
-        if self._monitor.is_done and not self._gathers():
-            with self._apart():
+        """Stop watching if the monitor needs no more steps."""
+        if self._monitor.is_done and not self._needs_other_ranks():
+            with self._own_work():
                 self._monitor.end_observation()
             self.finder.give_up()
             self.taper.end()
             self.step = None
             self._when_done()
 
-    # The tape, and the recordings.
-
-    def _new_step(self, number: int) -> TapedStep:
-        if self.step and not self._monitor.holds(self.step):
-            self.step.tape.discard()
-        self.step = TapedStep(number, self._settings, self._carried)
-        return self.step
-
-    def _end_tape(self) -> None:
-        if self.step and self.taper.tape:
-            with self._apart():
-                self._check_given_up(self.step)
-                self._monitor.end_observation()
-                self._monitor.check_hidden()
-            self.taper.end()
-            self._settle()
-
-    def _end_sample(self) -> None:
-        if self._monitor.observes is Purpose.SAMPLE:
-            with self._apart():
-                self._monitor.end_observation()
-
-    def _close_tail(self) -> None:
-        if self._tail:
-            self._tail.close()
-            self._tail = None
-            self._monitor.end_observation()
-
     @contextmanager
-    def _apart(self) -> Iterator[None]:
-        with self.finder.paused(), self.taper.away():
+    def _own_work(self) -> Iterator[None]:
+        """Hide the calls of the block from the finder and from the tape."""
+        with self.finder.paused(), self.taper.without_tape():
             yield
 
 
-def _gather(step: TapedStep, suspects: list[TrainingStep]) -> None:
-    try:
-        step.rewind.gather()
-    except RuntimeError as refusal:
-        step.tape.problem = str(refusal)
-    for suspect in suspects:  # The weights have not changed since any of them.
-        suspect.rewind.unsharded = step.rewind.unsharded
-
-
-def _is_captured() -> bool:
-    """Whether the script is within an `ax.capture` of its own, whose runs are undone and so are no training."""
+def _has_no_effect_now() -> bool:
+    """Whether the script's ops train nothing: they go into a CUDA graph, or its own `ax.capture` will undo them."""
     mode = top_dispatch_mode()
-    return isinstance(mode, TransparentDispatchMode) and not isinstance(mode.undo, NoUndo)
+    is_undone = isinstance(mode, TransparentDispatchMode) and not isinstance(mode.undo, NoUndo)
+    return is_undone or is_in_cuda_graph()
 
 
 def _is_real(root: Any) -> bool:
-    """Tracers and `torch.func` run the engine too."""
+    """Whether backward starts from a tensor of the loop's. Tracers and `torch.func` run the engine too."""
     if not isinstance(root, torch.Tensor) or torch.compiler.is_compiling() or are_transforms_active():
         return False
     return not isinstance(root, (FakeTensor, FunctionalTensor))

@@ -17,6 +17,8 @@ from .rewind import Rewind
 
 
 class Replayed(Protocol):
+    """What the capture of a step gives."""
+
     recording: Recording
     output: Any
     exception: Exception | None
@@ -26,6 +28,8 @@ R = TypeVar("R", bound=Replayed)
 
 
 class Symptom(Enum):
+    """The bad fact that a step has shown. Each value says it to the user."""
+
     LOSS = "the loss is inf or NaN"
     GRADIENT = "a gradient is inf or NaN"
     OUTPUT = "an output is inf or NaN"
@@ -39,7 +43,13 @@ class Symptom(Enum):
 
     @property
     def is_of_forward(self) -> bool:
+        """Whether a replay of forward alone can show it."""
         return self in (Symptom.LOSS, Symptom.OUTPUT, Symptom.HIDDEN)
+
+    @property
+    def may_come_again(self) -> bool:
+        """Whether a recording of the next forward and backward passes can show it."""
+        return self.is_of_forward or self is Symptom.GRADIENT
 
 
 class TrainingStep(ABC):
@@ -54,7 +64,8 @@ class TrainingStep(ABC):
         """A program that does the same again, with this loss scale taken out. With an `obstacle`, only forward."""
 
     @abstractmethod
-    def losses_in(self, run: Replayed) -> list[torch.Tensor]: ...
+    def losses_in(self, run: Replayed) -> list[torch.Tensor]:
+        """The losses among what a replay has returned."""
 
     def obstacle(self) -> str:
         """Why it cannot run again, if so."""
@@ -64,10 +75,14 @@ class TrainingStep(ABC):
         return self.rewind.can_run_forward()
 
     def has_repeated(self, run: Replayed) -> bool:
+        """Whether a replay has given the step's own losses, as far as those were kept."""
         return True
 
     def went_bad(self, run: Replayed) -> bool:
-        """Where there is no loss, any result of forward counts, since tokens hide the logits that they came from."""
+        """Whether a replay has inf or NaN in a loss or a gradient.
+
+        Where there is no loss, any result of forward counts, since tokens hide the logits that they came from.
+        """
         losses = self.losses_in(run)
         if not losses:
             return any(kind != "-inf" for kind in run.recording.evidence.specials.values())
@@ -89,7 +104,8 @@ class Suspect:
     may_wait: bool = False
 
     @property
-    def may_be_probe(self) -> bool:
+    def may_be_scale_search(self) -> bool:
+        """Whether a loss scale may be all that is to blame. A healthy scaler overflows now and then."""
         return self.symptom in (Symptom.GRADIENT, Symptom.LOSS) and self.scale > 1
 
 
@@ -118,4 +134,5 @@ class Fault(Generic[R]):
 
     @property
     def is_explained(self) -> bool:
+        """Whether its cause is known. A recording of a later step settles the doubt that a replay has left."""
         return self.observed is not None or not self.doubt

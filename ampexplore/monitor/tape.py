@@ -87,13 +87,15 @@ def given_by(kind: Kind, result: Any, arguments: Any) -> list[torch.Tensor]:
 
 
 class Tape:
-    """`problem` says why the step cannot run again. A tape that `lasts` can do so after training has moved on.
+    """The `entries` of a step, and what they tell of its losses.
+
+    `problem` says why the step cannot run again. A tape that `lasts` can do so after training has moved on.
 
     - `losses`: what each backward pass started from, before any scaler, as slots and as they were.
     - `outputs`: the same for the results of the last module with weights before each such pass, or at the end.
     - `scale`: what the loop has multiplied its latest loss by, without a GradScaler.
     - `loose`: the scalars with gradients that the loop has made since it called a model, and not yet run backward from.
-      Any of them may be a loss that it has given up. `tested` are those that it has tested for inf or NaN.
+      Any of them may be a loss that it has dropped. `tested` are those that it has tested for inf or NaN.
     - `open_models`: the ids of the modules with weights that have run with gradients since the last backward pass.
     - `tested_output`: the last tensor from a model that the loop has tested since then.
     - `has_waited`: the loop has read a number since then, as a guard must.
@@ -118,7 +120,7 @@ class Tape:
         self.has_edits = self.has_written_weights = False
         self.late_numbers: deque[torch.Tensor] = deque(maxlen=_MOST_LOOSE)
         self.model_calls = 0
-        self.judged_up_to = 0  # The entries that a loss which was given up may need.
+        self.judged_up_to = 0  # The entries that a dropped loss may need.
         self._has_open_output = False
         self._slots = WeakIdKeyDictionary()
         self._unscaled: dict[Slot, tuple[Slot, torch.Tensor, float]] = {}
@@ -141,6 +143,7 @@ class Tape:
         return tensor not in self._slots
 
     def note_result(self, entry: Entry, result: Any, arguments: Any) -> None:
+        """Give a slot to each tensor that a call has made."""
         own = len(given_by(entry.kind, result, ()))
         operands = list(map(self.slot_of, tensors_among(arguments[0], arguments[1].values())))
         is_from_model = entry.kind == "module" or any(slot and slot.is_from_model for slot in operands)
@@ -161,7 +164,8 @@ class Tape:
             self.late_numbers.append(scalar)
 
     def note_write(self, targets: Sequence[torch.Tensor]) -> None:
-        self.rewind.before_write(targets, is_in_doubt=bool(self.loose))
+        """Tell the rewind of a write that is about to come, and note whether it follows backward."""
+        self.rewind.before_write(targets, has_unjudged_loss=bool(self.loose))
         if targets and not self.open_models:
             self.has_edits = True
             self.has_written_weights |= bool(self.losses) and any(isinstance(x, nn.Parameter) for x in targets)
@@ -172,19 +176,21 @@ class Tape:
             self.open_models.add(id(model))
 
     def note_test(self, tensor: torch.Tensor) -> None:
+        """Note that the loop tests this tensor for inf or NaN."""
         slot = self.slot_of(tensor)
         if slot and any(slot is other for other, _ in self.loose):
             self.tested = [*self.tested[-_MOST_LOOSE:], (slot, tensor.detach())]
         elif slot and slot.is_from_model:
             self.tested_output = slot, tensor.detach()
 
-    def give_up(self, loss: tuple[Slot, torch.Tensor]) -> None:
-        """A replay gives this loss too, although no backward pass starts from it."""
-        if all(slot is not loss[0] for slot, _ in self.losses):
-            self.losses.append(loss)
+    def add_dropped_loss(self, slot: Slot, loss: torch.Tensor) -> None:
+        """Have a replay give this loss too, although no backward pass starts from it."""
+        if all(other is not slot for other, _ in self.losses):
+            self.losses.append((slot, loss))
             self.judged_up_to = len(self.entries)
 
     def forget_forward(self) -> None:
+        """Close the forward pass, which has had its backward or has been dropped."""
         self.loose.clear()
         self.open_models.clear()
         self.tested_output, self.has_waited = None, False
@@ -196,6 +202,7 @@ class Tape:
         self._has_open_output = True
 
     def note_scaling(self, loss: Any, slot: Slot | None, scaled: Any, by_hand: float = 1.0) -> None:
+        """Note that `scaled` is the loss times a scale, so that the loss itself is what is judged."""
         if slot and (scaled_slot := self.slot_of(scaled)):
             self._unscaled[scaled_slot] = slot, loss.detach(), by_hand
             if self.loose and self.loose[-1][0] is scaled_slot:
@@ -205,6 +212,7 @@ class Tape:
         return self._slots.get(tensor) if isinstance(tensor, torch.Tensor) else None
 
     def note_backward(self, roots: list[torch.Tensor]) -> None:
+        """Note the losses that a backward pass is about to start from."""
         self._has_open_output = False
         for root in roots:
             if slot := self.slot_of(root):

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..runtime.internals import ranks
-from ..runtime.internals.hook_points import refill
+from ..runtime.internals.hook_points import refill_on_close
 from ..runtime.internals.modules import forward_hooks, forward_pre_hooks, own_parameters
 from ..runtime.internals.structures import map_tensors
 
@@ -69,7 +69,7 @@ def _without_fsdp(stack: ExitStack, module: nn.Module, state: Any) -> None:
         (forward_hooks(module), lambda _, __, output: cast(policy.output_dtype, output)),
     )
     for hooks, own in casts:
-        stack.callback(refill, hooks, dict(hooks))
+        refill_on_close(stack, hooks)
         for key, function in hooks.items():
             if getattr(function, "__self__", None) is state:
                 hooks[key] = own

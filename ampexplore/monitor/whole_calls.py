@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from ..runtime.internals.hook_points import hook
+import torch
+
+from ..runtime.internals.hook_points import hook, patched
 from ..runtime.internals.ops import Args, Kwargs
 
 
@@ -32,6 +35,22 @@ def hook_compile(stack: ExitStack, through: Callable[..., Any]) -> None:
         if not isinstance(function, FunctionType) or not (args or "model" in kwargs):
             return function
         return wraps(function)(lambda *args, **kwargs: through(function, *args, **kwargs))
+
+
+def hook_generate(stack: ExitStack, through: Callable[..., Any]) -> None:
+    """The `generate` of each module that is built from now on is called through this one, as its first argument."""
+    kinds: set[type] = set()
+
+    @hook(stack, "torch.nn.Module.__init__")
+    def init(stock: Any, module: Any, /, *args: Any, **kwargs: Any) -> None:
+        stock(module, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or type(module) in kinds:
+            return
+        kinds.add(type(module))
+        method = inspect.getattr_static(type(module), "generate", None)
+        if isinstance(method, FunctionType):
+            hooked = wraps(method)(lambda *args, **kwargs: through(method, *args, **kwargs))
+            stack.enter_context(patched(type(module), "generate", hooked))
 
 
 def before_compiled_code(stack: ExitStack, then: Callable[[], object]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..internals.amp import device_of, initial_scale_of, is_enabled
-from ..internals.hook_points import hook, refill
+from ..internals.hook_points import hook, refill_on_close
 from .presence import is_missing
 from .remarks import Remarks, asking_frame, site_of
 from .source_arguments import UNKNOWN, Arguments, of_stored
@@ -35,7 +35,7 @@ def install(stack: ExitStack, device: str, remarks: Remarks) -> None:
         enabled = _asked[self].get("enabled", UNKNOWN)
         if not enabled:
             return
-        stack.callback(refill, vars(self), dict(vars(self)))
+        refill_on_close(stack, vars(self))
         given = {name: _asked[self].get(name, UNKNOWN) for name in _NUMBERS}
         known = {name: value for name, value in given.items() if value is not UNKNOWN}
         init(self, "cpu", **known)

@@ -17,7 +17,7 @@ from torch._functorch import config as aot_config
 
 from .compat import C
 from .frames import owner
-from .hook_points import patched, refill, replace
+from .hook_points import patched, refill, refill_on_close, replace
 
 _NOISY_LOGGERS = ("torch._", "torch.fx")
 
@@ -48,7 +48,7 @@ def compiling_apart() -> Iterator[None]:
         counts = {name: counter.copy() for name, counter in utils.counters.items()}
         stack.callback(refill, utils.counters, counts)
         for table in (eval_frame.cached_backends, utils.warn_once_cache, utils.guard_failures):
-            stack.callback(refill, table, table.copy())
+            refill_on_close(stack, table)
         stack.callback(utils.graph_break_reasons.__setitem__, slice(None), list(utils.graph_break_reasons))
         # The first compile of a process turns this off for good.
         replace(

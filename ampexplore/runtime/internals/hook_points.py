@@ -141,6 +141,11 @@ def refill(table: Any, before: Any) -> Any:
     return table
 
 
+def refill_on_close(stack: ExitStack, table: Any) -> None:
+    """When `stack` closes, put back what a dict or a set holds now."""
+    stack.callback(refill, table, table.copy())
+
+
 @contextmanager
 def _subscribed(owner: Any, name: str, wrapper: Function) -> Iterator[None]:
     key = object()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
@@ -18,7 +19,7 @@ class GlobalState:
 
     def __init__(self, device: str) -> None:
         self._device = device
-        self._autocast = {d: (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in RULES}
+        self._autocast = autocast_states(RULES)
         self._cache_enabled = torch.is_autocast_cache_enabled()
         self._default_dtype = torch.get_default_dtype()
         self._math_modes = MathModes()
@@ -45,9 +46,7 @@ class GlobalState:
 
     def _set(self) -> None:
         torch.clear_autocast_cache()
-        for device, (enabled, dtype) in self._autocast.items():
-            torch.set_autocast_enabled(device, enabled)
-            torch.set_autocast_dtype(device, dtype)
+        set_autocast_states(self._autocast)
         torch.set_autocast_cache_enabled(self._cache_enabled)
         torch.set_default_dtype(self._default_dtype)
         self._math_modes.set()
@@ -65,6 +64,22 @@ class GlobalState:
             sys.modules["numpy.random"].set_state(self._numpy_rng)
 
 
+class AutocastState(NamedTuple):
+    enabled: bool
+    dtype: torch.dtype
+
+
+def autocast_states(devices: Iterable[str]) -> dict[str, AutocastState]:
+    return {d: AutocastState(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices}
+
+
+def set_autocast_states(states: dict[str, AutocastState]) -> None:
+    for device, state in states.items():
+        torch.set_autocast_enabled(device, state.enabled)
+        torch.set_autocast_dtype(device, state.dtype)
+
+
 def autocast_nesting() -> int:
+    """How many autocast regions are open on this thread."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
