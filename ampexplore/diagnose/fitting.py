@@ -117,7 +117,7 @@ def _at_level(level: Level, steps: Sequence[CapturedBatch]) -> Iterator[None]:
             stack.enter_context(host.bounded())
         for step in on_device if level > Level.AMPLE else ():
             sizes = _sizes(step.recording)
-            stack.enter_context(short_of_room(level, sizes.step))
+            stack.enter_context(short_of_room(step.program.room, sizes.step))
             _make_room(stack, step.program, level, step.idle)
             if level is Level.FULL:
                 host.check_room(sizes.stored + sizes.beyond_the_weights)

@@ -53,7 +53,7 @@ class _Shortage:
     """What the analysis that is running has found, for code that knows no program."""
 
     piece_size = _USUAL_PIECE
-    level = Level.AMPLE
+    room = Room()  # That of its program, which alone holds the level.
 
 
 def piece_size() -> int:
@@ -63,19 +63,19 @@ def piece_size() -> int:
 
 def is_full() -> bool:
     """Whether the device may lack room even for one weight in float32."""
-    return _Shortage.level is Level.FULL
+    return _Shortage.room.computes_on_host
 
 
 @contextmanager
-def short_of_room(level: Level, step_bytes: int) -> Iterator[None]:
-    """Within the block, our own temporaries are small beside a step that takes this much memory."""
-    before = _Shortage.piece_size, _Shortage.level
+def short_of_room(room: Room, step_bytes: int) -> Iterator[None]:
+    """Within the block, `is_full` answers for this room, and our temporaries are small beside a step of this size."""
+    before = _Shortage.piece_size, _Shortage.room
     _Shortage.piece_size = min(_USUAL_PIECE, max(_LEAST_PIECE, step_bytes // _STEP_BYTES_PER_ELEMENT))
-    _Shortage.level = level
+    _Shortage.room = room
     try:
         yield
     finally:
-        _Shortage.piece_size, _Shortage.level = before
+        _Shortage.piece_size, _Shortage.room = before
 
 
 def free_bytes(device: torch.device) -> int | None:
