@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from ampexplore import cli
+from ampexplore.monitor.script_steps import ScriptSteps
 
 HEAD = "import itertools, os, signal, sys, torch\nfrom torch import nn\ntorch.manual_seed(0)\n"
 
@@ -37,6 +38,19 @@ class Script:
         said.blames = lines[said.alarms[0]["line"] - 1] if said.alarms else ""
         said.text = " ".join(said.notes)
         return said
+
+
+@pytest.fixture
+def watched(monkeypatch):
+    """What the latest `--watch` in this process has found: its `monitor`, and the `steps` that told it the facts."""
+    found, init = SimpleNamespace(), ScriptSteps.__init__
+
+    def noting(steps, monitor, *args, **kwargs):
+        init(steps, monitor, *args, **kwargs)
+        found.monitor, found.steps = monitor, steps
+
+    monkeypatch.setattr(ScriptSteps, "__init__", noting)
+    return found
 
 
 @pytest.fixture

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from ampexplore.monitor.step import Symptom
+
 slow = pytest.mark.slow
 
 MODEL = """
@@ -42,11 +44,12 @@ LOGGERS = {
 
 
 @pytest.mark.parametrize("logger", LOGGERS)
-def test_a_search_for_a_scale_is_not_replayed_where_that_might_leave_a_trace(script, logger):
+def test_a_search_for_a_scale_is_not_replayed_where_that_might_leave_a_trace(script, watched, logger):
     said = script.write(MODEL, LOGGERS[logger], "\nSTEPS = 12", SCALED).run("--watch")
     assert (said.status, Path("log").read_text().count("x")) == (0, 12)
     skipped = re.findall(r"skipped (\d+)", said.log)
-    assert len(skipped) > 2 and f"({', '.join(skipped)})" in said.text and "Not all ran again" in said.text
+    assert len(skipped) > 2 and f"({', '.join(skipped)})" in said.text
+    assert watched.monitor.overflows.has_untried
 
 
 def test_overflows_that_have_not_ended_are_judged_after_the_script(script):
@@ -61,7 +64,7 @@ def test_a_diagnosis_puts_back_what_a_weights_hook_counts(script):
     assert torch.load("calls.pt") == 3
 
 
-def test_gradients_that_are_never_cleared_after_an_overflow(script):
+def test_gradients_that_are_never_cleared_after_an_overflow(script, watched):
     loop = """
     for step in range(8):
         scaler.scale(half_loss()).backward()
@@ -72,10 +75,10 @@ def test_gradients_that_are_never_cleared_after_an_overflow(script):
         scaler.update()
     """
     said = script.write(MODEL, loop).run("--watch")
-    assert (said.status, said.step) == (1, 2) and "from an earlier step" in said.text
+    assert (said.status, said.step, watched.monitor.fault.symptom) == (1, 2, Symptom.STALE)
 
 
-def test_two_optimizers_under_one_scaler_share_a_step_also_when_it_is_skipped(script):
+def test_two_optimizers_under_one_scaler_share_a_step_also_when_it_is_skipped(script, watched):
     loop = """
     maker = nn.Linear(4, 8)
     other = torch.optim.SGD(maker.parameters(), 1e-2)
@@ -90,7 +93,8 @@ def test_two_optimizers_under_one_scaler_share_a_step_also_when_it_is_skipped(sc
         scaler.step(other)
         scaler.update()
     """
-    assert script.write(MODEL, loop).run("--watch").text.startswith("No fault in 9 steps")
+    said = script.write(MODEL, loop).run("--watch")
+    assert (said.status, said.step, watched.monitor.fault, watched.steps.finder.reached) == (0, None, None, 9)
 
 
 STORES = """
@@ -141,9 +145,10 @@ HEALTHY = {
 
 
 @pytest.mark.parametrize("loop", HEALTHY)
-def test_a_nan_that_the_loop_does_not_train_on_is_named_and_is_no_fault(script, loop):
+def test_a_nan_that_the_loop_does_not_train_on_is_named_and_is_no_fault(script, watched, loop):
     said = script.write(MODEL, HEALTHY[loop]).run("--watch")
-    assert said.status == 0 and "taken for no loss" in said.text
+    _, place = watched.steps.losses.passed_over
+    assert said.status == 0 and f"train.py:{place.line}" in said.text
 
 
 def test_a_penalty_on_scaled_gradients_overflows_with_the_scale(script):

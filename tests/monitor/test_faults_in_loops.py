@@ -251,9 +251,9 @@ def test_a_watch_that_ends_amid_overflows_is_incomplete(script):
     assert (said.status, said.complete) == (2, False) and said.text.startswith("Incomplete")
 
 
-def test_a_scale_that_never_falls_is_a_fault(script):
+def test_a_scale_that_never_falls_is_a_fault(script, watched):
     said = scaled_by_hand(script, fall=1)
-    assert said.status == 1 and "the loss scale stays at 1,048,576" in said.text
+    assert said.status == 1 and watched.monitor.overflows.is_stuck() and f"{2**20:,}" in said.text
 
 
 def test_an_overflow_under_a_scale_is_a_fault_if_the_update_is_taken(script):

@@ -136,7 +136,7 @@ def test_a_step_may_end_within_inference_mode(script, words):
     assert (said.status, said.script_failure) == (0, None)
 
 
-def test_the_step_after_the_recorded_one_is_compiled_again(script):
+def test_the_step_after_the_recorded_one_is_compiled_again(script, watched):
     compiled = """
     model, ran = nn.Linear(8, 8), []
     opt = torch.optim.SGD(model.parameters(), 0.1)
@@ -149,7 +149,8 @@ def test_the_step_after_the_recorded_one_is_compiled_again(script):
     torch.save(ran, "ran.pt")
     """
     assert script.write(compiled).run("--step", 2).status == 0 and torch.load("ran.pt") == [1, 3, 4]
-    assert "within compiled code" in script.run("--watch").text and torch.load("ran.pt") == [1, 2, 3, 4]
+    assert script.run("--watch").status == 0 and torch.load("ran.pt") == [1, 2, 3, 4]
+    assert watched.monitor.sampler.met_compiled_code
 
 
 def test_a_long_step_holds_few_of_its_batches(script):

@@ -55,7 +55,8 @@ def test_a_block_runs_again_from_its_own_moment_and_changes_nothing():
     whole_step(batches.normal_())
     now = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"], average, torch.get_rng_state()])
     assert run.accuracy().attrs["grad_error"] == pytest.approx(((mixed - exact).norm() / exact.norm()).item(), rel=1e-3)
-    assert not alarms(found := run.diagnose()) and "the change of" in " ".join(found.checked)
+    assert not alarms(run.diagnose())
+    assert "change" in {deviation.kind for deviation in run._captured.recording.diagnosis.mixed.deviations}
     after = [model.state_dict(), optimizer.state_dict()["state"], average, torch.get_rng_state()]
     torch.testing.assert_close(after, now, rtol=0, atol=0)
     assert run.stages == ("eager",) and optimizer.param_groups[0]["lr"] == 0.05 / 8

@@ -16,6 +16,7 @@ from jobs import torchrun
 
 import ampexplore as ax
 from ampexplore import cli
+from ampexplore.monitor.step import Symptom
 
 STACKS = TESTS / "scripts" / "stacks.py"
 CULPRITS = [number for number, line in enumerate(STACKS.read_text().splitlines(), 1) if line.endswith("# culprit")]
@@ -62,6 +63,12 @@ def loop(*sizes):
     return LOOP + TOP_LEVEL.replace("SIZES", repr(sizes))
 
 
+def was_compared_with_float32(saved):
+    """Whether the step of this file ran again in both precisions, which it does only if it repeats."""
+    diagnosis = ax.load(saved)._captured.recording.diagnosis
+    return bool(diagnosis.float32 and diagnosis.mixed.deviations and not diagnosis.incomplete)
+
+
 def apply(patch):
     subprocess.run(["git", "apply", "-"], input=patch, text=True, check=True)
 
@@ -83,8 +90,9 @@ def test_a_planted_fault_ends_in_a_working_fix(run, how, words):
     assert (status, said["step"], first["check"]) == (1, 3, "overflow") and first["line"] in CULPRITS
     assert first["confirmed"] and said["repair"]["ok"] and not all(map(math.isfinite, losses))
     apply(said["repair"]["patch"] or first["patch"])
-    status, text, after = run(None, "--watch", *words)
-    assert (status, len(after)) == (0, len(losses)) and all(map(math.isfinite, after)) and "No fault in" in text
+    status, said, after = run(None, "--watch", "--json", *words)
+    assert (status, len(after)) == (0, len(losses)) and all(map(math.isfinite, after))
+    assert said["complete"] and said["step"] is None
 
 
 @slow
@@ -169,14 +177,15 @@ def test_any_statement_of_the_loop_gets_a_patch_that_works(run, fault):
     status, said, _ = run(source, "--diagnose", "--json", "--rules", "cuda")
     assert (status, said["findings"][0]["line"]) == (1, culprit) and said["findings"][0]["confirmed"]
     apply(said["findings"][0]["patch"])
-    status, text, losses = run(None, "--diagnose", "--rules", "cuda")
-    assert (status, len(losses)) == (0, 2) and all(map(math.isfinite, losses)) and "does not repeat" not in text
+    status, _, losses = run(None, "--diagnose", "--rules", "cuda", "--save", "fixed.ampx")
+    assert (status, len(losses)) == (0, 2) and all(map(math.isfinite, losses))
+    assert was_compared_with_float32("fixed.ampx")
 
 
 def test_a_mask_that_float16_turns_into_minus_infinity_is_no_fault(run):
     masks = ["logits = model(x)", "logits[:, 5:] += -1e9", "loss = F.cross_entropy(logits, labels)"]
-    status, text, losses = run(with_habits(masks), "--diagnose", "--rules", "cuda")
-    assert status == 0 and all(map(math.isfinite, losses)) and "Against the same step in float32" in text
+    status, _, losses = run(with_habits(masks), "--diagnose", "--rules", "cuda", "--save", "masked.ampx")
+    assert status == 0 and all(map(math.isfinite, losses)) and was_compared_with_float32("masked.ampx")
 
 
 def test_a_step_that_cannot_run_again_says_why_beside_its_findings(run):
@@ -209,10 +218,10 @@ def test_the_script_gives_what_it_gives_without_us(run, capfd, words):
     assert status == 0 and "Checked:" in text and "Not checked:" in text and "does not repeat" not in text
 
 
-def test_a_spike_is_reported_with_the_steps_before(run):
+def test_a_spike_is_reported_with_the_steps_before(run, watched):
     _, said, losses = run(loop(*[1] * 54, 9, 1), "--watch", "--spike", "10x", "--json", "--save", "spike.ampx")
     trend = ax.load("spike.ampx")._captured.recording.trend
-    assert said["step"] == 55 and "times its recent median" in " ".join(said["notes"])
+    assert (said["step"], watched.monitor.fault.symptom) == (55, Symptom.SPIKE)
     assert [loss for _, loss in trend.losses] == losses[:55]
     assert {sample.step for sample in trend.headroom} == {4, 8, 16, 32, 50}
 

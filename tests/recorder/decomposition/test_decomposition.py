@@ -21,7 +21,7 @@ from torch._inductor.decomposition import select_decomp_table
 
 import ampexplore as ax
 from ampexplore.api.decomposition import decompose_all
-from ampexplore.model.decomposition import NO_COMPILER
+from ampexplore.model.decomposition import BORROWED, NO_COMPILER
 from ampexplore.view.decomposition import payload
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -370,8 +370,8 @@ def test_a_loop_over_indices_and_sizes_is_decomposed_once_and_says_so(library):
     first, *_, last = (row.id for row in rows(run.table(), op="aten.sum.default"))
     data = payload(run._captured.recording)
     shared = [data["trees"][data["treeOf"][id]] for id in (first, last)]
-    assert ["other sizes" in " ".join(tree["notes"]) for tree in shared] == [False, True]
-    assert "no compiled stage" in shared[0]["routes"][-1]["error"]
+    assert [BORROWED in tree["notes"] for tree in shared] == [False, True]
+    assert shared[0]["routes"][-1]["error"] == NO_COMPILER
     own = run.decompose(last)
     assert "other sizes" not in repr(own) and set(own.modes().ops) == {("aten.sum.default",)}
 

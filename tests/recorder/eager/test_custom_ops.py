@@ -9,6 +9,7 @@ from expecttest import assert_expected_inline
 from helpers import line_of, listing, load_case, one, rows
 
 import ampexplore as ax
+from ampexplore.runtime.autocast.cast_lists import OWN_RULE
 
 
 class Exp(torch.autograd.Function):
@@ -157,6 +158,7 @@ torch.library.register_autocast("ampexplore_tests::sine", "cpu", torch.float32)
 
 
 def test_a_library_op_with_its_own_autocast_rule_and_a_numpy_kernel():
-    table = ax.capture(sine, torch.ones(2).bfloat16()).table()
-    assert "ampexplore_tests.sine has its own autocast rule" in one(table, reason="autocast").why
-    assert one(table, kind="opaque").max_abs == pytest.approx(math.sin(1))
+    run = ax.capture(sine, torch.ones(2).bfloat16())
+    (cast,) = (node for node in run._captured.recording.stages["eager"].nodes if node.reason == "autocast")
+    assert (cast.listed, cast.policy) == ("ampexplore_tests.sine.default", OWN_RULE)
+    assert one(run.table(), kind="opaque").max_abs == pytest.approx(math.sin(1))

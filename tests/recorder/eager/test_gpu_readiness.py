@@ -116,8 +116,9 @@ def test_the_size_of_an_overflow_in_a_product_comes_from_a_rerun(either_path):
     with ax.record(rules="cuda") as block, torch.autocast("cuda", torch.float16):
         torch.mm(x, weight)
     for unmeasured in (run.findings[0], block.diagnose()[0]):
-        assert unmeasured.check == "overflow" and "The result of mm overflows" in unmeasured.message
-    assert f"The result of mm reaches {peak:,.0f}" in run.diagnose()[0].message
+        assert unmeasured.check == "overflow" and f"{peak:,.0f}" not in unmeasured.message
+    assert f"{peak:,.0f}" in run.diagnose()[0].message
+    assert list(run._captured.recording.evidence.peaks.values()) == [pytest.approx(peak, rel=1e-3)]
 
 
 @pytest.mark.parametrize(("divisor", "check"), [(1e-3, "overflow"), (0.0, "nonfinite")])
@@ -174,7 +175,7 @@ def test_a_subclass_of_the_scaler_is_followed():
     finally:
         dist.destroy_process_group()
     assert [finding for finding in run.findings if finding.severity != "note"] == []
-    assert "A GradScaler multiplied the loss by 1,024." in run.notes()
+    assert [step.scale for step in run._captured.recording.scaler_steps] == [1024, 1024]
 
 
 class AssertsLate(TorchDispatchMode):
