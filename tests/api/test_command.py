@@ -15,7 +15,7 @@ from torch import nn
 
 import ampexplore as ax
 from ampexplore import cli
-from ampexplore.monitor import script
+from ampexplore.monitor import step_finder
 from ampexplore.monitor.as_main import run_as_main
 
 SCRIPTS = TESTS / "scripts"
@@ -208,7 +208,7 @@ def test_stop(capsys):
 
 
 def test_a_step_that_never_ends_is_cut_short(monkeypatch):
-    monkeypatch.setattr(script, "MOST_MODULE_CALLS", 10)
+    monkeypatch.setattr(step_finder, "MOST_MODULE_CALLS", 10)
     status, capture = run("for _ in range(50): forward(1)")
     assert status == 0 and len(batch_sizes(capture)) < 5 and "No step had ended" in str(capture)
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import ampexplore as ax
 from ampexplore.demo_model import TinyTransformer
-from ampexplore.monitor.guard_steps import CalledStep
+from ampexplore.monitor.called_step import CalledStep
 
 pytestmark = pytest.mark.filterwarnings("ignore:ampexplore")
 

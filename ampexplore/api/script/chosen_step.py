@@ -9,7 +9,8 @@ from typing import Any
 
 from ...monitor import block
 from ...monitor.rewind import Rewind
-from ...monitor.script import MOST_MODULE_CALLS, Listener, StepFinder
+from ...monitor.step_finder import MOST_MODULE_CALLS, StepFinder
+from ...monitor.step_listener import Listener
 from ...monitor.tail import Tail
 from ...monitor.whole_calls import Served
 from ...runtime.program.interrupts import handled_signals, signals_held

@@ -16,8 +16,8 @@ from ...model.finding import Diagnosis
 from ...monitor.as_main import run_as_main
 from ...monitor.pause import PutOff, pause
 from ...monitor.rewind import Rewind
-from ...monitor.script import StepFinder
 from ...monitor.settings import following_rules
+from ...monitor.step_finder import StepFinder
 from ...runtime.internals import frames
 from ..capture import Capture
 from ..captured import Captured
@@ -167,8 +167,8 @@ class Job:
             run.recording.diagnosis = None
             self._put_off = None
         try:
-            if self._is_running and rewind and (trace := rewind.trace()):
-                raise PutOff(trace)
+            if self._is_running and rewind and (harm := rewind.harm_to_loop()):
+                raise PutOff(harm)
             self._prepare(run)
             self._outlet.examine(capture)
         except PutOff as delay:
@@ -178,7 +178,7 @@ class Job:
             else:
                 when = "The diagnosis waits until the script has ended"
                 if rewind:
-                    rewind.make_last()
+                    rewind.copy_weights()
             run.recording.diagnosis = run.recording.diagnosis or Diagnosis()
             run.recording.diagnosis.incomplete.append(f"{when}, as {delay}.")
             self._outlet.say(f"{when.lower()}, as {delay}.")

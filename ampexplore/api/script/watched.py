@@ -69,7 +69,7 @@ class WatchedRun(Job):
     def _count_steps(self) -> int:
         if self._request.inference:
             return self.finder.served
-        return self.finder.ended + self.finder.has_gradients()  # The last may have had no update.
+        return self.finder.reached  # The last may have had no update.
 
     def _about_healthy_steps(self) -> list[str]:
         inference = self._request.inference
@@ -78,8 +78,8 @@ class WatchedRun(Job):
         overflows = self.monitor.overflows
         if overflows.count:
             said.append(watching.skipped(overflows.count, overflows.steps, overflows.has_untried))
-        if self.steps.passed_over:
-            number, place = self.steps.passed_over
+        if self.steps.losses.passed_over:
+            number, place = self.steps.losses.passed_over
             said.append(watching.passed_over(number, place.file, place.line))
         said.append(watching.unchecked(self.monitor.sampler.met_compiled_code, inference))
         return said
@@ -103,7 +103,7 @@ class WatchedRun(Job):
 
     def _rewind(self) -> Rewind | None:
         program = self.capture._captured.program if self.capture else None
-        return getattr(program, "snapshot", None)
+        return getattr(program, "rewind", None)
 
     def _report(self, fault: Fault[Captured]) -> None:
         """The monitor calls this with the fault, once it has examined the step."""
