@@ -98,6 +98,24 @@ def test_the_check_of_the_contributors_guide_finds_its_program(tmp_path, monkeyp
     assert not program.capture(fixed=True).findings
 
 
+@pytest.mark.parametrize("name", ["docs/internals/architecture.md", "CONTRIBUTING.md"])
+def test_the_files_and_names_that_a_guide_mentions_exist(name):
+    files = [path for folder in ("ampexplore", "benchmarks", "tests") for path in (ROOT / folder).rglob("*")]
+    paths = [path.as_posix() for path in [*files, *ROOT.iterdir()] if "__pycache__" not in path.parts]
+    sources = [path for path in files if path.suffix in (".py", ".js")]
+    words = {word for source in sources for word in re.findall(r"\w+", text_of(source))}
+
+    def exists(mention):
+        if "/" in mention or mention.endswith((".py", ".js", ".json")):
+            return any(path.endswith("/" + mention.rstrip("/")) for path in paths)
+        return words.issuperset(re.findall(r"\w+", mention))
+
+    mentions = set(re.findall(r"`([\w./()]+)`", prose(ROOT / name)))
+    left_to_the_reader = {"ampexplore/analysis/checks/halves.py", "tests/cases/waste/between_the_halves.py", ".venv"}
+    assert len(mentions) > 20
+    assert sorted(mention for mention in mentions - left_to_the_reader if not exists(mention)) == []
+
+
 def test_the_reference_names_all_that_is_public():
     reference = text_of(ROOT / "docs" / "reference" / "api.md")
     public = [*ax.__all__, *(name for name in vars(ax.Capture) if not name.startswith("_"))]
