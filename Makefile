@@ -6,10 +6,14 @@ IN_PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 MATRIX ?= 3.10-2.11 3.12-2.16
 MATRIX_DIR ?= .venv/matrix
 
-.PHONY: demo test on-device sweep gpu matrix lab lint bench setup
+.PHONY: demo quick test on-device sweep gpu matrix lab lint bench setup
 
 demo: setup
 	$(BIN)/ampexplore demo
+
+# A few tests of each file. See tests/quick.py.
+quick: setup
+	$(BIN)/pytest --quick $(IN_PARALLEL)
 
 test: setup
 	$(BIN)/pytest $(IN_PARALLEL)

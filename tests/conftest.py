@@ -1,8 +1,10 @@
+import gc
 import os
 import shutil
 import sys
 
 import pytest
+import quick
 import torch
 import virtual
 from helpers import require
@@ -25,13 +27,34 @@ LONG_FILES = (
     "test_command.py",
     "test_ranks.py",
     "test_on_device.py",
+    "test_suite.py",
+    "test_planted_faults.py",
 )
 
 # These run in a process of their own, which test_on_device.py starts.
 collect_ignore = [] if "virtual_gpu" in sys.modules else ["on_device"]
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run only the subset that tests/quick.py chooses")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make a million objects that all stay alive. Searching them for garbage would take five seconds."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.hookimpl(trylast=True)  # After `-m` has left out the slow tests.
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        chosen = quick.choose(items)
+        config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
+        items[:] = chosen
     items.sort(key=lambda item: item.path.name not in LONG_FILES)
 
 

@@ -76,10 +76,11 @@ def false_alarms(seed, with_optimizer):
     net = nn.Sequential(linear(), *(choose.choice(LAYERS)() for _ in range(choose.randint(1, 4))))
     end, x = choose.choice(ENDS), torch.randn(choose.choice([2, 4]), choose.choice([3, 8]), WIDTH)
     dtype, rules = choose.choice(["float16", "bfloat16"]), choose.choice(["cpu", "cuda"])
-    run = ax.capture(Apply(lambda x, net: end(net(x), x), net), (x,), dtype=dtype, rules=rules, loss=total)
     if with_optimizer:
         step = full_step(net, lambda x: weighed_mean(end(net(x), x)), getattr(torch, dtype))
         run = ax.capture(step, (x,), rules=rules, autocast=False)
+    else:
+        run = ax.capture(Apply(lambda x, net: end(net(x), x), net), (x,), dtype=dtype, rules=rules, loss=total)
     assert run.exception is None
     return alarms(run.diagnose())
 

@@ -17,24 +17,42 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 KNOWN_MISSES = {"chunked_head_gradient": "ruinous-rounding, not accumulation-stalls"}
 
 
-def each(programs):
-    return pytest.mark.parametrize("program", programs, ids=lambda program: program.name)
+def faulty_programs():
+    """`make quick` takes one program for each check."""
+    seen = set()
+    for program in FAULTY:
+        if program.name == "lstm_no_kernel":  # It depends on the CPU, and has a test of its own.
+            continue
+        is_quick = program.check not in seen and not is_costly(program)
+        if is_quick:
+            seen.add(program.check)
+        yield pytest.param(program, id=program.name, marks=[pytest.mark.quick] if is_quick else [])
+
+
+def is_costly(program):
+    """Whether its diagnosis compiles, or repeats a loop of hundreds of steps many times."""
+    return program.backend or program.name in ("gradients_accumulate_in_bfloat16", "chunked_head_gradient")
 
 
 def on_both_paths(program, fixed, monkeypatch):
-    """A capture, whose findings before and after `diagnose` must be word for word those on an accelerator's path."""
+    """Capture and diagnose a program. Its findings must be word for word those on an accelerator's path.
+
+    A costly program is diagnosed only once. The sweep compares its diagnosis with that on the virtual GPU.
+    """
     monkeypatch.setattr("ampexplore.fixes.findings.add_patches", lambda _: None)  # They have their own tests.
-    said = []
-    for path in "10":
-        monkeypatch.setenv("AMPEXPLORE_ACCELERATOR_PATH", path)
-        run = program.capture(fixed)
-        said.append((run.findings, run.diagnose()))
-    assert list(said[0][0]) == list(said[1][0])
-    assert list(said[0][1]) == list(said[1][1])
-    return run, *said[1]
+    monkeypatch.setenv("AMPEXPLORE_ACCELERATOR_PATH", "0")
+    run = program.capture(fixed)
+    at_once, diagnosed = run.findings, run.diagnose()
+
+    monkeypatch.setenv("AMPEXPLORE_ACCELERATOR_PATH", "1")
+    as_on_accelerator = program.capture(fixed)
+    assert list(as_on_accelerator.findings) == list(at_once)
+    if not is_costly(program):
+        assert list(as_on_accelerator.diagnose()) == list(diagnosed)
+    return run, at_once, diagnosed
 
 
-@each([program for program in FAULTY if program.name != "lstm_no_kernel"])
+@pytest.mark.parametrize("program", list(faulty_programs()))
 def test_the_first_finding_has_the_right_check_and_line(program, tmp_path, monkeypatch):
     skip_if_torch_cures(program.name)
     run, _, found = on_both_paths(program, False, monkeypatch)
@@ -47,7 +65,7 @@ def test_the_first_finding_has_the_right_check_and_line(program, tmp_path, monke
     assert ax.load(run.save(tmp_path / "run.ampx")).findings == found
 
 
-@each(PROGRAMS.values())
+@pytest.mark.parametrize("program", PROGRAMS.values(), ids=list(PROGRAMS))
 def test_a_sound_program_draws_no_alarm(program, monkeypatch):
     run, at_once, diagnosed = on_both_paths(program, True, monkeypatch)
     assert run.exception is None
