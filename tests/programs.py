@@ -1,6 +1,7 @@
 """The programs of tests/cases, each with a known fault or none, and how a diagnosis of one is scored.
 
-A program is one file, `cases/<kind>/<name>.py`. The kinds are the sections of docs/checks.md, and `healthy`. It has:
+A program is one file, `cases/<kind>/<name>.py`. The kinds are `healthy` and the sections of
+docs/reference/checks.md. It has:
 
 - a docstring that says what goes wrong.
 - `CHECK`: the check whose finding must come first.

@@ -13,7 +13,7 @@ from ampexplore.analysis.checks import CHECKS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-# These get the right line, under a more general check than the one that docs/checks.md gives for their fault.
+# These get the right line, under a more general check than docs/reference/checks.md gives for their fault.
 KNOWN_MISSES = {"chunked_head_gradient": "ruinous-rounding, not accumulation-stalls"}
 
 
