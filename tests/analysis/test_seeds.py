@@ -7,6 +7,7 @@ import torch
 from helpers import line_of
 
 import ampexplore as ax
+from ampexplore.analysis.checks.facts import Facts
 
 
 def started_by(way, forward, x, dy):
@@ -23,6 +24,10 @@ def started_by(way, forward, x, dy):
     return ax.capture(steps[way], (x, dy.clone()), dtype="float16")
 
 
+def blames_a_gradient(run, finding):
+    return finding.nodes[0] in Facts(run._captured.recording).gradients
+
+
 WAYS = ["argument", "nameless", "made by an op", "cast", "autograd.grad", "func.vjp"]
 
 
@@ -31,7 +36,7 @@ def test_an_overflow_downstream_of_the_seed_is_a_gradients(way):
     x, dy = torch.full((4,), 0.01).half().requires_grad_(), torch.full((4,), 300.0).half()
     run = started_by(way, lambda x: x * 400, x, dy)
     (finding,) = [finding for finding in run.findings if finding.check == "overflow"]
-    assert "The gradient reaches 120,000" in finding.message
+    assert blames_a_gradient(run, finding) and "120,000" in finding.message
 
 
 class Product(torch.autograd.Function):
@@ -68,9 +73,10 @@ def test_an_overflow_of_a_nameless_constant_is_not_put_down_to_the_loss_scale(re
             return gradient * area
 
     x = torch.ones(4).half().requires_grad_()
-    first = ax.capture(lambda x: Widen.apply(x).float().sum(), (x,), dtype="float16", loss_scale=1024).findings[0]
+    run = ax.capture(lambda x: Widen.apply(x).float().sum(), (x,), dtype="float16", loss_scale=1024)
+    first = run.findings[0]
     assert (first.check, first.severity, first.line) == ("overflow", "error", line_of(Widen, "no scale helps"))
-    assert "The result of mul reaches 90,000" in first.message
+    assert not blames_a_gradient(run, first) and "90,000" in first.message
 
 
 def test_a_result_that_is_its_own_seed_is_still_a_saved_tensor():

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import line_of
+from outcomes import diagnosis_of
 from programs import alarms
 from steps import full_step, mlp
 from torch import nn
@@ -93,8 +94,11 @@ def test_an_overflow_that_zeroes_the_step_is_an_error():
             weight.grad /= length
         optimizer.step()
 
-    (found,) = alarms(ax.capture(step, torch.ones(16, 8), dtype="fp16", autocast=False).diagnose())
-    assert (found.severity, found.line) == ("error", line_of(step, "length =")) and "change of weight" in found.message
+    run = ax.capture(step, torch.ones(16, 8), dtype="fp16", autocast=False)
+    worst = diagnosis_of(run).mixed.worst
+    (found,) = alarms(run.findings)
+    assert (found.severity, found.line) == ("error", line_of(step, "length ="))
+    assert worst.kind == "change" and worst.name in found.message
 
 
 def test_a_fake_kernel_with_another_dtype():

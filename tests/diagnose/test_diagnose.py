@@ -11,6 +11,7 @@ import transformers
 from helpers import TESTS, line_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from outcomes import diagnosis_of, patch_of
 from programs import PROGRAMS, alarms
 from torch import nn
 
@@ -97,9 +98,10 @@ def test_the_users_text_stays_text():
     def step(x):
         raise ValueError("<script>alert(1)</script>")
 
-    found = ax.capture(step, (torch.ones(1),)).diagnose()
+    run = ax.capture(step, (torch.ones(1),))
+    assert diagnosis_of(run).float32.failure.kind == "ValueError"
+    found = run.findings
     assert found[0].check == "unrelated-exception"
-    assert "nothing to do with precision" in found[0].message
     assert "<script>" not in found._repr_html_() and "&lt;script&gt;" in found._repr_html_()
 
 
@@ -155,22 +157,27 @@ def test_the_deprecated_decorators_are_a_note_where_they_work():
 
 def test_trying_the_decorators_leaves_the_function_as_it_was():
     run = PROGRAMS["undecorated_function"].capture(False)
-    assert run.diagnose()[0].confirmed.startswith("With this patch, the code runs through.")
+    assert patch_of(run).trial.is_healthy and run.findings[0].confirmed
     assert run._captured.again().exception is not None
     assert "hides the fault" in run.diagnose(compiled=True)[0].message
 
 
 @pytest.mark.parametrize(
-    ("name", "said"),
-    [
-        ("compiled_backward_overflow", "With this patch, the finding is gone."),
-        ("overflow_in_a_handwritten_backward", "% in the gradients"),
-        ("no_loss_scaling", "the error of the gradients falls from 100%"),
-        ("running_loss_total", "With this patch, the finding is gone."),
-    ],
+    "name", ["compiled_backward_overflow", "overflow_in_a_handwritten_backward", "running_loss_total"]
 )
-def test_each_kind_of_fix_is_run(name, said):
-    assert said in PROGRAMS[name].capture(False).diagnose()[0].confirmed
+def test_a_patch_is_confirmed_by_a_run(name):
+    run = PROGRAMS[name].capture(False)
+    patch, first = patch_of(run), run.findings[0]
+    assert patch.trial.is_healthy and first.patch == patch.diff and first.confirmed
+    assert (patch.trial.grad_error is not None) == (PROGRAMS[name].settings["mode"] == "train")
+
+
+def test_a_loss_scale_is_confirmed_by_a_run():
+    run = PROGRAMS["no_loss_scaling"].capture(False)
+    diagnosis = diagnosis_of(run)
+    (scaled,) = diagnosis.trials.values()
+    assert diagnosis.mixed.grad_error == pytest.approx(1, abs=0.01)
+    assert scaled.is_healthy and scaled.grad_error < 0.1 and run.findings[0].confirmed
 
 
 def test_a_scaler_does_not_excuse_an_overflow_of_what_was_saved():

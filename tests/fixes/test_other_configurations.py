@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 import torch
+from outcomes import patch_of
 from torch import nn
 
 import ampexplore as ax
@@ -119,7 +120,8 @@ def test_a_margin_does_not_count_minus_infinity_as_holding(file):
     """In float32, sigmoid(10) is below 1, and sigmoid(20) is not."""
     before = loaded(file, "def fn(x, top):\n    return torch.log(top - x.sigmoid())\n")
     run = ax.capture(before["fn"], (torch.tensor([10.0, 1.0, -1.0]).half(), 1.0), dtype="fp16", mode="no_grad")
-    assert run.diagnose()[0].confirmed.endswith("On inputs 2 times as large the code fails, in float32 too.")
+    margin = patch_of(run).margin
+    assert (margin.varied, margin.factor, margin.fails_at, margin.float32_fails) == (["inputs"], 1, 2, True)
 
 
 @pytest.mark.parametrize(
