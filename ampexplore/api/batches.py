@@ -37,7 +37,8 @@ def captures_on(inputs: Iterable[Any], first: CapturedBatch) -> Iterator[Capture
     from ..runtime.internals.structures import map_tensors
     from ..runtime.program.program import History
 
-    program, title = first.program, first.recording.title
+    program = first.program
+    title = first.recording.title
     for index, (args, kwargs) in enumerate(calls_in(inputs, program)):
         names = program.names.with_arguments(program.fn, args, kwargs)
         further = replace(program, args=args, kwargs=kwargs, names=names, history=History())

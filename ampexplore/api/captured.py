@@ -48,7 +48,8 @@ class Captured:
             recording.notes += wording.rules_notes(settings)
             return recording
 
-        given, settings = program, program.settings
+        given = program
+        settings = program.settings
         recording = new_recording()
         program, outcome = stages.add_eager(given, recording)
         if settings.device != "cpu" and is_out_of_memory(recording.stages["eager"].failure):
@@ -62,7 +63,8 @@ class Captured:
         run = cls(recording, program=program, output=outcome.output, exception=outcome.exception)
         _alive.add(run)
         if recording.evidence.device_lost:
-            run.program, run.why_no_rerun = None, "its device has stopped answering"
+            run.program = None
+            run.why_no_rerun = "its device has stopped answering"
         return run
 
     @property

@@ -26,7 +26,8 @@ class Decomposition:
     """
 
     def __init__(self, calls: list[view.Placed], recording: Recording, notes: Iterable[str] = ()) -> None:
-        self._calls, self._settings = calls, wording.settings_line(recording)
+        self._calls = calls
+        self._settings = wording.settings_line(recording)
         self._trees = [call.tree for call in calls]
         self._notes = [*notes, *(wording.rules_notes(recording.settings) if recording.settings.imitated else ())]
 
@@ -72,7 +73,8 @@ def decompose_call(run: Captured, arguments: Any) -> Decomposition:
         calls = [view.Placed(Tree(recording.title, dtypes_in(arguments), (), why))]
     if len(calls) == 1 and not (failure and failure.phase == "forward"):
         calls = [calls[0]._replace(tree=replace(calls[0].tree, out_dtypes=dtypes_in(run.output)))]
-    notes, has_backward = [], any(node.call.phase == "backward" for node in recording.by_id.values())
+    notes = []
+    has_backward = any(node.call.phase == "backward" for node in recording.by_id.values())
     if failure and not any(failure.message in note for call in calls for note in call.tree.notes):
         notes.append(f"{wording.failure_headline(recording, recording.stages['eager'])}: {failure.message}")
     elif recording.settings.mode == "train" and not failure and not has_backward:
@@ -85,7 +87,9 @@ def decompose_node(run: Captured, id: str) -> Decomposition:
     recording = run.recording
     if not isinstance(id, str) or id not in recording.by_id:
         raise ValueError(f"No node has the id {id!r}. See the id column of table().")
-    index, node, found = CallIndex(recording), recording.by_id[id], recording.decompositions
+    index = CallIndex(recording)
+    node = recording.by_id[id]
+    found = recording.decompositions
     _link(run, index, [node])
     if id not in found.tree_of:
         raise RuntimeError(

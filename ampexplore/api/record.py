@@ -63,17 +63,21 @@ def attach_replay(run: Captured, kept: block.Replay) -> None:
     """
     problem = kept.problem
     if kept.program and not kept.is_of_one_rank:
-        run.program, run.output = kept.program, kept.tape.results(recorded=True)
+        run.program = kept.program
+        run.output = kept.tape.results(recorded=True)
         run.recording.has_replay = True
     elif kept.program:
         alone = Captured.of(kept.program, run.recording.title)
         if has_losses_of(kept.tape, alone) and bool(alone.exception) == bool(run.exception):
             alone.recording.notes.append("This is a replay on this rank alone, with no collectives and no update.")
-            run.recording, run.program, run.output = alone.recording, alone.program, alone.output
+            run.recording = alone.recording
+            run.program = alone.program
+            run.output = alone.output
         else:
             problem = "on this rank alone, it gives another loss"
             if alone.exception:
                 problem += f" or raises: {alone.exception}"
     if problem:
-        run.why_no_rerun, run.was_to_replay = problem.rstrip("."), True
+        run.why_no_rerun = problem.rstrip(".")
+        run.was_to_replay = True
         run.recording.notes.append(f"The step cannot run again: {run.why_no_rerun}.")

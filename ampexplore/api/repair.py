@@ -133,7 +133,8 @@ def repair(
         saved.notes.append(f"Some of these calls are in the loop itself, where `code` cannot reach them. {how}.")
         saved.pieces = ("# These calls are in the loop itself, so its own lines must change.\n",)
     if patches:
-        names, subject = UsersNames(program), patch_builder.owners.subject(patches)
+        names = UsersNames(program)
+        subject = patch_builder.owners.subject(patches)
         variables = {patch.variable: patch_builder.owners.variables[patch.variable] for patch in patches}
         needed = names.needed(variables)
         saved.variable = needed[subject].name if subject in needed else subject

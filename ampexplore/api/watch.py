@@ -153,7 +153,8 @@ class Guard:
             return f"{self._title} {what} at step {fault.step:,}."
         if received := self._monitor.fault:
             return f"Watching {self._title} ended at step {received.step:,}: {received.words}."
-        count, overflows = self._steps.count, self._monitor.overflows
+        count = self._steps.count
+        overflows = self._monitor.overflows
         if overflows.in_doubt:
             return f"Watching {self._title}: incomplete. {watching.in_doubt(overflows.in_doubt)}"
         why = "" if count or not self._steps.calls_without_gradients else f" {self._why_empty()}"

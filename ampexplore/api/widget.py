@@ -48,7 +48,8 @@ class Explorer(anywidget.AnyWidget):
     _progress = traitlets.Unicode("").tag(sync=True)
 
     def __init__(self, capture: Any, stage: str, view: str, alone: bool) -> None:
-        self.capture, self._alone = capture, alone
+        self.capture = capture
+        self._alone = alone
         self.result: Any = None
         self._previous: Captured | None = None
         self._comparison: dict[str, dict[str, str]] = {}
@@ -102,7 +103,8 @@ class Explorer(anywidget.AnyWidget):
 
     def _make_head(self) -> dict[str, Any]:
         run = self._run
-        settings, self._shown = run.recording.settings, self._measurements()
+        settings = run.recording.settings
+        self._shown = self._measurements()
         can_rerun = run.program is not None and not self._alone
         works = ["diagnose", "accuracy", "repair"] if can_rerun and not settings.fake else []
         head = payload.head(run.recording, shown(run.recording), run.stages)
@@ -160,7 +162,8 @@ class Explorer(anywidget.AnyWidget):
                 if warning := self._what_else_changed():
                     notice = {"text": warning, "isAlarm": True}
             elif name == "plan" and self._run.plan_again:
-                self.result, self._result = self._run.plan_again(float(settings["tolerance"])), "Plan"
+                self.result = self._run.plan_again(float(settings["tolerance"]))
+                self._result = "Plan"
             elif name == "diagnose":
                 found = self.capture.diagnose()
                 notice = {"text": f"The diagnosis has ended. {verdict(found, checks.incomplete(self._run.recording))}."}
@@ -195,7 +198,8 @@ class Explorer(anywidget.AnyWidget):
         self._previous, self.capture, self._edition = self._run, type(self.capture)(run), self._edition + 1
         with self.hold_sync():
             self._comparison = {}
-            self._head, self._packs = self._make_head(), packs
+            self._head = self._make_head()
+            self._packs = packs
             self.stage, self.selected, self.view = "eager", "", "graph" if self.view == "result" else self.view
 
     def _keep_result(self, name: str) -> None:
@@ -207,7 +211,9 @@ class Explorer(anywidget.AnyWidget):
         else:
             self.result = self.capture.accuracy() if name == "accuracy" else self.capture.repair()
         with self.hold_sync():
-            self._head, self._result, self.view = self._make_head(), title, "result"
+            self._head = self._make_head()
+            self._result = title
+            self.view = "result"
             if name == "accuracy":
                 self.stage = "eager"  # Its sites are that stage's calls.
 

@@ -69,7 +69,8 @@ class _Item:
 def payload(recording: Recording) -> dict[str, Any]:
     """Numbered layers count as one, and so do a call and its derivative."""
     step = StepCost(recording)
-    by_line, by_module = _Item(""), _Item("")
+    by_line = _Item("")
+    by_module = _Item("")
     paths = [where.module.split(".") for where in step.sites]
     blocks = {".".join(path[:end]) for path in paths for end in range(1, len(path))}
     for where, cost in step.sites.items():
@@ -118,7 +119,8 @@ def _items(recording: Recording, parent: _Item) -> list[dict[str, Any]]:
     for item in parent.parts.values():
         label = item.label
         while len(item.parts) == 1 and (only := next(iter(item.parts.values()))).node is None:
-            label, item = f"{label}.{only.label}", only
+            label = f"{label}.{only.label}"
+            item = only
         site = item.node.call.site if item.node else None
         found.append(
             {

@@ -55,7 +55,8 @@ def is_autocasts(branch: Branch) -> bool:
 
 
 def headline(tree: Tree) -> str:
-    takes, returns = _formats(tree.in_dtypes), _formats(tree.out_dtypes)
+    takes = _formats(tree.in_dtypes)
+    returns = _formats(tree.out_dtypes)
     if takes and takes == returns:
         text = f"{tree.call} takes and returns {takes}"
     else:

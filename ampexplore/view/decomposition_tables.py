@@ -26,7 +26,8 @@ def step_table(trees: list[Tree]) -> pd.DataFrame:
         why = tree.why._replace(text=f"{tree.why.text} {tree.autocast}".strip())
         call = add("call", Step(tree.call, tree.in_dtypes, tree.out_dtypes, why=why), None, "forward", tree.out_dtypes)
         for branch in tree.branches:
-            ran, phase = branch.step, "backward" if branch.backward else "forward"
+            ran = branch.step
+            phase = "backward" if branch.backward else "forward"
             parent = add("aten", ran, call, phase, ran.out_dtypes)
             for expansion in branch.expansions:
                 returns = None if expansion.outcome == "unknown" else expansion.returns
@@ -47,7 +48,8 @@ def route_table(trees: list[Tree]) -> pd.DataFrame:
     for tree in trees:
         for route in tree.routes:
             steps = essential(route)
-            ops, results = tuple(step.op for step in steps), tuple(step.out_dtypes for step in steps)
+            ops = tuple(step.op for step in steps)
+            results = tuple(step.out_dtypes for step in steps)
             rows.append((tree.call, route.tracer, route.mode, ops, results, route.error or None))
     return _frame(rows, ["call", "tracer", "mode", "ops", "out_dtypes", "error"])
 

@@ -11,7 +11,9 @@ from ..model.dtypes import short
 from .decomposition import Placed, essential, headline, is_autocasts, is_quiet, main_dtype, route_groups, source_dtype
 from .display import wrapped
 
-_MOST_CALLS, _MOST_OPS, _MOST_STEPS = 12, 24, 40
+_MOST_CALLS = 12
+_MOST_OPS = 24
+_MOST_STEPS = 40
 
 
 def text(calls: list[Placed], settings: str, notes: list[str]) -> str:
@@ -57,7 +59,8 @@ def _branch(branch: Branch, times: int, said: Why) -> Iterator[str]:
         yield wrapped(_cited(step.why).replace(f"{name} stays", "It stays"), "    ")
     before = ""
     for expansion in branch.expansions:
-        is_last, words = expansion is branch.expansions[-1], _expansion(expansion, step).removeprefix(f"{name} ")
+        is_last = expansion is branch.expansions[-1]
+        words = _expansion(expansion, step).removeprefix(f"{name} ")
         label = f"    {'└' if is_last else '├'} {LEVEL_TITLES[expansion.level]:<10} "
         yield wrapped("the same" if words == before else words, label, ("" if is_last else "    │").ljust(len(label)))
         before = words
@@ -73,7 +76,8 @@ def _expansion(expansion: Expansion, ran: Step) -> str:
 
 def _chain(steps: Sequence[Step]) -> str:
     """A dtype is named where it differs from that of the step before."""
-    words, current = [], ""
+    words = []
+    current = ""
     for step in steps[:_MOST_STEPS]:
         dtype = main_dtype(step)
         if step.kind == "cast" and source_dtype(step) != dtype:

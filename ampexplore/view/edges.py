@@ -34,7 +34,8 @@ def edges_of(recording: Recording, nodes: list[Node]) -> dict[Value, list[Edge]]
             edges[node.inputs[0]] += onward
             continue
         carries = node.kind == "cast" or node.call.name in (GRADIENT_STORE, GRADIENT_SUM)
-        is_final, at = is_backward and carries and all(edge.is_final for edge in onward), position(node)
+        is_final = is_backward and carries and all(edge.is_final for edge in onward)
+        at = position(node)
         inner = [value for other in node.after for value in recording.by_id[other].outputs[:1]]
         for value in (*node.inputs, *inner):
             if value.producer not in node.reused:

@@ -128,7 +128,8 @@ def _fold_repeats(rows: list[Row]) -> list[Row]:
     places = [index for index, row in enumerate(rows) if not row.quiet]
     signatures = [rows[index].signature for index in places]
     places.append(len(rows))
-    folded, at = rows[: places[0]], 0
+    folded = rows[: places[0]]
+    at = 0
     while at < len(signatures):
         period, times = _repetition(signatures, at, is_block=rows[places[at]].tally.total() > 2)
         folded += rows[places[at] : places[at + period]]
@@ -141,7 +142,8 @@ def _fold_repeats(rows: list[Row]) -> list[Row]:
 
 def _repetition(signatures: list[int], at: int, is_block: bool) -> tuple[int, int]:
     for period in range(1, _LONGEST_PERIOD + 1):
-        unit, times = signatures[at : at + period], 1
+        unit = signatures[at : at + period]
+        times = 1
         while signatures[at + period * times : at + period * (times + 1)] == unit:
             times += 1
         if times >= (2 if is_block and period == 1 else 3):
@@ -155,7 +157,8 @@ def _repeat_row(first: Row, rest: list[Row], period: int, times: int) -> Row:
         label = loud[0].label if times == 1 else f"{loud[0].label} … {loud[-1].label}"
         detail = f"×{times}, as {first.label}"
     else:
-        label, detail = f"×{times:,} more", f"as the {'row' if period == 1 else f'{period} rows'} above"
+        label = f"×{times:,} more"
+        detail = f"as the {'row' if period == 1 else f'{period} rows'} above"
     return _summed(Row("repeat", label, detail, children=rest), rest)
 
 
@@ -172,5 +175,6 @@ def open_some(rows: list[Row]) -> None:
         is_worth = all_fits or row.change or row.kind != "module"
         fits = shown <= 3 or (is_worth and shown + more <= _OPEN_ROWS)
         if row.failed or (row.kind not in ("repeat", "routine") and not row.opaque and fits):
-            row.open, shown = True, shown + more
+            row.open = True
+            shown = shown + more
             waiting += [child for child in row.children if child.children]

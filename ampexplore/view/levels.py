@@ -58,10 +58,12 @@ def levels(recording: Recording, passes: list[Pass]) -> dict[str, Any]:
     if not shutil.which("dot"):
         return {"missing": NO_DOT}
     pages, sources = _pages(recording, passes)
-    chosen, lines = {}, 0
+    chosen = {}
+    lines = 0
     for key, source in sources.items():
         if lines + source.count("\n") <= _MOST_LINES:
-            chosen[key], lines = source, lines + source.count("\n")
+            chosen[key] = source
+            lines = lines + source.count("\n")
     return {"pages": pages, "layouts": _lay_out(chosen)}
 
 

@@ -157,7 +157,8 @@ def _helpers(patches: list[Patch], recording: Recording) -> Iterator[str]:
 
 
 def _mode(calls: list[tuple[str, tuple[int, ...] | None]]) -> str:
-    names, are_counted = {name for name, _ in calls}, [numbers is not None for _, numbers in calls]
+    names = {name for name, _ in calls}
+    are_counted = [numbers is not None for _, numbers in calls]
     special = "".join(text for key, text in _SPECIAL.items() if names.intersection(key))
     widened = special + "return in_float32(fn, *args, **(kwargs or {}))\n"
     if not any(are_counted):
@@ -171,7 +172,9 @@ def _uses(patches: list[Patch], spelling: Spelling, recording: Recording) -> Ite
     alike: dict[Patch, list[Patch]] = defaultdict(list)
     for patch in patches:
         alike[replace(patch, path="", sites=())].append(patch)
-    variable, kind, name = patches[0].variable, patches[0].kind, spelling.name
+    variable = patches[0].variable
+    kind = patches[0].kind
+    name = spelling.name
     if within := [_statement(group, "model", recording) for key, group in alike.items() if key.in_module]:
         yield _MODULE.format(
             variable=variable,
@@ -193,7 +196,8 @@ def _statement(group: list[Patch], owner: str, recording: Recording) -> str:
     margin = ""
     if len(group) > 1:
         lines += ["for layer in map(model.get_submodule, [", *(f"    {member.path!r}," for member in group), "]):"]
-        owner, margin = "layer", "    "
+        owner = "layer"
+        margin = "    "
     elif patch.path:
         lines.append(f"layer = model.get_submodule({patch.path!r})")
         owner = "layer"

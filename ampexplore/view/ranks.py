@@ -73,7 +73,8 @@ def verdict(merged: Merged) -> list[str]:
 
 def ranks_named(ranks: Iterable[int]) -> str:
     """ "rank 1", or "ranks 0, 2-7"."""
-    ordered, spans = sorted(ranks), []
+    ordered = sorted(ranks)
+    spans = []
     for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         first, *rest = (rank for _, rank in pairs)
         spans.append(f"{first}-{rest[-1]}" if rest else str(first))

@@ -52,7 +52,8 @@ def redacted(recording: Recording) -> tuple[Recording, list[Finding]]:
         finding.patch = None
     if shared.repair and recording.repair:
         shared.repair.pieces = tuple(_COMMENT.sub("", piece) for piece in recording.repair.pieces)
-        shared.repair.own_code, shared.repair.patch = "", None
+        shared.repair.own_code = ""
+        shared.repair.patch = None
     if not _PLAIN_TITLE.fullmatch(recording.title):
         shared.title = "an expression"
     return shared, findings

@@ -79,7 +79,8 @@ def _kept(recording: Recording, stage: Stage) -> list[_Saved]:
 
 
 def _placeholder(recording: Recording, node: Node) -> _Saved:
-    value, origin = node.outputs[0], recording.origin(recording.by_id[node.forward_id or ""].outputs[0])
+    value = node.outputs[0]
+    origin = recording.origin(recording.by_id[node.forward_id or ""].outputs[0])
     role = "activation" if not origin.name else "cast" if origin.dtype != value.dtype else origin.role or "input"
     name = wording.saved_name(recording, node)
     return _Saved(node, node.forward_id, name, role, value.dtype, value.shape, value.nbytes)
