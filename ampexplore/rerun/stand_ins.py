@@ -154,9 +154,11 @@ class StandIns:
         return stand_in
 
     def asked_for_gradient(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor whose `grad` to get. A weight that has none, as a frozen one, needs no stand-in to say so."""
-        has_none = tensor.is_leaf and tensor.grad is None and self.gradient_of(tensor) is None
-        return tensor if has_none else self.with_gradient(tensor)
+        """The tensor whose `grad` to get. A frozen weight needs no new stand-in to say that it has none."""
+        is_frozen = tensor.is_leaf and not tensor.requires_grad and tensor.grad is None
+        if is_frozen and tensor not in self._lasting and self.gradient_of(tensor) is None:
+            return tensor
+        return self.with_gradient(tensor)
 
     def bring_earlier_gradient(self, leaf: torch.Tensor) -> None:
         """Before backward adds to a stand-in's gradient, give it what earlier micro-batches left in the user's."""
