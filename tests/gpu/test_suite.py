@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from gpu import cases, costs
-from gpu.__main__ import GROUPS
 from gpu.checks import Miss, checks_of
 from gpu.lacking import NEEDED_BY
 from gpu.runner import ROOT
@@ -152,12 +151,12 @@ def test_the_imitation_agrees_with_real_gpus(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_suite_at_small_sizes_on_the_cpu(tmp_path):
-    """This runs what the virtual GPU has to skip. The other cases are left to it."""
-    only = [group for group in GROUPS if group != "cases"] + [name for name in LACKING if name.startswith("cases.")]
+def test_what_the_virtual_gpu_must_skip_runs_on_the_cpu(tmp_path):
+    """At small sizes. Some of these checks need CUDA itself, and skip here too."""
+    only = [start for start in LACKING if not start.startswith("operators.")]  # The CPU's lists lack these ops.
     evidence = suite(tmp_path / "cpu.json", *only, "--seconds", 1800)
     assert having("failed", evidence) == {}
-    assert {name.partition(".")[0] for name in having("passed", evidence)} == set(GROUPS)
+    assert {name.partition(".")[0] for name in having("passed", evidence)} >= {"cases", "costs", "probes"}
 
 
 def test_a_quick_part_on_the_virtual_gpu(virtual_environment, tmp_path):

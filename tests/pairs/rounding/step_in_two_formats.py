@@ -20,8 +20,6 @@ def trainer(optimizer_of):
         optimizer.step()
         return loss.detach()
 
-    for _ in range(0):
-        step(torch.randn_like(x), y)
     return step, (x, y)
 
 
