@@ -14,7 +14,7 @@ How `ampexplore run --watch` catches a step, in the order in which to read the f
    step, as it does a scaler's search for its scale, or else gives a `Fault`.
 5. If no replay shows the cause, the monitor records the next steps as they run (`observation.py`), or replays the step
    after the script has ended. It also records a few healthy steps (`sampling.py`), for faults that leave all finite.
-6. The fault goes to `api/script.py`, which diagnoses the replay and writes the report. Watching ends there, and the
+6. The fault goes to `api/script/`, which diagnoses the replay and writes the report. Watching ends there, and the
    script goes on unless `--stop` was given.
 
 `ax.watch` has the same monitor. In the place of 1 and 2 it has `guard_steps.py`, whose step is one call of a function.

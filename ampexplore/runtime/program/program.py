@@ -54,7 +54,7 @@ class History:
 
     - `rehearsal`: prepares a run, which cannot be watched as closely, for what the first one touched.
     - `forward_ids`: for each outline of an autograd graph, the forward op of each node, each time that it ran.
-    - `float32_run`: what `Comparison.keep` has left on the host.
+    - `float32_run`: what `Reruns.keep` has left on the host.
     """
 
     rehearsal: Callable[[Undo], None] | None = None
