@@ -153,7 +153,7 @@ def test_the_imitation_agrees_with_real_gpus(tmp_path):
 @pytest.mark.slow
 def test_what_the_virtual_gpu_must_skip_runs_on_the_cpu(tmp_path):
     """At small sizes. Some of these checks need CUDA itself, and skip here too."""
-    only = [start for start in LACKING if not start.startswith("operators.")]  # The CPU's lists lack these ops.
+    only = [start for start in LACKING if not start.startswith("operators.")]  # The CPU gets only a sample of them.
     evidence = suite(tmp_path / "cpu.json", *only, "--seconds", 1800)
     assert having("failed", evidence) == {}
     assert {name.partition(".")[0] for name in having("passed", evidence)} >= {"cases", "costs", "probes"}
