@@ -72,7 +72,7 @@ class Imitation:
             if op is attention.SDPA and self._rules == "cuda":
                 return attention.attend(*args, **kwargs)
             if policy.name == lists.OWN_RULE and op.namespace == "aten":
-                with onednn_off():
+                with onednn_off():  # Its RNN kernels exist in half precision on some processors only.
                     return op(*args, **kwargs)
             return op(*args, **kwargs)
 
