@@ -165,6 +165,16 @@ def attribute_read_by(node):
     return None
 
 
+def key_read_by(node):
+    """The name in `table["name"]`, `table.get("name")` or `"name" in table`, as the table may be `vars(thing)`."""
+    match node:
+        case ast.Subscript(slice=ast.Constant(name)) | ast.Compare(ast.Constant(name), [ast.In() | ast.NotIn()]):
+            return name
+        case ast.Call(ast.Attribute(attr="get"), [ast.Constant(name), *_]):
+            return name
+    return None
+
+
 def private_uses(tree, ours, torchs):
     """Where a file uses a private name that may be torch's, given the attributes that are `ours` and `torchs`.
 
@@ -179,6 +189,8 @@ def private_uses(tree, ours, torchs):
                 if (getattr(node, "module", None) or alias.name).split(".")[0] == "torch":
                     from_torch.add(alias.asname or alias.name)
     for node in ast.walk(tree):
+        if (key := key_read_by(node)) in torchs and is_private(key):
+            yield node.lineno, repr(key)
         if not (read := attribute_read_by(node)) or not is_private(read[1]):
             continue
         owner, name = ast.unparse(read[0]), read[1]
@@ -203,6 +215,7 @@ def private_uses(tree, ours, torchs):
         ("op._schema", 1),
         ("getattr(node, '_forward_cls', None)", 1),
         ("tensor._version", 1),
+        ("vars(tensor).get('_version')", 1),
         ("def hook(self): self._enabled = True", 1),
         ("class Ours:\n def read(self, other): return self._version, other._ours", 0),
         ("torch.ops.aten._to_copy.default; torch.__version__; row._replace(x=1)", 0),

@@ -12,6 +12,7 @@ from torch import nn
 
 from ..model.repair import Spelling
 from ..runtime.internals import command, frames
+from ..runtime.internals.modules import own_children
 from ..runtime.program.names import MODULE_PLUMBING
 from ..runtime.program.program import Program
 from ..runtime.program.request import plain_callable
@@ -107,5 +108,5 @@ def _parts(thing: Any) -> Iterator[tuple[str, Any]]:
             if isinstance(name, str) and name.isidentifier() and name[0] != "_" and name not in MODULE_PLUMBING:
                 yield f".{name}", part
         if issubclass(kind, nn.Module):
-            for name, child in stored.get("_modules", {}).items():
+            for name, child in own_children(thing).items():
                 yield f".{name}" if name.isidentifier() else f".get_submodule({name!r})", child
