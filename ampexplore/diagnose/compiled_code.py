@@ -11,6 +11,7 @@ from ..analysis.accuracy import line_of
 from ..analysis.checks import compiler, errors
 from ..analysis.coarseness import judged_as
 from ..analysis.masks import Masks
+from ..analysis.words import listing
 from ..errors import DEVICE_IS_FULL, NoRoom
 from ..model.diff import Difference
 from ..model.finding import Diagnosis, Trial
@@ -44,6 +45,12 @@ def compare_compiled(
         uncompiled = torch.compiler.disable(lambda *args, **kwargs: fn(*args, **kwargs))
         program = replace(program, fn=lambda *args, **kwargs: uncompiled(*args, **kwargs))
     diagnosis.compiled, diagnosis.differences = _compiled(program, recording, eager, report)
+    if places := compiler.miscast_on_cpu(recording, diagnosis.differences):
+        diagnosis.compiled, diagnosis.differences = None, []
+        diagnosis.incomplete.append(
+            f"The compiled code: {listing(places)} computes on the CPU, which imitated rules follow only in eager mode."
+        )
+        return
     if any(map(compiler.is_demoted, diagnosis.differences)) and has_aot_setting("backward_pass_autocast"):
         with aot_settings(backward_pass_autocast="off"):
             trial, differences = _compiled(program, recording, eager, report)

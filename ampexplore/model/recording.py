@@ -88,6 +88,8 @@ class Recording:
     - `tf32`: the kinds of op ("matmul", "conv", "rnn") that ran on CUDA, in any dtype, while TF32 was on for them.
     - `fused_dropout`: the ids of the eager nodes that drew a dropout mask within a fused kernel.
     - `graph_replays`: how often the code replayed a CUDA graph.
+    - `unrecorded_ops`: how many ran after the recording was full. `uses_threads`: another thread did some work.
+    - `lines_on_cpu`: under imitated rules, those that computed with tensors which the code keeps on the CPU.
     - `sketches`: only in a file that was saved with them.
     - `has_replay`: the recorded block was kept so that it can run again. `trend`: of the watched steps before it.
     - `latest_result`: "Accuracy", "Repair" or "Plan", if that was asked for last. A report opens on it.
@@ -119,6 +121,9 @@ class Recording:
     trend: Trend | None = None
     plan: SavedPlan | None = None
     latest_result: str = ""
+    unrecorded_ops: int = 0
+    uses_threads: bool = False
+    lines_on_cpu: tuple[Site, ...] = ()
     coarsest: str | None = field(default=None, init=False)  # A cache of `analysis.coarseness`.
     by_id: dict[str, Node] = field(default_factory=dict)
 

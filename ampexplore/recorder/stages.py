@@ -10,6 +10,7 @@ from torch import fx
 
 from .. import progress
 from ..analysis import casts, imitated, links
+from ..analysis.words import listing
 from ..errors import TorchTooDifferent, resting_on_torch
 from ..model.graph import Failure, Stage
 from ..model.recording import Recording, stages_of
@@ -74,6 +75,12 @@ def add_compiled(name: str, program: Program, recording: Recording) -> Graphs:
     for stage in new:
         if stage.name != "dynamo":
             stage.notes += program.compile_options.notes(uses_table=name != "inductor")
+        if recording.lines_on_cpu:
+            places = listing([recording.place(site) for site in recording.lines_on_cpu])
+            stage.notes.append(
+                f"At {places} the code keeps tensors on the CPU. This stage casts them like any others, which the "
+                "real device would not, so take those dtypes from the eager stage."
+            )
         if program.form_has_changed():
             stage.notes.append(
                 "The dtypes, shapes or train/eval state of the model or inputs have changed since the "

@@ -11,6 +11,7 @@ from ...model.finding import Finding
 from ...model.recording import Recording
 from ..coarseness import limits_of_reference
 from ..words import count, listing
+from . import blind_spots
 from .errors import import_hint
 from .facts import Candidate, Facts
 from .peaks import peak_of
@@ -82,8 +83,9 @@ def checked(recording: Recording) -> list[str]:
 
 
 def incomplete(recording: Recording) -> list[str]:
-    """Sentences on the measurements that a diagnosis set out to make, and could not."""
-    return [*(recording.diagnosis.incomplete if recording.diagnosis else ()), *_checked(recording).failures]
+    """Sentences on the parts of the step that were not seen, and on the measurements that could not be made."""
+    failed_runs = recording.diagnosis.incomplete if recording.diagnosis else []
+    return [*blind_spots.sentences(recording), *failed_runs, *_checked(recording).failures]
 
 
 def unchecked(recording: Recording) -> list[str]:
@@ -105,8 +107,6 @@ def unchecked(recording: Recording) -> list[str]:
         said.append("The optimizer's step: none ran.")
     if opaque := [node.call.name for node in stage.nodes if node.kind == "opaque"]:
         said.append(f"The inside of {listing(opaque)}, which cannot be seen.")
-    if recording.graph_replays:
-        said.append("The kernels in CUDA graphs, and the tensors that they write: a replay calls no ops.")
     if recording.fused_dropout and recording.diagnosis:
         said.append("Accuracy with dropout in attention and RNNs: it was off in both runs of each comparison.")
     if settings.imitated:

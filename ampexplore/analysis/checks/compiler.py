@@ -59,7 +59,7 @@ def _differences(facts: Facts) -> Iterator[Candidate]:
     stages = stages_needed(BOTH_AOT_STAGES, facts.settings.mode)
     if compiled is None and recording.uses_compile and all(name in recording.stages for name in stages):
         compiled, causes = Trial(StageSide(recording, BOTH_AOT_STAGES).failure), dtype_differences(recording)
-    if compiled is None or facts.failure:
+    if compiled is None or facts.failure or miscast_on_cpu(recording, causes):
         return
     if failure := compiled.failure:
         nodes = _nodes(facts, causes[0]) if causes else []
@@ -144,6 +144,11 @@ def dtype_differences(recording: Recording) -> list[Difference]:
         for cause in compare(StageSide(recording), StageSide(recording, BOTH_AOT_STAGES)).causes
         if cause.kind == "dtype"
     ]
+
+
+def miscast_on_cpu(recording: Recording, causes: list[Difference]) -> list[str]:
+    """The places where the difference is the imitation's own, which casts the CPU's tensors too in compiled code."""
+    return [recording.place(cause.site) for cause in causes if cause.site in recording.lines_on_cpu]
 
 
 def draws_numbers(recording: Recording) -> bool:

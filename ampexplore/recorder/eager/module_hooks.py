@@ -1,7 +1,8 @@
-"""Hooks on the calls that neither mode sees: those of modules, of thread pools and of compiled functions."""
+"""Hooks on the calls that neither mode sees: those of modules, of threads and of compiled functions."""
 
 from __future__ import annotations
 
+import sys
 import threading
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -11,6 +12,7 @@ from torch import nn
 
 from ...model.graph import Scope
 from ...model.recording import Recording
+from ...runtime.internals import frames
 from ...runtime.internals.hook_points import hook
 from .recorder import Recorder
 
@@ -34,11 +36,27 @@ def hook_modules(stack: ExitStack, recorder: Recorder, modules: dict[Scope, nn.M
         return calls.in_module(scope, call_module, (module, *args), kwargs)
 
 
-def hook_thread_pools(stack: ExitStack, recorder: Recorder) -> None:
-    @hook(stack, "concurrent.futures.ThreadPoolExecutor.submit")
-    def submit(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+def hook_threads(stack: ExitStack, recorder: Recorder, is_real_loop: bool) -> None:
+    """Notes whether another thread does a part of the step.
+
+    Threads also write logs and draw progress bars. What tells a part of the step is that the code waits for it.
+    """
+
+    def handing_over(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         recorder.uses_threads |= recorder.is_active_here()
         return stock(*args, **kwargs)
+
+    hook(stack, "concurrent.futures.Future.result")(handing_over)
+    if not is_real_loop:
+        hook(stack, "concurrent.futures.ThreadPoolExecutor.submit")(handing_over)
+
+    @hook(stack, "threading.Thread.join")
+    def join(stock: Any, thread: threading.Thread, /, *args: Any, **kwargs: Any) -> Any:
+        if recorder.is_active_here():
+            owners = (frames.owner(frame.f_code.co_filename) for frame in frames.outward(sys._getframe()))
+            is_users_wait = next(owner for owner in owners if owner != "ours") == "user"
+            recorder.uses_threads |= is_users_wait or not thread.daemon  # A data loader joins daemons as it ends.
+        return stock(thread, *args, **kwargs)
 
 
 def hook_compiled(stack: ExitStack, recorder: Recorder, recording: Recording) -> None:

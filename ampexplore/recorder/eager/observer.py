@@ -41,7 +41,7 @@ from .collectors.scaler import ScalerCollector
 from .collectors.steps import StepCollector
 from .collectors.updates import UpdateCollector
 from .function_mode import CallMode
-from .module_hooks import hook_compiled, hook_modules, hook_thread_pools
+from .module_hooks import hook_compiled, hook_modules, hook_threads
 from .naming import name_everything
 from .optimizer_hooks import hook_optimizers, hook_scalers
 from .paths import path_notes
@@ -118,7 +118,7 @@ class EagerObserver:
         hook_points.replace(stack, "torch.overrides.has_torch_function", self._mode.has_other_overrides)
         compiling_for_torch(stack, partial(absent, self._mode))
         hook_modules(stack, self._recorder, self._modules)
-        hook_thread_pools(stack, self._recorder)
+        hook_threads(stack, self._recorder, self._run.program.settings.recorded)
         hook_compiled(stack, self._recorder, self._recording)
         hook_optimizers(stack, self._recorder)
         hook_scalers(stack, self._recorder)
@@ -145,6 +145,8 @@ class EagerObserver:
             stage.notes.append(
                 "The device stopped answering, so the last ops have no ranges and its tensors were not put back."
             )
+        self._recording.unrecorded_ops = recorder.unrecorded
+        self._recording.uses_threads = recorder.uses_threads
         if recorder.unrecorded:
             stage.notes.append(
                 f"Recording stopped at {len(stage.nodes):,} ops; {recorder.unrecorded:,} more ran unrecorded."

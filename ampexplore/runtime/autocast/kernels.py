@@ -81,6 +81,11 @@ class AutocastKernels:
         return self._imitation.remarks.sentences() if self._imitation else []
 
     @property
+    def lines_on_cpu(self) -> tuple[Site, ...]:
+        """Those where the imitated autocast has left tensors alone, since the code keeps them on the CPU."""
+        return tuple(self._imitation.remarks.placement.uncast_lines) if self._imitation else ()
+
+    @property
     def chose_cpu(self) -> Site | None:
         """Where a library put a module on the CPU, if nothing has been sent to the imitated device."""
         placement = self._imitation.remarks.placement if self._imitation else None

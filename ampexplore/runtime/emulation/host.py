@@ -109,12 +109,15 @@ class Host:
             return call(func, args, kwargs)
         with keys_off(self._autocast):
             result = call(func, args, kwargs)
+        site = site_of(asking_frame(*_MODULES, "nn/functional.py"))
+        if site:
+            self._remarks.placement.uncast_lines[site] = None
         if isinstance(result, torch.Tensor):
             self._remarks.add(
                 "The code at {where} computes with a tensor that it keeps on the CPU, where "
                 f"{self._remarks.title}'s autocast casts nothing. Compiled stages do not follow this, and cast it "
                 "like any other.",
-                site_of(asking_frame(*_MODULES, "nn/functional.py")),
+                site,
             )
         return result
 

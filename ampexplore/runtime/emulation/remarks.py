@@ -24,11 +24,13 @@ class Placement:
     - `reached_device`: a tensor has been sent to the imitated device.
     - `chose_cpu`: where a library last sent a module to the CPU.
     - `cpu_regions`: the ids of the open, enabled autocast regions that name "cpu".
+    - `uncast_lines`: those that have computed, under autocast, with tensors that the code keeps on the CPU.
     """
 
     reached_device: bool = False
     chose_cpu: Site | None = None
     cpu_regions: set[int] = field(default_factory=set)
+    uncast_lines: dict[Site, None] = field(default_factory=dict)
 
 
 class Remarks:

@@ -19,7 +19,9 @@ from .lookup import find
 
 # Each owner's attributes. "*" stands for the public ones that emulation/runtime.py lists.
 TARGETS = {
+    "concurrent.futures.Future": "result",
     "concurrent.futures.ThreadPoolExecutor": "submit",
+    "threading.Thread": "join",
     "torch": "Generator clear_autocast_cache compile finfo",
     "torch.Tensor": "backward record_stream",
     "torch._C.ScriptFunction": "__call__",

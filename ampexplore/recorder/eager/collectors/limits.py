@@ -34,6 +34,7 @@ class LimitsCollector(Collector):
                 "fake=True: no kernel ran. There are no ranges, and a dtype that only a kernel refuses goes unnoticed."
             )
         if settings.imitated:
+            self.recording.lines_on_cpu = self.run.kernels.lines_on_cpu
             stage.notes += [*self.run.kernels.remarks, *self._unhonoured_rules(stage)]
         if stage.failure and (cause := self._cause(stage.failure)):
             stage.notes.insert(0, cause)
