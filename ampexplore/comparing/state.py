@@ -1,8 +1,8 @@
-"""Follows what a run does to the weights, the buffers and the optimizers' state, in all their elements."""
+"""Follows what a run does to the weights, the buffers, the optimizers' state and its inputs, in all elements."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 from ..model.accuracy import CallSite
 from ..model.dtypes import name_of
 from ..model.sketches import Sketch
-from ..rerun.changes import Stored, in_modules, in_optimizer
+from ..rerun.changes import Stored, in_inputs, in_modules, in_optimizer
 from ..runtime.internals.storage import address_of
 from ..runtime.memory import host
 from ..runtime.program.names import Names
@@ -58,6 +58,8 @@ class Ended(NamedTuple):
             change, sketch.rows = torch.zeros((), device="cpu").expand(shape), rows_of_zeros(_as_matrix(shape))
         else:
             change = _change(self.before, self.after)
+            if stored.is_input and change.any():  # An argument that is meant for a result may have held anything.
+                change = _change(None, self.after)
             sketch.rows = project(change.reshape(_as_matrix(shape)), exactly=True, edge=None).rows
         sketch.whole = Whole(change) if keeps_whole else None
         return sketch
@@ -76,7 +78,8 @@ class State:
         self._uncopied: dict[int, list[str]] = {}  # The names of the tensors at an address.
         self._writes: dict[int, Write] = {}  # By address.
         self._ended: list[Ended] = []
-        self._meet(in_modules(names))
+        self._inputs = in_inputs(names)
+        self._meet([*in_modules(names), *self._inputs])
 
     def note_optimizer(self, optimizer: Any) -> None:
         if id(optimizer) not in self._optimizers:
@@ -96,7 +99,7 @@ class State:
         `current` gives the tensor that it wrote in one's place, and `maker` the call that made a new one.
         """
         state = [stored for optimizer in self._optimizers.values() for stored in in_optimizer(optimizer, self._names)]
-        for stored in filter(is_followed, [*in_modules(self._names), *state]):
+        for stored in filter(is_followed, [*in_modules(self._names), *self._inputs, *state]):
             now, first = current(stored.tensor), self._first.get(stored.name)
             if first is None and stored.name == stored.weight:
                 continue  # A result that the code has left in an attribute.
@@ -113,7 +116,7 @@ class State:
     def end_like(self, other: State) -> None:
         """For a run whose writes cannot be seen. It takes those of `other`, which began from the same state."""
         written = {ended.stored.name: ended for ended in other._ended if ended.after is not None}
-        for stored in filter(is_followed, in_modules(self._names)):
+        for stored in filter(is_followed, [*in_modules(self._names), *self._inputs]):
             if (ended := written.get(stored.name)) and ended.stored.tensor.shape == stored.tensor.shape:
                 self._ended.append(ended._replace(stored=stored, after=copy_on_host(stored.tensor)))
 
@@ -127,7 +130,7 @@ class State:
         nothing = torch.empty(0, device="cpu")
         self._ended = [ended._replace(after=nothing) for ended in self._ended if ended.after is not None]
 
-    def _meet(self, tensors: Iterator[Stored]) -> None:
+    def _meet(self, tensors: Iterable[Stored]) -> None:
         for stored in filter(is_followed, tensors):
             self._first[stored.name] = _First(stored.tensor, stored.tensor.detach())
             self._uncopied.setdefault(address_of(stored.tensor), []).append(stored.name)

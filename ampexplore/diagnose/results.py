@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from ..analysis.masks import Masks
+from ..analysis.masks import NO_MASK, Masks
 from ..model import thresholds
 from ..model.deviation import Mismatch, ResultKind
 from ..model.dtypes import name_of
 from ..model.finding import Trial
 from ..model.graph import Failure
-from ..rerun.changes import Change
 from ..rerun.rerun import Rerun
 from ..runtime.internals import frames
 from ..runtime.memory import host
@@ -141,7 +140,7 @@ def _of_gradients(run: Rerun, reference: Rerun) -> Iterator[tuple[Key, Measured]
 def _of_changes(run: Rerun, reference: Rerun) -> Iterator[tuple[Key, Measured]]:
     unsure = _unsure_elements(run, reference)
     for name, wanted in reference.changes.items():
-        change = run.changes.get(name) or Change(torch.zeros_like(wanted.step), 0.0, wanted.shape, wanted.weight)
+        change = run.changes.get(name) or wanted.left_out()
         if change.shape != wanted.shape:
             yield ("change", name), Measured(math.inf, wanted.shape.numel(), "shape")
             continue
@@ -149,7 +148,7 @@ def _of_changes(run: Rerun, reference: Rerun) -> Iterator[tuple[Key, Measured]]:
         if (left_out := unsure.get((wanted.weight, wanted.shape))) is not None:
             is_kept = ~(left_out & step.isfinite())
             step, exact = step[is_kept], exact[is_kept]
-        apart = distance(step, exact)
+        apart = distance(step, exact, NO_MASK if wanted.start is None else -thresholds.LEAST_MASK)
         found = _from(apart, int(exact.count_nonzero()))
         rounding = change.rounding / math.sqrt(apart.reference) if apart.reference else 0.0
         yield ("change", name), found._replace(stored_rounding=rounding)

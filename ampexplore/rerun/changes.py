@@ -1,4 +1,4 @@
-"""How a run changes the weights, the buffers and the optimizers' state, on a sample of the elements of each."""
+"""How a run changes the weights, the buffers, the optimizers' state and its inputs, on a sample of each."""
 
 from __future__ import annotations
 
@@ -25,18 +25,28 @@ class Change(NamedTuple):
 
     - `rounding`: the norm of one roundoff of those elements, in the dtype in which they are stored.
     - `weight`: the name of the weight that it is, or that it is the optimizer's state for.
+    - `start`: of an input, the elements before the run. Its `step` is then what the run has left there, since an
+      argument that is meant for a result may have held anything.
     """
 
     step: torch.Tensor
     rounding: float
     shape: torch.Size
     weight: str
+    start: torch.Tensor | None = None
+
+    def left_out(self) -> Change:
+        """The same for a run that does not touch the tensor."""
+        return self._replace(step=torch.zeros_like(self.step) if self.start is None else self.start, rounding=0.0)
 
 
 class Stored(NamedTuple):
+    """A tensor that outlasts a run. `is_input`: no module or optimizer holds it."""
+
     name: str
     tensor: torch.Tensor
     weight: str
+    is_input: bool = False
 
 
 class _StoredSample(NamedTuple):
@@ -53,7 +63,8 @@ class Changes:
 
     def __init__(self, stack: ExitStack, names: Names, first_values: Lookup) -> None:
         self._names, self._optimizers = names, dict[int, Any]()
-        self._before = _samples(in_modules(self._names), first_values)
+        self._inputs = in_inputs(names)
+        self._before = _samples([*in_modules(names), *self._inputs], first_values)
         stack.callback(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
 
     def since(self, current: Lookup, holder: Lookup | None) -> dict[str, Change]:
@@ -63,10 +74,11 @@ class Changes:
         """
         state = [stored for optimizer in self._optimizers.values() for stored in in_optimizer(optimizer, self._names)]
         with unobserved():
-            for name, tensor, _ in in_modules(self._names) if holder else ():
+            for name, tensor, *_ in in_modules(self._names) if holder else ():
                 if holder and tensor.is_leaf and (gradient := holder(tensor).grad) is not None:
                     state.append(Stored(f"{name}.grad", gradient, name))
-        samples, found = _samples([*in_modules(self._names), *state], current), {}
+        samples, found = _samples([*in_modules(self._names), *self._inputs, *state], current), {}
+        inputs = {stored.name for stored in self._inputs}
         new_state = {stored.name for stored in state} - self._before.keys()
         host.wait_for_copies()
         with unobserved():
@@ -85,7 +97,10 @@ class Changes:
                 is_same = (after == before) | (after.isnan() & before.isnan())
                 if not is_same.all():
                     rounding = float(after.nan_to_num(0, 0, 0).norm()) * torch.finfo(elements.dtype).eps / 2
-                    found[name] = Change((after - before).masked_fill_(is_same, 0), rounding, shape, weight)
+                    if name in inputs:
+                        found[name] = Change(after, 0.0, shape, weight, start=before)
+                    else:
+                        found[name] = Change((after - before).masked_fill_(is_same, 0), rounding, shape, weight)
         return found
 
     def _before_step(self, optimizer: Any, *_: Any) -> None:
@@ -101,6 +116,19 @@ def in_modules(names: Names) -> Iterator[Stored]:
             yield Stored(name, tensor, name)
 
 
+def in_inputs(names: Names) -> list[Stored]:
+    """The tensors among the arguments, and those that the code names, which no module holds."""
+    taken = {stored.name for stored in in_modules(names)}
+    found: dict[int, Stored] = {}
+    for _, tensor in names.tensors():
+        name, role = names.of(tensor)
+        if role == "input" and id(tensor) not in found:
+            unique = f"input {name}" if name in taken else name
+            taken.add(unique)
+            found[id(tensor)] = Stored(unique, tensor, unique, is_input=True)
+    return list(found.values())
+
+
 def in_optimizer(optimizer: Any, names: Names) -> Iterator[Stored]:
     for parameter, state in list(optimizer.state.items()):
         weight = names.of(parameter)[0] if isinstance(parameter, torch.Tensor) else ""
@@ -112,7 +140,7 @@ def in_optimizer(optimizer: Any, names: Names) -> Iterator[Stored]:
 def _samples(tensors: Iterable[Stored], values_of: Lookup) -> dict[str, _StoredSample]:
     found = {}
     with unobserved():
-        for name, tensor, weight in tensors:
+        for name, tensor, weight, _ in tensors:
             if torch.nn.parameter.is_lazy(tensor) or not tensor.is_floating_point() or tensor.itemsize == 1:
                 continue
             if has_plain_values(tensor):

@@ -194,4 +194,5 @@ def unjudged_changes(facts: Facts, changed: Collection[str]) -> Collection[str]:
     # The half-precision copy of a master weight rightly stands still, since the master remembers.
     copies = (node for node in halves if base(node) == "copy")
     written = [(node, facts.stored(value)) for node in copies for value in node.inputs[: max(1, len(node.inputs) // 2)]]
-    return {stored.name for node, stored in written if stored and not _is_made_from(facts, node, stored)}
+    copied = (stored for node, stored in written if stored and not _is_made_from(facts, node, stored))
+    return {stored.name for stored in copied if stored.role != "input"}  # An input is judged by what it holds.

@@ -264,7 +264,9 @@ class Matching:
             return True
         if match is None or any(pairing.has_extra_rows for pairing in self.pairings):
             return True
-        return any(not side.is_changed(own) and side.values[own].name not in side.read for side, own in ends)
+        untouched = [(side, side.values[own].name) for side, own in ends if not side.is_changed(own)]
+        # An op in place on an input is only another way to the output.
+        return any(name not in side.read or name in side.input_names for side, name in untouched)
 
     def _set_floors(self, results: list[PairedResult]) -> None:
         """One that is far below the others of its kind may be nothing but noise, as the gradient of a key's bias is."""

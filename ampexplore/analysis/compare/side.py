@@ -73,6 +73,7 @@ class Side:
         self.outputs = [index for index, value in enumerate(self.values) if value.role == "output"]
         self.leaves = [index for index, value in enumerate(self.values) if value.is_leaf]
         self.changes = {value.name: index for index, value in enumerate(self.values) if value.role == "change"}
+        self.input_names = {value.name for value in self.values if value.role == "input"}
         self.from_input, self.from_weights = self._following("input"), self._following("parameter")
 
     def layer(self, run: SketchedRun) -> SideRun:
