@@ -13,9 +13,6 @@ from ampexplore.analysis.checks import CHECKS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-# These get the right line, under a more general check than docs/reference/checks.md gives for their fault.
-KNOWN_MISSES = {"chunked_head_gradient": "ruinous-rounding, not accumulation-stalls"}
-
 
 def faulty_programs():
     """`make quick` takes one program for each check."""
@@ -56,7 +53,7 @@ def on_both_paths(program, fixed, monkeypatch):
 def test_the_first_finding_has_the_right_check_and_line(program, tmp_path, monkeypatch):
     skip_if_torch_cures(program.name)
     run, _, found = on_both_paths(program, False, monkeypatch)
-    assert program.miss(found) == KNOWN_MISSES.get(program.name), found
+    assert program.miss(found) is None, found
     assert (run.exception is not None) == program.raises
     assert all(
         finding.check in CHECKS and set(finding.nodes) <= run._captured.recording.by_id.keys() for finding in found

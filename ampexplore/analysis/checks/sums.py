@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from ...model.deviation import Deviation
 from ...model.dtypes import spacing
+from ...model.finding import Trial
 from ...model.graph import GRADIENT_STORE, Node, Value
 from ...model.op_names import ADD_TO_FIRST
+from ...model.thresholds import MENDED
 from .. import verdict
 from ..decisions import is_half_sum_of_cpu
-from ..words import figure, percent
+from ..words import figure, listing, percent
 from .facts import Candidate, CandidateFix, Facts, base, in_float32, in_place, is_half
 
 CHECKS = ("accumulation-stalls",)
@@ -93,6 +96,35 @@ def adders(facts: Facts) -> Iterator[Node]:
 
 def check(facts: Facts) -> Iterator[Candidate]:
     yield from _of_cpu_kernels(facts)
+    yield from _of_earlier_gradients(facts)
+    yield from _of_chains(facts)
+
+
+def _of_earlier_gradients(facts: Facts) -> Iterator[Candidate]:
+    """A half-precision `.grad` that earlier backward passes have made so large that this one's is lost.
+
+    One weight may well get next to nothing from one batch. So it is a warning only if that holds for most.
+    """
+    stores = {node.id for node in adders(facts) if node.call.name == GRADIENT_STORE and node.id in facts.states}
+    lost = [update for update in facts.evidence.lost_updates or () if update.node_id in stores]
+    if not lost:
+        return
+    nodes = [facts.by_id[update.node_id] for update in lost]
+    first, dtype = lost[0], nodes[0].outputs[0].dtype
+    yield Candidate(
+        CHECKS[0],
+        "warning" if 2 * len(lost) > len(stores) else "note",
+        f"Most of what this backward adds to {listing([node.outputs[0].name or 'a gradient' for node in nodes])} is "
+        f"lost. Earlier passes have left about {figure(first.size)} there, where {dtype} numbers are "
+        f"{figure(spacing(first.size, dtype))} apart, and this one adds about {figure(first.step)}.",
+        "Keep the weights in float32, so that their gradients are summed in float32. If these gradients were not "
+        "meant to add up, call `zero_grad()`.",
+        nodes,
+        covers={node.id for node in nodes},
+    )
+
+
+def _of_chains(facts: Facts) -> Iterator[Candidate]:
     """Terms may rightly be too small to count, as a series' last are. Together they must amount to something."""
     chain_of: dict[str, list[tuple[Node, float]]] = {}
     chains = []
@@ -142,11 +174,24 @@ def _widened(facts: Facts, chain: list[Node]) -> CandidateFix:
     return in_float32([*chain, *filter(None, [maker])])
 
 
+def _stands_out(gradient: Deviation, run: Trial) -> bool:
+    """Whether every other gradient has far less error."""
+    others = (found for found in run.of_kind("gradient") if found is not gradient and not found.is_noise)
+    return all(found.error <= MENDED * gradient.error for found in others)
+
+
 def _drifting(facts: Facts, chain: list[Node]) -> Iterator[Candidate]:
     """A long sum whose terms all count, and whose roundings have spoilt one gradient."""
     mixed, last = facts.diagnosis.mixed, chain[-1]
     results = mixed.off if mixed and last.call.phase == "backward" else []
     off = {found.name: found for found in results if found.kind == "gradient" and not found.mismatch}
+    together = next((found for found in results if found.kind == "gradients" and not found.mismatch), None)
+    if mixed and together and not off:
+        # One gradient has a wider allowance than all together, so it can spoil those while it is within its own.
+        spoilers = (
+            found for found in mixed.of_kind("gradient") if found.error >= together.error and not found.is_noise
+        )
+        off = dict.fromkeys((found.name for found in spoilers if _stands_out(found, mixed)), together)
     onward = (last, *facts.downstream(last, lambda node: node.kind != "op")) if off else ()
     names = [node.outputs[0].name.removesuffix(".grad") for node in onward if node.call.name == GRADIENT_STORE]
     if mixed and (name := next((name for name in names if name in off), None)):
