@@ -6,14 +6,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import takewhile
 from types import FrameType
 from typing import Any
 
 import torch
 
 from ..analysis import links
-from ..model.graph import Node, Stage
+from ..analysis.scale_by_hand import scale_of_skipped_step
+from ..model.graph import Stage
 from ..model.recording import Recording, Settings
 from ..recorder import stages
 from ..recorder.eager.observer import EagerObserver
@@ -26,7 +26,6 @@ from ..runtime.program.outputs import outputs_in, sample_of
 from ..runtime.program.program import Program, only_capture
 from ..runtime.program.run import Run
 from ..runtime.program.undo import NoUndo
-from .finite_checks import is_loss_scale
 from .open_ends import leave_forked_workers_alone, may_end_in_inference_mode
 from .playback import program_of
 from .rewind import Rewind
@@ -184,15 +183,5 @@ def _as_it_ran(recording: Recording, stage: Stage) -> Settings:
         settings,
         mode="train" if backward else "no_grad",
         backward_in_autocast=bool(backward) and all(node.autocast for node in backward),
-        loss_scale=recording.scaler_steps[0].scale if recording.scaler_steps else _scale_by_hand(stage, backward),
+        loss_scale=recording.scaler_steps[0].scale if recording.scaler_steps else scale_of_skipped_step(stage.nodes),
     )
-
-
-def _scale_by_hand(stage: Stage, backward: list[Node]) -> float:
-    """The scale of a loop that multiplies its loss without a GradScaler, and has skipped its update."""
-    if any(node.call.phase == "optimizer" and node.short_op.endswith("_") for node in stage.nodes):
-        return 1.0
-    of_the_loss = takewhile(lambda node: all(value.numel == 1 for value in node.outputs), backward)
-    first = next((node for node in of_the_loss if node.short_op == "mul" and node.outputs), None)
-    factor = (first.outputs[0].high if first else None) or 1.0
-    return factor if is_loss_scale(factor) else 1.0

@@ -113,11 +113,6 @@ def number_in(loss: torch.Tensor) -> float:
         return float(local(loss).detach().float().sum())
 
 
-def is_loss_scale(factor: float) -> bool:
-    """Scalers use powers of two, which change no digit."""
-    return 2 <= factor < math.inf and math.frexp(factor)[0] == 0.5
-
-
 def _values(tensor: torch.Tensor) -> torch.Tensor:
     tensor = local(tensor).detach()
     if tensor.layout != torch.strided:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..analysis.scale_by_hand import is_loss_scale
 from ..model.recording import Settings
 from ..runtime.emulation import emulated_devices
 from ..runtime.internals import ranks
@@ -30,7 +31,7 @@ from ..runtime.program.program import ONE_AT_A_TIME
 from ..runtime.program.run import leaves_of, nodes_behind
 from .called_step import CalledStep, loss_in
 from .carried import Carried
-from .finite_checks import GradientChecks, is_loss_scale, number_in
+from .finite_checks import GradientChecks, number_in
 from .monitor import Monitor
 from .observation import is_in_cuda_graph
 from .optimizers import weights_of

@@ -7,9 +7,10 @@ for `settle`. The cause of a bad step is then looked for in the first of these w
 2. The next steps are recorded as they run, since a fault usually comes again.
 3. The step runs again after the loop has ended, if only the loop's going on stood in the way.
 
-A step whose facts are all good never runs twice. Gradients that overflow under a loss scale may be a scaler's search
-for its scale, which is healthy. Such a step is excused, unless a replay without the scale fails too, the update is
-taken all the same, or the scale does not fall. Only the first fault is reported.
+A step whose facts are all good never runs twice, but for the first few whose loss is exactly zero: code puts that in
+the place of a loss that has overflowed. Gradients that overflow under a loss scale may be a scaler's search for its
+scale, which is healthy. Such a step is excused, unless a replay without the scale fails too, the update is taken all
+the same, or the scale does not fall. Only the first fault is reported.
 """
 
 from __future__ import annotations
@@ -37,6 +38,7 @@ from .step import Fault, R, Suspect, Symptom, TrainingStep
 from .stored import Spoilt
 from .update_step import UpdateStep
 
+_MOST_HUNCHES = 3  # A hinge loss is zero in many healthy steps.
 _MOST_SEARCHED = 8  # Forward passes after a fault, in which it may come again.
 _STEPS_IN_DOUBT = 2  # After so many overflows in a row that no replay could judge, the next ones are observed.
 
@@ -96,7 +98,8 @@ class Monitor(Generic[R]):
         self._passes_to_search = 0
         self._open: _OpenObservation | None = None
         self._tail: Recording | None = None  # Until the stored tensors have been checked.
-        self._hiding: TrainingStep | None = None  # Its sample showed a hidden overflow.
+        self._hiding: Suspect | None = None  # Its sample showed a hidden overflow, or its loss hints at one.
+        self._hunches_left = _MOST_HUNCHES
 
     @property
     def is_done(self) -> bool:
@@ -112,7 +115,7 @@ class Monitor(Generic[R]):
         """Whether the step may yet run again, so that its source must keep it."""
         excused = self._excused.suspect if self._excused else None
         waiting = [*self.suspects, excused, self._put_off]
-        return step is self._hiding or any(suspect and suspect.step is step for suspect in waiting)
+        return any(suspect and suspect.step is step for suspect in (*waiting, self._hiding))
 
     def begin_step(self) -> None:
         """Let go of the step that was excused, since it holds a batch."""
@@ -144,6 +147,9 @@ class Monitor(Generic[R]):
             self._suspect(Suspect(step, Symptom.LOSS, scale, may_wait=may_wait))
         elif self._spikes and (words := self._spikes.of("the loss", loss, series)):
             self._suspect(Suspect(step, Symptom.SPIKE, words=words))
+        elif loss == 0 and self._hunches_left and not (self._hiding or ranks.has_peers()):
+            self._hunches_left -= 1
+            self._hiding = Suspect(step, Symptom.HIDDEN, is_hunch=True)
 
     def new_gradient_checks(self) -> GradientChecks:
         """What a source has listen to a backward pass, and then gives to `check_gradients`."""
@@ -163,10 +169,10 @@ class Monitor(Generic[R]):
             self._suspect(Suspect(step, Symptom.SPIKE, words=words))
 
     def check_hidden(self) -> None:
-        """Suspect a step whose sample showed a hidden overflow. Call it after the other checks, which say more."""
-        step, self._hiding = self._hiding, None
-        if step:
-            self._suspect(Suspect(step, Symptom.HIDDEN))
+        """Suspect a step that seems to hide an overflow. Call it after the other checks, which say more."""
+        suspect, self._hiding = self._hiding, None
+        if suspect:
+            self._suspect(suspect)
 
     def check_edited_gradients(self, step: TrainingStep, optimizer: Any, numbers: Iterable[torch.Tensor]) -> None:
         """Suspect a step whose loop has spoilt the gradients since backward, as clipping can.
@@ -379,7 +385,7 @@ class Monitor(Generic[R]):
         else:
             self.sampler.add(recording, step.number)
             if sampling.hides_an_overflow(recording):
-                self._hiding = step
+                self._hiding = Suspect(step, Symptom.HIDDEN)
         if self.flawed is None and sampling.lasting_flaw(recording):
             self.flawed = step.number, recording
 

@@ -23,7 +23,7 @@ class Ruling(Enum):
 
     FAULT = auto()  # It is one. Where no replay shows the cause, the fault's `doubt` says why.
     PUT_OFF = auto()  # It is a fault, and can run again only once the loop has ended.
-    NOT_OF_THE_STEP = auto()  # The script has raised, and the step's own calls do not.
+    NOT_OF_THE_STEP = auto()  # A replay does not bear out a hunch, or does not raise as the script has.
     FINITE_UNSCALED = auto()  # Its gradients overflowed under a loss scale, and without the scale they do not.
     UNTRIED_OVERFLOW = auto()  # They overflowed under a loss scale, and no replay could be made to tell more.
     AWAITS_ROOM = auto()  # The replay ran out of memory, and there will be more after backward.
@@ -43,6 +43,13 @@ class _CannotReplay(Exception):
 
 def examine(suspect: Suspect, capture: Callable[[Program], R], has_loop_ended: bool) -> Examined[R]:
     """Run the step again with `capture`, if that does no harm, and rule on it. No failure of that reaches the loop."""
+    examined = _examine(suspect, capture, has_loop_ended)
+    if suspect.is_hunch and not (examined.fault.run and sampling.hides_an_overflow(examined.fault.run.recording)):
+        return replace(examined, ruling=Ruling.NOT_OF_THE_STEP)
+    return examined
+
+
+def _examine(suspect: Suspect, capture: Callable[[Program], R], has_loop_ended: bool) -> Examined[R]:
     step = suspect.step
     if suspect.symptom is Symptom.RECEIVED or _has_inherited(suspect):
         received: Fault[R] = Fault(step.number, Symptom.RECEIVED, Symptom.RECEIVED.value)
@@ -84,7 +91,8 @@ def _check_obstacles(suspect: Suspect) -> list[str]:
 def _check_harm(suspect: Suspect) -> None:
     """Raise `PutOff` if the loop would notice a replay. The rule is stricter for a step that may be healthy."""
     rewind = suspect.step.rewind
-    harm = rewind.possible_side_effect() if suspect.may_be_scale_search else rewind.harm_to_loop()
+    may_be_healthy = suspect.may_be_scale_search or suspect.is_hunch
+    harm = rewind.possible_side_effect() if may_be_healthy else rewind.harm_to_loop()
     if harm:
         raise PutOff(harm)
 

@@ -95,6 +95,7 @@ class Suspect:
     """A step that seems to have gone wrong. `scale` is what its loss was multiplied by, and `words` tell of a spike.
 
     `may_wait`: its autograd graph is still in memory, so there will be more room after backward.
+    `is_hunch`: nothing bad was seen, so it is a fault only if a replay shows one.
     """
 
     step: TrainingStep
@@ -102,6 +103,7 @@ class Suspect:
     scale: float = 1.0
     words: str = ""
     may_wait: bool = False
+    is_hunch: bool = False
 
     @property
     def may_be_scale_search(self) -> bool:

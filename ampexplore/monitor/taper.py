@@ -16,6 +16,7 @@ from torch import nn
 from torch.optim import optimizer as optimizers
 from torch.overrides import TorchFunctionMode
 
+from ..analysis.scale_by_hand import is_loss_scale
 from ..recorder.eager.calls import call_name, is_optimizer_code
 from ..recorder.eager.collectors.base import ScalerMethod
 from ..rerun.custom_functions import OWNER_OF_APPLY
@@ -30,7 +31,7 @@ from ..runtime.internals.ops import Args, Kwargs, tensors_among
 from ..runtime.program.global_state import GlobalState
 from ..runtime.program.names import Names
 from ..runtime.program.request import plain_callable
-from .finite_checks import is_loss_scale, number_in
+from .finite_checks import number_in
 from .optimizers import has_weights
 from .statements import Statements
 from .tape import Entry, Frame, Kind, Tape

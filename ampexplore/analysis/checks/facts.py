@@ -15,6 +15,7 @@ from ...model.op_names import MATRIX_KERNELS, RANKINGS
 from ...model.recording import Recording, ScalerStep
 from ..coarseness import judged_as
 from ..compute import read_values
+from ..scale_by_hand import guards_against_overflow, scale_of_skipped_step
 from ..words import figure, listing
 
 MATRIX_OPS = MATRIX_KERNELS | {"addr", "matmul", "linear"}
@@ -227,7 +228,7 @@ class Facts:
 
         A run in which they do is then judged by its outputs. Those do not count either after a skipped update.
         """
-        is_scaled = self.settings.loss_scale > 1 or self.recording.scaler_steps
+        is_scaled = self.plain_scale > 1 or self.recording.scaler_steps
         is_made_up = self.recording.made_up_loss and self.settings.dtype == "float16"
         if run.finite_gradients or not (is_scaled or is_made_up):
             return run
@@ -244,7 +245,14 @@ class Facts:
 
     def scale_at(self, node: Node) -> float:
         """What the loss was multiplied by, for the backward pass that a node is in."""
-        return step.scale if (step := self.scaler_step(node)) else self.settings.loss_scale
+        return step.scale if (step := self.scaler_step(node)) else self.plain_scale
+
+    @cached_property
+    def plain_scale(self) -> float:
+        """The loss scale where there is no GradScaler: the capture's, or one that the code applies and guards."""
+        if self.settings.loss_scale != 1 or self.recording.scaler_steps or not self.evidence.specials:
+            return self.settings.loss_scale
+        return scale_of_skipped_step(self.nodes) if guards_against_overflow(self.nodes) else 1.0
 
     def name(self, node: Node) -> str:
         """A node by the call that the user wrote: "linear", "the backward of linear"."""

@@ -31,6 +31,7 @@ CHECKS = tuple(
 
 # These make zero of an infinity, where the true result was merely small.
 _DIVIDERS = frozenset("div reciprocal rsqrt pow addcdiv nan_to_num".split())
+_TESTS_OF_FINITENESS = ("isfinite", "isinf", "isnan")
 _LAST_OPS = 24
 OF_NONFINITE = re.compile(r"\bnan|\binf\b|infinit|finite|invalid values|between 0 and 1", re.I)
 
@@ -274,8 +275,10 @@ class _Spread:
 
     def _absorbed(self, origin: Origin) -> Candidate | None:
         numeric = [n for n in origin.absorbers if n.call.phase == origin.node.call.phase and not _tests(n)]
-        if not numeric or origin.node.outputs[0].dtype != "float16":
+        if origin.node.outputs[0].dtype != "float16":
             return None
+        if not numeric:
+            return self._thrown_away(origin)
         divider = next((node for node in numeric if base(node) in _DIVIDERS), None)
         is_constant = origin.kind == "constant"
         candidate = (origins.constant if is_constant else origins.overflow)(self.facts, origin.node)
@@ -294,6 +297,21 @@ class _Spread:
         candidate.if_harmed, candidate.if_unharmed = "error", "note"
         candidate.nodes.append(absorber)
         candidate.covers |= {origin.node.id, *(node.id for node in numeric)}
+        return candidate
+
+    def _thrown_away(self, origin: Origin) -> Candidate | None:
+        """An overflow in forward that reaches a number, such as the loss, which the code tests and then drops."""
+        tests = (node for node in origin.absorbers if node.call.name in _TESTS_OF_FINITENESS)
+        test = next((node for node in tests if node.inputs[0].numel == 1), None)
+        if test is None or origin.kind != "overflow" or origin.node.call.phase != "forward":
+            return None
+        candidate = origins.overflow(self.facts, origin.node)
+        if candidate.check != "overflow":
+            return None
+        candidate.message += f" Then {self.facts.at(test)} finds that, and the code goes on without the number."
+        candidate.severity = "warning"
+        candidate.if_harmed, candidate.if_unharmed = "error", "note"
+        candidate.nodes.append(test)
         return candidate
 
 
