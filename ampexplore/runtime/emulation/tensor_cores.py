@@ -13,7 +13,7 @@ from ..internals.fakes import FakeTensor
 from ..internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
 from ..internals.storage import is_dense
 from ..internals.tf32 import without_tf32
-from .cpu_scalars import half_beside_scalar
+from .cpu_scalars import half_beside_scalar, with_device_scalar_rounded
 from .math_modes import math_mode
 
 _AUTOCAST_CPU = key_set("AutocastCPU")
@@ -50,6 +50,7 @@ def run_like_tensor_cores(op: Op, args: Args, kwargs: Kwargs) -> Any:
     base = op.base
     if half := half_beside_scalar(op, args, kwargs):
         return _in_float32(op, args, kwargs, half)
+    args = with_device_scalar_rounded(op, args)
     if op.name in _SOFTMAX_KERNELS:
         return _softmax(op, *args)
     if sums_in_half(op, args):
