@@ -64,7 +64,7 @@ def _is_empty_container(thing: Any) -> bool:
 
 
 def referred_to(roots: Iterable[Any]) -> Iterator[Any]:
-    """The generators and all that is `STATEFUL` which code can reach through its closure and its globals."""
+    """The generators, NumPy views of tensors and all that is `STATEFUL` in the code's closure and its globals."""
     generators, queue = generator_types(), deque(roots)
     seen: dict[int, Any] = {}
     while queue and len(seen) < _MOST_SEARCHED:
@@ -72,7 +72,7 @@ def referred_to(roots: Iterable[Any]) -> Iterator[Any]:
             continue
         seen[id(thing)], kind = thing, type(thing)
         parts: Iterable[Any] = ()
-        if issubclass(kind, (*STATEFUL, *generators)):
+        if issubclass(kind, (*STATEFUL, *generators)) or _is_view_of_a_tensor(thing):
             yield thing
         if issubclass(kind, nn.Module):
             parts = [method for one in {type(part) for part in thing.modules()} for method in _methods(one)]
@@ -169,6 +169,14 @@ def _package(owner: Any) -> str:
 def is_small_array(thing: Any) -> bool:
     is_array = type(thing) is getattr(sys.modules.get("numpy"), "ndarray", None)
     return is_array and thing.flags.writeable and thing.nbytes <= _MOST_ARRAY_BYTES
+
+
+def _is_view_of_a_tensor(thing: Any) -> bool:
+    """A write through such an array changes the tensor, and no op tells of it."""
+    if not is_small_array(thing):
+        return False
+    owner = thing.base.base if type(thing.base) is type(thing) else thing.base
+    return isinstance(owner, torch.Tensor)
 
 
 def _instance_dict(thing: Any) -> dict[str, Any] | None:
