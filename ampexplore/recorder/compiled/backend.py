@@ -186,6 +186,7 @@ class Backend(TransparentDispatchMode):
             fw_compiler=lambda graph, _: keep(graph, False),
             bw_compiler=lambda graph, _: keep(graph, True),
             decompositions=self._table,
+            keep_inference_input_mutations=_has_checkpoint(module),
         )
         if not any(isinstance(given, list) for given in inputs):
             return lower(module, inputs)
@@ -242,6 +243,11 @@ class Backend(TransparentDispatchMode):
             if found not in self.result.breaks:
                 self.result.breaks.append(found)
         return log(*args, **kwargs)
+
+
+def _has_checkpoint(module: fx.GraphModule) -> bool:
+    """Backward then reads buffers that forward writes. That works only with the writes in the graph, as in inductor."""
+    return any(getattr(node.target, "__name__", "") == "tag_activation_checkpoint" for node in module.graph.nodes)
 
 
 def _in_compiled_region() -> bool:
