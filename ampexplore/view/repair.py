@@ -19,6 +19,10 @@ _MOST_ALARMS = 3
 
 def headline(result: Result) -> str:
     before = _state(result.before)
+    if result.compared_nothing and result.ending == "healthy":
+        return "Nothing was compared: the code runs through, but has no output and no gradient."
+    if result.compared_nothing and result.ending == "repaired":
+        return f"Keep {count(len(result.sites), 'call site')} in float32. Before: {before}. After: it runs through."
     if result.ending == "healthy":
         return f"Nothing to repair: {before}."
     fault = " ".join(f"{result.fault}".split())[:300].rstrip(".")

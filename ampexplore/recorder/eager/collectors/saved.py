@@ -117,6 +117,14 @@ class SavedCollector(Collector):
             name, role = self._name(one, stage.nodes)
             value = one.value
             stage.kept.append(SavedTensor(one.saver.id, value.dtype, value.shape, one.nbytes, name, role, in_float32))
+        # A fused RNN keeps a workspace for backward, and its fake kernel gives an empty one.
+        unsized = [one.saver.call.name for one in found if "_rnn" in one.saver.op]
+        if unsized and self.run.program.settings.fake:
+            stage.kept_notes.append(
+                f"The saved bytes leave out the workspace of {listing(unsized)}, which may be most of them. "
+                "Only the real kernel knows its size, so capture without fake=True."
+            )
+            stage.notes.append(stage.kept_notes[-1])
 
     def _sizes_in_float32(self, found: list[_FoundTensor], nodes: list[Node]) -> list[int]:
         """Without its cast, a tensor would be the one that it was cast from, which is kept once, or is a weight."""
