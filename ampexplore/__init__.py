@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from .api.comparison import Comparison as Comparison
     from .api.decomposition import Decomposition as Decomposition
     from .api.diff import Diff as Diff
+    from .api.op_check import OpCheck as OpCheck
+    from .api.op_check import check_op as check_op
     from .api.plan import Plan as Plan
     from .api.policy import policy as policy
     from .api.record import record as record
@@ -40,6 +42,8 @@ _HOMES = {
     "Decomposition": ".api.decomposition",
     "Diff": ".api.diff",
     "diff": ".api.capture",
+    "OpCheck": ".api.op_check",
+    "check_op": ".api.op_check",
     "Plan": ".api.plan",
     "Repair": ".api.repair",
     "assert_clean": ".api.assertion",

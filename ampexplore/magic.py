@@ -22,16 +22,18 @@ from IPython.display import display
 from .analysis.checks import import_hint
 from .api.capture import Capture, capture, compare
 from .api.comparison import Comparison
+from .api.op_check import OpCheck, check_op
 from .api.outputs import static_output
 from .api.record import record
 from .model.destination import check_destination
 from .model.dtypes import parse_autocast_dtype
 from .model.recording import MODES, RULES
 from .runtime.internals.frames import outward
-from .runtime.program.expression import FILE_PREFIX, is_reference, source_file, split_expression
+from .runtime.program.expression import FILE_PREFIX, is_reference, parts_of_call, source_file, split_expression
 
 _WORD = re.compile(r"""\s*((?:"[^"]*"|'[^']*'|[^\s"'])+)""")
 _FOR_CELLS = ("--rules", "--out", "--html", "--static", "--replay")
+_FOR_CHECKS = ("--check", "--against", "--rules", "--out", "--html")
 _STRING = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
 _ARGUMENT = re.compile(r"""(?<![\w`(])(?:autocast=False|fake=True|(loss|loss_scale|mode|rules)=(?:['"](\w+)['"])?)""")
 
@@ -61,8 +63,13 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--no-autocast", action="store_true", help="open no autocast region: the code opens its own")
     add("--backward-in-autocast", action="store_true", help="call backward inside the autocast region")
     add("--fake", action="store_true", help="shapes and dtypes only: no kernel runs")
-    add("--against", metavar="EXPRESSION", help="compare the values with those of this one; quote it if it has spaces")
-    add("--out", metavar="NAME", help="keep the capture, or the comparison, in this variable")
+    add("--check", action="store_true", help="check the op that is called, across dtypes, sizes, layouts and modes")
+    add(
+        "--against",
+        metavar="EXPRESSION",
+        help="compare the values with those of this one; quote it if it has spaces. With --check, the reference",
+    )
+    add("--out", metavar="NAME", help="keep the capture, the comparison or the check in this variable")
     add("--html", metavar="PATH", help="also write a one-file report")
     add(
         "--static",
@@ -142,6 +149,14 @@ def _check_cell_flags(words: list[str], source: str) -> None:
             )
 
 
+def _check_op_flags(words: list[str]) -> None:
+    for flag in (word.partition("=")[0] for word in words):
+        if flag in _PARSER._option_string_actions and flag not in _FOR_CHECKS:
+            _PARSER.error(
+                f"--check tries all dtypes and modes, so {flag} does not apply. It takes {', '.join(_FOR_CHECKS[1:])}"
+            )
+
+
 def _checked_expression(source: str, namespace: dict[str, Any]) -> ast.expr:
     words = re.sub(_STRING, "''", source).split()
     if any(word.partition("=")[0] in _PARSER._option_string_actions for word in words if word != "-h"):
@@ -187,7 +202,10 @@ class AmpMagics(Magics):
         if not source:
             _PARSER.error("give a call or an expression after the flags, as in %ampgraph model(x)")
         namespace = self.shell.user_ns | (local_ns or {})
-        if flags.against is None:
+        if flags.check:
+            _check_op_flags(words)
+            self._check_op(flags, source, namespace)
+        elif flags.against is None:
             self._show(self._capture(flags, source, namespace), flags)
         else:
             self._compare(flags, [self._capture(flags, one, namespace) for one in (flags.against, source)])
@@ -236,7 +254,23 @@ class AmpMagics(Magics):
         self._keep(comparison, flags)
         display(comparison)
 
-    def _keep(self, result: Capture | Comparison, flags: argparse.Namespace) -> None:
+    def _check_op(self, flags: argparse.Namespace, source: str, namespace: dict[str, Any]) -> None:
+        call = _checked_expression(source, namespace)
+        if not isinstance(call, ast.Call):
+            raise UsageError("%ampgraph: --check needs a call of the op, as in %ampgraph --check my_op(x, w)")
+        with self._traceback_from(FILE_PREFIX):
+            op, args, kwargs = parts_of_call(call, source, namespace)
+            reference = None if flags.against is None else _evaluated(flags.against, namespace)
+        if flags.against is not None and not callable(reference):
+            raise UsageError("%ampgraph: with --check, --against takes the reference itself, as in --against plain_op")
+        try:
+            check = check_op(op, args, kwargs, reference=reference, rules=flags.rules)
+        except (TypeError, ValueError) as mistake:
+            raise UsageError(f"%ampgraph: {_in_flags(str(mistake))}") from mistake
+        self._keep(check, flags)
+        display(check)
+
+    def _keep(self, result: Capture | Comparison | OpCheck, flags: argparse.Namespace) -> None:
         if flags.out:
             self.shell.user_ns[flags.out] = result
         if flags.html:

@@ -20,7 +20,7 @@ FLOORS = {
         "__main__ __init__",
         "cli magic",
         "api demo_model",
-        "monitor view",
+        "monitor ops view",
         "fixes comparing formats",
         "diagnose",
         "rerun",

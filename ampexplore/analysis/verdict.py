@@ -41,8 +41,8 @@ def beside_peer(result: Deviation, peer: Deviation | None, least: float = 0.0) -
     """
     if result.mismatch and not (peer and peer.mismatch):
         return result
-    of_peer = thresholds.TIMES_SPREAD * peer.error if peer else 0.0
-    return replace(result, allowed=max(result.allowed, of_peer, thresholds.TIMES_JITTER * result.spread, least))
+    unavoidable = max(result.spread, peer.error if peer else 0.0)
+    return replace(result, allowed=max(result.allowed, thresholds.TIMES_JITTER * unavoidable, least))
 
 
 def severity(run: Trial) -> Severity:

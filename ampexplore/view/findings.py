@@ -10,6 +10,7 @@ from typing import Any
 from ..analysis import checks, words
 from ..model.finding import Finding
 from ..model.graph import Site
+from ..model.op_check import OpFinding
 from ..model.recording import Recording
 from . import display
 from .display import Blank, Bullets, Code, DisplayBlock, Folded, Headline, Line, Paragraph, Section, mono, strong
@@ -132,6 +133,8 @@ def finding_section(recording: Recording, finding: Finding) -> Section:
         blocks.append(Code(code, prefix="    ", is_patch=bool(finding.patch)))
     if finding.confirmed:
         blocks.append(Paragraph([strong("Confirmed:"), " ", finding.confirmed]))
+    if isinstance(finding, OpFinding) and finding.code:
+        blocks += [Line(strong("To reproduce:")), Code(finding.code, prefix="    ")]
     severity = strong(finding.severity, finding.severity)
     return Section([severity, " [", strong(finding.check), "] ", _where(recording, finding)], blocks, finding.severity)
 

@@ -56,9 +56,7 @@ def split_expression(source: str, namespace: dict[str, Any]) -> Expression:
     splitter = _Splitter(file, namespace)
     spelled = splitter.modules_in(body)
     if isinstance(body, ast.Call) and is_reference(body.func) and splitter.is_plain_call(body):
-        fn = splitter.evaluate(body.func)
-        gather = ast.copy_location(ast.Call(ast.Name("__gather", ast.Load()), body.args, body.keywords), body)
-        args, kwargs = splitter.evaluate(gather, __gather=lambda *args, **kwargs: (args, kwargs))
+        fn, args, kwargs = splitter.parts_of(body)
         splitter.note_history("An argument", (args, kwargs), unless=all(map(_is_simple, _arguments(body))))
         callee = ast.unparse(body.func)
         # A repair rebinds a function's name, which must not be one of torch's or of a class.
@@ -74,6 +72,13 @@ def split_expression(source: str, namespace: dict[str, Any]) -> Expression:
     defaults = ", ".join(f"{name}={text}" for name, text in splitter.hoisted_code.items())
     spelled.append((fn, _repaired("the expression", f"def repaired({defaults}):\n    return {ast.unparse(body)}")))
     return Expression(file, fn, tuple(values.values()), title=source, notes=splitter.notes, spelled=spelled)
+
+
+def parts_of_call(
+    call: ast.Call, source: str, namespace: dict[str, Any]
+) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """Evaluate what a call calls, and all its arguments."""
+    return _Splitter(source_file(source), namespace).parts_of(call)
 
 
 def _repaired(what: str, definition: str) -> Spelling:
@@ -107,6 +112,12 @@ class _Splitter(ast.NodeTransformer):
     def evaluate(self, node: ast.expr, **extra: Any) -> Any:
         code = compile(ast.fix_missing_locations(ast.Expression(node)), self._file, "eval")
         return eval(code, self._namespace | extra)
+
+    def parts_of(self, call: ast.Call) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+        fn = self.evaluate(call.func)
+        gather = ast.copy_location(ast.Call(ast.Name("__gather", ast.Load()), call.args, call.keywords), call)
+        args, kwargs = self.evaluate(gather, __gather=lambda *args, **kwargs: (args, kwargs))
+        return fn, args, kwargs
 
     def modules_in(self, body: ast.expr) -> list[tuple[Any, Spelling]]:
         """The modules that the expression calls or passes, and those whose methods it calls."""

@@ -1,0 +1,228 @@
+"""Calls the op, or its reference, once: forward and backward, on copies of the operands."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..model.graph import Phase, Site
+from ..runtime.internals import frames
+from ..runtime.internals.storage import address_of
+from ..runtime.internals.tensors import version_if_counted
+from ..runtime.program.outputs import outputs_in
+from .conditions import Condition, Reuse
+from .example import Operand, Tensors
+from .guards import GuardedCopy, poison_for, same_bits
+from .inspector import Inspector, Poison
+
+# Gives the gradient that comes in for an output, by its name, or None if it gets none.
+Incoming = Callable[[str, torch.Tensor], torch.Tensor | None]
+
+
+class Victim(Enum):
+    OPERAND = "operand"
+    OUTPUT = "output"
+    INCOMING_GRADIENT = "incoming gradient"
+    ALLOCATION = "allocation"
+
+
+class Damage(NamedTuple):
+    """A write into a tensor, or outside it if `is_outside`.
+
+    - `is_declared`: autograd was told, by `mark_dirty`, by an in-place op or by a custom op's schema.
+    - `is_returned`: the tensor is among the outputs. `site`: where it was allocated.
+    """
+
+    victim: Victim
+    name: str
+    phase: Phase
+    is_outside: bool = False
+    is_declared: bool = False
+    is_returned: bool = False
+    site: Site | None = None
+
+
+@dataclass(slots=True)
+class Called:
+    """What one call gave.
+
+    - `outputs`: by their place. `differentiable`: the names of those that have a gradient function.
+    - `gradients`, and the values of `operands` after forward: by the operand's name. A gradient that is None is absent.
+    - `phase`: where `error` was raised. `is_random`: it drew from a global generator.
+    """
+
+    inspector: Inspector
+    outputs: Tensors = field(default_factory=dict)
+    differentiable: set[str] = field(default_factory=set)
+    gradients: Tensors = field(default_factory=dict)
+    operands: Tensors = field(default_factory=dict)
+    damages: list[Damage] = field(default_factory=list)
+    error: Exception | None = None
+    phase: Phase = "forward"
+    is_random: bool = False
+    ran_backward: bool = False
+
+
+class OneCall:
+    """One call of `fn`. `region` is entered around forward."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        condition: Condition,
+        inspector: Inspector,
+        poison: Poison | None,
+        region: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> None:
+        self._fn, self._condition, self._poison, self._region = fn, condition, poison, region
+        self._inspector = inspector
+        self._called = Called(inspector)
+        self._placed: dict[tuple[Victim, str], GuardedCopy] = {}
+        self._leaves: Tensors = {}
+
+    def run(self, tensors: Tensors, incoming: Incoming, device: str) -> Called:
+        """What `fn` raises is a part of the result."""
+        condition, called = self._condition, self._called
+        given = {name: self._operand(operand, tensors[name]) for name, operand in condition.example.operands.items()}
+        try:
+            with condition.example.held(given):
+                outputs = self._forward(given, tensors, device)
+                if condition.mode == "train":
+                    called.phase = "backward"
+                    self._backward(outputs, incoming)
+        except Exception as error:
+            frames.tidy_traceback(error)
+            called.error = error
+        finally:
+            self._inspector.undo.restore()
+        return called
+
+    def _place(self, victim: Victim, name: str, source: torch.Tensor) -> torch.Tensor:
+        filling = None
+        if self._poison:
+            filling = poison_for(source.dtype) if self._poison.around else 0
+        placed = self._placed[victim, name] = GuardedCopy(source, filling)
+        self._inspector.undo.note_new(placed.tensor)
+        return placed.tensor
+
+    def _operand(self, operand: Operand, source: torch.Tensor) -> torch.Tensor:
+        tensor = self._place(Victim.OPERAND, operand.name, source) if operand.is_plain else source.clone()
+        needs_grad = self._condition.needs_grad(operand)
+        if isinstance(operand.tensor, nn.Parameter):
+            tensor = nn.Parameter(tensor, requires_grad=needs_grad)
+        if not needs_grad:
+            return tensor
+        self._leaves[operand.name] = tensor.requires_grad_()
+        # An op may write an operand in place only if that is no leaf.
+        return tensor if operand.tensor.is_leaf else Computed.apply(tensor)
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        """Compiled code runs without the inspector, which would otherwise see dynamo's and AOTAutograd's tracing."""
+        with nullcontext() if self._condition.backend else self._inspector:
+            yield
+
+    def _forward(self, given: Tensors, sources: Tensors, device: str) -> Tensors:
+        condition, called = self._condition, self._called
+        versions = {name: version_if_counted(tensor) for name, tensor in given.items()}
+        generators = _generator_states(device)
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(condition.mode == "inference"))
+            stack.enter_context(torch.set_grad_enabled(condition.mode == "train"))
+            if condition.autocast:
+                stack.enter_context(torch.autocast(device, getattr(torch, condition.autocast)))
+            returned = self._call(given)
+            if condition.reuse is Reuse.SECOND_FORWARD:
+                self._call(given | _other_values(condition, sources))
+        called.is_random = _generator_states(device) != generators
+        outputs = outputs_in(returned)
+        called.outputs = {name: output.detach().clone() for name, output in outputs.items()}
+        called.differentiable = {name for name, output in outputs.items() if output.requires_grad}
+        called.operands = dict(sources)
+        addresses = {address_of(output) for output in outputs.values()}
+        for damage in self._damages("forward"):
+            if damage.victim is Victim.OPERAND and not damage.is_outside:
+                tensor = given[damage.name]
+                is_counted = version_if_counted(tensor) != versions[damage.name]
+                is_dirty = is_counted and any(output is tensor for output in outputs.values())
+                is_declared = is_dirty or address_of(tensor) in self._inspector.announced
+                damage = damage._replace(is_declared=is_declared, is_returned=address_of(tensor) in addresses)
+                called.operands[damage.name] = tensor.detach().clone()
+            called.damages.append(damage)
+        return outputs
+
+    def _call(self, given: Tensors) -> Any:
+        args, kwargs = self._condition.example.call_with(given, self._condition.numbers)
+        with self._region(), self._watched():
+            return self._fn(*args, **kwargs)
+
+    def _backward(self, outputs: Tensors, incoming: Incoming) -> None:
+        called = self._called
+        seeds = {name: incoming(name, output) for name, output in outputs.items() if output.requires_grad}
+        sources = {name: seed for name, seed in seeds.items() if seed is not None}
+        if not (sources and self._leaves):
+            return
+        roots, leaves = [outputs[name] for name in sources], list(self._leaves.values())
+        is_twice = self._condition.reuse is Reuse.SECOND_BACKWARD
+        for keeps_graph in (True, False) if is_twice else (False,):
+            placed = [self._place(Victim.INCOMING_GRADIENT, name, seed) for name, seed in sources.items()]
+            with self._watched():
+                gradients = torch.autograd.grad(roots, leaves, placed, retain_graph=keeps_graph, allow_unused=True)
+        called.ran_backward = True
+        pairs = zip(self._leaves, gradients, strict=True)
+        called.gradients = {name: gradient.detach() for name, gradient in pairs if gradient is not None}
+        called.damages += self._damages("backward")
+        for name, output in outputs.items() if self._poison else ():
+            is_dense = output.layout is torch.strided and not output.is_nested
+            if is_dense and not same_bits(output.detach(), called.outputs[name]):
+                called.damages.append(Damage(Victim.OUTPUT, name, "backward"))
+
+    def _damages(self, phase: Phase) -> Iterator[Damage]:
+        """The writes since this was last asked."""
+        for (victim, name), placed in self._placed.items():
+            is_written, is_overrun = placed.writes()
+            if is_written:
+                yield Damage(victim, name, phase)
+            if is_overrun:
+                yield Damage(victim, name, phase, is_outside=True)
+        known = {damage.site for damage in self._called.damages if damage.victim is Victim.ALLOCATION}
+        for allocation in self._inspector.allocations:
+            if allocation.site not in known and allocation.memory.is_overrun():
+                yield Damage(Victim.ALLOCATION, "", phase, is_outside=True, site=allocation.site)
+
+
+class Computed(torch.autograd.Function):
+    """The same memory and strides, as the result of an earlier op."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return gradients[0]
+
+
+def _other_values(condition: Condition, sources: Tensors) -> Tensors:
+    """Copies of the arguments, with those that the condition varies in reverse."""
+    others = {}
+    for name, operand in condition.example.operands.items():
+        if not operand.places:
+            other = sources[name].flip(-1) if name in condition.varied else sources[name].clone()
+            other.requires_grad_(condition.needs_grad(operand))
+            others[name] = other if operand.tensor.is_leaf else other.clone()
+    return others
+
+
+def _generator_states(device: str) -> tuple[Any, ...]:
+    states = [torch.get_rng_state()]
+    if device != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state())
+    return *(state.numpy().tobytes() for state in states), random.getstate()

@@ -1,0 +1,188 @@
+"""Compares each result of one call with the wide run's, and makes a cell of the table of it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from ..analysis.masks import Masks
+from ..analysis.words import percent
+from ..model import thresholds
+from ..model.deviation import Deviation, Mismatch
+from ..model.dtypes import HALVES, name_of
+from ..model.op_check import Cell
+from ..runtime.stats.distance import is_finite, plain
+from .attempts import OpAttempt, OpResult, WrongResult, gradients_under
+from .calling import Called, Victim
+from .conditions import Condition, Family, Reuse
+from .example import Tensors
+from .judging import ResultJudge, size_of
+from .location import located
+from .subject import Subject
+from .wide import Jitter
+
+INTERPRETER_LACKS_BFLOAT16 = "Triton's interpreter cannot compute in bfloat16."
+
+
+@dataclass(slots=True)
+class Yardsticks:
+    """What holds for all conditions. `usual_sizes` has the size of each result where it was first right."""
+
+    masks: Masks
+    is_random: bool
+    usual_sizes: dict[str, float] = field(default_factory=dict)
+
+
+def results_of(condition: Condition, wide: Called) -> list[OpResult]:
+    """The outputs, the operands that the wide run writes and does not return, and the gradients."""
+    example = condition.example
+    results = [OpResult("output", name, name) for name in wide.outputs]
+    for damage in wide.damages:
+        is_written = damage.victim is Victim.OPERAND and damage.phase == "forward" and not damage.is_outside
+        if not is_written or damage.is_returned:
+            continue
+        operand = example.operands[damage.name]
+        is_written_twice = operand.places and condition.reuse is Reuse.SECOND_FORWARD
+        if example.is_shared(operand) and not is_written_twice:
+            results.append(OpResult("written", operand.name, f"{operand.path} after the call"))
+    if condition.mode == "train" and wide.ran_backward:
+        results += gradients_under(condition)
+    return results
+
+
+class CellMaker:
+    """For the three calls of one attempt: `ours`, the `wide` one, and its `peer`, the reference in our dtypes."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        yardsticks: Yardsticks,
+        attempt: OpAttempt,
+        tensors: Tensors,
+        ours: Called,
+        wide: Called,
+        peer: Called | None,
+    ) -> None:
+        self._subject, self._yardsticks, self._attempt, self._tensors = subject, yardsticks, attempt, tensors
+        self._condition = attempt.condition
+        self._ours, self._wide, self._peer = ours, wide, peer
+        self._jittered: dict[tuple[float, int], list[Called]] = {}
+        wide_dtype = name_of(subject.wide)
+        self._truth_name = f"the reference's in {wide_dtype}"
+        if not subject.reference:
+            self._truth_name = f"the op's own in a plain {wide_dtype} call"
+
+    def add_cells(self) -> None:
+        for result in results_of(self._condition, self._wide):
+            if not (self._ours.error and result.kind == "gradient"):
+                self._attempt.cells.append(self._cell(result))
+        self._note_other_dtypes()
+
+    def _cell(self, result: OpResult) -> Cell:
+        truth, got = result.of(self._wide), result.of(self._ours)
+        assert truth is not None
+        if got is None and result.kind == "gradient" and not truth.any():
+            got = truth
+        if got is None:
+            how = "is missing" + (": no output has a gradient function" if result.kind == "gradient" else "")
+            return self._mismatched(result, "missing", how)
+        if got.shape != truth.shape:
+            how = f"has the shape {list(got.shape)}, where {self._truth_name} has {list(truth.shape)}"
+            return self._mismatched(result, "shape", how)
+        return self._judged(result, got, truth)
+
+    def _mismatched(self, result: OpResult, mismatch: Mismatch, how: str) -> Cell:
+        deviation = Deviation("output", result.name, math.inf, allowed=1, tolerance=1, mismatch=mismatch)
+        self._attempt.wrong.append(WrongResult(result, deviation, how))
+        return Cell(self._condition.name, result.name, "", "wrong", math.inf, detail=f"It {how}.")
+
+    def _judged(self, result: OpResult, got: torch.Tensor, truth: torch.Tensor) -> Cell:
+        cell = Cell(self._condition.name, result.name, name_of(got.dtype), "right")
+        peer = result.of(self._peer) if self._peer else None
+        if peer is None or peer.shape != truth.shape:
+            peer = truth.to(got.dtype)  # The best that any op could give.
+        is_defined = _where_defined(truth, result)
+        if is_defined is not None and not is_defined.any():
+            return replace(cell, outcome="skipped", detail="It has no finite value to be compared with.")
+
+        def defined(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor if is_defined is None else plain(tensor).where(is_defined, 0)
+
+        def jittered(roundoff: float, seed: int) -> list[torch.Tensor]:
+            moved = (result.of(run) for run in self._jittered_runs(roundoff, seed))
+            return [defined(tensor) for tensor in moved if tensor is not None and tensor.shape == truth.shape]
+
+        sizes = self._yardsticks.usual_sizes
+        judge = ResultJudge(result.name, defined(truth), self._coarsest_format(), self._yardsticks.masks, jittered)
+        has_shrunk = self._condition.family is Family.RANGE
+        found = judge.deviation(defined(got), defined(peer), sizes.get(result.name, 1.0), has_shrunk)
+        cell = replace(cell, error=found.error, allowed=found.allowed)
+        if reason := self._why_undecided(found, cell.dtype):
+            return replace(cell, outcome="skipped", detail=reason)
+        if not found.is_off:
+            if result.name not in sizes:
+                sizes[result.name] = size_of(truth) or 1.0
+            return cell
+        where = located(defined(got), defined(truth), min(found.allowed, thresholds.RUINED_OUTPUT))
+        wrong = WrongResult(result, found, self._how(found, got), where, has_holes=is_defined is not None)
+        self._attempt.wrong.append(wrong)
+        return replace(cell, outcome="wrong", detail=f"It {wrong.how}. {where}".rstrip())
+
+    def _why_undecided(self, found: Deviation, dtype: str) -> str | None:
+        """Why a result can be called neither right nor wrong."""
+        if found.is_off and torch.bfloat16 in self._ours.inspector.interpreted:
+            return INTERPRETER_LACKS_BFLOAT16
+        if found.is_off and self._yardsticks.is_random and not found.mismatch:
+            return "It depends on random numbers, which the two draw apart."
+        if found.allowed == math.inf:
+            return f"The reference has inf or NaN in {dtype} too."
+        if not found.is_off and found.error > thresholds.RUINED_OUTPUT:
+            return "Rounding alone decides this result."
+        return None
+
+    def _jittered_runs(self, roundoff: float, seed: int) -> list[Called]:
+        if (roundoff, seed) not in self._jittered:
+            jitters = (Jitter(roundoff, seed, sign) for sign in (1, -1))
+            runs = [self._subject.call_wide(self._condition, self._tensors, jitter) for jitter in jitters]
+            self._jittered[roundoff, seed] = [run for run in runs if not run.error]
+        return self._jittered[roundoff, seed]
+
+    def _coarsest_format(self) -> str:
+        """What the op may round to: the dtypes of its operands and outputs, and those that its reference uses."""
+        dtypes = {tensor.dtype for tensor in (*self._tensors.values(), *self._ours.outputs.values())}
+        if self._peer:
+            dtypes |= self._peer.inspector.dtypes
+        elif self._condition.autocast:
+            dtypes.add(getattr(torch, self._condition.autocast))
+        halves = set(map(name_of, dtypes)).intersection(HALVES)
+        return max(["float32", *halves], key=lambda name: thresholds.THRESHOLDS[name].roundoff)
+
+    def _how(self, found: Deviation, got: torch.Tensor) -> str:
+        if found.mismatch and is_finite(got):
+            return f"is finite where {self._truth_name} is infinite"
+        if found.mismatch:
+            return f"has {'NaN' if plain(got).isnan().any() else 'inf'} where {self._truth_name} has not"
+        error, allowed = percent(found.error), percent(found.allowed)
+        if found.kind == "row":
+            return f"has a row that is {error} away from {self._truth_name}"
+        return f"is {error} away from {self._truth_name}, where rounding explains {allowed}"
+
+    def _note_other_dtypes(self) -> None:
+        """Which dtype a mix of operands should give is a matter of taste, so only plainer calls count."""
+        condition = self._condition
+        is_plain_autocast = condition.autocast and condition.dtype == "float32"
+        if not (self._peer and (condition.is_as_given or condition.family is Family.DTYPE or is_plain_autocast)):
+            return
+        for name, theirs in self._peer.outputs.items():
+            got = self._ours.outputs.get(name, theirs)
+            if got.dtype is not theirs.dtype:
+                self._attempt.other_dtypes[name] = name_of(got.dtype), name_of(theirs.dtype)
+
+
+def _where_defined(truth: torch.Tensor, result: OpResult) -> torch.Tensor | None:
+    """None for everywhere. An op may give what it likes where the truth is NaN, or where a derivative is infinite."""
+    if is_finite(truth):
+        return None
+    return plain(truth).isfinite() if result.kind == "gradient" else ~plain(truth).isnan()

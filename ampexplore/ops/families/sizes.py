@@ -1,0 +1,138 @@
+"""Sizes beside and beyond an op's tiles, and 1. Each group of equal dimensions changes by itself."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from ...analysis.words import figure, listing
+from ...model.thresholds import ALARMING
+from ..attempts import OpAttempt
+from ..conditions import Condition
+from ..judging import size_of
+from ..survey import OpSurvey
+from .resizing import Resizer, Sizes
+
+# Both are odd, and lie beyond the tiles and the greatest blocks that kernels tend to have.
+_LONG, _VERY_LONG = 1103, 9001
+_GROWTH_OF_ERROR = math.sqrt(_VERY_LONG / _LONG)  # Between the two, of a sum that rounds at each term.
+_MOST_ELEMENTS = 1 << 21  # In one tensor, unless the example has more.
+_SHORT = 64
+_LONGEST_CALL = 2.0  # Seconds. Triton's interpreter takes a millisecond or more for each program of a grid.
+
+
+def try_sizes(survey: OpSurvey) -> None:
+    SizeSearch(survey).run()
+
+
+class SizeSearch:
+    def __init__(self, survey: OpSurvey) -> None:
+        self._survey = survey
+        self._resizer = Resizer(survey.example, survey.structure)
+        self._most_elements = max(_MOST_ELEMENTS, 2 * survey.first.largest)
+        self._odd: dict[int, int] = {}  # The odd sizes that the op has taken.
+        self._may_be_one: list[int] = []
+
+    def run(self) -> None:
+        survey, resizer = self._survey, self._resizer
+        for size, operand in resizer.fixed.items():
+            survey.left_out.append(f"Other sizes than {size} for the dimensions that must match {operand.path}.")
+        for size in resizer.groups:
+            self._try_odd(size)
+        for size in resizer.groups:
+            if size > 1 and self._first_of(replace(survey.usual, has_extreme_values=True), [{size: 1}]):
+                self._may_be_one.append(size)
+        survey.first_of(condition.labelled_with_dtype() for condition in resizer.not_square(survey.usual))
+        self._try_odd_and_shifted()
+        for size in resizer.groups:
+            attempt = self._first_of(survey.half, self._grown(size, _LONG))
+            if attempt and self._is_worth_more(attempt, size):
+                self._first_of(survey.half, self._grown(size, _VERY_LONG))
+
+    def _first_of(self, base: Condition, choices: Iterable[Sizes]) -> OpAttempt | None:
+        conditions = (condition for sizes in choices for condition in self._resizer.conditions(base, sizes))
+        return self._survey.first_of(condition.labelled_with_dtype() for condition in conditions)
+
+    def _try_odd(self, size: int) -> None:
+        """A little more than the example's, or if the op takes only multiples, one that is no power of two."""
+        odd = size + 3 - size % 2
+        if self._first_of(self._survey.usual, [{size: odd}]):
+            self._odd[size] = odd
+            return
+        choices = [{size: size + 2}, {size: 3 * size}, self._resizer.with_multiples(size, 3), {size: 2 * size}]
+        fitting = [sizes for sizes in choices if self._resizer.elements(sizes) <= self._most_elements]
+        self._first_of(self._survey.usual, fitting)
+
+    def _try_odd_and_shifted(self) -> None:
+        """Lanes of padding hold zeros, which show most beside values that are all of one sign."""
+        survey = self._survey
+        shifted = [operand for operand in survey.structure.free(survey.example.activations) if operand.can_vary]
+        if not (self._odd and shifted):
+            return
+        shift = float(f"{3 * size_of(shifted[0].tensor):.1g}")
+        names = listing([operand.path for operand in shifted])
+
+        def with_shift(condition: Condition, sign: str) -> Condition:
+            return replace(
+                condition.then(shifted, f"{{0}} {sign} {shift}"),
+                name=f"{condition.name}, shifted by {sign}{figure(shift)}",
+                phrase=f"{condition.phrase}, and {names} shifted by {sign}{figure(shift)}",
+                has_extreme_values=True,
+            ).labelled_with_dtype()
+
+        smaller = {size: (size // 2 | 1) + 2 if size > 8 else odd for size, odd in self._odd.items()}
+        for sizes, sign in ((self._odd, "+"), (smaller, "-")):
+            survey.first_of(with_shift(one, sign) for one in self._resizer.conditions(survey.sharp, sizes))
+
+    def _grown(self, size: int, wanted: int) -> Iterator[Sizes]:
+        """Ways to make a dimension long: odd, a multiple of what it was, and a power of two."""
+        if size >= wanted:
+            return
+        others = self._making_room(size, wanted)
+        length = min(wanted, self._longest(size, others) | 1)
+        if length < 2 * size or (wanted == _VERY_LONG and length < wanted):
+            if wanted == _LONG:
+                self._survey.left_out.append(f"Far more than {size} in one dimension, which would take much memory.")
+            return
+        factor = math.ceil(length / size)
+        yield others | {size: length}
+        yield others | {size: factor * size}
+        yield others | dict(self._resizer.with_multiples(size, factor))
+        yield others | {size: 1 << (length - 1).bit_length()}
+
+    def _making_room(self, size: int, wanted: int) -> dict[int, int]:
+        """Smaller sizes for the other dimensions, where a long one would take too much memory or time."""
+        resizer, others = self._resizer, {}
+        if resizer.elements({size: wanted}) > self._most_elements:
+            others = {other: _SHORT for other in resizer.groups if other > _SHORT}
+        shape = resizer.first_shape
+        if self._survey.first.is_interpreted and len(shape) > 2:  # All but the last dimension tend to be the grid.
+            others |= {other: 1 for other in self._may_be_one if other in shape[:-1] and other != shape[-1]}
+        others.pop(size, None)
+        return others
+
+    def _longest(self, size: int, others: Sizes) -> int:
+        """How long a dimension can be. Scores grow with its square, which two short wide runs reveal."""
+        short = size * max(1, _SHORT // size)
+        counts = []
+        for length in (short, 2 * short):
+            sizes = {**others, size: length}
+            elements = self._resizer.elements(sizes)
+            if elements > self._most_elements:
+                return length // 2
+            condition = next(self._resizer.conditions(self._survey.as_given, sizes))
+            counts.append(max(elements, self._survey.subject.largest_tensor(condition)))
+        power = max(1, math.ceil(math.log2(counts[1] / counts[0]) - 0.1))
+        return int(2 * short * (self._most_elements / counts[1]) ** (1 / power))
+
+    def _is_worth_more(self, attempt: OpAttempt, size: int) -> bool:
+        """Whether to go on from a long dimension to a very long one."""
+        if not attempt.is_right:
+            return bool(attempt.wrong) and all(wrong.deviation.excess < ALARMING for wrong in attempt.wrong)
+        # A sum that is kept in half precision loses more with each term, and may only have begun to show.
+        for cell in attempt.cells:
+            if cell.outcome == "right" and cell.error and cell.allowed and _GROWTH_OF_ERROR * cell.error > cell.allowed:
+                return True
+        shape = self._resizer.first_shape
+        return size in (shape[0], shape[-1]) and attempt.seconds * _VERY_LONG / _LONG < _LONGEST_CALL

@@ -1,0 +1,182 @@
+"""Groups the wrong cells of the table by the fault behind them, so that one fault gives one finding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+from ..model import thresholds
+from ..model.dtypes import HALVES
+from .attempts import OpAttempt, WrongResult, is_fault
+from .calling import Damage, Victim
+from .conditions import Condition, Family, Reuse
+from .inspector import Poison
+
+# Such conditions change the numbers, so an op whose formula is wrong is wrong under them by other amounts.
+_WITH_OTHER_NUMBERS = (Family.EXAMPLE, Family.DTYPE, Family.RANGE, Family.SIZE, Family.MIXED, Family.AUTOCAST)
+_PLAIN = (Family.EXAMPLE, Family.DTYPE)
+_OF_PRECISION = (*_PLAIN, Family.RANGE, Family.SIZE)
+# A fault that shows in one of these may show in the others, for the same reason.
+_RELATED = ({Family.MIXED, Family.AUTOCAST}, {Family.EXAMPLE, Family.DTYPE, Family.DERIVATIVE})
+
+
+@dataclass(slots=True)
+class OpFault:
+    """One fault, with the simplest `attempt` that shows it and the `others` that show it too.
+
+    It is a wrong `result`, a `damage`, a wrong fake kernel, or else what the attempt raised.
+    `reads_outside`: the result depends on memory beside the operands' elements.
+    `is_of_half_precision`: the result is right under the same condition in float32.
+    """
+
+    check: str
+    attempt: OpAttempt
+    result: WrongResult | None = None
+    damage: Damage | None = None
+    others: list[OpAttempt] = field(default_factory=list)
+    reads_outside: bool = False
+    is_of_half_precision: bool = False
+
+    @property
+    def condition(self) -> Condition:
+        return self.attempt.condition
+
+    def also(self, attempt: OpAttempt) -> None:
+        if attempt is not self.attempt and attempt not in self.others:
+            self.others.append(attempt)
+
+
+def faults_in(attempts: Iterable[OpAttempt], retry: Callable[[Condition, Poison], OpAttempt] | None) -> list[OpFault]:
+    """`retry` makes an attempt again with less poison, to learn where a NaN comes from."""
+    ordered = sorted(attempts, key=_simplicity)
+    faults = [*_damages(ordered), *_fakes(ordered), *_failures(ordered)]
+    for attempt in ordered:
+        for wrong in attempt.wrong:
+            if cause := next((fault for fault in faults if _explains(fault, attempt, wrong)), None):
+                cause.also(attempt)
+            else:
+                _add_wrong_result(faults, attempt, wrong, retry)
+    return faults
+
+
+def _simplicity(attempt: OpAttempt) -> tuple[int, int]:
+    """The order of trying is kept, but a layout of one operand comes before that of several."""
+    condition = attempt.condition
+    family = Family.EXAMPLE if condition.family in _PLAIN else condition.family
+    return list(Family).index(family), len(condition.varied) if family is Family.LAYOUT else 0
+
+
+def _damages(attempts: list[OpAttempt]) -> Iterator[OpFault]:
+    found: dict[object, OpFault] = {}
+    for attempt in attempts:
+        for damage in attempt.damages:
+            # A kernel that runs past the end, or works in place, does so in every tensor that it writes.
+            key = damage.phase if damage.is_outside else damage.victim
+            check = "op-out-of-bounds" if damage.is_outside else "op-overwrites"
+            found.setdefault(key, OpFault(check, attempt, damage=damage)).also(attempt)
+    yield from found.values()
+
+
+def _fakes(attempts: list[OpAttempt]) -> Iterator[OpFault]:
+    found: dict[str, OpFault] = {}
+    for attempt in attempts:
+        for mismatch in attempt.wrong_fakes[:1]:
+            found.setdefault(mismatch.op, OpFault("op-fake", attempt)).also(attempt)
+    yield from found.values()
+
+
+def _failures(attempts: list[OpAttempt]) -> Iterator[OpFault]:
+    """One for each line that raises."""
+    found: dict[object, OpFault] = {}
+    for attempt in filter(is_fault, attempts):
+        assert attempt.failure
+        family = attempt.condition.family
+        check = "op-raises" if family in _PLAIN else family.check
+        key = attempt.failure.site, attempt.failure.phase
+        if attempt.condition.reuse is Reuse.SECOND_BACKWARD and any(other.damages for other in attempts):
+            continue  # Autograd has noticed a write that is reported by itself.
+        found.setdefault(key, OpFault(check, attempt)).also(attempt)
+    yield from found.values()
+
+
+def _explains(fault: OpFault, attempt: OpAttempt, wrong: WrongResult) -> bool:
+    """Whether a fault that is known already accounts for a wrong result."""
+    family, first = attempt.condition.family, fault.condition
+    if fault.damage:
+        return _damage_explains(fault, attempt, wrong)
+    if fault.check == "op-fake":
+        return family is Family.COMPILED
+    if fault.result is None:
+        return False
+    if attempt is fault.attempt:
+        return True
+    spoilt = [one.result for shown in (fault.attempt, *fault.others) for one in shown.wrong]
+    # Gradients inherit the errors of forward, and one backward computes them all.
+    if wrong.result.phase == "forward" and all(result.phase == "backward" for result in spoilt):
+        return False
+    if family is first.family or any({family, first.family} <= related for related in _RELATED):
+        is_same_way = family is not Family.REUSE or attempt.condition.reuse is first.reuse
+        return is_same_way and (fault.check != "op-unwritten" or bool(wrong.deviation.mismatch))
+    if first.family is Family.RANGE and family is Family.SIZE:
+        return attempt.condition.has_extreme_values and wrong.deviation.mismatch != "shape"
+    if first.family not in _PLAIN:
+        return False
+    return _plain_fault_explains(fault, attempt, wrong)
+
+
+def _damage_explains(fault: OpFault, attempt: OpAttempt, wrong: WrongResult) -> bool:
+    assert fault.damage
+    condition = attempt.condition
+    if fault.damage.is_outside:
+        return attempt is fault.attempt or attempt in fault.others
+    if fault.damage.victim is Victim.INCOMING_GRADIENT:
+        return condition.is_expanded
+    return condition.is_expanded or condition.reuse is Reuse.SECOND_BACKWARD or condition.family is Family.COMPILED
+
+
+def _plain_fault_explains(fault: OpFault, attempt: OpAttempt, wrong: WrongResult) -> bool:
+    """What is wrong on the example is wrong under most conditions. A far larger error has a cause of its own."""
+    plain = [shown for shown in (fault.attempt, *fault.others) if shown.condition.family in _PLAIN]
+    dtypes = {shown.condition.dtype for shown in plain}
+    condition = attempt.condition
+    if "float32" not in dtypes and condition.dtype not in dtypes and condition.autocast not in dtypes:
+        return False
+    if condition.family in _WITH_OTHER_NUMBERS:
+        return True
+    largest = max(one.deviation.error for shown in plain for one in shown.wrong)
+    return wrong.deviation.error <= max(
+        thresholds.TIMES_JITTER * largest, thresholds.ALARMING * wrong.deviation.allowed
+    )
+
+
+def _add_wrong_result(
+    faults: list[OpFault],
+    attempt: OpAttempt,
+    wrong: WrongResult,
+    retry: Callable[[Condition, Poison], OpAttempt] | None,
+) -> None:
+    fault = OpFault(attempt.condition.family.check, attempt, wrong)
+
+    def changes_without(poison: Poison) -> bool:
+        again = retry(attempt.condition, poison).wrong if retry else [wrong]
+        twin = next((other for other in again if other.result == wrong.result), None)
+        return twin is None or bool(twin.deviation.mismatch) != bool(wrong.deviation.mismatch)
+
+    may_be_poison = wrong.deviation.mismatch == "nonfinite" or _is_whole_number(attempt, wrong)
+    if may_be_poison and attempt.blanks and changes_without(Poison(allocates=False)):
+        fault.check = "op-unwritten"
+        if same := next((other for other in faults if other.check == fault.check), None):
+            assert same.result
+            if same.result.result == wrong.result:
+                return same.also(attempt)
+    elif may_be_poison:
+        fault.reads_outside = changes_without(Poison(allocates=False, around=False))
+    condition = attempt.condition
+    if retry and condition.dtype in HALVES and condition.family in _OF_PRECISION and fault.check != "op-unwritten":
+        wide = retry(replace(condition.then(condition.example.floats, "{0}.float()"), dtype="float32"), Poison())
+        fault.is_of_half_precision = wrong.result.name in wide.with_outcome("right")
+    faults.append(fault)
+
+
+def _is_whole_number(attempt: OpAttempt, wrong: WrongResult) -> bool:
+    return any(cell.result == wrong.result.name and "float" not in cell.dtype for cell in attempt.cells)

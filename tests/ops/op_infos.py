@@ -1,0 +1,35 @@
+"""Torch's own operators, each with a sample and the reference that OpInfo has for it."""
+
+import itertools
+import warnings
+
+import torch
+
+import ampexplore as ax
+
+# Where the check is right to speak, as its code shows in plain torch, or where the reference is another function.
+TRUE_ALARMS = {}
+
+
+def pairs():
+    """By name: the OpInfo of the operator, and its reference from `torch._refs`."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from torch.testing._internal.common_methods_invocations import python_ref_db
+    found = {}
+    for info in python_ref_db:
+        if "empty" not in info.name and torch.float32 in info.supported_dtypes("cpu"):
+            found.setdefault(info.name.removeprefix("_refs."), (info.torch_opinfo, info.op))
+    return found
+
+
+def checked(operator, reference, device):
+    """The check on the largest of the operator's small samples, or None if it has none."""
+    torch.manual_seed(0)
+    drawn = operator.sample_inputs(device, torch.float32, requires_grad=operator.supports_autograd)
+    samples = [one for one in itertools.islice(drawn, 40) if isinstance(one.input, torch.Tensor)]
+    samples = [one for one in samples if 0 < one.input.numel() <= 2000]
+    if not samples:
+        return None
+    sample = max(samples, key=lambda one: one.input.numel())
+    return ax.check_op(operator.op, (sample.input, *sample.args), sample.kwargs, reference=reference, compiled=False)
