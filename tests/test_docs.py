@@ -1,5 +1,6 @@
 import re
 import runpy
+from collections import Counter
 from pathlib import Path
 from types import ModuleType
 
@@ -27,9 +28,10 @@ def prose(page):
 
 
 def anchors(page):
-    """The anchors that GitHub gives the headings of a page."""
+    """The anchors that GitHub gives the headings of a page. One that comes again gets a number."""
     headings = re.findall(r"^#+ (.+)", prose(page), flags=re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    counts = Counter(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)
+    return {*counts, *(f"{anchor}-{number}" for anchor, count in counts.items() for number in range(1, count))}
 
 
 def resolves(path, anchor):
