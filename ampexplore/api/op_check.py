@@ -128,9 +128,14 @@ class OpCheck:
             )
         with resting_on_torch("capture()"):
             from ..ops.captures import program_under
+            from ..runtime.internals import frames
 
             program = program_under(self._subject, self._conditions[condition])
-            return Capture(Captured.of(program, f"{self._title} ({condition})"))
+            run = Captured.of(program, f"{self._title} ({condition})")
+        shown_here = [one for one in self._verdict.findings if condition in (one.condition, *one.also_under)]
+        run.recording.op_findings = [finding.without_code() for finding in shown_here]
+        frames.add_sources([site for finding in shown_here for site in finding.sites], run.recording.sources)
+        return Capture(run)
 
     def explore(self) -> OpExplorer:
         """The matrix of conditions by results, as a widget. A click on a cell opens the explorer on that run."""

@@ -39,10 +39,18 @@ class Cell:
 
 @dataclass(slots=True)
 class OpFinding(Finding):
-    """A finding with the simplest `condition` that shows it, and plain torch `code` that reproduces it."""
+    """A finding with the simplest `condition` that shows it, and plain torch `code` that reproduces it.
+
+    `also_under` are the other conditions that show it.
+    """
 
     condition: str = ""
     code: str = ""
+    also_under: tuple[str, ...] = ()
+
+    def without_code(self) -> Finding:
+        """As a capture holds it, which may be saved, or shared without its source."""
+        return Finding(self.check, self.severity, self.message, "", self.file, self.line, phase=self.phase)
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from .accuracy import Accuracy
 from .decomposition import Decompositions
 from .evidence import Evidence
-from .finding import Diagnosis
+from .finding import Diagnosis, Finding
 from .graph import Node, NodeKind, Site, Stage, Value
 from .plan import SavedPlan
 from .repair import SavedRepair
@@ -93,6 +93,7 @@ class Recording:
     - `sketches`: only in a file that was saved with them.
     - `has_replay`: the recorded block was kept so that it can run again. `trend`: of the watched steps before it.
     - `latest_result`: "Accuracy", "Repair" or "Plan", if that was asked for last. A report opens on it.
+    - `op_findings`: what `check_op` found under the condition that this is a capture of.
     - `by_id` is an index of the stages' nodes.
     """
 
@@ -121,6 +122,7 @@ class Recording:
     trend: Trend | None = None
     plan: SavedPlan | None = None
     latest_result: str = ""
+    op_findings: list[Finding] = field(default_factory=list)
     unrecorded_ops: int = 0
     uses_threads: bool = False
     lines_on_cpu: tuple[Site, ...] = ()

@@ -70,7 +70,7 @@ class IncomingGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         ctx.gradient = gradient
-        return output.new_zeros((), dtype=torch.float32)
+        return output.new_zeros((), dtype=output.dtype.to_real())
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> Any:

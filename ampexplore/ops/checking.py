@@ -9,6 +9,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -16,10 +17,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..analysis.masks import Masks
+from ..analysis.masks import NO_MASK, Masks, unmasked_outputs
 from ..model.finding import SEVERITIES
 from ..model.op_check import OpFinding, OpVerdict
 from ..model.recording import Recording
+from ..model.thresholds import LEAST_MASK
 from ..runtime.internals import dynamo_tables, frames
 from ..runtime.program.names import Names
 from . import families
@@ -84,13 +86,20 @@ def check(subject: Subject, further: list[Example], compiled: bool, report: Call
 
 
 def _masks(subject: Subject, meeting: Meeting) -> Masks:
-    """The recorder tells a mask from a large result by where it comes from."""
+    """The recorder tells a mask from a large result by where it comes from. The op may mask with another constant."""
     if not (meeting.may_mask and subject.reference):
         return OutputMasks({})
     program = program_under(subject, replace(Condition.of(subject.example), mode="no_grad"))
     names = Names(subject.reference, program.args, program.kwargs)
-    masks = Masks(recorded(replace(program, fn=subject.reference, names=names))[1])
-    return OutputMasks({ours: masks.edge_of_output(theirs) for theirs, ours in subject.output_names.items()})
+    recording = recorded(replace(program, fn=subject.reference, names=names))[1]
+    masks, unmasked = Masks(recording), unmasked_outputs(recording)
+    with_inf = {output.name for output in recording.evidence.outputs if output.nonfinite} - unmasked
+    edges = {}
+    for theirs, ours in subject.output_names.items():
+        edge = masks.edge_of_output(theirs)
+        if edge != NO_MASK or theirs in with_inf:
+            edges[ours] = math.copysign(LEAST_MASK, edge)
+    return OutputMasks(edges)
 
 
 def _findings(

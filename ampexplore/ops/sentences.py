@@ -61,7 +61,9 @@ def finding_of(fault: OpFault, definitions: Definitions) -> OpFinding:
         message += f" It also shows under {listing(names) if len(names) < 4 else count(len(names), 'more condition')}."
     file, line = site or definitions.of(phase) or (None, None)
     advice = _advice(fault)
-    return OpFinding(fault.check, severity, message, advice, file, line, phase=phase, condition=condition.name)
+    finding = OpFinding(fault.check, severity, message, advice, file, line, phase=phase, condition=condition.name)
+    finding.also_under = tuple(other.condition.name for other in fault.others)
+    return finding
 
 
 def _severity(fault: OpFault) -> Severity:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from ...model.evidence import Evidence
-from ...model.finding import Finding
+from ...model.finding import SEVERITIES, Finding
 from ...model.recording import Recording
 from ..coarseness import limits_of_reference
 from ..words import count, listing
@@ -46,7 +46,8 @@ _known: WeakKeyDictionary[Evidence, _Checked] = WeakKeyDictionary()
 
 def findings(recording: Recording) -> list[Finding]:
     """What is wrong, gravest first."""
-    return [replace(finding) for finding in _checked(recording).findings]
+    found = [*recording.op_findings, *_checked(recording).findings]
+    return [replace(finding) for finding in sorted(found, key=lambda finding: SEVERITIES.index(finding.severity))]
 
 
 def _checked(recording: Recording) -> _Checked:

@@ -50,8 +50,9 @@ def try_layouts(survey: OpSurvey) -> None:
         if fitting := [operand for operand in operands if layout.fits(operand.tensor.dim())]:
             _try_together_and_alone(survey, fitting, layout)
     # An expanded operand has other values, and cannot be written.
+    written = [*survey.first.in_place, *(damage.name for damage in survey.first.damages)]
     for operand in survey.structure.free(operands):
-        if operand.is_float and _EXPANDED.fits(operand.tensor.dim()) and operand.name not in survey.first.in_place:
+        if operand.is_float and _EXPANDED.fits(operand.tensor.dim()) and operand.name not in written:
             survey.attempt(_laid_out(survey, [operand], _EXPANDED))
             break
 

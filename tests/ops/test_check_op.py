@@ -1,0 +1,387 @@
+"""`check_op` on ops that are written out here. What is wrong with each follows from its few lines."""
+
+import copy
+import random
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import all_same_bits, line_of, load_file
+from op_cases import alarms, op_case, run_code
+from torch import nn
+
+import ampexplore as ax
+from ampexplore.ops.location import located
+
+
+def check(op, *args, **options):
+    return ax.check_op(op, args, **{"compiled": False, **options})
+
+
+def leaf(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype, requires_grad=True)
+
+
+def checks_of(found):
+    return [finding.check for finding in alarms(found)]
+
+
+def function(forward, backward):
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("Custom", (torch.autograd.Function,), methods)
+
+
+def doubling(factor):
+    return function(lambda ctx, x: 2 * x, lambda ctx, dy: factor * dy)
+
+
+def double(x):
+    return 2 * x
+
+
+def test_the_table_has_a_row_for_each_condition_and_result():
+    x = leaf(4, 6)
+    table = check(doubling(2.04), x, reference=double).table()
+    assert list(table.columns[:6]) == ["condition", "result", "dtype", "error", "allowed", "outcome"]
+    example = table[table.condition == "example"].set_index("result")
+    assert example.outcome.to_dict() == {"output": "right", "gradient of x": "wrong", "memory": "right"}
+    assert example.error["gradient of x"] == pytest.approx(0.02, rel=1e-4)
+    assert set(table[table.condition == "bfloat16"].dtype) == {"bfloat16", ""}
+    assert not table.duplicated(["condition", "result"]).any()
+
+
+def test_a_fault_under_every_condition_is_one_finding_with_its_factor():
+    found = check(doubling(2.04), leaf(4, 6), reference=double)
+    (finding,) = found.findings
+    assert (finding.check, finding.condition, finding.phase) == ("op-values", "example", "backward")
+    assert "by a factor of 1.02." in finding.message and len(finding.also_under) > 20
+    assert not found.ok and not found
+
+
+def test_two_faults_are_two_findings():
+    def op(x):
+        return doubling(2.04).apply(x.as_strided(x.shape, x.contiguous().stride()))
+
+    assert sorted(checks_of(check(op, leaf(4, 6), reference=double))) == ["op-layout", "op-values"]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "said"),
+    [
+        (np.s_[:, -3:], "the last 3 columns"),
+        (np.s_[0], "the first row"),
+        (np.s_[2:5, :2], "the first 2 columns of rows 2 to 4"),
+        (np.s_[:, 1::2], "columns 1, 3, 5 and so on"),
+    ],
+)
+def test_where_an_error_lies(wrong, said):
+    truth = torch.rand(8, 12) + 1
+    got = truth.clone()
+    got[wrong] = 0
+    assert located(got, truth, 0.01) == f"The error lies in {said}, where the op gives zeros."
+
+
+class Norm(nn.Module):
+    def __init__(self, uses_weight_in_backward=True):
+        super().__init__()
+        self.weight, self.is_right = nn.Parameter(torch.ones(8)), uses_weight_in_backward
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        unit = F.normalize(x, dim=-1)
+        return unit * self.weight if self.is_right else unit + unit.detach() * (self.weight - 1)
+
+
+def test_weights_that_are_all_ones_do_not_hide_a_fault_and_nothing_of_the_users_changes():
+    op, reference, x = Norm(uses_weight_in_backward=False), Norm(), leaf(4, 8)
+    x.grad = torch.ones_like(x)
+
+    def state():
+        tensors = [x, x.grad, *op.state_dict().values(), *reference.state_dict().values(), torch.get_rng_state()]
+        settings = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), torch.is_grad_enabled()
+        return copy.deepcopy([t.detach() for t in tensors]), id(op.weight), op.weight.grad, random.random, settings
+
+    before = state()
+    (finding,) = alarms(check(op, x, reference=reference))
+    after = state()
+    assert all_same_bits(before[0], after[0]) and before[1:] == after[1:]
+    assert (finding.check, finding.condition) == ("op-values", "new values")
+    with pytest.raises(AssertionError):
+        run_code(finding, op=op, reference=reference, x=x)
+
+
+def test_a_tensor_that_the_op_refers_to_is_put_back():
+    counter = torch.zeros(())
+
+    def op(x):
+        counter.add_(1)
+        counter.numpy()[...] += 1
+        return 2 * x
+
+    assert check(op, leaf(4, 6), reference=double).ok and counter == 0
+
+
+def test_a_refusal_is_listed_and_the_next_best_size_is_tried():
+    def op(x):
+        assert x.shape[1] % 8 == 0, "the width must be a multiple of 8"
+        return F.pad(2 * x[:, :1024], (0, max(0, x.shape[1] - 1024)))
+
+    found = check(op, leaf(4, 16), reference=double)
+    table = found.table()
+    assert set(table[table.condition == "x [4, 19]"].outcome) == {"refused"}
+    assert [(finding.check, finding.condition) for finding in found.findings] == [("op-size", "x [4, 1104], bfloat16")]
+    assert "the last 80 columns" in found.findings[0].message
+
+
+def test_an_accidental_error_on_a_layout_is_a_warning_at_its_line():
+    def op(x):
+        return 2 * x.view(-1).view(x.shape)
+
+    (finding,) = check(op, leaf(4, 6), reference=double).findings
+    assert (finding.check, finding.severity, finding.line) == ("op-layout", "warning", line_of(op, "view"))
+    assert "+        x = x.contiguous()\n" in finding.patch
+
+
+def test_a_structure_that_the_op_counts_on_is_kept_and_no_fault():
+    def op(logits, probabilities):
+        return logits.logsumexp(-1) - (logits * probabilities).sum(-1)
+
+    def reference(logits, probabilities):
+        return -(logits.log_softmax(-1) * probabilities).sum(-1)
+
+    one_hot = F.one_hot(torch.arange(4), 6).float()
+    found = check(op, leaf(4, 6) * 0.1, one_hot, reference=reference)
+    assert "op-values" not in checks_of(found) and "op-size" not in checks_of(found)
+    assert "op-assumes" in [finding.check for finding in found.findings]
+    assert any("[7, 6]" in name for name in found.table().condition)
+
+
+def test_a_stale_cache_is_not_taken_for_a_structure():
+    cache = {}
+
+    def op(x):
+        return cache.setdefault((x.shape, x.dtype), 2 * x).clone()
+
+    assert not check(op, torch.randn(4, 6), reference=double).ok
+
+
+def test_a_write_past_the_end_is_found_and_not_recorded():
+    def op(x):
+        out = torch.empty(x.shape)
+        memory = torch.empty(0).set_(out.untyped_storage())
+        memory[: -(-x.numel() // 8) * 8] = F.pad(2 * x.flatten(), (0, -x.numel() % 8))
+        return out.to(x.dtype)
+
+    found = check(op, torch.randn(4, 6), reference=double)
+    (finding,) = alarms(found)
+    assert (finding.check, finding.line) == ("op-out-of-bounds", line_of(op, "out = "))
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        found.capture(finding.condition)
+
+
+def test_an_operand_may_be_written_only_if_that_is_declared():
+    def in_place(marks_dirty):
+        def forward(ctx, x):
+            x.detach().mul_(2)
+            if marks_dirty:
+                ctx.mark_dirty(x)
+            return x
+
+        return function(forward, lambda ctx, dy: 2 * dy)
+
+    assert checks_of(check(in_place(False), leaf(4, 6) * 1, reference=double)) == ["op-overwrites"]
+    assert checks_of(check(in_place(True), leaf(4, 6) * 1, reference=double)) == []
+
+
+def test_what_both_write_into_an_argument_is_compared():
+    def writing(factor):
+        def op(x, out):
+            out.copy_(factor * x)
+
+        return op
+
+    example = torch.randn(4, 6), torch.zeros(4, 6)
+    assert check(writing(2), *example, reference=writing(2)).ok
+    (finding,) = check(writing(3), *example, reference=writing(2)).findings
+    with pytest.raises(AssertionError):
+        run_code(finding, op=writing(3), reference=writing(2), x=example[0], out=example[1])
+
+
+def test_a_buffer_that_calls_share_is_found():
+    def forward(ctx, x):
+        forward.saved = x.detach()
+        return x * x
+
+    square = function(forward, lambda ctx, dy: 2 * forward.saved * dy)
+    assert checks_of(check(square, leaf(4, 6), reference=lambda x: x * x)) == ["op-reuse"]
+
+
+def test_an_op_without_a_backward_is_found():
+    assert checks_of(check(lambda x: 2 * x.detach(), leaf(4, 6), reference=double)) == ["op-values"]
+
+
+def test_further_examples_are_tried():
+    def op(x, negate=False):
+        return 2 * x
+
+    found = check(
+        op, leaf(4, 6), reference=lambda x, negate=False: -2 * x if negate else 2 * x, inputs=[(leaf(2, 3), True)]
+    )
+    assert [finding.condition for finding in alarms(found)] == ["inputs[0]"]
+
+
+@pytest.mark.parametrize(("factor", "checks"), [(2, []), (2.02, ["op-derivative"])])
+@pytest.mark.parametrize(
+    "reference", [None, lambda x: torch.from_numpy(2 * x.detach().numpy())], ids=["alone", "numpy"]
+)
+def test_gradients_with_no_reference_for_them_are_held_to_finite_differences(factor, checks, reference):
+    op, x = doubling(factor), leaf(4, 6)
+    found = check(op, x, reference=reference)
+    assert checks_of(found) == checks
+    assert any("reference" in sentence for sentence in found.findings.unchecked)
+    for finding in found.findings:
+        with pytest.raises(AssertionError):
+            run_code(finding, Custom=op, x=x)
+        run_code(finding, Custom=doubling(2), x=x)
+
+
+@pytest.mark.parametrize("op", [torch.relu, torch.abs, torch.round, torch.fft.rfft, lambda x: F.dropout(x, 0.5)])
+def test_kinks_jumps_and_random_masks_are_no_faults_of_a_derivative(op):
+    assert check(op, leaf(16, 24)).ok
+
+
+def test_an_op_that_draws_other_numbers_than_its_reference_is_incomplete():
+    found = check(lambda x: x * (torch.rand_like(x) < 0.5) * 2, leaf(4, 6), reference=lambda x: F.dropout(x.mT, 0.5).mT)
+    assert found.ok and not found.findings.complete
+    with pytest.raises(AssertionError, match="Incomplete"):
+        ax.assert_clean(found)
+    ax.assert_clean(found, ignore="incomplete")
+
+
+def test_masks_with_other_constants_agree():
+    def masking(constant):
+        return lambda x: x.masked_fill(torch.ones_like(x, dtype=torch.bool).triu(1), constant)
+
+    for constant in (-2e4, -torch.inf):
+        assert check(masking(-1e4), leaf(4, 6), reference=masking(constant)).ok
+    assert not check(masking(0), leaf(4, 6), reference=masking(-torch.inf)).ok
+
+
+def test_assert_clean_raises_with_the_code_and_can_ignore_a_check():
+    found = check(doubling(3), leaf(4, 6), reference=double)
+    with pytest.raises(AssertionError) as raised:
+        ax.assert_clean(found)
+    assert found.findings[0].code.splitlines()[-1] in str(raised.value)
+    ax.assert_clean(found, ignore="op-values")
+
+
+@pytest.mark.parametrize(
+    ("op", "options", "error", "cause"),
+    [
+        (double, {"reference": lambda x: x @ x}, ValueError, "reference raises on the example.*RuntimeError"),
+        (double, {"reference": lambda x: (x, x)}, ValueError, "cannot be paired: the op returns 1 tensor"),
+        (double, {"reference": lambda x: x.sum(0)}, ValueError, r"shape \[4, 8\], and the reference's \[8\]"),
+        (double, {"reference": torch.ones(2)}, TypeError, "reference must be a function"),
+        (lambda x: None, {}, ValueError, "returns no tensor"),
+        (double, {"inputs": torch.ones(2)}, TypeError, "iterable of batches"),
+        (nn.Linear(8, 8), {"reference": nn.Linear(8, 8)}, ValueError, "different values of weight and bias"),
+    ],
+)
+def test_bad_input_gets_an_error_that_names_the_cause(op, options, error, cause):
+    with pytest.raises(error, match=cause):
+        check(op, leaf(4, 8), **options)
+
+
+def test_a_condition_can_be_captured():
+    case = op_case("autocast_linear_relu2")
+    found = check(case.op, *case.example(), reference=case.reference)
+    run = found.capture("bfloat16 autocast")
+    assert isinstance(run.exception, RuntimeError) and run.output.dtype is torch.bfloat16
+    assert "op-autocast" in [finding.check for finding in run.findings]
+    assert found.capture("x [1, 16]").output.shape == (1, 12)
+    with pytest.raises(ValueError, match="Did you mean 'bfloat16 autocast'"):
+        found.capture("bfloat16 autocst")
+
+
+MISSING_RULE = """import torch
+
+
+@torch.library.custom_op("{name}::project", mutates_args=())
+def project(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    return x @ w.T
+
+
+def backward(ctx, dy):
+    x, w = ctx.saved_tensors
+    return dy @ w, dy.T @ x
+
+
+project.register_autograd(backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+"""
+MISSING_DECORATORS = """import torch
+
+
+class Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x, w)
+        return x @ w.T
+
+    @staticmethod
+    def backward(ctx, dy):
+        x, w = ctx.saved_tensors
+        return dy @ w, dy.T @ x
+
+
+project = Project.apply
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "rules"), [(MISSING_RULE, "cpu"), (MISSING_DECORATORS, "cuda")], ids=["rule", "decorators"]
+)
+def test_a_patch_for_autocast_applies_and_mends(source, rules, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file, example = tmp_path / "project.py", (leaf(4, 8), leaf(6, 8))
+    file.write_text(source.replace("{name}", "ax_before"))
+    (finding,) = alarms(check(load_file(file).project, *example, reference=F.linear, rules=rules))
+    assert finding.check == "op-autocast" and f'"{rules}"' in finding.patch
+    subprocess.run(["git", "apply"], input=finding.patch, text=True, check=True)
+    patched = tmp_path / "patched.py"
+    patched.write_text(file.read_text().replace("ax_before", "ax_after").replace('"cuda"', '"cpu"'))
+    with torch.autocast("cpu", torch.float16):
+        out = load_file(patched).project(*example)
+    assert torch.autograd.grad(out.sum(), example)[1].dtype is torch.float32
+
+
+def test_a_write_that_a_custom_op_does_not_declare_shows_when_compiled():
+    @torch.library.custom_op("ax_check::fill", mutates_args=())
+    def fill(x: torch.Tensor, out: torch.Tensor) -> None:
+        out.copy_(2 * x)
+
+    fill.register_fake(lambda x, out: None)
+
+    def op(x):
+        out = torch.zeros_like(x)
+        fill(x, out)
+        return out
+
+    found = check(op, torch.randn(4, 6), reference=double, compiled=True)
+    assert [(finding.check, finding.condition) for finding in alarms(found)] == [("op-compiled", "AOTAutograd")]
+
+
+def test_what_was_found_is_kept_when_the_device_is_lost():
+    def op(x):
+        if len(x) == 1:
+            raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+        return doubling(3).apply(x)
+
+    found = check(op, leaf(4, 6), reference=double)
+    assert {(one.check, one.condition) for one in found.findings} == {
+        ("op-out-of-bounds", "x [1, 6]"),
+        ("op-values", "example"),
+    }
+    assert not found.findings.complete
