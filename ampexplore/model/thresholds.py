@@ -71,6 +71,11 @@ MOST_LINES, DECISIVE_SHARE = 4, 0.5
 # Code masks with -inf, with the least number of a dtype, and with the likes of -1e4 and -1e9.
 LEAST_MASK = 1e3
 
+# Checking an op. A backward that computes a softmax again from its logsumexp is exact only for scores up to this size.
+LARGEST_SCORE = 2e4
+# Where large values saturate an op, a gradient that is so many times the true one is the rounding of terms that cancel.
+TIMES_VANISHED = 2
+
 # Comparing two runs. Float32 values that were computed in another order are closer than the first number. Float64 runs
 # share the float32 weights and constants, and their sketches are float32, so they agree to the second.
 SAME_IN_FLOAT32, SAME_IN_FLOAT64 = 2e-5, 5e-7

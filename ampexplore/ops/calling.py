@@ -19,7 +19,7 @@ from ..runtime.internals.tensors import version_if_counted
 from ..runtime.program.outputs import outputs_in
 from .conditions import Condition, Reuse
 from .example import Operand, Tensors
-from .guards import GuardedCopy, poison_for, same_bits
+from .guards import GuardedCopy, PlainCopy, poison_for, same_bits
 from .inspector import Inspector, Poison
 
 # Gives the gradient that comes in for an output, by its name, or None if it gets none.
@@ -84,7 +84,7 @@ class OneCall:
         self._fn, self._condition, self._poison, self._region = fn, condition, poison, region
         self._inspector = inspector
         self._called = Called(inspector)
-        self._placed: dict[tuple[Victim, str], GuardedCopy] = {}
+        self._placed: dict[tuple[Victim, str], GuardedCopy | PlainCopy] = {}
         self._leaves: Tensors = {}
 
     def run(self, tensors: Tensors, incoming: Incoming, device: str) -> Called:
@@ -105,10 +105,12 @@ class OneCall:
         return called
 
     def _place(self, victim: Victim, name: str, source: torch.Tensor) -> torch.Tensor:
-        filling = None
+        placed: GuardedCopy | PlainCopy
         if self._poison:
-            filling = poison_for(source.dtype) if self._poison.around else 0
-        placed = self._placed[victim, name] = GuardedCopy(source, filling)
+            placed = GuardedCopy(source, poison_for(source.dtype) if self._poison.around else 0)
+        else:
+            placed = PlainCopy(source)
+        self._placed[victim, name] = placed
         self._inspector.undo.note_new(placed.tensor)
         return placed.tensor
 
@@ -178,8 +180,10 @@ class OneCall:
         called.ran_backward = True
         pairs = zip(self._leaves, gradients, strict=True)
         called.gradients = {name: gradient.detach() for name, gradient in pairs if gradient is not None}
+        if not self._poison:
+            return
         called.damages += self._damages("backward")
-        for name, output in outputs.items() if self._poison else ():
+        for name, output in outputs.items():
             is_dense = output.layout is torch.strided and not output.is_nested
             if is_dense and not same_bits(output.detach(), called.outputs[name]):
                 called.damages.append(Damage(Victim.OUTPUT, name, "backward"))

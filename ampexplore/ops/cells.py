@@ -119,7 +119,7 @@ class CellMaker:
         has_shrunk = self._condition.family is Family.RANGE
         found = judge.deviation(defined(got), defined(peer), sizes.get(result.name, 1.0), has_shrunk)
         cell = replace(cell, error=found.error, allowed=found.allowed)
-        if reason := self._why_undecided(found, cell.dtype):
+        if reason := self._why_undecided(result, found, got, truth):
             return replace(cell, outcome="skipped", detail=reason)
         if not found.is_off:
             if result.name not in sizes:
@@ -130,14 +130,17 @@ class CellMaker:
         self._attempt.wrong.append(wrong)
         return replace(cell, outcome="wrong", detail=f"It {wrong.how}. {where}".rstrip())
 
-    def _why_undecided(self, found: Deviation, dtype: str) -> str | None:
+    def _why_undecided(self, result: OpResult, found: Deviation, got: torch.Tensor, truth: torch.Tensor) -> str | None:
         """Why a result can be called neither right nor wrong."""
         if found.is_off and torch.bfloat16 in self._ours.inspector.interpreted:
             return INTERPRETER_LACKS_BFLOAT16
         if found.is_off and self._yardsticks.is_random and not found.mismatch:
             return "It depends on random numbers, which the two draw apart."
+        is_saturated = self._condition.is_scaled_up and result.kind == "gradient" and not found.mismatch
+        if found.is_off and is_saturated and size_of(got) > thresholds.TIMES_VANISHED * size_of(truth):
+            return "The true gradient all but vanishes, and leaves only the rounding of its terms."
         if found.allowed == math.inf:
-            return f"The reference has inf or NaN in {dtype} too."
+            return f"The reference has inf or NaN in {name_of(got.dtype)} too."
         if not found.is_off and found.error > thresholds.RUINED_OUTPUT:
             return "Rounding alone decides this result."
         return None

@@ -62,7 +62,8 @@ class Condition:
     - `only_output`: the one output that gets a gradient.
     - `backend`: that of `torch.compile`, with `fullgraph`.
     - `varied`: the operands whose layout or values it is about.
-    - `has_extreme_values`: its sizes come with shifted values, or are so small that a norm may be near zero.
+    - `has_extreme_values`: its values are far from the example's, or its sizes so small that a norm may be near zero.
+    - `is_scaled_up`: its values are large, and may saturate the op.
     - `is_far_fetched`: callers may never do this, so an error that the op raises is no fault.
     - `is_expanded`: several elements of an operand, or of the incoming gradient, are one piece of memory.
     """
@@ -84,6 +85,7 @@ class Condition:
     fullgraph: bool = True
     varied: tuple[str, ...] = ()
     has_extreme_values: bool = False
+    is_scaled_up: bool = False
     is_far_fetched: bool = False
     is_expanded: bool = False
 

@@ -18,7 +18,7 @@ def add_coverage(verdict: OpVerdict, tester: Tester, survey: OpSurvey) -> None:
     verdict.checked += _checked(tester, attempts)
     verdict.scope = _scope(tester)
     verdict.unsafe = {one.condition.name for one in attempts if any(damage.is_outside for damage in one.damages)}
-    verdict.incomplete += _incomplete(tester, attempts[0])
+    verdict.incomplete += _incomplete(tester, attempts[0]) + _without_derivative(attempts)
     verdict.unchecked += [*_never_measured(tester, attempts), *_passed_over(attempts), *survey.left_out]
 
 
@@ -53,6 +53,13 @@ def _incomplete(tester: Tester, first: OpAttempt) -> list[str]:
     if skipped and not (tester.meeting.is_random and not tester.subject.reference):
         return [f"The {listing([cell.result for cell in skipped])}. {skipped[0].detail}"]
     return []
+
+
+def _without_derivative(attempts: list[OpAttempt]) -> list[str]:
+    """Finite differences are made only where nothing else can judge a gradient."""
+    cells = [cell for one in attempts if one.condition.family is Family.DERIVATIVE for cell in one.cells]
+    skipped = [cell for cell in cells if cell.outcome == "skipped"]
+    return [f"The {listing([cell.result for cell in skipped])}. {skipped[0].detail}"] if skipped else []
 
 
 def _never_measured(tester: Tester, attempts: list[OpAttempt]) -> list[str]:

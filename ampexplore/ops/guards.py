@@ -23,7 +23,13 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     if first.is_complex():
         first, second = torch.view_as_real(first.resolve_conj()), torch.view_as_real(second.resolve_conj())
     word = _WORDS[first.element_size()]
+    if first.dim() == 1 and all(map(_is_whole_words, (first, second))):
+        word = torch.int64  # Several times as fast.
     return torch.equal(first.resolve_neg().view(word), second.resolve_neg().view(word))
+
+
+def _is_whole_words(flat: torch.Tensor) -> bool:
+    return flat.stride(0) == 1 and flat.nbytes % 8 == 0 and flat.storage_offset() * flat.element_size() % 8 == 0
 
 
 def _span(tensor: torch.Tensor) -> int:
@@ -35,30 +41,27 @@ def _span(tensor: torch.Tensor) -> int:
 
 def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:
     """An expanded tensor cannot be written, but the one that it was expanded from can."""
+    if 0 not in tensor.stride():
+        return tensor
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
 class GuardedCopy:
-    """A copy of `source` with the same strides, in memory of its own. With a `filling`, that lies all around it.
+    """A copy of `source` with the same strides, in memory of its own, with a `filling` all around it.
 
     Behind it there is room for all its elements once more, for a kernel that ignores its strides or its dtype.
     """
 
-    def __init__(self, source: torch.Tensor, filling: float | None) -> None:
+    def __init__(self, source: torch.Tensor, filling: float) -> None:
         self._source = source
         width = source.element_size()
-        offset = int(source.storage_offset()) % (_FRONT_BYTES // width)  # Keeps how a slice is aligned.
-        length = offset + _span(source)
-        front = 0 if filling is None else _FRONT_BYTES // width
+        front = _FRONT_BYTES // width
+        offset = int(source.storage_offset()) % front  # Keeps how a slice is aligned.
         self._start = front + offset
-        if filling is None:
-            self._memory = source.new_zeros(length)
-        else:
-            room = front + length + source.numel() + _SPARE_BYTES // width
-            self._memory = source.new_full([room], filling)
+        room = self._start + _span(source) + source.numel() + _SPARE_BYTES // width
+        self._memory = source.new_full([room + -room % 8], filling)
         # A part of a storage is one itself, so the tensor's own offset is as small as it was.
-        storage = self._memory.untyped_storage()
-        storage = storage[front * width :] if front else storage
+        storage = self._memory.untyped_storage()[_FRONT_BYTES:]
         self.tensor = source.new_empty(0).set_(storage, offset, source.shape, source.stride())
         _without_repeats(self.tensor).copy_(_without_repeats(source))
         self._last_seen = self._memory.clone()
@@ -75,6 +78,19 @@ class GuardedCopy:
         is_overrun = not same_bits(self._memory, self._last_seen)
         self._last_seen.copy_(self._memory)
         return is_written, is_overrun
+
+
+class PlainCopy:
+    """A copy of `source` with the same strides, for code that is trusted to stay within it."""
+
+    def __init__(self, source: torch.Tensor) -> None:
+        self._source = source
+        self.tensor = source.new_empty_strided(source.shape, source.stride())
+        _without_repeats(self.tensor).copy_(_without_repeats(source))
+
+    def writes(self) -> tuple[bool, bool]:
+        """Whether its elements have changed, and False for the memory around them."""
+        return not same_bits(self.tensor.detach().reshape(-1), self._source.reshape(-1)), False
 
 
 class Padded:

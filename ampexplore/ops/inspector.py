@@ -26,6 +26,7 @@ from .guards import Padded, poison_for
 
 # Kernels write their results into these, and into `empty`.
 _FILLED = frozenset("zeros zeros_like new_zeros full full_like new_full clone".split())
+_SOFTMAXES = frozenset("_softmax _safe_softmax _log_softmax logsumexp".split())
 _INTERPRETER = os.path.join("triton", "runtime", "interpreter.py")
 
 
@@ -46,6 +47,7 @@ class Inspector(TransparentDispatchMode):
     """For one call. `poison` is None for a reference, which is trusted to stay within its tensors.
 
     - `largest`: the most elements that any op returned. `dtypes`: all that they returned.
+    - `largest_score`: the largest number that a softmax of the wide run was given.
     - `announced`: the addresses of the tensors that a custom op's schema says that it writes.
     - `interpreted`: the dtypes that were handed to Triton's interpreter. `has_bare_kernel`: one ran in no custom op.
     - `custom_ops`: the `torch.library` ops that ran. `wrong_fakes`: where their fake kernels differ from them.
@@ -58,6 +60,7 @@ class Inspector(TransparentDispatchMode):
         super().__init__(settings, kernels, Undo())
         self.allocations: list[Allocation] = []
         self.largest = 0
+        self.largest_score = 0.0
         self.dtypes: set[torch.dtype] = set()
         self.announced: set[int] = set()
         self.interpreted: set[torch.dtype] = set()
@@ -87,6 +90,9 @@ class Inspector(TransparentDispatchMode):
     def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], caller: Caller) -> Any:
         if op.asserts and not all(tensor.is_cpu for tensor in tensors):
             _rehearse_on_host(op, args, kwargs)
+        if self._poison is None and op.base in _SOFTMAXES and tensors[0].dtype is torch.float64 and tensors[0].numel():
+            with unobserved():
+                self.largest_score = max(self.largest_score, float(tensors[0].detach().max()))
         if op.foreign:
             result = self._custom_op(op, args, kwargs, tensors, caller)
         else:

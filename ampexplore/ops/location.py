@@ -7,23 +7,29 @@ import torch
 from ..analysis.words import count, figure, listing
 from ..runtime.stats.distance import plain
 
-_FIT = 0.35  # A factor explains an error if it leaves at most this share of it.
+_FIT = 0.2  # A factor explains an error if it leaves at most this share of it.
 _MOST = 0.7  # With this share of the elements, an error is everywhere.
 
 
 def located(got: torch.Tensor, truth: torch.Tensor, allowed: float) -> str:
     """A sentence on a result that has the right shape and the wrong values."""
-    got, truth = (plain(tensor).cpu().double() for tensor in (got, truth))
+    is_whole = not (truth.is_floating_point() or truth.is_complex())
+    if truth.is_complex():
+        got, truth = (tensor.detach().cpu().to(torch.complex128) for tensor in (got, truth))
+    else:
+        got, truth = (plain(tensor).cpu().double() for tensor in (got, truth))
     is_spoilt = got.isfinite() != truth.isfinite()
     if is_spoilt.any():
         return f"That is so in {_region(is_spoilt)}."
     got, truth = got.nan_to_num(0, 0, 0), truth.nan_to_num(0, 0, 0)
     if not got.any():
         return "It is all zeros."
+    if is_whole:
+        return f"The error lies in {_region(got != truth)}."
     if factor := _factor(got, truth):
         return f"All of it is off by a factor of {factor}."
     apart = (got - truth).abs()
-    is_wrong = apart > allowed * torch.maximum(truth.abs(), truth.square().mean().sqrt())
+    is_wrong = apart > allowed * torch.maximum(truth.abs(), truth.abs().square().mean().sqrt())
     if not is_wrong.any() or truth.numel() == 1:
         return ""
     region = _region(is_wrong)
@@ -38,7 +44,7 @@ def _factor(got: torch.Tensor, truth: torch.Tensor) -> str | None:
     """The number that `truth` must be multiplied by, if that explains most of the error."""
     if truth.numel() < 2 or not truth.any():
         return None
-    factor = float((got * truth).sum() / truth.square().sum())
+    factor = float((got * truth.conj()).sum().real / truth.norm() ** 2)
     # A factor near zero fits whatever has nothing in common with the truth.
     left, error = (got - factor * truth).norm(), (got - truth).norm()
     if left > _FIT * min(error, got.norm()):

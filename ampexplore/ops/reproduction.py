@@ -87,13 +87,13 @@ class Reproduction:
             value = f"torch.nn.Parameter({value}.detach(){frozen})"
         return " = ".join([operand.name, *(place.code for place in operand.places), value])
 
-    def _arguments(self, template: str = "{0}", only: str | None = None) -> str:
-        """The arguments of the call. The template applies to `only` one operand, or to all floats."""
+    def _arguments(self, template: str = "{0}", only: tuple[str, ...] | None = None) -> str:
+        """The arguments of the call. The template applies to `only` some operands, or to all floats."""
         example, written = self._example, self._fault.attempt.in_place
 
         def variable(tensor: torch.Tensor) -> _Variable:
             name = example.name_of(tensor)
-            is_meant = name == only if only else tensor.is_floating_point()
+            is_meant = name in only if only is not None else tensor.is_floating_point()
             text = template.format(name) if is_meant else name
             return _Variable(f"{text}.clone()" if name in written and not self._is_written(name) else text)
 
@@ -116,7 +116,7 @@ class Reproduction:
             fn = f'torch.compile(lambda *a, **k: {fn}(*a, **k), backend="{condition.backend}")'
         lines = [f"{target} = {fn}({self._arguments()})"]
         if condition.reuse is Reuse.SECOND_FORWARD and target == "out":
-            lines.append(f"{fn}({self._arguments('{0}.flip(-1)')})")
+            lines.append(f"{fn}({self._arguments('{0}.flip(-1)', condition.varied)})")
         regions = {"no_grad": ["torch.no_grad()"], "inference": ["torch.inference_mode()"]}.get(condition.mode, [])
         if condition.autocast:
             regions.append(f'torch.autocast("{self._subject.program.settings.rules}", torch.{condition.autocast})')
@@ -202,7 +202,9 @@ class Reproduction:
             return [*lines, f"assert {got}.shape == {wanted}.shape"]
         if wrong.has_holes:
             got, wanted = (f"{one}[{wanted}.isfinite()]" for one in (got, wanted))
-        apart, size = f"({got}.double() - {wanted}).norm", f"{wanted}.double().norm"
+        is_complex = any(cell.result == result.name and "complex" in cell.dtype for cell in self._fault.attempt.cells)
+        wide = "cdouble" if is_complex else "double"
+        apart, size = f"({got}.{wide}() - {wanted}).norm", f"{wanted}.{wide}().norm"
         bound = f"{min(deviation.allowed, 0.75 * deviation.error):.2g}"
         if deviation.kind == "row":
             return [*lines, f"assert {apart}(dim=-1).max() <= {bound} * {size}(dim=-1).mean()"]
@@ -243,7 +245,7 @@ class Reproduction:
         name = wrong.result.source
         seeds = [f"dy{index}" for index in range(len(self._outputs()))] if len(self._outputs()) > 1 else ["dy"]
         terms = [
-            f"({self._access('out', one)}.double() * {seed}).sum()"
+            f"({self._access('out', one)}.cdouble() * {seed}.conj()).sum().real"
             for one, seed in zip(self._outputs(), seeds, strict=True)
         ]
         return [
@@ -257,7 +259,7 @@ class Reproduction:
             *(f"    {line}" for line in self._forward("out", self._op)),
             f"    loss.append({' + '.join(terms)})",
             "change = (loss[0] - loss[1]) / 2",
-            f"assert abs(change - (got * step).sum()) <= {wrong.deviation.allowed:.2g} * abs(change)",
+            f"assert abs(change - (got.conj() * step).sum().real) <= {wrong.deviation.allowed:.2g} * abs(change)",
         ]
 
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ class Subject:
         self.differentiated: list[str] = []
         self.reference_backward_error: str | None = None
         self.calls = 0
+        self._drawn = lru_cache(maxsize=8)(_drawn)  # The three calls of a condition get the same.
         self._kernels: AutocastKernels | None = None
         self._fakes: dict[Any, Any] = {}
 
@@ -67,6 +69,7 @@ class Subject:
             for names in named:
                 for _, tensor in names.tensors(names.reachable[len(names.arguments) :]):
                     undo.keep_exposed(tensor)
+            stack.callback(self._drawn.cache_clear)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.autocast(self.device, enabled=False))
@@ -124,9 +127,8 @@ class Subject:
         def gradient(name: str, output: torch.Tensor) -> torch.Tensor | None:
             if name not in self.differentiated or condition.only_output not in (None, name):
                 return None
-            generator = torch.Generator().manual_seed(self.seed_of(name))
-            drawn = torch.randn(output.shape, generator=generator, dtype=torch.float32, device="cpu") + 0.5
-            return condition.laid_out(drawn.to(narrowest).to(output.device, output.dtype))
+            drawn = self._drawn(output.shape, self.seed_of(name), narrowest)
+            return condition.laid_out(drawn.to(output.device, output.dtype))
 
         return gradient
 
@@ -161,6 +163,12 @@ class Subject:
     def largest_tensor(self, condition: Condition) -> int:
         """How many elements the largest tensor of the wide run has."""
         return self.call_wide(condition, condition.tensors(self.seed)).inspector.largest
+
+
+def _drawn(shape: torch.Size, seed: int, dtype: torch.dtype) -> torch.Tensor:
+    """An incoming gradient. Its mean is not zero, so that sums of it do not cancel."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").add_(0.5).to(dtype)
 
 
 def _modules_in(fn: Any, variable: str, names: Names) -> Modules:

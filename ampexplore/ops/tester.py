@@ -8,6 +8,7 @@ import torch
 
 from ..analysis.checks.errors import is_out_of_memory
 from ..analysis.masks import Masks
+from ..model import thresholds
 from ..model.graph import Failure
 from ..model.op_check import FAKE_KERNEL, MEMORY, Cell, CellOutcome
 from ..runtime.stats.distance import plain
@@ -40,6 +41,7 @@ class Tester:
         self.ever_right: set[str] = set()
         self._yardsticks = Yardsticks(masks, meeting.is_random)
         self._forward_results: list[str] = []
+        self._declared: set[str] = set()
         self._example_has_nan = False
         self._last_wide: tuple[object, Called] | None = None
 
@@ -103,6 +105,8 @@ class Tester:
             return f"The reference raises {first_line(peer.error)}."
         if not (condition.is_as_given or self._example_has_nan) and _has_nan(wide):
             return "The reference gives NaN, so these values are not for this op."
+        if condition.has_extreme_values and wide.inspector.largest_score > thresholds.LARGEST_SCORE:
+            return "The reference takes the softmax of scores so large that float32 cannot tell them apart."
         return None
 
     def _note_damages(self, attempt: OpAttempt, ours: Called, wide: Called) -> None:
@@ -117,7 +121,9 @@ class Tester:
         if damage.victim is not Victim.OPERAND or damage.phase != "forward" or damage.is_outside:
             return False
         operand = condition.example.operands[damage.name]
-        if operand.is_buffer or damage.is_declared:
+        if damage.is_declared:
+            self._declared.add(damage.name)  # Without gradients, a Function's `mark_dirty` leaves no sign.
+        if operand.is_buffer or damage.name in self._declared:
             return True
         if not self.subject.reference:
             return not operand.tensor.requires_grad

@@ -35,7 +35,8 @@ def try_reuse(survey: OpSurvey) -> None:
     if survey.subject.differentiated:
         phrase = "In a second backward through the same graph"
         survey.attempt(usual.variant(Family.REUSE, "second backward", phrase, reuse=Reuse.SECOND_BACKWARD))
-    varied = tuple(operand.name for operand in survey.structure.free(survey.example.varying) if operand.tensor.dim())
+    free = survey.structure.free(survey.example.varying)
+    varied = tuple(operand.name for operand in free if operand.is_float and operand.tensor.dim())
     phrase = "When the op is called again before its results are used"
     survey.attempt(usual.variant(Family.REUSE, "second call", phrase, reuse=Reuse.SECOND_FORWARD, varied=varied))
 

@@ -23,7 +23,7 @@ from ..subject import Subject
 # As shares of the operand's size. A short step drowns in rounding, and a long one crosses kinks and curves.
 _STEPS = (2.0**-9, 2.0**-6, 2.0**-12, 2.0**-16)
 # That of the gradient itself shows a slightly wrong factor, and a random one shows missing terms.
-_DIRECTIONS = ("got.sign()", "torch.randn(got.shape, generator=torch.Generator().manual_seed(99)).to(got)")
+_DIRECTIONS = ("got.sgn()", "torch.randn(got.shape, generator=torch.Generator().manual_seed(99)).to(got)")
 
 
 class Slope(NamedTuple):
@@ -61,12 +61,12 @@ def attempt(subject: Subject, base: Condition) -> OpAttempt:
         gradient = result.of(called)
         operand = condition.example.operands[result.source]
         cell = Cell(condition.name, result.name, name_of(tensors[result.source].dtype), "skipped")
-        if gradient is None or not (operand.is_float and operand.can_vary and is_finite(gradient)):
-            found.cells.append(replace(cell, detail="It has no finite, real gradient to compare."))
+        if gradient is None or not (operand.can_vary and is_finite(gradient)):
+            found.cells.append(replace(cell, detail="It has no dense, finite gradient to compare."))
             continue
         by_direction = {}
         for code in _DIRECTIONS if gradient.any() else _DIRECTIONS[1:]:
-            direction = eval(code, {"torch": torch, "got": gradient}).cpu().double()
+            direction = eval(code, {"torch": torch, "got": gradient})
             by_direction[code] = _best_slope(subject, condition, tensors, result, gradient, direction)
         slopes = list(by_direction.values())
         code, worst = max(by_direction.items(), key=lambda item: item[1].error / item[1].allowed)
@@ -123,21 +123,25 @@ def _slope(
 
     So does their bend. That of a smooth function grows with the step, and what is left of it comes from a kink.
     """
-    start, gradient = tensors[name], gradient.cpu().double()
+    start, gradient, direction = tensors[name], _exact(gradient), _exact(direction)
     length = step * (size_of(start) or 1.0)
     slopes, claims, bends = [], [], []
     middle, noise = _loss(subject, condition, tensors)
     for distance in (length, 2 * length):
-        ends = [(start.cpu().double() + sign * distance * direction).to(start) for sign in (1, -1)]
+        ends = [(_exact(start) + sign * distance * direction).to(start) for sign in (1, -1)]
         (ahead, _), (behind, _) = (_loss(subject, condition, tensors | {name: end}) for end in ends)
         slopes.append((ahead - behind) / (2 * distance))
         bends.append((ahead + behind - 2 * middle) / (2 * distance))
         # The operand is rounded to its dtype, so the step that was taken counts, and not the one that was meant.
-        claims.append(float((gradient * (ends[0].cpu().double() - ends[1].cpu().double())).sum()) / (2 * distance))
+        claims.append(float((gradient.conj() * (_exact(ends[0]) - _exact(ends[1]))).sum().real) / (2 * distance))
     unsure = abs((slopes[0] - claims[0]) - (slopes[1] - claims[1])) + abs(bends[0] - bends[1] / 2) + noise / length
     if not math.isfinite(unsure):
         return Slope(claims[0], claims[0], math.inf, 1.0, length)
     return Slope(claims[0], slopes[0], unsure, max(float(gradient.norm()), noise / length), length)
+
+
+def _exact(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 def _loss(subject: Subject, condition: Condition, tensors: Tensors) -> tuple[float, float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from ...analysis.words import figure, listing
 from ...model.dtypes import HALVES
@@ -41,7 +42,9 @@ def _try_large(survey: OpSurvey, operands: list[Operand]) -> None:
         name, template = f"values up to {largest:,}", f"{{0}} * {largest / peak:.3g}"
         if is_positive:
             name, template = f"positive {name}", f"{{0}}.abs() * {largest / peak:.3g}"
-        return _changed(base, operands, template, name, f"With {name} in {_names(operands)}")
+        return replace(
+            _changed(base, operands, template, name, f"With {name} in {_names(operands)}"), is_scaled_up=True
+        )
 
     def is_wholly_judged(condition: Condition) -> bool:
         attempt = survey.attempt(condition)
@@ -73,7 +76,9 @@ def _try_zeros(survey: OpSurvey, name: str, operands: list[Operand]) -> None:
 
 
 def _changed(base: Condition, operands: list[Operand], template: str, name: str, phrase: str) -> Condition:
-    return base.then(operands, template).variant(Family.RANGE, name, phrase).labelled_with_dtype()
+    return (
+        base.then(operands, template).variant(Family.RANGE, name, phrase, has_extreme_values=True).labelled_with_dtype()
+    )
 
 
 def _names(operands: list[Operand]) -> str:

@@ -49,6 +49,12 @@ class Resizer:
         return held
 
     @property
+    def with_ones(self) -> list[str]:
+        """The paths of the operands with a dimension of size 1 that does not change."""
+        skipped = 1 if 1 in self.groups else 0
+        return [operand.path for operand in self._operands if 1 in operand.tensor.shape[skipped:]]
+
+    @property
     def first_shape(self) -> torch.Size:
         return next(operand.tensor.shape for operand in self._operands if operand.tensor.dim())
 

@@ -38,6 +38,8 @@ class SizeSearch:
         survey, resizer = self._survey, self._resizer
         for size, operand in resizer.fixed.items():
             survey.left_out.append(f"Other sizes than {size} for the dimensions that must match {operand.path}.")
+        if resizer.with_ones:
+            survey.left_out.append(f"Other sizes for the dimensions of size 1 in {listing(resizer.with_ones)}.")
         for size in resizer.groups:
             self._try_odd(size)
         for size in resizer.groups:
@@ -51,7 +53,8 @@ class SizeSearch:
                 self._first_of(survey.half, self._grown(size, _VERY_LONG))
 
     def _first_of(self, base: Condition, choices: Iterable[Sizes]) -> OpAttempt | None:
-        conditions = (condition for sizes in choices for condition in self._resizer.conditions(base, sizes))
+        fitting = (sizes for sizes in choices if self._resizer.elements(sizes) <= self._most_elements)
+        conditions = (condition for sizes in fitting for condition in self._resizer.conditions(base, sizes))
         return self._survey.first_of(condition.labelled_with_dtype() for condition in conditions)
 
     def _try_odd(self, size: int) -> None:
@@ -61,8 +64,7 @@ class SizeSearch:
             self._odd[size] = odd
             return
         choices = [{size: size + 2}, {size: 3 * size}, self._resizer.with_multiples(size, 3), {size: 2 * size}]
-        fitting = [sizes for sizes in choices if self._resizer.elements(sizes) <= self._most_elements]
-        self._first_of(self._survey.usual, fitting)
+        self._first_of(self._survey.usual, choices)
 
     def _try_odd_and_shifted(self) -> None:
         """Lanes of padding hold zeros, which show most beside values that are all of one sign."""
@@ -90,7 +92,7 @@ class SizeSearch:
         if size >= wanted:
             return
         others = self._making_room(size, wanted)
-        length = min(wanted, self._longest(size, others) | 1)
+        length = min(wanted, (self._longest(size, others) - 1) | 1)
         if length < 2 * size or (wanted == _VERY_LONG and length < wanted):
             if wanted == _LONG:
                 self._survey.left_out.append(f"Far more than {size} in one dimension, which would take much memory.")

@@ -29,6 +29,11 @@ def try_further_examples(survey: OpSurvey, examples: list[Example]) -> None:
 def try_new_values(survey: OpSurvey) -> None:
     """Also finds the operands that have a structure, if new values make a difference."""
     base = survey.attempts[survey.sharp.name]
+    sizes = {size for operand in survey.example.varying for size in operand.tensor.shape}
+    for operand in survey.example.varying:
+        # Offsets that divide up a dimension. Code that is given others need not raise, so no shuffling shows them.
+        if _is_sorted(operand) and int(operand.tensor[-1]) in sizes:
+            survey.structure.kept[operand] = set()
     attempt = survey.tester.attempt(_new_values(base.condition, survey.structure))
     if base.is_judged and not _is_as_good(attempt, base):
         _find_structure(survey, base)
@@ -44,13 +49,19 @@ def is_permutation(operand: Operand) -> bool:
     return tensor.cpu().sort().values.tolist() == list(range(len(tensor)))
 
 
+def _is_sorted(operand: Operand) -> bool:
+    tensor = operand.tensor
+    is_index = tensor.dtype in (torch.int32, torch.int64) and tensor.dim() == 1 and len(tensor) > 1
+    return is_index and bool((tensor.diff() >= 0).all()) and bool(tensor[0] < tensor[-1])
+
+
 def redrawn(operand: Operand, shape: Sequence[int]) -> str:
     """A template for new values in a shape."""
     if is_permutation(operand):
-        is_sorted = bool((operand.tensor.diff() > 0).all())
-        numbers = f"torch.arange({shape[0]})" if is_sorted else f"torch.randperm({shape[0]}, generator=g)"
+        numbers = f"torch.arange({shape[0]})" if _is_sorted(operand) else f"torch.randperm({shape[0]}, generator=g)"
         return f"{numbers}.to({{0}})"
-    return f"{{0}}.flatten()[torch.randint({operand.tensor.numel()}, {tuple(shape)}, generator=g)]"
+    drawn = f"{{0}}.flatten()[torch.randint({operand.tensor.numel()}, {tuple(shape)}, generator=g)]"
+    return f"{drawn}.sort().values" if _is_sorted(operand) and len(operand.tensor) > 3 else drawn
 
 
 def picked(dimension: int, indices: str) -> str:
@@ -78,7 +89,7 @@ def _is_as_good(attempt: OpAttempt, base: OpAttempt) -> bool:
 def _find_structure(survey: OpSurvey, base: OpAttempt) -> None:
     """Shuffle each operand by itself. For one that does not bear it, find along which dimensions it may be sampled."""
     start = base.condition.variant(Family.DTYPE, "shuffled", "")
-    for operand in survey.example.varying:
+    for operand in survey.structure.free(survey.example.varying):
         shape, elements = tuple(operand.tensor.shape), operand.tensor.numel()
         if elements < 2:
             continue
