@@ -46,7 +46,11 @@ def beside_peer(result: Deviation, peer: Deviation | None, least: float = 0.0) -
 
 
 def severity(run: Trial) -> Severity:
-    """Of the harm that a run shows. One gradient or one row that is gravely off makes only a warning."""
+    """Of the harm that a run shows. One gradient or one row that is gravely off makes only a warning.
+
+    A finding need not get this severity. Where no line is found to blame, `checks/rounding.py` gives a note, or a
+    warning from `RUINED_OUTPUT` on.
+    """
     if not run.sound or any(found.is_grave and found.kind not in ("gradient", "row") for found in run.off):
         return "error"
     return "warning" if any(map(_is_alarming, run.off)) else "note"

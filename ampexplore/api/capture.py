@@ -13,10 +13,9 @@ from ..analysis.diff import StageSide
 from ..errors import resting_on_torch
 from ..model import file
 from ..model.destination import check_destination
-from ..model.finding import Finding
 from ..model.graph import Stage
 from ..view import text, wording
-from ..view.findings import shown
+from ..view.findings import Findings, shown
 from ..view.saved import saved_table
 from . import comparison
 from .batches import worst_accuracy
@@ -233,13 +232,25 @@ class Capture:
         return backend_table([self._warned(name) for name in names])
 
     @property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> Findings:
         """What is wrong, gravest first, from what has been captured so far. Runs nothing."""
         self._captured.checked("eager")
         return shown(self._captured.recording)
 
-    def diagnose(self, compiled: bool | None = None) -> list[Finding]:
-        """`findings`, after the checks that run the code again: unobserved, in float32, and compiled."""
+    def diagnose(self, compiled: bool | None = None) -> Findings:
+        """Run the code again, unobserved and in float32, and return the `findings` with that evidence.
+
+        If the run is broken or a result is off, it tries the fixes that the checks propose, searches for the line to
+        blame where none helps, and looks for a patch. The result's `complete` is False if some of that could not be
+        done, as for a step that does not repeat.
+
+        Args:
+            compiled: whether to compare the compiled code with the eager code too. With None, only if the captured
+                code uses `torch.compile`.
+
+        Raises:
+            StaleCapture: the weights or inputs have changed since the capture.
+        """
         if compiled is not None and not isinstance(compiled, bool):
             raise TypeError(f"compiled= must be True, False or None, not {compiled!r}.")
         with resting_on_torch("diagnose()"):

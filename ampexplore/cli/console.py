@@ -15,6 +15,7 @@ from ..view.flags import for_the_command
 CLEAN = 0
 FINDINGS = 1
 OWN_FAILURE = 2
+INCOMPLETE = 2  # A verdict with no alarm that could not look everywhere. It shares the status of a failure.
 SCRIPT_FAILED = 3
 INTERRUPTED = 130
 
@@ -26,7 +27,7 @@ class UsageError(Exception):
 def status_of(findings: Iterable[Finding], is_complete: bool) -> int:
     if has_alarms(findings):
         return FINDINGS
-    return CLEAN if is_complete else OWN_FAILURE
+    return CLEAN if is_complete else INCOMPLETE
 
 
 def has_alarms(findings: Iterable[Finding]) -> bool:

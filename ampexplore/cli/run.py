@@ -67,7 +67,7 @@ def run_script(options: argparse.Namespace) -> int:
         return _end_with_step(job, job.capture, outlet, options)
     if isinstance(job, WatchedRun):
         return _end_of_watching(job, options)
-    raise UsageError(_never_reached(options.step, job.finder.ended or job.finder.served))
+    raise UsageError(_never_reached(options.step, job.finder.counted or job.finder.served))
 
 
 def _check_options(options: argparse.Namespace) -> None:

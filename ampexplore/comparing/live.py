@@ -14,7 +14,7 @@ from ..analysis.accuracy import line_of
 from ..analysis.compare.saved import packed
 from ..diagnose.fitting import CapturedBatch
 from ..diagnose.miscompilation import CompiledRuns
-from ..diagnose.reruns import Reruns, on_host, with_fair_scale
+from ..diagnose.reruns import Reruns, as_comparable, on_host
 from ..errors import NoRoom
 from ..model.accuracy import CallSite
 from ..model.comparison import Blame
@@ -51,7 +51,7 @@ class LiveRuns(Witness):
     ) -> None:
         self.sources, self.notes = copy.deepcopy(recording.sources), []
         # Dropout stays on, since it may be the very difference.
-        self._runs = Reruns(replace(with_fair_scale(program, recording), region=program.region), recording, report)
+        self._runs = Reruns(replace(as_comparable(program, recording), region=program.region), recording, report)
         self._known, self._unrounded = known, sources
         given, self._eager, state = self._sketched("running as captured", None)
         if not gives_captured_outputs(program, self._eager.outputs):

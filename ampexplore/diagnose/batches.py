@@ -12,7 +12,7 @@ from ..model.repair import Bounds, Errors
 from ..rerun.plan import SitePlan
 from ..runtime.program.program import Program
 from .fitting import CapturedBatch
-from .reruns import Reruns, with_fair_scale
+from .reruns import Reruns, as_comparable
 
 
 class Batches:
@@ -24,7 +24,7 @@ class Batches:
 
     def __init__(self, batches: Sequence[CapturedBatch], announce: Callable[[str], None]) -> None:
         self.reruns = [
-            Reruns(with_fair_scale(*batch[:2]), batch.recording, announce, compares_changes=False) for batch in batches
+            Reruns(as_comparable(*batch[:2]), batch.recording, announce, compares_changes=False) for batch in batches
         ]
         self.has_only_noise = False
         self.locator = self.reruns[0].locator

@@ -28,7 +28,7 @@ from ..runtime.program.program import Program
 from ..runtime.program.run import Outcome
 from .judge import Judge
 from .miscompilation import CompiledRuns
-from .reruns import Reruns, with_fair_scale
+from .reruns import Reruns, as_comparable
 
 
 def compare_compiled(
@@ -38,7 +38,7 @@ def compare_compiled(
 
     If the user compiles only a part, so does this, since AOT's backward depends on where that part begins.
     """
-    fn, program = program.fn, with_fair_scale(program, recording)
+    fn, program = program.fn, as_comparable(program, recording)
     reruns, diagnosis.wrong_fakes = Reruns(program, recording, report), wrong_fakes(recording)
     if recording.uses_compile and not program.was_compiled:
         # torch.compile unwraps what it is given, so the barrier must lie one call deeper.

@@ -1,9 +1,16 @@
 """The runs behind `diagnose()`. They word no finding, but gather evidence in a `Diagnosis`, which is plain data.
 
-`_examine` lists the steps. The code runs as it is and in float32, and the judge (`judge.py`) says which results are
-off. If the run is broken or a result is off, the fixes that the checks propose are run, and where none helps, the lines
-are bisected (`bisection.py`). Healthy code needs neither. Then compiled code is compared with the eager code
-(`compiled_code.py`), and `fixes/` looks for a patch of the gravest findings.
+`_examine` lists the steps, each of which may run the code:
+
+1. If a result has overflowed float16, its true size is measured.
+2. The code runs in mixed precision and in float32, both with the changes of `as_comparable`. Once the step is known to
+   repeat (`Reruns.check_repeats`), the judge (`judge.py`) says which results are off.
+3. If an overflow has spoilt the outputs, the float32 run shows which later calls would overflow too.
+4. If the run is broken or a result is off, the fixes that the checks propose are run, and where none helps, the lines
+   are bisected (`bisection.py`). Healthy code needs neither.
+5. Where that is in doubt, it is checked that the gradients follow the loss scale (`scaling.py`).
+6. Compiled code is compared with the eager code (`compiled_code.py`).
+7. `fixes/` looks for a patch of the gravest findings.
 
 The verdict is made afterwards and runs nothing: the checks of `analysis/checks/` read the recording again, now with
 this evidence. There `rounding.py` makes a finding of the line that the bisection blames. `weighing.py` raises a
@@ -38,7 +45,7 @@ from ..runtime.program.program import Program
 from .compiled_code import compare_compiled
 from .fitting import CapturedBatch, fitted
 from .measure import measure
-from .reruns import Reruns, with_fair_scale
+from .reruns import Reruns, as_comparable
 from .results import ending_of
 from .scaling import unscaled_gradient
 
@@ -80,10 +87,12 @@ def _examine(
 ) -> None:
     examination = None
     if not recording.settings.fake:
+        # The true size of each result that overflowed float16, which takes a run if there is one.
+        recording.evidence.peaks = recording.evidence.peaks or measure_peaks(program, recording)
         examination = Examination(diagnosis, program, recording, report)
         examination.compare_with_float32()
         with _where_it_fits("The overflows that the first one hides", program, diagnosis):
-            examination.add_hidden_overflows()
+            examination.add_later_overflows()
         with _where_it_fits("Trying the fixes", program, diagnosis):
             examination.try_fixes()
         examination.find_culprit()
@@ -124,22 +133,21 @@ class Examination:
     def __init__(
         self, diagnosis: Diagnosis, program: Program, recording: Recording, report: Callable[[str], None]
     ) -> None:
-        # The true size of each result that overflowed float16, which takes a run if there is one.
-        recording.evidence.peaks = recording.evidence.peaks or measure_peaks(program, recording)
         self.diagnosis = diagnosis
         self.program = program
-        self.reruns = Reruns(with_fair_scale(program, recording), recording, report)
+        self.reruns = Reruns(as_comparable(program, recording), recording, report)
         self._recording = recording
         self._facts = Facts(recording)
 
     def compare_with_float32(self) -> None:
-        """Run the code as it is and in float32, and have the first judged against the second."""
+        """Run the code in mixed precision and in float32, and have the first judged against the second."""
         reruns, diagnosis = self.reruns, self.diagnosis
-        as_it_is = reruns.mixed
+        # The first read of each of these two attributes runs the code.
+        mixed = reruns.mixed
         reference = reruns.reference
-        reruns.check_repeats(reference, as_it_is)
-        reruns.keep(reference, as_it_is)
-        diagnosis.mixed = reruns.trial("running in mixed precision", run=as_it_is)
+        reruns.check_repeats(reference, mixed)
+        reruns.keep(reference, mixed)
+        diagnosis.mixed = reruns.trial("running in mixed precision", run=mixed)
         diagnosis.float32 = ending_of(reference)
         if diagnosis.mixed.sound and diagnosis.float32.sound:
             diagnosis.checked = self._what_was_compared()
@@ -181,7 +189,7 @@ class Examination:
         elif not (mixed.failure or reference.outputs or reference.gradients):
             diagnosis.unchecked.append("Accuracy: the code returns no tensor or number to compare.")
 
-    def add_hidden_overflows(self) -> None:
+    def add_later_overflows(self) -> None:
         """Note each float16 call whose result is out of range in the float32 run. The first overflow hides the rest."""
         mixed, recording = self.diagnosis.mixed, self._recording
         if mixed is None or mixed.finite_outputs or not checks.has_overflow(recording):
@@ -220,7 +228,7 @@ class Examination:
         has_a_fix_helped = any(verdict.helps(diagnosis.mixed, trial) for trial in diagnosis.trials.values())
         if mixed.is_healthy or is_dtype_error or has_a_fix_helped or self._may_be_explained(mixed):
             return
-        diagnosis.culprit = Culprit((), mixed, None)  # This stands if the search does not fit in memory.
+        diagnosis.culprit = Culprit((), mixed, None, is_unfinished=True)  # Until the search has ended.
         with _where_it_fits("Trying lines in float32", self.program, diagnosis):
             diagnosis.culprit = self.reruns.culprit(mixed)
         self._add_largest_share(diagnosis.culprit)

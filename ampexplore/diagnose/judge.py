@@ -81,7 +81,8 @@ class Judge:
         # What is off even when the run decides alike stays off, however much the flips add to it.
         still_off = {found.key for found in self._deviations(errors_alike or {}, excuses_flips=False) if found.is_off}
         for key in still_off & self._flips.keys():
-            # Nor may the flips of this faulty run excuse it when it is judged again.
+            # Nor may the flips of this faulty run excuse it when it is judged again. The ceiling caps what flips
+            # allow. Dividing keeps that below this error, so that the result stays off.
             self._ceilings[key] = errors[key].error / thresholds.TIMES_FLIPS
         trial.deviations = [
             self._deviation(key, measured, excuses_flips=key not in still_off) for key, measured in errors.items()

@@ -24,7 +24,7 @@ from ..runtime.program.program import Program
 from ..runtime.stats.distance import squares
 from .gradients import GradientRange, gradient_errors, scale_range
 from .reference_run import ReferenceRun
-from .reruns import Reruns, with_fair_scale
+from .reruns import Reruns, as_comparable
 from .results import fault_of
 from .shares import Sweep, output_errors
 
@@ -39,7 +39,7 @@ def measure(program: Program, recording: Recording, is_checked: bool = False) ->
     """
     if recording.accuracy is None:
         with progress.shown("Measuring accuracy") as report:
-            reruns = Reruns(with_fair_scale(program, recording), recording, report, compares_changes=False)
+            reruns = Reruns(as_comparable(program, recording), recording, report, compares_changes=False)
             measurement = Measurement(reruns, is_checked=is_checked)
             measurement.confirm_doubtful_shares()
         recording.accuracy = measurement.accuracy

@@ -51,7 +51,8 @@ _MODEST_SCALE = 64.0
 class Reruns:
     """Makes the further runs of one captured step, and has them judged against its float32 run.
 
-    `mixed` (the code as it is) and `reference` (all in float32) run when they are first read.
+    `mixed` (the `program` under no plan) and `reference` (all in float32) run when they are first read. The `program`
+    is usually not quite the captured one: see `as_comparable`.
 
     - `announce` is told of each run before it starts, and may raise to end a search.
     - `compares_changes`: the changes of stored tensors are among the results.
@@ -70,7 +71,7 @@ class Reruns:
         self._compares_changes = compares_changes
 
     def run(self, doing: str, plan: SitePlan | None = None, program: Program | None = None, **options: Any) -> Rerun:
-        """Run the code once, under a `plan` or as it is. `doing` says what for, and `options` are those of `rerun`.
+        """Run the code once, under a `plan` or none. `doing` says what for, and `options` are those of `rerun`.
 
         Raises `StartOver` if the code refused float32, and a way past that has been found.
         """
@@ -177,14 +178,16 @@ class Reruns:
     def check_repeats(self, reference: Rerun, mixed: Rerun) -> None:
         """Raise `DoesNotRepeat` unless both are runs of the captured step. Call it before concluding from them.
 
-        It costs no run if `mixed` is a rerun that has the capture's outputs and is close to float32. If `mixed` lacks
-        the capture's fused dropout, that costs one forward.
+        1. If `mixed` is a rerun that has the capture's outputs and is close to float32, that is enough. It costs no
+           run, or one forward if `mixed` lacks the capture's fused dropout.
+        2. Otherwise the step is recorded again, and both that and `mixed` are compared with the capture.
+        3. If `mixed` is sound, but gravely off or beside a float32 run that has raised, float32 runs a second time.
         """
         recording, program = self.recording, self.program
         judge = Judge(replace(reference, changes={}), self.dtype, self.masks)
         trial = judge.glance(mixed)
-        far = [found for found in trial.off if found.is_grave and found.kind in ("output", "gradients")]
-        is_close = trial.sound and not far and not reference.exception
+        grave = [found for found in trial.off if found.is_grave and found.kind in ("output", "gradients")]
+        is_close = trial.sound and not grave and not reference.exception
         if mixed.is_rerun and is_close and gives_captured_outputs(program, self._with_all_dropout(mixed).outputs):
             return
 
@@ -198,7 +201,7 @@ class Reruns:
             if not recording.fused_dropout and (name := other_output(program, mixed.outputs, noise)):
                 raise DoesNotRepeat(f"In one of two further runs, `{name}` differs from the capture's.")
         if trial.sound and not is_close:
-            self._check_float32_repeats(judge, far)
+            self._check_float32_repeats(judge, grave)
 
     def _noise_between_runs(self, mixed: Trial) -> float:
         """How far two runs of one step may be apart: a harmless error, or half of the mixed run's own."""
@@ -207,13 +210,13 @@ class Reruns:
             return harmless
         return max(harmless, mixed.output_error / 2)
 
-    def _check_float32_repeats(self, judge: Judge, far: list[Deviation]) -> None:
-        """Raise `DoesNotRepeat` if a second float32 run ends otherwise, or is about as `far` from the first."""
+    def _check_float32_repeats(self, judge: Judge, grave: list[Deviation]) -> None:
+        """Raise `DoesNotRepeat` if a second float32 run ends otherwise, or has a `grave` deviation as well."""
         second = self.run("checking that the float32 run repeats", self.plan(default=AllInFloat32()))
         has_other_ending = (fault_of(second) is None) != (fault_of(judge.reference) is None)
         trial = judge.glance(second)
-        is_far_too = any(not verdict.is_mended(found, trial.deviation_like(found)) for found in far)
-        if has_other_ending or is_far_too:
+        is_as_far = any(not verdict.is_mended(found, trial.deviation_like(found)) for found in grave)
+        if has_other_ending or is_as_far:
             raise DoesNotRepeat("Two runs in float32 differ from each other.")
 
     def _with_all_dropout(self, mixed: Rerun) -> Rerun:
@@ -231,13 +234,18 @@ class Reruns:
                 self.program.history.float32_run = digest, on_host(reference), [tensor.device for tensor in tensors]
 
 
-def with_fair_scale(program: Program, recording: Recording) -> Program:
+def as_comparable(program: Program, recording: Recording) -> Program:
     """The program as it is compared with its float32 run, without what would count as error and is none.
 
-    A made-up loss is a mean, whose gradients would underflow float16 through no fault of the user's. Where
-    forward has overflowed, a scaler's scale may be one that it would soon give up, under which no fix looks like one.
+    It differs from the captured program in up to three ways:
+
+    - Fused dropout is switched off, since its draws cannot be repeated in another dtype.
+    - Where forward has overflowed and a scaler has skipped the step, its scale is lowered to `_MODEST_SCALE`. It may
+      be one that the scaler would soon give up, under which no fix looks like one.
+    - A made-up loss with no scale is given one. It is a mean, whose gradients would underflow float16 through no
+      fault of the user's.
     """
-    if recording.fused_dropout:  # Its draws cannot be repeated in another dtype.
+    if recording.fused_dropout:
         program = replace(program, region=fused_dropout.switched_off)
     settings = program.settings
     skipped = [step.scale for step in recording.scaler_steps if step.skipped]

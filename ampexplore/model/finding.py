@@ -114,9 +114,15 @@ class Trial:
 class Culprit:
     """The calls whose rounding broke the run `before`, or spoilt its worst result. `after` has them in float32.
 
-    - `site`: the line to blame if it has no node, but asks for the limits of a half-precision dtype.
-    - `share`: their part of the error, if they cannot be kept in float32 or are not the only cause.
-    - `is_spread`: no few lines are to blame. Any nodes are those with the largest share.
+    The fields tell how the search has ended. The first case that applies is the one that is reported:
+
+    1. `site`: that line is to blame. It has no node, but asks `torch.finfo` for the limits of a half-precision dtype.
+    2. `is_spread`: no few lines are to blame. Any `nodes` are those with the largest `share` of the error.
+    3. `nodes` and `after`: these calls in float32 mend the run.
+    4. `nodes` and `share`, with no `after`: they are named by their share of the error alone, and no run confirms it.
+    5. No `nodes`: even all lines in float32 are no help.
+
+    `is_unfinished`: the search did not fit in memory. Then 2, 4 and 5 say nothing of what float32 would mend.
     """
 
     nodes: tuple[str, ...]
@@ -125,6 +131,7 @@ class Culprit:
     share: float | None = None
     is_spread: bool = False
     site: Site | None = None
+    is_unfinished: bool = False
 
 
 @dataclass(slots=True)
@@ -175,7 +182,7 @@ class Cure:
 class Diagnosis:
     """What running the code again has shown. The checks turn it into findings.
 
-    - `mixed`: the code as it is, unobserved, against `float32`. `compiled`: against `mixed`.
+    - `mixed`: the code in mixed precision, unobserved, against `float32`. `compiled`: against `mixed`.
     - `trials`: runs with a finding's fix, against `float32`, by the id of the finding's first node.
     - `peaks`: by node id, the magnitudes beyond float16's range that the float32 run has there.
     - `differences`: the calls whose dtypes the compiler changes.

@@ -14,8 +14,13 @@ How `ampexplore run --watch` catches a step, in the order in which to read the f
    step, as it does a scaler's search for its scale, or else gives a `Fault`.
 5. If no replay shows the cause, the monitor records the next steps as they run (`observation.py`), or replays the step
    after the script has ended. It also records a few healthy steps (`sampling.py`), for faults that leave all finite.
-6. The fault goes to `api/script/`, which diagnoses the replay and writes the report. Watching ends there, and the
-   script goes on unless `--stop` was given.
+6. Each fault goes to `api/script/watched.py` as soon as it is known, with one of three outcomes:
+   - A replay shows its cause. That is diagnosed, and the report is written.
+   - A recording of a real step shows its cause. The report is written from that, and nothing runs again.
+   - Neither does, so it is only announced, with its doubt or its notes. That comes before the search of 5, which may
+     bring the fault here a second time.
+
+Watching ends once the monitor has a fault and searches no further. The script goes on unless `--stop` was given.
 
 `ax.watch` has the same monitor. In the place of 1 and 2 it has `guard_steps.py`, whose step is one call of a function.
 `ax.record` and `run --step` have no monitor: `block.py` records the one real step that was asked for.

@@ -101,7 +101,7 @@ class GuardSteps:
             monitor.check_loss(step, [loss], may_wait=True)
             if loss.requires_grad:
                 self._listen_to_backward(step, loss)
-        monitor.check_hidden()
+        monitor.promote_pending_suspect()
         self._copy_weights_if_suspect(step)
         monitor.settle()
 

@@ -98,7 +98,8 @@ class Monitor(Generic[R]):
         self._passes_to_search = 0
         self._open: _OpenObservation | None = None
         self._tail: Recording | None = None  # Until the stored tensors have been checked.
-        self._hiding: Suspect | None = None  # Its sample showed a hidden overflow, or its loss hints at one.
+        # Its sample showed a hidden overflow, or its loss hints at one. It waits for the step's other checks.
+        self._pending_suspect: Suspect | None = None
         self._hunches_left = _MOST_HUNCHES
 
     @property
@@ -115,7 +116,7 @@ class Monitor(Generic[R]):
         """Whether the step may yet run again, so that its source must keep it."""
         excused = self._excused.suspect if self._excused else None
         waiting = [*self.suspects, excused, self._put_off]
-        return any(suspect and suspect.step is step for suspect in (*waiting, self._hiding))
+        return any(suspect and suspect.step is step for suspect in (*waiting, self._pending_suspect))
 
     def begin_step(self) -> None:
         """Let go of the step that was excused, since it holds a batch."""
@@ -147,9 +148,9 @@ class Monitor(Generic[R]):
             self._suspect(Suspect(step, Symptom.LOSS, scale, may_wait=may_wait))
         elif self._spikes and (words := self._spikes.of("the loss", loss, series)):
             self._suspect(Suspect(step, Symptom.SPIKE, words=words))
-        elif loss == 0 and self._hunches_left and not (self._hiding or ranks.has_peers()):
+        elif loss == 0 and self._hunches_left and not (self._pending_suspect or ranks.has_peers()):
             self._hunches_left -= 1
-            self._hiding = Suspect(step, Symptom.HIDDEN, is_hunch=True)
+            self._pending_suspect = Suspect(step, Symptom.HIDDEN, is_hunch=True)
 
     def new_gradient_checks(self) -> GradientChecks:
         """What a source has listen to a backward pass, and then gives to `check_gradients`."""
@@ -168,9 +169,9 @@ class Monitor(Generic[R]):
         if self._spikes and size and (words := self._spikes.of("the gradient norm", size / scale(), series)):
             self._suspect(Suspect(step, Symptom.SPIKE, words=words))
 
-    def check_hidden(self) -> None:
-        """Suspect a step that seems to hide an overflow. Call it after the other checks, which say more."""
-        suspect, self._hiding = self._hiding, None
+    def promote_pending_suspect(self) -> None:
+        """Add the pending suspect, if any, to the `suspects`. Call it after the checks, whose symptoms say more."""
+        suspect, self._pending_suspect = self._pending_suspect, None
         if suspect:
             self._suspect(suspect)
 
@@ -290,7 +291,7 @@ class Monitor(Generic[R]):
     def finish(self) -> None:
         """Make the replays that have waited. The loop has ended, or its owner wants the verdict now."""
         self.end_observation()
-        self.check_hidden()
+        self.promote_pending_suspect()
         self._passes_to_search = 0
         if self._put_off and not self.suspects:
             self.suspects = [self._put_off]
@@ -385,7 +386,7 @@ class Monitor(Generic[R]):
         else:
             self.sampler.add(recording, step.number)
             if sampling.hides_an_overflow(recording):
-                self._hiding = Suspect(step, Symptom.HIDDEN)
+                self._pending_suspect = Suspect(step, Symptom.HIDDEN)
         if self.flawed is None and sampling.lasting_flaw(recording):
             self.flawed = step.number, recording
 

@@ -68,7 +68,10 @@ class Sampler:
 
 
 def hides_an_overflow(recording: Recording) -> bool:
-    """Whether an op has made a wrong finite number of an overflow. One that reaches a result is an error."""
+    """Whether an op has made a wrong finite number of an overflow.
+
+    Only warnings count, because the check gives an overflow that reaches a result, and so is not hidden, as an error.
+    """
     if not recording.evidence.specials:
         return False
     return any(found.check == "overflow" and found.severity == "warning" for found in checks.findings(recording))

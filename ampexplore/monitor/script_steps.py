@@ -84,7 +84,7 @@ class ScriptSteps(Listener):
         self._passes = 0
         self._gradients: GradientChecks | None = None  # Of the one that is running.
         self._unchecked_roots: Any = None  # Its losses, until they have been checked.
-        self._has_news = False  # One has ended, and the monitor has not settled since.
+        self._backward_awaits_settle = False  # One has ended, and the monitor has not settled since.
 
     def hook(self, stack: ExitStack) -> None:
         """Patch torch until `stack` closes. Call it before `finder.searching`, whose patches must be the outermost."""
@@ -128,14 +128,18 @@ class ScriptSteps(Listener):
             self.rank = ranks.position()[0]
         self._carried.next_step()
         self._monitor.begin_step()
-        self.taper.begin(self._new_step(self.finder.ended + 1).tape)
+        self.taper.begin(self._new_step(self.finder.counted + 1).tape)
 
     def before_call(self, model: Any) -> bool:
-        """Judge a forward pass that the loop has dropped, change to a new tape if need be, and perhaps record."""
+        """Judge a forward pass that the loop has dropped, change to a new tape if need be, and perhaps record.
+
+        True has the finder make the call again, through the patches that torch has by then. They change when a
+        recording begins, and may have changed where the monitor has settled: after a dropped forward, or with no tape.
+        """
         step = self.step
         assert step
         # A guard has read a number and gone on to the next batch, with no backward pass between.
-        has_dropped_forward = step.tape.has_waited and id(model) in step.tape.open_models
+        has_dropped_forward = step.tape.has_read_number and id(model) in step.tape.open_models
         if has_dropped_forward:
             with self._own_work():
                 self.losses.check_dropped_forward(step)
@@ -143,16 +147,17 @@ class ScriptSteps(Listener):
             self._settle()
         if not self.taper.tape:  # The monitor is done, or the step's tape has ended.
             return True
+        must_call_again = has_dropped_forward
         if self._needs_new_tape(step):
             step = self._new_step(step.number)
             self.taper.replace_tape(step.tape)
         if model is None or not torch.is_grad_enabled():
-            return has_dropped_forward
+            return must_call_again
         with self.taper.without_tape():
             if isinstance(model, torch.nn.Module):
                 self._stored.meet_modules([model])
             has_begun_recording = self._monitor.observe_forward(step, step.number, lambda: self._settings)
-        return has_begun_recording or has_dropped_forward
+        return must_call_again or has_begun_recording
 
     def _needs_new_tape(self, step: TapedStep) -> bool:
         """Whether the next micro-batch should run again by itself, and not after those on this tape."""
@@ -212,10 +217,10 @@ class ScriptSteps(Listener):
         # With no module and no optimizer, only an update by hand tells that a step is over.
         is_bare_loop = not tape.model_calls and not self.finder.optimizers
         if is_bare_loop and self._passes and tape.has_edits:
-            self.finder.ended += 1
+            self.finder.counted += 1
         tape.has_edits = False
         tape.late_numbers.clear()
-        step.number = self.finder.ended + 1
+        step.number = self.finder.counted + 1
         self._unchecked_roots = roots
 
     def _starts_stale(self, step: TapedStep, gradients: GradientChecks) -> bool:
@@ -230,7 +235,7 @@ class ScriptSteps(Listener):
         self._check_losses(step)
         self._monitor.check_gradients(step, gradients, lambda: self._loss_scale(step), self._series)
         self._passes += 1
-        self._has_news = True
+        self._backward_awaits_settle = True
 
     def _check_losses(self, step: TapedStep) -> None:
         """Check those of the latest backward pass, once."""
@@ -242,7 +247,7 @@ class ScriptSteps(Listener):
         """Check a call of `torch.autograd.grad`. If its results go into a later loss, only note the scale in them."""
         builds_graph = any(gradient is not None and gradient.requires_grad for gradient in gradients)
         if not builds_graph:
-            self._has_news = True
+            self._backward_awaits_settle = True
             self.losses.check_taken_gradients(step, roots)
         elif all_finite(map(step.tape.unscaled, roots)) and any(map(step.tape.is_scaled, roots)):
             step.inner_scale = self._loss_scale(step)
@@ -262,11 +267,11 @@ class ScriptSteps(Listener):
 
     def _after_call(self) -> None:
         """Settle, if the loop's call that has just returned ran a backward pass. Most faults are caught here."""
-        if self._has_news:
-            self._has_news = False
+        if self._backward_awaits_settle:
+            self._backward_awaits_settle = False
             with self._own_work():
                 self._monitor.end_observation()
-                self._monitor.check_hidden()
+                self._monitor.promote_pending_suspect()
             self._settle()
 
     # The update, and what follows it.
@@ -325,7 +330,7 @@ class ScriptSteps(Listener):
             with self._own_work():
                 self.losses.check_dropped_forward(self.step)
                 self._monitor.end_observation()
-                self._monitor.check_hidden()
+                self._monitor.promote_pending_suspect()
             self.taper.end()
             self._settle()
 
@@ -359,7 +364,7 @@ class ScriptSteps(Listener):
         finally:
             self.taper.end()
             monitor.end_observation()
-            monitor.check_hidden()
+            monitor.promote_pending_suspect()
             self._settle()
         return result
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import Enum, auto
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
@@ -111,12 +111,22 @@ class Suspect:
         return self.symptom in (Symptom.GRADIENT, Symptom.LOSS) and self.scale > 1
 
 
+class ShownBy(Enum):
+    """What shows the cause of a fault."""
+
+    RECORDING = auto()  # `observed`, which settles any doubt that a replay has left.
+    REPLAY = auto()  # `run`.
+    WORDS = auto()  # There is no capture, and the fault's own words and `notes` say all, as for stale gradients.
+    NOTHING = auto()  # `doubt` says why.
+
+
 @dataclass(slots=True)
 class Fault(Generic[R]):
     """The first step that went wrong, and what shows its cause.
 
     - `run`: a replay of it. `observed`: failing that, a recording of a real step that has the fault.
-    - `doubt`: why no replay shows the cause. `notes`: how `run` or `observed` differs from the step.
+    - `doubt`: why no replay shows the cause.
+    - `notes`: how `run` or `observed` differs from the step. With neither, the cause or what to do about it.
     - `is_dated`: it came in this very step, and not at some time up to it. `has_update`: `run` holds the update.
     """
 
@@ -135,6 +145,14 @@ class Fault(Generic[R]):
         return f"{'At' if self.is_dated else 'By'} step {self.step:,}, {self.words}."
 
     @property
+    def shown_by(self) -> ShownBy:
+        if self.observed is not None:
+            return ShownBy.RECORDING
+        if self.doubt:
+            return ShownBy.NOTHING
+        return ShownBy.WORDS if self.run is None else ShownBy.REPLAY
+
+    @property
     def is_explained(self) -> bool:
-        """Whether its cause is known. A recording of a later step settles the doubt that a replay has left."""
-        return self.observed is not None or not self.doubt
+        """Whether its cause is known. There may be no capture of it all the same."""
+        return self.shown_by is not ShownBy.NOTHING

@@ -45,7 +45,7 @@ class StepFinder:
     - A step *begins* when, with gradients on, a trainable module is called or an autocast region opens, or else with
       its backward pass.
     - It is *counted* when, after a backward pass, an optimizer steps, a GradScaler updates, or the loop drops gradients
-      that are not finite. `ended` is that count.
+      that are not finite. `counted` is their number.
     - It *ends* at the next call of a model after that, with or without gradients. In a script with no optimizer, it is
       counted and ends when the next one begins.
 
@@ -56,7 +56,7 @@ class StepFinder:
     """
 
     def __init__(self, chosen: int | None, listener: Listener, inference: bool) -> None:
-        self.ended = 0
+        self.counted = 0
         self.served = 0
         self.cut_short = False
         self.optimizers = Optimizers(self)
@@ -115,7 +115,7 @@ class StepFinder:
     @property
     def reached(self) -> int:
         """How many steps have run a backward pass: those that were counted, and one that may still await its update."""
-        return self.ended + self._has_gradients
+        return self.counted + self._has_gradients
 
     @property
     def _is_open(self) -> bool:
@@ -145,7 +145,7 @@ class StepFinder:
         if ends_step or self.cut_short:
             self._end()
             has_changed = True
-        is_wanted = self._chosen in (None, self.ended + 1)
+        is_wanted = self._chosen in (None, self.counted + 1)
         if begins_step and is_wanted and self._phase is _Phase.OUTSIDE:
             self._begin()
             has_changed = True
@@ -215,7 +215,7 @@ class StepFinder:
         self._set_triggers()
 
     def _count_step(self) -> None:
-        self.ended += 1
+        self.counted += 1
         self._has_gradients = False
         if not self._is_open:
             self._set_triggers()
@@ -260,7 +260,7 @@ class StepFinder:
     def _set_triggers_for_chosen(self) -> None:
         """Steps long before the chosen one are counted by their updates. They run untouched, and compiled if so."""
         self._triggers.close()
-        is_next = self.ended + 1 == self._chosen and not (self._inference or self._is_open)
+        is_next = self.counted + 1 == self._chosen and not (self._inference or self._is_open)
         if is_next:
             self._triggers.enter_context(torch.compiler.set_stance("force_eager"))  # No trigger fires in compiled code.
             self._late_start.hook_next_step(self._triggers)
@@ -331,7 +331,7 @@ class StepFinder:
 
     def _serves(self, model: nn.Module) -> bool:
         """Whether an outermost call of this model without gradients is a step."""
-        may_never_train = self._chosen is not None and not self.ended and not self._is_open
+        may_never_train = self._chosen is not None and not self.counted and not self._is_open
         return (self._inference or may_never_train) and has_weights(model)
 
     @uncompiled(recursive=False)

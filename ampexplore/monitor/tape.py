@@ -98,7 +98,7 @@ class Tape:
       Any of them may be a loss that it has dropped. `tested` are those that it has tested for inf or NaN.
     - `open_models`: the ids of the modules with weights that have run with gradients since the last backward pass.
     - `tested_output`: the last tensor from a model that the loop has tested since then.
-    - `has_waited`: the loop has read a number since then, as a guard must.
+    - `has_read_number`: the loop has read a number since then, as a guard must.
     - `has_edits`: the loop has written into a tensor since the last backward pass, as clipping does. `late_numbers` are
       the last scalars that it has made since. `has_written_weights`: some write was to a weight.
     """
@@ -116,7 +116,7 @@ class Tape:
         self.tested: list[tuple[Slot, torch.Tensor]] = []
         self.open_models: set[int] = set()
         self.tested_output: tuple[Slot, torch.Tensor] | None = None
-        self.has_waited = False
+        self.has_read_number = False
         self.has_edits = self.has_written_weights = False
         self.late_numbers: deque[torch.Tensor] = deque(maxlen=_MOST_LOOSE)
         self.model_calls = 0
@@ -193,7 +193,8 @@ class Tape:
         """Close the forward pass, which has had its backward or has been dropped."""
         self.loose.clear()
         self.open_models.clear()
-        self.tested_output, self.has_waited = None, False
+        self.tested_output = None
+        self.has_read_number = False
 
     def note_output(self, output: Any) -> None:
         tensors = dict(named_tensors(output, "output"))

@@ -331,7 +331,7 @@ def _note_result(tape: Tape, entry: Entry, args: Args, kwargs: Kwargs, result: A
 def _note_use_of_loss(tape: Tape, name: str, args: Args, result: Any) -> None:
     """Note a call between a model and its backward pass that reads a number, tests one, or scales the loss."""
     if name in _READS:
-        tape.has_waited = True
+        tape.has_read_number = True
     elif name in _TESTS and args:
         tape.note_test(args[0])
     elif name in ("mul", "rmul") and len(args) == 2:

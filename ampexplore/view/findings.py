@@ -22,8 +22,9 @@ _MOST_IN_SUMMARY = 3
 class Findings(list[Finding]):
     """A list of findings that shows itself as a verdict.
 
-    `checked` and `unchecked` say what they cover. `complete` is False if `diagnose` could not make a measurement that
-    it set out to make.
+    `checked` and `unchecked` say what they cover. `complete` is False if a part of the step was not seen, a check
+    has crashed, or `diagnose` could not make a measurement that it set out to make. `unchecked` has those reasons too,
+    beside what was never meant to be checked.
     """
 
     def __init__(self, found: Iterable[Finding], recording: Recording, reword: Reword = str) -> None:

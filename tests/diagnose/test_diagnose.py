@@ -222,7 +222,7 @@ def test_a_scale_that_is_too_large_is_a_note():
 
 
 @pytest.mark.parametrize(
-    "name", ["undecorated_function", "expert_index_put", "autocast_other_device", "separate_bias_promotes"]
+    "name", ["undecorated_function", "graph_scatter_reduce", "autocast_other_device", "separate_bias_promotes"]
 )
 def test_a_fake_capture_finds_what_needs_no_values(name):
     program = PROGRAMS[name]
@@ -307,7 +307,7 @@ def test_assert_clean_reads_comments():
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="Did you mean 'overflow'"):
         ax.assert_clean(overflowing(), ignore=["overflw"])
-    with pytest.raises(TypeError, match="takes a Capture, not Squares"):
+    with pytest.raises(TypeError, match="takes a Capture or an OpCheck, not Squares"):
         ax.assert_clean(Squares())
     with pytest.raises(TypeError, match="compiled= must be"):
         overflowing().diagnose("yes")
@@ -346,3 +346,16 @@ def test_backward_in_the_region_of_capture_is_not_blamed_on_the_codes_own(leaves
     assert finding.check == "backward-inside-autocast"
     assert finding.fix.startswith("Pass autocast=False" if leaves_region else "Call backward after")
     assert len(ax.capture(step, x, autocast=False).findings) == (0 if leaves_region else 1)
+
+
+def test_a_search_that_does_not_fit_claims_nothing_about_lines_in_float32(monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    monkeypatch.setattr("ampexplore.diagnose.reruns.Reruns.culprit", out_of_memory)
+    monkeypatch.setattr("ampexplore.diagnose.examination.Examination._add_largest_share", lambda *_: None)
+    monkeypatch.setattr("ampexplore.diagnose.examination.Examination._may_be_explained", lambda *_: False)
+    found = PROGRAMS["histogram_by_index_put"].capture(False).diagnose()
+    (message,) = [finding.message for finding in found if finding.check == "ruinous-rounding"]
+    assert message.endswith("No line was found: the search for one did not fit in memory.")
+    assert not found.complete

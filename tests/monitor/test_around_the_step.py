@@ -76,6 +76,7 @@ def test_gradients_that_are_never_cleared_after_an_overflow(script, watched):
     """
     said = script.write(MODEL, loop).run("--watch")
     assert (said.status, said.step, watched.monitor.fault.symptom) == (1, 2, Symptom.STALE)
+    assert "Call zero_grad()" in said.log  # At once, and not only in the verdict at the end.
 
 
 def test_two_optimizers_under_one_scaler_share_a_step_also_when_it_is_skipped(script, watched):

@@ -56,7 +56,8 @@ class Candidate:
     - `site`: the line to blame, if not that of the first node.
     - `covers`: ids of nodes where a fault is a mere consequence of this one.
     - `to_try`: the fix in a form that `diagnose` can run.
-    - `if_harmed`, `if_unharmed`: its severity where the results are far from float32's, or close to them.
+    - `if_harmed`: a ceiling. Only if its own fix has helped, its severity rises to that of the harm, up to this.
+    - `if_unharmed`: its severity where its fix has not helped or was not tried, and the results are close to float32's.
     - `weight`: orders notes, in bytes. `absorbed`: its message already tells of a consequence.
     - `tells_of_failure`: its message already tells of the exception that ended the run.
     """

@@ -61,8 +61,10 @@ def _culprit(facts: Facts) -> Iterator[Candidate]:
     culprit = facts.diagnosis.culprit
     if culprit is None or not (culprit.before.sound or culprit.nodes or culprit.site):
         return
-    if any(not key.startswith(CHECKS) for key in facts.diagnosis.patches):
-        return  # With the patch for another finding, the run agrees with float32.
+    # The key of a patch begins with the check of its finding.
+    another_finding_was_patched = any(not key.startswith(CHECKS) for key in facts.diagnosis.patches)
+    if another_finding_was_patched:
+        return  # With that patch, the run agrees with float32.
     nodes, harm = [facts.by_id[node_id] for node_id in culprit.nodes], _harm(culprit)
     severity = verdict.severity(culprit.before)
     if culprit.site:
@@ -119,10 +121,16 @@ def _of_limits(facts: Facts, culprit: Culprit, severity: Severity, harm: str) ->
 
 
 def _spread(facts: Facts, culprit: Culprit, nodes: list[Node], harm: str) -> Candidate:
-    """Deep networks that are healthy can be some percent off, but not by a third."""
+    """The candidate for an error that no line is to blame for.
+
+    Whatever `verdict.severity` says, it is a warning if the run is ruined, and else a note. Deep networks that are
+    healthy can be some percent off, but not by a third.
+    """
     whole = (found for found in culprit.before.off if found.kind in ("output", "gradients"))
     is_ruined = any(found.error > RUINED_OUTPUT and not found.is_tolerable for found in whole)
-    if culprit.is_spread:
+    if culprit.is_unfinished:
+        cause = "No line was found: the search for one did not fit in memory."
+    elif culprit.is_spread:
         cause = "The error is spread out: no few lines in float32 remove most of it."
     else:
         cause = "No line was found: the error stays with all lines in float32 that can be."

@@ -1,6 +1,7 @@
 """Weighs candidates against each other and against the runs of `diagnose`, so that one cause is one finding.
 
-1. Each family of checks gives its candidates, and those of one check on one line are merged.
+1. Each family of checks gives its candidates, and those of one check on one line are merged. `rounding.py` leaves
+   out what the search for a line has found if another finding's patch has mended the run.
 2. The runs of a diagnosis, if there are any, settle each candidate's severity.
 3. A candidate whose symptom an earlier one `covers` is a consequence, and is absorbed by that cause.
 4. The rest are ranked. `reporting.py` then makes a finding of each.
@@ -155,7 +156,8 @@ def _settle_severity(facts: Facts, candidate: Candidate, mixed: Trial) -> None:
     if trial and verdict.helps(mixed, trial):
         if candidate.if_harmed:
             harm = verdict.severity(_harm_of(candidate, mixed))
-            candidate.severity = _graver(candidate.severity, _milder(candidate.if_harmed, harm))
+            harm_up_to_ceiling = _milder(harm, candidate.if_harmed)
+            candidate.severity = _graver(candidate.severity, harm_up_to_ceiling)
         if mixed.failure:  # The exception went with the fix, so it is a consequence.
             candidate.covers.add(facts.failure_id)
         return

@@ -89,7 +89,7 @@ class ScriptRun(Job, Listener):
 
     def _conclude(self) -> None:
         failure = self.failure
-        served = None if self.finder.ended else self._provisional
+        served = None if self.finder.counted else self._provisional
         is_updated = self.finder.is_updated
         self.finder.give_up()
         afterwards = f"The script failed after this step, with {type(failure).__name__}: {failure}"
@@ -107,10 +107,10 @@ class ScriptRun(Job, Listener):
 
     def _record_early_failure(self, failure: BaseException) -> None:
         """Deliver an empty step that holds the error, so that a script which fails early has a report too."""
-        ended = self.finder.ended
-        note = f"The script failed after {ended:,} steps, before step {self._request.step:,}."
-        if ended + 1 < self._request.step:
-            note += f" Record that one with --step {ended + 1}."
+        counted = self.finder.counted
+        note = f"The script failed after {counted:,} steps, before step {self._request.step:,}."
+        if counted + 1 < self._request.step:
+            note += f" Record that one with --step {counted + 1}."
         self.start("before ")
         self._close(failure, note)
 

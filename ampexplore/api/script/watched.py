@@ -10,7 +10,7 @@ from ...monitor.monitor import Monitor
 from ...monitor.rewind import Rewind
 from ...monitor.sampling import Sampler, starts_spoilt
 from ...monitor.script_steps import ScriptSteps
-from ...monitor.step import Fault, Symptom
+from ...monitor.step import Fault, ShownBy, Symptom
 from ...view import watching
 from ..capture import Capture
 from ..captured import Captured
@@ -115,7 +115,8 @@ class WatchedRun(Job):
             replay = "" if fault.has_update else " This is a replay of that step, without its update."
             self._show(fault.run, " ".join([what + replay, *fault.notes]))
         elif self._is_running:
-            self._outlet.say(f"{what} {fault.doubt}")
+            details = fault.notes if fault.shown_by is ShownBy.WORDS else [fault.doubt]
+            self._outlet.say(" ".join([what, *details]))
 
     def _show(self, run: Captured, note: str) -> None:
         assert self.step is not None
