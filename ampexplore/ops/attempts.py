@@ -17,9 +17,9 @@ from .conditions import Condition, Family
 
 
 class OpResult(NamedTuple):
-    """An output, or the gradient or the written values of the operand whose variable is `source`."""
+    """An output, or of the operand whose variable is `source`: its gradient, its written values, or their change."""
 
-    kind: Literal["output", "gradient", "written"]
+    kind: Literal["output", "gradient", "written", "change"]
     source: str
     name: str
 
@@ -28,9 +28,15 @@ class OpResult(NamedTuple):
             return called.outputs.get(self.source)
         if self.kind == "written":
             return called.operands.get(self.source)
+        if self.kind == "change":
+            return called.operands[self.source].double() - called.given[self.source].double()
         if self.source in called.gradients or not called.ran_backward:
             return called.gradients.get(self.source)
         return torch.zeros_like(called.operands[self.source])  # As autograd takes a gradient of None.
+
+    @property
+    def in_words(self) -> str:
+        return self.name if self.kind == "written" else f"the {self.name}"
 
     @property
     def phase(self) -> Phase:
@@ -41,7 +47,8 @@ class WrongResult(NamedTuple):
     """`how` is the rest of a sentence about the result, and `where` a sentence on the wrong elements.
 
     `step` is code for the step along which finite differences showed it, given the gradient `got`.
-    `has_holes`: the true result has inf or NaN of its own.
+    `counted` is a template that picks, given the true result, the elements that are no mask, inf or NaN.
+    `is_exact`: no difference at all is allowed.
     """
 
     result: OpResult
@@ -49,7 +56,8 @@ class WrongResult(NamedTuple):
     how: str
     where: str = ""
     step: str = ""
-    has_holes: bool = False
+    counted: str = ""
+    is_exact: bool = False
 
 
 @dataclass(slots=True, eq=False)

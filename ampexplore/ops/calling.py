@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum
@@ -17,6 +17,7 @@ from ..runtime.internals import frames
 from ..runtime.internals.storage import address_of
 from ..runtime.internals.tensors import version_if_counted
 from ..runtime.program.outputs import outputs_in
+from ..runtime.program.run import leaves_of, nodes_behind
 from .conditions import Condition, Reuse
 from .example import Operand, Tensors
 from .guards import GuardedCopy, PlainCopy, poison_for, same_bits
@@ -31,6 +32,7 @@ class Victim(Enum):
     OUTPUT = "output"
     INCOMING_GRADIENT = "incoming gradient"
     ALLOCATION = "allocation"
+    UNDECLARED = "argument of a custom op that its schema does not list as written"
 
 
 class Damage(NamedTuple):
@@ -54,7 +56,8 @@ class Called:
     """What one call gave.
 
     - `outputs`: by their place. `differentiable`: the names of those that have a gradient function.
-    - `gradients`, and the values of `operands` after forward: by the operand's name. A gradient that is None is absent.
+    - `gradients`: by the operand's name. One that is None is absent.
+    - `given`, `operands`: the values of the operands before and after forward.
     - `phase`: where `error` was raised. `is_random`: it drew from a global generator.
     """
 
@@ -62,6 +65,7 @@ class Called:
     outputs: Tensors = field(default_factory=dict)
     differentiable: set[str] = field(default_factory=set)
     gradients: Tensors = field(default_factory=dict)
+    given: Tensors = field(default_factory=dict)
     operands: Tensors = field(default_factory=dict)
     damages: list[Damage] = field(default_factory=list)
     error: Exception | None = None
@@ -71,7 +75,7 @@ class Called:
 
 
 class OneCall:
-    """One call of `fn`. `region` is entered around forward."""
+    """One call of `fn`. `region` is entered around forward. If it `accumulates`, backward writes `grad`."""
 
     def __init__(
         self,
@@ -80,7 +84,9 @@ class OneCall:
         inspector: Inspector,
         poison: Poison | None,
         region: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        accumulates: bool = False,
     ) -> None:
+        self._accumulates = accumulates
         self._fn, self._condition, self._poison, self._region = fn, condition, poison, region
         self._inspector = inspector
         self._called = Called(inspector)
@@ -122,8 +128,8 @@ class OneCall:
         if not needs_grad:
             return tensor
         self._leaves[operand.name] = tensor.requires_grad_()
-        # An op may write an operand in place only if that is no leaf.
-        return tensor if operand.tensor.is_leaf else Computed.apply(tensor)
+        # An activation is no leaf, and only so may an op write it in place.
+        return tensor if isinstance(tensor, nn.Parameter) else Computed.apply(tensor)
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
@@ -147,7 +153,7 @@ class OneCall:
         outputs = outputs_in(returned)
         called.outputs = {name: output.detach().clone() for name, output in outputs.items()}
         called.differentiable = {name for name, output in outputs.items() if output.requires_grad}
-        called.operands = dict(sources)
+        called.given, called.operands = sources, dict(sources)
         addresses = {address_of(output) for output in outputs.values()}
         for damage in self._damages("forward"):
             if damage.victim is Victim.OPERAND and not damage.is_outside:
@@ -176,7 +182,7 @@ class OneCall:
         for keeps_graph in (True, False) if is_twice else (False,):
             placed = [self._place(Victim.INCOMING_GRADIENT, name, seed) for name, seed in sources.items()]
             with self._watched():
-                gradients = torch.autograd.grad(roots, leaves, placed, retain_graph=keeps_graph, allow_unused=True)
+                gradients = self._gradients(roots, leaves, placed, keeps_graph)
         called.ran_backward = True
         pairs = zip(self._leaves, gradients, strict=True)
         called.gradients = {name: gradient.detach() for name, gradient in pairs if gradient is not None}
@@ -188,6 +194,18 @@ class OneCall:
             if is_dense and not same_bits(output.detach(), called.outputs[name]):
                 called.damages.append(Damage(Victim.OUTPUT, name, "backward"))
 
+    def _gradients(
+        self, roots: list[torch.Tensor], leaves: list[torch.Tensor], seeds: list[torch.Tensor], keeps_graph: bool
+    ) -> Sequence[torch.Tensor | None]:
+        """`autograd.grad` touches nothing of the user's, but a reentrant checkpoint refuses it."""
+        if not self._accumulates:
+            return torch.autograd.grad(roots, leaves, seeds, retain_graph=keeps_graph, allow_unused=True)
+        for leaf in leaves_of(roots, nodes_behind(roots)):
+            self._inspector.undo.keep(leaf)
+            leaf.grad = None
+        torch.autograd.backward(roots, seeds, retain_graph=True)  # The graph may go on into the user's own.
+        return [leaf.grad for leaf in leaves]
+
     def _damages(self, phase: Phase) -> Iterator[Damage]:
         """The writes since this was last asked."""
         for (victim, name), placed in self._placed.items():
@@ -196,6 +214,9 @@ class OneCall:
                 yield Damage(victim, name, phase)
             if is_overrun:
                 yield Damage(victim, name, phase, is_outside=True)
+        while self._inspector.undeclared:
+            name, site = self._inspector.undeclared.pop(0)
+            yield Damage(Victim.UNDECLARED, name, phase, site=site)
         known = {damage.site for damage in self._called.damages if damage.victim is Victim.ALLOCATION}
         for allocation in self._inspector.allocations:
             if allocation.site not in known and allocation.memory.is_overrun():
@@ -221,7 +242,7 @@ def _other_values(condition: Condition, sources: Tensors) -> Tensors:
         if not operand.places:
             other = sources[name].flip(-1) if name in condition.varied else sources[name].clone()
             other.requires_grad_(condition.needs_grad(operand))
-            others[name] = other if operand.tensor.is_leaf else other.clone()
+            others[name] = other.clone()
     return others
 
 

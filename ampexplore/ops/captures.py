@@ -30,7 +30,7 @@ def program_under(subject: Subject, condition: Condition) -> Program:
         if isinstance(operand.tensor, nn.Parameter):
             tensor = nn.Parameter(tensor, requires_grad=False)
         tensors[name] = tensor.requires_grad_(condition.needs_grad(operand))
-        if tensor.requires_grad and not operand.tensor.is_leaf:
+        if tensor.requires_grad and not isinstance(tensor, nn.Parameter):
             tensors[name] = Computed.apply(tensor)
     args, kwargs = condition.example.call_with(tensors, condition.numbers)
     program = subject.program

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from ..analysis.masks import Masks
-from ..analysis.words import percent
+from ..analysis.masks import NO_MASK, Masks
+from ..analysis.words import count, percent
 from ..model import thresholds
 from ..model.deviation import Deviation, Mismatch
 from ..model.dtypes import HALVES, name_of
 from ..model.op_check import Cell
-from ..runtime.stats.distance import is_finite, plain
+from ..runtime.stats.distance import is_finite, mismatches, plain
 from .attempts import OpAttempt, OpResult, WrongResult, gradients_under
 from .calling import Called, Victim
 from .conditions import Condition, Family, Reuse
@@ -24,6 +24,7 @@ from .subject import Subject
 from .wide import Jitter
 
 INTERPRETER_LACKS_BFLOAT16 = "Triton's interpreter cannot compute in bfloat16."
+_RANDOM = "It depends on random numbers, which the two draw apart."
 
 
 @dataclass(slots=True)
@@ -41,15 +42,27 @@ def results_of(condition: Condition, wide: Called) -> list[OpResult]:
     results = [OpResult("output", name, name) for name in wide.outputs]
     for damage in wide.damages:
         is_written = damage.victim is Victim.OPERAND and damage.phase == "forward" and not damage.is_outside
-        if not is_written or damage.is_returned:
+        if not is_written:
             continue
         operand = example.operands[damage.name]
         is_written_twice = operand.places and condition.reuse is Reuse.SECOND_FORWARD
-        if example.is_shared(operand) and not is_written_twice:
+        if is_written_twice or not example.is_shared(operand):
+            continue
+        if not damage.is_returned:
             results.append(OpResult("written", operand.name, f"{operand.path} after the call"))
+        # A wrong update hardly shows in the weight.
+        change = OpResult("change", operand.name, f"change of {operand.path}")
+        if operand.is_float and _size_beside_operand(change, wide) < thresholds.RUINED_OUTPUT:
+            results.append(change)
     if condition.mode == "train" and wide.ran_backward:
         results += gradients_under(condition)
     return results
+
+
+def _size_beside_operand(change: OpResult, wide: Called) -> float:
+    step = change.of(wide)
+    assert step is not None
+    return size_of(step) / (size_of(wide.operands[change.source]) or 1.0)
 
 
 class CellMaker:
@@ -91,7 +104,24 @@ class CellMaker:
         if got.shape != truth.shape:
             how = f"has the shape {list(got.shape)}, where {self._truth_name} has {list(truth.shape)}"
             return self._mismatched(result, "shape", how)
-        return self._judged(result, got, truth)
+        has_floats = any(
+            tensor.is_floating_point() or tensor.is_complex() for tensor in (truth, *self._tensors.values())
+        )
+        return self._judged(result, got, truth) if has_floats else self._exact(result, got, truth)
+
+    def _exact(self, result: OpResult, got: torch.Tensor, truth: torch.Tensor) -> Cell:
+        """Whole numbers that come from whole numbers have no rounding to excuse them."""
+        different = mismatches(got, truth)
+        share = different / max(truth.numel(), 1)
+        cell = Cell(self._condition.name, result.name, name_of(got.dtype), "right", share, 0.0)
+        if not different:
+            return cell
+        if self._yardsticks.is_random:
+            return replace(cell, outcome="skipped", detail=_RANDOM)
+        how, where = f"differs from the reference's in {count(different, 'element')}", located(got, truth, 0)
+        deviation = Deviation("output", result.name, share, allowed=math.ulp(0), tolerance=0)
+        self._attempt.wrong.append(WrongResult(result, deviation, how, where, is_exact=True))
+        return replace(cell, outcome="wrong", detail=f"It {how}. {where}")
 
     def _mismatched(self, result: OpResult, mismatch: Mismatch, how: str) -> Cell:
         deviation = Deviation("output", result.name, math.inf, allowed=1, tolerance=1, mismatch=mismatch)
@@ -99,7 +129,12 @@ class CellMaker:
         return Cell(self._condition.name, result.name, "", "wrong", math.inf, detail=f"It {how}.")
 
     def _judged(self, result: OpResult, got: torch.Tensor, truth: torch.Tensor) -> Cell:
-        cell = Cell(self._condition.name, result.name, name_of(got.dtype), "right")
+        cell = Cell(
+            self._condition.name,
+            result.name,
+            name_of(self._ours.operands[result.source].dtype if result.kind == "change" else got.dtype),
+            "right",
+        )
         peer = result.of(self._peer) if self._peer else None
         if peer is None or peer.shape != truth.shape:
             peer = truth.to(got.dtype)  # The best that any op could give.
@@ -116,8 +151,8 @@ class CellMaker:
 
         sizes = self._yardsticks.usual_sizes
         judge = ResultJudge(result.name, defined(truth), self._coarsest_format(), self._yardsticks.masks, jittered)
-        has_shrunk = self._condition.family is Family.RANGE
-        found = judge.deviation(defined(got), defined(peer), sizes.get(result.name, 1.0), has_shrunk)
+        usual_size = sizes.get(result.name, 1.0)
+        found = judge.deviation(defined(got), defined(peer), usual_size, self._harmless(result, usual_size))
         cell = replace(cell, error=found.error, allowed=found.allowed)
         if reason := self._why_undecided(result, found, got, truth):
             return replace(cell, outcome="skipped", detail=reason)
@@ -126,16 +161,30 @@ class CellMaker:
                 sizes[result.name] = size_of(truth) or 1.0
             return cell
         where = located(defined(got), defined(truth), min(found.allowed, thresholds.RUINED_OUTPUT))
-        wrong = WrongResult(result, found, self._how(found, got), where, has_holes=is_defined is not None)
+        wrong = WrongResult(result, found, self._how(found, got), where, counted=self._counted(result, is_defined))
         self._attempt.wrong.append(wrong)
         return replace(cell, outcome="wrong", detail=f"It {wrong.how}. {where}".rstrip())
+
+    def _counted(self, result: OpResult, is_defined: torch.Tensor | None) -> str:
+        if self._yardsticks.masks.edge_of_output(result.name) != NO_MASK:
+            return f"{{0}}.abs() < {thresholds.LEAST_MASK:g}"
+        return "" if is_defined is None else "{0}.isfinite()"
+
+    def _harmless(self, result: OpResult, usual_size: float) -> float:
+        """An absolute error that is no fault, however small the result is."""
+        if result.kind == "change":  # The stored tensor is rounded, perhaps at each of a few steps.
+            stored = self._ours.operands[result.source]
+            return torch.finfo(stored.dtype).eps * size_of(stored)
+        if self._condition.family is Family.RANGE:  # One rounding of the size that it has on the example.
+            return thresholds.THRESHOLDS[self._coarsest_format()].roundoff * usual_size
+        return 0.0
 
     def _why_undecided(self, result: OpResult, found: Deviation, got: torch.Tensor, truth: torch.Tensor) -> str | None:
         """Why a result can be called neither right nor wrong."""
         if found.is_off and torch.bfloat16 in self._ours.inspector.interpreted:
             return INTERPRETER_LACKS_BFLOAT16
         if found.is_off and self._yardsticks.is_random and not found.mismatch:
-            return "It depends on random numbers, which the two draw apart."
+            return _RANDOM
         is_saturated = self._condition.is_scaled_up and result.kind == "gradient" and not found.mismatch
         if found.is_off and is_saturated and size_of(got) > thresholds.TIMES_VANISHED * size_of(truth):
             return "The true gradient all but vanishes, and leaves only the rounding of its terms."

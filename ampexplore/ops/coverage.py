@@ -18,7 +18,7 @@ def add_coverage(verdict: OpVerdict, tester: Tester, survey: OpSurvey) -> None:
     verdict.checked += _checked(tester, attempts)
     verdict.scope = _scope(tester)
     verdict.unsafe = {one.condition.name for one in attempts if any(damage.is_outside for damage in one.damages)}
-    verdict.incomplete += _incomplete(tester, attempts[0]) + _without_derivative(attempts)
+    verdict.incomplete += _incomplete(tester, attempts) + _without_derivative(attempts)
     verdict.unchecked += [*_never_measured(tester, attempts), *_passed_over(attempts), *survey.left_out]
 
 
@@ -45,11 +45,13 @@ def _checked(tester: Tester, attempts: list[OpAttempt]) -> list[str]:
     ]
 
 
-def _incomplete(tester: Tester, first: OpAttempt) -> list[str]:
-    """What the check set out to measure on the example, and could not."""
+def _incomplete(tester: Tester, attempts: list[OpAttempt]) -> list[str]:
+    """What the check could not measure on the example, in any dtype."""
+    first, in_other_dtypes = attempts[0], [one for one in attempts if one.condition.family is Family.DTYPE]
+    judged = {name for one in in_other_dtypes for name in one.with_outcome("right") | one.with_outcome("wrong")}
     if tester.meeting.is_random and tester.subject.reference and first.with_outcome("skipped"):
         return ["The values, since the op and its reference draw different random numbers."]
-    skipped = [cell for cell in first.cells if cell.outcome == "skipped" and cell.result not in tester.ever_right]
+    skipped = [cell for cell in first.cells if cell.outcome == "skipped" and cell.result not in judged]
     if skipped and not (tester.meeting.is_random and not tester.subject.reference):
         return [f"The {listing([cell.result for cell in skipped])}. {skipped[0].detail}"]
     return []
@@ -83,7 +85,7 @@ def _never_measured(tester: Tester, attempts: list[OpAttempt]) -> list[str]:
             else "it has none to compare"
         )
         sentences.append(f"The gradients against the reference, since {why}. Finite differences took their place.")
-    if meeting.undifferentiated and subject.differentiated:
+    if meeting.undifferentiated and not meeting.lacks_backward:
         sentences.append(f"The gradient through {listing(meeting.undifferentiated)}, which only the reference has.")
     if apart := [one.path for one in example.of_op if one.tensor.requires_grad and not example.is_shared(one)]:
         sentences.append(f"The gradient of {listing(apart)}: the reference has no weight with the same values.")

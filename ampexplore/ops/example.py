@@ -21,7 +21,7 @@ Modules = list[tuple[str, nn.Module]]  # Each with the variable that holds it.
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # The code that builds and reproduces a condition has these names for itself.
-_TAKEN = frozenset("torch op reference g dy out expected got wanted before fake step loss change".split())
+_TAKEN = frozenset("torch op reference g dy out expected got wanted before fake step loss change wide copy".split())
 _LEAST_SIZE_ARGUMENT = 4  # A smaller whole number is more likely an axis than a size.
 
 
@@ -31,6 +31,7 @@ class Holder(NamedTuple):
     module: nn.Module
     attribute: str
     code: str
+    is_of_reference: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -77,6 +78,8 @@ class Example:
         self.args, self.kwargs, self.arguments = args, kwargs, arguments
         self.operands: dict[str, Operand] = {}
         self.unlike: list[str] = []
+        holders = {id(module): name for name, module in reversed([*ours, *theirs]) if module.state_dict()}
+        self.module_variables = list(reversed(holders.values()))
         self._by_id: dict[int, Operand] = {}
         for argument, given in self.arguments.items():
             for path, tensor in named_tensors(given, argument):
@@ -93,7 +96,7 @@ class Example:
             self._by_id[id(tensor)] = operand
             self._paired.add(operand)
             if all(place[:2] != other[:2] for other in operand.places):
-                operand.places.append(place)
+                operand.places.append(place._replace(is_of_reference=True))
 
     def _add(self, path: str, tensor: torch.Tensor) -> Operand:
         if id(tensor) not in self._by_id:
@@ -169,7 +172,7 @@ class Example:
         """Within the block, the modules hold these tensors in place of their own."""
         with ExitStack() as stack:
             for name, operand in self.operands.items():
-                for module, attribute, _ in operand.places:
+                for module, attribute, *_ in operand.places:
                     stack.callback(setattr, module, attribute, getattr(module, attribute))
                     setattr(module, attribute, tensors[name])
             yield

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from ..model import thresholds
-from ..model.dtypes import HALVES
-from .attempts import OpAttempt, WrongResult, is_fault
+from ..model.dtypes import HALVES, is_float
+from .attempts import OpAttempt, OpResult, WrongResult, is_fault
 from .calling import Damage, Victim
 from .conditions import Condition, Family, Reuse
 from .inspector import Poison
@@ -25,6 +25,7 @@ class OpFault:
     """One fault, with the simplest `attempt` that shows it and the `others` that show it too.
 
     It is a wrong `result`, a `damage`, a wrong fake kernel, or else what the attempt raised.
+    `spoilt` are all the results that it makes wrong.
     `reads_outside`: the result depends on memory beside the operands' elements.
     `is_of_half_precision`: the result is right under the same condition in float32.
     """
@@ -34,6 +35,7 @@ class OpFault:
     result: WrongResult | None = None
     damage: Damage | None = None
     others: list[OpAttempt] = field(default_factory=list)
+    spoilt: set[OpResult] = field(default_factory=set)
     reads_outside: bool = False
     is_of_half_precision: bool = False
 
@@ -49,11 +51,20 @@ class OpFault:
 def faults_in(attempts: Iterable[OpAttempt], retry: Callable[[Condition, Poison], OpAttempt] | None) -> list[OpFault]:
     """`retry` makes an attempt again with less poison, to learn where a NaN comes from."""
     ordered = sorted(attempts, key=_simplicity)
-    faults = [*_damages(ordered), *_fakes(ordered), *_failures(ordered)]
+    faults = [*_damages(ordered), *_failures(ordered)]
+    for fake in _fakes(ordered):
+        # With no rule, autocast goes on within the real kernel, and not within the fake one.
+        same = next((fault for fault in faults if fault.check == "op-autocast"), None)
+        if same and fake.condition.family is Family.AUTOCAST:
+            for attempt in (fake.attempt, *fake.others):
+                same.also(attempt)
+        else:
+            faults.append(fake)
     for attempt in ordered:
         for wrong in attempt.wrong:
             if cause := next((fault for fault in faults if _explains(fault, attempt, wrong)), None):
                 cause.also(attempt)
+                cause.spoilt.add(wrong.result)
             else:
                 _add_wrong_result(faults, attempt, wrong, retry)
     return faults
@@ -74,6 +85,8 @@ def _damages(attempts: list[OpAttempt]) -> Iterator[OpFault]:
             key = damage.phase if damage.is_outside else damage.victim
             check = "op-out-of-bounds" if damage.is_outside else "op-overwrites"
             found.setdefault(key, OpFault(check, attempt, damage=damage)).also(attempt)
+    if Victim.OPERAND in found and Victim.UNDECLARED in found:  # It must not write at all.
+        del found[Victim.UNDECLARED]
     yield from found.values()
 
 
@@ -110,16 +123,16 @@ def _explains(fault: OpFault, attempt: OpAttempt, wrong: WrongResult) -> bool:
         return False
     if attempt is fault.attempt:
         return True
-    spoilt = [one.result for shown in (fault.attempt, *fault.others) for one in shown.wrong]
     # Gradients inherit the errors of forward, and one backward computes them all.
-    if wrong.result.phase == "forward" and all(result.phase == "backward" for result in spoilt):
+    is_of_backward = all(result.phase == "backward" for result in fault.spoilt)
+    if is_of_backward and wrong.result.phase == "forward":
         return False
     if family is first.family or any({family, first.family} <= related for related in _RELATED):
         is_same_way = family is not Family.REUSE or attempt.condition.reuse is first.reuse
         return is_same_way and (fault.check != "op-unwritten" or bool(wrong.deviation.mismatch))
     if first.family is Family.RANGE and family is Family.SIZE:
         return attempt.condition.has_extreme_values and wrong.deviation.mismatch != "shape"
-    if first.family not in _PLAIN:
+    if first.family not in _PLAIN or (is_of_backward and wrong.result not in fault.spoilt):
         return False
     return _plain_fault_explains(fault, attempt, wrong)
 
@@ -129,6 +142,8 @@ def _damage_explains(fault: OpFault, attempt: OpAttempt, wrong: WrongResult) -> 
     condition = attempt.condition
     if fault.damage.is_outside:
         return attempt is fault.attempt or attempt in fault.others
+    if fault.damage.victim is Victim.UNDECLARED:
+        return condition.family is Family.COMPILED
     if fault.damage.victim is Victim.INCOMING_GRADIENT:
         return condition.is_expanded
     return condition.is_expanded or condition.reuse is Reuse.SECOND_BACKWARD or condition.family is Family.COMPILED
@@ -144,7 +159,7 @@ def _plain_fault_explains(fault: OpFault, attempt: OpAttempt, wrong: WrongResult
     if condition.family in _WITH_OTHER_NUMBERS:
         return True
     largest = max(one.deviation.error for shown in plain for one in shown.wrong)
-    return wrong.deviation.error <= max(
+    return wrong.is_exact or wrong.deviation.error <= max(
         thresholds.TIMES_JITTER * largest, thresholds.ALARMING * wrong.deviation.allowed
     )
 
@@ -155,14 +170,15 @@ def _add_wrong_result(
     wrong: WrongResult,
     retry: Callable[[Condition, Poison], OpAttempt] | None,
 ) -> None:
-    fault = OpFault(attempt.condition.family.check, attempt, wrong)
+    fault = OpFault(attempt.condition.family.check, attempt, wrong, spoilt={wrong.result})
 
     def changes_without(poison: Poison) -> bool:
         again = retry(attempt.condition, poison).wrong if retry else [wrong]
         twin = next((other for other in again if other.result == wrong.result), None)
-        return twin is None or bool(twin.deviation.mismatch) != bool(wrong.deviation.mismatch)
+        return twin is None or twin.deviation.error != wrong.deviation.error
 
-    may_be_poison = wrong.deviation.mismatch == "nonfinite" or _is_whole_number(attempt, wrong)
+    mismatch = wrong.deviation.mismatch
+    may_be_poison = mismatch == "nonfinite" or (not mismatch and _is_whole_number(attempt, wrong))
     if may_be_poison and attempt.blanks and changes_without(Poison(allocates=False)):
         fault.check = "op-unwritten"
         if same := next((other for other in faults if other.check == fault.check), None):
@@ -179,4 +195,4 @@ def _add_wrong_result(
 
 
 def _is_whole_number(attempt: OpAttempt, wrong: WrongResult) -> bool:
-    return any(cell.result == wrong.result.name and "float" not in cell.dtype for cell in attempt.cells)
+    return any(cell.result == wrong.result.name and not is_float(cell.dtype) for cell in attempt.cells)

@@ -15,6 +15,7 @@ from ..recorder.compiled.fake_kernels import FakeMismatch, fake_mismatch, fake_r
 from ..recorder.eager.specs import invocation
 from ..runtime.autocast.kernels import AutocastKernels
 from ..runtime.internals import frames
+from ..runtime.internals.custom_ops import definition_of
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.keys import Caller
 from ..runtime.internals.ops import Args, Kwargs, Op, tensors_among, tensors_at
@@ -22,7 +23,8 @@ from ..runtime.internals.storage import address_of, is_dense
 from ..runtime.internals.structures import map_tensors
 from ..runtime.program.dispatch import TransparentDispatchMode, call_kernel, python_kernel_key
 from ..runtime.program.undo import Undo
-from .guards import Padded, poison_for
+from .definitions import site_of
+from .guards import Padded, poison_for, same_bits
 
 # Kernels write their results into these, and into `empty`.
 _FILLED = frozenset("zeros zeros_like new_zeros full full_like new_full clone".split())
@@ -47,10 +49,11 @@ class Inspector(TransparentDispatchMode):
     """For one call. `poison` is None for a reference, which is trusted to stay within its tensors.
 
     - `largest`: the most elements that any op returned. `dtypes`: all that they returned.
-    - `largest_score`: the largest number that a softmax of the wide run was given.
+    - `largest_score`: the largest number that a softmax was given.
     - `announced`: the addresses of the tensors that a custom op's schema says that it writes.
     - `interpreted`: the dtypes that were handed to Triton's interpreter. `has_bare_kernel`: one ran in no custom op.
     - `custom_ops`: the `torch.library` ops that ran. `wrong_fakes`: where their fake kernels differ from them.
+    - `undeclared`: those that wrote an argument which their schema does not list as written, with their lines.
     - `torch_raised`: one of torch's own ops raised.
     """
 
@@ -65,6 +68,7 @@ class Inspector(TransparentDispatchMode):
         self.announced: set[int] = set()
         self.interpreted: set[torch.dtype] = set()
         self.has_bare_kernel = False
+        self.undeclared: list[tuple[str, Site | None]] = []
         self.torch_raised = False
         self.custom_ops: list[Op] = []
         self.wrong_fakes: list[FakeMismatch] = []
@@ -90,7 +94,7 @@ class Inspector(TransparentDispatchMode):
     def observe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], caller: Caller) -> Any:
         if op.asserts and not all(tensor.is_cpu for tensor in tensors):
             _rehearse_on_host(op, args, kwargs)
-        if self._poison is None and op.base in _SOFTMAXES and tensors[0].dtype is torch.float64 and tensors[0].numel():
+        if op.base in _SOFTMAXES and tensors[0].numel():
             with unobserved():
                 self.largest_score = max(self.largest_score, float(tensors[0].detach().max()))
         if op.foreign:
@@ -111,6 +115,12 @@ class Inspector(TransparentDispatchMode):
         self.custom_ops.append(op)
         self.announced.update(map(address_of, tensors_at(op.writes, args, kwargs)))
         key = python_kernel_key(op, tensors)
+        declared = set(map(address_of, tensors_at(op.writes, args, kwargs)))
+        watched = [
+            tensor for tensor in tensors if self._poison and is_dense(tensor) and address_of(tensor) not in declared
+        ]
+        with unobserved():
+            copies = [tensor.clone() for tensor in watched]
         self._depth += 1
         try:
             if key is None:
@@ -120,6 +130,9 @@ class Inspector(TransparentDispatchMode):
                     result = call_kernel(op, key, args, kwargs)
         finally:
             self._depth -= 1
+        with unobserved():
+            if not all(map(same_bits, watched, copies)):
+                self.undeclared.append((op.overload.name(), site_of(definition_of(op.overload.name()))))
         if self._poison and (call := invocation(op.overload, args, kwargs)):
             if call.key not in self._fakes:
                 self._fakes[call.key] = fake_results(call)

@@ -46,15 +46,15 @@ class ResultJudge:
     """
 
     def __init__(self, name: str, truth: torch.Tensor, dtype: str, masks: Masks, jittered: JitteredResults) -> None:
-        self._name, self._truth, self._dtype, self._jittered = name, truth, dtype, jittered
+        self._name, self._truth, self._jittered = name, truth, jittered
         self._judge = Judge(self._as_run(truth), dtype, masks, self._farthest_jitter)
 
-    def deviation(self, got: torch.Tensor, peer: torch.Tensor, usual_size: float, has_shrunk: bool) -> Deviation:
+    def deviation(self, got: torch.Tensor, peer: torch.Tensor, usual_size: float, harmless: float) -> Deviation:
         """Of the whole result, or of its worst row if only that is off.
 
         - `peer`: the same result from the reference in the op's own dtypes.
-        - `usual_size`: the result's size on the example. If it `has_shrunk` because the values were changed, an error
-          of one rounding of that size is harmless.
+        - `usual_size`: the result's size on the example.
+        - `harmless`: a root mean square of the error that is allowed in any case.
         """
         run = self._as_run(got)
         found = self._judge.glance(run).deviations
@@ -63,7 +63,7 @@ class ResultJudge:
         size = size_of(self._truth)
         if size <= thresholds.FLOAT64_NOISE * usual_size and not found[0].mismatch:
             return self._beside_zero(found[0], got, peer, usual_size)
-        least = thresholds.THRESHOLDS[self._dtype].roundoff * usual_size / size if has_shrunk and size else 0.0
+        least = harmless / size if size else 0.0
         peers = self._judge.glance(self._as_run(peer))
 
         def settled(deviations: list[Deviation]) -> Deviation:

@@ -50,6 +50,7 @@ def meet(subject: Subject) -> Meeting:
     meeting = Meeting(is_random=ours.is_random, output_ranks={name: out.dim() for name, out in ours.outputs.items()})
     subject.differentiated = [name for name in ours.outputs if name in ours.differentiable]
     if theirs is None:
+        subject.output_names = {name: name for name in ours.outputs}
         meeting.needs_differences = bool(subject.differentiated)
         return meeting
     subject.output_names = _paired(ours, theirs)

@@ -25,6 +25,7 @@ from ..runtime.internals.structures import map_tensors
 from .attempts import OpAttempt
 from .calling import Victim
 from .captures import program_under, recorded
+from .conditions import Family
 from .definitions import Definitions, site_of
 from .faults import OpFault
 from .tester import Tester
@@ -57,7 +58,7 @@ class Patcher:
             search = partial(self._converting, definitions.backwards, "contiguous")
         elif fault.check == "op-overwrites" and overwrites_gradient:
             search = partial(self._converting, definitions.backwards, "clone")
-        elif fault.check == "op-autocast" or (fault.check == "op-mixed-dtypes" and fault.condition.autocast):
+        elif fault.condition.family is Family.AUTOCAST:
             search = self._for_autocast
         else:
             return None
@@ -90,6 +91,8 @@ class Patcher:
             if any(damage.victim is self._fault.damage.victim for damage in after.damages):
                 return False
             others |= before.with_outcome("wrong")
+        if before.wrong_fakes and after.wrong_fakes and not self._first.wrong_fakes and before.condition.autocast:
+            return False
         return after.failure is None and after.is_judged and {one.result.name for one in after.wrong} <= others
 
     def _tried(self, proposal: Proposal) -> SourceChange | None:
@@ -153,7 +156,7 @@ class Patcher:
             return None
         editor, definition = self._definition(site)
         device = self._tester.subject.device
-        for dtype in (self._fault.condition.autocast or "bfloat16", "float32"):
+        for dtype in ("float16" if self._first.condition.dtype == "float16" else "bfloat16", "float32"):
             rule = f"{definition.name}.register_autocast({editor.quoted(rules)}, {editor.spelled(f'torch.{dtype}')})"
             indent = editor.indent(definition)
             edit = editor.line_after(definition, f"\n{indent}{rule}", indent="")

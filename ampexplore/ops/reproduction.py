@@ -11,12 +11,13 @@ from ..model.dtypes import HALVES
 from ..runtime.internals.structures import map_tensors, named_leaves
 from .attempts import WrongResult, gradients_under
 from .calling import Victim
-from .conditions import OWN_BACKEND, Reuse
+from .conditions import OWN_BACKEND, Assignment, Reuse
 from .example import Operand, renumbered
 from .faults import OpFault
 from .subject import Subject
 
 _LITERALS = (int, float, bool, str, type(None), torch.dtype)
+_MOST_NAMED = 4
 
 
 class _Variable(str):
@@ -54,38 +55,56 @@ class Reproduction:
         return "\n".join(lines)
 
     def _operands(self) -> list[str]:
+        """The lines that turn the example's tensors and modules into the condition's."""
         condition, example = self._condition, self._example
-        assigned = {assignment.name for assignment in condition.assignments}
-        result = self._fault.result.result.source if self._fault.result else None
-        used = [
-            operand
-            for operand in example.operands.values()
-            if not operand.places or operand.name in assigned or operand.name == result or not self._is_as_held(operand)
-        ]
         given = listing([name for name, thing in example.arguments.items() if not _is_literal(thing)], most=8)
         source = "the example" if example is self._subject.example else condition.name.partition(",")[0]
         lines = [f"# With {given} from {source}:"]
-        for operand in used:
-            origin = operand.places[0].code if operand.places else operand.path
-            if origin != operand.name:
-                lines.append(f"{operand.name} = {origin}")
-        if any("generator=g" in assignment.expression for assignment in condition.assignments):
+        if condition.autocast and self._subject.program.settings.imitated:
+            lines.append(f"# They must be on a real {self._subject.program.settings.rules} device.")
+        assignments = list(condition.assignments)
+        if casts := self._casts_of_whole_modules():
+            lines += [f"{variable}.to(torch.{condition.dtype})" for variable in example.module_variables]
+            assignments = [assignment for assignment in assignments if assignment not in casts]
+        assigned = {assignment.name for assignment in assignments}
+        loose = [operand for operand in example.operands.values() if not operand.places]
+        held = [operand for operand in example.operands.values() if operand.places and operand.name in assigned]
+        lines += [f"{one.name} = {_origin(one)}" for one in (*loose, *held) if _origin(one) != one.name]
+        if any("generator=g" in assignment.expression for assignment in assignments):
             lines.append(f"g = torch.Generator().manual_seed({self._subject.seed})")
-        lines += [f"{name} = {expression}" for name, expression in condition.assignments]
-        if loose := [operand for operand in used if operand.tensor.requires_grad and not operand.places]:
-            leaves = [f"{one.name}.detach(){'.requires_grad_()' * condition.needs_grad(one)}" for one in loose]
-            lines.append(f"{', '.join(operand.name for operand in loose)} = {', '.join(leaves)}")
-        return lines + [self._put_back(operand) for operand in used if operand.places]
+        lines += [f"{name} = {expression}" for name, expression in assignments]
+        if trained := [operand for operand in loose if operand.tensor.requires_grad]:
+            leaves = [f"{one.name}.detach(){'.requires_grad_()' * condition.needs_grad(one)}" for one in trained]
+            lines.append(f"{', '.join(operand.name for operand in trained)} = {', '.join(leaves)}")
+        lines += [
+            f"{place.code}.data = {operand.name}.detach().clone()" for operand in held for place in operand.places
+        ]
+        for operand in example.operands.values():
+            if operand.tensor.requires_grad and not condition.needs_grad(operand) and condition.mode == "train":
+                lines += [f"{place.code}.requires_grad_(False)" for place in operand.places[:1]]
+        return lines
 
-    def _is_as_held(self, operand: Operand) -> bool:
-        return self._condition.needs_grad(operand) == operand.tensor.requires_grad and len(operand.places) == 1
+    def _casts_of_whole_modules(self) -> list[Assignment]:
+        """The assignments that `Module.to` stands for, if all the floats of all modules get the condition's dtype."""
+        condition = self._condition
+        held = [operand.name for operand in self._example.floats if operand.places]
+        casts = [Assignment(name, f"{name}.to(torch.{condition.dtype})") for name in held]
+        return casts if set(casts) <= set(condition.assignments) else []
 
-    def _put_back(self, operand: Operand) -> str:
-        value = operand.name
-        if not operand.is_buffer:
-            frozen = "" if self._condition.needs_grad(operand) else ", requires_grad=False"
-            value = f"torch.nn.Parameter({value}.detach(){frozen})"
-        return " = ".join([operand.name, *(place.code for place in operand.places), value])
+    def _variable(self, name: str, side: str = "out") -> str:
+        """How the code reads an operand, on the side of the op's `out` or of the `expected` result."""
+        operand = self._example.operands[name]
+        if not operand.places:
+            return name
+        if side == "out":
+            return operand.places[0].code
+        if self._has_wide_copy:
+            return operand.places[0].code.replace("op", "wide", 1)
+        return next((one.code for one in operand.places if one.is_of_reference), operand.places[0].code)
+
+    @property
+    def _has_wide_copy(self) -> bool:
+        return not self._subject.reference and self._example.module_variables == ["op"]
 
     def _arguments(self, template: str = "{0}", only: tuple[str, ...] | None = None) -> str:
         """The arguments of the call. The template applies to `only` some operands, or to all floats."""
@@ -108,7 +127,7 @@ class Reproduction:
 
     def _is_written(self, name: str) -> bool:
         result = self._fault.result
-        return bool(result and result.result.kind == "written" and result.result.source == name)
+        return bool(result and result.result.kind in ("written", "change") and result.result.source == name)
 
     def _forward(self, target: str, fn: str) -> list[str]:
         condition = self._condition
@@ -157,6 +176,12 @@ class Reproduction:
         roots, incoming = (
             f"[{', '.join(names)}]" if len(outputs) > 1 else "".join(names) for names in (outputs, seeds)
         )
+        if self._subject.accumulates and not inputs.startswith("["):
+            return [
+                f"{inputs}.grad = None",
+                f"torch.autograd.backward({roots}, {incoming})",
+                f"{target} = {inputs}.grad",
+            ]
         call = f"torch.autograd.grad({roots}, {inputs}, {incoming}"
         last = f"{target} = {call}{', allow_unused=True' if inputs.startswith('[') else ''})[0]"
         if self._condition.reuse is Reuse.SECOND_BACKWARD and variable == "out":
@@ -164,22 +189,21 @@ class Reproduction:
         return [last]
 
     def _trained(self) -> str:
-        names = [
-            result.source
-            for result in gradients_under(self._condition)
-            if not self._example.operands[result.source].places
-        ]
-        names = names or [
-            self._example.operands[result.source].places[0].code for result in gradients_under(self._condition)
-        ]
-        return names[0] if len(names) == 1 else f"[{', '.join(names)}]"
+        names = [self._variable(result.source) for result in gradients_under(self._condition)]
+        if len(names) > _MOST_NAMED and self._example.module_variables:
+            loose = [name for name in names if name in self._example.operands]
+            names = [*loose, f"*(p for p in {self._example.module_variables[0]}.parameters() if p.requires_grad)"]
+        return names[0] if len(names) == 1 and "*" not in names[0] else f"[{', '.join(names)}]"
 
     def _expected(self) -> list[str]:
-        """In float32 where converting the arguments is enough, since half precision has errors of its own."""
-        condition = self._condition
+        """In float32 where that is simple, since half precision has errors of its own."""
+        condition, holds_weights = self._condition, bool(self._example.module_variables)
+        if self._has_wide_copy:
+            plain = self._arguments("{0}.float().contiguous()")
+            return ["import copy", "wide = copy.deepcopy(op).float()", f"expected = wide({plain})"]
         if not self._subject.reference:
-            return [f"expected = {self._op}({self._arguments('{0}.float().contiguous()')})"]
-        holds_weights = any(operand.places for operand in self._example.operands.values())
+            template = "{0}.contiguous()" if holds_weights else "{0}.float().contiguous()"
+            return [f"expected = {self._op}({self._arguments(template)})"]
         if condition.dtype in HALVES and not (condition.autocast or holds_weights or self._fault.attempt.in_place):
             return [f"expected = {self._reference}({self._arguments('{0}.float()')})"]
         return self._forward("expected", self._reference)
@@ -187,21 +211,28 @@ class Reproduction:
     def _comparison(self, wrong: WrongResult) -> list[str]:
         result, lines = wrong.result, self._expected()
         got, wanted = "got", "wanted"
-        if result.kind == "written":
-            lines = [f"before = {result.source}.clone()", *lines, f"wanted = {result.source}.clone()"]
-            lines += [f"{result.source}.copy_(before)", *self._forward("out", self._op)]
-            got = result.source
+        if result.kind in ("written", "change"):
+            got, theirs = self._variable(result.source), self._variable(result.source, "expected")
+            lines = [f"before = {got}.clone()", *lines, f"wanted = {theirs}.clone()"]
+            lines += [f"{got}.data.copy_(before)", *self._forward("out", self._op)]
+            if result.kind == "change":
+                got, wanted = f"({got} - before)", "(wanted - before)"
         elif result.kind == "output":
             lines += self._forward("out", self._op)
             got, wanted = self._access("out", result.source), self._access("expected", result.source)
+        elif wrong.deviation.mismatch == "missing":
+            return [*self._forward("out", self._op), f"assert {self._access('out', self._outputs()[0])}.requires_grad"]
         else:
             lines += [*self._forward("out", self._op), *self._incoming()]
-            lines += self._backward("wanted", "expected", result.source) + self._backward("got", "out", result.source)
+            lines += self._backward("wanted", "expected", self._variable(result.source, "expected"))
+            lines += self._backward("got", "out", self._variable(result.source))
         deviation = wrong.deviation
         if deviation.mismatch == "shape":
             return [*lines, f"assert {got}.shape == {wanted}.shape"]
-        if wrong.has_holes:
-            got, wanted = (f"{one}[{wanted}.isfinite()]" for one in (got, wanted))
+        if wrong.is_exact:
+            return [*lines, f"assert torch.equal({got}, {wanted})"]
+        if wrong.counted:
+            got, wanted = (f"{one}[{wrong.counted.format(wanted)}]" for one in (got, wanted))
         is_complex = any(cell.result == result.name and "complex" in cell.dtype for cell in self._fault.attempt.cells)
         wide = "cdouble" if is_complex else "double"
         apart, size = f"({got}.{wide}() - {wanted}).norm", f"{wanted}.{wide}().norm"
@@ -216,11 +247,17 @@ class Reproduction:
         forward = self._forward("out", self._op)
         backward = self._backward("got", "out", self._trained()) if damage.phase == "backward" else []
         incoming = self._incoming() if backward else []
+        if damage.victim is Victim.UNDECLARED:
+            calls = (f"    {line}" for line in (*forward, *incoming, *backward))
+            return [
+                "from torch._subclasses.schema_check_mode import SchemaCheckMode",
+                "with SchemaCheckMode():",
+                *calls,
+            ]
         if damage.is_outside:
             return [*forward, *incoming, *backward, "# Run it under compute-sanitizer or valgrind to see the write."]
         if damage.victim is Victim.OPERAND:
-            operand = self._example.operands[damage.name]
-            victim = operand.places[0].code if operand.places else operand.name
+            victim = self._variable(damage.name)
             lines = [f"before = {victim}.detach().clone()", *forward, *incoming, *backward]
         else:
             victim = self._access("out", damage.name)
@@ -230,19 +267,20 @@ class Reproduction:
         return [*lines, f"assert torch.equal({victim}, before)"]
 
     def _fake(self) -> list[str]:
-        output = next((cell.result for cell in self._fault.attempt.cells if cell.result.startswith("output")), "output")
-        real, fake = self._access("out", output), self._access("fake", output)
+        outputs = list(self._subject.output_names.values())
+        pairs = ", ".join(f"({self._access('fake', name)}, {self._access('out', name)})" for name in outputs)
         return [
             *self._forward("out", self._op),
             "with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):",
             *(f"    {line}" for line in self._forward("fake", self._op)),
-            f"assert ({fake}.dtype, {fake}.shape, {fake}.stride()) == ({real}.dtype, {real}.shape, {real}.stride())",
+            f"for said, real in [{pairs}]:",
+            "    assert (said.dtype, said.shape, said.stride()) == (real.dtype, real.shape, real.stride())",
         ]
 
     def _finite_difference(self) -> list[str]:
         wrong = self._fault.result
         assert wrong
-        name = wrong.result.source
+        name = self._variable(wrong.result.source)
         seeds = [f"dy{index}" for index in range(len(self._outputs()))] if len(self._outputs()) > 1 else ["dy"]
         terms = [
             f"({self._access('out', one)}.cdouble() * {seed}.conj()).sum().real"
@@ -261,6 +299,10 @@ class Reproduction:
             "change = (loss[0] - loss[1]) / 2",
             f"assert abs(change - (got.conj() * step).sum().real) <= {wrong.deviation.allowed:.2g} * abs(change)",
         ]
+
+
+def _origin(operand: Operand) -> str:
+    return operand.places[0].code if operand.places else operand.path
 
 
 def _is_literal(thing: Any) -> bool:

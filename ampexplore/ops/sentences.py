@@ -60,7 +60,7 @@ def finding_of(fault: OpFault, definitions: Definitions) -> OpFinding:
         names = [f'"{other.condition.name}"' for other in fault.others]
         message += f" It also shows under {listing(names) if len(names) < 4 else count(len(names), 'more condition')}."
     file, line = site or definitions.of(phase) or (None, None)
-    advice = _advice(fault)
+    advice = _advice(fault, definitions)
     finding = OpFinding(fault.check, severity, message, advice, file, line, phase=phase, condition=condition.name)
     finding.also_under = tuple(other.condition.name for other in fault.others)
     return finding
@@ -75,20 +75,26 @@ def _severity(fault: OpFault) -> Severity:
     return "warning" if alarming or fault.others else "note"
 
 
-def _advice(fault: OpFault) -> str:
+def _advice(fault: OpFault, definitions: Definitions) -> str:
+    if fault.check == "op-autocast" and not all(call.has_ctx for call in definitions.functions):
+        return "Convert the operands to one dtype before `apply`. With `setup_context`, `custom_fwd` does not work."
     if fault.check == "op-size" and fault.reads_outside:
         return "Mask the loads of the last block."
     if fault.is_of_half_precision:
         return "Keep sums and other intermediate values in float32, and round once at the end."
+    if fault.result and fault.result.deviation.mismatch == "missing":
+        return "Call the kernel from an `autograd.Function` with a backward, or give a custom op `register_autograd`."
+    if fault.damage and fault.damage.victim is Victim.UNDECLARED:
+        return "List the argument in `mutates_args`."
+    if fault.check == "op-fake" and fault.condition.family is Family.AUTOCAST:
+        return "Give the op a rule by `register_autocast`, so that both kernels see the same dtypes."
     if fault.condition.only_output:
         return ""
     return _ADVICE.get(fault.check, "")
 
 
 def _of_result(fault: OpFault, wrong: WrongResult) -> str:
-    name = wrong.result.name
-    subject = name if wrong.result.kind == "written" else f"the {name}"
-    sentences = [f"{subject} {wrong.how}.", wrong.where]
+    sentences = [f"{wrong.result.in_words} {wrong.how}.", wrong.where]
     if fault.check == "op-unwritten":
         sentences.append("It holds, or was computed from, memory that the op allocated and never wrote.")
     elif fault.reads_outside:
@@ -96,10 +102,9 @@ def _of_result(fault: OpFault, wrong: WrongResult) -> str:
     elif wrong.step:
         sentences.append("A straight-through gradient differs so on purpose.")
     elif fault.is_of_half_precision:
-        sentences.append("In float32 it is right, so the op loses digits or range where its reference does not.")
-    if others := [f"the {other.result.name}" for other in fault.attempt.wrong if other is not wrong]:
-        listed = listing(others)
-        sentences.append(f"{listed[0].upper()}{listed[1:]} {'is' if len(others) == 1 else 'are'} wrong too.")
+        sentences.append("In float32 it is right, so the op loses digits or range in half precision.")
+    if others := [other.result.in_words for other in fault.attempt.wrong if other is not wrong]:
+        sentences.append(f"Also wrong: {listing(others)}.")
     return " ".join(filter(None, sentences))
 
 
@@ -107,6 +112,8 @@ def _of_damage(fault: OpFault, damage: Damage) -> str:
     operands = fault.condition.example.operands
     if damage.victim is Victim.ALLOCATION:
         return f"{damage.phase} writes past the end of the tensor that is allocated here."
+    if damage.victim is Victim.UNDECLARED:
+        return f"{damage.name} writes an argument that is not in its `mutates_args`. Compiled code may lose that."
     if damage.victim is Victim.OPERAND:
         victim, harm = operands[damage.name].path, "Its caller, and the backward of earlier ops, may still need it."
         if damage.is_returned:
@@ -139,7 +146,7 @@ def notes_on(survey: OpSurvey, definitions: Definitions) -> Iterator[OpFinding]:
         yield OpFinding("op-dtype", severity, message, "", file, line, condition=other.condition.name)
     for operand in survey.structure.assumed:
         message = (
-            f"The op and its reference part when the values of {operand.path} are shuffled. So the op counts on a "
+            f"The op and its reference part when the values of {operand.path} are shuffled or repeated. So the op counts on a "
             "structure in them, which all further conditions keep. If it is not meant to, that is a fault."
         )
         yield OpFinding("op-assumes", "note", message, "", file, line, condition="example")

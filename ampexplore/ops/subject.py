@@ -31,6 +31,7 @@ class Subject:
     - `output_names`: the op's name for each output of the reference.
     - `differentiated`: the outputs that get a gradient.
     - `reference_backward_error`: what the reference's backward raises on the example. It is then left out.
+    - `accumulates`: the op refuses `autograd.grad`, so gradients are taken by `backward`.
     - `calls`: how often the op's forward has run.
     """
 
@@ -43,6 +44,7 @@ class Subject:
         self.output_names: dict[str, str] = {}
         self.differentiated: list[str] = []
         self.reference_backward_error: str | None = None
+        self.accumulates = False
         self.calls = 0
         self._drawn = lru_cache(maxsize=8)(_drawn)  # The three calls of a condition get the same.
         self._kernels: AutocastKernels | None = None
@@ -158,7 +160,7 @@ class Subject:
         assert self._kernels
         self.program.global_state.set_generators()
         inspector = Inspector(self.program.settings, self._kernels, poison, self._fakes)
-        return OneCall(fn, condition, inspector, poison, region).run(tensors, incoming, self.device)
+        return OneCall(fn, condition, inspector, poison, region, self.accumulates).run(tensors, incoming, self.device)
 
     def largest_tensor(self, condition: Condition) -> int:
         """How many elements the largest tensor of the wide run has."""

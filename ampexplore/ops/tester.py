@@ -34,11 +34,10 @@ class DeviceLost(Exception):
 
 
 class Tester:
-    """Makes attempts. The first must be on the example. `ever_right` names the results that were right in any."""
+    """Makes attempts. The first must be on the example."""
 
     def __init__(self, subject: Subject, meeting: Meeting, masks: Masks) -> None:
         self.subject, self.meeting = subject, meeting
-        self.ever_right: set[str] = set()
         self._yardsticks = Yardsticks(masks, meeting.is_random)
         self._forward_results: list[str] = []
         self._declared: set[str] = set()
@@ -53,7 +52,6 @@ class Tester:
             self._fill(attempt, "skipped", _NO_MEMORY)
         except torch.AcceleratorError as error:
             raise DeviceLost(condition, first_line(error)) from None
-        self.ever_right |= attempt.with_outcome("right")
         return attempt
 
     def _try(self, attempt: OpAttempt, poison: Poison | None) -> None:
@@ -64,6 +62,9 @@ class Tester:
         if not self._forward_results:
             self._forward_results = [one.name for one in results_of(condition, wide) if one.kind != "gradient"]
             self._example_has_nan = _has_nan(wide)
+        if condition.has_extreme_values and wide.inspector.largest_score > thresholds.LARGEST_SCORE:
+            self._fill(attempt, "skipped", "A softmax gets scores so large that float32 cannot tell them apart.")
+            return
         peer = None
         if subject.reference:
             peer = None if wide.error else _unless_fatal(subject.call_reference(condition, tensors))
@@ -105,8 +106,6 @@ class Tester:
             return f"The reference raises {first_line(peer.error)}."
         if not (condition.is_as_given or self._example_has_nan) and _has_nan(wide):
             return "The reference gives NaN, so these values are not for this op."
-        if condition.has_extreme_values and wide.inspector.largest_score > thresholds.LARGEST_SCORE:
-            return "The reference takes the softmax of scores so large that float32 cannot tell them apart."
         return None
 
     def _note_damages(self, attempt: OpAttempt, ours: Called, wide: Called) -> None:

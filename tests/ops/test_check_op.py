@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from helpers import all_same_bits, line_of, load_file
 from op_cases import alarms, op_case, run_code
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ampexplore as ax
 from ampexplore.ops.location import located
@@ -357,7 +358,7 @@ def test_a_patch_for_autocast_applies_and_mends(source, rules, tmp_path, monkeyp
     assert torch.autograd.grad(out.sum(), example)[1].dtype is torch.float32
 
 
-def test_a_write_that_a_custom_op_does_not_declare_shows_when_compiled():
+def test_a_write_that_a_custom_op_does_not_declare_is_one_finding():
     @torch.library.custom_op("ax_check::fill", mutates_args=())
     def fill(x: torch.Tensor, out: torch.Tensor) -> None:
         out.copy_(2 * x)
@@ -370,7 +371,59 @@ def test_a_write_that_a_custom_op_does_not_declare_shows_when_compiled():
         return out
 
     found = check(op, torch.randn(4, 6), reference=double, compiled=True)
-    assert [(finding.check, finding.condition) for finding in alarms(found)] == [("op-compiled", "AOTAutograd")]
+    (finding,) = alarms(found)
+    assert finding.check == "op-overwrites" and "AOTAutograd" in finding.also_under
+    with pytest.raises(RuntimeError, match="not defined as mutable"):
+        run_code(finding, op=op, x=torch.randn(4, 6))
+
+
+def test_a_small_update_is_judged_by_itself():
+    def step(rate):
+        return lambda weight, gradient: weight.sub_(gradient, alpha=rate)
+
+    example = torch.randn(8, 6), torch.randn(8, 6)
+    assert check(step(1e-5), *example, reference=step(1e-5)).ok
+    assert not check(step(1.1e-5), *example, reference=step(1e-5)).ok
+
+
+def test_faults_in_two_gradients_are_two_findings():
+    add = function(lambda ctx, x, bias: x + bias, lambda ctx, dy: (1.1 * dy, dy[:64].sum(0)))
+    assert checks_of(check(add, leaf(4, 6), leaf(6), reference=torch.add)) == ["op-values", "op-size"]
+
+
+def attention(q, k, v, mask):
+    return (q @ k.mT / 4).masked_fill(~mask, -torch.inf).softmax(-1) @ v
+
+
+def segment_sums(x, offsets):
+    totals = F.pad(x.float().cumsum(0), (0, 0, 1, 0))
+    return (totals[offsets[1:]] - totals[offsets[:-1]]).to(x.dtype)
+
+
+SOUND = {
+    "attention": lambda: (
+        F.scaled_dot_product_attention,
+        attention,
+        (*(leaf(2, 3, 7, 16) for _ in range(3)), torch.ones(2, 1, 7, 7, dtype=torch.bool).tril()),
+    ),
+    "offsets": lambda: (
+        segment_sums,
+        lambda x, offsets: torch.stack([part.sum(0) for part in x.split(offsets.diff().tolist())]),
+        (leaf(12, 5), torch.tensor([0, 3, 7, 12])),
+    ),
+    "reentrant checkpoint": lambda: (lambda x: checkpoint(torch.sin, x, use_reentrant=True), torch.sin, (leaf(4, 6),)),
+    "in place": lambda: (torch.relu_, torch.relu_, (leaf(4, 6),)),
+    "complex": lambda: (torch.mul, None, (leaf(4, 6, dtype=torch.cfloat), leaf(4, 6, dtype=torch.cfloat))),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "attention")) for name in SOUND]
+)
+def test_a_sound_op_draws_no_alarm(name):
+    op, reference, example = SOUND[name]()
+    found = check(op, *example, reference=reference)
+    assert found.ok and found.findings.complete, found
 
 
 def test_what_was_found_is_kept_when_the_device_is_lost():

@@ -6,6 +6,7 @@ reference does not take a condition, the next best is tried.
 
 from __future__ import annotations
 
+from ..attempts import OpAttempt
 from ..example import Example
 from ..survey import OpSurvey
 from . import calls, differences, dtypes, layouts, ranges, sizes, values
@@ -13,7 +14,7 @@ from . import calls, differences, dtypes, layouts, ranges, sizes, values
 
 def try_all(survey: OpSurvey, further: list[Example], compiled: bool) -> None:
     """From safe to bold, since on an accelerator an access out of bounds ends all work."""
-    first = survey.attempt(survey.as_given)
+    first = _try_example(survey)
     if first.failure and first.failure.phase == "forward":
         return
     dtypes.try_dtypes(survey)
@@ -31,3 +32,15 @@ def try_all(survey: OpSurvey, further: list[Example], compiled: bool) -> None:
     layouts.try_layouts(survey)
     layouts.try_incoming_gradients(survey)
     sizes.try_sizes(survey)
+
+
+def _try_example(survey: OpSurvey) -> OpAttempt:
+    """Also settles how gradients are taken."""
+    first = survey.attempt(survey.as_given)
+    if first.failure and first.failure.phase == "backward":
+        survey.subject.accumulates = True
+        second = survey.tester.attempt(survey.as_given)
+        survey.subject.accumulates = second.failure is None
+        if second.failure is None:
+            return survey.keep(second)
+    return first

@@ -26,13 +26,13 @@ class Strides(NamedTuple):
 
 _CONTIGUOUS = Strides("contiguous", "contiguous", "{0}.contiguous()")
 _TRANSPOSED = Strides("transposed", "transposed in memory", "{0}.mT.contiguous().mT", 2)
-_STRIDED = Strides("strided", "strided, as by [..., ::2]", "torch.stack([torch.zeros_like({0}), {0}], -1)[..., 1]")
+_STRIDED = Strides("strided", "strided, as by [..., ::2]", "torch.stack([torch.ones_like({0}), {0}], -1)[..., 1]")
 _EXPANDED = Strides("expanded", "expanded from one row", "{0}[:1].expand_as({0})", 2)
 _OF_OPERANDS = (
     _TRANSPOSED,
     Strides("permuted", "permuted in memory", "{0}.transpose(0, 1).contiguous().transpose(0, 1)", 3),
     Strides("channels_last", "in channels_last", "{0}.contiguous(memory_format=torch.channels_last)", 4, 4),
-    Strides("sliced", "cut from a wider tensor", "torch.cat([torch.zeros_like({0}), {0}], -1).chunk(2, -1)[1]"),
+    Strides("sliced", "cut from a wider tensor", "torch.cat([torch.ones_like({0}), {0}], -1).chunk(2, -1)[1]"),
     _STRIDED,
 )
 _OF_GRADIENTS = (

@@ -24,9 +24,9 @@ def try_ranges(survey: OpSurvey) -> None:
     activations = [operand for operand in free if operand in survey.example.activations] or free[:1]
     if not activations:
         return
-    if all(0 < extreme(operand.tensor) < math.inf for operand in activations):
-        _try_large(survey, activations)
-        _try_tiny_and_shifted(survey, activations)
+    if scalable := [operand for operand in activations if 0 < extreme(operand.tensor) < math.inf]:
+        _try_large(survey, scalable)
+        _try_tiny_and_shifted(survey, scalable)
     else:
         survey.left_out.append(f"Other magnitudes of {_names(activations)}, which is all zeros or holds inf or NaN.")
     # Padding leaves rows of zeros, and some weights start at zero.
@@ -53,7 +53,8 @@ def _try_large(survey: OpSurvey, operands: list[Operand]) -> None:
     narrow = survey.in_first_of("float16")
     if not is_wholly_judged(up_to(narrow, _LARGE)):
         survey.attempt(up_to(narrow, _MODERATE))
-    if not is_wholly_judged(up_to(narrow, _VERY_LARGE, is_positive=True)):
+    # Only a reference can show that an overflow at this size could have been avoided.
+    if survey.subject.reference and not is_wholly_judged(up_to(narrow, _VERY_LARGE, is_positive=True)):
         survey.first_of([up_to(survey.sharp, _VERY_LARGE, is_positive=True), up_to(survey.sharp, _LARGE)])
 
 

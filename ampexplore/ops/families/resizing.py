@@ -44,8 +44,9 @@ class Resizer:
         if operand not in self._structure.kept:
             return []
         held = [size for dimension, size in enumerate(tensor.shape) if dimension not in self._structure.kept[operand]]
-        if _is_index(operand):  # Offsets end at the size that they divide up.
-            held += [int(tensor.max()), int(tensor.max()) + 1]
+        if _is_index(operand):  # Offsets divide up the least size that holds them.
+            sizes = [size for other in self._operands for size in other.tensor.shape if size >= int(tensor.max())]
+            held += sorted(sizes)[:1]
         return held
 
     @property

@@ -19,6 +19,7 @@ _LONG, _VERY_LONG = 1103, 9001
 _GROWTH_OF_ERROR = math.sqrt(_VERY_LONG / _LONG)  # Between the two, of a sum that rounds at each term.
 _MOST_ELEMENTS = 1 << 21  # In one tensor, unless the example has more.
 _SHORT = 64
+_WHOLE_TILES = 128  # It leaves no remainder, which `size % BLOCK` takes for an empty last tile.
 _LONGEST_CALL = 2.0  # Seconds. Triton's interpreter takes a millisecond or more for each program of a grid.
 
 
@@ -45,6 +46,9 @@ class SizeSearch:
         for size in resizer.groups:
             if size > 1 and self._first_of(replace(survey.usual, has_extreme_values=True), [{size: 1}]):
                 self._may_be_one.append(size)
+        for size in resizer.groups:
+            if size < _WHOLE_TILES and size % _SHORT:
+                self._first_of(survey.usual, [{**self._making_room(size, _WHOLE_TILES), size: _WHOLE_TILES}])
         survey.first_of(condition.labelled_with_dtype() for condition in resizer.not_square(survey.usual))
         self._try_odd_and_shifted()
         for size in resizer.groups:

@@ -15,7 +15,7 @@ from ..attempts import OpAttempt
 from ..conditions import Condition, Family
 from ..example import Example, Operand
 from ..guards import same_bits
-from ..survey import OpSurvey, Structure
+from ..survey import OpSurvey
 
 
 def try_further_examples(survey: OpSurvey, examples: list[Example]) -> None:
@@ -29,16 +29,14 @@ def try_further_examples(survey: OpSurvey, examples: list[Example]) -> None:
 def try_new_values(survey: OpSurvey) -> None:
     """Also finds the operands that have a structure, if new values make a difference."""
     base = survey.attempts[survey.sharp.name]
-    sizes = {size for operand in survey.example.varying for size in operand.tensor.shape}
     for operand in survey.example.varying:
-        # Offsets that divide up a dimension. Code that is given others need not raise, so no shuffling shows them.
-        if _is_sorted(operand) and int(operand.tensor[-1]) in sizes:
+        if _are_offsets(operand, survey.example):
             survey.structure.kept[operand] = set()
-    attempt = survey.tester.attempt(_new_values(base.condition, survey.structure))
+    attempt = survey.tester.attempt(_new_values(survey, base.condition))
     if base.is_judged and not _is_as_good(attempt, base):
         _find_structure(survey, base)
         if survey.structure.kept:
-            attempt = survey.tester.attempt(_new_values(base.condition, survey.structure))
+            attempt = survey.tester.attempt(_new_values(survey, base.condition))
     survey.keep(attempt)
 
 
@@ -55,6 +53,17 @@ def _is_sorted(operand: Operand) -> bool:
     return is_index and bool((tensor.diff() >= 0).all()) and bool(tensor[0] < tensor[-1])
 
 
+def _are_offsets(operand: Operand, example: Example) -> bool:
+    """Whether its numbers divide up a dimension. Code need not raise on others, so shuffling may not show that."""
+    if not _is_sorted(operand):
+        return False
+    others = {size for other in example.of_op if other is not operand and other.is_plain for size in other.tensor.shape}
+    tensor = operand.tensor
+    return int(tensor[-1]) in others or (
+        int(tensor[0]) == 0 and len(tensor) not in others and not is_permutation(operand)
+    )
+
+
 def redrawn(operand: Operand, shape: Sequence[int]) -> str:
     """A template for new values in a shape."""
     if is_permutation(operand):
@@ -69,12 +78,13 @@ def picked(dimension: int, indices: str) -> str:
     return f"{{0}}[{':, ' * dimension}{indices}]"
 
 
-def _new_values(base: Condition, structure: Structure) -> Condition:
-    """Weights that are all ones or all zeros hide most mistakes in their use, so those get some noise."""
+def _new_values(survey: OpSurvey, base: Condition) -> Condition:
+    """A weight or a destination that is all ones or all zeros hides most mistakes in its use, so it gets noise."""
     condition = base.variant(Family.EXAMPLE, "new values", "With new values drawn from the example's")
-    for operand in structure.free(base.example.varying):
+    for operand in survey.structure.free(base.example.varying):
         tensor = operand.tensor.detach()
-        if operand.is_float and operand.tensor.requires_grad and tensor.min() == tensor.max():
+        is_trained_or_written = operand.tensor.requires_grad or operand.name in survey.first.in_place
+        if operand.is_float and is_trained_or_written and tensor.min() == tensor.max():
             noise = f"{{0}} + torch.randn({tuple(tensor.shape)}, generator=g).to({{0}}) / 8"
             condition = condition.then([operand], noise)
         elif tensor.dim():
@@ -95,6 +105,10 @@ def _find_structure(survey: OpSurvey, base: OpAttempt) -> None:
             continue
         shuffled = start.then([operand], f"{{0}}.flatten()[torch.randperm({elements}, generator=g)].view({shape})")
         attempt = survey.tester.attempt(shuffled)
+        if _is_as_good(attempt, base) and _counts_on_uniqueness(survey, base, operand):
+            survey.structure.assumed.append(operand)
+            survey.structure.kept[operand] = set()
+            continue
         if _is_as_good(attempt, base) or (attempt.is_judged and _ignores_values(survey, start, shuffled)):
             continue
         if attempt.is_judged:
@@ -104,6 +118,16 @@ def _find_structure(survey: OpSurvey, base: OpAttempt) -> None:
             sampled = start.then([operand], picked(dimension, f"torch.randint({size}, ({size},), generator=g)"))
             if _is_as_good(survey.tester.attempt(sampled), base):
                 free.add(dimension)
+
+
+def _counts_on_uniqueness(survey: OpSurvey, base: OpAttempt, operand: Operand) -> bool:
+    """Which of two writes to one place counts is a matter of chance. A gradient, however, must add them up."""
+    tensor = operand.tensor
+    if tensor.dtype not in (torch.int32, torch.int64) or len(tensor.cpu().unique()) < tensor.numel():
+        return False
+    repeated = base.condition.variant(Family.DTYPE, "repeated", "").then([operand], redrawn(operand, tensor.shape))
+    attempt = survey.tester.attempt(repeated)
+    return not _is_as_good(attempt, base) and any(wrong.result.phase == "forward" for wrong in attempt.wrong)
 
 
 def _ignores_values(survey: OpSurvey, first: Condition, second: Condition) -> bool:

@@ -59,13 +59,14 @@ def fake_results(call: Invocation) -> list[torch.Tensor] | None:
 def fake_mismatch(call: Invocation, fakes: list[torch.Tensor], reals: list[torch.Tensor]) -> FakeMismatch | None:
     """The first difference between what the fake kernel and the real one gave."""
     differences: list[tuple[str, object, object]] = [("{} tensors", len(fakes), len(reals))]
-    for fake, real in zip(fakes, reals, strict=False):
+    for index, (fake, real) in enumerate(zip(fakes, reals, strict=False)):
+        which = f"result {index} " if len(reals) > 1 else ""
         differences += [
-            ("the dtype {}", name_of(fake.dtype), name_of(real.dtype)),
-            ("the shape {}", list(fake.shape), list(real.shape)),
+            (which + "the dtype {}", name_of(fake.dtype), name_of(real.dtype)),
+            (which + "the shape {}", list(fake.shape), list(real.shape)),
         ]
         if fake.shape == real.shape and is_dense(real) and _steps(fake) != _steps(real):
-            differences.append(("the strides {}", list(fake.stride()), list(real.stride())))
+            differences.append((which + "the strides {}", list(fake.stride()), list(real.stride())))
     for what, fake_has, real_has in differences:
         if fake_has != real_has:
             described = f"{what.format(fake_has)}, where the real kernel gives {real_has}"
