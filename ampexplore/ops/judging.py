@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -46,8 +47,8 @@ class ResultJudge:
     """
 
     def __init__(self, name: str, truth: torch.Tensor, dtype: str, masks: Masks, jittered: JitteredResults) -> None:
-        self._name, self._truth, self._jittered = name, truth, jittered
-        self._judge = Judge(self._as_run(truth), dtype, masks, self._farthest_jitter)
+        self._name, self._truth = name, truth
+        self._judge = Judge(_as_run(name, truth), dtype, masks, partial(_farthest_jitter, name, truth, jittered))
 
     def deviation(self, got: torch.Tensor, peer: torch.Tensor, usual_size: float, harmless: float) -> Deviation:
         """Of the whole result, or of its worst row if only that is off.
@@ -56,7 +57,7 @@ class ResultJudge:
         - `usual_size`: the result's size on the example.
         - `harmless`: a root mean square of the error that is allowed in any case.
         """
-        run = self._as_run(got)
+        run = _as_run(self._name, got)
         found = self._judge.glance(run).deviations
         if not any(one.is_off or (one.is_noise and one.error) for one in found):
             return found[0]
@@ -64,7 +65,7 @@ class ResultJudge:
         if size <= thresholds.FLOAT64_NOISE * usual_size and not found[0].mismatch:
             return self._beside_zero(found[0], got, peer, usual_size)
         least = harmless / size if size else 0.0
-        peers = self._judge.glance(self._as_run(peer))
+        peers = self._judge.glance(_as_run(self._name, peer))
 
         def settled(deviations: list[Deviation]) -> Deviation:
             final = [verdict.beside_peer(one, peers.deviation_like(one), least) for one in deviations]
@@ -80,13 +81,17 @@ class ResultJudge:
         allowed = max(thresholds.RUINED_OUTPUT, thresholds.TIMES_JITTER * size_of(peer) / usual_size)
         return replace(found, error=size_of(got) / usual_size, allowed=allowed, is_noise=False)
 
-    def _as_run(self, tensor: torch.Tensor) -> Rerun:
-        # As far as the judge is concerned it may hold inf, which counts only where the other side has none.
-        return Rerun(outputs={self._name: tensor}, intended=IntendedNonfinite(padded=frozenset([self._name])))
 
-    def _farthest_jitter(self, roundoff: float, seed: int) -> Rerun:
-        def how_far(tensor: torch.Tensor) -> float:
-            apart = distance(tensor, self._truth).difference
-            return apart if math.isfinite(apart) else 0.0
+def _as_run(name: str, tensor: torch.Tensor) -> Rerun:
+    # As far as the judge is concerned it may hold inf, which counts only where the other side has none.
+    return Rerun(outputs={name: tensor}, intended=IntendedNonfinite(padded=[name]))
 
-        return self._as_run(max(self._jittered(roundoff, seed), key=how_far, default=self._truth))
+
+def _farthest_jitter(name: str, truth: torch.Tensor, jittered: JitteredResults, roundoff: float, seed: int) -> Rerun:
+    """No method, since the judge would then keep all tensors of the attempt until the next garbage collection."""
+
+    def how_far(tensor: torch.Tensor) -> float:
+        apart = distance(tensor, truth).difference
+        return apart if math.isfinite(apart) else 0.0
+
+    return _as_run(name, max(jittered(roundoff, seed), key=how_far, default=truth))

@@ -146,8 +146,8 @@ def notes_on(survey: OpSurvey, definitions: Definitions) -> Iterator[OpFinding]:
         yield OpFinding("op-dtype", severity, message, "", file, line, condition=other.condition.name)
     for operand in survey.structure.assumed:
         message = (
-            f"The op and its reference part when the values of {operand.path} are shuffled or repeated. So the op counts on a "
-            "structure in them, which all further conditions keep. If it is not meant to, that is a fault."
+            f"The op and its reference part when the values of {operand.path} are shuffled or repeated. So the op "
+            "counts on a structure in them, which all further conditions keep. If it is not meant to, that is a fault."
         )
         yield OpFinding("op-assumes", "note", message, "", file, line, condition="example")
     yield from _stumbles(attempts)

@@ -392,7 +392,7 @@ def test_faults_in_two_gradients_are_two_findings():
 
 
 def attention(q, k, v, mask):
-    return (q @ k.mT / 4).masked_fill(~mask, -torch.inf).softmax(-1) @ v
+    return (q @ k.mT * q.shape[-1] ** -0.5).masked_fill(~mask, -torch.inf).softmax(-1) @ v
 
 
 def segment_sums(x, offsets):
