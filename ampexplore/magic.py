@@ -256,7 +256,7 @@ class AmpMagics(Magics):
 
     def _check_op(self, flags: argparse.Namespace, source: str, namespace: dict[str, Any]) -> None:
         call = _checked_expression(source, namespace)
-        if not isinstance(call, ast.Call):
+        if not (isinstance(call, ast.Call) and is_reference(call.func)):
             raise UsageError("%ampgraph: --check needs a call of the op, as in %ampgraph --check my_op(x, w)")
         with self._traceback_from(FILE_PREFIX):
             op, args, kwargs = parts_of_call(call, source, namespace)

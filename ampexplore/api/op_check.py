@@ -61,6 +61,7 @@ def check_op(
     with resting_on_torch("check_op()"):
         from ..ops.checking import check
         from ..ops.subject import Subject
+        from ..runtime.internals.structures import all_tensors
         from ..runtime.program import request
 
         for name, fn in (("op", op), ("reference", op if reference is None else reference)):
@@ -73,6 +74,8 @@ def check_op(
             raise TypeError(f"compiled= must be True or False, not {compiled!r}.")
         if type(seed) is not int or not 0 <= seed < 2**62:
             raise ValueError(f"seed= must be a whole number from 0 on, not {seed!r}.")
+        if any(tensor.is_meta for _, tensor in all_tensors((args, kwargs))):
+            raise ValueError("The example needs real values, and meta tensors have none.")
         program = request.prepare(
             op, args, kwargs, dtype=None, mode="train", rules=rules, loss=None, loss_scale=1, autocast=False
         )

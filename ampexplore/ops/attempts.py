@@ -65,6 +65,7 @@ class OpAttempt:
     """What one condition has shown. It holds no tensors.
 
     - `failure`: what the op raised. `is_refusal`: it did so on purpose.
+    - `why_illegal`: why the reference does not take the condition, so that the op was not called.
     - `damages`: the writes that it should not have made. `in_place`: the operands that it may write, and did.
     - `other_dtypes`: for an output whose dtype is not the reference's, the two.
     - `blanks`: the lines that allocated memory with no values.
@@ -76,6 +77,7 @@ class OpAttempt:
     wrong: list[WrongResult] = field(default_factory=list)
     failure: Failure | None = None
     is_refusal: bool = False
+    why_illegal: str = ""
     damages: list[Damage] = field(default_factory=list)
     in_place: list[str] = field(default_factory=list)
     wrong_fakes: list[FakeMismatch] = field(default_factory=list)

@@ -15,6 +15,7 @@ from torch import nn
 from ..model.graph import Phase, Site
 from ..runtime.internals import frames
 from ..runtime.internals.storage import address_of
+from ..runtime.internals.structures import all_tensors
 from ..runtime.internals.tensors import version_if_counted
 from ..runtime.program.outputs import outputs_in
 from ..runtime.program.run import leaves_of, nodes_behind
@@ -58,7 +59,7 @@ class Called:
     - `outputs`: by their place. `differentiable`: the names of those that have a gradient function.
     - `gradients`: by the operand's name. One that is None is absent.
     - `given`, `operands`: the values of the operands before and after forward.
-    - `phase`: where `error` was raised. `is_random`: it drew from a global generator.
+    - `phase`: where `error` was raised. `is_random`: it drew random numbers.
     """
 
     inspector: Inspector
@@ -149,8 +150,8 @@ class OneCall:
             returned = self._call(given)
             if condition.reuse is Reuse.SECOND_FORWARD:
                 self._call(given | _other_values(condition, sources))
-        called.is_random = _generator_states(device) != generators
-        outputs = outputs_in(returned)
+        called.is_random = _generator_states(device) != generators or self._inspector.has_own_generator
+        outputs = outputs_in(returned) | dict(all_tensors(returned, "output"))
         called.outputs = {name: output.detach().clone() for name, output in outputs.items()}
         called.differentiable = {name for name, output in outputs.items() if output.requires_grad}
         called.given, called.operands = sources, dict(sources)

@@ -136,9 +136,13 @@ class CellMaker:
             "right",
         )
         peer = result.of(self._peer) if self._peer else None
+        if self._yardsticks.is_random and peer is not None and peer.shape == truth.shape:
+            truth, peer = peer, None  # Another dtype draws other numbers.
         if peer is None or peer.shape != truth.shape:
             peer = truth.to(got.dtype)  # The best that any op could give.
         is_defined = _where_defined(truth, result)
+        if is_defined is not None and result.kind == "output" and self._is_given_nan():
+            is_defined = None  # The op must pass it on.
         if is_defined is not None and not is_defined.any():
             return replace(cell, outcome="skipped", detail="It has no finite value to be compared with.")
 
@@ -164,6 +168,9 @@ class CellMaker:
         wrong = WrongResult(result, found, self._how(found, got), where, counted=self._counted(result, is_defined))
         self._attempt.wrong.append(wrong)
         return replace(cell, outcome="wrong", detail=f"It {wrong.how}. {where}".rstrip())
+
+    def _is_given_nan(self) -> bool:
+        return self._condition.is_as_given and any(plain(tensor).isnan().any() for tensor in self._tensors.values())
 
     def _counted(self, result: OpResult, is_defined: torch.Tensor | None) -> str:
         if self._yardsticks.masks.edge_of_output(result.name) != NO_MASK:
@@ -195,6 +202,8 @@ class CellMaker:
         return None
 
     def _jittered_runs(self, roundoff: float, seed: int) -> list[Called]:
+        if self._yardsticks.is_random:
+            return []
         if (roundoff, seed) not in self._jittered:
             jitters = (Jitter(roundoff, seed, sign) for sign in (1, -1))
             runs = [self._subject.call_wide(self._condition, self._tensors, jitter) for jitter in jitters]
@@ -213,7 +222,7 @@ class CellMaker:
 
     def _how(self, found: Deviation, got: torch.Tensor) -> str:
         if found.mismatch and is_finite(got):
-            return f"is finite where {self._truth_name} is infinite"
+            return f"is finite where {self._truth_name} is not"
         if found.mismatch:
             return f"has {'NaN' if plain(got).isnan().any() else 'inf'} where {self._truth_name} has not"
         error, allowed = percent(found.error), percent(found.allowed)

@@ -109,7 +109,7 @@ def _findings(
     definitions = Definitions(site_of(subject.program.fn), [], [], [])
     first = next(iter(survey.attempts.values()), None)
     # A kernel that writes past what it allocates must not run without the room that the check leaves there.
-    is_safe = can_run and not any(fault.check == "op-out-of-bounds" for fault in faults)
+    is_safe = can_run and not (first and any(damage.is_outside for damage in first.damages))
     if faults and first and is_safe:
         recording = recorded(program_under(subject, first.condition))[1]
         definitions = definitions_in(subject.program.fn, recording, first.custom_ops)

@@ -28,6 +28,8 @@ def _scope(tester: Tester) -> str:
         sentences.append("With no reference, it was only held to itself.")
     if not subject.differentiated:
         sentences.append("Only forward was checked.")
+    elif subject.trained_elsewhere:
+        sentences.append(f"The gradient of {listing(subject.trained_elsewhere)} was not checked: make it an argument.")
     return " ".join(sentences)
 
 
@@ -59,7 +61,7 @@ def _incomplete(tester: Tester, attempts: list[OpAttempt]) -> list[str]:
 
 def _without_derivative(attempts: list[OpAttempt]) -> list[str]:
     """Finite differences are made only where nothing else can judge a gradient."""
-    cells = [cell for one in attempts if one.condition.family is Family.DERIVATIVE for cell in one.cells]
+    cells = next((one.cells for one in attempts if one.condition.family is Family.DERIVATIVE), [])
     skipped = [cell for cell in cells if cell.outcome == "skipped"]
     return [f"The {listing([cell.result for cell in skipped])}. {skipped[0].detail}"] if skipped else []
 
@@ -77,7 +79,7 @@ def _never_measured(tester: Tester, attempts: list[OpAttempt]) -> list[str]:
     elif not subject.differentiated and not meeting.lacks_backward:
         sentences.append("Gradients: no output has one.")
     elif subject.differentiated:
-        sentences.append("Second derivatives, and forward-mode ones.")
+        sentences.append("Second derivatives, forward-mode ones, and incoming gradients that are far from 1.")
     if subject.reference and meeting.needs_differences:
         why = (
             f"its backward raises {subject.reference_backward_error}"
@@ -89,6 +91,8 @@ def _never_measured(tester: Tester, attempts: list[OpAttempt]) -> list[str]:
         sentences.append(f"The gradient through {listing(meeting.undifferentiated)}, which only the reference has.")
     if apart := [one.path for one in example.of_op if one.tensor.requires_grad and not example.is_shared(one)]:
         sentences.append(f"The gradient of {listing(apart)}: the reference has no weight with the same values.")
+    if example.dtype == "float64":
+        sentences.append("Float64's further digits: results are allowed float32's rounding.")
     if any(attempt.is_interpreted for attempt in attempts):
         sentences.append("Races between programs, and the GPU's own arithmetic: Triton's interpreter has neither.")
     if subject.program.settings.imitated:

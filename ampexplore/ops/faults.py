@@ -60,14 +60,16 @@ def faults_in(attempts: Iterable[OpAttempt], retry: Callable[[Condition, Poison]
                 same.also(attempt)
         else:
             faults.append(fake)
-    for attempt in ordered:
-        for wrong in attempt.wrong:
-            if cause := next((fault for fault in faults if _explains(fault, attempt, wrong)), None):
-                cause.also(attempt)
-                cause.spoilt.add(wrong.result)
-            else:
-                _add_wrong_result(faults, attempt, wrong, retry)
-    return faults
+    wrong_results = [(attempt, wrong) for attempt in ordered for wrong in attempt.wrong]
+    # A slight fault of forward may show first in a gradient, which it spoils too.
+    wrong_results.sort(key=lambda pair: pair[1].result.phase == "backward")
+    for attempt, wrong in wrong_results:
+        if cause := next((fault for fault in faults if _explains(fault, attempt, wrong)), None):
+            cause.also(attempt)
+            cause.spoilt.add(wrong.result)
+        else:
+            _add_wrong_result(faults, attempt, wrong, retry)
+    return sorted(faults, key=lambda fault: _simplicity(fault.attempt))
 
 
 def _simplicity(attempt: OpAttempt) -> tuple[int, int]:
@@ -84,6 +86,8 @@ def _damages(attempts: list[OpAttempt]) -> Iterator[OpFault]:
             # A kernel that runs past the end, or works in place, does so in every tensor that it writes.
             key = damage.phase if damage.is_outside else damage.victim
             check = "op-out-of-bounds" if damage.is_outside else "op-overwrites"
+            if damage.is_outside and attempt.condition.family is Family.LAYOUT:  # It ignores a destination's strides.
+                check = "op-layout"
             found.setdefault(key, OpFault(check, attempt, damage=damage)).also(attempt)
     if Victim.OPERAND in found and Victim.UNDECLARED in found:  # It must not write at all.
         del found[Victim.UNDECLARED]
@@ -123,15 +127,13 @@ def _explains(fault: OpFault, attempt: OpAttempt, wrong: WrongResult) -> bool:
         return False
     if attempt is fault.attempt:
         return True
-    # Gradients inherit the errors of forward, and one backward computes them all.
-    is_of_backward = all(result.phase == "backward" for result in fault.spoilt)
-    if is_of_backward and wrong.result.phase == "forward":
-        return False
+    is_of_backward = fault.result.result.phase == "backward"
     if family is first.family or any({family, first.family} <= related for related in _RELATED):
         is_same_way = family is not Family.REUSE or attempt.condition.reuse is first.reuse
         return is_same_way and (fault.check != "op-unwritten" or bool(wrong.deviation.mismatch))
     if first.family is Family.RANGE and family is Family.SIZE:
         return attempt.condition.has_extreme_values and wrong.deviation.mismatch != "shape"
+    # All gradients inherit an error of forward, but not one of another gradient.
     if first.family not in _PLAIN or (is_of_backward and wrong.result not in fault.spoilt):
         return False
     return _plain_fault_explains(fault, attempt, wrong)
@@ -141,7 +143,7 @@ def _damage_explains(fault: OpFault, attempt: OpAttempt, wrong: WrongResult) -> 
     assert fault.damage
     condition = attempt.condition
     if fault.damage.is_outside:
-        return attempt is fault.attempt or attempt in fault.others
+        return attempt is fault.attempt or attempt in fault.others or fault.check == condition.family.check
     if fault.damage.victim is Victim.UNDECLARED:
         return condition.family is Family.COMPILED
     if fault.damage.victim is Victim.INCOMING_GRADIENT:

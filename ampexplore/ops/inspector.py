@@ -54,6 +54,7 @@ class Inspector(TransparentDispatchMode):
     - `interpreted`: the dtypes that were handed to Triton's interpreter. `has_bare_kernel`: one ran in no custom op.
     - `custom_ops`: the `torch.library` ops that ran. `wrong_fakes`: where their fake kernels differ from them.
     - `undeclared`: those that wrote an argument which their schema does not list as written, with their lines.
+    - `has_own_generator`: an op drew from another generator than the global one.
     - `torch_raised`: one of torch's own ops raised.
     """
 
@@ -69,6 +70,7 @@ class Inspector(TransparentDispatchMode):
         self.interpreted: set[torch.dtype] = set()
         self.has_bare_kernel = False
         self.undeclared: list[tuple[str, Site | None]] = []
+        self.has_own_generator = False
         self.torch_raised = False
         self.custom_ops: list[Op] = []
         self.wrong_fakes: list[FakeMismatch] = []
@@ -97,6 +99,7 @@ class Inspector(TransparentDispatchMode):
         if op.base in _SOFTMAXES and tensors[0].numel():
             with unobserved():
                 self.largest_score = max(self.largest_score, float(tensors[0].detach().max()))
+        self.has_own_generator |= op.random and kwargs.get("generator") is not None
         if op.foreign:
             result = self._custom_op(op, args, kwargs, tensors, caller)
         else:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from ..analysis.words import count, figure, listing
@@ -32,6 +34,9 @@ def located(got: torch.Tensor, truth: torch.Tensor, allowed: float) -> str:
     is_wrong = apart > allowed * torch.maximum(truth.abs(), truth.abs().square().mean().sqrt())
     if not is_wrong.any() or truth.numel() == 1:
         return ""
+    is_worst = apart > apart.max() / 10
+    if apart[is_worst].norm() > _MOST * apart.norm() and is_worst.sum() < is_wrong.sum() and _patterns(is_worst):
+        return f"Most of the error lies in {_region(is_worst)}."
     region = _region(is_wrong)
     if not got[is_wrong].any():
         return f"The error lies in {region}, where the op gives zeros."
@@ -55,16 +60,27 @@ def _factor(got: torch.Tensor, truth: torch.Tensor) -> str | None:
 
 
 def _region(is_wrong: torch.Tensor) -> str:
-    """The wrong elements, by their indices along each dimension in which those form a pattern."""
+    if parts := _patterns(is_wrong):
+        return " of ".join(reversed(parts))
     wrong, total = int(is_wrong.sum()), is_wrong.numel()
+    return "all of it" if wrong >= _MOST * total else f"{wrong:,} of its {total:,} elements, all over it"
+
+
+def _patterns(is_wrong: torch.Tensor) -> list[str]:
+    """The indices of the wrong elements, along each dimension in which they form a pattern."""
     parts = []
     for dimension, size in enumerate(is_wrong.shape):
         indices = is_wrong.movedim(dimension, 0).reshape(size, -1).any(1).nonzero().flatten().tolist()
-        if part := _indices(indices, size, *_noun(dimension, is_wrong.dim())):
+        # Among scattered errors, a slice may be free of them by chance.
+        is_telling = 2 * len(indices) <= size or _is_dense_in_its_box(is_wrong)
+        if indices and is_telling and (part := _indices(indices, size, *_noun(dimension, is_wrong.dim()))):
             parts.append(part)
-    if parts:
-        return " of ".join(reversed(parts))
-    return "all of it" if wrong >= _MOST * total else f"{wrong:,} of its {total:,} elements, all over it"
+    return parts
+
+
+def _is_dense_in_its_box(is_wrong: torch.Tensor) -> bool:
+    sides = [int(is_wrong.movedim(axis, 0).reshape(size, -1).any(1).sum()) for axis, size in enumerate(is_wrong.shape)]
+    return int(is_wrong.sum()) >= _MOST * math.prod(sides)
 
 
 def _noun(dimension: int, rank: int) -> tuple[str, str]:

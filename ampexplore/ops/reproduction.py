@@ -59,7 +59,9 @@ class Reproduction:
         condition, example = self._condition, self._example
         given = listing([name for name, thing in example.arguments.items() if not _is_literal(thing)], most=8)
         source = "the example" if example is self._subject.example else condition.name.partition(",")[0]
-        lines = [f"# With {given} from {source}:"]
+        unnamed = [name for name in (self._op, self._reference) if name in ("op", "reference")]
+        unnamed = unnamed if self._subject.reference else [name for name in unnamed if name == "op"]
+        lines = [f"# With {given} from {source}{f', and your {listing(unnamed)}' if unnamed else ''}:"]
         if condition.autocast and self._subject.program.settings.imitated:
             lines.append(f"# They must be on a real {self._subject.program.settings.rules} device.")
         assignments = list(condition.assignments)

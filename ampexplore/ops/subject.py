@@ -59,6 +59,14 @@ class Subject:
             example.share_all()
         return example
 
+    @property
+    def trained_elsewhere(self) -> list[str]:
+        """The tensors that require a gradient and that the op refers to by name. They are no operands."""
+        names = self.program.names
+        operands = {id(operand.tensor) for operand in self.example.operands.values()}
+        reached = names.tensors(names.reachable[len(names.arguments) :])
+        return [name for name, tensor in reached if tensor.requires_grad and id(tensor) not in operands]
+
     @contextmanager
     def session(self) -> Iterator[None]:
         """Calls are made within this block. Afterwards, all that they did is undone."""
@@ -74,6 +82,7 @@ class Subject:
             stack.callback(self._drawn.cache_clear)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
+            stack.enter_context(torch.autograd.set_detect_anomaly(False))
             stack.enter_context(torch.autocast(self.device, enabled=False))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(warnings.catch_warnings())

@@ -69,6 +69,7 @@ class Tester:
         if subject.reference:
             peer = None if wide.error else _unless_fatal(subject.call_reference(condition, tensors))
             if reason := self._why_illegal(condition, wide, peer):
+                attempt.why_illegal = reason
                 self._fill(attempt, "skipped", reason)
                 return
             if peer and peer.error:

@@ -235,7 +235,7 @@ def test_memory_that_cannot_be_seen_is_named():
         return " ".join(ax.capture(Applied(fn), torch.randn(2, 3, 8)).cost().attrs["notes"])
 
     assert "Saved-tensor hooks decide" in said(boxed)
-    assert "whatever is kept for relu_" in said(lambda linear, x: linear(x).relu_())
+    assert "whatever is kept for relu_" in said(lambda linear, x: linear(x).view(-1).relu_())
     run = ax.capture(Applied(lambda fc, x: checkpoint(fc, x, use_reentrant=False).add_(1)), torch.randn(2, 3, 8))
     assert not run._captured.recording.stages["eager"].kept_notes
 

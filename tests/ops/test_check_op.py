@@ -288,6 +288,12 @@ def test_assert_clean_raises_with_the_code_and_can_ignore_a_check():
         (double, {"reference": torch.ones(2)}, TypeError, "reference must be a function"),
         (lambda x: None, {}, ValueError, "returns no tensor"),
         (double, {"inputs": torch.ones(2)}, TypeError, "iterable of batches"),
+        (
+            double,
+            {"reference": double, "inputs": [((torch.ones(2),), {})]},
+            ValueError,
+            r"inputs\[0\] cannot be checked",
+        ),
         (nn.Linear(8, 8), {"reference": nn.Linear(8, 8)}, ValueError, "different values of weight and bias"),
     ],
 )
@@ -389,6 +395,20 @@ def test_a_small_update_is_judged_by_itself():
 def test_faults_in_two_gradients_are_two_findings():
     add = function(lambda ctx, x, bias: x + bias, lambda ctx, dy: (1.1 * dy, dy[:64].sum(0)))
     assert checks_of(check(add, leaf(4, 6), leaf(6), reference=torch.add)) == ["op-values", "op-size"]
+
+
+def test_a_slight_fault_at_a_long_size_is_found_in_float32():
+    (finding,) = check(lambda x: 2 * x * (1.005 if x.shape[1] > 1024 else 1), leaf(4, 6), reference=double).findings
+    assert (finding.check, finding.phase) == ("op-size", "forward") and "by a factor of 1.005." in finding.message
+
+
+def test_integers_from_integers_must_be_exact():
+    assert not check(lambda x: x + 1, torch.randint(10**6, (4, 6)), reference=lambda x: x.clone()).ok
+
+
+def test_a_nan_in_the_example_must_be_passed_on():
+    x = torch.tensor([[1.0, torch.nan], [2.0, 3.0], [4.0, 5.0]])
+    assert not check(lambda x: x.nan_to_num(0).amax(1), x, reference=lambda x: x.amax(1)).ok
 
 
 def attention(q, k, v, mask):

@@ -26,7 +26,7 @@ def try_all(survey: OpSurvey, further: list[Example], compiled: bool) -> None:
     if compiled:
         calls.try_compiled(survey)
     if survey.tester.meeting.needs_differences and not first.failure:
-        survey.keep(differences.attempt(survey.subject, survey.sharp))
+        differences.try_differences(survey)
     dtypes.try_autocast(survey)
     dtypes.try_mixed_dtypes(survey)
     layouts.try_layouts(survey)

@@ -19,11 +19,14 @@ from ..conditions import Condition, Family
 from ..example import Tensors
 from ..judging import size_of
 from ..subject import Subject
+from ..survey import OpSurvey
+from .resizing import Resizer
 
 # As shares of the operand's size. A short step drowns in rounding, and a long one crosses kinks and curves.
 _STEPS = (2.0**-9, 2.0**-6, 2.0**-12, 2.0**-16)
 # That of the gradient itself shows a slightly wrong factor, and a random one shows missing terms.
 _DIRECTIONS = ("got.sgn()", "torch.randn(got.shape, generator=torch.Generator().manual_seed(99)).to(got)")
+_LONGER, _MOST_ELEMENTS = 131, 1 << 16  # Each slope takes five calls.
 
 
 class Slope(NamedTuple):
@@ -52,9 +55,29 @@ class Slope(NamedTuple):
         return max(abs(self.measured), self.scale, math.ulp(0))
 
 
-def attempt(subject: Subject, base: Condition) -> OpAttempt:
+def try_differences(survey: OpSurvey) -> None:
+    """On the example, on larger values, and with a longer first dimension."""
+    subject, sharp = survey.subject, survey.sharp
+    phrase = "By finite differences of its own forward"
+    plain = sharp.variant(Family.DERIVATIVE, "finite differences", phrase)
+    survey.keep(_attempt(subject, plain))
+    scaled = [operand for operand in survey.structure.free(survey.example.activations) if operand.can_vary]
+    larger = plain.variant(Family.DERIVATIVE, "finite differences, larger values", f"{phrase}, on larger values")
+    further = [larger.then(scaled, "{0} * 8")] if scaled else []
+    resizer = Resizer(survey.example, survey.structure)
+    if resizer.groups and resizer.groups[0] < _LONGER:
+        sizes = {resizer.groups[0]: _LONGER}
+        if resizer.elements(sizes) <= _MOST_ELEMENTS:
+            longer = next(resizer.conditions(sharp, sizes))
+            name, shapes = f"finite differences, {longer.name}", longer.phrase.removeprefix("With ")
+            further.append(longer.variant(Family.DERIVATIVE, name, f"{phrase}, with {shapes}"))
+    for condition in further:
+        if (attempt := _attempt(subject, condition)).is_judged:
+            survey.keep(attempt)
+
+
+def _attempt(subject: Subject, condition: Condition) -> OpAttempt:
     """One cell for each gradient. Every call starts from the same random state, so dropout keeps its mask."""
-    condition = base.variant(Family.DERIVATIVE, "finite differences", "By finite differences of its own forward")
     found, tensors = OpAttempt(condition), condition.tensors(subject.seed)
     called = subject.call_op(condition, tensors)
     for result in gradients_under(condition):

@@ -46,15 +46,11 @@ class SizeSearch:
         for size in resizer.groups:
             if size > 1 and self._first_of(replace(survey.usual, has_extreme_values=True), [{size: 1}]):
                 self._may_be_one.append(size)
-        for size in resizer.groups:
-            if size < _WHOLE_TILES and size % _SHORT:
-                self._first_of(survey.usual, [{**self._making_room(size, _WHOLE_TILES), size: _WHOLE_TILES}])
+        self._try_whole_tiles()
         survey.first_of(condition.labelled_with_dtype() for condition in resizer.not_square(survey.usual))
         self._try_odd_and_shifted()
         for size in resizer.groups:
-            attempt = self._first_of(survey.half, self._grown(size, _LONG))
-            if attempt and self._is_worth_more(attempt, size):
-                self._first_of(survey.half, self._grown(size, _VERY_LONG))
+            self._try_long(size)
 
     def _first_of(self, base: Condition, choices: Iterable[Sizes]) -> OpAttempt | None:
         fitting = (sizes for sizes in choices if self._resizer.elements(sizes) <= self._most_elements)
@@ -98,8 +94,9 @@ class SizeSearch:
         others = self._making_room(size, wanted)
         length = min(wanted, (self._longest(size, others) - 1) | 1)
         if length < 2 * size or (wanted == _VERY_LONG and length < wanted):
-            if wanted == _LONG:
-                self._survey.left_out.append(f"Far more than {size} in one dimension, which would take much memory.")
+            sentence = f"Far more than {size} in one dimension, which would take much memory."
+            if wanted == _LONG and sentence not in self._survey.left_out:
+                self._survey.left_out.append(sentence)
             return
         factor = math.ceil(length / size)
         yield others | {size: length}
@@ -132,13 +129,33 @@ class SizeSearch:
         power = max(1, math.ceil(math.log2(counts[1] / counts[0]) - 0.1))
         return int(2 * short * (self._most_elements / counts[1]) ** (1 / power))
 
-    def _is_worth_more(self, attempt: OpAttempt, size: int) -> bool:
-        """Whether to go on from a long dimension to a very long one."""
-        if not attempt.is_right:
-            return bool(attempt.wrong) and all(wrong.deviation.excess < ALARMING for wrong in attempt.wrong)
-        # A sum that is kept in half precision loses more with each term, and may only have begun to show.
-        for cell in attempt.cells:
-            if cell.outcome == "right" and cell.error and cell.allowed and _GROWTH_OF_ERROR * cell.error > cell.allowed:
-                return True
-        shape = self._resizer.first_shape
-        return size in (shape[0], shape[-1]) and attempt.seconds * _VERY_LONG / _LONG < _LONGEST_CALL
+    def _try_whole_tiles(self) -> None:
+        """In all dimensions at once, if that is quick and the op takes it."""
+        usual = self._survey.usual
+        whole = {size: _WHOLE_TILES for size in self._resizer.groups if size < _WHOLE_TILES and size % _SHORT}
+        is_quick = bool(whole) and len(self._resizer.first_shape) <= 2
+        if is_quick and self._first_of(usual, [whole]):
+            return
+        for size in whole:
+            self._first_of(usual, [{**self._making_room(size, _WHOLE_TILES), size: _WHOLE_TILES}])
+
+    def _try_long(self, size: int) -> None:
+        """In half precision, for the sums that are kept in it. Then in float32, where a slight error shows."""
+        survey = self._survey
+        attempt = self._first_of(survey.half, self._grown(size, _LONG))
+        if attempt is None:
+            return
+        if _may_be_growing(attempt):
+            self._first_of(survey.half, self._grown(size, _VERY_LONG))
+        if attempt.seconds < _LONGEST_CALL:
+            is_quick = attempt.seconds * _VERY_LONG / _LONG < _LONGEST_CALL
+            lengths = (_VERY_LONG, _LONG) if is_quick else (_LONG,)
+            self._first_of(survey.sharp, (sizes for length in lengths for sizes in self._grown(size, length)))
+
+
+def _may_be_growing(attempt: OpAttempt) -> bool:
+    """Whether an error may only have begun to show, as that of a sum which loses more with each term does."""
+    if attempt.wrong:
+        return all(wrong.deviation.excess < ALARMING for wrong in attempt.wrong)
+    measured = [cell for cell in attempt.cells if cell.outcome == "right"]
+    return any(_GROWTH_OF_ERROR * (cell.error or 0) > (cell.allowed or math.inf) for cell in measured)

@@ -21,7 +21,9 @@ from ..survey import OpSurvey
 def try_further_examples(survey: OpSurvey, examples: list[Example]) -> None:
     for index, example in enumerate(examples):
         condition = Condition.of(example, f"inputs[{index}]", f"On inputs[{index}]")
-        survey.attempt(condition)
+        attempt = survey.attempt(condition)
+        if attempt.why_illegal:
+            raise ValueError(f"inputs[{index}] cannot be checked. {attempt.why_illegal} Give a list of `args` tuples.")
         if example.dtype in HALVES and "float32" in survey.accepted:
             survey.attempt(condition.cast("float32").labelled_with_dtype())
 
