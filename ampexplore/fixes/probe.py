@@ -51,11 +51,14 @@ class Seen:
     calls: set[str] = field(default_factory=set)
 
 
-def probe(program: Program, recording: Recording, files: Iterable[LiveCode]) -> dict[ast.AST, Seen]:
-    """By the nodes of the files' syntax trees. Only functions that the recording has met are watched."""
+def probe(
+    program: Program, recording: Recording, files: Iterable[LiveCode], also: Iterable[Site] = ()
+) -> dict[ast.AST, Seen]:
+    """By the nodes of the files' syntax trees. It watches the functions that ran an op, and those at `also`."""
     evidence, watcher = recording.evidence, _ExpressionWatcher(Locator(program))
     sites = {node.call.site for node in recording.stages["eager"].nodes}
     sites |= {event.site for event in evidence.events} | {region.site for region in evidence.regions}
+    sites.update(also)
     with ExitStack() as stack:
         for live in files:
             source = live.source

@@ -31,10 +31,16 @@ class Workspace:
     """`editors` has those of the files that can be edited. If there are any, making it runs the code once.
 
     A workspace can be opened `within` another whose edit is in place. Its diffs then hold both edits.
+    The editors know the values in the functions that ran an op themselves, and in those at `also`.
     """
 
     def __init__(
-        self, program: Program, recording: Recording, files: Iterable[str], within: Workspace | None = None
+        self,
+        program: Program,
+        recording: Recording,
+        files: Iterable[str],
+        within: Workspace | None = None,
+        also: Iterable[Site] = (),
     ) -> None:
         self._saved: dict[str, SourceFile] = dict(within._saved) if within else {}
         self._live: dict[str, LiveCode] = within._as_edited() if within else {}
@@ -46,7 +52,7 @@ class Workspace:
         self.editors: dict[str, Editor] = {}
         if self._live:
             with suppress(CannotRun):
-                seen = probe(program, recording, self._live.values())
+                seen = probe(program, recording, self._live.values(), also)
                 self.editors = {file: Editor(live.source, seen) for file, live in self._live.items()}
 
     def changes(self, proposals: Iterable[Proposal], most: int) -> Iterator[SourceChange]:

@@ -98,17 +98,19 @@ class OneCall:
         """What `fn` raises is a part of the result."""
         condition, called = self._condition, self._called
         given = {name: self._operand(operand, tensors[name]) for name, operand in condition.example.operands.items()}
-        try:
-            with condition.example.held(given):
+        undo = self._inspector.undo
+        with condition.example.held(given), ExitStack() as stack:
+            # A cache or a list that this call fills must not reach the next.
+            stack.callback(undo.restore)
+            undo.keep_at_start(condition.example.stateful, code=[])
+            try:
                 outputs = self._forward(given, tensors, device)
                 if condition.mode == "train":
                     called.phase = "backward"
                     self._backward(outputs, incoming)
-        except Exception as error:
-            frames.tidy_traceback(error)
-            called.error = error
-        finally:
-            self._inspector.undo.restore()
+            except Exception as error:
+                frames.tidy_traceback(error)
+                called.error = error
         return called
 
     def _place(self, victim: Victim, name: str, source: torch.Tensor) -> torch.Tensor:
@@ -122,15 +124,19 @@ class OneCall:
         return placed.tensor
 
     def _operand(self, operand: Operand, source: torch.Tensor) -> torch.Tensor:
+        if operand.is_subclass and not operand.tensor.requires_grad:
+            return operand.tensor
         tensor = self._place(Victim.OPERAND, operand.name, source) if operand.is_plain else source.clone()
         needs_grad = self._condition.needs_grad(operand)
         if isinstance(operand.tensor, nn.Parameter):
             tensor = nn.Parameter(tensor, requires_grad=needs_grad)
-        if not needs_grad:
-            return tensor
-        self._leaves[operand.name] = tensor.requires_grad_()
-        # An activation is no leaf, and only so may an op write it in place.
-        return tensor if isinstance(tensor, nn.Parameter) else Computed.apply(tensor)
+        if needs_grad:
+            self._leaves[operand.name] = tensor.requires_grad_()
+            # An activation is no leaf, and only so may an op write it in place.
+            tensor = tensor if isinstance(tensor, nn.Parameter) else Computed.apply(tensor)
+        if operand.is_plain:
+            vars(tensor).update(vars(operand.tensor))  # Such as a weight's `scale` or `main_grad`.
+        return tensor
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
@@ -240,10 +246,11 @@ def _other_values(condition: Condition, sources: Tensors) -> Tensors:
     """Copies of the arguments, with those that the condition varies in reverse."""
     others = {}
     for name, operand in condition.example.operands.items():
-        if not operand.places:
+        if operand.is_plain and not operand.places:
             other = sources[name].flip(-1) if name in condition.varied else sources[name].clone()
             other.requires_grad_(condition.needs_grad(operand))
             others[name] = other.clone()
+            vars(others[name]).update(vars(operand.tensor))
     return others
 
 

@@ -26,12 +26,17 @@ def program_under(subject: Subject, condition: Condition) -> Program:
     tensors = {}
     for name, source in condition.tensors(subject.seed).items():
         operand = condition.example.operands[name]
+        if operand.is_subclass and not operand.tensor.requires_grad:
+            tensors[name] = operand.tensor
+            continue
         tensor = GuardedCopy(source, 0).tensor if operand.is_plain else source.clone()
         if isinstance(operand.tensor, nn.Parameter):
             tensor = nn.Parameter(tensor, requires_grad=False)
         tensors[name] = tensor.requires_grad_(condition.needs_grad(operand))
         if tensor.requires_grad and not isinstance(tensor, nn.Parameter):
             tensors[name] = Computed.apply(tensor)
+        if operand.is_plain:
+            vars(tensors[name]).update(vars(operand.tensor))
     args, kwargs = condition.example.call_with(tensors, condition.numbers)
     program = subject.program
     settings = replace(program.settings, mode=condition.mode, autocast=condition.autocast is not None)

@@ -190,7 +190,7 @@ class CellMaker:
         """Why a result can be called neither right nor wrong."""
         if found.is_off and torch.bfloat16 in self._ours.inspector.interpreted:
             return INTERPRETER_LACKS_BFLOAT16
-        if found.is_off and self._yardsticks.is_random and not found.mismatch:
+        if found.is_off and self._yardsticks.is_random and (not found.mismatch or is_finite(got)):
             return _RANDOM
         is_saturated = self._condition.is_scaled_up and result.kind == "gradient" and not found.mismatch
         if found.is_off and is_saturated and size_of(got) > thresholds.TIMES_VANISHED * size_of(truth):

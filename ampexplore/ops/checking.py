@@ -117,7 +117,7 @@ def _findings(
     reference = _spelled(subject.reference, "reference", taken=op)
     findings = []
     for fault in faults:
-        finding = finding_of(fault, definitions)
+        finding = finding_of(fault, definitions, subject.program.settings.rules)
         finding.code = Reproduction(subject, fault, op, reference).code()
         report(f"a patch for {fault.check}")
         if first and is_safe and (patch := Patcher(tester, fault, definitions, first).patch()):

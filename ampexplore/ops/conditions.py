@@ -127,7 +127,7 @@ class Condition:
 
     def tensors(self, seed: int) -> Tensors:
         """Run the assignments. The results may share memory with the example, and must not be written."""
-        variables: dict[str, Any] = {name: operand.tensor.detach() for name, operand in self.example.operands.items()}
+        variables: dict[str, Any] = {name: _detached(operand) for name, operand in self.example.operands.items()}
         scope = {"torch": torch, "g": torch.Generator().manual_seed(seed)}
         for name, expression in self.assignments:
             variables[name] = eval(expression, scope, variables)
@@ -139,3 +139,8 @@ class Condition:
             return eval(self.incoming, {"torch": torch, "dy": gradient})
         except (IndexError, RuntimeError):
             return gradient
+
+
+def _detached(operand: Operand) -> torch.Tensor:
+    """A subclass, such as a quantised weight, may not bear even that."""
+    return operand.tensor.detach() if operand.tensor.requires_grad or not operand.is_subclass else operand.tensor

@@ -18,7 +18,7 @@ def add_coverage(verdict: OpVerdict, tester: Tester, survey: OpSurvey) -> None:
     verdict.checked += _checked(tester, attempts)
     verdict.scope = _scope(tester)
     verdict.unsafe = {one.condition.name for one in attempts if any(damage.is_outside for damage in one.damages)}
-    verdict.incomplete += _incomplete(tester, attempts) + _without_derivative(attempts)
+    verdict.incomplete += _incomplete(tester, attempts) + _without_derivative(attempts) + _without_twin(tester)
     verdict.unchecked += [*_never_measured(tester, attempts), *_passed_over(attempts), *survey.left_out]
 
 
@@ -43,7 +43,7 @@ def _checked(tester: Tester, attempts: list[OpAttempt]) -> list[str]:
     return [
         f"The {listing(results, most=6)}, against {against} in {name_of(subject.wide)}.",
         f"{count(len(judged), 'condition')}: {', '.join(families)}.",
-        "Memory that it leaves unwritten, overwrites, or reaches beside its operands.",
+        "What it writes in and beside its operands, and whether a result comes from memory that it never wrote.",
     ]
 
 
@@ -66,6 +66,12 @@ def _without_derivative(attempts: list[OpAttempt]) -> list[str]:
     return [f"The {listing([cell.result for cell in skipped])}. {skipped[0].detail}"] if skipped else []
 
 
+def _without_twin(tester: Tester) -> list[str]:
+    example = tester.subject.example
+    apart = [one.path for one in example.of_op if one.tensor.requires_grad and not example.is_shared(one)]
+    return [f"The gradient of {listing(apart)}: the reference has no weight with the same values."] if apart else []
+
+
 def _never_measured(tester: Tester, attempts: list[OpAttempt]) -> list[str]:
     subject, meeting, example = tester.subject, tester.meeting, tester.subject.example
     sentences = []
@@ -84,13 +90,11 @@ def _never_measured(tester: Tester, attempts: list[OpAttempt]) -> list[str]:
         why = (
             f"its backward raises {subject.reference_backward_error}"
             if subject.reference_backward_error
-            else "it has none to compare"
+            else "it has none, or they are random"
         )
         sentences.append(f"The gradients against the reference, since {why}. Finite differences took their place.")
     if meeting.undifferentiated and not meeting.lacks_backward:
         sentences.append(f"The gradient through {listing(meeting.undifferentiated)}, which only the reference has.")
-    if apart := [one.path for one in example.of_op if one.tensor.requires_grad and not example.is_shared(one)]:
-        sentences.append(f"The gradient of {listing(apart)}: the reference has no weight with the same values.")
     if example.dtype == "float64":
         sentences.append("Float64's further digits: results are allowed float32's rounding.")
     if any(attempt.is_interpreted for attempt in attempts):

@@ -29,6 +29,11 @@ class Definitions(NamedTuple):
         inner = self.backwards if phase == "backward" else self.forwards
         return inner[0] if len(inner) == 1 else self.outermost
 
+    def other_device(self, rules: str) -> str | None:
+        """The device that a Function's `custom_fwd` is for, if that is not the one whose rules apply."""
+        decorators = (call.forward.decorator for call in self.functions)
+        return next((one.device for one in decorators if one and one.device != rules), None)
+
 
 def definitions_in(fn: Any, recording: Recording, custom_ops: list[Op]) -> Definitions:
     functions = list({call.forward.site: call for call in recording.evidence.functions}.values())

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from torch import nn
 
 from ..model.dtypes import name_of
 from ..runtime.internals.ops import Args, Kwargs
-from ..runtime.internals.structures import map_tensors, named_tensors
+from ..runtime.internals.structures import map_tensors, named_leaves, named_tensors
 
 Tensors = dict[str, torch.Tensor]
 Modules = list[tuple[str, nn.Module]]  # Each with the variable that holds it.
@@ -34,7 +35,7 @@ class Holder(NamedTuple):
     is_of_reference: bool = False
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Operand:
     """A tensor that the op is given, or that a module of its holds.
 
@@ -52,12 +53,22 @@ class Operand:
         """Whether it is dense and of no subclass, so that it can be laid out and filled in other ways."""
         tensor = self.tensor
         is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-        return is_dense and type(tensor) in (torch.Tensor, nn.Parameter)
+        return is_dense and not self.is_subclass
+
+    @property
+    def is_subclass(self) -> bool:
+        return type(self.tensor) not in (torch.Tensor, nn.Parameter)
+
+    @cached_property
+    def is_discrete(self) -> bool:
+        """Whether it holds whole numbers and is not trained, as labels, positions and masks in a float dtype do."""
+        tensor = self.tensor
+        return self.is_plain and self.is_float and not tensor.requires_grad and torch.equal(tensor, tensor.round())
 
     @property
     def is_float(self) -> bool:
         """Whether it has 16 bits or more, and so can take another such dtype."""
-        return self.tensor.dtype in _CASTABLE
+        return self.tensor.dtype in _CASTABLE and not self.is_subclass
 
     @property
     def is_buffer(self) -> bool:
@@ -72,6 +83,7 @@ class Example:
     """`operands` are by name. Those of the reference's modules that have a twin in the op's share that twin's name.
 
     `unlike` lists the weights that both have under one name, with different values.
+    `stateful` are the modules, and the arguments that are objects, such as caches.
     """
 
     def __init__(self, arguments: dict[str, Any], args: Args, kwargs: Kwargs, ours: Modules, theirs: Modules) -> None:
@@ -79,6 +91,11 @@ class Example:
         self.operands: dict[str, Operand] = {}
         self.unlike: list[str] = []
         holders = {id(module): name for name, module in reversed([*ours, *theirs]) if module.state_dict()}
+        objects = (leaf for _, leaf in named_leaves((args, kwargs)) if not isinstance(leaf, torch.Tensor))
+        self.stateful = [
+            *(module for _, module in (*ours, *theirs)),
+            *(one for one in objects if hasattr(one, "__dict__")),
+        ]
         self.module_variables = list(reversed(holders.values()))
         self._by_id: dict[int, Operand] = {}
         for argument, given in self.arguments.items():

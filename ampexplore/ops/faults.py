@@ -158,7 +158,7 @@ def _plain_fault_explains(fault: OpFault, attempt: OpAttempt, wrong: WrongResult
     condition = attempt.condition
     if "float32" not in dtypes and condition.dtype not in dtypes and condition.autocast not in dtypes:
         return False
-    if condition.family in _WITH_OTHER_NUMBERS:
+    if condition.family in _WITH_OTHER_NUMBERS or wrong.deviation.mismatch == "missing":
         return True
     largest = max(one.deviation.error for shown in plain for one in shown.wrong)
     return wrong.is_exact or wrong.deviation.error <= max(

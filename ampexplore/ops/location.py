@@ -54,9 +54,10 @@ def _factor(got: torch.Tensor, truth: torch.Tensor) -> str | None:
     left, error = (got - factor * truth).norm(), (got - truth).norm()
     if left > _FIT * min(error, got.norm()):
         return None
+    about = "about " if left > _FIT / 4 * error else ""
     if abs(factor - 1) >= 0.1:
-        return figure(factor)
-    return f"{1 + float(f'{factor - 1:.2g}'):.10g}"
+        return about + figure(factor)
+    return f"{about}{1 + float(f'{factor - 1:.2g}'):.10g}"
 
 
 def _region(is_wrong: torch.Tensor) -> str:

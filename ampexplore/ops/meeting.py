@@ -19,7 +19,7 @@ from .subject import Subject
 class Meeting:
     """What the first calls have shown.
 
-    - `is_random`: the op or its reference draws random numbers.
+    - `is_random`: the reference draws random numbers, or the op if it has none.
     - `lacks_backward`: the reference's outputs have gradients, and none of the op's has.
     - `needs_differences`: the op has gradients, and there are none to compare them with.
     - `may_mask`: an output of the reference has numbers as large as a mask's.
@@ -55,7 +55,7 @@ def meet(subject: Subject) -> Meeting:
         return meeting
     subject.output_names = _paired(ours, theirs)
     differentiable = {subject.output_names[name] for name in theirs.differentiable}
-    meeting.is_random |= theirs.is_random
+    meeting.is_random = theirs.is_random  # If only the op draws, its results must still be the reference's.
     meeting.lacks_backward = bool(differentiable) and not subject.differentiated
     meeting.needs_differences = bool(subject.differentiated) and (meeting.is_random or not differentiable)
     meeting.undifferentiated = sorted(differentiable - ours.differentiable)

@@ -50,6 +50,7 @@ class Patcher:
 
     def patch(self) -> OpPatch | None:
         fault, definitions = self._fault, self._definitions
+        rules = self._tester.subject.program.settings.rules
         overwrites_gradient = fault.damage and fault.damage.victim is Victim.INCOMING_GRADIENT
         if fault.check == "op-layout":
             sites = [*definitions.forwards, *filter(None, [definitions.outermost])]
@@ -58,14 +59,14 @@ class Patcher:
             search = partial(self._converting, definitions.backwards, "contiguous")
         elif fault.check == "op-overwrites" and overwrites_gradient:
             search = partial(self._converting, definitions.backwards, "clone")
-        elif fault.condition.family is Family.AUTOCAST:
+        elif fault.condition.family is Family.AUTOCAST and not definitions.other_device(rules):
             search = self._for_autocast
         else:
             return None
         sites = [*definitions.forwards, *definitions.backwards, *filter(None, [definitions.outermost])]
         # The editor knows only the code that has run, so this is the condition under which most does.
         program, recording = recorded(program_under(self._tester.subject, self._first.condition))
-        self._workspace = Workspace(program, recording, [site.file for site in sites])
+        self._workspace = Workspace(program, recording, [site.file for site in sites], also=sites)
         if (change := search()) is None:
             return None
         where = f" Apply it in {change.folder}." if change.folder else ""

@@ -32,7 +32,7 @@ _ADVICE = {
 }
 
 
-def finding_of(fault: OpFault, definitions: Definitions) -> OpFinding:
+def finding_of(fault: OpFault, definitions: Definitions, rules: str) -> OpFinding:
     attempt, condition = fault.attempt, fault.condition
     phase: Phase = "forward"
     severity: Severity = "error"
@@ -60,7 +60,7 @@ def finding_of(fault: OpFault, definitions: Definitions) -> OpFinding:
         names = [f'"{other.condition.name}"' for other in fault.others]
         message += f" It also shows under {listing(names) if len(names) < 4 else count(len(names), 'more condition')}."
     file, line = site or definitions.of(phase) or (None, None)
-    advice = _advice(fault, definitions)
+    advice = _advice(fault, definitions, rules)
     finding = OpFinding(fault.check, severity, message, advice, file, line, phase=phase, condition=condition.name)
     finding.also_under = tuple(other.condition.name for other in fault.others)
     return finding
@@ -75,7 +75,11 @@ def _severity(fault: OpFault) -> Severity:
     return "warning" if alarming or fault.others else "note"
 
 
-def _advice(fault: OpFault, definitions: Definitions) -> str:
+def _advice(fault: OpFault, definitions: Definitions, rules: str) -> str:
+    if fault.check == "op-autocast" and (device := definitions.other_device(rules)):
+        return f'Its decorators are for {device}, and do nothing here. To check it as there, pass rules="{device}".'
+    if fault.check == "op-compiled" and not fault.attempt.custom_ops:
+        return ""
     if fault.check == "op-autocast" and not all(call.has_ctx for call in definitions.functions):
         return "Convert the operands to one dtype before `apply`. With `setup_context`, `custom_fwd` does not work."
     if fault.check == "op-size" and fault.reads_outside:

@@ -22,6 +22,10 @@ class Structure:
     kept: dict[Operand, set[int]] = field(default_factory=dict)
     assumed: list[Operand] = field(default_factory=list)
 
+    def scalable(self, operands: Sequence[Operand]) -> list[Operand]:
+        """Those that may be scaled and shifted."""
+        return [one for one in self.free(operands) if one.is_float and one.can_vary and not one.is_discrete]
+
     def free(self, operands: Sequence[Operand]) -> list[Operand]:
         return [operand for operand in operands if operand not in self.kept]
 

@@ -19,6 +19,8 @@ _BESIDE_ZERO = 1e-20  # Far enough to be on one side of a kink, and too near for
 
 def widened_to(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
     """A contiguous tensor with the same values."""
+    if type(tensor) is not torch.Tensor:
+        return tensor
     if tensor.dtype in _NARROW:
         tensor = tensor.to(dtype)
     elif tensor.dtype is torch.complex64 and dtype is torch.float64:
@@ -62,8 +64,7 @@ class Jitter:
         moved = dict(tensors)
         for operand in example.floats:
             tensor = tensors[operand.name]
-            # Whole numbers that are not trained may be labels, positions or masks.
-            if operand.is_plain and (operand.tensor.requires_grad or not torch.equal(tensor, tensor.round())):
+            if operand.is_plain and not operand.is_discrete:
                 moved[operand.name] = self.moved(tensor)
         return moved
 

@@ -4,10 +4,11 @@ import itertools
 import warnings
 
 import torch
+from op_cases import alarms
 
 import ampexplore as ax
 
-# Where the check is right to speak, as its code shows in plain torch, or where the reference is another function.
+# Here the check is right to speak. The test confirms each in plain torch.
 TRUE_ALARMS = {}
 
 
@@ -33,3 +34,16 @@ def checked(operator, reference, device):
         return None
     sample = max(samples, key=lambda one: one.input.numel())
     return ax.check_op(operator.op, (sample.input, *sample.args), sample.kwargs, reference=reference, compiled=False)
+
+
+def assert_no_false_alarm(names, device):
+    """Gives how many operators were checked, and drew no alarm."""
+    known, quiet, false = pairs(), 0, {}
+    for name in names or known:
+        check = checked(*known[name], device)
+        found = {finding.check for finding in alarms(check)} if check is not None else set()
+        quiet += check is not None and not found
+        if found - TRUE_ALARMS.get(name, set()):
+            false[name] = [finding.message for finding in alarms(check)]
+    assert false == {}
+    return quiet

@@ -137,13 +137,17 @@ def test_a_refusal_is_listed_and_the_next_best_size_is_tried():
     assert "the last 80 columns" in found.findings[0].message
 
 
+def flat_double(x):
+    return 2 * x.view(-1).view(x.shape)
+
+
 def test_an_accidental_error_on_a_layout_is_a_warning_at_its_line():
     def op(x):
-        return 2 * x.view(-1).view(x.shape)
+        return flat_double(x)
 
     (finding,) = check(op, leaf(4, 6), reference=double).findings
-    assert (finding.check, finding.severity, finding.line) == ("op-layout", "warning", line_of(op, "view"))
-    assert "+        x = x.contiguous()\n" in finding.patch
+    assert (finding.check, finding.severity, finding.line) == ("op-layout", "warning", line_of(flat_double, "view"))
+    assert "+        x = x.contiguous()\n         return flat_double(x)" in finding.patch
 
 
 def test_a_structure_that_the_op_counts_on_is_kept_and_no_fault():
@@ -420,6 +424,16 @@ def segment_sums(x, offsets):
     return (totals[offsets[1:]] - totals[offsets[:-1]]).to(x.dtype)
 
 
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, x):
+        self.seen.append(x.detach())
+        return x * len(self.seen)
+
+
 SOUND = {
     "attention": lambda: (
         F.scaled_dot_product_attention,
@@ -432,6 +446,8 @@ SOUND = {
         (leaf(12, 5), torch.tensor([0, 3, 7, 12])),
     ),
     "reentrant checkpoint": lambda: (lambda x: checkpoint(torch.sin, x, use_reentrant=True), torch.sin, (leaf(4, 6),)),
+    "mask of floats": lambda: (lambda x, keep: x.masked_fill(keep == 0, 0), torch.mul, (leaf(4, 6), torch.eye(4, 6))),
+    "module with a list": lambda: (Remembering(), Remembering(), (leaf(4, 6),)),
     "in place": lambda: (torch.relu_, torch.relu_, (leaf(4, 6),)),
     "complex": lambda: (torch.mul, None, (leaf(4, 6, dtype=torch.cfloat), leaf(4, 6, dtype=torch.cfloat))),
 }

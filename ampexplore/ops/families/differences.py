@@ -26,6 +26,7 @@ from .resizing import Resizer
 _STEPS = (2.0**-9, 2.0**-6, 2.0**-12, 2.0**-16)
 # That of the gradient itself shows a slightly wrong factor, and a random one shows missing terms.
 _DIRECTIONS = ("got.sgn()", "torch.randn(got.shape, generator=torch.Generator().manual_seed(99)).to(got)")
+_POLE = 1000
 _LONGER, _MOST_ELEMENTS = 131, 1 << 16  # Each slope takes five calls.
 
 
@@ -61,7 +62,7 @@ def try_differences(survey: OpSurvey) -> None:
     phrase = "By finite differences of its own forward"
     plain = sharp.variant(Family.DERIVATIVE, "finite differences", phrase)
     survey.keep(_attempt(subject, plain))
-    scaled = [operand for operand in survey.structure.free(survey.example.activations) if operand.can_vary]
+    scaled = survey.structure.scalable(survey.example.activations)
     larger = plain.variant(Family.DERIVATIVE, "finite differences, larger values", f"{phrase}, on larger values")
     further = [larger.then(scaled, "{0} * 8")] if scaled else []
     resizer = Resizer(survey.example, survey.structure)
@@ -72,8 +73,16 @@ def try_differences(survey: OpSurvey) -> None:
             name, shapes = f"finite differences, {longer.name}", longer.phrase.removeprefix("With ")
             further.append(longer.variant(Family.DERIVATIVE, name, f"{phrase}, with {shapes}"))
     for condition in further:
-        if (attempt := _attempt(subject, condition)).is_judged:
+        attempt = _attempt(subject, condition)
+        # Among more or larger values, one may lie so near a pole that no step is short enough.
+        if attempt.is_judged and not any(_is_near_pole(subject, condition, wrong) for wrong in attempt.wrong):
             survey.keep(attempt)
+
+
+def _is_near_pole(subject: Subject, condition: Condition, wrong: WrongResult) -> bool:
+    """Whether a few elements make up nearly all of a gradient."""
+    gradient = wrong.result.of(subject.call_op(condition, condition.tensors(subject.seed)))
+    return gradient is not None and bool(gradient.abs().max() > _POLE * gradient.abs().median() > 0)
 
 
 def _attempt(subject: Subject, condition: Condition) -> OpAttempt:
@@ -158,6 +167,8 @@ def _slope(
         # The operand is rounded to its dtype, so the step that was taken counts, and not the one that was meant.
         claims.append(float((gradient.conj() * (_exact(ends[0]) - _exact(ends[1]))).sum().real) / (2 * distance))
     unsure = abs((slopes[0] - claims[0]) - (slopes[1] - claims[1])) + abs(bends[0] - bends[1] / 2) + noise / length
+    if not any((*slopes, *claims)):  # A flat function, with a gradient of zero.
+        return Slope(0.0, 0.0, 0.0, 1.0, length)
     if not math.isfinite(unsure):
         return Slope(claims[0], claims[0], math.inf, 1.0, length)
     return Slope(claims[0], slopes[0], unsure, max(float(gradient.norm()), noise / length), length)

@@ -34,6 +34,7 @@ _OF_OPERANDS = (
     Strides("channels_last", "in channels_last", "{0}.contiguous(memory_format=torch.channels_last)", 4, 4),
     Strides("sliced", "cut from a wider tensor", "torch.cat([torch.ones_like({0}), {0}], -1).chunk(2, -1)[1]"),
     _STRIDED,
+    Strides("offset", "at an offset in its memory", "torch.cat([{0}[-1:], {0}])[1:]"),
 )
 _OF_GRADIENTS = (
     Strides("expanded", "one number expanded, as sum() and mean() give", "{0}.new_ones(()).expand({0}.shape)"),

@@ -20,7 +20,7 @@ _FIRST_ZEROED = "torch.cat([torch.zeros_like({0}[:1]), {0}[1:]])"
 
 
 def try_ranges(survey: OpSurvey) -> None:
-    free = [operand for operand in survey.structure.free(survey.example.varying) if operand.is_float]
+    free = survey.structure.scalable(survey.example.varying)
     activations = [operand for operand in free if operand in survey.example.activations] or free[:1]
     if not activations:
         return

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 
 from ...analysis.words import listing
+from ...runtime.internals.structures import all_tensors
 from ..conditions import Condition, Family
 from ..example import Example, Operand
 from ..survey import Structure
@@ -39,7 +40,7 @@ class Resizer:
 
     def _sizes_held_by(self, operand: Operand) -> list[int]:
         tensor = operand.tensor
-        if operand not in self._operands:
+        if operand not in self._operands or any(all_tensors(vars(tensor))):  # Such as a weight's `main_grad`.
             return [] if tensor.is_nested else list(tensor.shape)
         if operand not in self._structure.kept:
             return []

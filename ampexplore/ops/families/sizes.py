@@ -34,6 +34,7 @@ class SizeSearch:
         self._most_elements = max(_MOST_ELEMENTS, 2 * survey.first.largest)
         self._odd: dict[int, int] = {}  # The odd sizes that the op has taken.
         self._may_be_one: list[int] = []
+        self._longest_known: dict[object, int] = {}
 
     def run(self) -> None:
         survey, resizer = self._survey, self._resizer
@@ -69,7 +70,7 @@ class SizeSearch:
     def _try_odd_and_shifted(self) -> None:
         """Lanes of padding hold zeros, which show most beside values that are all of one sign."""
         survey = self._survey
-        shifted = [operand for operand in survey.structure.free(survey.example.activations) if operand.can_vary]
+        shifted = survey.structure.scalable(survey.example.activations)
         if not (self._odd and shifted):
             return
         shift = float(f"{3 * size_of(shifted[0].tensor):.1g}")
@@ -101,7 +102,8 @@ class SizeSearch:
         factor = math.ceil(length / size)
         yield others | {size: length}
         yield others | {size: factor * size}
-        yield others | dict(self._resizer.with_multiples(size, factor))
+        if self._growth_fits(multiples := self._resizer.with_multiples(size, factor)):
+            yield others | dict(multiples)
         yield others | {size: 1 << (length - 1).bit_length()}
 
     def _making_room(self, size: int, wanted: int) -> dict[int, int]:
@@ -116,28 +118,41 @@ class SizeSearch:
         return others
 
     def _longest(self, size: int, others: Sizes) -> int:
-        """How long a dimension can be. Scores grow with its square, which two short wide runs reveal."""
-        short = size * max(1, _SHORT // size)
-        counts = []
-        for length in (short, 2 * short):
-            sizes = {**others, size: length}
-            elements = self._resizer.elements(sizes)
+        """How long a dimension can be. Scores grow with its square, which wide runs at ever twice the length reveal."""
+        key = size, tuple(others.items())
+        if key not in self._longest_known:
+            self._longest_known[key] = self._measured_longest(size, others)
+        return self._longest_known[key]
+
+    def _measured_longest(self, size: int, others: Sizes) -> int:
+        length, elements, power = size, max(self._survey.first.largest, 1), 1.0
+        while length < _WHOLE_TILES or length == size:
+            sizes = {**others, size: 2 * length}
+            if max(self._resizer.elements(sizes), elements * 2**power) > self._most_elements and not others:
+                return length
+            condition = next(self._resizer.conditions(self._survey.as_given, sizes))
+            longer = max(self._resizer.elements(sizes), self._survey.subject.largest_tensor(condition))
+            power = max(1, math.ceil(math.log2(longer / elements) - 0.1))
+            length, elements = 2 * length, longer
             if elements > self._most_elements:
                 return length // 2
-            condition = next(self._resizer.conditions(self._survey.as_given, sizes))
-            counts.append(max(elements, self._survey.subject.largest_tensor(condition)))
-        power = max(1, math.ceil(math.log2(counts[1] / counts[0]) - 0.1))
-        return int(2 * short * (self._most_elements / counts[1]) ** (1 / power))
+        return int(length * (self._most_elements / elements) ** (1 / power))
 
     def _try_whole_tiles(self) -> None:
         """In all dimensions at once, if that is quick and the op takes it."""
         usual = self._survey.usual
         whole = {size: _WHOLE_TILES for size in self._resizer.groups if size < _WHOLE_TILES and size % _SHORT}
-        is_quick = bool(whole) and len(self._resizer.first_shape) <= 2
+        whole = {size: new for size, new in whole.items() if self._longest(size, {}) >= new}
+        is_quick = bool(whole) and len(self._resizer.first_shape) <= 2 and self._growth_fits(whole)
         if is_quick and self._first_of(usual, [whole]):
             return
         for size in whole:
             self._first_of(usual, [{**self._making_room(size, _WHOLE_TILES), size: _WHOLE_TILES}])
+
+    def _growth_fits(self, sizes: Sizes) -> bool:
+        """Whether several dimensions can grow at once, if the largest tensor has them all."""
+        growth = math.prod(new / old for old, new in sizes.items())
+        return self._survey.first.largest * growth <= self._most_elements
 
     def _try_long(self, size: int) -> None:
         """In half precision, for the sums that are kept in it. Then in float32, where a slight error shows."""
