@@ -15,6 +15,7 @@ from ..analysis.coarseness import can_undo_float8
 from ..errors import MemoryShortage, NoRoom
 from ..model.graph import Phase
 from ..model.recording import Recording
+from ..recorder.eager.functions import APPLY_IS_NATIVE
 from ..runtime.internals import frames
 from ..runtime.internals.compat import HALF_DTYPES
 from ..runtime.internals.control_flow import compiling_for_torch
@@ -34,6 +35,7 @@ from .changes import Change, Changes
 from .concessions import Concessions, Parts
 from .decisions import DecidingAlike, Decisions
 from .device_bound import OnDevice, kernels_in
+from .early_applies import rebind_early_applies
 from .gradients import GradientCollector
 from .intended import IntendedNonfinite
 from .interceptor import Interceptor
@@ -174,6 +176,8 @@ class _RerunObserver(TransparentDispatchMode):
             watcher.prepare(recording, room, self.undo)
         self.interceptor = Interceptor(plan, watcher, parts, on_device)
         self.interceptor.hook(stack)
+        if APPLY_IS_NATIVE and recording.evidence.functions:
+            rebind_early_applies(stack)
 
     def _widen(self, stack: ExitStack, recording: Recording, plan: SitePlan, default: AllInFloat32) -> OnDevice | None:
         """Gives the calls that are bound to the device, if the run may compute on the host."""

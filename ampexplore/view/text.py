@@ -31,7 +31,7 @@ def summary(recording: Recording, offered: tuple[str, ...]) -> str:
     for stage in recording.stages.values():
         lines += _stage(recording, stage, said)
     if waiting := [name for name in offered if name not in recording.stages]:
-        lines.append(f"Captured on first use: {', '.join(waiting)}")
+        lines.append(f"Not captured until you ask for them: {', '.join(waiting)}")
     lines += _changes(recording, eager)
     if recording.settings.fake and (saved := saved_by_module(recording, eager)):
         lines += ["", *saved]

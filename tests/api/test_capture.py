@@ -269,7 +269,9 @@ def test_the_summary():
 
     run = ax.capture(scale, (torch.ones(2, 2), torch.ones(2, 2, requires_grad=True), torch.ones(2)))
     assert_expected_inline(
-        re.sub(r"\nCaptured on first use: dynamo, .*", "", str(run)).replace(f":{line_of(scale, 'return')}", ":L"),
+        re.sub(r"\nNot captured until you ask for them: dynamo, .*", "", str(run)).replace(
+            f":{line_of(scale, 'return')}", ":L"
+        ),
         """\
 scale: bfloat16 autocast, CPU rules, train
 
