@@ -20,6 +20,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 # These start first, so that no process is left alone with one at the end.
 LONG_FILES = (
+    "test_cases.py",
     "test_notebooks.py",
     "test_jupyterlab.py",
     "test_controls.py",

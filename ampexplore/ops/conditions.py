@@ -66,6 +66,7 @@ class Condition:
     - `is_scaled_up`: its values are large, and may saturate the op.
     - `is_far_fetched`: callers may never do this, so an error that the op raises is no fault.
     - `is_expanded`: several elements of an operand, or of the incoming gradient, are one piece of memory.
+    - `has_finite_poison`: new memory holds a large number, and not NaN.
     """
 
     name: str
@@ -88,6 +89,7 @@ class Condition:
     is_scaled_up: bool = False
     is_far_fetched: bool = False
     is_expanded: bool = False
+    has_finite_poison: bool = False
 
     @classmethod
     def of(cls, example: Example, name: str = "example", phrase: str = "On the example") -> Condition:

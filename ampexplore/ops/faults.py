@@ -180,7 +180,8 @@ def _add_wrong_result(
         return twin is None or twin.deviation.error != wrong.deviation.error
 
     mismatch = wrong.deviation.mismatch
-    may_be_poison = mismatch == "nonfinite" or (not mismatch and _is_whole_number(attempt, wrong))
+    has_finite_poison = attempt.condition.has_finite_poison or _is_whole_number(attempt, wrong)
+    may_be_poison = mismatch == "nonfinite" or (not mismatch and has_finite_poison)
     if may_be_poison and attempt.blanks and changes_without(Poison(allocates=False)):
         fault.check = "op-unwritten"
         if same := next((other for other in faults if other.check == fault.check), None):

@@ -8,12 +8,18 @@ import torch
 
 _FRONT_BYTES = 4096  # A multiple of any alignment that a kernel may count on.
 _SPARE_BYTES = 32768  # For a whole block past the end of a small tensor.
+_LARGE = 30_000.0
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def poison_for(dtype: torch.dtype) -> float:
-    """NaN, or for whole numbers a 1: no result is meant to be all ones, and as an index it stays near its table."""
-    return math.nan if dtype.is_floating_point or dtype.is_complex else 1
+def poison_for(dtype: torch.dtype, is_finite: bool = False) -> float:
+    """NaN, or for whole numbers a 1: no result is meant to be all ones, and as an index it stays near its table.
+
+    The other poison, which `is_finite`, is a large number, or False.
+    """
+    if dtype.is_floating_point or dtype.is_complex:
+        return _LARGE if is_finite else math.nan
+    return 0 if is_finite and dtype is torch.bool else 1
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:

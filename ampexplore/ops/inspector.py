@@ -33,10 +33,14 @@ _INTERPRETER = os.path.join("triton", "runtime", "interpreter.py")
 
 
 class Poison(NamedTuple):
-    """Whether there is NaN, or else zeros: in memory that the op `allocates`, and `around` its operands."""
+    """Whether there is NaN, or else zeros: in memory that the op `allocates`, and `around` its operands.
+
+    A poison that `is_finite` is a large number, for a maximum, which passes over NaN.
+    """
 
     allocates: bool = True
     around: bool = True
+    is_finite: bool = False
 
 
 class Allocation(NamedTuple):
@@ -110,6 +114,9 @@ class Inspector(TransparentDispatchMode):
             for tensor in tensors_among([result]):
                 self.dtypes.add(tensor.dtype)
                 self.largest = max(self.largest, tensor.numel())
+        if op.writes and not op.foreign and (op.allocates or "out" in kwargs):  # It may grow into its padding.
+            resized = set(map(address_of, tensors_at(op.writes, args, kwargs)))
+            self.allocations = [one for one in self.allocations if address_of(one.memory.own) not in resized]
         if self._poison and not op.writes and (op.allocates or op.base in _FILLED):
             self._pad(result, op.allocates, self._poison)
         return result
@@ -154,7 +161,7 @@ class Inspector(TransparentDispatchMode):
         is_plain = type(tensor) is torch.Tensor and is_dense(tensor) and not (tensor.is_quantized or tensor.is_meta)
         if not (is_plain and tensor.numel()):
             return
-        filling = poison_for(tensor.dtype) if poison.allocates else 0
+        filling = poison_for(tensor.dtype, poison.is_finite) if poison.allocates else 0
         # Pinned memory cannot grow, and the narrowest dtypes cannot be filled.
         with unobserved(), suppress(RuntimeError):
             self.allocations.append(Allocation(Padded(tensor, filling, is_blank), is_blank, frames.caller_site()))

@@ -9,7 +9,7 @@ from ..model.dtypes import bits
 from ..model.finding import Severity
 from ..model.graph import Failure, Phase, Site
 from ..model.op_check import OpFinding
-from ..model.thresholds import ALARMING
+from ..model.thresholds import ALARMING, THRESHOLDS
 from .attempts import OpAttempt, WrongResult, is_fault
 from .calling import Damage, Victim
 from .conditions import Family
@@ -69,13 +69,28 @@ def finding_of(fault: OpFault, definitions: Definitions, rules: str) -> OpFindin
 def _severity(fault: OpFault) -> Severity:
     """Of a wrong result. One that is barely beyond its allowance, and only once, may be bad luck."""
     deviations = [wrong.deviation for attempt in (fault.attempt, *fault.others) for wrong in attempt.wrong]
+    if _is_only_autocasts_rounding(fault):
+        return "note"
     alarming = [found for found in deviations if found.mismatch or found.excess >= ALARMING]
     if any(found.is_grave for found in alarming):
         return "error"
     return "warning" if alarming or fault.others else "note"
 
 
+def _is_only_autocasts_rounding(fault: OpFault) -> bool:
+    """Whether autocast has lowered a part of the op, where its reference stays float32, and nothing magnifies that."""
+    for attempt in (fault.attempt, *fault.others):
+        dtype = attempt.condition.autocast
+        if dtype is None or any(wrong.deviation.error > THRESHOLDS[dtype].harmless for wrong in attempt.wrong):
+            return False
+    return fault.result is not None
+
+
 def _advice(fault: OpFault, definitions: Definitions, rules: str) -> str:
+    if _is_only_autocasts_rounding(fault):
+        return (
+            "That is the rounding of autocast's dtype. If the op must keep float32's digits, turn autocast off in it."
+        )
     if fault.check == "op-autocast" and (device := definitions.other_device(rules)):
         return f'Its decorators are for {device}, and do nothing here. To check it as there, pass rules="{device}".'
     if fault.check == "op-compiled" and not fault.attempt.custom_ops:

@@ -93,7 +93,9 @@ class Subject:
         self.calls += 2 if condition.reuse is Reuse.SECOND_FORWARD else 1
         incoming = self.incoming(condition)
         if not condition.backend:
-            return self._call(self.program.fn, condition, tensors, incoming, poison or Poison())
+            return self._call(
+                self.program.fn, condition, tensors, incoming, poison or Poison(is_finite=condition.has_finite_poison)
+            )
 
         from .compiling import compiled
 

@@ -14,7 +14,7 @@ from ..runtime.internals.ops import Args
 from .example import Example, Tensors
 
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
-_BESIDE_ZERO = 1e-20  # Far enough to be on one side of a kink, and too near for any epsilon to notice.
+_BESIDE_ZERO = 1e-9  # Far enough to break a tie after a softmax, and too near for a usual epsilon to notice.
 
 
 def widened_to(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ import sys
 
 import pages
 import pytest
-from helpers import load_case
+from helpers import TESTS, load_case
 from lab import command, evaluate, reopen_with_a_new_kernel, running_notebook, until
 from pages import check_every_stage, pick_stage, press, viewer_of, visit
 from playwright.sync_api import expect
@@ -158,3 +158,14 @@ def test_what_outlives_the_kernel(browser, tmp_path):
     with visit(browser, (tmp_path / "test.html").as_uri()) as page:
         expect(page.get_by_text("float16 ends at 65,504")).to_have_count(2)
         expect(page.frame_locator("iframe").locator(".box.selected")).to_contain_text("matmul")
+
+
+@pytest.mark.slow
+def test_a_cell_of_an_ops_matrix_opens_the_explorer(browser, tmp_path):
+    source = (TESTS / "ops" / "cases" / "autocast_linear_relu2.py").read_text()
+    cells = f"%load_ext ampexplore\n{source}\nx, w = example()", "%ampgraph --check --against reference op(x, w)"
+    with running_notebook(browser, tmp_path, *cells) as page:
+        page.locator(".ax-matrix button.wrong").first.click(timeout=120_000)
+        expect(viewer_of(page)).to_contain_text("op-autocast", timeout=60_000)
+        page.locator(".ax-matrix button[data-condition=AOTAutograd]").first.click()
+        expect(viewer_of(page)).to_contain_text("(AOTAutograd)", timeout=60_000)

@@ -32,6 +32,16 @@ def ampgraph(shell, line):
     return shell.user_ns.get("run"), shown
 
 
+def test_an_op_is_checked_against_its_reference(shell):
+    shell.user_ns.update(op=lambda x: 2 * x.flip(0), plain=lambda x: x + x, x=torch.randn(3, 2))
+    check, shown = ampgraph(shell, "--check --against plain op(x)")
+    assert [finding.check for finding in check.findings] == ["op-values"]
+    assert shown.outputs[0].data["text/plain"] == repr(check)
+    for line in ("--check --dtype fp16 op(x)", "--check --against plain(x) op(x)", "--check op"):
+        with pytest.raises(UsageError):
+            ampgraph(shell, line)
+
+
 def test_a_call_with_flags(shell, tmp_path):
     run, shown = ampgraph(shell, "--dtype fp16 --mode=no_grad --html 'my report.html' model(**{'input': x})")
     assert (run.output.dtype, run.stages[:3]) == (torch.float16, ("eager", "dynamo", "aot_inference"))

@@ -36,6 +36,9 @@ def try_reuse(survey: OpSurvey) -> None:
         phrase = "In a second backward through the same graph"
         survey.attempt(usual.variant(Family.REUSE, "second backward", phrase, reuse=Reuse.SECOND_BACKWARD))
     free = survey.structure.free(survey.example.varying)
+    if survey.first.blanks:
+        name, phrase = "used memory", "When new memory holds large numbers from earlier work"
+        survey.attempt(usual.variant(Family.REUSE, name, phrase, has_finite_poison=True))
     varied = tuple(operand.name for operand in free if operand.is_float and operand.tensor.dim())
     phrase = "When the op is called again before its results are used"
     survey.attempt(usual.variant(Family.REUSE, "second call", phrase, reuse=Reuse.SECOND_FORWARD, varied=varied))

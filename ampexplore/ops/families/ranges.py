@@ -66,6 +66,9 @@ def _try_tiny_and_shifted(survey: OpSurvey, operands: list[Operand]) -> None:
     # So far that a variance from the mean of squares is lost, but the values themselves are not.
     times = 30 if survey.sharp.dtype in HALVES else 1000
     shift = float(f"{times * size:.1g}")
+    # Downward, since large positive values have been tried, unless the op may take no others.
+    if all(operand.tensor.min() < 0 for operand in operands):
+        shift = -shift
     name, phrase = f"shifted by {figure(shift)}", f"With {figure(shift)} added to {names}"
     survey.attempt(_changed(survey.sharp, operands, f"{{0}} + {shift}", name, phrase))
 

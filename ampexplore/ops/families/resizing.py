@@ -92,6 +92,17 @@ class Resizer:
         if stretched is not resized:
             yield replace(resized, numbers=numbers)
 
+    def rising(self, condition: Condition, sizes: Sizes, size: int) -> Condition:
+        """The same, with the largest values at the end of one dimension. Drawn values have them in every block."""
+        for operand in self._structure.scalable(self._example.activations)[:1]:
+            shape = list(operand.tensor.shape)
+            if size in shape and size > 1:
+                trailing = ", None" * (len(shape) - 1 - shape.index(size))
+                condition = condition.then(
+                    [operand], f"{{0}} * torch.linspace(0.5, 1, {sizes[size]}).to({{0}})[:{trailing}]"
+                )
+        return condition
+
     def not_square(self, base: Condition) -> Iterator[Condition]:
         """A square matrix hides a mix-up of its two sizes. This changes one dimension, counted from either end."""
         for size in self.groups:

@@ -53,9 +53,13 @@ class SizeSearch:
         for size in resizer.groups:
             self._try_long(size)
 
-    def _first_of(self, base: Condition, choices: Iterable[Sizes]) -> OpAttempt | None:
+    def _first_of(self, base: Condition, choices: Iterable[Sizes], rising: int = 0) -> OpAttempt | None:
+        """`rising` is the size of the dimension along which the values grow, if they do."""
         fitting = (sizes for sizes in choices if self._resizer.elements(sizes) <= self._most_elements)
-        conditions = (condition for sizes in fitting for condition in self._resizer.conditions(base, sizes))
+        resizer = self._resizer
+        conditions = (
+            resizer.rising(one, sizes, rising) for sizes in fitting for one in resizer.conditions(base, sizes)
+        )
         return self._survey.first_of(condition.labelled_with_dtype() for condition in conditions)
 
     def _try_odd(self, size: int) -> None:
@@ -165,7 +169,7 @@ class SizeSearch:
         if attempt.seconds < _LONGEST_CALL:
             is_quick = attempt.seconds * _VERY_LONG / _LONG < _LONGEST_CALL
             lengths = (_VERY_LONG, _LONG) if is_quick else (_LONG,)
-            self._first_of(survey.sharp, (sizes for length in lengths for sizes in self._grown(size, length)))
+            self._first_of(survey.sharp, (sizes for length in lengths for sizes in self._grown(size, length)), size)
 
 
 def _may_be_growing(attempt: OpAttempt) -> bool:
