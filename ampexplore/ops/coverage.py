@@ -95,6 +95,8 @@ def _never_measured(tester: Tester, attempts: list[OpAttempt]) -> list[str]:
         sentences.append(f"The gradients against the reference, since {why}. Finite differences took their place.")
     if meeting.undifferentiated and not meeting.lacks_backward:
         sentences.append(f"The gradient through {listing(meeting.undifferentiated)}, which only the reference has.")
+    if constant := [one.path for one in example.varying if not one.tensor.requires_grad and one.is_constant]:
+        sentences.append(f"Other values of {listing(constant)}, whose elements are all equal. Give some in inputs=.")
     if example.dtype == "float64":
         sentences.append("Float64's further digits: results are allowed float32's rounding.")
     if any(attempt.is_interpreted for attempt in attempts):

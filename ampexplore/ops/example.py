@@ -16,6 +16,8 @@ from torch import nn
 from ..model.dtypes import name_of
 from ..runtime.internals.ops import Args, Kwargs
 from ..runtime.internals.structures import map_tensors, named_leaves, named_tensors
+from ..runtime.stats.distance import plain
+from .guards import same_bits
 
 Tensors = dict[str, torch.Tensor]
 Modules = list[tuple[str, nn.Module]]  # Each with the variable that holds it.
@@ -69,6 +71,11 @@ class Operand:
     def is_float(self) -> bool:
         """Whether it has 16 bits or more, and so can take another such dtype."""
         return self.tensor.dtype in _CASTABLE and not self.is_subclass
+
+    @cached_property
+    def is_constant(self) -> bool:
+        elements = plain(self.tensor).flatten()
+        return len(elements) > 1 and same_bits(elements[1:], elements[:-1])
 
     @property
     def is_buffer(self) -> bool:

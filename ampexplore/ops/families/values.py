@@ -86,7 +86,7 @@ def _new_values(survey: OpSurvey, base: Condition) -> Condition:
     for operand in survey.structure.free(base.example.varying):
         tensor = operand.tensor.detach()
         is_trained_or_written = operand.tensor.requires_grad or operand.name in survey.first.in_place
-        if operand.is_float and is_trained_or_written and tensor.min() == tensor.max():
+        if operand.is_float and is_trained_or_written and operand.is_constant:
             noise = f"{{0}} + torch.randn({tuple(tensor.shape)}, generator=g).to({{0}}) / 8"
             condition = condition.then([operand], noise)
         elif tensor.dim():
