@@ -120,12 +120,8 @@ def _findings(
         finding = finding_of(fault, definitions, subject.program.settings.rules)
         finding.code = Reproduction(subject, fault, op, reference).code()
         report(f"a patch for {fault.check}")
-        if (
-            first
-            and is_safe
-            and finding.severity != "note"
-            and (patch := Patcher(tester, fault, definitions, first).patch())
-        ):
+        may_patch = is_safe and finding.severity != "note"
+        if first and may_patch and (patch := Patcher(tester, fault, definitions, first).patch()):
             finding.patch, finding.fix, finding.confirmed = patch
         findings.append(finding)
     return [*findings, *notes_on(survey, definitions)]

@@ -24,7 +24,9 @@ Modules = list[tuple[str, nn.Module]]  # Each with the variable that holds it.
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # The code that builds and reproduces a condition has these names for itself.
-_TAKEN = frozenset("torch op reference g dy out expected got wanted before fake step loss change wide copy".split())
+_TAKEN = frozenset(
+    "torch op reference g dy out expected got wanted before fake step loss change wide copy said real".split()
+)
 _LEAST_SIZE_ARGUMENT = 4  # A smaller whole number is more likely an axis than a size.
 
 

@@ -140,10 +140,8 @@ def _of_damage(fault: OpFault, damage: Damage) -> str:
     elif damage.victim is Victim.OUTPUT:
         victim, harm = f"the {damage.name} of forward", "Its caller may still need it."
     else:
-        victim, harm = (
-            "the incoming gradient",
-            "After a residual connection, autograd hands the same tensor to both branches.",
-        )
+        victim = "the incoming gradient"
+        harm = "After a residual connection, autograd hands the same tensor to both branches."
     if damage.is_outside:
         return f"{damage.phase} writes memory beside {victim}."
     return f"{damage.phase} overwrites {victim}. {harm}"
