@@ -143,6 +143,9 @@ class CellMaker:
         is_defined = _where_defined(truth, result)
         if is_defined is not None and result.kind == "output" and self._is_given_nan():
             is_defined = None  # The op must pass it on.
+        if is_defined is not None and self._is_nan_by_itself(result, truth):
+            how = "has NaN in every dtype, though the operands and the outputs are finite"
+            return replace(self._mismatched(result, "nonfinite", how), dtype=cell.dtype)
         if is_defined is not None and not is_defined.any():
             return replace(cell, outcome="skipped", detail="It has no finite value to be compared with.")
 
@@ -168,6 +171,12 @@ class CellMaker:
         wrong = WrongResult(result, found, self._how(found, got), where, counted=self._counted(result, is_defined))
         self._attempt.wrong.append(wrong)
         return replace(cell, outcome="wrong", detail=f"It {wrong.how}. {where}".rstrip())
+
+    def _is_nan_by_itself(self, result: OpResult, truth: torch.Tensor) -> bool:
+        """With no reference, the wide run has the op's faults too. A NaN that only backward makes is still one."""
+        if self._subject.reference or result.kind != "gradient" or not plain(truth).isnan().any():
+            return False
+        return all(map(is_finite, (*self._tensors.values(), *self._wide.outputs.values())))
 
     def _is_given_nan(self) -> bool:
         return self._condition.is_as_given and any(plain(tensor).isnan().any() for tensor in self._tensors.values())

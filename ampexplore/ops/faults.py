@@ -102,18 +102,26 @@ def _fakes(attempts: list[OpAttempt]) -> Iterator[OpFault]:
     yield from found.values()
 
 
-def _failures(attempts: list[OpAttempt]) -> Iterator[OpFault]:
-    """One for each line that raises."""
-    found: dict[object, OpFault] = {}
+def _failures(attempts: list[OpAttempt]) -> list[OpFault]:
+    """One for each line that raises. Within a family, one cause may stop a phase at several lines."""
+    faults: list[OpFault] = []
+    has_damages = any(attempt.damages for attempt in attempts)
     for attempt in filter(is_fault, attempts):
-        assert attempt.failure
-        family = attempt.condition.family
-        check = "op-raises" if family in _PLAIN else family.check
-        key = attempt.failure.site, attempt.failure.phase
-        if attempt.condition.reuse is Reuse.SECOND_BACKWARD and any(other.damages for other in attempts):
+        if attempt.condition.reuse is Reuse.SECOND_BACKWARD and has_damages:
             continue  # Autograd has noticed a write that is reported by itself.
-        found.setdefault(key, OpFault(check, attempt)).also(attempt)
-    yield from found.values()
+        if same := next((fault for fault in faults if _fails_alike(fault.attempt, attempt)), None):
+            same.also(attempt)
+        else:
+            family = attempt.condition.family
+            faults.append(OpFault("op-raises" if family in _PLAIN else family.check, attempt))
+    return faults
+
+
+def _fails_alike(first: OpAttempt, second: OpAttempt) -> bool:
+    assert first.failure and second.failure
+    if first.failure.phase != second.failure.phase:
+        return False
+    return first.failure.site == second.failure.site or first.condition.family is second.condition.family
 
 
 def _explains(fault: OpFault, attempt: OpAttempt, wrong: WrongResult) -> bool:

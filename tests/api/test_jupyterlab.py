@@ -166,6 +166,7 @@ def test_a_cell_of_an_ops_matrix_opens_the_explorer(browser, tmp_path):
     cells = f"%load_ext ampexplore\n{source}\nx, w = example()", "%ampgraph --check --against reference op(x, w)"
     with running_notebook(browser, tmp_path, *cells) as page:
         page.locator(".ax-matrix button.wrong").first.click(timeout=120_000)
-        expect(viewer_of(page)).to_contain_text("op-autocast", timeout=60_000)
+        expect(viewer_of(page)).to_contain_text("matmul raised", timeout=60_000)
+        expect(viewer_of(page)).to_be_in_viewport()
         page.locator(".ax-matrix button[data-condition=AOTAutograd]").first.click()
         expect(viewer_of(page)).to_contain_text("(AOTAutograd)", timeout=60_000)

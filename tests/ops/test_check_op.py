@@ -406,6 +406,27 @@ def test_a_slight_fault_at_a_long_size_is_found_in_float32():
     assert (finding.check, finding.phase) == ("op-size", "forward") and "by a factor of 1.005." in finding.message
 
 
+def test_a_nan_that_only_backward_makes_is_found_with_no_reference():
+    case = op_case("eps_l2_normalise")
+    (finding,) = alarms(check(case.op, *case.example()))
+    assert finding.condition == "a row of zeros" and check(case.fixed, *case.example()).ok
+    with pytest.raises(AssertionError):
+        run_code(finding, op=case.op, x=case.example()[0])
+
+
+def test_a_missing_decorator_that_stops_backward_at_two_lines_is_one_finding():
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x, w)
+        return x @ w.T
+
+    def backward(ctx, dy):
+        x, w = ctx.saved_tensors
+        dw = dy.T @ x
+        return dy @ w, dw
+
+    assert checks_of(check(function(forward, backward), leaf(4, 8), leaf(6, 8), reference=F.linear)) == ["op-autocast"]
+
+
 def test_integers_from_integers_must_be_exact():
     assert not check(lambda x: x + 1, torch.randint(10**6, (4, 6)), reference=lambda x: x.clone()).ok
 

@@ -70,6 +70,8 @@ def try_differences(survey: OpSurvey) -> None:
         sizes = {resizer.groups[0]: _LONGER}
         if resizer.elements(sizes) <= _MOST_ELEMENTS:
             longer = next(resizer.conditions(sharp, sizes))
+            # Values that were drawn twice would tie, where a maximum has no derivative.
+            longer = longer.then(scaled, "{0} * (1 - torch.rand({0}.shape, generator=g) / 8).to({0})")
             name, shapes = f"finite differences, {longer.name}", longer.phrase.removeprefix("With ")
             further.append(longer.variant(Family.DERIVATIVE, name, f"{phrase}, with {shapes}"))
     for condition in further:

@@ -16,12 +16,27 @@ function listen(element, pick) {
 }
 
 /**
- * In a notebook, the kernel answers a click by showing the explorer below.
+ * In a notebook, the kernel answers a click by showing the explorer below. The page follows it until the user takes over.
  * @param {{model: {get: (name: string) => string, send: (message: object) => void}, el: HTMLElement}} widget
  */
 export function renderWidget({ model, el }) {
   el.innerHTML = model.get("_markup");
-  listen(el, (condition) => model.send({ condition }));
+  // The explorer is the last part of the box, and comes once the kernel has captured its run.
+  const growth = new ResizeObserver(() => el.parentElement?.lastElementChild?.scrollIntoView({ block: "nearest" }));
+  listen(el, (condition) => {
+    model.send({ condition });
+    if (el.parentElement) growth.observe(el.parentElement);
+  });
+  for (const event of ["wheel", "pointerdown", "keydown"]) addEventListener(event, stopFollowing);
+
+  function stopFollowing() {
+    growth.disconnect();
+  }
+
+  return () => {
+    stopFollowing();
+    for (const event of ["wheel", "pointerdown", "keydown"]) removeEventListener(event, stopFollowing);
+  };
 }
 
 /**
