@@ -193,6 +193,11 @@ class OneCall:
         called.ran_backward = True
         pairs = zip(self._leaves, gradients, strict=True)
         called.gradients = {name: gradient.detach() for name, gradient in pairs if gradient is not None}
+        if self._condition.is_expanded:
+            # Rows that are one piece of memory have only the sum of their gradients.
+            for name in called.gradients.keys() & set(self._condition.varied):
+                gradient = called.gradients[name]
+                called.gradients[name] = gradient.mean(0, keepdim=True).expand_as(gradient).contiguous()
         if not self._poison:
             return
         called.damages += self._damages("backward")

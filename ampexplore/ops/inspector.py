@@ -110,8 +110,8 @@ class Inspector(TransparentDispatchMode):
             result = super().observe(op, args, kwargs, tensors, caller)
         if op.base == "set_":
             self._note_interpreter(tensors[0])
-        elif op.kind != "view":
-            for tensor in tensors_among([result]):
+        else:
+            for tensor in tensors_among([result]):  # A view too, since a copy of an expanded one takes all its size.
                 self.dtypes.add(tensor.dtype)
                 self.largest = max(self.largest, tensor.numel())
         if op.writes and not op.foreign and (op.allocates or "out" in kwargs):  # It may grow into its padding.

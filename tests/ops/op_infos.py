@@ -15,6 +15,8 @@ LEFT_OUT = {
     "native_group_norm": "the CPU's kernel truly misreads a strided weight",
     "nn.functional.nll_loss": "its backward truly raises on a transposed input",
     "linalg.vector_norm norm": "their backward truly overflows in float16",
+    "std_mean": "its backward truly loses digits in float16, for large values",
+    "special.i1e": "its backward truly lacks a kernel for half precision",
     "_conversions.polar": "its gradient is truly wrong for a magnitude of zero or less",
 }
 
@@ -45,9 +47,8 @@ def checked(operator, reference, device):
 
 def assert_no_false_alarm(device, every=1):
     """Check each operator, or only one of `every` so many, and give their number."""
-    left_out = " ".join(LEFT_OUT).split()
-    known = {name: pair for name, pair in pairs().items() if name not in left_out}
-    checks = {name: checked(*known[name], device) for name in list(known)[::every]}
+    known, left_out = pairs(), " ".join(LEFT_OUT).split()
+    checks = {name: checked(*known[name], device) for name in list(known)[::every] if name not in left_out}
     checks = {name: check for name, check in checks.items() if check is not None}
     assert {name: [one.message for one in alarms(check)] for name, check in checks.items() if not check.ok} == {}
     return len(checks)

@@ -469,6 +469,8 @@ SOUND = {
     "reentrant checkpoint": lambda: (lambda x: checkpoint(torch.sin, x, use_reentrant=True), torch.sin, (leaf(4, 6),)),
     "mask of floats": lambda: (lambda x, keep: x.masked_fill(keep == 0, 0), torch.mul, (leaf(4, 6), torch.eye(4, 6))),
     "module with a list": lambda: (Remembering(), Remembering(), (leaf(4, 6),)),
+    "overlapping view": lambda: (lambda x: x.as_strided(x.shape, x.stride()), lambda x: x * 1, (leaf(4, 6),)),
+    "broadcast": lambda: (torch.broadcast_to, lambda x, shape: x.expand(shape), (leaf(5, 1, 5), (5, 5, 5))),
     "in place": lambda: (torch.relu_, torch.relu_, (leaf(4, 6),)),
     "complex": lambda: (torch.mul, None, (leaf(4, 6, dtype=torch.cfloat), leaf(4, 6, dtype=torch.cfloat))),
 }

@@ -42,7 +42,8 @@ def kernels():
     from liger_kernel.ops import rms_norm as rms
     from liger_kernel.ops.relu_squared import LigerReLUSquaredFunction
 
-    rms.rsqrt = layer_norm.rsqrt = tl.rsqrt  # They take it from libdevice, which the interpreter lacks.
+    # They take it from libdevice, which the interpreter lacks. It replaces `tl.rsqrt` only while a kernel runs.
+    rms.rsqrt = layer_norm.rsqrt = lambda x: tl.rsqrt(x)
     labels = torch.randint(40, (6,))
     return {
         "rms_norm": (
