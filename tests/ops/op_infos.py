@@ -50,5 +50,6 @@ def assert_no_false_alarm(device, every=1):
     known, left_out = pairs(), " ".join(LEFT_OUT).split()
     checks = {name: checked(*known[name], device) for name in list(known)[::every] if name not in left_out}
     checks = {name: check for name, check in checks.items() if check is not None}
-    assert {name: [one.message for one in alarms(check)] for name, check in checks.items() if not check.ok} == {}
+    alarmed = {name: [one.message for one in alarms(check)] for name, check in checks.items() if not check.ok}
+    assert not alarmed, alarmed
     return len(checks)
