@@ -11,7 +11,8 @@ import ampexplore as ax
 # These are left out, with the reason.
 LEFT_OUT = {
     "as_strided as_strided_copy as_strided_scatter": "their results depend on the layout by design",
-    "constant_pad_nd normal": "the gradient of the reference, or of the operator, is zero",
+    "constant_pad_nd diagonal_scatter": "the gradient of their reference is wrong",
+    "normal": "torch gives it a gradient of zero on purpose",
     "native_group_norm": "the CPU's kernel truly misreads a strided weight",
     "nn.functional.nll_loss": "its backward truly raises on a transposed input",
     "linalg.vector_norm norm": "their backward truly overflows in float16",
