@@ -14,7 +14,7 @@ registered = torch.library.Library("aten", "IMPL")
 def softmax(op, x, dim, half_to_float):
     if half_to_float:
         x = x.float()
-    return op.out(x, dim, False, out=torch.empty_like(x))
+    return op.out(x, dim, False, out=torch.empty_like(x, memory_format=torch.contiguous_format))
 
 
 def narrowed(grad, input_dtype):
@@ -23,12 +23,12 @@ def narrowed(grad, input_dtype):
 
 
 def softmax_backward(grad, output, dim, input_dtype):
-    result = torch.empty_like(grad)
+    result = torch.empty_like(grad, memory_format=torch.contiguous_format)
     return narrowed(aten._softmax_backward_data.out(grad, output, dim, grad.dtype, grad_input=result), input_dtype)
 
 
 def log_softmax_backward(grad, output, dim, input_dtype):
-    result = torch.empty_like(grad)
+    result = torch.empty_like(grad, memory_format=torch.contiguous_format)
     return narrowed(aten._log_softmax_backward_data.out(grad, output, dim, grad.dtype, out=result), input_dtype)
 
 
