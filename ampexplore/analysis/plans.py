@@ -77,9 +77,6 @@ def notes(plan: SavedPlan, before: float, batches: int, is_weighed: bool) -> lis
         f"The formats were emulated by rounding the operands, in {count(plan.runs, 'run')}. Real kernels add up in "
         "another order, and no speed was measured."
     )
-    if unconverted := [layer.module for layer in eligible if layer.module in plan.formats and not layer.is_linear]:
-        left_out = listing([module or "the top module" for module in unconverted])
-        said.append(f"These figures count {left_out}, which `code` leaves out: it converts only a plain nn.Linear.")
     if batches > 1:
         said.append(f"Each error is the worst of {batches} batches.")
     elif plan.tolerance is not None and plan.formats:

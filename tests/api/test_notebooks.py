@@ -25,9 +25,9 @@ def is_error(output):
 
 
 def each_notebook():
-    """Those that search on a pretrained model, or compile several times, are left to the sweep."""
+    """Those that search on a pretrained model, train, or compile several times are left to the sweep."""
     for path in sorted(NOTEBOOKS.glob("*.ipynb")):
-        is_slow = path.stem.endswith(("repair", "formats", "ops"))
+        is_slow = path.stem.endswith(("backends", "repair", "training", "formats", "ops"))
         yield pytest.param(path, id=path.name, marks=[pytest.mark.slow] if is_slow else [])
 
 

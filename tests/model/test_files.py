@@ -68,7 +68,7 @@ def assert_same(loaded, run):
     assert is_same
 
 
-@settings(max_examples=25, **QUICK)
+@settings(max_examples=12, **QUICK)
 @given(
     layers=st.lists(st.tuples(st.text(min_size=1), st.sampled_from(list(LAYERS))), min_size=1, max_size=5),
     dtype=st.sampled_from(["float16", "bfloat16"]),

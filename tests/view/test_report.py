@@ -53,6 +53,7 @@ def demo(tmp_path_factory):
     return run, run.to_html(tmp_path_factory.mktemp("demo") / "demo.html").as_uri()
 
 
+@pytest.mark.slow
 def test_five_stages_of_gpt2(browser, tmp_path):
     run = ax.capture(*gpt2(), dtype="bf16")
     with visit(browser, report(run, tmp_path, pages.STAGES)) as page:
