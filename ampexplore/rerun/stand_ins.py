@@ -141,7 +141,11 @@ class StandIns:
 
     def gradient_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """What the run has left in the `grad` of a tensor of the user's."""
-        return self._gradients.get(id(tensor), self._anchors.get(tensor, self.current(tensor)).grad)
+        if id(tensor) in self._gradients:
+            return self._gradients[id(tensor)]
+        if tensor in self._lasting:  # On the host it has taken the gradient over from the anchor.
+            return self._lasting[tensor].grad
+        return self._anchors.get(tensor, self.current(tensor)).grad
 
     def with_gradient(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor whose `grad` to get or set. Until the run has made one, it has what earlier steps left."""

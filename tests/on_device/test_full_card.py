@@ -293,6 +293,22 @@ def test_every_level_takes_the_update_that_plain_torch_takes(dtype, fused, level
     assert error == pytest.approx(float((run.output - exact).norm() / exact.norm()), rel=0.01)
 
 
+@pytest.mark.parametrize("level", list(Level))
+def test_every_level_sees_a_gradient_that_one_side_divides(level, monkeypatch):
+    def step(x, divisor):
+        model.zero_grad()
+        loss = model(x).float().square().mean()
+        loss.backward()
+        model[0].weight.grad.div_(divisor)
+        return loss.detach()
+
+    model = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16)).to("cuda", torch.bfloat16)
+    x = torch.randn(8, 16, device="cuda").bfloat16()
+    at(level, monkeypatch)
+    found = ax.compare(*(ax.capture(step, (x, divisor), autocast=False) for divisor in (1, 4)))
+    assert found.verdict == "differs"
+
+
 def test_ctrl_c_brings_everything_back(monkeypatch):
     model, optimizer, step = training(torch.float32, fused=True)
     fill_card(lambda: [step(), step()])
