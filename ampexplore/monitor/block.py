@@ -16,7 +16,9 @@ from ..analysis.scale_by_hand import scale_of_skipped_step
 from ..model.graph import Stage
 from ..model.recording import Recording, Settings
 from ..recorder import stages
+from ..recorder.eager.functions import APPLY_IS_NATIVE
 from ..recorder.eager.observer import EagerObserver
+from ..rerun.early_applies import rebind_early_applies
 from ..runtime.autocast.kernels import AutocastKernels
 from ..runtime.emulation import emulated_devices
 from ..runtime.internals import frames, ranks
@@ -91,6 +93,8 @@ def observed(recording: Recording, replay: Replay | None = None, is_sample: bool
 
 def _tape(stack: ExitStack, replay: Replay, device: str) -> None:
     replay.taper, replay.tape = Taper(stack), Tape(device, True, Rewind(lasts=True))
+    if APPLY_IS_NATIVE:
+        rebind_early_applies(stack)
     replay.tape.rewind.may_gather = replay.may_gather
     replay.taper.begin(replay.tape)
     stack.callback(replay.taper.end)

@@ -18,7 +18,7 @@ from ..runtime.internals.hook_points import subclasses
 
 
 def rebind_early_applies(stack: ExitStack) -> None:
-    """It searches all objects twice, so call it only for code that is known to apply a Function."""
+    """Until `stack` closes. It searches all objects twice, which is too slow to do at every step of a loop."""
     referrers = gc.get_referrers(*subclasses(Function))
     bound = tuple(one for one in referrers if type(one) is BuiltinMethodType and one.__name__ == "apply")
     by_name = {id(one): partial(_apply, one.__self__) for one in bound}

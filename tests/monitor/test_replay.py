@@ -119,3 +119,32 @@ def test_half_weights_replay_in_float32_from_the_gradients_that_the_step_found(s
         model(x).float().square().mean().backward()
         optimizer.step()
     assert run.diagnose().complete and run.accuracy().attrs["grad_error"] < 0.01
+
+
+class RoundedStraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return (x * 64).round() / 64
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+round_straight_through = RoundedStraightThrough.apply
+
+
+def test_a_replay_has_the_backward_of_a_function_whose_apply_was_bound_earlier():
+    def step(model, dtype):
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            hidden = model(x)
+        round_straight_through(hidden.float()).square().mean().backward()
+        return torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+    model, x = nn.Linear(8, 8), torch.randn(16, 8)
+    mixed, exact = (step(copy.deepcopy(model), dtype) for dtype in (torch.bfloat16, None))
+    bound = round_straight_through
+    with ax.record(replay=True) as run:
+        step(model, torch.bfloat16)
+    assert run.accuracy().attrs["grad_error"] == pytest.approx(((mixed - exact).norm() / exact.norm()).item(), rel=1e-3)
+    assert round_straight_through is bound
