@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import TYPE_CHECKING
 
 from ..analysis import checks
+from ..analysis.words import count
 from ..api.capture import Capture
 from ..view.display import wrapped
 from ..view.flags import for_the_command
@@ -179,7 +180,7 @@ def _failure(job: Job) -> str | None:
 
 def _never_reached(step: int, seen: int) -> str:
     if seen:
-        return f"nothing was recorded: the script ended after {seen:,} steps, before step {step:,}."
+        return f"nothing was recorded: the script ended after {count(seen, 'step')}, before step {step:,}."
     return (
         "nothing was recorded: the script called no module that has weights. For plain functions, or for "
         "processes that the script starts itself, put `with ax.record()` around the code."

@@ -7,6 +7,7 @@ import threading
 from contextlib import ExitStack
 from typing import Any
 
+from ...analysis.words import count
 from ...monitor import block
 from ...monitor.rewind import Rewind
 from ...monitor.step_finder import MOST_MODULE_CALLS, StepFinder
@@ -108,7 +109,7 @@ class ScriptRun(Job, Listener):
     def _record_early_failure(self, failure: BaseException) -> None:
         """Deliver an empty step that holds the error, so that a script which fails early has a report too."""
         counted = self.finder.counted
-        note = f"The script failed after {counted:,} steps, before step {self._request.step:,}."
+        note = f"The script failed after {count(counted, 'step')}, before step {self._request.step:,}."
         if counted + 1 < self._request.step:
             note += f" Record that one with --step {counted + 1}."
         self.start("before ")
