@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -51,12 +52,18 @@ class Damage(NamedTuple):
     is_returned: bool = False
     site: Site | None = None
 
+    @property
+    def is_forward_write_to_operand(self) -> bool:
+        """The only kind of write that an op may have a right to."""
+        return self.victim is Victim.OPERAND and self.phase == "forward" and not self.is_outside
+
 
 @dataclass(slots=True)
 class Called:
     """What one call gave.
 
     - `outputs`: by their place. `differentiable`: the names of those that have a gradient function.
+    - `numbers`: the names of those that were returned as numbers, lists or arrays.
     - `gradients`: by the operand's name. One that is None is absent.
     - `given`, `operands`: the values of the operands before and after forward.
     - `phase`: where `error` was raised. `is_random`: it drew random numbers.
@@ -65,6 +72,7 @@ class Called:
     inspector: Inspector
     outputs: Tensors = field(default_factory=dict)
     differentiable: set[str] = field(default_factory=set)
+    numbers: set[str] = field(default_factory=set)
     gradients: Tensors = field(default_factory=dict)
     given: Tensors = field(default_factory=dict)
     operands: Tensors = field(default_factory=dict)
@@ -124,18 +132,10 @@ class OneCall:
         return placed.tensor
 
     def _operand(self, operand: Operand, source: torch.Tensor) -> torch.Tensor:
-        if operand.is_subclass and not operand.tensor.requires_grad:
-            return operand.tensor
-        tensor = self._place(Victim.OPERAND, operand.name, source) if operand.is_plain else source.clone()
-        needs_grad = self._condition.needs_grad(operand)
-        if isinstance(operand.tensor, nn.Parameter):
-            tensor = nn.Parameter(tensor, requires_grad=needs_grad)
-        if needs_grad:
-            self._leaves[operand.name] = tensor.requires_grad_()
-            # An activation is no leaf, and only so may an op write it in place.
-            tensor = tensor if isinstance(tensor, nn.Parameter) else Computed.apply(tensor)
-        if operand.is_plain:
-            vars(tensor).update(vars(operand.tensor))  # Such as a weight's `scale` or `main_grad`.
+        place = partial(self._place, Victim.OPERAND, operand.name)
+        tensor, leaf = operand_under(self._condition, operand, source, place)
+        if leaf is not None:
+            self._leaves[operand.name] = leaf
         return tensor
 
     @contextmanager
@@ -157,13 +157,14 @@ class OneCall:
             if condition.reuse is Reuse.SECOND_FORWARD:
                 self._call(given | _other_values(condition, sources))
         called.is_random = _generator_states(device) != generators or self._inspector.has_own_generator
-        outputs = outputs_in(returned) | dict(all_tensors(returned, "output"))
+        outputs = all_outputs_in(returned)
         called.outputs = {name: output.detach().clone() for name, output in outputs.items()}
+        called.numbers = outputs.keys() - dict(all_tensors(returned, "output"))
         called.differentiable = {name for name, output in outputs.items() if output.requires_grad}
         called.given, called.operands = sources, dict(sources)
         addresses = {address_of(output) for output in outputs.values()}
         for damage in self._damages("forward"):
-            if damage.victim is Victim.OPERAND and not damage.is_outside:
+            if damage.is_forward_write_to_operand:
                 tensor = given[damage.name]
                 is_counted = version_if_counted(tensor) != versions[damage.name]
                 is_dirty = is_counted and any(output is tensor for output in outputs.values())
@@ -233,6 +234,29 @@ class OneCall:
         for allocation in self._inspector.allocations:
             if allocation.site not in known and allocation.memory.is_overrun():
                 yield Damage(Victim.ALLOCATION, "", phase, is_outside=True, site=allocation.site)
+
+
+def operand_under(
+    condition: Condition, operand: Operand, source: torch.Tensor, place: Callable[[torch.Tensor], torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The tensor that a call is given, and the leaf behind it if it gets a gradient. `place` copies a plain tensor."""
+    if operand.is_subclass and not operand.tensor.requires_grad:
+        return operand.tensor, None
+    tensor = place(source) if operand.is_plain else source.clone()
+    needs_grad = condition.needs_grad(operand)
+    if isinstance(operand.tensor, nn.Parameter):
+        tensor = nn.Parameter(tensor, requires_grad=needs_grad)
+    leaf = tensor.requires_grad_() if needs_grad else None
+    if needs_grad and not isinstance(tensor, nn.Parameter):
+        tensor = Computed.apply(tensor)  # An activation is no leaf, and only so may an op write it in place.
+    if operand.is_plain:
+        vars(tensor).update(vars(operand.tensor))  # Such as a weight's `scale` or `main_grad`.
+    return tensor, leaf
+
+
+def all_outputs_in(returned: Any) -> Tensors:
+    """The tensors and numbers that an op returns, with the tensors within plain objects."""
+    return outputs_in(returned) | dict(all_tensors(returned, "output"))
 
 
 class Computed(torch.autograd.Function):

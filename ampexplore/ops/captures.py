@@ -7,15 +7,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from ..model.recording import Recording
 from ..recorder import stages
 from ..runtime.internals.dispatcher import unobserved
 from ..runtime.program.names import Names
-from ..runtime.program.outputs import outputs_in
 from ..runtime.program.program import History, Program
-from .calling import Computed, Incoming
+from .calling import Incoming, all_outputs_in, operand_under
 from .conditions import Condition
 from .guards import GuardedCopy
 from .subject import Subject
@@ -26,17 +24,7 @@ def program_under(subject: Subject, condition: Condition) -> Program:
     tensors = {}
     for name, source in condition.tensors(subject.seed).items():
         operand = condition.example.operands[name]
-        if operand.is_subclass and not operand.tensor.requires_grad:
-            tensors[name] = operand.tensor
-            continue
-        tensor = GuardedCopy(source, 0).tensor if operand.is_plain else source.clone()
-        if isinstance(operand.tensor, nn.Parameter):
-            tensor = nn.Parameter(tensor, requires_grad=False)
-        tensors[name] = tensor.requires_grad_(condition.needs_grad(operand))
-        if tensor.requires_grad and not isinstance(tensor, nn.Parameter):
-            tensors[name] = Computed.apply(tensor)
-        if operand.is_plain:
-            vars(tensors[name]).update(vars(operand.tensor))
+        tensors[name], _ = operand_under(condition, operand, source, _with_room)
     args, kwargs = condition.example.call_with(tensors, condition.numbers)
     program = subject.program
     settings = replace(program.settings, mode=condition.mode, autocast=condition.autocast is not None)
@@ -57,13 +45,17 @@ def recorded(program: Program) -> tuple[Program, Recording]:
     return stages.add_eager(program, recording)[0], recording
 
 
+def _with_room(source: torch.Tensor) -> torch.Tensor:
+    return GuardedCopy(source, 0).tensor
+
+
 def _loss(incoming: Incoming, returned: Any) -> torch.Tensor:
-    outputs = [(name, output) for name, output in outputs_in(returned).items() if output.requires_grad]
+    outputs = [(name, output) for name, output in all_outputs_in(returned).items() if output.requires_grad]
     terms = []
     for name, output in outputs:
         with unobserved():
             gradient = incoming(name, output)
-            gradient = None if gradient is None else GuardedCopy(gradient, 0).tensor
+            gradient = None if gradient is None else _with_room(gradient)
         if gradient is not None:
             terms.append(IncomingGradient.apply(output, gradient))
     return sum(terms[1:], terms[0]) if terms else torch.zeros(())

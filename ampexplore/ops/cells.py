@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 
@@ -15,7 +16,7 @@ from ..model.dtypes import HALVES, name_of
 from ..model.op_check import Cell
 from ..runtime.stats.distance import is_finite, mismatches, plain
 from .attempts import OpAttempt, OpResult, WrongResult, gradients_under
-from .calling import Called, Victim
+from .calling import Called
 from .conditions import Condition, Family, Reuse
 from .example import Tensors
 from .judging import ResultJudge, size_of
@@ -37,12 +38,14 @@ class Yardsticks:
 
 
 def results_of(condition: Condition, wide: Called) -> list[OpResult]:
-    """The outputs, the operands that the wide run writes and does not return, and the gradients."""
+    """The results to judge: the outputs, the operands that the wide run writes, and the gradients.
+
+    A written operand counts as it is afterwards, unless it is an output. If it changes little, the change counts too.
+    """
     example = condition.example
     results = [OpResult("output", name, name) for name in wide.outputs]
     for damage in wide.damages:
-        is_written = damage.victim is Victim.OPERAND and damage.phase == "forward" and not damage.is_outside
-        if not is_written:
+        if not damage.is_forward_write_to_operand:
             continue
         operand = example.operands[damage.name]
         is_written_twice = operand.places and condition.reuse is Reuse.SECOND_FORWARD
@@ -157,7 +160,7 @@ class CellMaker:
             return [defined(tensor) for tensor in moved if tensor is not None and tensor.shape == truth.shape]
 
         sizes = self._yardsticks.usual_sizes
-        judge = ResultJudge(result.name, defined(truth), self._coarsest_format(), self._yardsticks.masks, jittered)
+        judge = ResultJudge(result.name, defined(truth), self._coarsest_format, self._yardsticks.masks, jittered)
         usual_size = sizes.get(result.name, 1.0)
         found = judge.deviation(defined(got), defined(peer), usual_size, self._harmless(result, usual_size))
         cell = replace(cell, error=found.error, allowed=found.allowed)
@@ -192,7 +195,7 @@ class CellMaker:
             stored = self._ours.operands[result.source]
             return torch.finfo(stored.dtype).eps * size_of(stored)
         if self._condition.family is Family.RANGE:  # One rounding of the size that it has on the example.
-            return thresholds.THRESHOLDS[self._coarsest_format()].roundoff * usual_size
+            return thresholds.THRESHOLDS[self._coarsest_format].roundoff * usual_size
         return 0.0
 
     def _why_undecided(self, result: OpResult, found: Deviation, got: torch.Tensor, truth: torch.Tensor) -> str | None:
@@ -219,6 +222,7 @@ class CellMaker:
             self._jittered[roundoff, seed] = [run for run in runs if not run.error]
         return self._jittered[roundoff, seed]
 
+    @cached_property
     def _coarsest_format(self) -> str:
         """What the op may round to: the dtypes of its operands and outputs, and those that its reference uses."""
         dtypes = {tensor.dtype for tensor in (*self._tensors.values(), *self._ours.outputs.values())}

@@ -49,11 +49,13 @@ def meet(subject: Subject) -> Meeting:
         raise ValueError("The op returns no tensor and writes into none, so there is nothing to check.")
     meeting = Meeting(is_random=ours.is_random, output_ranks={name: out.dim() for name, out in ours.outputs.items()})
     subject.differentiated = [name for name in ours.outputs if name in ours.differentiable]
+    subject.numbers = set(ours.numbers)
     if theirs is None:
         subject.output_names = {name: name for name in ours.outputs}
         meeting.needs_differences = bool(subject.differentiated)
         return meeting
     subject.output_names = _paired(ours, theirs)
+    subject.numbers |= {subject.output_names[name] for name in theirs.numbers}
     differentiable = {subject.output_names[name] for name in theirs.differentiable}
     meeting.is_random = theirs.is_random  # If only the op draws, its results must still be the reference's.
     meeting.lacks_backward = bool(differentiable) and not subject.differentiated

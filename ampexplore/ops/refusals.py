@@ -43,8 +43,12 @@ def _is_raised_by_statement(error: BaseException) -> bool:
 
 def first_line(error: BaseException) -> str:
     """An error's class, and the start of its message."""
-    said = str(error).strip().partition("\n")[0][:200].rstrip(".")
-    return f"{type(error).__name__}: {said}" if said else type(error).__name__
+    return headline_of(type(error).__name__, str(error))
+
+
+def headline_of(kind: str, message: str) -> str:
+    said = message.strip().partition("\n")[0][:200].rstrip(".")
+    return f"{kind}: {said}" if said else kind
 
 
 def site_of_error(error: BaseException) -> Site | None:

@@ -65,6 +65,8 @@ class Reproduction:
         if kind == "output":
             lines = [*self._expected(), *code.forward()]
             got, wanted = code.output(source), code.output(source, EXPECTED)
+            if source in self._subject.numbers:
+                got, wanted = (f'torch.as_tensor({side}, device="cpu")' for side in (got, wanted))
         elif kind == "gradient" and wrong.deviation.mismatch == "missing":
             return [*code.forward(), f"assert {code.output(code.outputs[0])}.requires_grad"]
         elif kind == "gradient":

@@ -15,6 +15,7 @@ from .calling import Damage, Victim
 from .conditions import Family
 from .definitions import Definitions
 from .faults import OpFault
+from .refusals import headline_of
 from .survey import OpSurvey
 
 _ADVICE = {
@@ -148,8 +149,7 @@ def _of_damage(fault: OpFault, damage: Damage) -> str:
 
 
 def _raises(failure: Failure) -> str:
-    said = failure.message.strip().partition("\n")[0][:200].rstrip(".")
-    return f"{failure.phase} raises {failure.kind}{': ' if said else ''}{said}"
+    return f"{failure.phase} raises {headline_of(failure.kind, failure.message)}"
 
 
 def notes_on(survey: OpSurvey, definitions: Definitions) -> Iterator[OpFinding]:

@@ -30,6 +30,7 @@ class Subject:
     - `wide`: the dtype of the wide run.
     - `output_names`: the op's name for each output of the reference.
     - `differentiated`: the outputs that get a gradient.
+    - `numbers`: the outputs that either side returns as numbers, lists or arrays.
     - `reference_backward_error`: what the reference's backward raises on the example. It is then left out.
     - `accumulates`: the op refuses `autograd.grad`, so gradients are taken by `backward`.
     - `calls`: how often the op's forward has run.
@@ -43,6 +44,7 @@ class Subject:
         self.wide = torch.float64 if reference or self.example.dtype == "float64" else torch.float32
         self.output_names: dict[str, str] = {}
         self.differentiated: list[str] = []
+        self.numbers: set[str] = set()
         self.reference_backward_error: str | None = None
         self.accumulates = False
         self.calls = 0

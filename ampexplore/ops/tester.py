@@ -118,7 +118,7 @@ class Tester:
 
     def _may_write(self, condition: Condition, damage: Damage, wide: Called) -> bool:
         """Forward may write a buffer, what it declares, what its reference writes, and what is there to be filled."""
-        if damage.victim is not Victim.OPERAND or damage.phase != "forward" or damage.is_outside:
+        if not damage.is_forward_write_to_operand:
             return False
         operand = condition.example.operands[damage.name]
         if damage.is_declared:

@@ -317,6 +317,33 @@ def test_a_condition_can_be_captured():
         found.capture("bfloat16 autocst")
 
 
+def test_the_capture_of_a_condition_differentiates_a_tensor_in_a_returned_object():
+    class Holder:
+        def __init__(self, tensor):
+            self.tensor = tensor
+
+    def op(x):
+        return x.sin(), Holder(x.tanh())
+
+    table = check(op, leaf(4, 6), reference=op).capture("example").table()
+    assert table[table.phase == "backward"].op.str.contains("tanh_backward").any()
+
+
+@pytest.mark.parametrize("kind", [float, torch.as_tensor, np.asarray])
+def test_the_code_for_a_wrong_number_among_the_outputs_runs(kind):
+    def reference(x):
+        return 2 * x, x.abs().max().item()
+
+    def op(x, factor=1.5):
+        return 2 * x, kind(factor * x.abs().max().item())
+
+    x = torch.randn(4, 6)
+    (finding,) = alarms(check(op, x, reference=reference))
+    with pytest.raises(AssertionError):
+        run_code(finding, op=op, reference=reference, x=x)
+    run_code(finding, op=lambda x: op(x, 1), reference=reference, x=x)
+
+
 MISSING_RULE = """import torch
 
 

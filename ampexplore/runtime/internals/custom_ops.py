@@ -17,10 +17,6 @@ def qualified_name(definition: Any) -> str:
     return str(definition._qualname)
 
 
-def has_backward(definition: Any) -> bool:
-    return definition._backward_fn is not None
-
-
 def backward_of(definition: Any) -> Callable[..., Any] | None:
     """The function that was given to `register_autograd`."""
     return definition._backward_fn

@@ -12,7 +12,7 @@ import torch
 
 from ..internals.autograd import next_sequence_number, sequence_number
 from ..internals.compat import GENERATED_FOR_OP
-from ..internals.custom_ops import definition_of, has_backward
+from ..internals.custom_ops import backward_of, definition_of
 from ..internals.dispatcher import DispatchKey, is_key_off
 from ..internals.modes import TorchDispatchMode
 from ..internals.ops import Args, Kwargs, OpOverload, describe, schema_of, tensors_among
@@ -67,7 +67,7 @@ def _check(subject: str, results: list[torch.Tensor], nodes: list[Any], custom_o
     for custom in custom_ops:
         generated = GENERATED_FOR_OP + str(custom).replace(".", "_")
         if definition := definition_of(schema_of(custom).name):
-            lacks = not has_backward(definition) and any(name.startswith(generated) for name in names)
+            lacks = backward_of(definition) is None and any(name.startswith(generated) for name in names)
         else:
             lacks = falls_back and not custom.has_kernel_for_dispatch_key(DispatchKey.Autograd)
         if lacks:
