@@ -126,7 +126,10 @@ def _stale_cache(facts: Facts) -> Iterator[Candidate]:
 def _checkpoint_cache(facts: Facts) -> list[Candidate]:
     """Forward takes a weight's cast from the cache; the recomputation, in a new region, makes it again."""
     failure = facts.failure
-    if not failure or failure.phase == "forward" or "checkpoint" not in (failure.kind + failure.message).lower():
+    if not failure or failure.phase == "forward":
+        return []
+    # Selective checkpointing fails within the recomputation. The plain kind compares the two passes afterwards.
+    if failure.phase != "recompute" and "checkpoint" not in (failure.kind + failure.message).lower():
         return []
     hits = [node for node in facts.nodes if node.reused and node.call.phase == "forward"]
     here = [hit for hit in hits if hit.call.site == failure.site]
