@@ -81,11 +81,11 @@ def check_step(step, make_args):
         step(*args)
     run = ax.capture(step, make_args(), autocast=False)
     assert run.exception is None
-    nodes = [node for node in run._captured.stage("eager").nodes if node.kind != "view"]
+    # A group is no op. On torch 2.11, `checkpoint` has one for the Function that saves its inputs.
+    nodes = [node for node in run._captured.stage("eager").nodes if node.kind not in ("view", "group")]
     assert [node.op for node in nodes] == [entry.op for entry in log.ops]
-    assert list(run.table().query("kind != 'view' and op != 'aten._local_scalar_dense.default'").compute_dtype) == [
-        entry.dtype for entry in log.ops if "_local_scalar_dense" not in entry.op
-    ]
+    table = run.table().query("kind not in ('view', 'group') and op != 'aten._local_scalar_dense.default'")
+    assert list(table.compute_dtype) == [entry.dtype for entry in log.ops if "_local_scalar_dense" not in entry.op]
     return check_rows(run, "eager", dict(zip(nodes, log.ops, strict=True)))
 
 

@@ -52,7 +52,7 @@ class Row:
     - `cast_before`, `cast_after`: the target of a cast on the way into the main op, and on the way out of it.
     - `parameters`: those that a call of the optimizer touches.
     - `sides`: operands that come from outside the flow, such as weights.
-    - `quiet`: only views or a counter, which the picture leaves out until asked.
+    - `quiet`: only views, a counter or a dummy, which the picture leaves out until asked.
     - `tally`: the calls in it, counted by the reason for their change of precision; "" for none.
     - `signature`: equal for rows with the same ops, lines and dtypes.
     """
@@ -113,7 +113,7 @@ def call_row(recording: Recording, nodes: list[Node], edges: dict[Value, list[Ed
     for_weights: set[Node] = set()  # The nodes of a derivative that serve only the gradients of weights.
     if not row.failed:
         only_views = all(node.kind == "view" and not node.reason for node in nodes)
-        row.quiet = only_views or _only_counts(recording, nodes)
+        row.quiet = only_views or _only_counts(recording, nodes) or all(map(_makes_a_dummy, nodes))
         row.dtype = ran_in(main)
         result = _result(nodes, main, passed_on, is_derivative=forward is not None)
         if result != row.dtype:
@@ -187,6 +187,13 @@ def _only_counts(recording: Recording, nodes: list[Node]) -> bool:
     if any(value.shape or is_float(value.dtype) for value in values):
         return False
     return any(recording.origin(value).role == "buffer" for value in values)
+
+
+def _makes_a_dummy(node: Node) -> bool:
+    """Whether a factory or a custom Function gives only tensors with no elements, as in torch 2.11's `checkpoint`."""
+    if node.inputs and node.kind != "group":
+        return False
+    return bool(node.outputs) and all(value.numel == 0 for value in node.outputs)
 
 
 def _weigh(recording: Recording, row: Row) -> None:

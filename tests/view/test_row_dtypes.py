@@ -82,6 +82,11 @@ def test_the_cast_of_a_shared_weights_gradient_is_no_derivative():
     assert labels.count("conv2d backward") == 2 and "cast of a gradient" in labels
 
 
+def test_a_dummy_is_left_out_and_an_empty_batch_is_not():
+    run = ax.capture(lambda x: (torch.empty(0), x.exp()), torch.ones(0, 4), mode="no_grad")
+    assert [(row.label, row.quiet) for row in passes(run)["forward"]] == [("empty", True), ("exp", False)]
+
+
 def test_a_result_of_another_dtype_is_shown_beside_it():
     def step(half, wide):
         return half.argmax(), half > wide, half.clone().add_(wide), half.sum(dtype=torch.float32)

@@ -134,7 +134,8 @@ class Values:
             memory = None if storage is None else _Memory(storage)
             if memory:
                 self._memories[id(storage)] = memory
-                memory.latest, memory.fresh, memory.blank = value, seen.fresh, op.allocates
+                memory.latest, memory.fresh = value, seen.fresh
+                memory.blank = op.allocates and value.numel != 0
         elif is_written:
             memory.writes += 1
             memory.latest = value

@@ -93,6 +93,15 @@ def test_an_unseen_kernel_is_an_opaque_node(allocate):
     assert (backward.phase, backward.max_abs, backward.forward_id) == ("backward", 4, forward.id)
 
 
+def test_a_tensor_with_no_elements_is_no_sign_of_an_unseen_kernel():
+    class Append(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return torch.cat([torch.empty(0), x]), torch.empty(0)
+
+    assert one(ax.capture(Append, torch.ones(2)).table(), op="Append.forward").kind == "group"
+
+
 def test_a_write_by_address_is_found_from_the_values():
     """As a C++ extension does it: Python never sees the address being taken."""
 
