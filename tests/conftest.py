@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 import shutil
@@ -150,6 +151,16 @@ def pretrained():
         return name
 
     return download
+
+
+@pytest.fixture(autouse=True)
+def a_pretrained_model_gives_its_memory_back(request):
+    """glibc keeps the gigabytes that such a test has freed, and the tests of the other process need them."""
+    yield
+    if "pretrained" in request.fixturenames:
+        gc.collect()
+        if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            malloc_trim(0)
 
 
 @pytest.fixture(scope="session")
