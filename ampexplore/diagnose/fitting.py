@@ -13,12 +13,11 @@ import torch
 
 from ..analysis.checks.errors import is_out_of_memory
 from ..errors import MemoryShortage, NoRoom
-from ..model.dtypes import HALVES
-from ..model.graph import GRADIENT_STORE, WEIGHT_ROLES
 from ..model.recording import Recording
 from ..recorder import stages
+from ..rerun.sizes import step_sizes
 from ..runtime.internals.structures import all_tensors, map_tensors
-from ..runtime.memory import host
+from ..runtime.memory import garbage, host
 from ..runtime.memory.parking import park
 from ..runtime.memory.room import Level, free_bytes, short_of_room, shortage_in
 from ..runtime.program.interrupts import CleanUp
@@ -37,25 +36,6 @@ class CapturedBatch(NamedTuple):
     output: Any
     exception: Exception | None
     idle: Any
-
-
-class _Sizes(NamedTuple):
-    """Of a recorded step, in bytes. `stored_in_float32` counts only the weights that are narrower."""
-
-    stored: int
-    stored_in_float32: int
-    gradients_in_float32: int
-    saved: int
-    largest: int
-
-    @property
-    def step(self) -> int:
-        return self.stored + self.saved + 2 * self.largest
-
-    @property
-    def beyond_the_weights(self) -> int:
-        """The least that a float32 run needs beside a mixed run's gradients, if all stays in one place."""
-        return self.stored_in_float32 + 2 * self.gradients_in_float32 + 2 * max(self.saved, self.largest)
 
 
 def fitted(work: Callable[[], T], steps: Sequence[CapturedBatch]) -> T:
@@ -100,7 +80,7 @@ def _first_level(steps: Sequence[CapturedBatch]) -> Level:
             return Level.TIGHT
         if step.program.settings.device != "cpu" and not step.program.settings.fake:
             free = free_bytes(_device_of(step.recording))
-            if free is not None and free < _sizes(step.recording).beyond_the_weights:
+            if free is not None and free < step_sizes(step.recording).beyond_the_weights:
                 return Level.TIGHT
     return Level.AMPLE
 
@@ -113,10 +93,11 @@ def _last_level(steps: Sequence[CapturedBatch]) -> Level:
 def _at_level(level: Level, steps: Sequence[CapturedBatch]) -> Iterator[None]:
     on_device = [step for step in steps if step.program.settings.device != "cpu"]
     with CleanUp() as stack:
+        stack.callback(garbage.collect_if_large)
         if on_device:
             stack.enter_context(host.bounded())
         for step in on_device if level > Level.AMPLE else ():
-            sizes = _sizes(step.recording)
+            sizes = step_sizes(step.recording)
             stack.enter_context(short_of_room(step.program.room, sizes.step))
             _make_room(stack, step.program, level, step.idle)
             if level is Level.FULL:
@@ -163,16 +144,3 @@ def _device_of(recording: Recording) -> torch.device:
     kind = recording.settings.device
     devices = (node.device for node in recording.stages["eager"].nodes if node.device)
     return torch.device(next((device for device in devices if device.startswith(kind)), kind))
-
-
-def _sizes(recording: Recording) -> _Sizes:
-    stage = recording.stages["eager"]
-    weights = {v.name: v for node in stage.nodes for v in node.inputs if v.role in WEIGHT_ROLES}.values()
-    gradients = (v for node in stage.nodes if node.call.name == GRADIENT_STORE for v in node.outputs)
-    return _Sizes(
-        stored=sum(value.nbytes or 0 for value in weights),
-        stored_in_float32=sum(4 * (value.numel or 0) for value in weights if value.dtype in HALVES),
-        gradients_in_float32=sum(4 * (value.numel or 0) for value in gradients),
-        saved=sum(saved.nbytes for saved in stage.kept if not saved.role),
-        largest=max((value.nbytes or 0 for node in stage.nodes for value in node.outputs), default=0),
-    )

@@ -23,7 +23,7 @@ from ..runtime.internals.dispatcher import unobserved
 from ..runtime.internals.keys import Caller
 from ..runtime.internals.ops import Args, Kwargs, Op, tensors_at
 from ..runtime.internals.structures import map_tensors
-from ..runtime.memory import host
+from ..runtime.memory import garbage, host
 from ..runtime.memory.room import shortage_in
 from ..runtime.program.dispatch import TransparentDispatchMode
 from ..runtime.program.interrupts import CleanUp
@@ -42,6 +42,7 @@ from .interceptor import Interceptor
 from .plan import SitePlan
 from .rng import RngReplay, is_random
 from .saved import SavedOnHost
+from .sizes import step_sizes
 from .stand_ins import StandIns
 from .upcast import scaled_mm_in_float32
 from .watcher import Watcher
@@ -104,6 +105,8 @@ def rerun(
     `backward=False` leaves out the backward pass that would be added after the user's code.
     Raises `NoRoom` if memory runs out, since such a run says nothing about the code.
     """
+    garbage.collect_if_large()
+    garbage.expect(step_sizes(recording).beyond_the_weights)
     result = Rerun(is_rerun=True, intended=IntendedNonfinite.of(recording))
     result.draws = RngReplay(recording.stages["eager"].nodes)
     result.decisions = decisions if isinstance(decisions, Decisions) else None
