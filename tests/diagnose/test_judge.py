@@ -174,3 +174,16 @@ def test_an_output_class_that_has_no_keys_for_its_parts():
     torch.utils._pytree.register_pytree_node(Pair, lambda pair: (pair.parts, None), lambda parts, _: Pair(*parts))
     run = ax.capture(lambda x: Pair(x @ x, 0.5), torch.randn(4, 4), mode="no_grad")
     assert len(diagnosis_of(run).mixed.of_kind("output")) == 2
+
+
+@pytest.mark.parametrize("move_in_float32, is_noise", [(1.5, True), (1e-5, False)])
+def test_a_gradient_that_its_spread_excuses_is_still_tested_for_noise(move_in_float32, is_noise):
+    def with_small(factor):
+        return Rerun(outputs={"y": ONES}, gradients={"large": ONES, "small": ONES * 1e-6 * factor})
+
+    def jitter(roundoff, seed):
+        return with_small(2.5 if roundoff == U else 1 + move_in_float32)
+
+    trial = judge_of(with_small(1), jitter).trial(with_small(2))
+    assert not trial.off
+    assert {found.name: found.is_noise for found in trial.of_kind("gradient")} == {"large": False, "small": is_noise}
