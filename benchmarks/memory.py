@@ -9,10 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 
+def in_new_process(work: Callable[..., Any], *args: Any) -> Any:
+    """Run `work` in a process that no earlier benchmark has used, and give its result."""
+    with multiprocessing.get_context("forkserver").Pool(1) as pool:
+        return pool.apply(work, args)
+
+
 def peak_bytes(work: Callable[..., object], *args: Any) -> int:
     """The most that a new process held at once, while it ran `work`."""
-    with multiprocessing.get_context("forkserver").Pool(1) as pool:
-        return pool.apply(_measured, (work, *args))
+    return in_new_process(_measured, work, *args)
 
 
 def _measured(work: Callable[..., object], *args: Any) -> int:

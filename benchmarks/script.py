@@ -18,6 +18,7 @@ from ampexplore.monitor.sampling import INTERVAL, Sampler
 from ampexplore.monitor.script_steps import ScriptSteps
 from ampexplore.monitor.taper import Taper
 
+from .memory import in_new_process
 from .overhead import gpt2
 from .watch import OwnTime
 
@@ -96,6 +97,11 @@ def watched_script() -> str:
 
 
 def watched_memory() -> str:
+    """Measured in a new process, since this one is still giving back what earlier benchmarks took."""
+    return in_new_process(_watched_memory)
+
+
+def _watched_memory() -> str:
     said = []
     for unit, updates in (("step", True), ("micro-batch", False)):
         with _watching():
