@@ -114,12 +114,13 @@ class Judge:
             for key, move in moves.items():
                 self._spreads[key] = max(move, self._spreads.get(key, 0.0))
 
-        # The test for noise gets as many tries as the spread has had. A result that its spread excuses gets one too,
-        # since the error of noise must not be reported as a figure.
+        # The test for noise gets as many tries as the spread has had.
         while self._noise_jitters < self._spread_jitters and not self.jitter_failure:
-            untested = self._deviations(errors, excuses_flips) if self._noise_jitters == 0 else []
-            excused = [found for found in untested if not (found.is_off or found.is_noise or found.mismatch)]
-            if not any(map(_may_be_noise, excused + self._in_doubt(errors, excuses_flips))):
+            untested = [found for found in self._deviations(errors, excuses_flips) if not found.is_noise]
+            # The first try is also for results that are excused, since the error of noise must not stand as a figure.
+            if self._noise_jitters > 0:
+                untested = [found for found in untested if found.is_off]
+            if not any(_may_be_noise(found) for found in untested if not found.mismatch):
                 break
             self._noise_jitters += 1
             moves = self._moves(self._jitter(THRESHOLDS["float32"].roundoff, self._noise_jitters))
