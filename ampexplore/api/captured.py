@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -54,12 +53,13 @@ class Captured:
         program, outcome = stages.add_eager(given, recording)
         if settings.device != "cpu" and is_out_of_memory(recording.stages["eager"].failure):
             from ..diagnose.fitting import captured_tightly
+            from ..runtime.memory import garbage
 
             with suppress(NoRoom):  # Then the first attempt stands.
                 second = new_recording()
                 program, outcome = captured_tightly(given, second, _all_outputs())
                 recording = second
-            gc.collect()  # The first attempt's exception leads to the caller's frames, and so to its tensors.
+            garbage.collect()  # The first attempt's exception leads to the caller's frames, and so to its tensors.
         run = cls(recording, program=program, output=outcome.output, exception=outcome.exception)
         _alive.add(run)
         if recording.evidence.device_lost:

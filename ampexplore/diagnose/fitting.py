@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -69,7 +68,7 @@ def _without_traceback(work: Callable[[], T]) -> T:
         shortage = shortage_in(error)
         if shortage is None:
             raise
-    gc.collect()
+    garbage.collect()
     raise NoRoom(shortage)
 
 
@@ -110,7 +109,7 @@ def captured_tightly(program: Program, recording: Recording, idle: Any) -> tuple
 
     `idle` is what other captures have returned. If that has had to make room, this one's output stays on the host.
     """
-    gc.collect()
+    garbage.collect()
     program.room.was_tight_for_capture = True
     with CleanUp() as stack:
         stack.enter_context(host.bounded())
@@ -137,7 +136,7 @@ def _make_room(stack: ExitStack, program: Program, level: Level, idle: Any) -> N
 def _drop_locals(kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
     """Cycles, and after Ctrl-C the frames of the run, hold the memory that the parked tensors must come back to."""
     traceback.clear_frames(trace)
-    gc.collect()
+    garbage.collect()
 
 
 def _device_of(recording: Recording) -> torch.device:

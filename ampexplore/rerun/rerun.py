@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -125,7 +124,7 @@ def rerun(
             frames.tidy_traceback(error)
         if shortage := observer.shortage or shortage_in(error):
             error = outcome.output = None
-            gc.collect()  # The caller may go on to another run, which needs the memory that this one's cycles hold.
+            garbage.collect()  # The caller's next run needs the memory that this one's cycles hold.
             raise NoRoom(shortage)
         if not error:
             current = plan.current if plan else lambda tensor: tensor

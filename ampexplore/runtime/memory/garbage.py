@@ -22,8 +22,13 @@ def expect(nbytes: int) -> None:
     _Waiting.nbytes += nbytes
 
 
+def collect() -> None:
+    """Collect garbage now."""
+    _Waiting.nbytes = 0
+    gc.collect()
+
+
 def collect_if_large() -> None:
     """Collect garbage, if enough is expected to be worth the time."""
     if _Waiting.nbytes >= _WORTH_A_COLLECTION:
-        _Waiting.nbytes = 0
-        gc.collect()
+        collect()
