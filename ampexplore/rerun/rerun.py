@@ -105,7 +105,8 @@ def rerun(
     Raises `NoRoom` if memory runs out, since such a run says nothing about the code.
     """
     garbage.collect_if_large()
-    garbage.expect(step_sizes(recording).beyond_the_weights)
+    may_leave = step_sizes(recording).beyond_the_weights
+    garbage.expect(may_leave)
     result = Rerun(is_rerun=True, intended=IntendedNonfinite.of(recording))
     result.draws = RngReplay(recording.stages["eager"].nodes)
     result.decisions = decisions if isinstance(decisions, Decisions) else None
@@ -125,6 +126,7 @@ def rerun(
         if shortage := observer.shortage or shortage_in(error):
             error = outcome.output = None
             garbage.collect()  # The caller's next run needs the memory that this one's cycles hold.
+            garbage.expect(may_leave)  # What this frame holds has outlived that collection.
             raise NoRoom(shortage)
         if not error:
             current = plan.current if plan else lambda tensor: tensor

@@ -7,6 +7,11 @@ import torch
 from torch import nn
 
 import ampexplore as ax
+from ampexplore.errors import NoRoom
+from ampexplore.rerun.plan import SitePlan
+from ampexplore.rerun.rerun import rerun
+from ampexplore.rerun.sites import Locator
+from ampexplore.rerun.widening import AllInFloat32
 
 WEIGHT_SHAPE = (4100, 4100)
 
@@ -46,3 +51,19 @@ def test_a_run_of_a_large_step_begins_without_the_garbage_of_earlier_ones(collec
     with model.register_forward_pre_hook(lambda *_: waiting.append(weights_in_cycles())):
         run.accuracy()
     assert len(waiting) > 1 and not any(waiting)
+
+
+def test_a_run_begins_without_the_garbage_of_one_that_ran_out_of_memory(collector_off):
+    def runs_out(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def in_float32():
+        rerun(captured.program, captured.recording, SitePlan(Locator(captured.program), default=AllInFloat32()))
+
+    model, waiting = nn.Linear(*WEIGHT_SHAPE).bfloat16(), []
+    captured = ax.capture(model, torch.randn(1, WEIGHT_SHAPE[0]).bfloat16(), rules="cuda")._captured
+    with model.register_forward_hook(runs_out), pytest.raises(NoRoom):
+        in_float32()
+    with model.register_forward_pre_hook(lambda *_: waiting.append(weights_in_cycles())):
+        in_float32()
+    assert waiting == [0]
