@@ -104,8 +104,9 @@ class Judge:
         """
         if self._jitter is None:
             return
-        while self._spread_jitters < thresholds.MOST_JITTERS:
-            in_doubt = self._in_doubt(errors, excuses_flips)
+        while self._spread_jitters < thresholds.MOST_JITTERS and not self.jitter_failure:
+            deviations = self._deviations(errors, excuses_flips)
+            in_doubt = [found for found in deviations if found.is_off and not found.mismatch]
             is_beyond_luck = any(_is_beyond_luck(found, errors[found.key].elements) for found in in_doubt)
             if not in_doubt or (self._spread_jitters > 0 and is_beyond_luck):
                 break
@@ -125,12 +126,6 @@ class Judge:
             self._noise_jitters += 1
             moves = self._moves(self._jitter(THRESHOLDS["float32"].roundoff, self._noise_jitters))
             self._noise.update(key for key, move in moves.items() if move > thresholds.SPREAD_OF_NOISE)
-
-    def _in_doubt(self, errors: dict[Key, Measured], excuses_flips: bool) -> list[Deviation]:
-        """The results that are off, and that a further jitter might excuse."""
-        if self.jitter_failure:
-            return []
-        return [found for found in self._deviations(errors, excuses_flips) if found.is_off and not found.mismatch]
 
     def _moves(self, jittered: Rerun) -> dict[Key, float]:
         """How far each result of a jittered run is from the reference. If it has raised, that is noted."""
